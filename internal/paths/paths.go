@@ -1,0 +1,50 @@
+// Package paths names the files that the builder and the node agree on.
+package paths
+
+// Written into the image.
+const (
+	NodeBinary = "/usr/local/bin/prole-firstboot"
+	K3sBinary  = "/usr/local/bin/k3s"
+	Manifest   = "/etc/prole/node.yaml"
+	// Credential is the image credential: key, certificate and the cluster key's certificate.
+	Credential = "/etc/prole/image.pem"
+	// StagedImages holds container image archives, outside what the data disk hides.
+	StagedImages = "/usr/local/share/prole/images"
+	// ClockEpoch's modification time is the earliest time systemd will boot with.
+	ClockEpoch = "/usr/lib/clock-epoch"
+)
+
+// Kept on the card by the node.
+const (
+	CardDir = "/var/lib/prole"
+	// DataMount is where the data disk is mounted. Where root is the data disk it is a plain directory.
+	DataMount = CardDir + "/data"
+)
+
+// Kept on the data disk. All of it is under one directory, so a disk that the
+// config names can hold other things too.
+const (
+	DataDir = DataMount + "/prole"
+	// DataMarker says whose data disk this is. It is written last when a disk is prepared.
+	DataMarker = DataDir + "/disk.json"
+	// NodeDir holds the node's key, state, applied config and last-run k3s.
+	NodeDir = DataDir + "/node"
+)
+
+// RunDir holds what lasts for one boot.
+const RunDir = "/run/prole"
+
+// Bind is a directory of the data disk and the default k3s path it is mounted at.
+type Bind struct {
+	Source, Target string
+	// Unit is the systemd mount unit for Target.
+	Unit string
+}
+
+// Binds lists everything of k3s's that lives on the data disk.
+var Binds = []Bind{
+	{DataDir + "/rancher", "/var/lib/rancher", "var-lib-rancher.mount"},
+	{DataDir + "/kubelet", "/var/lib/kubelet", "var-lib-kubelet.mount"},
+	{DataDir + "/etc-rancher", "/etc/rancher", "etc-rancher.mount"},
+	{DataDir + "/pod-logs", "/var/log/pods", "var-log-pods.mount"},
+}

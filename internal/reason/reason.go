@@ -1,0 +1,71 @@
+// Package reason is the one table of the states in which a node cannot go on.
+// The node's status, its console, its LED and the troubleshooting page all come from it.
+package reason
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Code names a blocked state. Scripts match on it, so a code never changes its meaning.
+type Code string
+
+// Area groups the codes. Its value is the number of LED blinks.
+type Area int
+
+// The areas.
+const (
+	AreaNetwork Area = iota + 2
+	AreaStorage
+	AreaCluster
+	AreaSystem
+)
+
+// Reason explains one code.
+type Reason struct {
+	Code     Code
+	Area     Area
+	Sentence string
+	Next     string
+}
+
+// Blocked is an error that has a code.
+type Blocked struct {
+	Code Code
+	// Detail names the device, path or peer concerned. It holds no secret, and
+	// nothing that changes while the state lasts, such as a time or a count.
+	Detail string
+}
+
+func (b *Blocked) Error() string {
+	if b.Detail == "" {
+		return b.Code.Reason().Sentence
+	}
+	return b.Code.Reason().Sentence + " " + b.Detail
+}
+
+// Errorf returns a Blocked with this code and a detail.
+func (c Code) Errorf(format string, args ...any) error {
+	return &Blocked{Code: c, Detail: fmt.Sprintf(format, args...)}
+}
+
+// Reason returns the table's row for c. A code from a newer release gets a neutral row.
+func (c Code) Reason() Reason {
+	for _, r := range Table {
+		if r.Code == c {
+			return r
+		}
+	}
+	return Reason{c, AreaSystem, "The node cannot go on.", "Look the code up in the troubleshooting page of the node's release."}
+}
+
+// Of returns the Blocked in err's chain. Any other error counts as StepFailed.
+func Of(err error) *Blocked {
+	if b, ok := errors.AsType[*Blocked](err); ok {
+		return b
+	}
+	return &Blocked{Code: StepFailed, Detail: err.Error()}
+}
+
+// Is reports whether err has the code c.
+func Is(err error, c Code) bool { return err != nil && Of(err).Code == c }
