@@ -1,0 +1,141 @@
+// Package cmdline edits kernel command lines as tokens, in a Raspberry Pi's
+// cmdline.txt and in a grub.cfg. Tokens that are there already keep their
+// order, and adding the same arguments twice changes nothing the second time.
+package cmdline
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
+// The kernel silently cuts its command line at these lengths, and the Pi's
+// firmware or GRUB spends part of that on arguments of its own.
+const (
+	limit64     = 2048
+	limit32     = 1024
+	loaderShare = 256
+)
+
+// Add returns a cmdline.txt in which every one of args takes effect. The result
+// is one line of UTF-8, because the firmware reads no more: flags stranded on
+// later lines join the first, and comment lines go.
+func Add(content []byte, args []string) ([]byte, error) {
+	wanted, err := Split(args)
+	if err != nil {
+		return nil, err
+	}
+	for _, arg := range wanted {
+		// Raspberry Pi OS looks for these as substrings of the whole line.
+		if strings.Contains(arg, "firstboot") || strings.HasPrefix(arg, "resize") {
+			return nil, badArg(arg, "would set off Raspberry Pi OS's first-boot scripts at every boot")
+		}
+	}
+	tokens, err := Tokens(content)
+	if err != nil {
+		return nil, err
+	}
+	at, missing := place(tokens, wanted)
+	out := oneLine(slices.Insert(tokens, at, missing...))
+	if len(missing) > 0 {
+		if err := checkLength(len(out), limit64); err != nil {
+			return nil, err
+		}
+	}
+	return out, nil
+}
+
+// Remove undoes Add: it takes out the last occurrence of each of args, so that
+// a copy that was there before stays.
+func Remove(content []byte, args []string) ([]byte, error) {
+	tokens, err := Tokens(content)
+	if err != nil {
+		return nil, err
+	}
+	for _, i := range lastOf(tokens, args) {
+		tokens = slices.Delete(tokens, i, i+1)
+	}
+	return oneLine(tokens), nil
+}
+
+// Missing returns the tokens that Add would insert.
+func Missing(content []byte, args []string) ([]string, error) {
+	wanted, err := Split(args)
+	if err != nil {
+		return nil, err
+	}
+	tokens, err := Tokens(content)
+	if err != nil {
+		return nil, err
+	}
+	_, missing := place(tokens, wanted)
+	return missing, nil
+}
+
+// Tokens returns the tokens of a cmdline.txt, from all its lines but comments.
+func Tokens(content []byte) ([]string, error) {
+	text, err := Text(content)
+	if err != nil {
+		return nil, err
+	}
+	var tokens []string
+	for i, line := range strings.Split(text, "\n") {
+		if strings.HasPrefix(strings.TrimLeft(line, blanks), "#") {
+			continue
+		}
+		more, err := split(line)
+		if err != nil {
+			return nil, hint.With(fmt.Errorf("line %d: %w", i+1, err), "close or remove the quote")
+		}
+		// Joining a spare copy of the whole line to the first would change what boots.
+		if slices.ContainsFunc(tokens, isRoot) && slices.ContainsFunc(more, isRoot) {
+			return nil, hint.With(fmt.Errorf("line %d is a second command line, with a root= of its own", i+1),
+				"keep one of the two lines, or start the other with #")
+		}
+		tokens = append(tokens, more...)
+	}
+	return tokens, nil
+}
+
+// Check32Bit reports a cmdline.txt that is too long for a 32-bit kernel. Add
+// knows only the limit of a 64-bit one.
+func Check32Bit(content []byte) error { return checkLength(len(content), limit32) }
+
+func checkLength(n, limit int) error {
+	if room := limit - loaderShare; n > room {
+		return hint.With(fmt.Errorf("the kernel command line would be %d bytes long, and only %d are sure to reach the kernel", n, room),
+			"shorten kernel-args; module options can go in a file under /etc/modprobe.d instead")
+	}
+	return nil
+}
+
+func oneLine(tokens []string) []byte { return []byte(strings.Join(tokens, " ") + "\n") }
+
+func isRoot(token string) bool { return parse(token).key == "root" }
+
+const blanks = " \t\v\f"
+
+// split cuts a line as the kernel does: at blanks outside double quotes.
+func split(line string) ([]string, error) {
+	quoted := false
+	var tokens []string
+	start := 0
+	for i := 0; i <= len(line); i++ {
+		switch {
+		case i == len(line), !quoted && strings.IndexByte(blanks, line[i]) >= 0:
+			if i > start {
+				tokens = append(tokens, line[start:i])
+			}
+			start = i + 1
+		case line[i] == '"':
+			quoted = !quoted
+		}
+	}
+	if quoted {
+		return nil, errors.New("a double quote is never closed")
+	}
+	return tokens, nil
+}

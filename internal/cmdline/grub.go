@@ -1,0 +1,118 @@
+package cmdline
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// ErrNoLinuxLine means that a grub.cfg boots no kernel itself, as with the stub
+// on an EFI partition that only loads the real one.
+var ErrNoLinuxLine = errors.New("it has no linux line")
+
+// AddGRUB returns a grub.cfg in which every one of args takes effect on every
+// linux line. The rest of the script is left as it is.
+func AddGRUB(content []byte, args []string) ([]byte, error) {
+	wanted, err := splitForGRUB(args)
+	if err != nil {
+		return nil, err
+	}
+	text, lines, err := linuxLines(content)
+	if err != nil {
+		return nil, err
+	}
+	for _, line := range slices.Backward(lines) {
+		at, missing := place(line.tokens(), wanted)
+		if len(missing) == 0 {
+			continue
+		}
+		if err := checkLength(len(oneLine(append(line.tokens(), missing...))), limit64); err != nil {
+			return nil, err
+		}
+		end := line[at].end
+		text = text[:end] + " " + grubWords(missing) + text[end:]
+	}
+	return []byte(text), nil
+}
+
+// RemoveGRUB undoes AddGRUB, as Remove undoes Add.
+func RemoveGRUB(content []byte, args []string) ([]byte, error) {
+	text, lines, err := linuxLines(content)
+	if err != nil {
+		return nil, err
+	}
+	for _, line := range slices.Backward(lines) {
+		for _, i := range lastOf(line.tokens(), args) {
+			text = text[:line[i].end] + text[line[i+1].end:]
+		}
+	}
+	return []byte(text), nil
+}
+
+// MissingGRUB returns the tokens that AddGRUB would insert in all linux lines,
+// which are those that can be removed again without loss.
+func MissingGRUB(content []byte, args []string) ([]string, error) {
+	wanted, err := splitForGRUB(args)
+	if err != nil {
+		return nil, err
+	}
+	_, lines, err := linuxLines(content)
+	if err != nil {
+		return nil, err
+	}
+	everywhere := slices.Clone(wanted)
+	for _, line := range lines {
+		_, missing := place(line.tokens(), wanted)
+		everywhere = slices.DeleteFunc(everywhere, func(t string) bool { return !slices.Contains(missing, t) })
+	}
+	return everywhere, nil
+}
+
+// GRUBDefaults returns shell lines for /etc/default/grub.d that put args into
+// each grub.cfg that is generated later.
+func GRUBDefaults(args []string) (string, error) {
+	wanted, err := splitForGRUB(args)
+	if err != nil {
+		return "", err
+	}
+	escape := strings.NewReplacer("$", `\$`, "`", "\\`").Replace
+	var b strings.Builder
+	fmt.Fprintf(&b, "GRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX %s\"\n", escape(grubWords(wanted)))
+	b.WriteString("# GRUB_CMDLINE_LINUX_DEFAULT comes later on the line, so what it would undo is repeated there.\n")
+	for _, token := range wanted {
+		rival, _, _ := strings.Cut(strings.ReplaceAll(token, `"`, ""), "=")
+		switch p := parse(token); {
+		case p.key == "cgroup_enable":
+			rival = "cgroup_disable"
+		case !p.hasValue || slices.Contains(additive, p.key):
+			continue
+		}
+		fmt.Fprintf(&b, "case \" $GRUB_CMDLINE_LINUX_DEFAULT\" in *' %s='*) GRUB_CMDLINE_LINUX_DEFAULT=\"$GRUB_CMDLINE_LINUX_DEFAULT %s\" ;; esac\n",
+			rival, escape(grubWords([]string{token})))
+	}
+	return b.String(), nil
+}
+
+func splitForGRUB(args []string) ([]string, error) {
+	wanted, err := Split(args)
+	for _, arg := range wanted {
+		if strings.ContainsAny(arg, `'\`) {
+			return nil, badArg(arg, "holds a single quote or a backslash, which GRUB does not hand to the kernel unchanged")
+		}
+	}
+	return wanted, err
+}
+
+// grubWords spells tokens for a script. Double quotes are dropped: GRUB would
+// escape them, and it puts its own around a word with a space.
+func grubWords(tokens []string) string {
+	words := make([]string, len(tokens))
+	for i, token := range tokens {
+		words[i] = strings.ReplaceAll(token, `"`, "")
+		if strings.ContainsAny(words[i], blanks+";$|&<>{}#*?[]") {
+			words[i] = "'" + words[i] + "'"
+		}
+	}
+	return strings.Join(words, " ")
+}

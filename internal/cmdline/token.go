@@ -1,0 +1,133 @@
+package cmdline
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
+// param is a token as the kernel understands it: quotes mean nothing, and in
+// the key a dash and an underscore are the same.
+type param struct {
+	key, value string
+	hasValue   bool
+}
+
+func parse(token string) param {
+	key, value, hasValue := strings.Cut(strings.ReplaceAll(token, `"`, ""), "=")
+	return param{strings.ReplaceAll(key, "-", "_"), value, hasValue}
+}
+
+// additive lists the keys whose repeats add up. For the others the last one wins.
+var additive = []string{
+	"cgroup_enable", "cgroup_disable", "systemd.mask", "systemd.wants", "systemd.setenv",
+	"modprobe.blacklist", "modules_load", "hugepagesz", "hugepages", "memmap",
+}
+
+// undoes reports whether p cancels an earlier q.
+func (p param) undoes(q param) bool {
+	if p.key == "cgroup_disable" && q.key == "cgroup_enable" {
+		enabled := strings.Split(q.value, ",")
+		return slices.ContainsFunc(strings.Split(p.value, ","), func(c string) bool { return slices.Contains(enabled, c) })
+	}
+	return p.key == q.key && p != q && !slices.Contains(additive, p.key)
+}
+
+// Split returns args as single tokens, without repeats. One entry may hold
+// several, as when a line is pasted from a guide.
+func Split(args []string) ([]string, error) {
+	var tokens []string
+	for _, arg := range args {
+		if !utf8.ValidString(arg) || strings.ContainsFunc(arg, func(r rune) bool { return r != '\t' && !unicode.IsPrint(r) }) {
+			return nil, badArg(arg, "holds a line break or another character that cannot be printed")
+		}
+		more, err := split(arg)
+		if err != nil {
+			return nil, badArg(arg, "has a double quote that is never closed")
+		}
+		for _, token := range more {
+			p := parse(token)
+			if p.key == "" || p.key == "__" || token[0] == '#' {
+				return nil, badArg(token, "is not a kernel parameter")
+			}
+			if !slices.ContainsFunc(tokens, func(t string) bool { return parse(t) == p }) {
+				tokens = append(tokens, token)
+			}
+		}
+	}
+	for _, off := range tokens {
+		for _, on := range tokens {
+			if p, q := parse(off), parse(on); p.key != q.key && p.undoes(q) {
+				return nil, badArg(off, "contradicts "+on)
+			}
+		}
+	}
+	return tokens, nil
+}
+
+func badArg(arg, why string) error {
+	return hint.Usage(hint.With(fmt.Errorf("kernel argument %q %s", arg, why), "correct or remove it in kernel-args"))
+}
+
+// kernelPart returns the tokens before "--". The rest belong to init.
+func kernelPart(tokens []string) []string {
+	if i := slices.Index(tokens, "--"); i >= 0 {
+		return tokens[:i]
+	}
+	return tokens
+}
+
+// place returns those of wanted that have no effect in tokens, and the index
+// at which they belong.
+func place(tokens, wanted []string) (at int, missing []string) {
+	var have, want []param
+	for _, token := range kernelPart(tokens) {
+		have = append(have, parse(token))
+	}
+	for _, token := range wanted {
+		want = append(want, parse(token))
+	}
+	// Vendor scripts cut the line from one of these to its end.
+	at = slices.IndexFunc(have, func(p param) bool { return p.key == "quiet" || p.key == "init" || p.key == "systemd.run" })
+	if at < 0 {
+		at = len(have)
+	}
+	for i, w := range want {
+		present, after := false, 0
+		for j, p := range have {
+			switch {
+			case p == w:
+				present = true
+			case p.undoes(w) && !slices.Contains(want[i:], p):
+				present, after = false, j+1
+			}
+		}
+		// What goes in ahead of w in this same edit must not have the last word either.
+		if !present || slices.ContainsFunc(missing, func(m string) bool { return parse(m).undoes(w) }) {
+			missing = append(missing, wanted[i])
+			at = max(at, after)
+		}
+	}
+	return at, missing
+}
+
+// lastOf returns the index of the last occurrence of each of args, highest first.
+func lastOf(tokens, args []string) []int {
+	var found []int
+	for _, arg := range args {
+		for i, token := range slices.Backward(kernelPart(tokens)) {
+			if parse(token) == parse(arg) {
+				found = append(found, i)
+				break
+			}
+		}
+	}
+	slices.Sort(found)
+	found = slices.Compact(found)
+	slices.Reverse(found)
+	return found
+}
