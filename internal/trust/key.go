@@ -1,0 +1,92 @@
+package trust
+
+import (
+	"crypto/ed25519"
+	"crypto/hkdf"
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+
+	"github.com/prole-image/prole-image/internal/config"
+)
+
+// Key is a private key: a node's own, or the one inside a ClusterKey.
+type Key struct{ private ed25519.PrivateKey }
+
+// NewKey makes a random key.
+func NewKey() (Key, error) {
+	_, private, err := ed25519.GenerateKey(nil)
+	return Key{private}, err
+}
+
+// ParseKey reads the first PKCS #8 block of data.
+func ParseKey(data []byte) (Key, error) {
+	for _, block := range blocks(data) {
+		if block.Type != "PRIVATE KEY" {
+			continue
+		}
+		parsed, err := x509.ParsePKCS8PrivateKey(block.Bytes)
+		if err != nil {
+			return Key{}, fmt.Errorf("the private key is damaged: %w", err)
+		}
+		if private, ok := parsed.(ed25519.PrivateKey); ok {
+			return Key{private}, nil
+		}
+		return Key{}, errors.New("the private key is not an Ed25519 key")
+	}
+	return Key{}, errors.New("no PEM block PRIVATE KEY found")
+}
+
+// PEM returns the key in PKCS #8.
+func (k Key) PEM() []byte {
+	der, _ := x509.MarshalPKCS8PrivateKey(k.private) // fails only for other key types
+	return pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})
+}
+
+// Fingerprint identifies the key, and is no secret.
+func (k Key) Fingerprint() string { return Fingerprint(k.public()) }
+
+func (k Key) public() ed25519.PublicKey { return k.private.Public().(ed25519.PublicKey) }
+
+// ClusterKey is the operator's prole.key, from which all trust stems.
+type ClusterKey struct{ Key }
+
+// NewClusterKey makes a random cluster key.
+func NewClusterKey() (*ClusterKey, error) {
+	key, err := NewKey()
+	return &ClusterKey{key}, err
+}
+
+// ParseClusterKey reads the content of prole.key.
+func ParseClusterKey(data []byte) (*ClusterKey, error) {
+	key, err := ParseKey(data)
+	if err != nil {
+		return nil, err
+	}
+	return &ClusterKey{key}, nil
+}
+
+// ImageCredential returns what every card of one image holds. It is derived, not random.
+func (k *ClusterKey) ImageCredential(role config.Role, generation int) (*Credential, error) {
+	return k.derive(Holder{Kind: KindImage, Role: role, Generation: generation})
+}
+
+// OperatorCredential returns the credential of the one who holds the cluster key.
+func (k *ClusterKey) OperatorCredential() (*Credential, error) {
+	return k.derive(Holder{Kind: KindOperator, Name: "owner"})
+}
+
+func (k *ClusterKey) derive(h Holder) (*Credential, error) {
+	root, err := sign(Holder{Kind: kindRoot}, k.public(), nil, k.private)
+	if err != nil {
+		return nil, err
+	}
+	seed, err := hkdf.Key(sha256.New, k.private.Seed(), nil, h.uri().String(), ed25519.SeedSize)
+	if err != nil {
+		return nil, err
+	}
+	signer := &Credential{key: k.Key, chain: []*x509.Certificate{root}}
+	return signer.issue(h, Key{ed25519.NewKeyFromSeed(seed)})
+}

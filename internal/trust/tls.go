@@ -1,0 +1,36 @@
+package trust
+
+import (
+	"crypto/tls"
+)
+
+// Peer returns who is at the other end of a connection.
+func (c *Credential) Peer(state *tls.ConnectionState) (Holder, error) {
+	return verify(state.PeerCertificates, c.root())
+}
+
+// TLSConfig serves either end of a connection. It shows c, and completes a
+// handshake only with a peer that stems from the same cluster key and, if
+// accept is not nil, that accept lets through. A client sends nothing, not even
+// its certificate, to a server that fails.
+func (c *Credential) TLSConfig(accept func(Holder) error) *tls.Config {
+	own := &tls.Certificate{PrivateKey: c.key.private, Leaf: c.chain[0]}
+	for _, cert := range c.chain {
+		own.Certificate = append(own.Certificate, cert.Raw)
+	}
+	return &tls.Config{
+		MinVersion:             tls.VersionTLS13,
+		Certificates:           []tls.Certificate{*own},
+		ClientAuth:             tls.RequireAnyClientCert,
+		SessionTicketsDisabled: true,
+		// The standard check needs a host name and a clock. VerifyConnection replaces it.
+		InsecureSkipVerify: true,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			peer, err := c.Peer(&state)
+			if err != nil || accept == nil {
+				return err
+			}
+			return accept(peer)
+		},
+	}
+}

@@ -1,0 +1,71 @@
+// Package units holds every systemd unit, drop-in and preset that runs a node.
+package units
+
+import (
+	"bytes"
+	"embed"
+	"io/fs"
+	"strings"
+	"text/template"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// The units of k3s, under the names that its installer gives them.
+const (
+	K3sServer = "k3s.service"
+	K3sAgent  = "k3s-agent.service"
+)
+
+const dir = "/etc/systemd/system/"
+
+var enabled = []string{"prole-firstboot.service", "prole-drain.service", "prole-hostkeys.service"}
+
+//go:embed system *.tmpl
+var files embed.FS
+
+// stopMargin is the time that the drain has, past its deadline, to end by itself.
+const stopMargin = 30 * time.Second
+
+// Changes installs all the units, and enables those that start at boot.
+func Changes(drainTimeout time.Duration) []plan.Change {
+	var changes []plan.Change
+	add := func(name, source string, data any) {
+		var out bytes.Buffer
+		// The templates are compiled in, and a test renders them all.
+		if err := template.Must(template.ParseFS(files, source)).Execute(&out, data); err != nil {
+			panic(err)
+		}
+		changes = append(changes, plan.Write(dir+name, out.Bytes(), "systemd unit"))
+	}
+
+	_ = fs.WalkDir(files, "system", func(path string, d fs.DirEntry, _ error) error {
+		if !d.IsDir() {
+			add(strings.TrimPrefix(path, "system/"), path,
+				struct{ DrainStopSeconds int }{int((drainTimeout + stopMargin).Seconds())})
+		}
+		return nil
+	})
+
+	var binds []string
+	for _, bind := range paths.Binds {
+		binds = append(binds, bind.Unit)
+		add(bind.Unit, "bind.mount.tmpl", struct {
+			paths.Bind
+			Marker string
+		}{bind, paths.DataMarker})
+	}
+	type k3s struct{ Command, BindUnits string }
+	add(K3sServer, "k3s.service.tmpl", k3s{"server", strings.Join(binds, " ")})
+	add(K3sAgent, "k3s.service.tmpl", k3s{"agent", strings.Join(binds, " ")})
+
+	// systemd applies presets at a first boot, and a vendor's may say "disable *".
+	var preset string
+	for _, name := range enabled {
+		preset += "enable " + name + "\n"
+		changes = append(changes, plan.Symlink(dir+"multi-user.target.wants/"+name, dir+name, "start at boot"))
+	}
+	return append(changes, plan.Write("/etc/systemd/system-preset/00-prole.preset", []byte(preset), "keep our units enabled"))
+}
