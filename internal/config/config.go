@@ -1,4 +1,12 @@
 // Package config reads and checks prole.yaml.
+//
+// The loader and the JSON Schema both work from the types and their tags:
+//
+//	doc       what an editor shows for the key
+//	need      the key must be given
+//	enum      the values that it may have
+//	is        the name of the format that its text must have
+//	verbatim  a secret read from a file keeps its exact bytes
 package config
 
 import "time"
@@ -35,42 +43,40 @@ const (
 // Config is prole.yaml after loading: defaults are filled in, secrets are read,
 // MACs are in canonical form and local paths are absolute.
 type Config struct {
-	Version int        `yaml:"version"`
-	Cluster string     `yaml:"cluster"`
-	Servers int        `yaml:"servers"`
-	Join    JoinPolicy `yaml:"join"`
-	// Peers are addresses or DNS names to try where multicast does not reach.
-	Peers      []string   `yaml:"peers,omitempty"`
-	User       User       `yaml:"user"`
-	WiFi       *WiFi      `yaml:"wifi,omitempty"`
-	Network    Network    `yaml:"network,omitempty"`
-	KernelArgs []string   `yaml:"kernel-args,omitempty"`
-	RPi5       RPi5       `yaml:"rpi5,omitempty"`
-	Timezone   string     `yaml:"timezone,omitempty"`
-	Packages   []string   `yaml:"packages,omitempty"`
-	Files      []File     `yaml:"files,omitempty"`
-	CloudInit  CloudInit  `yaml:"cloud-init,omitempty"`
-	Storage    Storage    `yaml:"storage"`
-	K3s        K3s        `yaml:"k3s"`
-	Registries Registries `yaml:"registries,omitempty"`
-	Drain      Drain      `yaml:"drain"`
-	Nodes      []Node     `yaml:"nodes,omitempty"`
+	Version    int        `yaml:"version" enum:"1" doc:"The version of this file's format."`
+	Cluster    string     `yaml:"cluster" is:"cluster" doc:"The cluster's name. Default: prole."`
+	Servers    int        `yaml:"servers" doc:"1 (SQLite, the default), or 3 or 5 (embedded etcd)." enum:"1,3,5"`
+	Join       JoinPolicy `yaml:"join" enum:"open,approve" doc:"Whether a new node is let in at once (the default) or waits for approval."`
+	Peers      []string   `yaml:"peers,omitempty" doc:"Addresses or DNS names to try where multicast does not reach."`
+	User       User       `yaml:"user" doc:"The login account, which may use sudo without a password."`
+	WiFi       *WiFi      `yaml:"wifi,omitempty" doc:"The wireless network to join."`
+	Network    Network    `yaml:"network,omitempty" doc:"Which link carries the cluster."`
+	KernelArgs []string   `yaml:"kernel-args,omitempty" doc:"Further arguments for the kernel command line."`
+	RPi5       RPi5       `yaml:"rpi5,omitempty" doc:"Settings of the Raspberry Pi 5 alone."`
+	Timezone   string     `yaml:"timezone,omitempty" is:"timezone" doc:"A time zone such as Europe/Oslo."`
+	Packages   []string   `yaml:"packages,omitempty" is:"package" doc:"Packages that the node installs at boot."`
+	Files      []File     `yaml:"files,omitempty" doc:"Extra files for the image."`
+	CloudInit  CloudInit  `yaml:"cloud-init,omitempty" doc:"Passed through to a base that has cloud-init."`
+	Storage    Storage    `yaml:"storage" doc:"What must be mounted before k3s starts."`
+	K3s        K3s        `yaml:"k3s" doc:"Which k3s to run, and its settings."`
+	Registries Registries `yaml:"registries,omitempty" doc:"As in k3s's registries.yaml."`
+	Drain      Drain      `yaml:"drain" doc:"The eviction of pods at shutdown."`
+	Nodes      []Node     `yaml:"nodes,omitempty" doc:"Settings for single machines."`
 }
 
 // User is the login account, which may use sudo without a password.
 type User struct {
-	Name    string   `yaml:"name"`
-	SSHKeys []string `yaml:"ssh-keys,omitempty"`
-	// PasswordHash is a crypt(3) hash for the console. Without it the password is locked.
-	PasswordHash Secret `yaml:"password-hash,omitempty"`
+	Name         string   `yaml:"name" is:"user" doc:"Default: admin."`
+	SSHKeys      []string `yaml:"ssh-keys,omitempty" doc:"Public keys, each as one line of authorized_keys."`
+	PasswordHash Secret   `yaml:"password-hash,omitempty" doc:"A crypt(3) hash for the console. Without it the password is locked."`
 }
 
 // WiFi is the wireless network to join. An empty password means an open network.
 type WiFi struct {
-	SSID     string `yaml:"ssid"`
-	Password Secret `yaml:"password,omitempty"`
-	Country  string `yaml:"country"`
-	Hidden   bool   `yaml:"hidden,omitempty"`
+	SSID     string `yaml:"ssid" need:"true" doc:"The network's name."`
+	Password Secret `yaml:"password,omitempty" doc:"The WPA2 passphrase. Leave it out for an open network."`
+	Country  string `yaml:"country" need:"true" is:"country" doc:"The two-letter ISO 3166 code of where the machines stand."`
+	Hidden   bool   `yaml:"hidden,omitempty" doc:"The network does not broadcast its name."`
 }
 
 // The kinds of link that Network.Interface may name instead of an interface.
@@ -81,33 +87,27 @@ const (
 
 // Network says which link carries the cluster.
 type Network struct {
-	// Interface is "wired", "wifi" or an interface name. Empty prefers a wired link.
-	Interface string `yaml:"interface,omitempty"`
-	// Ignore lists further prefixes of interface names that the network manager leaves alone.
-	Ignore []string `yaml:"ignore,omitempty"`
+	Interface string   `yaml:"interface,omitempty" is:"interface" doc:"wired, wifi or an interface name. Default: any, wired first."`
+	Ignore    []string `yaml:"ignore,omitempty" is:"prefix" doc:"Further prefixes of interface names for the network manager to leave alone."`
 }
 
 // RPi5 holds the settings of that board alone.
 type RPi5 struct {
-	// PageSize is "16k", the vendor's default, or "4k".
-	PageSize string `yaml:"page-size,omitempty"`
+	PageSize string `yaml:"page-size,omitempty" enum:"16k,4k" doc:"The kernel's page size. Default: 16k."`
 }
 
 // File is an extra file for the image, from Source or Content.
 type File struct {
-	Path    string `yaml:"path"`
-	Source  string `yaml:"source,omitempty"`
-	Content Secret `yaml:"content,omitempty"`
-	// Mode is octal; the default is 0644.
-	Mode string `yaml:"mode,omitempty"`
-	// Owner is "user" or "user:group"; the default is root.
-	Owner string `yaml:"owner,omitempty"`
+	Path    string `yaml:"path" need:"true" is:"path" doc:"Where the file goes on the node."`
+	Source  string `yaml:"source,omitempty" doc:"A local file to copy."`
+	Content Secret `yaml:"content,omitempty" verbatim:"true" doc:"The content, instead of a source."`
+	Mode    string `yaml:"mode,omitempty" is:"mode" doc:"Octal. Default: 0644."`
+	Owner   string `yaml:"owner,omitempty" is:"owner" doc:"user or user:group. Default: root."`
 }
 
 // CloudInit is passed through to a base that has cloud-init.
 type CloudInit struct {
-	// UserData is the path of a user-data file.
-	UserData string `yaml:"user-data,omitempty"`
+	UserData string `yaml:"user-data,omitempty" doc:"The path of a user-data file."`
 }
 
 // DataAuto lets the node choose its data disk.
@@ -115,40 +115,32 @@ const DataAuto = "auto"
 
 // Storage is what must be mounted before k3s starts.
 type Storage struct {
-	// Data is "auto", LABEL=, UUID=, PARTUUID=, PARTLABEL= or a path under /dev.
-	Data string `yaml:"data"`
-	// AllowSD accepts data on an SD card or on removable USB media.
-	AllowSD bool    `yaml:"allow-sd,omitempty"`
-	Mounts  []Mount `yaml:"mounts,omitempty"`
+	Data    string  `yaml:"data" doc:"auto (the default), LABEL=, UUID=, PARTUUID=, PARTLABEL= or a path under /dev."`
+	AllowSD bool    `yaml:"allow-sd,omitempty" doc:"Accept data on an SD card or on removable USB media."`
+	Mounts  []Mount `yaml:"mounts,omitempty" doc:"Further required mounts."`
 }
 
 // Mount is a further required mount.
 type Mount struct {
-	Path string `yaml:"path"`
-	// Device is spelled as Storage.Data is, or is a network source such as nas:/export.
-	// Empty means that something else, such as fstab, mounts Path.
-	Device  string `yaml:"device,omitempty"`
-	Type    string `yaml:"type,omitempty"`
-	Options string `yaml:"options,omitempty"`
+	Path    string `yaml:"path" need:"true" is:"path" doc:"The mount point."`
+	Device  string `yaml:"device,omitempty" doc:"A disk, or a source such as nas:/export. Leave it out if fstab mounts the path."`
+	Type    string `yaml:"type,omitempty" is:"fstype" doc:"The filesystem type."`
+	Options string `yaml:"options,omitempty" is:"options" doc:"Mount options, separated by commas."`
 }
 
 // K3s selects and configures k3s.
 type K3s struct {
-	// Version is a release or a channel.
-	Version     string `yaml:"version"`
+	Version     string `yaml:"version" is:"release" doc:"A release or a channel. Default: stable."`
 	K3sSettings `yaml:",inline"`
-	// Airgap puts k3s's own image archive into the image.
-	Airgap bool `yaml:"airgap,omitempty"`
-	// Images are paths of the user's own image archives.
-	Images []string `yaml:"images,omitempty"`
+	Airgap      bool     `yaml:"airgap,omitempty" doc:"Put k3s's own container images into the image."`
+	Images      []string `yaml:"images,omitempty" doc:"Paths of your own container image archives."`
 }
 
 // K3sSettings are keys of k3s's config.yaml, by role.
 type K3sSettings struct {
-	Server K3sKeys `yaml:"server,omitempty"`
-	Agent  K3sKeys `yaml:"agent,omitempty"`
-	// NewKeys names keys that are newer than this tool, to be passed on unchecked.
-	NewKeys []string `yaml:"new-keys,omitempty"`
+	Server  K3sKeys  `yaml:"server,omitempty" doc:"Keys of k3s's config.yaml, for servers only."`
+	Agent   K3sKeys  `yaml:"agent,omitempty" doc:"Keys of k3s's config.yaml, for agents only."`
+	NewKeys []string `yaml:"new-keys,omitempty" is:"flag" doc:"k3s keys that are newer than this tool, to be passed on unchecked."`
 }
 
 // K3sKeys maps k3s's keys to their values.
@@ -156,8 +148,8 @@ type K3sKeys map[string]K3sValue
 
 // Registries is k3s's registries.yaml.
 type Registries struct {
-	Mirrors map[string]Mirror         `yaml:"mirrors,omitempty"`
-	Configs map[string]RegistryConfig `yaml:"configs,omitempty"`
+	Mirrors map[string]Mirror         `yaml:"mirrors,omitempty" doc:"Where to pull from instead, by registry name."`
+	Configs map[string]RegistryConfig `yaml:"configs,omitempty" doc:"Logins and TLS, by the endpoint's host and port."`
 }
 
 // Mirror redirects pulls from one registry.
@@ -191,23 +183,21 @@ type RegistryTLS struct {
 
 // Drain bounds the eviction of pods at shutdown.
 type Drain struct {
-	Timeout time.Duration `yaml:"timeout"`
+	Timeout time.Duration `yaml:"timeout" doc:"How long a node may take, such as 90s or 5m. Default: 300s."`
 }
 
 // Node holds the settings of the one machine that Match names.
 type Node struct {
 	// Match is a MAC address (lower case, with colons) or a serial number (lower case).
-	Match string `yaml:"match"`
-	Name  string `yaml:"name,omitempty"`
-	Role  Role   `yaml:"role,omitempty"`
-	// Address is a static address with its prefix length.
-	Address string            `yaml:"address,omitempty"`
-	Gateway string            `yaml:"gateway,omitempty"`
-	DNS     []string          `yaml:"dns,omitempty"`
-	Labels  map[string]string `yaml:"labels,omitempty"`
-	Taints  []string          `yaml:"taints,omitempty"`
-	// Storage and Network replace the cluster-wide sections; K3s is laid over its own, key by key.
-	Storage *Storage    `yaml:"storage,omitempty"`
-	Network *Network    `yaml:"network,omitempty"`
-	K3s     K3sSettings `yaml:"k3s,omitempty"`
+	Match   string            `yaml:"match" need:"true" doc:"The machine's MAC address or serial number."`
+	Name    string            `yaml:"name,omitempty" is:"host" doc:"The host name and node name."`
+	Role    Role              `yaml:"role,omitempty" enum:"server,agent" doc:"What this machine becomes."`
+	Address string            `yaml:"address,omitempty" doc:"A static address with its prefix length."`
+	Gateway string            `yaml:"gateway,omitempty" doc:"The router, for a static address."`
+	DNS     []string          `yaml:"dns,omitempty" doc:"Name servers, for a static address. Default: the gateway."`
+	Labels  map[string]string `yaml:"labels,omitempty" doc:"Kubernetes labels."`
+	Taints  []string          `yaml:"taints,omitempty" doc:"Kubernetes taints, as key=value:Effect."`
+	Storage *Storage          `yaml:"storage,omitempty" doc:"Replaces the storage section."`
+	Network *Network          `yaml:"network,omitempty" doc:"Replaces the network section."`
+	K3s     K3sSettings       `yaml:"k3s,omitempty" doc:"Laid over the k3s section, key by key."`
 }
