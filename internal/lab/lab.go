@@ -42,6 +42,7 @@ type Lab struct {
 	logs    string
 	scratch string
 	group   *group // holds the processes made by Command
+	vmLock  sync.Once
 
 	mu      sync.Mutex
 	undo    []func()

@@ -134,7 +134,7 @@ func (p *Process) Wait(timeout time.Duration) error {
 	select {
 	case <-p.done:
 		if p.err != nil {
-			return p.exitError()
+			return p.ended()
 		}
 		return nil
 	case <-time.After(timeout):
@@ -158,11 +158,14 @@ func (p *Process) Log() string { return p.log.text(0) }
 // WaitLog waits until the program's output matches a regular expression, and
 // returns the match and its groups. It fails at once if the program exits.
 func (p *Process) WaitLog(pattern string, timeout time.Duration) ([]string, error) {
-	return p.log.wait(0, pattern, timeout, p)
+	return p.log.wait(0, pattern, timeout, p.ended)
 }
 
-// exitError describes the end of a program that is no longer running.
-func (p *Process) exitError() error {
+// ended describes the program's end, or returns nil while it runs.
+func (p *Process) ended() error {
+	if p.Running() {
+		return nil
+	}
 	if p.err == nil {
 		return fmt.Errorf("%s has exited%s", p.name, p.log.tail())
 	}

@@ -69,8 +69,8 @@ func (f *logFile) tail() string {
 	return fmt.Sprintf("\nend of %s:\n\t%s", f.path, strings.Join(lines[max(0, len(lines)-15):], "\n\t"))
 }
 
-// wait waits for pattern to appear after from, for as long as writer runs.
-func (f *logFile) wait(from Mark, pattern string, timeout time.Duration, writer *Process) (match []string, err error) {
+// wait waits for pattern to appear after from, or until ended says why it never will.
+func (f *logFile) wait(from Mark, pattern string, timeout time.Duration, ended func() error) (match []string, err error) {
 	re, err := regexp.Compile("(?m)" + pattern)
 	if err != nil {
 		return nil, err
@@ -78,20 +78,17 @@ func (f *logFile) wait(from Mark, pattern string, timeout time.Duration, writer 
 	searched := Mark(-1)
 	err = poll(timeout, func() (bool, error) {
 		// Asked first, so that a process's last words are still searched.
-		running := writer.Running()
+		why := ended()
 		if end := f.mark(); end != searched {
 			searched = end
 			if match = re.FindStringSubmatch(f.text(from)); match != nil {
 				return true, nil
 			}
 		}
-		if running {
-			return false, fmt.Errorf("no match%s", f.tail())
+		if why != nil {
+			return true, why
 		}
-		if f == writer.log {
-			return true, writer.exitError()
-		}
-		return true, fmt.Errorf("%w%s", writer.exitError(), f.tail())
+		return false, fmt.Errorf("no match%s", f.tail())
 	})
 	if err != nil {
 		return nil, fmt.Errorf("wait for %q: %w", pattern, err)
