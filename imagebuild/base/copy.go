@@ -1,0 +1,46 @@
+package base
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
+// copyRaw copies a raw image into the empty dst: by sharing its blocks where the
+// filesystem can, and otherwise by reading all but its holes.
+func copyRaw(ctx context.Context, dst, src *os.File) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	before, err := src.Stat()
+	if err != nil {
+		return err
+	}
+	if clone(dst, src) {
+		return nil
+	}
+	out := newSink(dst)
+	defer out.stop()
+	size := before.Size()
+	if err := out.resize(size); err != nil {
+		return err
+	}
+	buf := make([]byte, chunkSize)
+	for at := int64(0); at < size; {
+		start, end := nextData(src, at, size)
+		if _, _, err := out.pour(ctx, io.NewSectionReader(src, start, end-start), start, buf); err != nil {
+			return err
+		}
+		at = end
+	}
+	after, err := src.Stat()
+	if err == nil && (after.Size() != size || !after.ModTime().Equal(before.ModTime())) {
+		return errChanged
+	}
+	return err
+}
+
+var errChanged = hint.With(errors.New("it changed while it was being read"), "wait until nothing writes to it, and try again")

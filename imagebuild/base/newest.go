@@ -1,0 +1,114 @@
+package base
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"html"
+	"maps"
+	"net/url"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lock"
+)
+
+// maxReleases bounds the walk back past releases that lack the image: one still
+// being uploaded, or those of the next version of the system.
+const maxReleases = 24
+
+var errNoImage = errors.New("lists no such image")
+
+// newest finds the latest release of a named base. It goes by dated directories,
+// not by a "latest" link, so that the URL stays good as a pin.
+func newest(ctx context.Context, client *download.Client, named boards.Base) (lock.Base, error) {
+	dirs := []string{named.Index}
+	if named.Release != "" {
+		names, err := list(ctx, client, named.Index)
+		if err != nil {
+			return lock.Base{}, err
+		}
+		dirs = nil
+		for _, name := range matching(names, named.Release) {
+			dirs = append(dirs, named.Index+name+"/")
+		}
+	}
+	for _, dir := range dirs[:min(len(dirs), maxReleases)] {
+		pin, err := imageAt(ctx, client, named, dir)
+		if !errors.Is(err, errNoImage) && !errors.Is(err, download.ErrNotFound) {
+			return pin, err
+		}
+	}
+	return lock.Base{}, hint.With(fmt.Errorf("%s %w", named.Index, errNoImage),
+		"a login page may be answering in the site's place, or the site has changed; give --base a URL or a file")
+}
+
+func imageAt(ctx context.Context, client *download.Client, named boards.Base, dir string) (lock.Base, error) {
+	var names []string
+	var sums map[string]download.Sum
+	var err error
+	if named.Sums == "" {
+		names, err = list(ctx, client, dir)
+	} else {
+		sums, err = client.Sums(ctx, dir+named.Sums)
+		names = slices.Collect(maps.Keys(sums))
+	}
+	if err != nil {
+		return lock.Base{}, err
+	}
+	if names = matching(names, named.File); len(names) == 0 {
+		return lock.Base{}, errNoImage
+	}
+	name := names[0]
+	if named.Sums == "" {
+		if sums, err = client.Sums(ctx, dir+name+".sha256"); err != nil {
+			return lock.Base{}, err
+		}
+	}
+	sum := sumFor(sums, name)
+	if sum == "" {
+		return lock.Base{}, errNoImage
+	}
+	return lock.Base{URL: dir + name, Checksum: string(sum)}, nil
+}
+
+var link = regexp.MustCompile(`(?i)href=["']([^"'?#]+)["']`)
+
+// list returns the last part of each link on a directory page.
+func list(ctx context.Context, client *download.Client, dir string) ([]string, error) {
+	page, err := client.Get(ctx, dir)
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for _, m := range link.FindAllSubmatch(page, -1) {
+		if name, err := url.PathUnescape(html.UnescapeString(string(m[1]))); err == nil {
+			names = append(names, path.Base(name))
+		}
+	}
+	// Even an empty directory links to its parent.
+	if len(names) == 0 {
+		return nil, hint.With(fmt.Errorf("download %s: the page is not a directory listing", dir),
+			"a proxy or a login page may be answering in the site's place; open the URL in a browser")
+	}
+	return names, nil
+}
+
+var number = regexp.MustCompile(`\d+`)
+
+// matching returns the names that match the pattern whole, newest first.
+func matching(names []string, pattern string) []string {
+	whole := regexp.MustCompile("^(?:" + pattern + ")$")
+	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !whole.MatchString(name) })
+	// Numbers are padded, so that 24.04.10 sorts after 24.04.9.
+	sortable := func(name string) string {
+		return number.ReplaceAllStringFunc(name, func(n string) string { return fmt.Sprintf("%020s", n) })
+	}
+	slices.SortFunc(names, func(a, b string) int { return strings.Compare(sortable(b), sortable(a)) })
+	return slices.Compact(names)
+}

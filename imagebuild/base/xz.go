@@ -1,0 +1,179 @@
+package base
+
+import (
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"sync"
+	"sync/atomic"
+
+	"github.com/mikelolasagasti/xz"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
+const (
+	// A block that packs this well may be nothing but zeros.
+	blankRatio = 2000
+	// minForProgram is the size of block from which starting xz is worth its cost.
+	minForProgram = 1 << 20
+)
+
+// xzJob is the decoding of one file, by several workers that each take the next block.
+type xzJob struct {
+	src *source
+	out *sink
+	// program is the system's xz, or "". It is much faster than the decoder in Go.
+	program string
+	// blank holds the digests of blocks that came out as zeros. Most of an image is
+	// free space, whose blocks are all the same bytes, so one is decoded for all.
+	blank sync.Map
+}
+
+func unpackXZ(ctx context.Context, src *source, out *sink) (int64, error) {
+	blocks, size, err := readXZIndex(src, src.size)
+	if err != nil {
+		return 0, err
+	}
+	var window int64
+	for _, b := range blocks {
+		dictionary, err := b.dictionary(src.file)
+		if err != nil {
+			return 0, err
+		}
+		window = max(window, dictionary)
+	}
+	if window > maxWindow {
+		return 0, errWindow
+	}
+	if err := out.resize(size); err != nil {
+		return 0, err
+	}
+
+	job := &xzJob{src: src, out: out}
+	if path, err := exec.LookPath("xz"); err == nil {
+		job.program = path
+	}
+	var next atomic.Int64
+	group, ctx := errgroup.WithContext(ctx)
+	for range min(workers(window), len(blocks)) {
+		group.Go(func() error {
+			w := &xzWorker{xzJob: job, in: buffered(nil), buf: make([]byte, chunkSize)}
+			for i := next.Add(1) - 1; i < int64(len(blocks)); i = next.Add(1) - 1 {
+				if err := w.unpack(ctx, blocks[i]); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	return size, group.Wait()
+}
+
+// xzWorker keeps its buffers and its decoder's history from block to block.
+type xzWorker struct {
+	*xzJob
+	decoder *xz.Reader
+	in      *bufio.Reader
+	buf     []byte
+}
+
+func (w *xzWorker) unpack(ctx context.Context, b xzBlock) error {
+	if b.packed > b.size/blankRatio {
+		_, err := w.decode(ctx, b)
+		return err
+	}
+	h := sha256.New()
+	if _, err := io.CopyBuffer(h, w.open(b), w.buf); err != nil {
+		return err
+	}
+	digest := string(h.Sum(nil))
+	if _, known := w.blank.Load(digest); known {
+		return nil
+	}
+	empty, err := w.decode(ctx, b)
+	if empty && err == nil {
+		w.blank.Store(digest, true)
+	}
+	return err
+}
+
+func (w *xzWorker) open(b xzBlock) io.Reader {
+	w.in.Reset(io.NewSectionReader(w.src, b.at, padded(b.packed)))
+	return b.stream(w.in)
+}
+
+func (w *xzWorker) decode(ctx context.Context, b xzBlock) (empty bool, err error) {
+	if w.program == "" || b.size < minForProgram {
+		return w.decodeHere(ctx, b)
+	}
+	empty, err = w.decodeByProgram(ctx, b)
+	if _, failed := errors.AsType[programError](err); failed && ctx.Err() == nil {
+		// The fault may be the program's, so the decoder here has the last word.
+		return w.decodeHere(ctx, b)
+	}
+	return empty, err
+}
+
+func (w *xzWorker) decodeHere(ctx context.Context, b xzBlock) (empty bool, err error) {
+	if w.decoder == nil {
+		if w.decoder, err = xz.NewReader(nil, maxWindow); err != nil {
+			return false, err
+		}
+	}
+	if err = w.decoder.Reset(w.open(b)); err == nil {
+		empty, err = w.pour(ctx, w.decoder, b)
+	}
+	if errors.Is(err, xz.ErrOptions) || errors.Is(err, xz.ErrUnsupportedCheck) {
+		return false, hint.With(errors.New("it was packed with options that need a recent xz"), "install xz, or "+unpackHint)
+	}
+	return empty, err
+}
+
+var errXZSize = errors.New("a block is not of the size that the index gives")
+
+// pour writes the block and never beyond it. Reading on to the end makes the
+// decoder compare the checksum.
+func (w *xzWorker) pour(ctx context.Context, r io.Reader, b xzBlock) (empty bool, err error) {
+	n, empty, err := w.out.pour(ctx, io.LimitReader(r, b.size), b.off, w.buf)
+	if err != nil {
+		return false, err
+	}
+	extra, err := io.Copy(io.Discard, io.LimitReader(r, 1))
+	if err == nil && n+extra != b.size {
+		err = errXZSize
+	}
+	return empty, err
+}
+
+// programError is a failure of the system's xz, whatever its cause.
+type programError struct{ error }
+
+func (w *xzWorker) decodeByProgram(ctx context.Context, b xzBlock) (empty bool, err error) {
+	output, pipe, err := os.Pipe()
+	if err != nil {
+		return false, programError{err}
+	}
+	defer output.Close()
+	widen(pipe)
+	cmd := exec.CommandContext(ctx, w.program, "-dc")
+	// The user's own settings would apply to this run too.
+	cmd.Env = append(os.Environ(), "XZ_OPT=-T1", "XZ_DEFAULTS=")
+	cmd.Stdin, cmd.Stdout = w.open(b), pipe
+	err = cmd.Start()
+	_ = pipe.Close()
+	if err != nil {
+		return false, programError{err}
+	}
+	empty, err = w.pour(ctx, output, b)
+	_ = output.Close() // ends the program, if it has more to write
+	if waitErr := cmd.Wait(); errors.Is(err, errXZSize) || (err == nil && waitErr != nil) {
+		return false, programError{errors.Join(err, waitErr)}
+	}
+	return empty, err
+}
