@@ -1,0 +1,157 @@
+//go:build linux
+
+package main
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strconv"
+	"time"
+)
+
+// A storeKind is the datastore that a server starts.
+type storeKind int
+
+const (
+	loneStore    storeKind = iota // in place of SQLite: a private etcd on loopback
+	newEtcd                       // the first member of a new cluster
+	joinedEtcd                    // a new member of an existing cluster
+	resumedEtcd                   // an existing member
+	migratedEtcd                  // the lone store, turned into a first member
+)
+
+const (
+	stateDB = "server/db/state.db"
+	loneDir = "server/db/standin-lone"
+	etcdDir = "server/db/etcd"
+)
+
+func (k storeKind) clientURL() string {
+	if k == loneStore {
+		return "http://127.0.0.1:2399"
+	}
+	return "https://127.0.0.1:2379"
+}
+
+func (s *server) storeDir() string {
+	if s.store == loneStore {
+		return s.data(loneDir)
+	}
+	return s.data(etcdDir)
+}
+
+func (s *server) memberURL(port uint16) string {
+	return "https://" + netip.AddrPortFrom(s.ips[0], port).String()
+}
+
+// chooseStore decides as k3s does, which never looks for a live cluster.
+func (s *server) chooseStore() (storeKind, error) {
+	if exists(s.data(etcdDir, "tombstone")) {
+		logf("info", "tombstone file has been detected, removing data dir to rejoin the cluster")
+		if err := os.Rename(s.data(etcdDir), s.data(etcdDir+"-old-"+strconv.FormatInt(time.Now().Unix(), 10))); err != nil {
+			return 0, err
+		}
+	}
+	// Whoever removes state.db means to remove the lone store.
+	if !exists(s.data(stateDB)) {
+		if err := os.RemoveAll(s.data(loneDir)); err != nil {
+			return 0, err
+		}
+	}
+	url, clusterInit := s.cfg.text("server"), s.cfg.on("cluster-init")
+	switch {
+	case exists(s.data(etcdDir, "member/wal")):
+		return resumedEtcd, nil
+	case url != "" && s.token != "":
+		return joinedEtcd, nil
+	case url != "" && clusterInit:
+		return 0, errors.New("token is required to join a cluster")
+	case clusterInit && exists(s.data(loneDir, "member/wal")):
+		logf("info", "Migrating content from sqlite to etcd")
+		return migratedEtcd, errors.Join(os.RemoveAll(s.data(etcdDir)), os.Rename(s.data(loneDir), s.data(etcdDir)),
+			os.Rename(s.data(stateDB), s.data(stateDB+".migrated")))
+	case clusterInit:
+		return newEtcd, nil
+	case exists(s.data(stateDB)):
+		return loneStore, nil
+	}
+	return loneStore, writeFile(s.data(stateDB), emptySQLite(), 0o644)
+}
+
+// emptySQLite is a valid database of one page and no tables.
+func emptySQLite() []byte {
+	page := make([]byte, 4096)
+	copy(page, "SQLite format 3\x00\x10\x00\x01\x01\x00\x40\x20\x20")
+	page[31], page[47], page[59] = 1, 4, 1 // pages, schema format, UTF-8
+	page[100], page[105] = 0x0d, 0x10      // a table leaf whose cells start at its end
+	return page
+}
+
+// startDatastore returns once etcd serves reads, which without a quorum is never.
+func (s *server) startDatastore(g *group) error {
+	args := []string{"--data-dir=" + s.storeDir(), "--log-level=warn", "--experimental-warning-apply-duration=10s"}
+	if s.store == loneStore {
+		const peer = "http://127.0.0.1:2400"
+		args = append(args, "--listen-client-urls="+s.store.clientURL(), "--advertise-client-urls="+s.store.clientURL(),
+			"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer,
+			"--heartbeat-interval=200", "--election-timeout=1000")
+	} else {
+		more, err := s.memberArgs(g)
+		if err != nil {
+			return err
+		}
+		args = append(args, more...)
+	}
+	cmd := s.command(g.ctx, "etcd", args...)
+	cmd.Stderr = tombstoneWriter(s.data(etcdDir, "tombstone"))
+	g.spawn(g.ctx, cmd)
+	err := retry(g.ctx, 500*time.Millisecond, "info", "Waiting for etcd server to become available: ", func() error {
+		return s.etcd.post(g.ctx, "/v3/kv/range", struct {
+			Key []byte `json:"key"`
+		}{[]byte("health")}, nil)
+	})
+	if err != nil || s.store == loneStore {
+		return err
+	}
+	return s.checkMembership(g.ctx)
+}
+
+func (s *server) memberArgs(g *group) (args []string, err error) {
+	if s.memberName, err = readOrCreate(s.data(etcdDir, "name"), s.name+"-"+randomHex(4)); err != nil {
+		return nil, err
+	}
+	cluster, state := s.memberName+"="+s.memberURL(2380), "new"
+	if s.store == joinedEtcd {
+		state = "existing"
+		if cluster, err = s.joinEtcd(g.ctx); err != nil {
+			return nil, fmt.Errorf("etcd cluster join failed: %w", err)
+		}
+	}
+	return append([]string{
+		"--name=" + s.memberName, "--initial-cluster=" + cluster, "--initial-cluster-state=" + state,
+		"--listen-client-urls=" + s.store.clientURL() + "," + s.memberURL(2379), "--advertise-client-urls=" + s.memberURL(2379),
+		"--listen-peer-urls=" + s.memberURL(2380), "--initial-advertise-peer-urls=" + s.memberURL(2380),
+		"--client-cert-auth", "--trusted-ca-file=" + s.tls("etcd/server-ca.crt"),
+		"--cert-file=" + s.tls("etcd/server-client.crt"), "--key-file=" + s.tls("etcd/server-client.key"),
+		"--peer-client-cert-auth", "--peer-trusted-ca-file=" + s.tls("etcd/peer-ca.crt"),
+		"--peer-cert-file=" + s.tls("etcd/peer-server-client.crt"), "--peer-key-file=" + s.tls("etcd/peer-server-client.key"),
+		"--heartbeat-interval=500", "--election-timeout=5000",
+	}, s.cfg.extraArgs("etcd-arg")...), nil
+}
+
+// A tombstoneWriter passes etcd's log on, and creates the file that it names
+// when etcd learns of its own removal. The exit status does not tell.
+type tombstoneWriter string
+
+func (path tombstoneWriter) Write(p []byte) (int, error) {
+	if bytes.Contains(p, []byte("permanently removed from the cluster")) {
+		logf("info", "this node has been removed from the cluster - please restart k3s to rejoin the cluster")
+		if err := writeFile(string(path), nil, 0o600); err != nil {
+			return 0, err
+		}
+	}
+	return os.Stderr.Write(p)
+}
