@@ -1,0 +1,82 @@
+package netconf
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/config"
+)
+
+// connman reads a provisioning file only if its name is letters and digits.
+const (
+	connmanConf     = "/etc/connman/main.conf"
+	connmanSettings = "/var/lib/connman/settings"
+	connmanWiFi     = "/var/lib/connman/prolewifi.config"
+	connmanStatic   = "/var/lib/connman/prolestatic.config"
+)
+
+func (p *planner) connman(wifi *config.WiFi) {
+	const general = "General"
+	p.editKeyFile(connmanConf, general, "connman leaves cluster interfaces alone", func(f *keyFile) {
+		// Setting the key discards these defaults. An empty entry would match every interface.
+		defaults := []string{"vmnet", "vboxnet", "virbr", "ifb", "ve-", "vb-", "ham"}
+		const blacklist = "NetworkInterfaceBlacklist"
+		f.set(general, blacklist, union(f.list(general, blacklist), defaults, p.ignore)...)
+		f.set(general, "AllowHostnameUpdates", "false")
+		if wifi == nil {
+			return
+		}
+		// Otherwise whichever connects first keeps the other from connecting.
+		const always = "AlwaysConnectedTechnologies"
+		f.set(general, always, union(f.list(general, always), []string{"ethernet", "wifi"})...)
+		if link := p.network.Interface; link == config.InterfaceWiFi || strings.HasPrefix(link, "wl") {
+			f.set(general, "PreferredTechnologies", "wifi", "ethernet")
+		} else {
+			f.set(general, "PreferredTechnologies", "ethernet", "wifi")
+		}
+	})
+	if wifi == nil {
+		p.drop(connmanWiFi)
+		return
+	}
+	p.writeSecret(connmanWiFi, connmanWiFiService(wifi), "Wi-Fi network")
+	p.editKeyFile(connmanSettings, "global", "connman starts with Wi-Fi on", func(f *keyFile) {
+		f.set("global", "OfflineMode", "false")
+		f.set("WiFi", "Enable", "true")
+	})
+}
+
+func connmanWiFiService(wifi *config.WiFi) string {
+	text := fmt.Sprintf("[service_prolewifi]\nType=wifi\nSSID=%x\nHidden=%t\n", wifi.SSID, wifi.Hidden)
+	if wifi.Password == "" {
+		return text + "Security=none\n"
+	}
+	return text + "Security=psk\nPassphrase=" + psk(wifi) + "\n"
+}
+
+// connmanStatic puts a wireless address into the Wi-Fi file, because connman
+// takes any one of two files that match a service.
+func (p *planner) connmanStatic(s StaticAddress, wifi *config.WiFi) {
+	var wired, wireless string
+	if s.Address.IsValid() {
+		family, address := "IPv4", s.Address.String()
+		if s.Address.Addr().Is6() {
+			family = "IPv6"
+		}
+		if s.Gateway.IsValid() {
+			address += "/" + s.Gateway.String()
+		}
+		wired = family + "=" + address + "\n" + line("Nameservers=", s.nameServers(","))
+		if s.Wireless {
+			wired, wireless = "", wired
+		}
+	}
+	if wired == "" {
+		p.drop(connmanStatic)
+	} else {
+		p.write(connmanStatic, fmt.Sprintf("[service_prolestatic]\nType=ethernet\nMAC=%s\n%s", s.MAC, wired), staticWhy)
+	}
+	if wifi != nil {
+		p.writeSecret(connmanWiFi, connmanWiFiService(wifi)+wireless, "Wi-Fi network")
+	}
+}

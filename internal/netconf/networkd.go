@@ -1,0 +1,77 @@
+package netconf
+
+import (
+	"fmt"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// An interface gets the first file that matches it, by name across all
+// directories. So the early files overrule the base and netplan, whose files
+// begin with 10, and the late ones serve only what those leave out.
+const (
+	networkdUnmanaged = "/etc/systemd/network/00-prole-unmanaged.network"
+	networkdStatic    = "/etc/systemd/network/01-prole-static.network"
+	networkdWired     = "/etc/systemd/network/zz-prole-wired.network"
+	networkdWiFi      = "/etc/systemd/network/zz-prole-wifi.network"
+	networkdConf      = "/etc/systemd/networkd.conf.d/prole.conf"
+	networkdWait      = "/etc/systemd/system/systemd-networkd-wait-online.service.d/prole.conf"
+)
+
+// The route metrics that NetworkManager uses too: wired wins.
+const (
+	wiredMetric = 100
+	wifiMetric  = 600
+)
+
+func (p *planner) networkd(active bool, wifi *config.WiFi) {
+	p.write(networkdUnmanaged, "[Match]\nName="+p.globs("", " ")+"\n\n[Link]\nUnmanaged=yes\n", "networkd leaves cluster interfaces alone")
+	p.write(networkdConf, "[Network]\nManageForeignRoutes=no\nManageForeignRoutingPolicyRules=no\n", "networkd leaves the cluster's routes alone")
+	if wifi == nil {
+		p.drop(networkdWiFi)
+	} else {
+		p.write(networkdWiFi, networkdDHCP("Type=wlan", wifiMetric), "DHCP on Wi-Fi")
+		if p.mentions("/etc/netplan/*.yaml", "wifis:") {
+			p.warn("the base's netplan files set up Wi-Fi too, and will compete with the config's wifi section for the radio")
+		}
+	}
+	if !active {
+		return
+	}
+	p.write(networkdWired, networkdDHCP("Name=en* eth* usb*", wiredMetric), "wired DHCP where the base has none")
+	p.write(networkdWait, "[Service]\nExecStart=\nExecStart=/lib/systemd/systemd-networkd-wait-online --any\n", "an unplugged port does not hold up the boot")
+	// netplan starts networkd only while it has files of its own, which may have been cloud-init's.
+	if unit := unitFile(p.tree, Networkd.unit()); unit != "" && !enabled(p.tree, Networkd.unit()) {
+		for _, link := range []string{"multi-user.target.wants/" + Networkd.unit(), "dbus-org.freedesktop.network1.service"} {
+			p.changes = append(p.changes, plan.Symlink("/etc/systemd/system/"+link, unit, "enable networkd"))
+		}
+	}
+	if !enabled(p.tree, "systemd-resolved.service") {
+		p.warn("the base does not enable systemd-resolved, so name servers from DHCP will not be used")
+	}
+}
+
+// networkdDHCP asks by MAC. The default identifier comes from the machine ID,
+// so a freshly flashed card would get another address.
+func networkdDHCP(match string, metric int) string {
+	return fmt.Sprintf("[Match]\n%s\n\n[Network]\nDHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nUseDomains=yes\nRouteMetric=%d\n", match, metric)
+}
+
+func (p *planner) networkdStatic(s StaticAddress) (commands [][]string) {
+	commands = [][]string{{"networkctl", "reload"}}
+	if !s.Address.IsValid() {
+		p.drop(networkdStatic)
+		return commands
+	}
+	text := fmt.Sprintf("[Match]\nName=%s\nMACAddress=%s\n\n[Network]\nAddress=%s\n", s.Interface, s.MAC, s.Address) + line("DNS=", s.nameServers(" "))
+	if s.Gateway.IsValid() {
+		metric := wiredMetric
+		if s.Wireless {
+			metric = wifiMetric
+		}
+		text += fmt.Sprintf("\n[Route]\nGateway=%s\nMetric=%d\n", s.Gateway, metric)
+	}
+	p.write(networkdStatic, text, staticWhy)
+	return append(commands, []string{"networkctl", "reconfigure", s.Interface})
+}

@@ -1,0 +1,110 @@
+package netconf
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/config"
+)
+
+// NetworkManager ignores a profile that anyone but root can read.
+const (
+	nmDir    = "/etc/NetworkManager"
+	nmConf   = nmDir + "/conf.d/zz-prole.conf"
+	nmState  = "/var/lib/NetworkManager/NetworkManager.state"
+	nmWired  = nmDir + "/system-connections/prole-wired.nmconnection"
+	nmWiFi   = nmDir + "/system-connections/prole-wifi.nmconnection"
+	nmStatic = nmDir + "/system-connections/prole-static.nmconnection"
+)
+
+// A profile's UUID need only be unique on its machine; fixed ones let builds repeat.
+const (
+	nmWiredUUID  = "7c1d3c0e-5b0a-4c57-9a41-70726f6c6501"
+	nmWiFiUUID   = "7c1d3c0e-5b0a-4c57-9a41-70726f6c6502"
+	nmStaticUUID = "7c1d3c0e-5b0a-4c57-9a41-70726f6c6503"
+)
+
+const nmDHCP = "\n[ipv4]\nmethod=auto\n\n[ipv6]\nmethod=auto\n"
+
+func (p *planner) networkManager(active bool, wifi *config.WiFi) {
+	// += keeps what earlier files have set.
+	p.write(nmConf, "[main]\nhostname-mode=none\n\n[keyfile]\nunmanaged-devices+="+p.globs("interface-name:", ",")+"\n",
+		"NetworkManager leaves cluster interfaces alone")
+	if active {
+		p.nmWiredDHCP()
+	}
+	if wifi == nil {
+		p.drop(nmWiFi)
+		return
+	}
+	p.writeSecret(nmWiFi, nmConnection("prole-wifi", nmWiFiUUID, "wifi", 10)+nmWireless(wifi, "")+nmDHCP, "Wi-Fi network")
+	p.editKeyFile(nmState, "main", "NetworkManager starts with Wi-Fi on", func(f *keyFile) {
+		f.set("main", "NetworkingEnabled", "true")
+		f.set("main", "WirelessEnabled", "true")
+	})
+}
+
+// nmWiredDHCP undoes the two ways in which a base keeps NetworkManager from running DHCP unasked.
+func (p *planner) nmWiredDHCP() {
+	const vendor, wirelessOnly = "/usr/lib/NetworkManager/conf.d/", "10-globally-managed-devices.conf"
+	if exists(p.tree, vendor+wirelessOnly) && !exists(p.tree, nmDir+"/conf.d/"+wirelessOnly) && !enabled(p.tree, Networkd.unit()) {
+		p.write(nmDir+"/conf.d/"+wirelessOnly, "", "NetworkManager manages wired interfaces too")
+	}
+	for _, files := range []string{nmDir + "/*.conf", nmDir + "/conf.d/*.conf", vendor + "*.conf"} {
+		if p.mentions(files, "no-auto-default") {
+			// multi-connect=3 lets the one profile serve every wired interface.
+			p.writeSecret(nmWired, nmConnection("prole-wired", nmWiredUUID, "ethernet", -999)+"multi-connect=3\n"+nmDHCP, "wired DHCP")
+			return
+		}
+	}
+}
+
+// nmConnection begins a profile that never stops trying, since nobody is there to restart it.
+func nmConnection(id, uuid, kind string, priority int) string {
+	return fmt.Sprintf("[connection]\nid=%s\nuuid=%s\ntype=%s\nautoconnect-priority=%d\nautoconnect-retries=0\nauth-retries=0\n", id, uuid, kind, priority)
+}
+
+func nmWireless(wifi *config.WiFi, mac string) string {
+	var ssid strings.Builder
+	for _, b := range []byte(wifi.SSID) {
+		fmt.Fprintf(&ssid, "%d;", b)
+	}
+	// powersave=2 means off.
+	text := fmt.Sprintf("\n[wifi]\nmode=infrastructure\nssid=%s\nhidden=%t\npowersave=2\n", &ssid, wifi.Hidden) + line("mac-address=", mac)
+	if wifi.Password == "" {
+		return text
+	}
+	return text + "\n[wifi-security]\nkey-mgmt=wpa-psk\npsk=" + psk(wifi) + "\n"
+}
+
+func (p *planner) nmStatic(s StaticAddress, wifi *config.WiFi) (commands [][]string) {
+	commands = [][]string{{"nmcli", "connection", "reload"}}
+	if !s.Address.IsValid() {
+		p.drop(nmStatic)
+		return commands
+	}
+	text := nmConnection("prole-static", nmStaticUUID, "ethernet", 100) + "\n[ethernet]\nmac-address=" + s.MAC.String() + "\n"
+	if s.Wireless {
+		text = nmConnection("prole-static", nmStaticUUID, "wifi", 100) + nmWireless(wifi, s.MAC.String())
+	}
+	family, other, address := "ipv4", "ipv6", s.Address.String()
+	if s.Address.Addr().Is6() {
+		family, other = other, family
+	}
+	if s.Gateway.IsValid() {
+		address += "," + s.Gateway.String()
+	}
+	// Each section takes only the name servers of its own family.
+	dns := map[string]string{}
+	for _, server := range s.servers() {
+		if server.Is6() {
+			dns["ipv6"] += server.String() + ";"
+		} else {
+			dns["ipv4"] += server.String() + ";"
+		}
+	}
+	text += fmt.Sprintf("\n[%s]\nmethod=manual\naddress1=%s\n%s", family, address, line("dns=", dns[family]))
+	text += fmt.Sprintf("\n[%s]\nmethod=auto\n%s", other, line("dns=", dns[other]))
+	p.writeSecret(nmStatic, text, staticWhy)
+	return append(commands, []string{"nmcli", "--wait", "0", "connection", "up", "uuid", nmStaticUUID})
+}

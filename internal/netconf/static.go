@@ -1,0 +1,86 @@
+package netconf
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+const staticWhy = "static address"
+
+// StaticAddress is the fixed address of one interface. Without an Address it means DHCP.
+type StaticAddress struct {
+	Interface string
+	MAC       net.HardwareAddr
+	Wireless  bool
+	Address   netip.Prefix
+	Gateway   netip.Addr
+	// DNS defaults to the gateway.
+	DNS []netip.Addr
+}
+
+func (s StaticAddress) servers() []netip.Addr {
+	if len(s.DNS) == 0 && s.Gateway.IsGlobalUnicast() {
+		return []netip.Addr{s.Gateway}
+	}
+	return s.DNS
+}
+
+func (s StaticAddress) nameServers(separator string) string {
+	var list []string
+	for _, server := range s.servers() {
+		list = append(list, server.String())
+	}
+	return strings.Join(list, separator)
+}
+
+func (s StaticAddress) gateway() string {
+	if !s.Gateway.IsValid() {
+		return ""
+	}
+	return s.Gateway.String()
+}
+
+// line is a setting, or nothing if it has no value.
+func line(setting, value string) string {
+	if value == "" {
+		return ""
+	}
+	return setting + value + "\n"
+}
+
+// Static returns the changes that give an interface its address, or that take
+// an earlier one away, and the commands that make the running manager read them.
+func Static(tree plan.Tree, m Manager, s StaticAddress, wifi *config.WiFi) (changes []plan.Change, commands [][]string, err error) {
+	if s.Address.IsValid() && (s.Interface == "" || len(s.MAC) == 0) {
+		return nil, nil, fmt.Errorf("set the address %s: there is no interface with a MAC address to put it on", s.Address)
+	}
+	if s.Address.IsValid() && s.Wireless && wifi == nil && (m == Connman || m == NetworkManager) {
+		return nil, nil, hint.With(errors.New("set a static address on "+s.Interface+": the config names no Wi-Fi network"), "add a wifi section and build again")
+	}
+	p := &planner{tree: tree}
+	switch m {
+	case Connman:
+		p.connmanStatic(s, wifi)
+		commands = [][]string{{"systemctl", "try-restart", m.unit()}}
+	case NetworkManager:
+		commands = p.nmStatic(s, wifi)
+	case Dhcpcd:
+		p.dhcpcdStatic(s)
+		// Not `dhcpcd --rebind`, which starts a stray daemon if the unit is not up yet.
+		commands = [][]string{{"systemctl", "try-reload-or-restart", m.unit()}}
+	case Networkd:
+		commands = p.networkdStatic(s)
+	default:
+		if s.Address.IsValid() {
+			return nil, nil, noManager("set a static address")
+		}
+	}
+	return p.changes, commands, p.err
+}

@@ -1,0 +1,85 @@
+package netconf
+
+import (
+	"crypto/pbkdf2"
+	"crypto/sha1"
+	"encoding/hex"
+	"fmt"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/config"
+)
+
+const (
+	// Later options win, and Raspberry Pi OS blocks the radio in rfkill_default.conf.
+	radioOptions   = "/etc/modprobe.d/zz-prole-wifi.conf"
+	supplicantConf = "/etc/wpa_supplicant/prole.conf"
+	supplicantUnit = "/etc/systemd/system/prole-wifi@.service"
+	supplicantRule = "/etc/udev/rules.d/90-prole-wifi.rules"
+)
+
+// psk returns the WPA2 key in hex. Files hold this and the SSID's bytes, never
+// the user's text, so no character in either can mean anything to a parser.
+func psk(wifi *config.WiFi) string {
+	password := string(wifi.Password)
+	if key, err := hex.DecodeString(password); err == nil && len(key) == 32 {
+		return strings.ToLower(password)
+	}
+	key, err := pbkdf2.Key(sha1.New, password, []byte(wifi.SSID), 4096, 32)
+	if err != nil {
+		panic(err) // only in FIPS-only mode, which this program is not built for
+	}
+	return hex.EncodeToString(key)
+}
+
+// radio does the part of Wi-Fi that is not the manager's.
+func (p *planner) radio(active Manager, wifi *config.WiFi) {
+	if wifi != nil && (active == Dhcpcd || active == Networkd) {
+		p.supplicant(wifi)
+	} else {
+		p.drop(supplicantConf, supplicantUnit, supplicantRule)
+	}
+	if wifi == nil {
+		p.drop(radioOptions)
+		return
+	}
+	p.write(radioOptions, "options rfkill default_state=1\noptions cfg80211 ieee80211_regdom="+wifi.Country+"\n", "Wi-Fi country, and the radio unblocked")
+	for _, saved := range glob(p.tree, "/var/lib/systemd/rfkill/*wlan") {
+		p.edit(saved, "the radio unblocked", func([]string) []string { return []string{"0"} })
+	}
+	if !exists(p.tree, "/usr/sbin/wpa_supplicant", "/sbin/wpa_supplicant") {
+		p.warn("the base has no wpa_supplicant, which Wi-Fi needs")
+	}
+}
+
+const supplicantService = `[Unit]
+Description=Wi-Fi on %i
+BindsTo=sys-subsystem-net-devices-%i.device
+After=sys-subsystem-net-devices-%i.device
+Before=network.target
+Wants=network.target
+
+[Service]
+ExecStart=/sbin/wpa_supplicant -c ` + supplicantConf + ` -i %i
+Restart=always
+RestartSec=5
+`
+
+// supplicant associates for the managers that do not. The interface's name is
+// not known until boot, so udev starts the unit.
+func (p *planner) supplicant(wifi *config.WiFi) {
+	security := "key_mgmt=NONE"
+	if wifi.Password != "" {
+		security = "key_mgmt=WPA-PSK WPA-PSK-SHA256\n\tieee80211w=1\n\tpsk=" + psk(wifi)
+	}
+	if wifi.Hidden {
+		security += "\n\tscan_ssid=1"
+	}
+	p.writeSecret(supplicantConf, fmt.Sprintf("ctrl_interface=/run/wpa_supplicant\ncountry=%s\n\nnetwork={\n\tssid=%x\n\t%s\n}\n", wifi.Country, wifi.SSID, security), "Wi-Fi network")
+	p.write(supplicantUnit, supplicantService, "wpa_supplicant")
+	rule := `ACTION!="remove", SUBSYSTEM=="net", ENV{DEVTYPE}=="wlan", `
+	for _, prefix := range p.network.Ignore {
+		rule += `KERNEL!="` + prefix + `*", `
+	}
+	p.write(supplicantRule, rule+`TAG+="systemd", ENV{SYSTEMD_WANTS}+="prole-wifi@$name.service"`+"\n", "start wpa_supplicant on each radio")
+}
