@@ -4,6 +4,7 @@ package reason
 const (
 	NoNetwork        Code = "no-network"
 	InterfaceMissing Code = "interface-missing"
+	AddressChanged   Code = "address-changed"
 
 	DataOnSD           Code = "data-on-sd"
 	DataOnRemovable    Code = "data-on-removable"
@@ -16,10 +17,35 @@ const (
 	DataDiskDamaged    Code = "data-disk-damaged"
 	DataDiskReadOnly   Code = "data-disk-read-only"
 	DataDiskFull       Code = "data-disk-full"
+	DataDiskSettling   Code = "data-disk-settling"
+	DataInTheWay       Code = "data-in-the-way"
 	MountMissing       Code = "mount-missing"
 	StateFromNewerNode Code = "state-too-new"
 
-	StepFailed Code = "step-failed"
+	NoServer       Code = "no-server"
+	ServerStarting Code = "server-starting"
+	Electing       Code = "electing"
+	TooFewServers  Code = "too-few-servers"
+	NeedsApproval  Code = "needs-approval"
+	NameTaken      Code = "name-taken"
+	NoSeat         Code = "no-seat"
+	OtherCluster   Code = "other-cluster"
+	TwoClusters    Code = "two-clusters"
+	CAChanged      Code = "ca-changed"
+	TokenExpired   Code = "token-expired"
+	NodeDeleted    Code = "node-deleted"
+	ServerMoved    Code = "server-moved"
+	TokenDrift     Code = "token-drift"
+	DatastoreLost  Code = "datastore-lost"
+	NoQuorum       Code = "no-quorum"
+
+	CgroupsMissing Code = "cgroups-missing"
+	ModuleMissing  Code = "module-missing"
+	K3sMissing     Code = "k3s-missing"
+	K3sStarting    Code = "k3s-starting"
+	K3sUnhealthy   Code = "k3s-unhealthy"
+	PackagesFailed Code = "packages-failed"
+	StepFailed     Code = "step-failed"
 )
 
 // Table explains every code.
@@ -28,6 +54,8 @@ var Table = []Reason{
 		"Check the cable and the DHCP server, or the Wi-Fi name, password and country."},
 	{InterfaceMissing, AreaNetwork, "The interface that the config asks for has no link or no address.",
 		"Connect it, or correct network.interface and build again."},
+	{AddressChanged, AreaNetwork, "This server has lost the address by which etcd knows it.",
+		"Give the machine that address again, by a DHCP reservation or by its entry under nodes; it goes on by itself."},
 
 	{DataOnSD, AreaStorage, "Data would be kept on an SD card, so k3s is not started.",
 		"Plug in a blank SSD or USB disk; the node goes on by itself. To accept the wear, set storage.allow-sd."},
@@ -51,11 +79,70 @@ var Table = []Reason{
 		"Look for I/O errors with `journalctl -k`, check the cable and power, and reboot."},
 	{DataDiskFull, AreaStorage, "The data disk is full.",
 		"Free some space, for example with `k3s crictl rmi --prune`."},
+	{DataDiskSettling, AreaStorage, "The node is giving slow disks time to appear before it chooses one.",
+		"Wait; the node goes on by itself."},
+	{DataInTheWay, AreaStorage, "Mounting the data disk would hide files that are already there.",
+		"Log in and move them away; the node goes on by itself."},
 	{MountMissing, AreaStorage, "A required mount is missing.",
 		"Connect its disk or start its server; the node goes on by itself. Otherwise correct storage.mounts."},
 	{StateFromNewerNode, AreaStorage, "The node's stored state was written by a newer release, and is left alone.",
 		"Flash the card with an image from that release or a later one."},
 
+	{NoServer, AreaCluster, "No server of this cluster answers.",
+		"Power on a machine whose image has the role init or auto and the same prole.key. Where multicast is filtered, list a server under peers."},
+	{ServerStarting, AreaCluster, "The cluster is there, but no server can enrol this node yet.",
+		"Wait. If it lasts, see what `prole-image status` says about the servers."},
+	{Electing, AreaCluster, "The node is making sure that no cluster exists, and that it is its turn to found one.",
+		"Wait. If it lasts, see what `prole-image status` says about the machine that goes first."},
+	{TooFewServers, AreaCluster, "Too few machines are ready to found a cluster with this many servers.",
+		"Power on more machines that have a data disk, or lower servers and build again."},
+	{NeedsApproval, AreaCluster, "The node waits for the operator's approval.",
+		"Run `prole-image approve NODE`."},
+	{NameTaken, AreaCluster, "The cluster knows this name with another key, as after a lost data disk.",
+		"If this machine replaces that node, run `prole-image approve NODE`. Otherwise give it another name under nodes."},
+	{NoSeat, AreaCluster, "The cluster has all its servers.",
+		"To replace a dead one, delete its Node with kubectl and run `prole-image approve NODE`. Otherwise flash an agent image."},
+	{OtherCluster, AreaCluster, "The only servers that answer belong to another cluster made with the same key.",
+		"Power on this node's own servers. To move it to the other cluster, flash its card again and erase its data disk."},
+	{TwoClusters, AreaCluster, "Two clusters on this network share one key. Neither is changed.",
+		"Decide which to keep. On the other's machines, flash the cards again and erase the data disks."},
+	{CAChanged, AreaCluster, "k3s's certificate authority has changed, so the node enrols again.",
+		"Wait; its old certificates are set aside on the data disk."},
+	{TokenExpired, AreaCluster, "The join token has run out, so the node enrols again.",
+		"Wait; the node goes on by itself."},
+	{NodeDeleted, AreaCluster, "This machine's Node was deleted, so it registers again.",
+		"Wait. To remove a machine for good, power it off before you delete its Node."},
+	{ServerMoved, AreaCluster, "The server has a new address, so the node enrols again.",
+		"Wait. A fixed address for the server avoids the interruption."},
+	{TokenDrift, AreaCluster, "The server token in k3s's data differs from the one that k3s is started with.",
+		"After `k3s token rotate`, put the new token in /etc/rancher/k3s/prole-token on every server; each goes on by itself."},
+	{DatastoreLost, AreaCluster, "This server's datastore is gone, and it will not start an empty cluster in its place.",
+		"Restore /var/lib/rancher/k3s/server from a backup. To start afresh, flash every card again and erase the data disks."},
+	{NoQuorum, AreaCluster, "Too few servers are up for etcd to work. This one is left running.",
+		"Power on the other servers."},
+
+	{CgroupsMissing, AreaSystem, "The kernel lacks a cgroup controller that k3s needs.",
+		"Remove cgroup_disable= from the kernel command line, or use another kernel."},
+	{ModuleMissing, AreaSystem, "The kernel lacks a module that k3s needs.",
+		"Install the kernel's modules (linux-modules-extra on Ubuntu), or reboot if the kernel was just updated."},
+	{K3sMissing, AreaSystem, "The node has no working k3s binary.",
+		"If the image was built with --k3s at-boot, give the node a way to the internet. Otherwise flash the card again."},
+	{K3sStarting, AreaSystem, "k3s is starting.",
+		"Wait. If it lasts, read `journalctl -u 'k3s*'` on the node."},
+	{K3sUnhealthy, AreaSystem, "k3s does not answer.",
+		"The node restarts it, at growing intervals. If that does not help, read `journalctl -u 'k3s*'` on the node."},
+	{PackagesFailed, AreaSystem, "The extra packages could not be installed yet.",
+		"Check their names and the node's way to the internet; it tries again by itself."},
 	{StepFailed, AreaSystem, "A boot step failed, and is being tried again.",
 		"Read `journalctl -u prole-firstboot` on the node."},
+}
+
+// Passing reports whether c is a normal stage of a boot, which deserves
+// attention only if it lasts.
+func (c Code) Passing() bool {
+	switch c {
+	case DataDiskSettling, Electing, ServerStarting, K3sStarting:
+		return true
+	}
+	return false
 }
