@@ -1,0 +1,137 @@
+// Package debian makes a base image from Debian's archive with mmdebstrap.
+// It is the one part of a build that needs Linux and outside programs.
+package debian
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
+const suite = "trixie"
+
+// MirrorEnv names the variable that replaces mmdebstrap's default mirror.
+const MirrorEnv = "PROLE_DEBIAN_MIRROR"
+
+//go:embed recipe
+var recipe embed.FS
+
+var commonPackages = []string{
+	"systemd-sysv", "systemd-timesyncd", "libpam-systemd", "udev", "dbus", "kmod", "login",
+	"initramfs-tools", "zstd", "e2fsprogs", "dosfstools", "fdisk",
+	"connman", "wpasupplicant", "wireless-regdb", "iproute2", "iptables", "netbase",
+	"openssh-server", "sudo", "ca-certificates", "tzdata", "procps", "less", "nano",
+}
+
+// flavour is what differs between the Pi's base and x86's. Offsets are in MiB.
+type flavour struct {
+	name, arch, fatDir  string
+	fatStart, rootStart int64
+	packages            []string
+}
+
+var (
+	pi = flavour{"pi", "arm64", "/boot/firmware", 4, 516,
+		[]string{"linux-image-arm64", "raspi-firmware", "firmware-brcm80211"}}
+	x86 = flavour{"grub", "amd64", "/boot/efi", 4, 128,
+		[]string{"linux-image-amd64", "grub2-common", "grub-pc-bin", "grub-efi-amd64-signed", "shim-signed",
+			"firmware-realtek", "firmware-iwlwifi"}}
+)
+
+// Options selects a base.
+type Options struct {
+	Cache *download.Cache
+	Boot  boards.Boot
+	// Packages are installed beside the usual ones.
+	Packages []string
+	// Log receives a line for each stage. It may be nil.
+	Log io.Writer
+}
+
+func (o Options) flavour() flavour {
+	if o.Boot == boards.BootPi {
+		return pi
+	}
+	return x86
+}
+
+func (o Options) packages() string {
+	return strings.Join(slices.Concat(commonPackages, o.flavour().packages, o.Packages), ",")
+}
+
+// key changes whenever the recipe would give another system.
+func (o Options) key() string {
+	h := sha256.New()
+	fmt.Fprintln(h, suite, o.flavour(), o.packages(), os.Getenv(MirrorEnv))
+	entries, _ := recipe.ReadDir("recipe")
+	for _, e := range entries {
+		data, _ := recipe.ReadFile("recipe/" + e.Name())
+		h.Write(data)
+	}
+	return fmt.Sprintf("%x", h.Sum(nil))
+}
+
+// build writes a raw image to path.
+func build(ctx context.Context, o Options, path string) (err error) {
+	f := o.flavour()
+	host, err := findTools(f.arch)
+	if err != nil {
+		return err
+	}
+	work, err := os.MkdirTemp(filepath.Dir(path), ".debian-work*")
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, removeTree(work)) }()
+
+	files, _ := fs.Sub(recipe, "recipe")
+	if err := os.CopyFS(work, files); err != nil {
+		return err
+	}
+	if err := os.WriteFile(filepath.Join(work, "apt.conf"), aptSettings(ctx), 0o644); err != nil {
+		return err
+	}
+
+	fatID := randomHex(4)
+	env := append(host.env(),
+		"IMAGE="+path, "SUITE="+suite, "MIRROR="+os.Getenv(MirrorEnv), "PACKAGES="+o.packages(),
+		"BOOT="+f.name, "ARCH="+f.arch, "FAT_DIR="+f.fatDir,
+		fmt.Sprint("FAT_START=", f.fatStart), fmt.Sprint("ROOT_START=", f.rootStart),
+		"ROOT_UUID="+randomUUID(), "FAT_ID="+fatID, "FAT_UUID="+strings.ToUpper(fatID[:4]+"-"+fatID[4:]))
+	out := &transcript{stages: o.Log}
+	cmd := inNamespace(ctx, "sh", "make.sh")
+	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = work, append(os.Environ(), env...), out, out
+	if err := cmd.Run(); err != nil {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		return hint.With(fmt.Errorf("make the Debian base: %w\n%s", err, out.tail()),
+			"it needs Debian's archive (%s names another mirror), 3 GiB of free space, user namespaces, "+
+				"and for another architecture Linux 6.7 or a registered qemu binfmt handler", MirrorEnv)
+	}
+	return writeTable(path, f, work)
+}
+
+func randomHex(n int) string {
+	b := make([]byte, n)
+	_, _ = rand.Read(b) // it never fails
+	return fmt.Sprintf("%x", b)
+}
+
+func randomUUID() string {
+	h := randomHex(16)
+	return h[:8] + "-" + h[8:12] + "-4" + h[13:16] + "-8" + h[17:20] + "-" + h[20:]
+}
