@@ -1,0 +1,118 @@
+package discovery
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// Peer is a machine that has proved that it stems from the cluster key.
+type Peer struct {
+	Addr netip.AddrPort
+	// Holder comes from its certificate. Hello is only its word.
+	Holder trust.Holder
+	Hello  Hello
+}
+
+// Serves reports whether p is a proven server that can enrol now, of that
+// cluster if clusterID is not empty.
+func (p Peer) Serves(clusterID string) bool {
+	return p.Holder.IsServer() && p.Hello.Serving && (clusterID == "" || p.Holder.ClusterID == clusterID)
+}
+
+const (
+	helloTimeout = 8 * time.Second
+	// callTimeout bounds a call whose context has no deadline of its own.
+	callTimeout = 45 * time.Second
+	maxBody     = 256 << 10
+)
+
+// Greet asks the machine at addr who it is.
+func Greet(ctx context.Context, cred *trust.Credential, addr netip.AddrPort) (Peer, error) {
+	ctx, cancel := context.WithTimeout(ctx, helloTimeout)
+	defer cancel()
+	p := Peer{Addr: addr}
+	var err error
+	p.Hello, err = SayHello.call(ctx, cred, addr, None{}, func(h trust.Holder) error {
+		if h.Kind != trust.KindImage && h.Kind != trust.KindNode {
+			return fmt.Errorf("%s is no machine", addr)
+		}
+		p.Holder = h
+		return nil
+	})
+	if p.Holder.Kind == trust.KindNode {
+		// Where the certificate speaks, the peer's word does not count.
+		p.Hello.Name, p.Hello.Role, p.Hello.ClusterID = p.Holder.Name, p.Holder.Role, p.Holder.ClusterID
+	}
+	return p, err
+}
+
+// Call makes the call to p. It sends nothing unless p still shows the key that it was greeted with.
+func (e Endpoint[Request, Response]) Call(ctx context.Context, cred *trust.Credential, p Peer, req Request) (Response, error) {
+	if _, ok := ctx.Deadline(); !ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, callTimeout)
+		defer cancel()
+	}
+	return e.call(ctx, cred, p.Addr, req, func(h trust.Holder) error {
+		if h != p.Holder {
+			return fmt.Errorf("the machine at %s has changed its certificate", p.Addr.Addr())
+		}
+		return nil
+	})
+}
+
+func (e Endpoint[Request, Response]) call(ctx context.Context, cred *trust.Credential, addr netip.AddrPort,
+	req Request, accept func(trust.Holder) error) (resp Response, err error) {
+	body, err := json.Marshal(req)
+	if err != nil {
+		return resp, err
+	}
+	conn, err := (&tls.Dialer{Config: cred.TLSConfig(accept)}).DialContext(ctx, "tcp", addr.String())
+	if err != nil {
+		return resp, err
+	}
+	defer conn.Close()
+	// One connection for one call: no proxy, no redirect, and nothing kept.
+	transport := &http.Transport{
+		DialTLSContext:         func(context.Context, string, string) (net.Conn, error) { return conn, nil },
+		DisableKeepAlives:      true,
+		DisableCompression:     true,
+		MaxResponseHeaderBytes: maxHeader,
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "https://prole"+e.path, bytes.NewReader(body))
+	if err != nil {
+		return resp, err
+	}
+	answer, err := transport.RoundTrip(request)
+	if err != nil {
+		return resp, fmt.Errorf("call %s: %w", addr, err)
+	}
+	defer answer.Body.Close()
+	decoder := json.NewDecoder(io.LimitReader(answer.Body, maxBody))
+	if answer.StatusCode == http.StatusOK {
+		if err := decoder.Decode(&resp); err != nil {
+			return resp, fmt.Errorf("read the answer of %s: %w", addr, err)
+		}
+		return resp, nil
+	}
+	var r refusal
+	switch {
+	case decoder.Decode(&r) != nil:
+		return resp, fmt.Errorf("%s answered with status %d", addr, answer.StatusCode)
+	case r.Code != "":
+		return resp, &reason.Blocked{Code: r.Code, Detail: r.Detail}
+	}
+	return resp, errors.New(r.Detail)
+}

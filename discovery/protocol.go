@@ -1,0 +1,194 @@
+// Package discovery is how the machines of a cluster, and its operator, find
+// and talk to each other. mDNS only yields addresses; everything that is
+// believed arrives as JSON over mutual TLS.
+//
+// The protocol is versioned by its paths. Both ends ignore fields that they do
+// not know, so a release may add fields but never change one.
+package discovery
+
+import (
+	"time"
+
+	"github.com/prole-image/prole-image/discovery/election"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// Port is the TCP port on which every machine listens.
+const Port = 6440
+
+// Endpoint is one call of the protocol, with the kinds of credential that may make it.
+type Endpoint[Request, Response any] struct {
+	path    string
+	callers []trust.Kind
+}
+
+var (
+	machines  = []trust.Kind{trust.KindImage, trust.KindNode}
+	members   = []trust.Kind{trust.KindNode}
+	operators = []trust.Kind{trust.KindOperator}
+	everyone  = []trust.Kind{trust.KindImage, trust.KindNode, trust.KindOperator}
+)
+
+// The calls that any machine answers.
+var (
+	SayHello  = Endpoint[None, Hello]{"/v1/hello", everyone}
+	GetStatus = Endpoint[None, Status]{"/v1/status", operators}
+	ListDisks = Endpoint[None, []Disk]{"/v1/disks", operators}
+	ClaimDisk = Endpoint[Claim, None]{"/v1/claim", operators}
+)
+
+// The calls that only servers answer.
+var (
+	Enrol       = Endpoint[Enrolment, Grant]{"/v1/enrol", machines}
+	CheckIn     = Endpoint[Labels, Standing]{"/v1/check-in", members}
+	GetApproval = Endpoint[Applicant, Applicant]{"/v1/applicant", operators}
+	Approve     = Endpoint[Applicant, None]{"/v1/approve", operators}
+)
+
+// None is an empty request or response.
+type None struct{}
+
+// Hello is what a machine says about itself to anyone of its cluster key.
+type Hello struct {
+	Name string `json:"name"`
+	election.Machine
+	// Serving is true on a server that can enrol others now.
+	Serving bool `json:"serving,omitempty"`
+	// FreeSeats is how many more servers the cluster wants.
+	FreeSeats int       `json:"freeSeats,omitempty"`
+	Time      time.Time `json:"time"`
+}
+
+// Enrolment asks to join, or, from a member, for a fresh token.
+type Enrolment struct {
+	Name string `json:"name"`
+	// Role is server, agent, or auto for a server if a seat is free.
+	Role config.Role `json:"role"`
+	// CSR proves that the sender holds its node key.
+	CSR []byte `json:"csr"`
+}
+
+// Grant is a server's answer to an Enrolment.
+type Grant struct {
+	// Chain is the node's certificate, which states its name and role, in PEM.
+	Chain []byte `json:"chain"`
+	Standing
+	// Token is in k3s's secure form: a bootstrap token for an agent, the server token for a server.
+	Token string `json:"token"`
+	// Expires is when a bootstrap token ends.
+	Expires time.Time `json:"expires,omitzero"`
+	// Server is set only for a server.
+	Server *ServerGrant `json:"server,omitempty"`
+}
+
+// ServerGrant is what only a server is given.
+type ServerGrant struct {
+	AgentToken string `json:"agentToken"`
+	// Identity is the cluster identity with its private key, in PEM.
+	Identity []byte `json:"identity"`
+	Settings
+}
+
+// Settings are fixed at founding, and the same on every server.
+type Settings struct {
+	Servers int               `json:"servers"`
+	Join    config.JoinPolicy `json:"join"`
+	K3s     config.K3sKeys    `json:"k3s,omitempty"`
+}
+
+// Labels are the node-role labels that a member wants. A kubelet may not set those itself.
+type Labels struct {
+	Roles map[string]string `json:"roles,omitempty"`
+}
+
+// Standing is how the cluster looks from a server, for one node.
+type Standing struct {
+	// URL is where k3s is to join.
+	URL string `json:"url"`
+	// CAHash is the hash in k3s's secure tokens.
+	CAHash     string    `json:"caHash"`
+	K3sVersion string    `json:"k3sVersion,omitempty"`
+	Registered bool      `json:"registered"`
+	Time       time.Time `json:"time"`
+}
+
+// Applicant is a machine that waits for the operator's approval.
+type Applicant struct {
+	Name string `json:"name"`
+	// Key is the fingerprint of its node key.
+	Key  string      `json:"key,omitempty"`
+	Role config.Role `json:"role,omitempty"`
+	// Replaces is true if approval deletes the Node that has the name now.
+	Replaces bool `json:"replaces,omitempty"`
+}
+
+// Disk is one disk of a machine, as `claim` shows it.
+type Disk struct {
+	Name     string `json:"name"`
+	Path     string `json:"path"`
+	Model    string `json:"model,omitempty"`
+	Serial   string `json:"serial,omitempty"`
+	Size     int64  `json:"size"`
+	Contents string `json:"contents"`
+	// Refusal says why the disk cannot be claimed.
+	Refusal string `json:"refusal,omitempty"`
+	// Fingerprint changes when the disk or what is on it does.
+	Fingerprint string `json:"fingerprint"`
+}
+
+// Claim orders a disk erased, provided that it is still the one that was shown.
+type Claim struct {
+	Disk        string `json:"disk"`
+	Fingerprint string `json:"fingerprint"`
+}
+
+// State sums up a Status.
+type State string
+
+// The states.
+const (
+	StateStarting State = "starting"
+	StateBlocked  State = "blocked"
+	StateJoined   State = "joined"
+)
+
+// Status is all that a machine can tell about itself. It holds no secret.
+type Status struct {
+	Name  string      `json:"name"`
+	Role  config.Role `json:"role"`
+	State State       `json:"state"`
+	// Step is the boot step that the machine is at, until it has joined.
+	Step       string `json:"step,omitempty"`
+	Address    string `json:"address,omitempty"`
+	Interface  string `json:"interface,omitempty"`
+	ClusterID  string `json:"clusterID,omitempty"`
+	Key        string `json:"key,omitempty"`
+	K3sVersion string `json:"k3sVersion,omitempty"`
+	DataDisk   string `json:"dataDisk,omitempty"`
+	// AllowSD is true where the config waives the refusal of SD cards.
+	AllowSD bool     `json:"allowSD,omitempty"`
+	Blocked *Problem `json:"blocked,omitempty"`
+	// Warnings are faults that do not stop the node.
+	Warnings []Problem `json:"warnings,omitempty"`
+}
+
+// Problem is a row of the reason table, applied to one machine.
+type Problem struct {
+	Code    reason.Code `json:"code"`
+	Message string      `json:"message"`
+	Next    string      `json:"next"`
+}
+
+// NewProblem explains err.
+func NewProblem(err error) Problem {
+	b := reason.Of(err)
+	return Problem{b.Code, b.Error(), b.Code.Reason().Next}
+}
+
+// refusal is the body of every answer that is not 200.
+type refusal struct {
+	Code   reason.Code `json:"code,omitempty"`
+	Detail string      `json:"detail"`
+}

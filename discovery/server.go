@@ -1,0 +1,99 @@
+package discovery
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+const (
+	maxHeader  = 8 << 10
+	maxRequest = 16 << 10
+	// readTimeout covers the handshake and the request. An answer may take as long as its work.
+	readTimeout = 10 * time.Second
+)
+
+// Server answers the protocol. Register its endpoints with Handle, then call Serve.
+type Server struct {
+	// Credential is asked for at each connection, as it changes when the machine joins.
+	Credential func() *trust.Credential
+	mux        http.ServeMux
+}
+
+// Caller is the proven other end of a call.
+type Caller struct {
+	trust.Holder
+	// Local is the address at which the caller reached this machine.
+	Local netip.Addr
+}
+
+// Handle makes s answer e with f, for the kinds of caller that e admits.
+func (e Endpoint[Request, Response]) Handle(s *Server, f func(context.Context, Caller, Request) (Response, error)) {
+	s.mux.HandleFunc("POST "+e.path, func(w http.ResponseWriter, r *http.Request) {
+		holder, err := s.Credential().Peer(r.TLS)
+		if err != nil || !slices.Contains(e.callers, holder.Kind) {
+			reply(w, http.StatusForbidden, refusal{Detail: fmt.Sprintf("this credential may not call %s", e.path)})
+			return
+		}
+		var req Request
+		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxRequest))
+		if err == nil {
+			err = json.Unmarshal(body, &req)
+		}
+		if err != nil {
+			reply(w, http.StatusBadRequest, refusal{Detail: "unreadable request: " + err.Error()})
+			return
+		}
+		local := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr).AddrPort().Addr().Unmap()
+		resp, err := f(r.Context(), Caller{holder, local}, req)
+		if blocked, ok := errors.AsType[*reason.Blocked](err); ok {
+			reply(w, http.StatusConflict, refusal{blocked.Code, blocked.Detail})
+		} else if err != nil {
+			reply(w, http.StatusUnprocessableEntity, refusal{Detail: err.Error()})
+		} else {
+			reply(w, http.StatusOK, resp)
+		}
+	})
+}
+
+func reply[T any](w http.ResponseWriter, status int, body T) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // the caller has gone
+}
+
+// Serve answers on l until ctx ends.
+func (s *Server) Serve(ctx context.Context, l net.Listener) error {
+	server := &http.Server{
+		Handler:           &s.mux,
+		ReadHeaderTimeout: readTimeout,
+		ReadTimeout:       readTimeout,
+		MaxHeaderBytes:    maxHeader,
+		// Anyone on the LAN can fail a handshake, and must not fill the journal by it.
+		ErrorLog: log.New(io.Discard, "", 0),
+	}
+	server.SetKeepAlivesEnabled(false)
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	err := server.Serve(tls.NewListener(newLimiter(l), &tls.Config{
+		MinVersion: tls.VersionTLS13,
+		GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+			return s.Credential().TLSConfig(nil), nil
+		},
+	}))
+	if errors.Is(err, http.ErrServerClosed) {
+		return nil
+	}
+	return err
+}
