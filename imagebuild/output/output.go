@@ -1,0 +1,196 @@
+// Package output turns a built disk image into the files that the user asked
+// for: the image, raw or compressed, its block map and its checksum. They appear
+// whole or not at all, readable by their owner alone, since an image holds a credential.
+package output
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
+// Side files are named after the whole output name. That is the first place
+// where bmaptool looks, and it keeps x.img and x.img.xz from sharing a map.
+const (
+	bmapSuffix = ".bmap"
+	sumSuffix  = ".sha256"
+)
+
+// Range is a stretch of the image's bytes.
+type Range struct{ Offset, Length int64 }
+
+func (r Range) end() int64 { return r.Offset + r.Length }
+
+// Output is an image under construction.
+type Output struct {
+	path    string
+	format  format // nil for raw
+	scratch *scratch
+	raw     *os.File
+}
+
+// Create starts the image that will replace path: zstd if that ends in .zst,
+// xz if in .xz, and else raw. The caller defers Discard.
+func Create(path string) (*Output, error) {
+	o := &Output{path: path}
+	switch strings.ToLower(filepath.Ext(path)) {
+	case ".zst":
+		o.format = zstdFormat{}
+	case ".xz":
+		o.format = &xzFormat{}
+	}
+	for _, name := range []string{path, path + bmapSuffix, path + sumSuffix} {
+		if err := checkTarget(name); err != nil {
+			return nil, hint.Usage(err)
+		}
+	}
+	var err error
+	if o.scratch, err = newScratch(path); err != nil {
+		return nil, o.explain(err)
+	}
+	if o.raw, err = o.scratch.create("raw"); err != nil {
+		o.scratch.remove()
+		return nil, o.explain(err)
+	}
+	return o, nil
+}
+
+func checkTarget(path string) error {
+	info, err := os.Stat(path)
+	exists := err == nil
+	switch {
+	case path == "":
+		return hint.With(errors.New("write the image: its name is empty"), "name a file, such as -o prole.img")
+	case exists && info.IsDir(), os.IsPathSeparator(path[len(path)-1]):
+		return hint.With(fmt.Errorf("write %s: it is a directory", path), "name a file, such as -o %s", filepath.Join(path, "prole.img"))
+	// The name alone counts too: a card that is not plugged in has no device file.
+	case exists && !info.Mode().IsRegular(), filepath.Dir(path) == "/dev", strings.HasPrefix(path, `\\.\`):
+		return hint.With(fmt.Errorf("write %s: it is a device or pipe, not a file", path),
+			"build to a file, then write that to the device with `prole-image flash IMAGE DEVICE`")
+	}
+	return nil
+}
+
+// File returns the raw image, empty at first, for the caller to fill and leave open.
+func (o *Output) File() *os.File { return o.raw }
+
+// Commit publishes the image and its side files. used says, in any order and
+// alignment, which bytes must reach a disk; they make up the block map. progress
+// may be nil, and is never called concurrently. Whatever the result, Commit ends with Discard.
+func (o *Output) Commit(ctx context.Context, used []Range, progress func(done, total int64)) error {
+	defer o.Discard()
+	if err := o.commit(ctx, used, progress); err != nil {
+		return o.explain(err)
+	}
+	return nil
+}
+
+// Discard removes all that is not published. It may be called more than once.
+func (o *Output) Discard() {
+	_ = o.raw.Close()
+	o.scratch.remove()
+}
+
+func (o *Output) commit(ctx context.Context, used []Range, progress func(done, total int64)) error {
+	src, err := newSource(o.raw)
+	if err != nil {
+		return err
+	}
+	blocks, err := newBlockMap(src.size, used)
+	if err != nil {
+		return err
+	}
+	m := &meter{total: blocks.bytes(), report: progress}
+	if o.format != nil {
+		m.total += src.size
+	}
+
+	// Hashing takes the processor while syncing waits for the disk.
+	image, sides := o.raw.Name(), map[string][]byte{}
+	g, running := errgroup.WithContext(ctx)
+	g.Go(func() error { return blocks.hash(running, src, m) })
+	g.Go(func() (err error) {
+		if o.format == nil {
+			return o.raw.Sync()
+		}
+		image, sides[sumSuffix], err = o.compress(running, src, m)
+		return err
+	})
+	if err := g.Wait(); err != nil {
+		return err
+	}
+	if err := o.raw.Close(); err != nil {
+		return err
+	}
+	sides[bmapSuffix] = blocks.xml()
+	return o.scratch.publish(ctx, image, sides)
+}
+
+// compress returns the name of the compressed image, which is synced, and its checksum file.
+func (o *Output) compress(ctx context.Context, src *source, m *meter) (string, []byte, error) {
+	f, err := o.scratch.create("compressed")
+	if err != nil {
+		return "", nil, err
+	}
+	defer f.Close()
+	sum := sha256.New()
+	if err := compress(ctx, io.MultiWriter(f, sum), src, o.format, m); err != nil {
+		return "", nil, err
+	}
+	return f.Name(), checksumLine(sum.Sum(nil), filepath.Base(o.path)), errors.Join(f.Sync(), f.Close())
+}
+
+// checksumLine is what sha256sum prints, which marks a line whose name needed escaping.
+func checksumLine(sum []byte, name string) []byte {
+	if escaped := strings.NewReplacer(`\`, `\\`, "\n", `\n`, "\r", `\r`).Replace(name); escaped != name {
+		return fmt.Appendf(nil, "\\%x  %s\n", sum, escaped)
+	}
+	return fmt.Appendf(nil, "%x  %s\n", sum, name)
+}
+
+// explain puts the output's name in place of a scratch file's, and adds the next step.
+func (o *Output) explain(err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		err = errno
+	}
+	err = fmt.Errorf("write %s: %w", o.path, err)
+	dir := filepath.Dir(o.path)
+	switch {
+	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
+		return hint.With(err, "free some space in %s, or build onto another disk with -o", dir)
+	case errors.Is(err, fs.ErrNotExist):
+		return hint.With(err, "create the directory %s, or choose another with -o", dir)
+	case errors.Is(err, fs.ErrPermission), errors.Is(err, syscall.EROFS):
+		return hint.With(err, "choose a directory that you may write to with -o")
+	}
+	return err
+}
+
+// meter sums the work of several goroutines.
+type meter struct {
+	mu          sync.Mutex
+	done, total int64
+	report      func(done, total int64)
+}
+
+func (m *meter) add(n int64) {
+	if m.report == nil {
+		return
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.done += n
+	m.report(m.done, m.total)
+}

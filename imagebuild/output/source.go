@@ -1,0 +1,43 @@
+package output
+
+import (
+	"os"
+	"sort"
+)
+
+// source reads the raw image without touching its holes.
+type source struct {
+	file *os.File
+	size int64
+	data []Range // in order; all else is zero
+}
+
+func newSource(file *os.File) (*source, error) {
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	return &source{file, info.Size(), dataRanges(file, info.Size())}, nil
+}
+
+// within returns the data ranges that overlap r.
+func (s *source) within(r Range) []Range {
+	data := s.data[sort.Search(len(s.data), func(i int) bool { return s.data[i].end() > r.Offset }):]
+	return data[:sort.Search(len(data), func(i int) bool { return data[i].Offset >= r.end() })]
+}
+
+func (s *source) isHole(r Range) bool { return len(s.within(r)) == 0 }
+
+func (s *source) read(p []byte, offset int64) error {
+	var filled int64
+	for _, d := range s.within(Range{offset, int64(len(p))}) {
+		start, end := max(d.Offset-offset, 0), min(d.end()-offset, int64(len(p)))
+		clear(p[filled:start])
+		if _, err := s.file.ReadAt(p[start:end], offset+start); err != nil {
+			return err
+		}
+		filled = end
+	}
+	clear(p[filled:])
+	return nil
+}
