@@ -1,0 +1,141 @@
+//go:build linux
+
+package storage
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"regexp"
+	"syscall"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+const (
+	cardFile     = paths.CardDir + "/card.json"
+	stateVersion = 1
+)
+
+// Card is all that the card remembers.
+type Card struct {
+	Version   int    `json:"version"`
+	ClusterID string `json:"clusterID,omitempty"`
+	// DataUUID is the data filesystem's. It is empty on a new node, and where OnRoot is set.
+	DataUUID string `json:"dataUUID,omitempty"`
+	OnRoot   bool   `json:"onRoot,omitempty"`
+	// Format is set from before a format begins until it has ended.
+	Format *Format `json:"format,omitempty"`
+}
+
+// Format records which disk is being formatted, and the UUID that it will get.
+type Format struct {
+	Model  string `json:"model"`
+	Serial string `json:"serial"`
+	Size   int64  `json:"size"`
+	UUID   string `json:"uuid"`
+}
+
+// marker is the content of paths.DataMarker.
+type marker struct {
+	Version int `json:"version"`
+	// Key is the fingerprint of the cluster key.
+	Key string `json:"key"`
+	// UUID lets the guard tell which filesystem is mounted without probing it.
+	UUID string `json:"uuid,omitempty"`
+}
+
+// Card returns the card's memory, which is empty on a freshly flashed card.
+func (m *Manager) Card() (Card, error) {
+	card, err := readState[Card](m, cardFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		return Card{}, nil
+	}
+	return card, err
+}
+
+// RememberCluster notes on the card that this node is a member of the cluster id.
+func (m *Manager) RememberCluster(id string) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.updateCard(func(c *Card) { c.ClusterID = id })
+}
+
+// rememberData settles which filesystem is the node, and so ends any right to format.
+// An empty uuid stands for root.
+func (m *Manager) rememberData(uuid string) error {
+	return m.updateCard(func(c *Card) { c.DataUUID, c.OnRoot, c.Format = uuid, uuid == "", nil })
+}
+
+func (m *Manager) updateCard(change func(*Card)) error {
+	card, err := m.Card()
+	if err != nil {
+		return err
+	}
+	card.Version = stateVersion
+	change(&card)
+	return writeState(m, cardFile, card)
+}
+
+// readMarker reads the marker at path, on the named device, and refuses another
+// cluster's. The error for a disk that has none is fs.ErrNotExist.
+func (m *Manager) readMarker(path, device string) (marker, error) {
+	mark, err := readState[marker](m, path)
+	switch {
+	case err == nil && mark.Key != m.key:
+		return mark, reason.DataDiskForeign.Errorf("%s was set up under another cluster key.", device)
+	case err == nil, errors.Is(err, fs.ErrNotExist), reason.Is(err, reason.StateFromNewerNode):
+		return mark, err
+	case errors.Is(err, syscall.EIO):
+		// Linux 6.12 to 6.14 show no other sign that ext4 has stopped.
+		return mark, reason.DataDiskReadOnly.Errorf("The filesystem on %s has stopped after an error.", device)
+	}
+	return mark, reason.DataDiskDamaged.Errorf("On %s: %v.", device, err)
+}
+
+func readState[T Card | marker](m *Manager, path string) (state T, err error) {
+	data, err := os.ReadFile(m.path(path))
+	if err != nil {
+		return state, err
+	}
+	// The version is read alone, since a newer release may give the other fields new shapes.
+	var head struct {
+		Version int `json:"version"`
+	}
+	if err := json.Unmarshal(data, &head); err != nil {
+		return state, fmt.Errorf("read %s: %w", path, err)
+	}
+	if head.Version > stateVersion {
+		return state, reason.StateFromNewerNode.Errorf("%s has version %d, and this release reads version %d.", path, head.Version, stateVersion)
+	}
+	if head.Version < 1 {
+		return state, fmt.Errorf("read %s: it has no version", path)
+	}
+	if err := json.Unmarshal(data, &state); err != nil {
+		return state, fmt.Errorf("read %s: %w", path, err)
+	}
+	return state, nil
+}
+
+func writeState[T Card | marker](m *Manager, path string, state T) error {
+	data, err := json.Marshal(state)
+	if err != nil {
+		return err
+	}
+	_, err = atomicfile.Write(m.path(path), append(data, '\n'), 0o644)
+	return err
+}
+
+var dataLabel = regexp.MustCompile(`^prole-[0-9a-f]{10}$`)
+
+// label is the filesystem label of this cluster's data disks. It tells whose a
+// disk is without mounting it, and fills the 16 bytes that ext4 allows.
+func (m *Manager) label() string {
+	sum := sha256.Sum256([]byte(m.key))
+	return fmt.Sprintf("prole-%x", sum[:5])
+}

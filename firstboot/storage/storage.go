@@ -1,0 +1,86 @@
+//go:build linux
+
+// Package storage gives a node its data disk, and keeps k3s off anything else.
+//
+// It erases a disk in three cases only: the disk is the one blank candidate of
+// a new node, the operator has claimed it, or it bears the stamp of a format
+// that this card began and did not finish. When unsure it stops, with a code
+// from package reason.
+package storage
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/config"
+)
+
+// Host is the machine.
+type Host struct {
+	// Root is "/" on a node. Paths given to Run begin with it.
+	Root string
+	// Run returns a program's standard output. Its error wraps *exec.ExitError and carries stderr.
+	Run func(ctx context.Context, name string, args ...string) ([]byte, error)
+	// StartUnit and StopUnit wait for systemd's job, or for ctx.
+	StartUnit, StopUnit func(ctx context.Context, unit string) error
+	Log                 *slog.Logger
+	Now                 func() time.Time
+}
+
+// Manager looks after one node's storage. It is safe for concurrent use, and
+// the methods that only read do not wait for those that write.
+type Manager struct {
+	host   Host
+	cfg    config.Storage
+	key    string
+	statfs func(path string, st *syscall.Statfs_t) error
+
+	// mu is held by whatever changes the card, a disk or the mounts.
+	mu       sync.Mutex
+	settling settling
+	refused  refusal
+}
+
+// Data says where the node's data is.
+type Data struct {
+	// Device is a path such as /dev/sda. UUID is its filesystem's.
+	Device, UUID string
+	// OnRoot is set where the root filesystem is the data disk.
+	OnRoot bool
+	// AllowedSD is set where the data or a required mount passes only because of storage.allow-sd.
+	AllowedSD bool
+}
+
+// New returns the Manager for a node of the cluster whose key has this fingerprint.
+// Guard, Health and Card use nothing of h but Root.
+func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {
+	if h.Log == nil {
+		h.Log = slog.New(slog.DiscardHandler)
+	}
+	if cfg.Data == "" {
+		cfg.Data = config.DataAuto
+	}
+	return &Manager{host: h, cfg: cfg, key: keyFingerprint, statfs: syscall.Statfs}
+}
+
+// path turns a path of the node into one that this process can open.
+func (m *Manager) path(p string) string { return filepath.Join(m.host.Root, p) }
+
+func (m *Manager) run(ctx context.Context, name string, args ...string) error {
+	_, err := m.host.Run(ctx, name, args...)
+	return err
+}
+
+// exitStatus returns the status of the program behind err, or -1 if it did not exit by itself.
+func exitStatus(err error) int {
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+		return exit.ExitCode()
+	}
+	return -1
+}
