@@ -63,16 +63,42 @@ func (vm *VM) pcArgs() (program string, args []string, err error) {
 		}
 		args = append(args, firmware...)
 	}
-	if !cfg.NoTools {
-		image, err := ToolsDisk()
-		if err != nil {
-			return "", nil, err
-		}
-		tools := newAttachment(&Disk{Path: image, Serial: "standin-tools", cfg: DiskConfig{Bus: Virtio}}, "tools")
-		tools.node.ReadOnly, tools.device.Bus = true, ""
-		args = append(args, tools.args()...)
-	}
 	return pcEmulator, args, nil
+}
+
+func (vm *VM) plugTools() error {
+	image, err := ToolsDisk()
+	if err != nil {
+		return err
+	}
+	tools := newAttachment(&Disk{Path: image, Serial: "standin-tools", cfg: DiskConfig{Bus: Virtio}}, "tools")
+	tools.node.ReadOnly = true
+	vm.disks = append(vm.disks, tools)
+	return nil
+}
+
+// disksComeLate reports whether other disks must be hidden from the firmware.
+// SeaBIOS tries only its first disk, ranks SD after USB and virtio, and QEMU has
+// no boot index for an SD card.
+func (vm *VM) disksComeLate() bool {
+	return vm.cfg.Machine == BIOS && vm.cfg.CardBus == SD && len(vm.disks) > 0
+}
+
+// plugLate adds the disks once SeaBIOS has chosen the card, while GRUB is still
+// loading, so that the kernel finds them there from the start.
+func (vm *VM) plugLate(q *qemu, from Mark) error {
+	if _, err := vm.console.wait(from, "Booting from", 2*time.Minute, q.process.ended); err != nil {
+		return err
+	}
+	if err := q.monitor.execute("stop", nil); err != nil {
+		return err
+	}
+	for _, disk := range vm.disks {
+		if err := disk.add(q.monitor); err != nil {
+			return err
+		}
+	}
+	return q.monitor.execute("cont", nil)
 }
 
 // uefiArgs gives the machine OVMF, with variables that last as long as the VM.
@@ -113,11 +139,17 @@ func (l *Lab) kvmWorks() (bool, error) {
 	return string(text) == "true", err
 }
 
-// probe reports whether the firmware gets as far as a boot sector under an accelerator.
+// probe reports whether a boot sector gets through a long loop under an accelerator.
+// A KVM without hardware support passes the firmware by interpreting each
+// instruction, and would need minutes for the loop; it cannot run a stock kernel.
 func (l *Lab) probe(accel string) (bool, error) {
 	const value, status = 0x2a, 0x2a<<1 | 1 // isa-debug-exit makes the one into the other
 	sector := make([]byte, 1<<20)
-	copy(sector, []byte{0xb0, value, 0xe6, 0xf4, 0xf4}) // mov al, value; out 0xf4, al; hlt
+	copy(sector, []byte{
+		0x66, 0xb9, 0, 0, 0, 0x20, // mov ecx, 1<<29
+		0x66, 0x49, 0x75, 0xfc, // dec ecx; jnz back
+		0xb0, value, 0xe6, 0xf4, // mov al, value; out 0xf4, al
+	})
 	copy(sector[510:], []byte{0x55, 0xaa})
 	disk := filepath.Join(l.scratch, l.unique("probe"))
 	if err := os.WriteFile(disk, sector, 0o600); err != nil {

@@ -41,7 +41,7 @@ func (vm *VM) startQEMU() (*qemu, error) {
 	if q.process, err = vm.spawn(program, args, remote); err != nil {
 		return nil, err
 	}
-	if err := vm.release(q.monitor); err != nil {
+	if err := vm.release(q); err != nil {
 		// A QEMU that refused its arguments has said why.
 		_ = q.process.Wait(time.Second)
 		q.process.Kill()
@@ -66,8 +66,10 @@ func (vm *VM) spawn(program string, args []string, monitorSocket *os.File) (*Pro
 		args = append(args, nic.args(3+len(files))...)
 		files = append(files, tap)
 	}
-	for _, disk := range vm.disks {
-		args = append(args, disk.args()...)
+	if !vm.disksComeLate() {
+		for _, disk := range vm.disks {
+			args = append(args, disk.args()...)
+		}
 	}
 	cmd := vm.lan.Command(program, args...)
 	cmd.ExtraFiles = files
@@ -75,7 +77,8 @@ func (vm *VM) spawn(program string, args []string, monitorSocket *os.File) (*Pro
 }
 
 // release lets a paused machine run, with any pulled cables still out.
-func (vm *VM) release(m *monitor) error {
+func (vm *VM) release(q *qemu) error {
+	m, start := q.monitor, vm.Mark()
 	if err := m.execute("qmp_capabilities", nil); err != nil {
 		return err
 	}
@@ -86,7 +89,10 @@ func (vm *VM) release(m *monitor) error {
 			}
 		}
 	}
-	return m.execute("cont", nil)
+	if err := m.execute("cont", nil); err != nil || !vm.disksComeLate() {
+		return err
+	}
+	return vm.plugLate(q, start)
 }
 
 // wait waits for QEMU to end and returns the reason that it gave, if any.

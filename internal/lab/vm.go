@@ -97,6 +97,9 @@ func (lan *LAN) VM(cfg VMConfig) *VM {
 	vm.console = &logFile{path: filepath.Join(l.logs, l.unique(cfg.Name+"-console")+".log")}
 	vm.NIC = vm.addNIC(lan, cfg.MAC, cfg.Addr)
 	l.must(action, vm.flash(cfg.Image))
+	if cfg.Machine != Pi4 && !cfg.NoTools {
+		l.must(action, vm.plugTools())
+	}
 	for _, disk := range cfg.Disks {
 		vm.Plug(disk)
 	}
