@@ -81,7 +81,7 @@ func checkRaw(head []byte, verb string) error {
 		return hint.With(fmt.Errorf("it %s a %s disk, not a raw one", verb, name),
 			"unpack it if it is compressed, and convert it with `qemu-img convert -O raw`")
 	default:
-		return hint.With(fmt.Errorf("it %s a %s archive, not a disk image", verb, name), unpackHint)
+		return hint.With(fmt.Errorf("it %s an archive (%s), not a disk image", verb, name), unpackHint)
 	}
 	const again = "download the image again, by its direct link"
 	switch {

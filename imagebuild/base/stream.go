@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"path"
 	"slices"
 	"strings"
@@ -81,8 +82,8 @@ func unpackZip(ctx context.Context, src *source, out *sink) (int64, error) {
 func imageIn(archive *zip.Reader) (*zip.File, error) {
 	var files, images []*zip.File
 	for _, f := range archive.File {
-		// macOS adds a "._" twin of each file.
-		if !f.Mode().IsRegular() || strings.HasPrefix(path.Base(f.Name), ".") {
+		// macOS adds a "._" twin of each file. What was zipped from a pipe has a pipe's mode.
+		if f.Mode()&(fs.ModeDir|fs.ModeSymlink) != 0 || strings.HasPrefix(path.Base(f.Name), ".") {
 			continue
 		}
 		files = append(files, f)

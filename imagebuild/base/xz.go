@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
@@ -109,18 +110,11 @@ func (w *xzWorker) open(b xzBlock) io.Reader {
 }
 
 func (w *xzWorker) decode(ctx context.Context, b xzBlock) (empty bool, err error) {
-	if w.program == "" || b.size < minForProgram {
-		return w.decodeHere(ctx, b)
+	if w.program != "" && b.size >= minForProgram {
+		if empty, err = w.decodeByProgram(ctx, b); !errors.Is(err, errNoOutput) {
+			return empty, err
+		}
 	}
-	empty, err = w.decodeByProgram(ctx, b)
-	if _, failed := errors.AsType[programError](err); failed && ctx.Err() == nil {
-		// The fault may be the program's, so the decoder here has the last word.
-		return w.decodeHere(ctx, b)
-	}
-	return empty, err
-}
-
-func (w *xzWorker) decodeHere(ctx context.Context, b xzBlock) (empty bool, err error) {
 	if w.decoder == nil {
 		if w.decoder, err = xz.NewReader(nil, maxWindow); err != nil {
 			return false, err
@@ -135,7 +129,11 @@ func (w *xzWorker) decodeHere(ctx context.Context, b xzBlock) (empty bool, err e
 	return empty, err
 }
 
-var errXZSize = errors.New("a block is not of the size that the index gives")
+var (
+	errXZSize = errors.New("a block is not of the size that the index gives")
+	// errNoOutput may be the program's own fault, and nothing has been written.
+	errNoOutput = errors.New("xz gave no output")
+)
 
 // pour writes the block and never beyond it. Reading on to the end makes the
 // decoder compare the checksum.
@@ -151,13 +149,10 @@ func (w *xzWorker) pour(ctx context.Context, r io.Reader, b xzBlock) (empty bool
 	return empty, err
 }
 
-// programError is a failure of the system's xz, whatever its cause.
-type programError struct{ error }
-
 func (w *xzWorker) decodeByProgram(ctx context.Context, b xzBlock) (empty bool, err error) {
 	output, pipe, err := os.Pipe()
 	if err != nil {
-		return false, programError{err}
+		return false, errNoOutput
 	}
 	defer output.Close()
 	widen(pipe)
@@ -168,12 +163,18 @@ func (w *xzWorker) decodeByProgram(ctx context.Context, b xzBlock) (empty bool, 
 	err = cmd.Start()
 	_ = pipe.Close()
 	if err != nil {
-		return false, programError{err}
+		return false, errNoOutput
 	}
-	empty, err = w.pour(ctx, output, b)
+	// Reads larger than this buffer go straight past it.
+	decoded := bufio.NewReaderSize(output, 16)
+	if _, err = decoded.Peek(1); err != nil {
+		err = errNoOutput
+	} else {
+		empty, err = w.pour(ctx, decoded, b)
+	}
 	_ = output.Close() // ends the program, if it has more to write
-	if waitErr := cmd.Wait(); errors.Is(err, errXZSize) || (err == nil && waitErr != nil) {
-		return false, programError{errors.Join(err, waitErr)}
+	if waitErr := cmd.Wait(); waitErr != nil && (err == nil || errors.Is(err, errXZSize)) {
+		return false, fmt.Errorf("%s failed on the block at byte %d: %w", w.program, b.at, waitErr)
 	}
 	return empty, err
 }

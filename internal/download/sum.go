@@ -6,7 +6,6 @@ import (
 	"crypto/sha256"
 	"crypto/sha512"
 	"encoding/hex"
-	"errors"
 	"fmt"
 	"hash"
 	"io"
@@ -57,9 +56,6 @@ func (s Sum) holds(name string) bool {
 	return err == nil && sumOf(h) == s
 }
 
-// ErrNoSums is returned by Sums for a document that is no checksum list.
-var ErrNoSums = errors.New("holds no checksum")
-
 // Sums fetches a list as sha256sum or sha512sum writes it, and returns it by
 // file name. A checksum alone on its line has the name "".
 func (c *Client) Sums(ctx context.Context, address string) (map[string]Sum, error) {
@@ -79,9 +75,9 @@ func (c *Client) Sums(ctx context.Context, address string) (map[string]Sum, erro
 	case len(sums) > 0:
 		return sums, nil
 	case IsHTML(data):
-		return nil, hint.With(fmt.Errorf("download %s: the server sent a web page, which %w", Redact(address), ErrNoSums), portalHint)
+		return nil, hint.With(fmt.Errorf("download %s: the server sent a web page, not a checksum list", Redact(address)), portalHint)
 	}
-	return nil, fmt.Errorf("download %s: the file %w", Redact(address), ErrNoSums)
+	return nil, fmt.Errorf("download %s: the file holds no checksum", Redact(address))
 }
 
 const bom = "\xef\xbb\xbf"
