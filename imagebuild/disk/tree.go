@@ -1,0 +1,216 @@
+package disk
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// tree is the plan.Tree of an image.
+type tree struct{ im *Image }
+
+// locate returns the volume that holds name, which has no symlink among its
+// parents, and the name inside it.
+func (t tree) locate(name string) (home *volume, inner string) {
+	home, inner = t.im.root, name
+	for _, v := range t.im.volumes {
+		if rest, ok := v.holds(name); ok && v.files() != nil && len(v.Mount) > len(home.Mount) {
+			home, inner = v, rest
+		}
+	}
+	return home, inner
+}
+
+// holds reports whether name is at or below the mount point of v, which is not root.
+func (v *volume) holds(name string) (inner string, ok bool) {
+	rest, ok := strings.CutPrefix("/"+name+"/", v.Mount+"/")
+	return path.Clean(rest), ok && v.Mount != ""
+}
+
+func (t tree) lstat(name string) (fs.FileInfo, error) {
+	v, inner := t.locate(name)
+	if inner != "." || v == t.im.root {
+		return v.files().Lstat(inner)
+	}
+	point := mountPoint{name: path.Base(name), mode: fs.ModeDir | 0o755}
+	if v.ext4 != nil {
+		info, err := v.ext4.Lstat(".")
+		if err != nil {
+			return nil, err
+		}
+		point.mode, point.modTime, point.sys = info.Mode(), info.ModTime(), info.Sys()
+	}
+	return point, nil
+}
+
+func (t tree) readLink(name string) (string, error) {
+	v, inner := t.locate(name)
+	if v.ext4 == nil {
+		return "", fs.ErrInvalid
+	}
+	return v.ext4.ReadLink(inner)
+}
+
+// resolve follows the symlinks among name's parents, and its own if follow is
+// set, across filesystems. The result need not exist.
+func (t tree) resolve(name string, follow bool) (string, error) {
+	const maxLinks = 40 // as on Linux
+	at, rest, links := "/", strings.Split(name, "/"), 0
+	for len(rest) > 0 {
+		parent := at
+		at, rest = path.Join(at, rest[0]), rest[1:]
+		if at == "/" || len(rest) == 0 && !follow {
+			continue
+		}
+		info, err := t.lstat(at[1:])
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return "", err
+		}
+		if info.Mode()&fs.ModeSymlink == 0 {
+			continue
+		}
+		if links++; links > maxLinks {
+			return "", syscall.ELOOP
+		}
+		target, err := t.readLink(at[1:])
+		if err != nil {
+			return "", err
+		}
+		if at, rest = parent, append(strings.Split(target, "/"), rest...); path.IsAbs(target) {
+			at = "/"
+		}
+	}
+	return path.Clean(at[1:]), nil
+}
+
+// query resolves name, and gives any error the name as the caller spelled it.
+func query[T any](t tree, op, name string, follow bool, fn func(resolved string) (T, error)) (result T, err error) {
+	if !fs.ValidPath(name) {
+		return result, &fs.PathError{Op: op, Path: name, Err: fs.ErrInvalid}
+	}
+	resolved, err := t.resolve(name, follow)
+	if err == nil {
+		result, err = fn(resolved)
+	}
+	if err != nil {
+		return result, &fs.PathError{Op: op, Path: name, Err: cause(err)}
+	}
+	return result, nil
+}
+
+// cause strips the name inside one filesystem from an error.
+func cause(err error) error {
+	if inner, ok := errors.AsType[*fs.PathError](err); ok {
+		return inner.Err
+	}
+	return err
+}
+
+func (t tree) Lstat(name string) (fs.FileInfo, error) { return query(t, "lstat", name, false, t.lstat) }
+func (t tree) ReadLink(name string) (string, error) {
+	return query(t, "readlink", name, false, t.readLink)
+}
+func (t tree) ReadDir(name string) ([]fs.DirEntry, error) {
+	return query(t, "readdir", name, true, t.readDir)
+}
+
+func (t tree) Stat(name string) (fs.FileInfo, error) {
+	info, err := query(t, "stat", name, true, t.lstat)
+	if err != nil {
+		return nil, err
+	}
+	return renamed{info, path.Base(name)}, nil
+}
+
+func (t tree) readDir(name string) ([]fs.DirEntry, error) {
+	home, inner := t.locate(name)
+	entries, err := home.files().ReadDir(inner)
+	if err != nil {
+		return nil, err
+	}
+	for _, v := range t.im.volumes {
+		if v == t.im.root || v.Mount == "" || v.files() == nil || path.Dir(v.Mount[1:]) != name {
+			continue
+		}
+		info, err := t.lstat(v.Mount[1:])
+		if err != nil {
+			return nil, err
+		}
+		entries = slices.DeleteFunc(entries, func(e fs.DirEntry) bool { return e.Name() == info.Name() })
+		entries = append(entries, fs.FileInfoToDirEntry(info))
+	}
+	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
+	return entries, nil
+}
+
+func (t tree) Open(name string) (fs.File, error) {
+	return query(t, "open", name, true, func(resolved string) (fs.File, error) {
+		info, err := t.lstat(resolved)
+		if err != nil {
+			return nil, err
+		}
+		if info.IsDir() {
+			entries, err := t.readDir(resolved)
+			return &openDir{renamed{info, path.Base(name)}, entries}, err
+		}
+		v, inner := t.locate(resolved)
+		return v.files().Open(inner)
+	})
+}
+
+func (t tree) ReadFile(name string) ([]byte, error) {
+	return query(t, "read", name, true, func(resolved string) ([]byte, error) {
+		v, inner := t.locate(resolved)
+		return fs.ReadFile(v.files(), inner)
+	})
+}
+
+type renamed struct {
+	fs.FileInfo
+	name string
+}
+
+func (r renamed) Name() string { return r.name }
+
+// mountPoint describes the root of a filesystem under the name that it is mounted at.
+type mountPoint struct {
+	name    string
+	mode    fs.FileMode
+	modTime time.Time
+	sys     any
+}
+
+func (m mountPoint) Name() string       { return m.name }
+func (m mountPoint) Size() int64        { return 0 }
+func (m mountPoint) Mode() fs.FileMode  { return m.mode }
+func (m mountPoint) ModTime() time.Time { return m.modTime }
+func (m mountPoint) IsDir() bool        { return true }
+func (m mountPoint) Sys() any           { return m.sys }
+
+type openDir struct {
+	info   fs.FileInfo
+	unread []fs.DirEntry
+}
+
+func (d *openDir) Stat() (fs.FileInfo, error) { return d.info, nil }
+func (d *openDir) Read([]byte) (int, error)   { return 0, syscall.EISDIR }
+func (d *openDir) Close() error               { return nil }
+
+func (d *openDir) ReadDir(n int) ([]fs.DirEntry, error) {
+	if n > 0 && len(d.unread) == 0 {
+		return nil, io.EOF
+	}
+	if n <= 0 || n > len(d.unread) {
+		n = len(d.unread)
+	}
+	batch := d.unread[:n:n]
+	d.unread = d.unread[n:]
+	return batch, nil
+}
