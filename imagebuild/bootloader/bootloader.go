@@ -1,0 +1,192 @@
+// Package bootloader plans the changes that put arguments on a base's kernel
+// command line: in every file that the Pi's firmware or GRUB will read, and in
+// the settings from which a kernel update writes those files again.
+package bootloader
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/internal/cmdline"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// Options says what is wanted of the boot.
+type Options struct {
+	Board boards.Board
+	// FATDir is the mount point of the FAT partition, or "".
+	FATDir string
+	// Arch is the userland's architecture.
+	Arch string
+	// Args are added after the board's own.
+	Args []string
+	// SmallPages asks for the kernel with 4 KiB pages, on a board that has a choice.
+	SmallPages bool
+}
+
+// Result is a plan for the boot files.
+type Result struct {
+	Changes  []plan.Change
+	Boot     manifest.Boot
+	Warnings []string
+}
+
+// ledgerPath lists, for each file, the tokens that a build added and that the
+// base did not have. The next build on that image takes out only those.
+const ledgerPath = "/etc/prole/boot.json"
+
+type ledger struct {
+	Added map[string][]string `json:"added"`
+}
+
+type planner struct {
+	Options
+	Result
+	tree          plan.Tree
+	before, after ledger
+}
+
+// Plan returns the changes, and warnings about what the kernel lacks for k3s.
+// Files that are right already are left out.
+func Plan(tree plan.Tree, o Options) (Result, error) {
+	args, err := cmdline.Split(slices.Concat(o.Board.KernelArgs, o.Args))
+	if err != nil {
+		return Result{}, err
+	}
+	p := &planner{Options: o, tree: tree, after: ledger{map[string][]string{}}}
+	p.Boot = manifest.Boot{Dir: o.FATDir, KernelArgs: args}
+	if err := p.checkFit(); err != nil {
+		return Result{}, err
+	}
+	content, err := readIfThere(tree, ledgerPath)
+	if err == nil && content != nil {
+		err = json.Unmarshal(content, &p.before)
+	}
+	if err != nil {
+		return Result{}, hint.With(fmt.Errorf("read %s in the base: %w", ledgerPath, err), "build on the vendor's image instead")
+	}
+	if o.Board.Boot == boards.BootPi {
+		err = p.pi()
+	} else {
+		err = p.grub()
+	}
+	if err != nil {
+		return Result{}, err
+	}
+	if content, err = json.MarshalIndent(p.after, "", "  "); err != nil {
+		return Result{}, err
+	}
+	p.write(ledgerPath, append(content, '\n'), "which kernel arguments are ours")
+	p.Warnings = append(p.Warnings, checkKernel(tree)...)
+	return p.Result, nil
+}
+
+// checkFit refuses a base that the board cannot boot.
+func (p *planner) checkFit() error {
+	pi := p.FATDir != "" && exists(p.tree, path.Join(p.FATDir, "config.txt"))
+	grub := len(grubConfigs(p.tree, p.FATDir)) > 0
+	switch onPi := p.Board.Boot == boards.BootPi; {
+	case onPi && !pi && grub && p.Arch == "amd64":
+		return hint.With(fmt.Errorf("the base is for a PC, with GRUB, and board %s needs the Raspberry Pi's firmware", p.Board.Name),
+			"build with --board x86, or use a Raspberry Pi base")
+	case onPi && !pi:
+		return hint.With(fmt.Errorf("board %s boots by a config.txt on a FAT partition, and the base has none", p.Board.Name), namedBases)
+	case !onPi && !grub && pi:
+		return hint.With(fmt.Errorf("the base is for a Raspberry Pi, with %s/config.txt, and board %s needs GRUB", p.FATDir, p.Board.Name),
+			"name the Pi with --board, or use a PC base")
+	case !onPi && !grub:
+		return hint.With(fmt.Errorf("board %s boots by GRUB, and the base has no grub.cfg under /boot; other boot loaders are not supported", p.Board.Name), namedBases)
+	case !p.Board.Runs(p.Arch):
+		return hint.With(fmt.Errorf("the base's programs are for %s, and board %s runs %s", p.Arch, p.Board.Name, strings.Join(p.Board.Arches, " or ")), namedBases)
+	}
+	return nil
+}
+
+const namedBases = "`prole-image boards` lists the bases that suit each board"
+
+// syntax is how the tokens of one kind of file are edited.
+type syntax struct {
+	add, remove func(content []byte, args []string) ([]byte, error)
+	missing     func(content []byte, args []string) ([]string, error)
+}
+
+var (
+	lineSyntax = syntax{cmdline.Add, cmdline.Remove, cmdline.Missing}
+	grubSyntax = syntax{cmdline.AddGRUB, cmdline.RemoveGRUB, cmdline.MissingGRUB}
+)
+
+// edit replaces the tokens of an earlier build with the wanted ones, and
+// returns the file's new content. A missing file counts as empty.
+func (p *planner) edit(file string, s syntax, why string) ([]byte, error) {
+	content, err := readIfThere(p.tree, file)
+	if err == nil {
+		content, err = s.remove(content, p.before.Added[file])
+	}
+	var added []string
+	if err == nil {
+		added, err = s.missing(content, p.Boot.KernelArgs)
+	}
+	if err == nil {
+		content, err = s.add(content, p.Boot.KernelArgs)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("add kernel arguments to %s: %w", file, err)
+	}
+	if len(added) > 0 {
+		p.after.Added[file] = added
+	}
+	p.write(file, content, why)
+	return content, nil
+}
+
+// write plans a file's content, keeping its mode, unless it has that content.
+func (p *planner) write(file string, content []byte, why string) {
+	if old, err := p.tree.ReadFile(file[1:]); err == nil && bytes.Equal(old, content) {
+		return
+	}
+	c := plan.Write(file, content, why)
+	if info, err := p.tree.Stat(file[1:]); err == nil {
+		c.Mode = info.Mode().Perm()
+	}
+	p.Changes = append(p.Changes, c)
+}
+
+func (p *planner) warn(format string, args ...any) {
+	p.Warnings = append(p.Warnings, fmt.Sprintf(format, args...))
+}
+
+func exists(tree plan.Tree, file string) bool {
+	_, err := tree.Stat(file[1:])
+	return err == nil
+}
+
+// readIfThere returns nil for a file that does not exist.
+func readIfThere(tree plan.Tree, file string) ([]byte, error) {
+	content, err := tree.ReadFile(file[1:])
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return content, err
+}
+
+// readText is readIfThere for a file that someone may have saved with any editor.
+func readText(tree plan.Tree, file string) (string, error) {
+	content, err := readIfThere(tree, file)
+	text := ""
+	if err == nil {
+		text, err = cmdline.Text(content)
+	}
+	if err != nil {
+		return "", fmt.Errorf("read %s in the base: %w", file, err)
+	}
+	return text, nil
+}

@@ -1,0 +1,59 @@
+package bootloader
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/cmdline"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// grubDropIn sorts after the vendors' files, some of which assign rather than append.
+const grubDropIn = "/etc/default/grub.d/zz-prole.cfg"
+
+// grubConfigs returns the scripts that GRUB may read, under /boot and on the
+// EFI partition. A symlink is left out: its target is found by its own name.
+func grubConfigs(tree plan.Tree, fatDir string) []string {
+	var found []string
+	for _, top := range []string{"/boot", fatDir} {
+		if top == "" {
+			continue
+		}
+		// A directory that cannot be read holds nothing that could be edited either.
+		_ = fs.WalkDir(tree, top[1:], func(name string, d fs.DirEntry, err error) error {
+			if base := strings.ToLower(path.Base(name)); err == nil && d.Type().IsRegular() && (base == "grub.cfg" || base == "custom.cfg") {
+				found = append(found, "/"+name)
+			}
+			return nil
+		})
+	}
+	slices.Sort(found)
+	return slices.Compact(found)
+}
+
+func (p *planner) grub() error {
+	configs := grubConfigs(p.tree, p.FATDir)
+	for _, file := range configs {
+		if _, err := p.edit(file, grubSyntax, "kernel arguments"); errors.Is(err, cmdline.ErrNoLinuxLine) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		p.Boot.GrubFiles = append(p.Boot.GrubFiles, file)
+	}
+	if len(p.Boot.GrubFiles) == 0 {
+		return hint.With(fmt.Errorf("the base's %s has no linux line to put kernel arguments on; boot loader entries (blscfg) are not supported",
+			strings.Join(configs, " and ")), namedBases)
+	}
+	defaults, err := cmdline.GRUBDefaults(p.Boot.KernelArgs)
+	if err != nil {
+		return err
+	}
+	p.write(grubDropIn, []byte("# Written by prole-image, so that update-grub keeps these kernel arguments.\n"+defaults), "kernel arguments, after a kernel update")
+	return nil
+}
