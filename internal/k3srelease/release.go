@@ -36,13 +36,23 @@ var binaryNames = map[string]string{"amd64": "k3s", "arm64": "k3s-arm64", "arm":
 
 var channelPattern = regexp.MustCompile(`^(stable|latest|testing|v\d+\.\d+(-testing)?)$`)
 
+// Check returns a usage error unless asked is a version, a channel or "". It makes no request.
+func Check(asked string) error {
+	if asked == "" || channelPattern.MatchString(asked) {
+		return nil
+	}
+	_, err := ParseVersion(asked)
+	return hint.Usage(hint.With(err, "%s (or name a channel: stable, latest, or one such as v1.36)", hint.Next(err)))
+}
+
 // Resolve returns the release that a version or a channel stands for; "" is the
 // stable channel. Only a channel costs a request.
 func Resolve(ctx context.Context, client *download.Client, asked string) (Version, error) {
-	asked = cmp.Or(asked, defaultChannel)
-	if !channelPattern.MatchString(asked) {
-		v, err := ParseVersion(asked)
-		return v, hint.Usage(hint.With(err, "%s (or name a channel: stable, latest, or one such as v1.36)", hint.Next(err)))
+	if err := Check(asked); err != nil {
+		return Version{}, err
+	}
+	if asked = cmp.Or(asked, defaultChannel); !channelPattern.MatchString(asked) {
+		return ParseVersion(asked)
 	}
 	to, err := client.Location(ctx, channelsURL+asked)
 	if errors.Is(err, download.ErrNotFound) {
