@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/imagebuild/ext4"
 	"github.com/prole-image/prole-image/internal/plan"
 )
 
@@ -123,8 +124,8 @@ func (d *Draft) Changes() []plan.Change {
 
 // Owner returns who owns a file. Where the filesystem has no owners it is root.
 func Owner(info fs.FileInfo) (uid, gid int) {
-	if o, ok := info.Sys().(interface{ Owner() (uid, gid int) }); ok {
-		return o.Owner()
+	if stat, ok := info.Sys().(*ext4.Stat); ok {
+		return stat.UID, stat.GID
 	}
 	return 0, 0
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prole-image/prole-image/imagebuild/ext4"
 	"github.com/prole-image/prole-image/internal/plan"
 )
 
@@ -194,12 +195,11 @@ type planned struct {
 	size   int64
 }
 
-func (p planned) Name() string          { return path.Base(p.change.Path) }
-func (p planned) Size() int64           { return p.size }
-func (p planned) ModTime() time.Time    { return p.change.ModTime }
-func (p planned) IsDir() bool           { return p.change.Op == plan.OpMkdir }
-func (p planned) Sys() any              { return p }
-func (p planned) Owner() (uid, gid int) { return p.change.UID, p.change.GID }
+func (p planned) Name() string       { return path.Base(p.change.Path) }
+func (p planned) Size() int64        { return p.size }
+func (p planned) ModTime() time.Time { return p.change.ModTime }
+func (p planned) IsDir() bool        { return p.change.Op == plan.OpMkdir }
+func (p planned) Sys() any           { return &ext4.Stat{UID: p.change.UID, GID: p.change.GID} }
 
 func (p planned) Mode() fs.FileMode {
 	switch p.change.Op {

@@ -1,0 +1,108 @@
+// Package imagebuild turns a base image and a config into the image of a node.
+// It needs no root, loop device or container, and never changes the base.
+package imagebuild
+
+import (
+	"context"
+	"io"
+	"time"
+
+	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/imagebuild/base"
+	"github.com/prole-image/prole-image/imagebuild/disk"
+	"github.com/prole-image/prole-image/imagebuild/output"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/project"
+)
+
+// Options says what to build.
+type Options struct {
+	Project *project.Project
+	Board   boards.Board
+	Role    config.Role
+	// Base is a name, a file, a URL or BaseDebian. Empty means the board's default.
+	Base string
+	// K3s is a version, a channel, a file or K3sAtBoot. Empty means the config's version.
+	K3s    string
+	Output string
+	// Epoch is the image's time. Zero means the lock's.
+	Epoch time.Time
+	// Update resolves the base and k3s afresh, whatever the lock pins.
+	Update bool
+	// DryRun stops at the plan. Only the cache is written.
+	DryRun bool
+
+	Client *download.Client
+	Cache  *download.Cache
+	// Log receives a line for each stage. Progress may be nil.
+	Log      io.Writer
+	Progress download.Progress
+}
+
+// Result is what a build did, or in a dry run would do.
+type Result struct {
+	Changes  []plan.Change
+	Warnings []string
+}
+
+// Build writes the image. The output appears whole or not at all, and a failed
+// build leaves an older output as it was.
+func Build(ctx context.Context, o Options) (*Result, error) {
+	b := &build{Options: o, cfg: o.Project.Config}
+	defer b.close()
+	for _, step := range []struct {
+		run    func(context.Context) error
+		writes bool
+	}{
+		{run: b.checkOptions},
+		{run: b.fetchBase},
+		{run: b.openImage},
+		{run: b.inspectBase},
+		{run: b.fetchPrograms},
+		{run: b.saveProject, writes: true},
+		{run: b.plan},
+		{run: b.write, writes: true},
+		{run: b.verify, writes: true},
+		{run: b.rename, writes: true},
+	} {
+		if step.writes && o.DryRun {
+			continue
+		}
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
+		if err := step.run(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return &b.Result, nil
+}
+
+// build is what the steps hand on to each other.
+type build struct {
+	Options
+	Result
+	cfg *config.Config
+
+	base  *base.Base
+	out   *output.Output // nil in a dry run
+	image *disk.Image
+	arch  string
+
+	nodeBinary []byte
+	k3s        manifest.K3s
+	// k3sFile and airgapFile are local paths, or empty for what the image leaves out.
+	k3sFile, airgapFile string
+}
+
+func (b *build) close() {
+	if b.out != nil {
+		b.out.Discard()
+	}
+	if b.base != nil {
+		_ = b.base.Close()
+	}
+}

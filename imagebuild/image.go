@@ -1,0 +1,155 @@
+package imagebuild
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"time"
+
+	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/imagebuild/base"
+	"github.com/prole-image/prole-image/imagebuild/debian"
+	"github.com/prole-image/prole-image/imagebuild/disk"
+	"github.com/prole-image/prole-image/imagebuild/distro"
+	"github.com/prole-image/prole-image/imagebuild/output"
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
+// BaseDebian names the base that is made on this computer, from Debian's archive.
+const BaseDebian = "debian"
+
+// DebianBoots reports whether BaseDebian suits the board. Debian's kernel lacks the Pi 5.
+func DebianBoots(board boards.Board) bool { return board.Name != "rpi5" }
+
+func (b *build) fetchBase(ctx context.Context) error {
+	if b.Base == BaseDebian {
+		path, err := debian.Base(ctx, debian.Options{Cache: b.Cache, Boot: b.Board.Boot, Log: b.Log})
+		if err != nil {
+			return err
+		}
+		if b.base, err = base.Open(path, b.Cache); err == nil {
+			b.base.Name = BaseDebian
+		}
+		return err
+	}
+
+	// An update hides the pins from Resolve, then puts back those of other bases.
+	lock := b.Project.Lock
+	pins := maps.Clone(lock.Bases)
+	if b.Update {
+		clear(lock.Bases)
+	}
+	var err error
+	b.base, err = base.Resolve(ctx, b.Base, base.Options{Board: b.Board, Client: b.Client, Cache: b.Cache, Lock: lock})
+	maps.Copy(pins, lock.Bases)
+	lock.Bases = pins
+	switch {
+	case !errors.Is(err, download.ErrUnreachable):
+		return err
+	case DebianBoots(b.Board):
+		return hint.With(err, "check the network or the proxy; or make a base from Debian's archive with --base debian, or name a file with --base")
+	}
+	return hint.With(err, "check the network or the proxy; or fetch the image elsewhere, and name the file with --base")
+}
+
+// openImage opens what the plan is for: the base itself in a dry run, and
+// otherwise a copy that will become the output.
+func (b *build) openImage(ctx context.Context) (err error) {
+	fmt.Fprintf(b.Log, "Reading the base %s\n", b.base.Name)
+	if b.DryRun {
+		b.image, err = openReadOnly(ctx, b.base)
+		return err
+	}
+	if b.out, err = output.Create(b.Output); err != nil {
+		return err
+	}
+	if err := b.base.CopyTo(ctx, b.out.File()); err != nil {
+		return err
+	}
+	if b.image, err = disk.Open(b.out.File()); err != nil {
+		return fmt.Errorf("read image %s: %w", b.base.Name, err)
+	}
+	return nil
+}
+
+func openReadOnly(ctx context.Context, b *base.Base) (*disk.Image, error) {
+	raw, err := b.Raw(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// The view is of a whole file, opened for reading only.
+	outer, _, _ := raw.Outer()
+	image, err := disk.Open(outer.(*os.File))
+	if err != nil {
+		return nil, fmt.Errorf("read image %s: %w", b.Name, err)
+	}
+	return image, nil
+}
+
+func (b *build) inspectBase(context.Context) (err error) {
+	if b.arch, err = b.image.Arch(); err != nil {
+		return fmt.Errorf("read image %s: %w", b.base.Name, err)
+	}
+	if !b.Board.Runs(b.arch) {
+		return hint.With(fmt.Errorf("the base %s is for %s, which %s cannot run", b.base.Name, b.arch, b.Board.Name),
+			"choose another --board or --base; `prole-image boards` lists what goes together")
+	}
+	return distro.RefuseNode(b.image.Tree())
+}
+
+// saveProject comes before the plan, which needs the key and the epoch that won
+// if two first builds run at once.
+func (b *build) saveProject(context.Context) error {
+	b.Project.Lock.Stamp(time.Now())
+	return b.Project.Save(b.Log)
+}
+
+func (b *build) epoch() time.Time {
+	return cmp.Or(b.Epoch, b.Project.Lock.Stamp(time.Now())).UTC()
+}
+
+func (b *build) write(ctx context.Context) error {
+	fmt.Fprintf(b.Log, "Writing %s for %s (%s), role %s\n", b.Output, b.Board.Name, b.arch, b.Role)
+	if err := b.image.Apply(ctx, b.Changes, b.epoch()); err != nil {
+		return fmt.Errorf("write %s: %w", b.Output, err)
+	}
+	return nil
+}
+
+func (b *build) verify(context.Context) error {
+	if err := b.image.Verify(b.Changes); err != nil {
+		return fmt.Errorf("verify %s: %w", b.Output, err)
+	}
+	return nil
+}
+
+func (b *build) rename(ctx context.Context) error {
+	used, err := b.image.Used()
+	if err != nil {
+		return fmt.Errorf("map the used blocks of %s: %w", b.Output, err)
+	}
+	ranges := make([]output.Range, len(used))
+	for i, r := range used {
+		ranges[i] = output.Range(r)
+	}
+	if b.Progress == nil {
+		return b.out.Commit(ctx, ranges, nil)
+	}
+	var bar download.Bar
+	var shown int64
+	err = b.out.Commit(ctx, ranges, func(done, total int64) {
+		if bar == nil {
+			bar = b.Progress("Finishing "+b.Output, total)
+		}
+		bar.Add(done - shown)
+		shown = done
+	})
+	if bar != nil {
+		bar.Done()
+	}
+	return err
+}

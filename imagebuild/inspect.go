@@ -1,0 +1,163 @@
+package imagebuild
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+	"time"
+
+	"golang.org/x/crypto/ssh"
+
+	"github.com/prole-image/prole-image/imagebuild/account"
+	"github.com/prole-image/prole-image/imagebuild/base"
+	"github.com/prole-image/prole-image/imagebuild/distro"
+	"github.com/prole-image/prole-image/imagebuild/draft"
+	"github.com/prole-image/prole-image/imagebuild/record"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// Report says what an image holds. It is filled field by field, never from a
+// whole section of the manifest, so that a new secret cannot slip into it.
+type Report struct {
+	System         string      `json:"system"`
+	Arch           string      `json:"arch"`
+	NetworkManager string      `json:"network_manager"`
+	Table          string      `json:"partition_table"`
+	Partitions     []Partition `json:"partitions"`
+	// Node is nil for an image that prole-image did not build.
+	Node *NodeReport `json:"node"`
+}
+
+// Partition is one partition of an image. Sizes are in bytes.
+type Partition struct {
+	Number int    `json:"number"`
+	Type   string `json:"type"`
+	Label  string `json:"label"`
+	Mount  string `json:"mount"`
+	Offset int64  `json:"offset"`
+	Size   int64  `json:"size"`
+	Free   int64  `json:"free"`
+}
+
+// NodeReport says what kind of node an image boots into.
+type NodeReport struct {
+	Cluster   string            `json:"cluster"`
+	ClusterID string            `json:"cluster_id,omitempty"`
+	Board     string            `json:"board"`
+	Role      config.Role       `json:"role"`
+	Servers   int               `json:"servers"`
+	Join      config.JoinPolicy `json:"join"`
+	Epoch     time.Time         `json:"epoch"`
+	// ClusterKey is the fingerprint of the key that the image's credential stems from.
+	ClusterKey string `json:"cluster_key"`
+	Generation int    `json:"generation"`
+	// K3sVersion is empty for a local binary.
+	K3sVersion string `json:"k3s_version,omitempty"`
+	K3sSHA256  string `json:"k3s_sha256,omitempty"`
+	K3sAtBoot  bool   `json:"k3s_at_boot"`
+	User       string `json:"user"`
+	// SSHKeys are fingerprints, each with its key's comment.
+	SSHKeys    []string `json:"ssh_keys,omitempty"`
+	WiFi       string   `json:"wifi_ssid,omitempty"`
+	KernelArgs []string `json:"kernel_args"`
+	DataDisk   string   `json:"data_disk"`
+	Mounts     []string `json:"mounts,omitempty"`
+	Packages   []string `json:"packages,omitempty"`
+	// Nodes are the machines that have settings of their own.
+	Nodes []string `json:"nodes,omitempty"`
+	// Files are those that the build wrote.
+	Files []string `json:"files"`
+}
+
+// Inspect reads an image in any format that a base may have. Progress may be nil.
+func Inspect(ctx context.Context, path string, progress download.Progress) (*Report, error) {
+	b, err := base.Open(path, nil)
+	if err != nil {
+		return nil, err
+	}
+	defer b.Close()
+	b.Progress = progress
+	image, err := openReadOnly(ctx, b)
+	if err != nil {
+		return nil, err
+	}
+	tree := image.Tree()
+	r := &Report{System: distro.Name(tree), NetworkManager: string(netconf.Detect(tree)), Table: image.Table()}
+	for _, p := range image.Partitions() {
+		r.Partitions = append(r.Partitions, Partition{p.Number, p.Type, p.Label, p.Mount, p.Offset, p.Size, p.Free})
+	}
+	if r.Arch, err = image.Arch(); err == nil {
+		r.Node, err = inspectNode(tree)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("inspect %s: %w", path, err)
+	}
+	return r, nil
+}
+
+func inspectNode(tree plan.Tree) (*NodeReport, error) {
+	data, err := tree.ReadFile(draft.Name(paths.Manifest))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	m, err := manifest.Parse(data)
+	if err != nil {
+		return nil, err
+	}
+	if data, err = tree.ReadFile(draft.Name(paths.Credential)); err != nil {
+		return nil, err
+	}
+	credential, err := trust.ParseCredential(data)
+	if err != nil {
+		return nil, fmt.Errorf("read %s: %w", paths.Credential, err)
+	}
+	added, err := record.Read(tree)
+	if err != nil {
+		return nil, err
+	}
+	n := &NodeReport{
+		Cluster: m.Cluster, ClusterID: m.ClusterID, Board: m.Board, Role: m.Role, Servers: m.Servers, Join: m.Join, Epoch: m.Epoch,
+		ClusterKey: credential.KeyFingerprint(), Generation: credential.Generation,
+		K3sVersion: m.K3s.Version, K3sSHA256: m.K3s.SHA256, K3sAtBoot: m.K3s.AtBoot,
+		User: m.User, SSHKeys: sshFingerprints(tree, m.User),
+		KernelArgs: m.Boot.KernelArgs, DataDisk: m.Storage.Data, Packages: m.Packages, Files: added.Paths(),
+	}
+	if m.WiFi != nil {
+		n.WiFi = m.WiFi.SSID
+	}
+	for _, mount := range m.Storage.Mounts {
+		n.Mounts = append(n.Mounts, mount.Path)
+	}
+	for _, node := range m.Nodes {
+		n.Nodes = append(n.Nodes, strings.Join(strings.Fields(fmt.Sprintln(node.Match, node.Name, node.Role, node.Address)), " "))
+	}
+	return n, nil
+}
+
+// sshFingerprints lists the keys that can log in as user. One that cannot be read cannot log in either.
+func sshFingerprints(tree plan.Tree, user string) []string {
+	owner, err := account.Lookup(tree, user)
+	if err != nil {
+		return nil
+	}
+	rest, _ := tree.ReadFile(draft.Name(owner.AuthorizedKeys()))
+	var keys []string
+	for {
+		key, comment, _, next, err := ssh.ParseAuthorizedKey(rest)
+		if err != nil {
+			return keys
+		}
+		keys, rest = append(keys, strings.TrimSpace(ssh.FingerprintSHA256(key)+" "+comment)), next
+	}
+}

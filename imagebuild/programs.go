@@ -1,0 +1,160 @@
+package imagebuild
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/k3srelease"
+	"github.com/prole-image/prole-image/internal/nodebin"
+)
+
+// K3sAtBoot leaves each node to download and verify k3s.
+const K3sAtBoot = "at-boot"
+
+// checkK3s tells a file from a version, and refuses what is neither.
+func (b *build) checkK3s(ctx context.Context) error {
+	if b.K3s == "" || b.K3s == K3sAtBoot {
+		return nil
+	}
+	// With a cancelled context Resolve checks the spelling, and makes no request.
+	offline, cancel := context.WithCancel(ctx)
+	cancel()
+	_, notRelease := k3srelease.Resolve(offline, b.Client, b.K3s)
+	if notRelease == nil || errors.Is(notRelease, context.Canceled) {
+		return nil
+	}
+	info, err := os.Stat(b.K3s)
+	switch {
+	case err == nil && info.Mode().IsRegular():
+		b.k3sFile = b.K3s
+		return b.checkK3sFile(b.Board.Name, b.Board.Arches...)
+	case err == nil || strings.ContainsAny(b.K3s, `/\`):
+		return hint.Usage(hint.With(fmt.Errorf("--k3s %s is not a file", b.K3s), "check the path"))
+	}
+	return hint.Usage(hint.With(fmt.Errorf("--k3s %s is not a version, a channel, a file or %s", b.K3s, K3sAtBoot),
+		"%s", hint.Next(notRelease)))
+}
+
+// checkK3sFile fails unless the local binary is for one of the architectures of target.
+func (b *build) checkK3sFile(target string, arches ...string) error {
+	const next = "take the binary for %s from a k3s release"
+	f, err := os.Open(b.k3sFile)
+	if err != nil {
+		return fmt.Errorf("read k3s: %w", err)
+	}
+	defer f.Close()
+	arch, err := k3srelease.Arch(f)
+	if err != nil {
+		return hint.With(fmt.Errorf("read k3s from %s: %w", b.k3sFile, err), next, arches[0])
+	}
+	if !slices.Contains(arches, arch) {
+		return hint.With(fmt.Errorf("the k3s in %s is for %s, but %s needs %s", b.k3sFile, arch, target, strings.Join(arches, " or ")), next, arches[0])
+	}
+	return nil
+}
+
+// fetchPrograms gets k3s and the node binary for the base's architecture.
+func (b *build) fetchPrograms(ctx context.Context) (err error) {
+	b.k3s.K3sSettings = b.cfg.K3s.K3sSettings
+	asked := cmp.Or(b.K3s, b.cfg.K3s.Version)
+	if b.k3sFile != "" || b.K3s == K3sAtBoot {
+		asked = b.cfg.K3s.Version
+	}
+	if b.Update && (b.k3sFile == "" || b.cfg.K3s.Airgap) {
+		b.Project.Lock.K3s.Asked = ""
+	}
+	switch {
+	case b.k3sFile != "":
+		err = b.useK3sFile()
+	case b.K3s == K3sAtBoot:
+		err = b.leaveK3sToNode(ctx, asked)
+	default:
+		err = b.fetchK3s(ctx, asked)
+	}
+	if err == nil && b.cfg.K3s.Airgap {
+		err = b.fetchAirgap(ctx, asked)
+	}
+	if err != nil {
+		return err
+	}
+	b.nodeBinary, err = nodebin.Get(ctx, b.arch, b.Cache, b.Log)
+	return err
+}
+
+func (b *build) useK3sFile() error {
+	if err := b.checkK3sFile("the base", b.arch); err != nil {
+		return err
+	}
+	f, err := os.Open(b.k3sFile)
+	if err != nil {
+		return fmt.Errorf("read k3s: %w", err)
+	}
+	defer f.Close()
+	sum := sha256.New()
+	if _, err := io.Copy(sum, f); err != nil {
+		return fmt.Errorf("read k3s: %w", err)
+	}
+	b.k3s.SHA256 = hex.EncodeToString(sum.Sum(nil))
+	return nil
+}
+
+func (b *build) pinned(ctx context.Context, asked string, kind k3srelease.Kind) (k3srelease.Asset, error) {
+	return k3srelease.Pinned(ctx, b.Client, b.Project.Lock, asked, b.arch, kind)
+}
+
+func (b *build) fetchK3s(ctx context.Context, asked string) error {
+	asset, err := b.pinned(ctx, asked, k3srelease.Binary)
+	if err == nil {
+		fmt.Fprintf(b.Log, "Using k3s %s\n", asset.Version)
+		b.k3s.Version, b.k3s.SHA256 = asset.Version.String(), asset.SHA256()
+		b.k3sFile, err = asset.Cached(ctx, b.Client, b.Cache)
+	}
+	if errors.Is(err, download.ErrUnreachable) {
+		return hint.With(err, "check the network or the proxy; or let each node download k3s with --k3s at-boot, or name a file with --k3s")
+	}
+	return err
+}
+
+// leaveK3sToNode pins the release if it can, so that all nodes fetch the same one.
+func (b *build) leaveK3sToNode(ctx context.Context, asked string) error {
+	b.k3s.AtBoot, b.k3s.Mirror = true, b.Client.Mirror
+	asset, err := b.pinned(ctx, asked, k3srelease.Binary)
+	if err == nil {
+		fmt.Fprintf(b.Log, "Each node will download k3s %s\n", asset.Version)
+		b.k3s.Version, b.k3s.SHA256 = asset.Version.String(), asset.SHA256()
+		return nil
+	}
+	if b.Update || !errors.Is(err, download.ErrUnreachable) {
+		return err
+	}
+	b.k3s.Version = asked
+	if pin := b.Project.Lock.K3s; pin.Asked == asked {
+		b.k3s.Version = pin.Version // pinned by a build for another architecture
+	}
+	b.warn(fmt.Sprintf("each node will look up k3s %s by itself, since this build could not: %v", b.k3s.Version, err))
+	return nil
+}
+
+func (b *build) fetchAirgap(ctx context.Context, asked string) error {
+	asset, err := b.pinned(ctx, asked, k3srelease.Airgap)
+	if err == nil {
+		b.airgapFile, err = asset.Cached(ctx, b.Client, b.Cache)
+	}
+	if errors.Is(err, download.ErrUnreachable) {
+		return hint.With(err, "check the network or the proxy; or turn k3s.airgap off, and list a local copy of the archive under k3s.images")
+	}
+	if err == nil && b.k3s.Version == "" {
+		b.warn(fmt.Sprintf("the air-gap images are those of k3s %s; set k3s.version if %s is another release", asset.Version, b.k3sFile))
+	}
+	return err
+}

@@ -1,0 +1,157 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/imagebuild"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/project"
+)
+
+const buildHelp = `Build an image that can go on every card of a cluster.
+
+With no config, build writes a commented prole.yaml. It creates the cluster key
+prole.key beside the config, and pins what it downloads in prole.lock.
+
+Roles:
+  auto    joins the cluster if there is one, and founds it if none answers
+  init    a server; founds the cluster unless one exists
+  server  joins as a server, and never founds
+  agent   joins as an agent, and never founds
+
+Environment:
+  XDG_CACHE_HOME     holds the cache of downloads
+  PROLE_MIRROR       serves https://SITE/PATH as $PROLE_MIRROR/SITE/PATH
+  SOURCE_DATE_EPOCH  the time given to the image, in place of the lock's`
+
+func buildCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "build --board BOARD",
+		Short: "Build an image",
+		Long:  buildHelp,
+		Example: `  prole-image build --board rpi4
+  prole-image build --board x86 --role agent -o agent.img.zst
+  prole-image build --board rpi4 --base retropie.img.gz --k3s at-boot --dry-run`,
+		Args: takes(),
+	}
+	o := imagebuild.Options{Log: ui.stderr, Progress: ui.progress}
+	flags := cmd.Flags()
+	board := flags.StringP("board", "b", "", "the `BOARD` to build for; \"prole-image boards\" lists them")
+	configPath := configFlag(cmd)
+	flags.StringVar(&o.Base, "base", "", "the system to start from: a `NAME|FILE|URL`, or debian (default: the board's vendor image)")
+	flags.StringVar(&o.K3s, "k3s", "", "a channel or `VERSION|FILE|at-boot` (default: k3s.version in the config)")
+	role := flags.String("role", string(config.RoleAuto), "the machines' `ROLE`: auto, init, server or agent")
+	flags.StringVarP(&o.Output, "output", "o", "", "the `FILE` to write, compressed if it ends in .zst or .xz (default prole-BOARD[-ROLE].img)")
+	flags.BoolVar(&o.Update, "update", false, "look for a newer base and k3s than the lock pins")
+	flags.BoolVar(&o.DryRun, "dry-run", false, "print the changes to the base, and write no image, config, key or lock")
+
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if *board == "" {
+			return hint.Usage(hint.With(errors.New("build needs --board"), "add --board rpi4, or another that `prole-image boards` lists"))
+		}
+		if o.Board, err = boards.Lookup(*board); err != nil {
+			return err
+		}
+		if o.Role = config.Role(*role); !slices.Contains(config.Roles, o.Role) {
+			return hint.Usage(hint.With(fmt.Errorf("unknown role %q", *role), "use auto, init, server or agent"))
+		}
+		if o.Epoch, err = sourceDateEpoch(); err != nil {
+			return err
+		}
+		o.Output = cmp.Or(o.Output, defaultOutput(o.Board, o.Role))
+		if o.Project, err = startProject(cmd.Context(), ui, *configPath, flags.Changed("config"), o.DryRun); err != nil {
+			return err
+		}
+		return build(cmd.Context(), ui, o)
+	}
+	return cmd
+}
+
+func defaultOutput(board boards.Board, role config.Role) string {
+	if role == config.RoleAuto {
+		return "prole-" + board.Name + ".img"
+	}
+	return fmt.Sprintf("prole-%s-%s.img", board.Name, role)
+}
+
+func sourceDateEpoch() (time.Time, error) {
+	text := os.Getenv("SOURCE_DATE_EPOCH")
+	if text == "" {
+		return time.Time{}, nil
+	}
+	seconds, err := strconv.ParseUint(text, 10, 32)
+	if err != nil {
+		return time.Time{}, hint.Usage(hint.With(fmt.Errorf("SOURCE_DATE_EPOCH is %q, which is no time", text),
+			"set it to seconds since 1970, or unset it"))
+	}
+	return time.Unix(int64(seconds), 0).UTC(), nil
+}
+
+// startProject makes up a config only where none was named: a named one that is missing is a typo.
+func startProject(ctx context.Context, ui *ui, path string, named, dryRun bool) (*project.Project, error) {
+	if named || exists(path) {
+		return project.Start(path, nil)
+	}
+	ui.say("There is no %s, so this build starts from the defaults", path)
+	keys, err := offerKeys(ctx, ui, ui.interactive && !dryRun)
+	if err != nil {
+		return nil, err
+	}
+	return project.Start(path, &config.Starter{SSHKeys: keys})
+}
+
+func build(ctx context.Context, ui *ui, o imagebuild.Options) (err error) {
+	o.Client = &download.Client{Mirror: os.Getenv(download.MirrorEnv), Progress: ui.progress}
+	if o.Cache, err = download.OpenCache(""); err != nil {
+		return err
+	}
+	defer o.Cache.Close()
+	o.Cache.Waiting = func(label string) { ui.say("Waiting for another build to finish %s", label) }
+
+	result, err := imagebuild.Build(ctx, o)
+	if err != nil {
+		return err
+	}
+	for _, warning := range result.Warnings {
+		ui.warn(warning)
+	}
+	if o.DryRun {
+		defer ui.next("run it again without --dry-run to write %s", o.Output)
+		return printPlan(ui, result.Changes)
+	}
+	if _, err := fmt.Fprintln(ui.stdout, o.Output); err != nil {
+		return err
+	}
+	ui.next("write %[1]s to each card, and power the machines on. Use Raspberry Pi Imager (\"Use custom\", with no customisation), or:\n"+
+		"  sudo bmaptool copy %[1]s /dev/YOUR-CARD", o.Output)
+	return nil
+}
+
+// printPlan lists changes. It shows no content, so it shows no secret.
+func printPlan(ui *ui, changes []plan.Change) error {
+	table := ui.table()
+	for _, c := range changes {
+		mode, what := fmt.Sprintf("%04o %d:%d", c.Mode.Perm(), c.UID, c.GID), c.Path
+		switch c.Op {
+		case plan.OpSymlink:
+			mode, what = "", what+" -> "+c.Target
+		case plan.OpRemove:
+			mode = ""
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s  (%s)\n", c.Op, mode, printable(what), printable(c.Why))
+	}
+	return table.Flush()
+}

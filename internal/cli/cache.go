@@ -1,0 +1,89 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/prole-image/prole-image/internal/download"
+)
+
+func cacheCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "cache",
+		Short: "List or remove cached downloads and unpacked bases",
+		Long:  "List or remove cached downloads and unpacked bases. XDG_CACHE_HOME moves the cache.",
+		Example: `  prole-image cache list
+  prole-image cache prune --older-than 30`,
+		Args: takes(),
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(cacheListCommand(ui), cachePruneCommand(ui))
+	return cmd
+}
+
+func cacheListCommand(ui *ui) *cobra.Command {
+	return &cobra.Command{
+		Use:     "list",
+		Short:   "List what the cache holds",
+		Example: "  prole-image cache list",
+		Args:    takes(),
+		RunE: func(*cobra.Command, []string) error {
+			cache, err := download.OpenCache("")
+			if err != nil {
+				return err
+			}
+			defer cache.Close()
+			items, err := cache.List()
+			if err != nil {
+				return err
+			}
+			total, err := printItems(ui, items)
+			ui.say("%s in %s", size(total), cache.Dir())
+			return err
+		},
+	}
+}
+
+func cachePruneCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "prune",
+		Short: "Remove what no running build is using",
+		Example: `  prole-image cache prune
+  prole-image cache prune --older-than 30`,
+		Args: takes(),
+	}
+	days := cmd.Flags().Uint16("older-than", 0, "remove only what has not been used for this many `DAYS`")
+	cmd.RunE = func(*cobra.Command, []string) error {
+		cache, err := download.OpenCache("")
+		if err != nil {
+			return err
+		}
+		defer cache.Close()
+		removed, busy, err := cache.Prune(time.Duration(*days) * 24 * time.Hour)
+		total, printErr := printItems(ui, removed)
+		for _, item := range busy {
+			ui.warn(item.Label + " is in use, and stays")
+		}
+		ui.say("Freed %s in %s", size(total), cache.Dir())
+		return errors.Join(err, printErr)
+	}
+	return cmd
+}
+
+func printItems(ui *ui, items []download.Item) (total int64, err error) {
+	table := ui.table()
+	for i, item := range items {
+		if i == 0 {
+			fmt.Fprintln(table, "KIND\tSIZE\tLAST USED\tWHAT")
+		}
+		if item.Partial {
+			item.Label += " (unfinished)"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", item.Kind, size(item.Size), item.Used.Format(time.DateOnly), printable(item.Label))
+		total += item.Size
+	}
+	return total, table.Flush()
+}

@@ -1,0 +1,100 @@
+// Package cli is the prole-image command. Results go to stdout; progress,
+// warnings and hints go to stderr. Each subcommand has its own file.
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/project"
+)
+
+// Run runs the command line args, which leave out the program's name, and
+// returns the exit status: 0 done, 1 failed, 2 bad usage or config.
+func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	ui := newUI(stdin, stdout, stderr)
+	root := rootCommand(ui)
+	root.SetArgs(append([]string{}, args...)) // for nil, cobra would read os.Args
+	root.SetIn(stdin)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+
+	// Whatever cobra refuses before a command starts is bad usage.
+	started := false
+	root.PersistentPreRun = func(*cobra.Command, []string) { started = true }
+	cmd, err := root.ExecuteContextC(ctx)
+	switch {
+	case err == nil:
+		return 0
+	case ctx.Err() != nil:
+		err = errors.New("interrupted")
+	case !started:
+		err = hint.Usage(hint.With(err, "see `%s --help`", cmd.CommandPath()))
+	}
+	ui.fail(err)
+	return hint.ExitCode(err)
+}
+
+func rootCommand(ui *ui) *cobra.Command {
+	root := &cobra.Command{
+		Use:   "prole-image",
+		Short: "Flash one image to every card, power the machines on, get a k3s cluster",
+		Example: `  prole-image build --board rpi4
+  prole-image inspect prole-rpi4.img`,
+		Version:       version(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetVersionTemplate("prole-image {{.Version}}\n")
+	root.AddCommand(
+		boardsCommand(ui),
+		buildCommand(ui),
+		cacheCommand(ui),
+		initCommand(ui),
+		inspectCommand(ui),
+		schemaCommand(ui),
+		validateCommand(ui),
+		versionCommand(ui),
+	)
+	return root
+}
+
+// configFlag adds --config, which also locates the key and the lock.
+func configFlag(cmd *cobra.Command) *string {
+	return cmd.Flags().StringP("config", "c", project.DefaultConfig, "the config `FILE`; the key and the lock are beside it")
+}
+
+// takes checks a command's arguments against their names in its usage line.
+func takes(names ...string) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < len(names) {
+			return fmt.Errorf("%s needs %s", cmd.Name(), strings.Join(names[len(args):], " and "))
+		}
+		if len(args) > len(names) {
+			return fmt.Errorf("%s does not take the argument %q", cmd.Name(), args[len(names)])
+		}
+		return nil
+	}
+}
+
+// exists reports false only for a path that is surely not there.
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+func printJSON(w io.Writer, v any) error {
+	enc := json.NewEncoder(w)
+	enc.SetIndent("", "  ")
+	enc.SetEscapeHTML(false)
+	return enc.Encode(v)
+}

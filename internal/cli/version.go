@@ -1,0 +1,34 @@
+package cli
+
+import (
+	"fmt"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+)
+
+// release is set with the linker's -X flag for a build that has no version control to ask.
+var release string
+
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); release == "" && ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	if release == "" {
+		return "(devel)"
+	}
+	return release
+}
+
+func versionCommand(ui *ui) *cobra.Command {
+	return &cobra.Command{
+		Use:     "version",
+		Short:   "Print the version",
+		Example: "  prole-image version",
+		Args:    takes(),
+		RunE: func(*cobra.Command, []string) error {
+			_, err := fmt.Fprintln(ui.stdout, "prole-image", version())
+			return err
+		},
+	}
+}

@@ -1,0 +1,108 @@
+// Package project opens the three files that define a cluster on the operator's
+// computer: the config, and beside it the cluster key and the lock.
+package project
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// The names of the files.
+const (
+	DefaultConfig = "prole.yaml"
+	KeyFile       = "prole.key"
+)
+
+// Project is a config with its key and lock.
+type Project struct {
+	ConfigPath string
+	Config     *config.Config
+	Key        *trust.ClusterKey
+	Lock       *lock.Lock
+
+	// unsavedConfig and unsavedKey are what Start made up, until Save writes it.
+	unsavedConfig []byte
+	unsavedKey    bool
+}
+
+// Open reads a project that has its config and its key.
+func Open(configPath string) (*Project, error) {
+	p, err := Start(configPath, nil)
+	if err == nil && p.unsavedKey {
+		return nil, hint.With(fmt.Errorf("%s does not exist", p.KeyPath()),
+			"run this where the images were built, or name that directory's config with --config")
+	}
+	return p, err
+}
+
+// Start is Open for a project that may be new. It makes up a missing key and,
+// if starter is given, the config. Nothing is written before Save.
+func Start(configPath string, starter *config.Starter) (p *Project, err error) {
+	p = &Project{ConfigPath: configPath}
+	if starter == nil {
+		p.Config, err = config.Load(configPath)
+	} else {
+		p.unsavedConfig = config.Template(*starter)
+		p.Config, err = config.Parse(p.unsavedConfig, configPath)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if p.Lock, err = lock.Load(p.beside(lock.FileName)); err != nil {
+		return nil, err
+	}
+	if err := p.readKey(); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// KeyPath is where the cluster key is kept.
+func (p *Project) KeyPath() string { return p.beside(KeyFile) }
+
+// Files lists the project's own files, whether or not they exist yet.
+func (p *Project) Files() []string {
+	return []string{p.ConfigPath, p.KeyPath(), p.Lock.Path(), p.beside(config.SchemaFile)}
+}
+
+func (p *Project) beside(name string) string { return filepath.Join(filepath.Dir(p.ConfigPath), name) }
+
+func (p *Project) readKey() error {
+	// Images of a new key would form a second cluster, and could never join the first.
+	const restore = "restore the cluster's own %s from your backup; or, to start a separate cluster, delete %s"
+	path := p.KeyPath()
+	data, err := os.ReadFile(path)
+	p.unsavedKey = errors.Is(err, fs.ErrNotExist) && !exists(path)
+	switch {
+	case p.unsavedKey && p.Lock.Key != "":
+		return hint.With(fmt.Errorf("%s is missing, but %s was made with the key %s", path, p.Lock.Path(), p.Lock.Key),
+			restore, KeyFile, p.Lock.Path())
+	case p.unsavedKey:
+		p.Key, err = trust.NewClusterKey()
+		return err
+	case err != nil:
+		return fmt.Errorf("read the cluster key: %w", err)
+	}
+	if p.Key, err = trust.ParseClusterKey(data); err != nil {
+		return hint.With(fmt.Errorf("read %s: %w", path, err), "restore it from your backup")
+	}
+	if have := p.Key.Fingerprint(); p.Lock.Key != "" && have != p.Lock.Key {
+		return hint.With(fmt.Errorf("%s is the key %s, but %s was made with the key %s", path, have, p.Lock.Path(), p.Lock.Key),
+			restore, KeyFile, p.Lock.Path())
+	}
+	return nil
+}
+
+// exists counts a dangling symlink, whose target may only be unmounted.
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
