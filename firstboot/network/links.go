@@ -1,0 +1,206 @@
+//go:build linux
+
+// Package network chooses the link and address that carry the cluster, and
+// keeps the routes in line with that choice. Addresses are the network manager's business.
+package network
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// Link is an interface with one of its addresses.
+type Link struct {
+	Name     string
+	Index    int
+	MAC      net.HardwareAddr
+	Wireless bool
+	Addr     netip.Prefix
+	// Static says that the address has no lifetime. connman gives none to its
+	// DHCP addresses either, so this is a hint and no promise.
+	Static bool
+}
+
+// is reports whether the link suits a value of network.interface.
+func (l Link) is(kind string) bool {
+	switch kind {
+	case "":
+		return true
+	case config.InterfaceWired:
+		return !l.Wireless
+	case config.InterfaceWiFi:
+		return l.Wireless
+	}
+	return l.Name == kind
+}
+
+// The classes of address, best first.
+const (
+	classIPv4 = iota
+	classIPv6
+	classLinkLocal
+)
+
+func (l Link) class() int {
+	switch addr := l.Addr.Addr(); {
+	case addr.Is6():
+		return classIPv6
+	case addr.IsLinkLocalUnicast():
+		return classLinkLocal
+	}
+	return classIPv4
+}
+
+// Usable returns each Ethernet or Wi-Fi link that has carrier and an address,
+// with its best address: IPv4, else global IPv6, else 169.254/16. The best link is first.
+func Usable(ignore []string) ([]Link, error) {
+	all, err := candidates(ignore, "")
+	var links []Link
+	for _, l := range all {
+		if !slices.ContainsFunc(links, func(seen Link) bool { return seen.Index == l.Index }) {
+			links = append(links, l)
+		}
+	}
+	return links, err
+}
+
+// Choose returns the link that is to carry the cluster, among those that cfg allows.
+//
+// A link that holds want, a static or remembered address, wins. If none does the
+// best other is returned, so a caller that needs want compares. An IPv6 or
+// 169.254/16 address often comes before DHCP has answered, so a link with
+// nothing better counts only with fallback, which the caller sets after a wait.
+func Choose(cfg config.Network, want netip.Addr, fallback bool) (Link, error) {
+	all, err := candidates(cfg.Ignore, cfg.Interface)
+	if err != nil {
+		return Link{}, err
+	}
+	return choose(all, cfg.Interface, want, fallback)
+}
+
+func choose(all []Link, kind string, want netip.Addr, fallback bool) (Link, error) {
+	all = slices.DeleteFunc(all, func(l Link) bool {
+		wanted := l.Addr.Addr() == want && l.class() != classLinkLocal
+		return !l.is(kind) || l.class() != classIPv4 && !fallback && !wanted
+	})
+	if len(all) == 0 {
+		return Link{}, noLink(kind)
+	}
+	// A remembered 169.254/16 address must not keep the node from a real one.
+	if i := slices.IndexFunc(all, func(l Link) bool { return l.Addr.Addr() == want }); i >= 0 && (all[i].class() != classLinkLocal || all[0].class() == classLinkLocal) {
+		return all[i], nil
+	}
+	return all[0], nil
+}
+
+func noLink(kind string) error {
+	if kind == "" {
+		return &reason.Blocked{Code: reason.NoNetwork}
+	}
+	return reason.InterfaceMissing.Errorf("network.interface is %s.", kind)
+}
+
+// candidates returns a Link for every usable address, best first. The interface
+// that is named may be of any kind, such as a VPN's tunnel.
+func candidates(ignore []string, named string) ([]Link, error) {
+	links, err := dump("links", netlink.LinkList)
+	if err != nil {
+		return nil, err
+	}
+	addrs, err := dump("addresses", func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, err
+	}
+	var all []Link
+	for _, link := range links {
+		const carrier = unix.IFF_UP | unix.IFF_LOWER_UP
+		a := link.Attrs()
+		if a.RawFlags&(carrier|unix.IFF_DORMANT) != carrier || !onLAN(link, ignore) && a.Name != named {
+			continue
+		}
+		for _, addr := range addrs {
+			if addr.LinkIndex == a.Index && usableAddress(addr, a.RawFlags&unix.IFF_POINTOPOINT != 0) {
+				all = append(all, Link{a.Name, a.Index, a.HardwareAddr, isWireless("/", a.Name), toPrefix(addr.IPNet), addr.Flags&unix.IFA_F_PERMANENT != 0})
+			}
+		}
+	}
+	rank(all)
+	return all, nil
+}
+
+// rank keeps the kernel's order within a link, which has the primary address first.
+func rank(links []Link) {
+	slices.SortStableFunc(links, func(a, b Link) int {
+		return cmp.Or(cmp.Compare(a.class(), b.class()), falseFirst(a.Wireless, b.Wireless), cmp.Compare(a.Name, b.Name))
+	})
+}
+
+func falseFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case b:
+		return -1
+	}
+	return 1
+}
+
+// onLAN tells Ethernet and Wi-Fi from loopback, tunnels and what the cluster or the user has claimed.
+func onLAN(link netlink.Link, ignore []string) bool {
+	a := link.Attrs()
+	return a.EncapType == "ether" && link.Type() != "dummy" && !netconf.IsClusterInterface(a.Name) && !ignored(a.Name, ignore)
+}
+
+func ignored(name string, prefixes []string) bool {
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+}
+
+func usableAddress(a netlink.Addr, pointToPoint bool) bool {
+	prefix := toPrefix(a.IPNet)
+	addr := prefix.Addr()
+	if addr.Is6() {
+		// A /128 with a lifetime is from DHCPv6; one without is a virtual IP.
+		const passing = unix.IFA_F_TENTATIVE | unix.IFA_F_DADFAILED | unix.IFA_F_TEMPORARY | unix.IFA_F_DEPRECATED
+		return addr.IsGlobalUnicast() && a.Flags&passing == 0 && (pointToPoint || !prefix.IsSingleIP() || a.Flags&unix.IFA_F_PERMANENT == 0)
+	}
+	// On a LAN a /32 is a virtual IP, which moves between nodes.
+	return (addr.IsGlobalUnicast() || addr.IsLinkLocalUnicast()) && (pointToPoint || !prefix.IsSingleIP())
+}
+
+func toAddr(ip net.IP) netip.Addr {
+	addr, _ := netip.AddrFromSlice(ip)
+	return addr.Unmap()
+}
+
+func toPrefix(n *net.IPNet) netip.Prefix {
+	if n == nil {
+		return netip.Prefix{}
+	}
+	bits, _ := n.Mask.Size()
+	return netip.PrefixFrom(toAddr(n.IP), bits)
+}
+
+// dump asks again when a change, such as a pod starting, interrupts the kernel's answer.
+func dump[T any](what string, list func() ([]T, error)) ([]T, error) {
+	for tries := 1; ; tries++ {
+		items, err := list()
+		if err == nil {
+			return items, nil
+		}
+		if !errors.Is(err, netlink.ErrDumpInterrupted) || tries == 10 {
+			return nil, fmt.Errorf("list %s: %w", what, err)
+		}
+	}
+}
