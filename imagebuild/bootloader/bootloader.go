@@ -51,8 +51,8 @@ type ledger struct {
 type planner struct {
 	Options
 	Result
-	tree          plan.Tree
-	before, after ledger
+	tree   plan.Tree
+	ledger ledger
 }
 
 // Plan returns the changes, and warnings about what the kernel lacks for k3s.
@@ -62,14 +62,17 @@ func Plan(tree plan.Tree, o Options) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	p := &planner{Options: o, tree: tree, after: ledger{map[string][]string{}}}
+	p := &planner{Options: o, tree: tree, ledger: ledger{map[string][]string{}}}
 	p.Boot = manifest.Boot{Dir: o.FATDir, KernelArgs: args}
 	if err := p.checkFit(); err != nil {
 		return Result{}, err
 	}
 	content, err := readIfThere(tree, ledgerPath)
 	if err == nil && content != nil {
-		err = json.Unmarshal(content, &p.before)
+		err = json.Unmarshal(content, &p.ledger)
+	}
+	if err == nil && p.ledger.Added == nil {
+		err = errors.New("it lists no files")
 	}
 	if err != nil {
 		return Result{}, hint.With(fmt.Errorf("read %s in the base: %w", ledgerPath, err), "build on the vendor's image instead")
@@ -82,7 +85,7 @@ func Plan(tree plan.Tree, o Options) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	if content, err = json.MarshalIndent(p.after, "", "  "); err != nil {
+	if content, err = json.MarshalIndent(p.ledger, "", "  "); err != nil {
 		return Result{}, err
 	}
 	p.write(ledgerPath, append(content, '\n'), "which kernel arguments are ours")
@@ -129,7 +132,7 @@ var (
 func (p *planner) edit(file string, s syntax, why string) ([]byte, error) {
 	content, err := readIfThere(p.tree, file)
 	if err == nil {
-		content, err = s.remove(content, p.before.Added[file])
+		content, err = s.remove(content, p.ledger.Added[file])
 	}
 	var added []string
 	if err == nil {
@@ -141,8 +144,9 @@ func (p *planner) edit(file string, s syntax, why string) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("add kernel arguments to %s: %w", file, err)
 	}
+	delete(p.ledger.Added, file)
 	if len(added) > 0 {
-		p.after.Added[file] = added
+		p.ledger.Added[file] = added
 	}
 	p.write(file, content, why)
 	return content, nil
