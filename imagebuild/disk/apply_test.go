@@ -155,7 +155,7 @@ func TestGrowthForHeadroomAndInodes(t *testing.T) {
 func TestRootThatIsNotLast(t *testing.T) {
 	image := fixture.Build(t, fixture.DebianCloud, fixture.RootMiB(12), fixture.File("/etc/fstab", "/dev/sda2 /var xfs"))
 	check(t, os.Truncate(image, 40*mib))
-	tool(t, "", "sgdisk", "--move-second-header", "--new=2:32M:+4M", image)
+	tool(t, "start=32MiB, size=4MiB", "sfdisk", "--no-reread", "--no-tell-kernel", "-N", "2", image)
 	im := open(t, image, os.O_RDWR)
 	big, _ := payload(t, "/big", 12*mib)
 	for want, c := range map[string]plan.Change{"partition 2 lies behind it": big, "/var is on partition 2": plan.Write("/var/x", nil, "")} {
