@@ -130,6 +130,8 @@ func kernelArgProblem(arg string) string {
 		return "would replace the base's own first boot"
 	case name == "root":
 		return "would override the root device, which the base sets and rewrites at first boot"
+	case name == "", name[0] == '#':
+		return "is not a kernel parameter"
 	case arg == "--":
 		return "would hide the arguments after it from the kernel"
 	case name == "cgroup_disable" && (strings.Contains(value, "memory") || slices.Contains(strings.Split(value, ","), "cpu") || strings.Contains(value, "cpuset")):

@@ -55,7 +55,7 @@ func (l *loader) checkNodes(c *Config, podsAndServices []netip.Prefix) {
 			}
 		}
 		for _, name := range slices.Sorted(maps.Keys(n.Labels)) {
-			l.checkLabel(child(key+".labels", name), name, n.Labels[name])
+			l.checkNodeLabel(child(key+".labels", name), name, n.Labels[name])
 		}
 		for j, taint := range n.Taints {
 			l.checkTaint(item(key+".taints", j), taint)
@@ -134,9 +134,21 @@ func (l *loader) address(key string, text *string) netip.Addr {
 	return addr
 }
 
+// checkNodeLabel also accepts role labels, which a server sets on the node's behalf.
+func (l *loader) checkNodeLabel(key, name, value string) {
+	switch role, isRole := strings.CutPrefix(name, "node-role.kubernetes.io/"); {
+	case !isRole:
+		l.checkLabel(key, name, value)
+	case role == "control-plane", role == "master", role == "etcd":
+		l.fault(key, "is set by k3s, on servers", "remove it, and write `role: server` if that is what you mean")
+	case l.hasFormat(key, name, "label-key"):
+		l.hasFormat(key, value, "label-value")
+	}
+}
+
 func (l *loader) checkLabel(key, name, value string) {
 	if l.hasFormat(key, name, "label-key") && l.hasFormat(key, value, "label-value") && reservedLabel(name) {
-		l.fault(key, quote(name)+" is reserved by Kubernetes, and would stop the kubelet", "use a name outside kubernetes.io and k8s.io, or one under node.kubernetes.io/")
+		l.fault(key, quote(name)+" is reserved by Kubernetes, and would stop the kubelet", "use a name outside kubernetes.io and k8s.io, or one under node.kubernetes.io/; a role label goes in nodes[].labels")
 	}
 }
 
