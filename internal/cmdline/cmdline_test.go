@@ -34,6 +34,7 @@ var addCases = []struct{ name, in, args, want string }{
 	{"disabled earlier", "cgroup_disable=memory " + flags, flags, "cgroup_disable=memory " + flags},
 	{"the user has the last word", "console=a console=b quiet", "console=a", "console=a console=b console=a quiet"},
 	{"the user's order holds", "console=b", "console=a console=b", "console=b console=a console=b"},
+	{"a repeat with a meaning", "ro", "hugepagesz=2M hugepages=4 hugepagesz=1G hugepages=4", "ro hugepagesz=2M hugepages=4 hugepagesz=1G hugepages=4"},
 	{"stranded", "root=/a\n" + flags + " x=1\n", flags, "root=/a " + flags + " x=1"},
 	{"comments and blank lines", "\n# root=/old\nroot=/a\n\n", flags, "root=/a " + flags},
 	{"BOM and CRLF", "\ufeffroot=/a\u00a0ro\t\r\n", flags, "root=/a ro " + flags},

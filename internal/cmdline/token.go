@@ -54,7 +54,8 @@ func Split(args []string) ([]string, error) {
 			if p.key == "" || p.key == "__" || token[0] == '#' {
 				return nil, badArg(token, "is not a kernel parameter")
 			}
-			if !slices.ContainsFunc(tokens, func(t string) bool { return parse(t) == p }) {
+			// Each hugepages= counts for the hugepagesz= before it, so a repeat has a meaning.
+			if p.key == "hugepages" || !slices.ContainsFunc(tokens, func(t string) bool { return parse(t) == p }) {
 				tokens = append(tokens, token)
 			}
 		}
@@ -97,17 +98,23 @@ func place(tokens, wanted []string) (at int, missing []string) {
 		at = len(have)
 	}
 	for i, w := range want {
-		present, after := false, 0
+		// A token that is wanted again must be there again.
+		copies, after := 0, 0
+		for _, earlier := range want[:i] {
+			if earlier == w {
+				copies--
+			}
+		}
 		for j, p := range have {
 			switch {
 			case p == w:
-				present = true
+				copies++
 			case p.undoes(w) && !slices.Contains(want[i:], p):
-				present, after = false, j+1
+				copies, after = 0, j+1
 			}
 		}
 		// What goes in ahead of w in this same edit must not have the last word either.
-		if !present || slices.ContainsFunc(missing, func(m string) bool { return parse(m).undoes(w) }) {
+		if copies <= 0 || slices.ContainsFunc(missing, func(m string) bool { return parse(m).undoes(w) }) {
 			missing = append(missing, wanted[i])
 			at = max(at, after)
 		}
@@ -120,14 +127,13 @@ func lastOf(tokens, args []string) []int {
 	var found []int
 	for _, arg := range args {
 		for i, token := range slices.Backward(kernelPart(tokens)) {
-			if parse(token) == parse(arg) {
+			if parse(token) == parse(arg) && !slices.Contains(found, i) {
 				found = append(found, i)
 				break
 			}
 		}
 	}
 	slices.Sort(found)
-	found = slices.Compact(found)
 	slices.Reverse(found)
 	return found
 }
