@@ -73,6 +73,7 @@ func (m *Manager) checkAndMount(ctx context.Context, sys *blockdev.System, card 
 	if err := m.prepareMountPoint(ctx, paths.DataMount); err != nil {
 		return err
 	}
+	defer m.keepUdevOff(ctx, v.Device)()
 	// A filesystem that is mounted elsewhere has been written to already, and cannot be checked.
 	if len(sys.MountPointsOf(v.Device)) == 0 {
 		if v.label != m.label() && v.uuid != card.DataUUID {
@@ -112,9 +113,6 @@ func disowned(err error) bool {
 // peek reads the marker of a filesystem whose label does not say whose it is.
 // A read-only mount alone still tidies orphaned files; a read-only loop device lets nothing through.
 func (m *Manager) peek(ctx context.Context, v volume) error {
-	if err := m.unmount(ctx, peekDir); err != nil {
-		return err
-	}
 	if err := atomicfile.MkdirAll(m.path(peekDir), 0o700); err != nil {
 		return err
 	}

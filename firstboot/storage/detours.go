@@ -66,7 +66,7 @@ func (m *Manager) checkDetours(sys *blockdev.System) error {
 	return nil
 }
 
-// asK3sSeesIt maps a path under a bind's source to its target. The kernel lists each mount under both.
+// asK3sSeesIt maps a path under a bind's source to its target. A shared bind lists each mount under both.
 func asK3sSeesIt(path string) string {
 	for _, b := range paths.Binds {
 		if blockdev.Within(path, b.Source) {

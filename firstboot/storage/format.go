@@ -11,6 +11,9 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
 
 	"github.com/prole-image/prole-image/firstboot/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/reason"
@@ -32,9 +35,7 @@ const (
 func (f Format) filesystemSize() int64 { return (f.Size - spareTail) &^ (blockSize - 1) }
 
 func (f Format) stamp() []byte {
-	block := make([]byte, blockSize)
-	copy(block, "prole-image is formatting this disk as "+f.UUID+"\n")
-	return block
+	return []byte("prole-image is formatting this disk as " + f.UUID + "\n")
 }
 
 // format erases d and makes it this node's data disk. The caller has decided that it may.
@@ -76,7 +77,7 @@ func (m *Manager) resumeFormat(ctx context.Context, sys *blockdev.System, disks 
 
 // unfinished reports whether d bears the record's stamp and has been put to no use since.
 func (m *Manager) unfinished(d disk, record Format) (bool, error) {
-	stamp, err := m.readAt(d.Device, record.filesystemSize(), blockSize)
+	stamp, err := m.readAt(d.Device, record.filesystemSize(), int64(len(record.stamp())))
 	if err != nil || !bytes.Equal(stamp, record.stamp()) {
 		return false, err
 	}
@@ -103,7 +104,8 @@ func (m *Manager) finishFormat(ctx context.Context, d disk, record Format) (*vol
 }
 
 func (m *Manager) makeFilesystem(ctx context.Context, d disk, record Format, label string) error {
-	if err := m.writeStamp(d, record, record.stamp()); err != nil {
+	defer m.keepUdevOff(ctx, d.Device)()
+	if err := m.writeTail(d, record, record.stamp()); err != nil {
 		return err
 	}
 	// Partitions go first: they vanish with the table.
@@ -122,10 +124,24 @@ func (m *Manager) makeFilesystem(ctx context.Context, d disk, record Format, lab
 	if err != nil {
 		return err
 	}
-	return m.writeStamp(d, record, make([]byte, blockSize))
+	return m.writeTail(d, record, nil)
 }
 
-func (m *Manager) writeStamp(d disk, record Format, block []byte) error {
+// keepUdevOff takes the lock that udev honours. Without it, udev answers each
+// write by reading the partition table again, and the next program may find the
+// disk busy or a partition gone. That only costs a retry, so failing to lock is no error.
+func (m *Manager) keepUdevOff(ctx context.Context, d blockdev.Device) (unlock func()) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	lock := flock.New(m.path(d.Path()), flock.SetFlag(os.O_RDONLY))
+	if _, err := lock.TryLockContext(ctx, 50*time.Millisecond); err != nil {
+		m.host.Log.Warn("cannot lock a disk against udev", "device", d.Path(), "error", err)
+	}
+	return func() { _ = lock.Close() }
+}
+
+// writeTail fills the space after the filesystem with stamp and then zeros, which also ends any backup GPT.
+func (m *Manager) writeTail(d disk, record Format, stamp []byte) error {
 	// With O_EXCL the kernel refuses a disk that anything has mounted or claimed, in any namespace.
 	f, err := os.OpenFile(m.path(d.Path()), os.O_WRONLY|os.O_EXCL, 0)
 	if err != nil {
@@ -135,7 +151,9 @@ func (m *Manager) writeStamp(d disk, record Format, block []byte) error {
 	if d.Sequence() != d.sequence || d.Size() != d.size {
 		return errors.New("another disk has taken its name")
 	}
-	if _, err := f.WriteAt(block, record.filesystemSize()); err != nil {
+	tail := make([]byte, record.Size-record.filesystemSize())
+	copy(tail, stamp)
+	if _, err := f.WriteAt(tail, record.filesystemSize()); err != nil {
 		return err
 	}
 	return f.Sync()

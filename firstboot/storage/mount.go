@@ -23,17 +23,23 @@ import (
 func (m *Manager) Mount(ctx context.Context) (Data, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, step := range []func(context.Context, *blockdev.System, Card) error{m.mountData, m.mountBinds, m.mountRequired} {
-		sys, card, err := m.look()
-		if err != nil {
-			return Data{}, err
-		}
-		if err := step(ctx, sys, card); err != nil {
+	sys, card, err := m.look()
+	if err != nil {
+		return Data{}, err
+	}
+	if card.Format == nil && m.checkMounts(sys, card) == nil {
+		return m.data(sys, card), writeFailure(m.makeDirs())
+	}
+	// The loop device of a look that was cut short would pass for a second disk.
+	if err := m.unmount(ctx, peekDir); err != nil {
+		return Data{}, err
+	}
+	for _, step := range []func(context.Context) error{m.mountData, m.mountBinds, m.mountAllRequired} {
+		if err := step(ctx); err != nil {
 			return Data{}, err
 		}
 	}
-	sys, card, err := m.look()
-	if err != nil {
+	if sys, card, err = m.look(); err != nil {
 		return Data{}, err
 	}
 	if err := m.checkMounts(sys, card); err != nil {
@@ -66,7 +72,11 @@ func (m *Manager) Release(ctx context.Context) error {
 	return m.unmount(ctx, paths.DataMount)
 }
 
-func (m *Manager) mountData(ctx context.Context, sys *blockdev.System, card Card) error {
+func (m *Manager) mountData(ctx context.Context) error {
+	sys, card, err := m.look()
+	if err != nil {
+		return err
+	}
 	if pulled(sys) {
 		return missing(card)
 	}
@@ -140,7 +150,11 @@ func writeFailure(err error) error {
 	return err
 }
 
-func (m *Manager) mountBinds(ctx context.Context, sys *blockdev.System, _ Card) error {
+func (m *Manager) mountBinds(ctx context.Context) error {
+	sys, err := blockdev.Read(m.host.Root)
+	if err != nil {
+		return err
+	}
 	for _, b := range paths.Binds {
 		if _, ok := sys.MountedAt(b.Target); ok {
 			continue

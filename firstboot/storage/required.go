@@ -19,32 +19,38 @@ import (
 // mountPatience bounds one attempt at a mount that depends on a server or on systemd.
 const mountPatience = 10 * time.Second
 
-// mountRequired mounts storage.mounts, parents first.
-func (m *Manager) mountRequired(ctx context.Context, sys *blockdev.System, _ Card) error {
+// mountAllRequired mounts storage.mounts, parents first.
+func (m *Manager) mountAllRequired(ctx context.Context) error {
 	byPath := func(a, b config.Mount) int { return cmp.Compare(a.Path, b.Path) }
 	for _, required := range slices.SortedFunc(slices.Values(m.cfg.Mounts), byPath) {
-		if _, ok := sys.MountedAt(required.Path); ok {
-			if !dead(sys, required.Path) {
-				continue
-			}
-			if err := m.unmount(ctx, required.Path); err != nil {
-				return err
-			}
-		}
-		var err error
-		switch {
-		case required.Device == "":
-			err = m.startMountUnit(ctx, required.Path)
-		case isLocal(required.Device):
-			err = m.mountLocal(ctx, required)
-		default:
-			err = m.mountNetwork(ctx, required)
-		}
-		if err != nil {
+		if err := m.mountRequired(ctx, required); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// mountRequired also replaces a mount whose disk was pulled.
+func (m *Manager) mountRequired(ctx context.Context, required config.Mount) error {
+	sys, err := blockdev.Read(m.host.Root)
+	if err != nil {
+		return err
+	}
+	if _, ok := sys.MountedAt(required.Path); ok {
+		if !dead(sys, required.Path) {
+			return nil
+		}
+		if err := m.unmount(ctx, required.Path); err != nil {
+			return err
+		}
+	}
+	switch {
+	case required.Device == "":
+		return m.startMountUnit(ctx, required.Path)
+	case isLocal(required.Device):
+		return m.mountLocal(ctx, sys, required)
+	}
+	return m.mountNetwork(ctx, required)
 }
 
 func isLocal(device string) bool {
@@ -63,11 +69,7 @@ func (m *Manager) startMountUnit(ctx context.Context, path string) error {
 	return nil
 }
 
-func (m *Manager) mountLocal(ctx context.Context, required config.Mount) error {
-	sys, err := blockdev.Read(m.host.Root)
-	if err != nil {
-		return err
-	}
+func (m *Manager) mountLocal(ctx context.Context, sys *blockdev.System, required config.Mount) error {
 	disks, err := m.survey(ctx, sys)
 	if err != nil {
 		return err
