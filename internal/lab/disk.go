@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Bus is how a disk is attached.
@@ -156,6 +158,7 @@ type blockNode struct {
 	Name          string     `json:"node-name,omitempty"`
 	Filename      string     `json:"filename,omitempty"`
 	ReadOnly      bool       `json:"read-only,omitempty"`
+	AIO           string     `json:"aio,omitempty"`
 	Discard       string     `json:"discard,omitempty"`
 	Cache         blockCache `json:"cache,omitzero"`
 	ThrottleGroup string     `json:"throttle-group,omitempty"`
@@ -199,10 +202,22 @@ func newAttachment(d *Disk, id string) *attachment {
 // cardAttachment describes the disk that the machine boots from.
 func (vm *VM) cardAttachment() *attachment {
 	a := newAttachment(&Disk{Path: vm.Card, cfg: DiskConfig{Bus: vm.cfg.CardBus}}, "card")
-	if vm.cfg.CardBus != SD {
+	if vm.cfg.CardBus == SD {
+		a.node.AIO = sdAIO()
+	} else {
 		a.device.Serial, a.device.BootIndex, a.device.Bus = "labcard", 1, ""
 	}
 	return a
+}
+
+// sdAIO chooses how QEMU reads an SD card. It waits for each sector in turn,
+// which by its thread pool costs two context switches a sector.
+func sdAIO() string {
+	// With no parameters, a kernel that allows the call complains only of those.
+	if _, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, 1, 0, 0); errno == unix.EFAULT {
+		return "io_uring"
+	}
+	return "threads"
 }
 
 func (a *attachment) args() []string {

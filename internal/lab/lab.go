@@ -42,7 +42,6 @@ type Lab struct {
 	logs    string
 	scratch string
 	group   *group // holds the processes made by Command
-	vmLock  sync.Once
 
 	mu      sync.Mutex
 	undo    []func()

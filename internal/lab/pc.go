@@ -20,9 +20,10 @@ const (
 	// hotplugBus is a PCI bridge, since q35's root bus takes no device while running.
 	hotplugBus = "hotplug"
 	ovmfDir    = "/usr/share/OVMF"
+	// emulatedCPU has the AES and SHA instructions, with which Go's TLS and hashes run
+	// several times faster than on qemu64. A fifth level of page tables would only cost.
+	emulatedCPU = "max,la57=off,svm=off"
 )
-
-var cpuModel = "qemu64"
 
 // pcArgs describes an x86 machine, without its network cards and data disks.
 func (vm *VM) pcArgs() (program string, args []string, err error) {
@@ -32,7 +33,7 @@ func (vm *VM) pcArgs() (program string, args []string, err error) {
 		return "", nil, err
 	}
 	// With one core, the translator needs neither barriers nor atomic instructions.
-	accel, cpu, cores := "tcg,tb-size=1024", cpuModel, 1
+	accel, cpu, cores := "tcg,tb-size=1024", emulatedCPU, 1
 	if kvm {
 		accel, cpu, cores = "kvm", "host", 2
 	}

@@ -59,7 +59,7 @@ func (vm *VM) piArgs() (program string, args []string, err error) {
 	}
 	if vm.cfg.CardBus == SD {
 		// The board makes its own sd-card device, and fills it only from -drive.
-		args = append(args, "-drive", "if=sd,format=raw,cache=unsafe,file="+quoteOption(vm.Card))
+		args = append(args, "-drive", "if=sd,driver=file,cache=unsafe,aio="+sdAIO()+",filename="+quoteOption(vm.Card))
 	} else {
 		args = append(args, vm.cardAttachment().args()...)
 	}

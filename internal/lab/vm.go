@@ -32,7 +32,9 @@ type VMConfig struct {
 	Machine Machine
 	// Image is a raw disk image. The machine runs on a copy, its card.
 	Image string
-	// CardBus is how the card is attached: SD unless set. The others are faster.
+	// CardBus is how the card is attached: SD unless set, or Virtio under UEFI,
+	// which cannot boot from SD. QEMU reads SD at about 1 MB/s, so choose Virtio
+	// wherever the card is not the point.
 	CardBus Bus
 	// CardSize is the least size of the card, which is always a power of two.
 	CardSize int64
@@ -85,11 +87,16 @@ func (lan *LAN) VM(cfg VMConfig) *VM {
 	l.t.Helper()
 	action := "add VM " + cfg.Name
 	l.must(action, cfg.check())
-	l.vmLock.Do(l.waitForTurn)
+	if l.next("turn") == 1 {
+		l.waitForTurn()
+	}
 
 	n := l.next("vm")
 	cfg.Serial = cmp.Or(cfg.Serial, fmt.Sprintf("100000005eed%04x", n))
 	cfg.UUID = cmp.Or(cfg.UUID, fmt.Sprintf("6c1ab000-7e57-4a11-8c0d-5eed0000%04x", n))
+	if cfg.Machine == UEFI {
+		cfg.CardBus = cmp.Or(cfg.CardBus, Virtio)
+	}
 	cfg.CardBus = cmp.Or(cfg.CardBus, SD)
 	cfg.User = cmp.Or(cfg.User, DefaultUser)
 	vm := &VM{Name: cfg.Name, Serial: cfg.Serial, lab: l, cfg: cfg, dir: l.Dir()}
@@ -109,6 +116,9 @@ func (lan *LAN) VM(cfg VMConfig) *VM {
 func (cfg VMConfig) check() error {
 	if cfg.Name == "" || cfg.Image == "" {
 		return errors.New("VMConfig needs a Name and an Image")
+	}
+	if cfg.Machine == UEFI && cfg.CardBus == SD {
+		return errors.New("OVMF has no driver for SD cards: choose BIOS, or another CardBus")
 	}
 	if cfg.Machine != Pi4 {
 		return nil

@@ -17,7 +17,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 )
 
-const bootTime = 8 * time.Minute
+const bootTime = 15 * time.Minute
 
 // loginImage copies the Debian base that an environment variable names, and lets
 // root in by SSH. It leaves the builder out, so that only the lab is on trial.
@@ -121,35 +121,39 @@ func TestPCByBIOS(t *testing.T) {
 		t.Errorf("a failed command: %v", err)
 	}
 
-	mark := vm.Mark()
-	check(t, vm.Reboot(bootTime))
-	_, err = vm.WaitConsole(mark, `Linux version`, bootTime)
-	check(t, err)
-	waitLogin(t, vm)
-	vm.PowerButton()
-	check(t, vm.WaitOff(bootTime))
-	if _, err := vm.WaitConsole(vm.Mark(), "never", time.Hour); err == nil || vm.Boots() != 2 {
-		t.Errorf("after %d boots and the power button: %v", vm.Boots(), err)
-	}
+	vm.qemu.process.Kill()
+	_, err = vm.WaitConsole(vm.Mark(), "never", time.Hour)
+	wantError(t, err, "pc died")
 }
 
 func TestPCByUEFI(t *testing.T) {
 	l := newLab(t)
 	image := loginImage(t, l, "PROLE_BASE_X86")
-	vm := l.LAN(LANConfig{DHCP: true}).VM(VMConfig{Name: "pc", Machine: UEFI, Image: image, User: "root", NoTools: true})
+	vm := l.LAN(LANConfig{DHCP: true}).VM(VMConfig{Name: "pc", Machine: UEFI, CardBus: NVMe, Image: image, User: "root", NoTools: true})
 	vm.PowerOn()
 	waitLogin(t, vm)
-	wantOutput(t, vm, "ls -d /sys/firmware/efi && touch /old && sync", "efi")
+	wantOutput(t, vm, "ls -d /sys/firmware/efi && touch /old", "efi")
+	check(t, vm.Reboot(bootTime))
+	waitLogin(t, vm)
+	wantOutput(t, vm, "ls /old", "/old")
+	vm.PowerButton()
+	check(t, vm.WaitOff(bootTime))
+	if vm.Boots() != 2 {
+		t.Errorf("counted %d boots, want 2", vm.Boots())
+	}
 
 	vm.Reflash(image)
+	info, err := os.Stat(image)
+	check(t, err)
+	_, err = runTool("cmp", "-n", fmt.Sprint(info.Size()), image, vm.Card)
+	check(t, err)
+	mark := vm.Mark()
 	vm.PowerOn()
-	waitLogin(t, vm)
-	wantOutput(t, vm, "! ls /old", "")
-
-	vm.qemu.process.Kill()
-	if _, err := vm.WaitConsole(vm.Mark(), "never", time.Hour); err == nil || !strings.Contains(err.Error(), "pc died") {
-		t.Errorf("after QEMU was killed: %v", err)
-	}
+	_, err = vm.WaitConsole(mark, "GRUB", bootTime)
+	check(t, err)
+	vm.PowerCut()
+	_, err = vm.Run("true")
+	wantError(t, err, "pc is off")
 }
 
 func TestPi4(t *testing.T) {
@@ -167,4 +171,12 @@ func TestPi4(t *testing.T) {
 	check(t, vm.Reboot(bootTime))
 	_, err := vm.WaitConsole(mark, `Kernel command line: .* edited=1`, bootTime)
 	check(t, err)
+}
+
+// Where KVM does not work, nothing else would show that the probe can ever say yes.
+func TestProbePassesOnAWorkingCPU(t *testing.T) {
+	ran, err := newLab(t).probe("tcg")
+	if err != nil || !ran {
+		t.Errorf("the probe guest ran: %v, %v", ran, err)
+	}
 }
