@@ -58,6 +58,7 @@ func Build(ctx context.Context, o Options) (*Result, error) {
 		writes bool
 	}{
 		{run: b.checkOptions},
+		{run: b.createOutput, writes: true},
 		{run: b.fetchBase},
 		{run: b.openImage},
 		{run: b.inspectBase},

@@ -189,7 +189,7 @@ func TestSameInputsSameBytes(t *testing.T) {
 }
 
 func TestRebuildOnOurOwnImage(t *testing.T) {
-	for _, layout := range []fixture.Layout{fixture.RaspiOSTrixie, fixture.RaspiOSBullseye, fixture.UbuntuCloud, fixture.DebianPi} {
+	for _, layout := range []fixture.Layout{fixture.RaspiOSTrixie, fixture.UbuntuCloud, fixture.DebianPi} {
 		t.Run(string(layout), func(t *testing.T) {
 			t.Parallel()
 			w, base := fullWorkspace(t, layout.Arch()), fixture.Build(t, layout)

@@ -12,12 +12,12 @@ import (
 )
 
 // checkOptions finds what can be found wrong before anything is fetched or created.
-func (b *build) checkOptions(ctx context.Context) error {
+func (b *build) checkOptions(context.Context) error {
 	if b.Base == BaseDebian && !DebianBoots(b.Board) {
 		return hint.Usage(hint.With(fmt.Errorf("the kernel in Debian's archive does not support %s", b.Board.Name),
 			"leave out --base, or name another that `prole-image boards` lists"))
 	}
-	if err := b.checkK3s(ctx); err != nil {
+	if err := b.checkK3s(); err != nil {
 		return err
 	}
 	return hint.Usage(b.checkOutput())
@@ -26,12 +26,12 @@ func (b *build) checkOptions(ctx context.Context) error {
 func (b *build) checkOutput() error {
 	const another = "name another file with -o"
 	if info, err := os.Stat(b.Output); err == nil && !info.Mode().IsRegular() {
-		return hint.With(fmt.Errorf("the output %s is not a regular file", b.Output), "%s; build writes a file, which you then flash", another)
+		return hint.With(fmt.Errorf("the output %s is not a regular file", b.Output), "%s; build writes a file, which you then copy to a card", another)
 	}
 	if dir := filepath.Dir(b.Output); !isDir(dir) {
 		return hint.With(fmt.Errorf("the output's directory, %s, does not exist", dir), "create it, or %s", another)
 	}
-	for _, out := range outputFiles(b.Output) {
+	for _, out := range []string{b.Output, b.Output + ".bmap", b.Output + ".sha256"} {
 		for _, in := range b.inputs() {
 			if sameFile(out, in) {
 				return hint.With(fmt.Errorf("writing %s would replace %s, which this build reads", out, in), another)
@@ -40,8 +40,6 @@ func (b *build) checkOutput() error {
 	}
 	return nil
 }
-
-func outputFiles(path string) []string { return []string{path, path + ".bmap", path + ".sha256"} }
 
 // inputs lists the local files that the build reads.
 func (b *build) inputs() []string {

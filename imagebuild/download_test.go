@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/site"
@@ -76,6 +77,23 @@ func TestDownloadsArePinnedAndCached(t *testing.T) {
 	o.Update = true
 	w.build(o)
 	wantRelease(newK3s)
+}
+
+func TestLockedClusterIDAndGenerationReachTheImage(t *testing.T) {
+	t.Parallel()
+	const layout = fixture.DebianPi
+	w := newWorkspace(t, plainConfig)
+	w.write("prole.lock", []byte("version: 1\ncluster-id: c0ffee\ngeneration: 3\n"))
+	o := w.local(layout, fixture.Build(t, layout), "out.img")
+	o.Role = config.RoleInit
+	if warnings := strings.Join(w.build(o).Warnings, "\n"); !strings.Contains(warnings, "never founds") {
+		t.Errorf("the warnings are %q", warnings)
+	}
+	report, err := Inspect(t.Context(), o.Output, nil)
+	must(t, err)
+	if report.Node.ClusterID != "c0ffee" || report.Node.Generation != 3 {
+		t.Errorf("the image is %+v", report.Node)
+	}
 }
 
 func TestUnreachableHostNamesTheWayRound(t *testing.T) {

@@ -25,6 +25,12 @@ const BaseDebian = "debian"
 // DebianBoots reports whether BaseDebian suits the board. Debian's kernel lacks the Pi 5.
 func DebianBoots(board boards.Board) bool { return board.Name != "rpi5" }
 
+// createOutput comes first, so that nobody waits for a download to learn that it cannot be written.
+func (b *build) createOutput(context.Context) (err error) {
+	b.out, err = output.Create(b.Output)
+	return err
+}
+
 func (b *build) fetchBase(ctx context.Context) error {
 	if b.Base == BaseDebian {
 		path, err := debian.Base(ctx, debian.Options{Cache: b.Cache, Boot: b.Board.Boot, Log: b.Log})
@@ -62,9 +68,6 @@ func (b *build) openImage(ctx context.Context) (err error) {
 	fmt.Fprintf(b.Log, "Reading the base %s\n", b.base.Name)
 	if b.DryRun {
 		b.image, err = openReadOnly(ctx, b.base)
-		return err
-	}
-	if b.out, err = output.Create(b.Output); err != nil {
 		return err
 	}
 	if err := b.base.CopyTo(ctx, b.out.File()); err != nil {

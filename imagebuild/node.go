@@ -17,6 +17,7 @@ import (
 
 // node plans what makes the system a node: our binary and units, k3s, the manifest and the credential.
 func (p *planner) node() ([]plan.Change, error) {
+	p.warnOfRole()
 	nodeManifest, err := p.manifest().Marshal()
 	if err != nil {
 		return nil, fmt.Errorf("write the node manifest: %w", err)
@@ -41,6 +42,15 @@ func (p *planner) node() ([]plan.Change, error) {
 	return changes, nil
 }
 
+func (p *planner) warnOfRole() {
+	switch lock := p.Project.Lock; {
+	case p.Role == config.RoleServer && p.cfg.Servers == 1:
+		p.warn("the config has servers: 1, so the cluster has no seat for a machine of role server; set servers to 3 or 5")
+	case p.Role == config.RoleInit && lock.ClusterID != "":
+		p.warn(fmt.Sprintf("%s pins a cluster ID, so this image joins that cluster and never founds one", lock.Path()))
+	}
+}
+
 func (p *planner) k3sProgram() []plan.Change {
 	changes := []plan.Change{{Op: plan.OpWrite, Path: paths.K3sBinary, Source: p.k3sFile, Mode: 0o755, Why: "k3s"}}
 	if p.k3s.AtBoot {
@@ -59,9 +69,6 @@ func (p *planner) k3sProgram() []plan.Change {
 }
 
 func (p *planner) manifest() *manifest.Manifest {
-	if p.Role == config.RoleServer && p.cfg.Servers == 1 {
-		p.warn("the config has servers: 1, so the cluster has no seat for a machine of role server; set servers to 3 or 5")
-	}
 	return &manifest.Manifest{
 		Version:        manifest.Version,
 		Cluster:        p.cfg.Cluster,

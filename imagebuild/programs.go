@@ -22,15 +22,12 @@ import (
 const K3sAtBoot = "at-boot"
 
 // checkK3s tells a file from a version, and refuses what is neither.
-func (b *build) checkK3s(ctx context.Context) error {
+func (b *build) checkK3s() error {
 	if b.K3s == "" || b.K3s == K3sAtBoot {
 		return nil
 	}
-	// With a cancelled context Resolve checks the spelling, and makes no request.
-	offline, cancel := context.WithCancel(ctx)
-	cancel()
-	_, notRelease := k3srelease.Resolve(offline, b.Client, b.K3s)
-	if notRelease == nil || errors.Is(notRelease, context.Canceled) {
+	notRelease := k3srelease.Check(b.K3s)
+	if notRelease == nil {
 		return nil
 	}
 	info, err := os.Stat(b.K3s)

@@ -1,8 +1,8 @@
 package imagebuild
 
 import (
-	"crypto/sha256"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"io/fs"
 	"os"
@@ -121,7 +121,7 @@ func digest(t *testing.T, path string) string {
 	f, err := os.Open(path)
 	must(t, err)
 	defer f.Close()
-	sum := sha256.New()
+	sum := crc32.NewIEEE() // images are large, and nothing here is forged
 	_, err = io.Copy(sum, f)
 	must(t, err)
 	return fmt.Sprintf("%x", sum.Sum(nil))

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/imagebuild/draft"
+	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/plan"
 )
 
@@ -52,12 +53,16 @@ func readTable(tree plan.Tree, path string, fields int) (*table, error) {
 		default:
 			row := strings.Split(line, ":")
 			if len(row) < fields {
-				return nil, fmt.Errorf("read %s in the base: line %d has %d of its %d fields", path, i+1, len(row), fields)
+				return nil, damaged(path, "line %d has %d of its %d fields", i+1, len(row), fields)
 			}
 			t.lines = append(t.lines, row)
 		}
 	}
 	return t, nil
+}
+
+func damaged(path, format string, args ...any) error {
+	return hint.With(fmt.Errorf("read %s in the base: %s", path, fmt.Sprintf(format, args...)), "mend it in the base, or use the vendor's image")
 }
 
 // rows returns the entries, which may be edited in place through set.
@@ -111,7 +116,7 @@ func (t *table) hasID(id int) bool {
 func (t *table) number(row []string, field int) (int, error) {
 	id, err := strconv.ParseUint(row[field], 10, 31)
 	if err != nil {
-		return 0, fmt.Errorf("read %s in the base: %s has the ID %q, which is no number", t.path, row[fieldName], row[field])
+		return 0, damaged(t.path, "%s has the ID %q, which is no number", row[fieldName], row[field])
 	}
 	return int(id), nil
 }
@@ -144,7 +149,7 @@ func readDatabase(tree plan.Tree) (*database, error) {
 	}
 	for _, t := range []*table{db.passwd, db.group} {
 		if t.find("root") == nil {
-			return nil, fmt.Errorf("read %s in the base: it is missing, or has no entry for root", t.path)
+			return nil, damaged(t.path, "it is missing, or has no entry for root")
 		}
 	}
 	return &db, nil

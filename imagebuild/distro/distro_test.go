@@ -146,16 +146,17 @@ func TestTimezone(t *testing.T) {
 }
 
 func TestWarningsNameWhatIsMissing(t *testing.T) {
-	base := files{"lib/systemd/systemd": "", "usr/sbin/sshd": "", "usr/bin/sudo": "", "sbin/mkfs.ext4": "", "sbin/e2fsck": "", "sbin/blkid": ""}
+	base := files{"lib/systemd/systemd": "", "usr/sbin/sshd": "", "usr/bin/sudo": "", "sbin/mkfs.ext4": "", "sbin/e2fsck": "", "sbin/blkid": "", "bin/mount": ""}
 	cfg := &config.Config{User: config.User{Name: "ada", SSHKeys: []string{"key"}}}
 	if got := Warnings(base.tree(), cfg, "/boot"); got != nil {
 		t.Errorf("a complete base gets %q", got)
 	}
 	delete(base, "usr/sbin/sshd")
-	base["boot/firstrun.sh"] = ""
+	base["boot/firstrun.sh"], base["etc/dropbear/dropbear_rsa_host_key"] = "", ""
+	cfg.Storage.Mounts = []config.Mount{{Path: "/mnt/nas", Device: "nas:/export"}}
 	cfg.Packages, cfg.User.SSHKeys = []string{"open-iscsi"}, nil
 	got := strings.Join(Warnings(base.tree(), cfg, "/boot"), "\n")
-	for _, want := range []string{"no sshd", "no apt-get", "no SSH key", "/boot/firstrun.sh"} {
+	for _, want := range []string{"no sshd", "no apt-get", "no SSH key", "/boot/firstrun.sh", "Dropbear", "nfs-common"} {
 		if !strings.Contains(got, want) {
 			t.Errorf("no warning with %q in\n%s", want, got)
 		}

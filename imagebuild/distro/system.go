@@ -2,7 +2,9 @@ package distro
 
 import (
 	"fmt"
+	"io/fs"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/imagebuild/draft"
@@ -54,21 +56,32 @@ func Warnings(tree plan.Tree, cfg *config.Config, bootDir string) []string {
 	if firstOf(tree, "/usr/lib/systemd/systemd", "/lib/systemd/systemd") == "" {
 		warnings = append(warnings, "the base has no systemd, so nothing will start the node; use another base")
 	}
-	need("sshd", "nobody can log in over the network; add openssh-server to packages")
-	need("sudo", cfg.User.Name+" cannot become root; add sudo to packages")
+	// A package is installed at boot, so it serves only for what can wait for the network.
+	needPackage := func(program, pkg, consequence string) {
+		if !slices.Contains(cfg.Packages, pkg) {
+			need(program, fmt.Sprintf("%s; add %s to packages", consequence, pkg))
+		}
+	}
+	needPackage("sshd", "openssh-server", "nobody can log in over the network")
+	needPackage("sudo", "sudo", cfg.User.Name+" cannot become root")
 	need("mkfs.ext4", "a node cannot format a blank data disk; add e2fsprogs to the base")
 	need("e2fsck", "a node cannot check its data disk after a power cut; add e2fsprogs to the base")
 	need("blkid", "a node cannot tell what its disks hold; add util-linux to the base")
+	need("mount", "a node cannot mount its data disk; add mount to the base")
 	if len(cfg.Packages) > 0 {
 		need("apt-get", "the packages in the config cannot be installed")
 	}
 	for _, m := range cfg.Storage.Mounts {
-		if len(cfg.Packages) == 0 && (strings.HasPrefix(m.Type, "nfs") || m.Type == "" && strings.Contains(m.Device, ":/")) {
-			need("mount.nfs", m.Path+" cannot be mounted; add nfs-common to packages")
+		if strings.HasPrefix(m.Type, "nfs") || m.Type == "" && strings.Contains(m.Device, ":/") {
+			needPackage("mount.nfs", "nfs-common", m.Path+" cannot be mounted")
 		}
 	}
 	if len(cfg.User.SSHKeys) == 0 && cfg.User.PasswordHash == "" {
 		warnings = append(warnings, fmt.Sprintf("%s has no SSH key and no password in the config; add user.ssh-keys to be able to log in", cfg.User.Name))
+	}
+	// Dropbear, unlike OpenSSH here, may not make new keys, and then does not start.
+	if keys, _ := fs.Glob(tree, "etc/dropbear/*_host_key"); len(keys) > 0 {
+		warnings = append(warnings, "every card will share the base's Dropbear host keys in /etc/dropbear; use a base with OpenSSH")
 	}
 	if bootDir == "" {
 		return warnings

@@ -98,7 +98,7 @@ func (d *Draft) expand(c plan.Change) ([]plan.Change, error) {
 		if _, err := d.lstat(dir); err == nil {
 			break
 		}
-		steps = append(steps, plan.Mkdir("/"+dir, 0o755, c.Why))
+		steps = append(steps, plan.Mkdir("/"+dir, 0o755, "a missing parent"))
 	}
 	slices.Reverse(steps)
 	return steps, nil

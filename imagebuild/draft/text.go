@@ -7,6 +7,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/plan"
 )
 
@@ -24,7 +25,7 @@ func ReadText(tree plan.Tree, p string) (string, error) {
 	}
 	text := strings.TrimRight(string(data), "\x00\x1a")
 	if strings.Contains(text, "\x00") {
-		return "", fmt.Errorf("read %s in the base: it is not a text file", p)
+		return "", hint.With(fmt.Errorf("read %s in the base: it holds a NUL byte, so it is damaged or not text", p), "mend it in the base, or use the vendor's image")
 	}
 	return lineEnds.Replace(text), nil
 }

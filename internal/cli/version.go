@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"runtime/debug"
 
@@ -11,13 +12,11 @@ import (
 var release string
 
 func version() string {
-	if info, ok := debug.ReadBuildInfo(); release == "" && ok && info.Main.Version != "" {
-		return info.Main.Version
+	built := ""
+	if info, ok := debug.ReadBuildInfo(); ok {
+		built = info.Main.Version
 	}
-	if release == "" {
-		return "(devel)"
-	}
-	return release
+	return cmp.Or(release, built, "(devel)")
 }
 
 func versionCommand(ui *ui) *cobra.Command {
