@@ -131,7 +131,7 @@ func (b *Base) CopyTo(ctx context.Context, dst *os.File) error {
 		return b.failed(ctx, "unpack", err)
 	}
 	if !filled {
-		if err := copyRaw(ctx, dst, b.raw); err != nil {
+		if err := copyRaw(ctx, dst, b.raw, b.raw != b.file); err != nil {
 			return b.failed(ctx, "copy", err)
 		}
 	}

@@ -10,8 +10,9 @@ import (
 )
 
 // copyRaw copies a raw image into the empty dst: by sharing its blocks where the
-// filesystem can, and otherwise by reading all but its holes.
-func copyRaw(ctx context.Context, dst, src *os.File) error {
+// filesystem can, and otherwise by copying all but its holes. If src is known to
+// have holes for all its zeros, the kernel can do that without our looking.
+func copyRaw(ctx context.Context, dst, src *os.File, sparse bool) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -31,6 +32,12 @@ func copyRaw(ctx context.Context, dst, src *os.File) error {
 	buf := make([]byte, chunkSize)
 	for at := int64(0); at < size; {
 		start, end := nextData(src, at, size)
+		for sparse && start < end && ctx.Err() == nil {
+			n := copyRange(dst, src, start, min(end-start, flushEvery))
+			// The plain way below takes over from a failure, and can name its cause.
+			start, sparse = start+n, n > 0
+			out.wrote(n)
+		}
 		if _, _, err := out.pour(ctx, io.NewSectionReader(src, start, end-start), start, buf); err != nil {
 			return err
 		}

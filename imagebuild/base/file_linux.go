@@ -11,6 +11,16 @@ func clone(dst, src *os.File) bool {
 	return unix.IoctlFileClone(int(dst.Fd()), int(src.Fd())) == nil
 }
 
+// copyRange copies up to n bytes at off within the kernel, and returns how many: 0 if it cannot.
+func copyRange(dst, src *os.File, off, n int64) int64 {
+	from, to := off, off
+	done, err := unix.CopyFileRange(int(src.Fd()), &from, int(dst.Fd()), &to, int(n), 0)
+	if err != nil {
+		return 0
+	}
+	return int64(done)
+}
+
 // startWriteback is only advice; the sync that follows reports any fault.
 func startWriteback(f *os.File) {
 	_ = unix.SyncFileRange(int(f.Fd()), 0, 0, unix.SYNC_FILE_RANGE_WRITE)
