@@ -9,7 +9,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"net/netip"
 	"os"
@@ -46,15 +45,15 @@ func (s *server) bootstrapPath() string {
 // joins or from the datastore that it already has.
 func (s *server) loadBootstrap(ctx context.Context) error {
 	var data bootstrapData
-	if s.store == joinedEtcd {
+	switch {
+	case s.store == joinedEtcd:
 		if err := s.download(ctx, &data); err != nil {
 			return err
 		}
-	} else {
+	case !s.hasData():
+		return nil
+	default:
 		text, err := os.ReadFile(s.bootstrapPath())
-		if errors.Is(err, fs.ErrNotExist) {
-			return nil
-		}
 		if err := errors.Join(err, json.Unmarshal(text, &data)); err != nil {
 			return fmt.Errorf("read %s: %w", s.bootstrapPath(), err)
 		}
@@ -86,7 +85,7 @@ func (s *server) loadBootstrap(ctx context.Context) error {
 }
 
 func (s *server) saveBootstrap() error {
-	if s.store != joinedEtcd && exists(s.bootstrapPath()) {
+	if s.hasData() {
 		return nil
 	}
 	data := bootstrapData{PasswordDigest: digest([]byte(s.password)), Files: map[string]bootstrapFile{}}

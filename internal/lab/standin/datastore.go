@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"strconv"
 	"time"
 )
@@ -42,6 +43,9 @@ func (s *server) storeDir() string {
 	}
 	return s.data(etcdDir)
 }
+
+// hasData reports whether the datastore has ever run.
+func (s *server) hasData() bool { return exists(filepath.Join(s.storeDir(), "member/wal")) }
 
 func (s *server) memberURL(port uint16) string {
 	return "https://" + netip.AddrPortFrom(s.ips[0], port).String()
@@ -147,7 +151,9 @@ func (s *server) memberArgs(g *group) (args []string, err error) {
 type tombstoneWriter string
 
 func (path tombstoneWriter) Write(p []byte) (int, error) {
-	if bytes.Contains(p, []byte("permanently removed from the cluster")) {
+	// The second is a panic, when a request arrives between the removal and the exit.
+	if bytes.Contains(p, []byte("permanently removed from the cluster")) ||
+		bytes.Contains(p, []byte("failed to find local ID in cluster members")) {
 		logf("info", "this node has been removed from the cluster - please restart k3s to rejoin the cluster")
 		if err := writeFile(string(path), nil, 0o600); err != nil {
 			return 0, err

@@ -4,6 +4,7 @@ package main
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -69,10 +70,17 @@ func TestThreeServers(t *testing.T) {
 	one.start("server", url, token).logs(running)
 	two.hasMembers(3)
 
-	_, err := three.net.Output("ip", "address", "add", s.lan.Nth(5).String()+"/32", "dev", "eth0")
-	must(t, err)
-	three.start("server", url, token, "node-ip: "+s.lan.Nth(5).String()).logs("fatal.*is a not a member of the etcd cluster")
-	three.start("server", url, token).logs(running)
+	moveTo := func(addr netip.Addr) {
+		three.Kill()
+		_, err := three.net.Output("sh", "-ec", fmt.Sprintf(
+			"ip -4 address flush dev eth0; ip address add %s/24 dev eth0; ip route add default via %s", addr, s.lan.Addr))
+		must(t, err)
+		three.start("server", url, token)
+	}
+	moveTo(s.lan.Nth(5))
+	three.logs("fatal.*is a not a member of the etcd cluster")
+	moveTo(three.net.Addr)
+	three.logs(running)
 
 	// Without a quorum a server waits, and goes on when it has one.
 	one.Kill()
