@@ -168,8 +168,9 @@ type Status struct {
 	K3sVersion string `json:"k3sVersion,omitempty"`
 	DataDisk   string `json:"dataDisk,omitempty"`
 	// AllowSD is true where the config waives the refusal of SD cards.
-	AllowSD bool     `json:"allowSD,omitempty"`
-	Blocked *Problem `json:"blocked,omitempty"`
+	AllowSD bool `json:"allowSD,omitempty"`
+	// Reason is what the machine waits for. It is absent once it has joined.
+	Reason *Problem `json:"reason,omitempty"`
 	// Warnings are faults that do not stop the node.
 	Warnings []Problem `json:"warnings,omitempty"`
 }

@@ -10,7 +10,6 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -32,15 +31,8 @@ type Server struct {
 	mux        http.ServeMux
 }
 
-// Caller is the proven other end of a call.
-type Caller struct {
-	trust.Holder
-	// Local is the address at which the caller reached this machine.
-	Local netip.Addr
-}
-
 // Handle makes s answer e with f, for the kinds of caller that e admits.
-func (e Endpoint[Request, Response]) Handle(s *Server, f func(context.Context, Caller, Request) (Response, error)) {
+func (e Endpoint[Request, Response]) Handle(s *Server, f func(context.Context, trust.Holder, Request) (Response, error)) {
 	s.mux.HandleFunc("POST "+e.path, func(w http.ResponseWriter, r *http.Request) {
 		holder, err := s.Credential().Peer(r.TLS)
 		if err != nil || !slices.Contains(e.callers, holder.Kind) {
@@ -56,8 +48,7 @@ func (e Endpoint[Request, Response]) Handle(s *Server, f func(context.Context, C
 			reply(w, http.StatusBadRequest, refusal{Detail: "unreadable request: " + err.Error()})
 			return
 		}
-		local := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr).AddrPort().Addr().Unmap()
-		resp, err := f(r.Context(), Caller{holder, local}, req)
+		resp, err := f(r.Context(), holder, req)
 		if blocked, ok := errors.AsType[*reason.Blocked](err); ok {
 			reply(w, http.StatusConflict, refusal{blocked.Code, blocked.Detail})
 		} else if err != nil {

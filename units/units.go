@@ -67,5 +67,7 @@ func Changes(drainTimeout time.Duration) []plan.Change {
 		preset += "enable " + name + "\n"
 		changes = append(changes, plan.Symlink(dir+"multi-user.target.wants/"+name, dir+name, "start at boot"))
 	}
-	return append(changes, plan.Write("/etc/systemd/system-preset/00-prole.preset", []byte(preset), "keep our units enabled"))
+	return append(changes,
+		plan.Write("/etc/systemd/system-preset/00-prole.preset", []byte(preset), "keep our units enabled"),
+		plan.Symlink("/etc/issue.d/prole.issue", paths.Banner, "the node's state at the login prompt"))
 }

@@ -19,7 +19,9 @@ type Machine struct {
 	// ID is unique among machines, and stays the same across their restarts.
 	ID   string      `json:"id"`
 	Role config.Role `json:"role"`
-	// ClusterID is set on a member, even one that has lost its data disk.
+	// MayFound is true if its image may found a cluster and its role may be a server.
+	MayFound bool `json:"mayFound,omitempty"`
+	// ClusterID is set on a member, even one that has lost its data disk, and by an image that pins one.
 	ClusterID string `json:"clusterID,omitempty"`
 	// Ready is true once a machine has passed the storage guard.
 	Ready  bool `json:"ready,omitempty"`
@@ -95,7 +97,7 @@ func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	have := 1
 	for _, s := range others {
 		// An init machine was chosen by its owner, so it is waited for even while blocked.
-		standing := s.Ready && s.Role.MayFound() || s.Role == config.RoleInit && self.Role != config.RoleInit
+		standing := s.MayFound && (s.Ready || s.Role == config.RoleInit && self.Role != config.RoleInit)
 		if standing && now.Sub(s.at) < Memory && compare(s.Machine, self) < 0 {
 			return Decision{Verdict: Defer, Because: s.Machine}
 		}

@@ -34,6 +34,9 @@ const (
 // RunDir holds what lasts for one boot.
 const RunDir = "/run/prole"
 
+// Banner is the node's state as the login prompt shows it, through a link in /etc/issue.d.
+const Banner = RunDir + "/banner"
+
 // Bind is a directory of the data disk and the default k3s path it is mounted at.
 type Bind struct {
 	Source, Target string

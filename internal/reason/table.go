@@ -43,6 +43,7 @@ const (
 	ModuleMissing  Code = "module-missing"
 	K3sMissing     Code = "k3s-missing"
 	K3sStarting    Code = "k3s-starting"
+	K3sStopped     Code = "k3s-stopped"
 	K3sUnhealthy   Code = "k3s-unhealthy"
 	PackagesFailed Code = "packages-failed"
 	StepFailed     Code = "step-failed"
@@ -129,6 +130,8 @@ var Table = []Reason{
 		"If the image was built with --k3s at-boot, give the node a way to the internet. Otherwise flash the card again."},
 	{K3sStarting, AreaSystem, "k3s is starting.",
 		"Wait. If it lasts, read `journalctl -u 'k3s*'` on the node."},
+	{K3sStopped, AreaSystem, "k3s was stopped by hand, and is left so.",
+		"Start it with systemctl, or reboot."},
 	{K3sUnhealthy, AreaSystem, "k3s does not answer.",
 		"The node restarts it, at growing intervals. If that does not help, read `journalctl -u 'k3s*'` on the node."},
 	{PackagesFailed, AreaSystem, "The extra packages could not be installed yet.",

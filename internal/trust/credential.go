@@ -63,7 +63,7 @@ func (c *Credential) signChain(h Holder, key ed25519.PublicKey) ([]*x509.Certifi
 }
 
 func (c *Credential) issue(h Holder, key Key) (*Credential, error) {
-	chain, err := c.signChain(h, key.public())
+	chain, err := c.signChain(h, key.Public())
 	if err != nil {
 		return nil, err
 	}

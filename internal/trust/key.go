@@ -46,9 +46,10 @@ func (k Key) PEM() []byte {
 }
 
 // Fingerprint identifies the key, and is no secret.
-func (k Key) Fingerprint() string { return Fingerprint(k.public()) }
+func (k Key) Fingerprint() string { return Fingerprint(k.Public()) }
 
-func (k Key) public() ed25519.PublicKey { return k.private.Public().(ed25519.PublicKey) }
+// Public returns the public half.
+func (k Key) Public() ed25519.PublicKey { return k.private.Public().(ed25519.PublicKey) }
 
 // ClusterKey is the operator's prole.key, from which all trust stems.
 type ClusterKey struct{ Key }
@@ -79,7 +80,7 @@ func (k *ClusterKey) OperatorCredential() (*Credential, error) {
 }
 
 func (k *ClusterKey) derive(h Holder) (*Credential, error) {
-	root, err := sign(Holder{Kind: kindRoot}, k.public(), nil, k.private)
+	root, err := sign(Holder{Kind: kindRoot}, k.Public(), nil, k.private)
 	if err != nil {
 		return nil, err
 	}

@@ -68,7 +68,7 @@ func TestOnlyTheRightSignerCounts(t *testing.T) {
 		"identity makes a root":       {id.cred, Holder{Kind: kindRoot}},
 		"operator makes another kind": {must(key.OperatorCredential()), Holder{Kind: "other"}},
 	} {
-		chain := must(c.signer.signChain(c.claim, must(NewKey()).public()))
+		chain := must(c.signer.signChain(c.claim, must(NewKey()).Public()))
 		if h, err := verify(chain, auto.root()); err == nil {
 			t.Errorf("%s: accepted as %+v", name, h)
 		}

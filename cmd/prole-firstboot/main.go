@@ -1,0 +1,94 @@
+//go:build linux
+
+// Command prole-firstboot runs on each node. It joins the machine to its k3s
+// cluster, guards its storage, and drains it at shutdown.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"slices"
+	"syscall"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+
+	"github.com/prole-image/prole-image/firstboot"
+	"github.com/prole-image/prole-image/firstboot/report"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+const usage = `Usage: prole-firstboot COMMAND
+
+  status [--json]   show this node's state, and why it is blocked
+
+Run by systemd:
+  run                               join the cluster, and keep the node in it
+  guard server|agent                fail unless k3s may start
+  drain [--at-shutdown]             cordon this node and evict its pods, until the next boot
+  stop-containers [--at-shutdown]   end the containers that a stopped k3s leaves
+
+With --at-shutdown a command does nothing unless the machine is going down.
+`
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	err := run(ctx, firstboot.System(slog.New(report.NewLogHandler(os.Stderr))), os.Args[1:])
+	stop()
+	if err != nil {
+		next := hint.Next(err)
+		if blocked, ok := errors.AsType[*reason.Blocked](err); ok {
+			err, next = fmt.Errorf("%s: %w", blocked.Code, err), blocked.Code.Reason().Next
+		}
+		fmt.Fprintln(os.Stderr, "prole-firstboot:", err)
+		if next != "" {
+			fmt.Fprintln(os.Stderr, "Next:", next)
+		}
+	}
+	os.Exit(hint.ExitCode(err))
+}
+
+func run(ctx context.Context, host firstboot.Host, args []string) error {
+	is := func(words ...string) bool { return slices.Equal(args, words) }
+	if is("drain", "--at-shutdown") || is("stop-containers", "--at-shutdown") {
+		if down, err := host.Services.ShuttingDown(ctx); !down {
+			return err
+		}
+		args = args[:1]
+	}
+	switch {
+	case is("run"):
+		// Ready at once: nothing else is to wait for a cluster.
+		_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
+		// The heap is small, and memory is dearer on a Pi than the time to collect it.
+		debug.SetGCPercent(50)
+		return firstboot.Run(ctx, host)
+	case is("guard", "server"), is("guard", "agent"):
+		return firstboot.Guard(host, config.Role(args[1]))
+	case is("drain"):
+		return firstboot.Drain(ctx, host)
+	case is("stop-containers"):
+		return firstboot.StopContainers(host)
+	case is("status"), is("status", "--json"):
+		status, err := report.Read(host.Root)
+		if err != nil {
+			return hint.With(err, "see whether the node's service runs: systemctl status prole-firstboot")
+		}
+		if len(args) == 2 {
+			return json.NewEncoder(os.Stdout).Encode(status)
+		}
+		fmt.Print(status)
+		return nil
+	case is("help"), is("--help"), is("-h"):
+		fmt.Print(usage)
+		return nil
+	}
+	return hint.Usage(hint.With(fmt.Errorf("unknown command %q", args), "run prole-firstboot --help"))
+}

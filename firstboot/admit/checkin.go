@@ -1,0 +1,47 @@
+package admit
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// CheckIn tells a member how it stands, and gives its Node the role labels that it asks for.
+func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want discovery.Labels) (discovery.Standing, error) {
+	if caller.ClusterID != d.Identity.ID() {
+		return discovery.Standing{}, reason.OtherCluster.Errorf("The server is of cluster %.12s.", d.Identity.ID())
+	}
+	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(caller.Name))
+	if err != nil {
+		return discovery.Standing{}, err
+	}
+	if rec.Value.Key != "" && rec.Value.Key != caller.KeyID {
+		return discovery.Standing{}, reason.NameTaken.Errorf("The name %s has gone to another machine.", caller.Name)
+	}
+	standing, node, err := d.standing(ctx, caller.Name)
+	if node == nil {
+		return standing, err
+	}
+	var patch kube.NodePatch
+	patch.Metadata.Labels = map[string]string{}
+	for key, value := range want.Roles {
+		// These three draw privileged pods, and k3s sets them where they are true.
+		role, ok := strings.CutPrefix(key, k3s.RolePrefix)
+		if !ok || role == "control-plane" || role == "master" || role == "etcd" {
+			return standing, fmt.Errorf("a node may not ask for the label %.80q", key)
+		}
+		if old, set := node.Labels[key]; !set || old != value {
+			patch.Metadata.Labels[key] = value
+		}
+	}
+	if len(patch.Metadata.Labels) == 0 {
+		return standing, nil
+	}
+	return standing, d.Client.PatchNode(ctx, caller.Name, patch)
+}

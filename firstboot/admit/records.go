@@ -1,0 +1,97 @@
+package admit
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/kube"
+)
+
+// clusterRecord lists the servers. A seat stays filled when its server dies.
+type clusterRecord struct {
+	Seats []holder `json:"seats"`
+}
+
+// holder is a name with the fingerprint of a node key.
+type holder struct {
+	Name string `json:"name"`
+	Key  string `json:"key"`
+}
+
+// nodeRecord says whose a name is.
+type nodeRecord struct {
+	Key  string      `json:"key,omitempty"`
+	Role config.Role `json:"role,omitempty"`
+	// Granted is when Key last got a token, or was approved.
+	Granted time.Time `json:"granted,omitzero"`
+	// Waiting is another key that has asked for the name.
+	Waiting *applicant `json:"waiting,omitempty"`
+}
+
+type applicant struct {
+	Key  string      `json:"key"`
+	Role config.Role `json:"role"`
+}
+
+const clusterRecordName = "prole-cluster"
+
+func nodeRecordName(node string) string { return "prole-node." + node }
+
+// record is a value kept as JSON in a ConfigMap of kube-system, where no node may write.
+type record[T any] struct {
+	Value  T
+	object *corev1.ConfigMap
+}
+
+const recordKey = "v1"
+
+// load gives the zero value for a record that does not exist yet.
+func load[T any](ctx context.Context, client *kube.Client, name string) (*record[T], error) {
+	object, err := client.ConfigMap(ctx, name)
+	r := &record[T]{object: object}
+	if apierrors.IsNotFound(err) {
+		r.object = &corev1.ConfigMap{}
+		r.object.Name = name
+		return r, nil
+	}
+	if err == nil {
+		err = json.Unmarshal([]byte(object.Data[recordKey]), &r.Value)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read ConfigMap %s: %w", name, err)
+	}
+	return r, nil
+}
+
+// swap stores the value, unless another server has changed the record since it was loaded.
+func (r *record[T]) swap(ctx context.Context, client *kube.Client) error {
+	data, err := json.Marshal(r.Value)
+	if err != nil || r.object.Data[recordKey] == string(data) {
+		return err
+	}
+	if r.object.Data == nil {
+		r.object.Data = map[string]string{}
+	}
+	r.object.Data[recordKey] = string(data)
+	name := r.object.Name
+	if err := client.SwapConfigMap(ctx, r.object); err != nil {
+		return fmt.Errorf("write ConfigMap %s: %w", name, err)
+	}
+	return nil
+}
+
+// retry runs f again for as long as it loses a race, which means that someone else has got on.
+func retry(ctx context.Context, f func() error) error {
+	for {
+		err := f()
+		if ctx.Err() != nil || !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) {
+			return err
+		}
+	}
+}

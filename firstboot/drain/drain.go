@@ -1,0 +1,134 @@
+// Package drain empties a node before it shuts down, with no more rights than
+// its kubelet has, and lets pods back afterwards.
+package drain
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/prole-image/prole-image/internal/kube"
+)
+
+// annotation marks a cordon as ours. Its value is the boot that set it.
+const annotation = "prole-image/cordoned-in-boot"
+
+const (
+	poll = time.Second
+	// patience is how long the API may fail before the drain gives up, as it
+	// does when every machine is shut down at once.
+	patience = 15 * time.Second
+)
+
+// Node is this machine's Node, in this boot.
+type Node struct {
+	Client       *kube.Client
+	Name, BootID string
+	Log          *slog.Logger
+}
+
+// Drain cordons the node and evicts its pods. It returns when they are gone,
+// when ctx ends, or when the API does not answer.
+func (n Node) Drain(ctx context.Context) error {
+	if err := n.cordon(ctx); err != nil {
+		return fmt.Errorf("cordon %s: %w", n.Name, err)
+	}
+	var left []string
+	for answered := time.Now(); ; {
+		pods, err := n.evict(ctx)
+		switch {
+		case err == nil && len(pods) == 0:
+			n.Log.Info("drained", "node", n.Name)
+			return nil
+		case err == nil:
+			left, answered = pods, time.Now()
+		case time.Since(answered) > patience:
+			return fmt.Errorf("drain %s: %w", n.Name, err)
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("the drain's deadline passed with pods left: %s", strings.Join(left, ", "))
+		case <-time.After(poll):
+		}
+	}
+}
+
+// cordon leaves an administrator's cordon unmarked, so that it is never lifted.
+func (n Node) cordon(ctx context.Context) error {
+	for {
+		node, err := n.Client.Node(ctx, n.Name)
+		if _, ours := node.Annotations[annotation]; err != nil || node.Spec.Unschedulable && !ours {
+			return err
+		}
+		if err = n.patch(ctx, node, &n.BootID); !apierrors.IsConflict(err) {
+			if err == nil {
+				n.Log.Info("cordoned", "node", n.Name)
+			}
+			return err
+		}
+	}
+}
+
+// Uncordon lifts the cordon that an earlier boot set, once node is Ready.
+func (n Node) Uncordon(ctx context.Context, node *corev1.Node) error {
+	if boot, ours := node.Annotations[annotation]; !ours || boot == n.BootID || !kube.Holds(node, corev1.NodeReady) {
+		return nil
+	}
+	// Until the kubelet reports from this boot, Ready may be left over from the last.
+	if reported := node.Status.NodeInfo.BootID; reported != "" && reported != n.BootID {
+		return nil
+	}
+	if err := n.patch(ctx, node, nil); err != nil {
+		return fmt.Errorf("uncordon %s: %w", n.Name, err)
+	}
+	n.Log.Info("uncordoned", "node", n.Name)
+	return nil
+}
+
+func (n Node) patch(ctx context.Context, node *corev1.Node, boot *string) error {
+	var patch kube.NodePatch
+	patch.Metadata.ResourceVersion = node.ResourceVersion
+	patch.Metadata.Annotations = map[string]*string{annotation: boot}
+	patch.Spec.Unschedulable = new(boot != nil)
+	return n.Client.PatchNode(ctx, n.Name, patch)
+}
+
+// evict makes one attempt at each pod that has to go, and names those that are still there.
+func (n Node) evict(ctx context.Context) (left []string, err error) {
+	pods, err := n.Client.PodsOn(ctx, n.Name)
+	if err != nil {
+		return nil, err
+	}
+	for _, pod := range slices.DeleteFunc(pods, stays) {
+		name := pod.Namespace + "/" + pod.Name
+		left = append(left, name)
+		if pod.DeletionTimestamp != nil {
+			continue
+		}
+		switch err := n.Client.Evict(ctx, &pod); {
+		case err == nil:
+			n.Log.Info("evicted", "pod", name)
+		case apierrors.IsTooManyRequests(err), apierrors.IsNotFound(err), apierrors.IsConflict(err):
+			// A budget holds it for now, or it has just gone.
+		default:
+			n.Log.Warn("cannot evict", "pod", name, "error", err)
+		}
+	}
+	return left, nil
+}
+
+// stays reports whether eviction is wrong for a pod. One with no controller
+// would be lost for good; it is stopped with the machine, and comes back with it.
+func stays(pod corev1.Pod) bool {
+	owner := metav1.GetControllerOf(&pod)
+	_, mirror := pod.Annotations[corev1.MirrorPodAnnotationKey]
+	done := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+	return owner == nil || owner.Kind == "DaemonSet" || mirror || done
+}

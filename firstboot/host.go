@@ -1,0 +1,103 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sys/unix"
+
+	"github.com/prole-image/prole-image/firstboot/storage"
+	"github.com/prole-image/prole-image/firstboot/systemd"
+	"github.com/prole-image/prole-image/internal/config"
+)
+
+// Host is everything of the machine that the steps act on, except its network,
+// which a test replaces with a namespace.
+type Host struct {
+	Root string
+	Log  *slog.Logger
+	// Run returns a program's standard output.
+	Run      func(ctx context.Context, name string, args ...string) ([]byte, error)
+	Services Services
+	// Storage is asked once the machine knows which of the config's nodes it is.
+	Storage     func(cfg config.Storage, keyFingerprint string) Storage
+	Now         func() time.Time
+	SetClock    func(time.Time) error
+	SetHostname func(string) error
+	// Notify sets the line that `systemctl status` shows.
+	Notify func(string)
+}
+
+// Services is the service manager; see package systemd.
+type Services interface {
+	Launch(ctx context.Context, unit string) error
+	Stop(ctx context.Context, unit string) error
+	State(ctx context.Context, unit string) (string, error)
+	Reboot(ctx context.Context) error
+	ShuttingDown(ctx context.Context) (bool, error)
+}
+
+// Storage is the node's disks; see package storage.
+type Storage interface {
+	Mount(ctx context.Context) (storage.Data, error)
+	Guard() error
+	Health() error
+	Release(ctx context.Context) error
+	SwapOffCard(ctx context.Context) error
+	Disks(ctx context.Context) ([]storage.Disk, error)
+	Claim(ctx context.Context, disk, fingerprint string) error
+	Card() (storage.Card, error)
+	RememberCluster(id string) error
+}
+
+// System returns the machine that this process runs on.
+func System(log *slog.Logger) Host {
+	services := &systemd.Manager{}
+	return Host{
+		Root: "/", Log: log, Run: run, Services: services, Now: time.Now,
+		Storage: func(cfg config.Storage, keyFingerprint string) Storage {
+			return storage.New(storage.Host{
+				Root: "/", Run: run, StartUnit: services.Start, StopUnit: services.Stop, Log: log, Now: time.Now,
+			}, cfg, keyFingerprint)
+		},
+		SetClock: setSystemClock,
+		SetHostname: func(name string) error {
+			if old, _ := os.Hostname(); old == name {
+				return nil
+			}
+			return unix.Sethostname([]byte(name))
+		},
+		Notify: func(line string) { _, _ = daemon.SdNotify(false, "STATUS="+line) }, // only a courtesy
+	}
+}
+
+// setSystemClock leaves a clock alone that NTP keeps, which is better than any peer's.
+func setSystemClock(t time.Time) error {
+	if state, err := unix.Adjtimex(&unix.Timex{}); err == nil && state != unix.TIME_ERROR {
+		return nil
+	}
+	tv := unix.NsecToTimeval(t.UnixNano())
+	return unix.Settimeofday(&tv)
+}
+
+func run(ctx context.Context, name string, args ...string) ([]byte, error) {
+	cmd := exec.CommandContext(ctx, name, args...)
+	var stderr bytes.Buffer
+	cmd.Stderr, cmd.WaitDelay = &stderr, 5*time.Second
+	// Without NOTIFY_SOCKET a child cannot speak for our unit.
+	cmd.Env = append(os.Environ(), "LC_ALL=C", "DEBIAN_FRONTEND=noninteractive", "NOTIFY_SOCKET=")
+	out, err := cmd.Output()
+	if err != nil {
+		return out, fmt.Errorf("%s: %w: %s", name, err, strings.Join(strings.Fields(stderr.String()), " "))
+	}
+	return out, nil
+}

@@ -1,0 +1,125 @@
+package k3s
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/paths"
+)
+
+// keptBinary is the last-run k3s, on the data disk, with its checksum beside it.
+const (
+	keptBinary = paths.NodeDir + "/k3s"
+	keptSum    = keptBinary + ".sha256"
+)
+
+// ErrNoBinary means that neither the card nor the data disk has a k3s that works.
+var ErrNoBinary = errors.New("neither the card nor the data disk has one")
+
+// SyncBinary makes the card and the data disk hold the same k3s, and reports
+// whether it had to replace the card's. flashed is the checksum that the image
+// came with. The data disk wins over a card that is freshly flashed or damaged;
+// a card whose k3s was replaced, as an upgrade does it, wins over the data disk.
+//
+// The two copies share a modification time, so unless verify is set a healthy
+// node reads neither. Damage changes a file's bytes but not its time.
+func (i Install) SyncBinary(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
+	card, kept := i.path(paths.K3sBinary), i.path(keptBinary)
+	recorded := i.readLine(keptSum)
+	untouched := sameStamp(card, kept)
+	if untouched && recorded != "" && !verify {
+		return false, nil
+	}
+	cardSum := checksum(card)
+	keptGood := recorded != "" && checksum(kept) == recorded
+	switch {
+	case keptGood && cardSum == recorded:
+		return false, copyStamp(card, kept)
+	case keptGood && !untouched && justWritten(card):
+		return false, nil // an upgrade may be halfway through its copy
+	case keptGood && (cardSum == flashed || untouched || !i.runs(ctx)):
+		return true, copyFile(kept, card, 0o755)
+	case !i.runs(ctx):
+		return false, ErrNoBinary
+	}
+	if err := os.Remove(i.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return false, err
+	}
+	if err := copyFile(card, kept, 0o755); err != nil {
+		return false, err
+	}
+	_, err = atomicfile.Write(i.path(keptSum), []byte(cardSum+"\n"), 0o600)
+	return false, err
+}
+
+func (i Install) runs(ctx context.Context) bool {
+	_, err := i.Version(ctx)
+	return err == nil
+}
+
+// Version asks the card's binary. Call it only with the data disk mounted: k3s may unpack itself.
+func (i Install) Version(ctx context.Context) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	out, err := i.Run(ctx, i.path(paths.K3sBinary), "--version")
+	if err != nil {
+		return "", err
+	}
+	if words := strings.Fields(string(out)); len(words) >= 3 && words[1] == "version" {
+		return words[2], nil
+	}
+	return "", fmt.Errorf("%s --version printed %.80q", paths.K3sBinary, out)
+}
+
+// checksum is empty for a file that cannot be read.
+func checksum(path string) string {
+	f, err := os.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	h := sha256.New()
+	if _, err := io.Copy(h, f); err != nil {
+		return ""
+	}
+	return fmt.Sprintf("%x", h.Sum(nil))
+}
+
+func justWritten(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && time.Since(info.ModTime()).Abs() < 10*time.Second
+}
+
+func sameStamp(a, b string) bool {
+	x, errA := os.Stat(a)
+	y, errB := os.Stat(b)
+	return errA == nil && errB == nil && x.Size() == y.Size() && x.ModTime().Unix() == y.ModTime().Unix()
+}
+
+func copyStamp(from, to string) error {
+	info, err := os.Stat(from)
+	if err != nil || sameStamp(from, to) {
+		return err
+	}
+	return os.Chtimes(to, time.Time{}, info.ModTime())
+}
+
+func copyFile(from, to string, perm fs.FileMode) error {
+	f, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if err := atomicfile.Copy(to, f, perm); err != nil {
+		return err
+	}
+	return copyStamp(from, to)
+}

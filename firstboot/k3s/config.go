@@ -1,0 +1,145 @@
+package k3s
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+
+	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/paths"
+)
+
+// RolePrefix begins the labels that a kubelet may not set on itself.
+const RolePrefix = "node-role.kubernetes.io/"
+
+const header = "# Written by prole-firstboot, which will overwrite any change.\n"
+
+// Config is everything that goes into k3s's files.
+type Config struct {
+	Name      string
+	Role      config.Role
+	Address   netip.Addr
+	Interface string
+	// URL is the server to join. It is empty on the founder.
+	URL string
+	// Etcd is true on the servers of a cluster with several.
+	Etcd bool
+	// Founding is true until the founder's datastore exists.
+	Founding bool
+	// Keys are the user's, for this role.
+	Keys       config.K3sKeys
+	Labels     map[string]string
+	Taints     []string
+	Registries config.Registries
+}
+
+// Merge lays each set of keys over those before it. As in k3s's own drop-ins,
+// a key that ends in + appends.
+func Merge(layers ...config.K3sKeys) config.K3sKeys {
+	merged := config.K3sKeys{}
+	for _, layer := range layers {
+		for key, value := range layer {
+			if plain, ok := strings.CutSuffix(key, "+"); ok {
+				key, value = plain, config.List(slices.Concat(merged[plain].Items, value.Items)...)
+			}
+			merged[key] = value
+		}
+	}
+	return merged
+}
+
+// keys returns config.yaml without cluster-init.
+func (c Config) keys() config.K3sKeys {
+	defaults := config.K3sKeys{"node-ip": config.Scalar(c.Address.String()), "flannel-iface": config.Scalar(c.Interface)}
+	ours := config.K3sKeys{"node-name": config.Scalar(c.Name), "token-file": config.Scalar(tokenFile)}
+	if c.URL != "" {
+		ours["server"] = config.Scalar(c.URL)
+	}
+	if c.Role == config.RoleServer {
+		defaults["write-kubeconfig-mode"] = config.Scalar("0640")
+		defaults["write-kubeconfig-group"] = config.Scalar(manifest.KubeconfigGroup)
+		ours["agent-token-file"] = config.Scalar(agentTokenFile)
+	}
+	if c.Etcd {
+		defaults["etcd-snapshot-schedule-cron"] = config.Scalar("0 */6 * * *")
+	}
+	var labels []string
+	for _, key := range slices.Sorted(maps.Keys(c.Labels)) {
+		if !strings.HasPrefix(key, RolePrefix) {
+			labels = append(labels, key+"="+c.Labels[key])
+		}
+	}
+	if labels != nil {
+		ours["node-label+"] = config.List(labels...)
+	}
+	if c.Taints != nil {
+		ours["node-taint+"] = config.List(c.Taints...)
+	}
+	return Merge(defaults, c.Keys, ours)
+}
+
+// Write brings k3s's files up to date, and leaves the user's drop-ins alone. It
+// returns a digest that changes exactly when a running k3s must be restarted.
+func (i Install) Write(c Config) (digest string, err error) {
+	keys := c.keys()
+	settings, err := yaml.Marshal(keys)
+	if err != nil {
+		return "", err
+	}
+	registries, err := yaml.Marshal(c.Registries)
+	if err != nil {
+		return "", err
+	}
+	tokens := i.Tokens()
+	digest = fmt.Sprintf("%x", sha256.Sum256(slices.Concat(settings, registries, []byte(tokens.Token+" "+tokens.Agent))))
+
+	// Dropping this key changes nothing for a server that runs, so it is not in the digest.
+	if c.Founding && c.Etcd {
+		settings = append(settings, "cluster-init: true\n"...)
+	}
+	if _, err := atomicfile.Write(i.path(configFile), append([]byte(header), settings...), 0o600); err != nil {
+		return "", err
+	}
+	return digest, i.writeRegistries(c.Registries, registries)
+}
+
+// writeRegistries leaves the user's own file alone while the config has no registries.
+func (i Install) writeRegistries(r config.Registries, content []byte) error {
+	path := i.path(registriesFile)
+	if len(r.Mirrors)+len(r.Configs) > 0 {
+		_, err := atomicfile.Write(path, append([]byte(header), content...), 0o600)
+		return err
+	}
+	if old, _ := os.ReadFile(path); strings.HasPrefix(string(old), header) {
+		return os.Remove(path)
+	}
+	return nil
+}
+
+// Unhide copies what the image has for k3s to where the data disk is mounted.
+// It runs once in a boot. The copy takes the original's time, by which it is known later.
+func (i Install) Unhide() error {
+	staged, err := os.ReadDir(i.path(paths.StagedImages))
+	if os.IsNotExist(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for _, entry := range staged {
+		from, to := i.path(paths.StagedImages, entry.Name()), i.path(agentDir, "images", entry.Name())
+		if !sameStamp(from, to) {
+			if err := copyFile(from, to, 0o644); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,61 @@
+// Package k3s knows where k3s keeps things, and writes what it is started with.
+package k3s
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/units"
+)
+
+// Port is where a server's supervisor and API listen.
+const Port = 6443
+
+// k3s's default paths, and our two token files beside its config.
+const (
+	configFile     = "/etc/rancher/k3s/config.yaml"
+	registriesFile = "/etc/rancher/k3s/registries.yaml"
+	tokenFile      = "/etc/rancher/k3s/prole-token"
+	agentTokenFile = "/etc/rancher/k3s/prole-agent-token"
+	adminConfig    = "/etc/rancher/k3s/k3s.yaml"
+	agentDir       = "/var/lib/rancher/k3s/agent"
+	serverDir      = "/var/lib/rancher/k3s/server"
+)
+
+// Install is the k3s of the system at Root.
+type Install struct {
+	Root string
+	// Run runs a program and returns its output.
+	Run func(ctx context.Context, name string, args ...string) ([]byte, error)
+}
+
+func (i Install) path(elem ...string) string { return filepath.Join(i.Root, filepath.Join(elem...)) }
+
+func (i Install) exists(elem ...string) bool {
+	_, err := os.Stat(i.path(elem...))
+	return err == nil
+}
+
+// Unit returns the service that runs k3s in a role.
+func Unit(role config.Role) string {
+	if role == config.RoleServer {
+		return units.K3sServer
+	}
+	return units.K3sAgent
+}
+
+// AdminKubeconfig exists only on servers.
+func (i Install) AdminKubeconfig() string { return i.path(adminConfig) }
+
+// KubeletKubeconfig works only while k3s runs.
+func (i Install) KubeletKubeconfig() string { return i.path(agentDir, "kubelet.kubeconfig") }
+
+// HasDatastore reports whether a server would resume a cluster rather than start one.
+func (i Install) HasDatastore() bool {
+	return i.exists(serverDir, "db/etcd/member/wal") || i.exists(serverDir, "db/state.db")
+}
+
+// HasKubeletCertificate reports whether an agent can start without a live token.
+func (i Install) HasKubeletCertificate() bool { return i.exists(agentDir, "client-kubelet.crt") }

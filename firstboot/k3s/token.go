@@ -1,0 +1,107 @@
+package k3s
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/hex"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// Tokens are what k3s is started with. An agent has only Token.
+type Tokens struct{ Token, Agent string }
+
+// NewTokens makes a founder's passwords. The agent token is separate, or every
+// agent would hold the secret that downloads the CA keys.
+func NewTokens() Tokens { return Tokens{randomHex(), randomHex()} }
+
+func randomHex() string {
+	b := make([]byte, 32)
+	_, _ = rand.Read(b) // it never fails
+	return hex.EncodeToString(b)
+}
+
+// SaveTokens writes the files that config.yaml names.
+func (i Install) SaveTokens(t Tokens) error {
+	if t.Token == "" {
+		return errors.New("refusing an empty token, with which k3s would start a cluster of its own")
+	}
+	if t.Agent != "" {
+		if _, err := atomicfile.Write(i.path(agentTokenFile), []byte(t.Agent+"\n"), 0o600); err != nil {
+			return err
+		}
+	}
+	_, err := atomicfile.Write(i.path(tokenFile), []byte(t.Token+"\n"), 0o600)
+	return err
+}
+
+// Tokens reads them back. A missing one is empty.
+func (i Install) Tokens() Tokens { return Tokens{i.readLine(tokenFile), i.readLine(agentTokenFile)} }
+
+func (i Install) readLine(elem ...string) string {
+	data, _ := os.ReadFile(i.path(elem...)) // the callers treat unreadable as missing
+	return strings.TrimSpace(string(data))
+}
+
+// Secure returns a token's form that pins the cluster's CA. credentials is
+// user:password, or a bootstrap token.
+func Secure(caHash, credentials string) string { return "K10" + caHash + "::" + credentials }
+
+// Password returns the secret part of a server or agent token in either form.
+func Password(token string) string {
+	if _, credentials, ok := strings.Cut(token, "::"); ok && strings.HasPrefix(token, "K10") {
+		_, password, _ := strings.Cut(credentials, ":")
+		return password
+	}
+	return token
+}
+
+// CheckDrift fails if a server's data is sealed with another token than the one it would be started with.
+func (i Install) CheckDrift() error {
+	inData := i.readLine(serverDir, "token")
+	if inData != "" && i.HasDatastore() && Password(inData) != Password(i.Tokens().Token) {
+		return reason.TokenDrift.Errorf("Compare %s/token with %s.", serverDir, tokenFile)
+	}
+	return nil
+}
+
+// CAHash is the hash of this server's CA, as in a secure token.
+func (i Install) CAHash() (string, error) {
+	bundle, err := os.ReadFile(i.path(serverDir, "tls/server-ca.crt"))
+	if err != nil {
+		return "", err
+	}
+	return hashCA(bundle), nil
+}
+
+// hashCA follows k3s: the file's own bytes, except for a bundle that verifies,
+// where it is the DER of the root.
+func hashCA(bundle []byte) string {
+	var certs []*x509.Certificate
+	for block, rest := pem.Decode(bundle); block != nil; block, rest = pem.Decode(rest) {
+		if cert, err := x509.ParseCertificate(block.Bytes); err == nil {
+			certs = append(certs, cert)
+		}
+	}
+	if len(certs) > 1 {
+		pools := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool()}
+		for _, cert := range certs[1:] {
+			if len(cert.AuthorityKeyId) == 0 || string(cert.AuthorityKeyId) == string(cert.SubjectKeyId) {
+				pools.Roots.AddCert(cert)
+			} else {
+				pools.Intermediates.AddCert(cert)
+			}
+		}
+		if chains, err := certs[0].Verify(pools); err == nil {
+			bundle = chains[0][len(chains[0])-1].Raw
+		}
+	}
+	return fmt.Sprintf("%x", sha256.Sum256(bundle))
+}

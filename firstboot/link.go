@@ -1,0 +1,136 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/firstboot/network"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+const (
+	// wiredPatience is how long after the start a cable may take to get its
+	// lease, before Wi-Fi that was merely quicker is used.
+	wiredPatience = 20 * time.Second
+	// dhcpPatience is how long the node waits for a proper IPv4 address before
+	// it makes do with an IPv6 or a link-local one.
+	dhcpPatience = 3 * time.Minute
+)
+
+func (n *node) online() bool { return n.link.Addr.IsValid() }
+
+func (n *node) networkConfig() config.Network {
+	if n.own.Network != nil {
+		return *n.own.Network
+	}
+	return n.manifest.Network
+}
+
+// connect chooses the link that carries the cluster, and keeps the routes in line with it.
+func (n *node) connect(ctx context.Context) error {
+	previous := n.link
+	link, err := n.chooseLink(ctx)
+	if n.link = link; err != nil || link.Index != previous.Index {
+		n.election.Deaf()
+	}
+	if err != nil {
+		return err
+	}
+	if link.Addr != previous.Addr || link.Name != previous.Name {
+		n.Log.Info("using "+link.Name, "address", link.Addr.Addr())
+	}
+	changed, err := network.Settle(link, n.networkConfig().Ignore)
+	if changed {
+		n.Log.Info("settled the routes on " + link.Name)
+	}
+	return err
+}
+
+func (n *node) chooseLink(ctx context.Context) (network.Link, error) {
+	hardware, err := network.HardwareLinks(n.Root)
+	if err != nil {
+		return network.Link{}, err
+	}
+	var wired, radio bool
+	for _, link := range hardware {
+		wired, radio = wired || !link.Wireless, radio || link.Wireless
+	}
+	if radio {
+		n.wakeRadio()
+	}
+	if err := n.once("address "+n.own.Address, func() error { return n.applyStatic(ctx, hardware) }); err != nil {
+		return network.Link{}, err
+	}
+
+	static, _ := netip.ParsePrefix(n.own.Address) // checked at build time; zero if there is none
+	want := static.Addr()
+	if n.usesEtcd() {
+		want = n.member.Address
+	}
+	cfg, up := n.networkConfig(), n.Now().Sub(n.started)
+	// A node that once had a lease waits for the next, so that k3s is not moved to a makeshift address.
+	link, err := network.Choose(cfg, want, up > dhcpPatience && !n.done[choreLease])
+	switch addr := link.Addr.Addr(); {
+	case err != nil:
+		return network.Link{}, err
+	case static.IsValid() && addr != static.Addr():
+		return network.Link{}, reason.InterfaceMissing.Errorf("No interface holds %s yet.", static.Addr())
+	case link.Wireless && wired && cfg.Interface == "" && addr != want && up < wiredPatience:
+		return network.Link{}, reason.NoNetwork.Errorf("Wi-Fi is up, and the node is giving the cable a moment.")
+	case addr.Is4() && !addr.IsLinkLocalUnicast():
+		n.done[choreLease] = true
+	}
+	link.Static = static.IsValid()
+	return link, nil
+}
+
+const choreLease = "get an IPv4 address"
+
+// wakeRadio runs at every pass, since a driver or a manager may put the radio back to sleep.
+func (n *node) wakeRadio() {
+	if wifi := n.manifest.WiFi; wifi != nil {
+		n.try("unblock Wi-Fi", func() error { return network.UnblockWiFi(n.Root) })
+		n.try("set the Wi-Fi country", func() error { return network.SetCountry(wifi.Country) })
+	}
+	if err := network.PowerSaveOff(); err != nil {
+		n.try("turn off Wi-Fi power saving", func() error { return err })
+	}
+}
+
+func (n *node) applyStatic(ctx context.Context, hardware []network.Link) (err error) {
+	var link network.Link
+	if n.own.Address != "" {
+		if link, err = network.StaticLink(hardware, n.networkConfig(), n.own); err != nil {
+			return err
+		}
+	}
+	return network.ApplyStatic(ctx, n.Root, n.Run, netconf.Manager(n.manifest.NetworkManager), link, n.own, n.manifest.WiFi)
+}
+
+// interfaces are those on which the node speaks mDNS.
+func (n *node) interfaces() (all []net.Interface) {
+	links, _ := network.Usable(n.networkConfig().Ignore) // the network step reports a failure
+	for _, link := range links {
+		if iface, err := net.InterfaceByIndex(link.Index); err == nil {
+			all = append(all, *iface)
+		}
+	}
+	return all
+}
+
+// announce makes the machine known, blocked or not. A failure costs only its
+// visibility, which peers can make up for.
+func (n *node) announce(context.Context) error {
+	ad := discovery.Advert{Name: n.name, KeyFingerprint: n.image.KeyFingerprint(), Server: n.isServer()}
+	if err := n.responder.Update(ad, n.interfaces()); err != nil {
+		n.try("answer mDNS", func() error { return err })
+	}
+	return nil
+}

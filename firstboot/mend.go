@@ -1,0 +1,145 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"context"
+	"net/netip"
+	"strings"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// How long k3s may fail before something is done.
+const (
+	diagnoseAfter = 10 * time.Second
+	// hungAfter doubles with each restart that does not help.
+	hungAfter = 2 * time.Minute
+	// A first start unpacks k3s and imports images, which on a Pi takes minutes.
+	startingPatience = 15 * time.Minute
+	maxBackoff       = time.Hour
+)
+
+// mend decides what to do about a k3s that fails with cause, and returns the state to report.
+// It acts on what a proven server says and on files, never on a log line.
+func (n *node) mend(ctx context.Context, cause error) error {
+	h := &n.health
+	unwell := n.Now().Sub(h.unwellSince)
+	state, err := n.Services.State(ctx, k3s.Unit(n.cred.Role))
+	switch {
+	case err != nil:
+		return err
+	case state == "inactive" && unwell >= diagnoseAfter:
+		return reason.K3sStopped.Errorf("The unit is %s.", k3s.Unit(n.cred.Role))
+	case unwell < diagnoseAfter:
+		return &reason.Blocked{Code: reason.K3sStarting}
+	}
+
+	if n.isServer() {
+		err = n.diagnoseServer(ctx, cause)
+	} else {
+		err = n.diagnoseAgent(ctx, unwell)
+	}
+	if err != nil {
+		return err
+	}
+
+	patience, code := min(hungAfter<<min(h.restarts, 8), maxBackoff), reason.K3sUnhealthy
+	if !h.wasWell && h.restarts == 0 {
+		patience, code = startingPatience, reason.K3sStarting
+	}
+	if unwell >= patience {
+		n.Log.Warn("k3s does not answer", "for", unwell.Round(time.Second), "error", cause)
+		h.restarts++
+		if err := n.provideBinary(ctx, true); err != nil {
+			return err
+		}
+		if err := n.launch(ctx); err != nil {
+			return err
+		}
+	}
+	return &reason.Blocked{Code: code}
+}
+
+// diagnoseServer returns nil if a restart is safe and nothing better is known.
+func (n *node) diagnoseServer(ctx context.Context, cause error) error {
+	if apierrors.IsNotFound(cause) && n.member.Registered {
+		// A kubelet registers only when it starts.
+		m := *n.member
+		m.Registered = false
+		if err := n.save(m); err != nil {
+			return err
+		}
+		if err := n.launch(ctx); err != nil {
+			return err
+		}
+		return &reason.Blocked{Code: reason.NodeDeleted}
+	}
+	if !n.usesEtcd() || !n.member.Registered {
+		return nil
+	}
+	// Another server that serves has a quorum, which a server that does not answer is no part of.
+	for p := range n.peers(ctx, true) {
+		if p.Serves(n.cred.ClusterID) && p.Holder.KeyID != n.cred.KeyID {
+			return nil
+		}
+	}
+	return &reason.Blocked{Code: reason.NoQuorum}
+}
+
+// diagnoseAgent enrols again if that will help. It returns nil if the cluster
+// is sound and the fault must be this k3s's own.
+func (n *node) diagnoseAgent(ctx context.Context, unwell time.Duration) error {
+	server, s, err := n.standing(ctx)
+	if err != nil {
+		n.health.unwellSince = n.Now().Add(-diagnoseAfter) // a server's outage does not count against k3s here
+		return err
+	}
+	needsToken := !s.Registered || !n.k3s.HasKubeletCertificate()
+	var fault reason.Code
+	switch {
+	case s.CAHash != n.member.CAHash:
+		fault = reason.CAChanged
+	case n.member.Registered && !s.Registered:
+		fault = reason.NodeDeleted
+	case needsToken && s.Time.After(n.member.TokenExpires), n.k3s.Tokens().Token == "":
+		fault = reason.TokenExpired
+	// With several servers, k3s gets time to turn to another by itself.
+	case s.URL != n.member.URL && (n.manifest.Servers == 1 || unwell > hungAfter/2) && !n.serverAt(ctx, n.member.URL):
+		fault = reason.ServerMoved
+	default:
+		return nil
+	}
+
+	n.Log.Warn("enrolling again", "reason", string(fault))
+	grant, err := n.ask(ctx, server)
+	if err != nil {
+		return err
+	}
+	if err := n.stop(ctx, k3s.Unit(n.cred.Role)); err != nil {
+		return err
+	}
+	if err := n.k3s.SetAsideAgent(n.Now()); err != nil {
+		return err
+	}
+	if err := n.accept(grant); err != nil {
+		return err
+	}
+	n.health.wasWell, n.health.restarts = false, 0
+	return &reason.Blocked{Code: fault}
+}
+
+// serverAt reports whether a server of this cluster is still at the address in url.
+func (n *node) serverAt(ctx context.Context, url string) bool {
+	addr, err := netip.ParseAddrPort(strings.TrimPrefix(url, "https://"))
+	if err != nil {
+		return false
+	}
+	p, err := discovery.Greet(ctx, n.cred, netip.AddrPortFrom(addr.Addr(), discovery.Port))
+	return err == nil && p.Holder.IsServer() && p.Holder.ClusterID == n.cred.ClusterID
+}

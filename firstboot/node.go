@@ -1,0 +1,184 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/discovery/election"
+	"github.com/prole-image/prole-image/firstboot/k3s"
+	"github.com/prole-image/prole-image/firstboot/network"
+	"github.com/prole-image/prole-image/firstboot/report"
+	"github.com/prole-image/prole-image/firstboot/state"
+	"github.com/prole-image/prole-image/firstboot/storage"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// node is what the steps know. Only the goroutine that runs them touches it;
+// others read the view that it publishes.
+type node struct {
+	Host
+	manifest *manifest.Manifest
+	image    *trust.Credential
+	store    state.Store
+	k3s      k3s.Install
+	reporter *report.Reporter
+	// done holds the chores that are needed once in a boot, and have been done.
+	done map[string]bool
+
+	// Set by identity.
+	name string
+	// own is this machine's entry under nodes, if it has one.
+	own   config.Node
+	disks Storage
+	card  storage.Card
+
+	// Set by network and announce. link is zero while there is none.
+	link      network.Link
+	started   time.Time
+	responder discovery.Responder
+
+	// Set by storage and guard. member and cred are nil until the machine has enrolled.
+	data    storage.Data
+	guarded bool
+	halted  bool
+	keyID   string
+	member  *state.Member
+	cred    *trust.Credential
+
+	// Set by discover, for enrol. A nil chosen means: found the cluster.
+	election  election.Election
+	chosen    *discovery.Peer
+	seatSince time.Time
+
+	// Set from configure on.
+	digest     string
+	k3sVersion string
+	health     health
+
+	progress    progress
+	view        atomic.Pointer[view]
+	packagesErr atomic.Pointer[error]
+}
+
+func newNode(h Host) (*node, error) {
+	n := &node{Host: h, store: state.At(h.Root), k3s: k3s.Install{Root: h.Root, Run: h.Run}, done: map[string]bool{}, started: h.Now()}
+	data, err := os.ReadFile(n.path(paths.Manifest))
+	if err != nil {
+		return nil, hint.With(err, "this program runs as root, on a machine that was booted from an image of prole-image")
+	}
+	if n.manifest, err = manifest.Parse(data); err != nil {
+		return nil, hint.With(err, "flash the card again")
+	}
+	if data, err = os.ReadFile(n.path(paths.Credential)); err == nil {
+		n.image, err = trust.ParseCredential(data)
+	}
+	if err != nil {
+		return nil, hint.With(fmt.Errorf("read the image credential: %w", err), "flash the card again")
+	}
+	n.reporter = &report.Reporter{Root: h.Root, BootDir: n.manifest.Boot.Dir, Log: h.Log, Notify: h.Notify}
+	n.publish()
+	return n, nil
+}
+
+func (n *node) close() {
+	n.responder.Close()
+	n.reporter.Close()
+	n.health.disconnect()
+}
+
+func (n *node) path(name string) string { return filepath.Join(n.Root, name) }
+
+// read returns a small file's text without padding, or "" if there is none.
+func (n *node) read(name string) string {
+	data, _ := os.ReadFile(n.path(name))
+	return strings.Trim(string(data), " \t\r\n\x00")
+}
+
+func (n *node) bootID() string { return n.read("/proc/sys/kernel/random/boot_id") }
+
+// once runs a chore until it has succeeded one time.
+func (n *node) once(chore string, f func() error) error {
+	if n.done[chore] {
+		return nil
+	}
+	err := f()
+	n.done[chore] = err == nil
+	return err
+}
+
+// try runs a chore one time, and lets the boot go on if it fails.
+func (n *node) try(chore string, f func() error) {
+	_ = n.once(chore, func() error {
+		if err := f(); err != nil {
+			n.Log.Warn("cannot "+chore, "error", err)
+		}
+		return nil
+	})
+}
+
+// credential is the best that the machine can show.
+func (n *node) credential() *trust.Credential { return cmp.Or(n.cred, n.image) }
+
+// clusterID is the cluster that this machine is bound to, or "".
+func (n *node) clusterID() string {
+	return cmp.Or(n.credential().ClusterID, n.card.ClusterID, n.manifest.ClusterID)
+}
+
+func (n *node) isServer() bool { return n.credential().IsServer() }
+
+// usesEtcd reports whether this is one server of several.
+func (n *node) usesEtcd() bool { return n.member != nil && n.member.Settings.Servers > 1 }
+
+// role is a member's role, or else what the machine will ask for.
+func (n *node) role() config.Role {
+	switch {
+	case n.cred != nil:
+		return n.cred.Role
+	case !n.image.Role.MayServe():
+		return config.RoleAgent
+	case n.own.Role != "":
+		return n.own.Role
+	case n.image.Role != config.RoleAuto:
+		return n.image.Role
+	}
+	// Where the config names all the servers, every other machine is an agent.
+	named := 0
+	for _, other := range n.manifest.Nodes {
+		if other.Role == config.RoleServer || other.Role == config.RoleInit {
+			named++
+		}
+	}
+	if named >= n.manifest.Servers {
+		return config.RoleAgent
+	}
+	return config.RoleAuto
+}
+
+// save records the membership, and then acts on it.
+func (n *node) save(m state.Member) error {
+	if err := n.store.Save(m); err != nil {
+		return err
+	}
+	return n.load()
+}
+
+func (n *node) load() error {
+	member, cred, err := n.store.Load(n.image)
+	if err != nil {
+		return err
+	}
+	n.member, n.cred = member, cred
+	return nil
+}

@@ -1,0 +1,70 @@
+//go:build linux
+
+package report
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/prole-image/prole-image/discovery"
+)
+
+// The rhythm: as many short blinks as the reason's area has, then a pause. A
+// rhythm also reads right on the Pi 5, whose LED is inverted.
+const (
+	blink = 250 * time.Millisecond
+	pause = 2 * time.Second
+)
+
+// led borrows a Pi's activity light while the node is blocked.
+type led struct{ stop, stopped chan struct{} }
+
+func (l *led) show(root string, s discovery.Status) {
+	l.release()
+	if s.State != discovery.StateBlocked {
+		return
+	}
+	for _, name := range []string{"ACT", "led0"} {
+		dir := filepath.Join(root, "/sys/class/leds", name)
+		if triggers, err := os.ReadFile(filepath.Join(dir, "trigger")); err == nil {
+			// The file lists all triggers, with the current one in brackets.
+			_, current, _ := strings.Cut(string(triggers), "[")
+			current, _, _ = strings.Cut(current, "]")
+			l.stop, l.stopped = make(chan struct{}), make(chan struct{})
+			go l.run(dir, current, int(s.Reason.Code.Reason().Area))
+			return
+		}
+	}
+}
+
+func (l *led) release() {
+	if l.stop != nil {
+		close(l.stop)
+		<-l.stopped
+		l.stop = nil
+	}
+}
+
+func (l *led) run(dir, trigger string, blinks int) {
+	set := func(file, value string) { _ = os.WriteFile(filepath.Join(dir, file), []byte(value), 0) } // a light is a courtesy
+	defer close(l.stopped)
+	defer set("trigger", trigger)
+	set("trigger", "none")
+	for i := 0; ; i = (i + 1) % (2 * blinks) {
+		brightness, wait := "1", blink
+		if i%2 == 1 {
+			brightness = "0"
+		}
+		if i == 2*blinks-1 {
+			wait = pause
+		}
+		set("brightness", brightness)
+		select {
+		case <-l.stop:
+			return
+		case <-time.After(wait):
+		}
+	}
+}

@@ -1,0 +1,124 @@
+//go:build linux
+
+// Package report shows a node's state wherever someone might look: the journal,
+// systemctl, the console, the login banner, the LED, and a file on the boot partition.
+package report
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/paths"
+)
+
+const (
+	statusFile = paths.RunDir + "/status.json"
+	// BootFile is on the FAT partition, which any laptop can read.
+	BootFile = "prole-status.txt"
+	motdFile = "/run/motd.d/prole"
+)
+
+// Reporter shows each state once. It is not safe for concurrent use.
+type Reporter struct {
+	Root string
+	// BootDir is where the FAT partition is mounted; empty if there is none.
+	BootDir string
+	Log     *slog.Logger
+	Notify  func(string)
+
+	line, settled string
+	led           led
+}
+
+// Show brings every place up to date. A place that cannot be written does not stop the node.
+func (r *Reporter) Show(s discovery.Status) {
+	data, _ := json.Marshal(s) // plain data
+	errs := []error{r.write(statusFile, string(data)+"\n")}
+
+	if line := summary(s); line != r.line {
+		r.line = line
+		r.Notify(line)
+		if s.State == discovery.StateBlocked {
+			r.Log.Error(line + " " + s.Reason.Next)
+		} else {
+			r.Log.Info(line)
+		}
+	}
+	// A boot passes through many states, and only where it ends is worth a write to the card.
+	if text := notice(s); s.State != discovery.StateStarting && text != r.settled {
+		r.settled = text
+		r.toConsoles(text)
+		r.led.show(r.Root, s)
+		errs = append(errs, r.write(motdFile, text), r.write(paths.Banner, strings.ReplaceAll(text, `\`, `\\`)+"\n"))
+		// agetty watches this file, and then prints its banner again.
+		errs = append(errs, os.WriteFile(filepath.Join(r.Root, "/run/agetty.reload"), nil, 0o600))
+		if r.BootDir != "" {
+			errs = append(errs, r.write(filepath.Join(r.BootDir, BootFile), strings.ReplaceAll(text, "\n", "\r\n")))
+		}
+	}
+	if err := errors.Join(errs...); err != nil {
+		r.Log.Warn("cannot show the node's state", "error", err)
+	}
+}
+
+// Close gives the LED back.
+func (r *Reporter) Close() { r.led.release() }
+
+func (r *Reporter) write(name, text string) error {
+	_, err := atomicfile.Write(filepath.Join(r.Root, name), []byte(text), 0o644)
+	return err
+}
+
+// toConsoles writes to each of the kernel's consoles; /dev/console is only the last of them.
+func (r *Reporter) toConsoles(text string) {
+	active, _ := os.ReadFile(filepath.Join(r.Root, "/sys/class/tty/console/active"))
+	for name := range strings.FieldsSeq(string(active)) {
+		// A serial line that nobody reads must not hold up the node.
+		fd, err := syscall.Open(filepath.Join(r.Root, "/dev", name), syscall.O_WRONLY|syscall.O_NOCTTY|syscall.O_NONBLOCK|syscall.O_CLOEXEC, 0)
+		if err == nil {
+			_, _ = syscall.Write(fd, []byte(strings.ReplaceAll("\n"+text, "\n", "\r\n")))
+			_ = syscall.Close(fd)
+		}
+	}
+}
+
+// Read returns what the running node last showed.
+func Read(root string) (s discovery.Status, err error) {
+	data, err := os.ReadFile(filepath.Join(root, statusFile))
+	if err == nil {
+		err = json.Unmarshal(data, &s)
+	}
+	return s, err
+}
+
+// summary is the state in one line.
+func summary(s discovery.Status) string {
+	switch {
+	case s.State == discovery.StateJoined:
+		return fmt.Sprintf("joined as %s %s", s.Role, s.Name)
+	case s.Reason == nil:
+		return "step " + s.Step
+	}
+	return discovery.Printable(fmt.Sprintf("%s at %s (%s): %s", s.State, s.Step, s.Reason.Code, s.Reason.Message))
+}
+
+// notice is the state for a person at the machine. A joined node's has no
+// address, so that a new lease is no reason to write to the card.
+func notice(s discovery.Status) string {
+	if s.State == discovery.StateJoined {
+		return fmt.Sprintf("prole: %s has joined as %s.\n", s.Name, s.Role)
+	}
+	if s.Reason == nil {
+		return ""
+	}
+	who := strings.TrimSpace(s.Name + " " + s.Address)
+	return fmt.Sprintf("prole: %s is blocked (%s).\n  %s\n  Next: %s\n", who, s.Reason.Code, discovery.Printable(s.Reason.Message), s.Reason.Next)
+}

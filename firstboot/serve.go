@@ -1,0 +1,88 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"context"
+	"errors"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// server answers other machines and the operator, from the published view.
+func (n *node) server() *discovery.Server {
+	s := &discovery.Server{Credential: func() *trust.Credential { return n.view.Load().cred }}
+	type (
+		caller = trust.Holder
+		none   = discovery.None
+	)
+
+	discovery.SayHello.Handle(s, func(context.Context, caller, none) (discovery.Hello, error) {
+		hello := n.view.Load().hello
+		hello.Time = n.Now()
+		return hello, nil
+	})
+	discovery.GetStatus.Handle(s, func(context.Context, caller, none) (discovery.Status, error) {
+		return n.view.Load().status, nil
+	})
+	discovery.ListDisks.Handle(s, with(n.viewDisks, func(ctx context.Context, disks Storage, _ caller, _ none) (list []discovery.Disk, err error) {
+		found, err := disks.Disks(ctx)
+		for _, d := range found {
+			list = append(list, discovery.Disk(d))
+		}
+		return list, err
+	}))
+	discovery.ClaimDisk.Handle(s, with(n.viewDisks, func(ctx context.Context, disks Storage, c caller, claim discovery.Claim) (none, error) {
+		n.Log.Warn("an operator claims a disk", "operator", c.Name, "disk", claim.Disk)
+		// A format that has begun is finished, even if the operator hangs up.
+		return none{}, disks.Claim(context.WithoutCancel(ctx), claim.Disk, claim.Fingerprint)
+	}))
+
+	discovery.Enrol.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, req discovery.Enrolment) (discovery.Grant, error) {
+		grant, err := desk.Enrol(ctx, c, req)
+		if err == nil {
+			n.Log.Info("admitted", "node", req.Name, "server", grant.Server != nil)
+		}
+		return grant, err
+	}))
+	discovery.CheckIn.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, want discovery.Labels) (discovery.Standing, error) {
+		return desk.CheckIn(ctx, c, want)
+	}))
+	discovery.GetApproval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, a discovery.Applicant) (discovery.Applicant, error) {
+		return desk.Applicant(ctx, a.Name)
+	}))
+	discovery.Approve.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, a discovery.Applicant) (none, error) {
+		n.Log.Info("an operator approves a node", "operator", c.Name, "node", a.Name)
+		return none{}, desk.Approve(ctx, a)
+	}))
+	return s
+}
+
+// with makes a handler of f, which needs a part of the node that may not be there yet.
+func with[Part, Request, Response any](get func() (Part, error), f func(context.Context, Part, trust.Holder, Request) (Response, error),
+) func(context.Context, trust.Holder, Request) (Response, error) {
+	return func(ctx context.Context, c trust.Holder, req Request) (resp Response, err error) {
+		part, err := get()
+		if err != nil {
+			return resp, err
+		}
+		return f(ctx, part, c, req)
+	}
+}
+
+func (n *node) viewDisks() (Storage, error) {
+	if disks := n.view.Load().disks; disks != nil {
+		return disks, nil
+	}
+	return nil, errors.New("the node has only just started; try again")
+}
+
+func (n *node) viewDesk() (*admit.Desk, error) {
+	if desk := n.view.Load().desk; desk != nil {
+		return desk, nil
+	}
+	return nil, &reason.Blocked{Code: reason.ServerStarting}
+}

@@ -1,0 +1,136 @@
+// Package state is what makes a machine a particular node. It lives on the data disk.
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// version is the format that this release writes. Every later release reads it.
+const version = 1
+
+// Member is a node's place in its cluster. It is one file, so a power cut
+// leaves a machine either enrolled or not.
+type Member struct {
+	Version int `json:"version"`
+	// Chain is the node's certificate, which states its name, role and cluster, in PEM.
+	Chain string `json:"chain"`
+	// URL is the server that k3s joins. It is empty on the founder.
+	URL    string `json:"url,omitempty"`
+	CAHash string `json:"caHash,omitempty"`
+	// K3sVersion is the server's, for a node that has yet to download k3s.
+	K3sVersion   string    `json:"k3sVersion,omitempty"`
+	TokenExpires time.Time `json:"tokenExpires,omitzero"`
+	// Registered is true once the cluster has had this node's Node.
+	Registered bool `json:"registered,omitempty"`
+
+	// The rest is set only on servers.
+
+	// Identity is the cluster identity with its private key, in PEM.
+	Identity string             `json:"identity,omitempty"`
+	Settings discovery.Settings `json:"settings,omitzero"`
+	// Founding is the decision to found a cluster, until the datastore exists.
+	Founding bool `json:"founding,omitempty"`
+	// Address is the one by which etcd knows this server.
+	Address netip.Addr `json:"address,omitzero"`
+}
+
+// Store is the node's directory on the data disk.
+type Store struct{ dir string }
+
+// At returns the store of the system at root.
+func At(root string) Store { return Store{filepath.Join(root, paths.NodeDir)} }
+
+// Key returns the node key, which it makes if there is none.
+func (s Store) Key() (trust.Key, error) {
+	key, err := s.readKey()
+	if !errors.Is(err, fs.ErrNotExist) {
+		return key, err
+	}
+	if key, err = trust.NewKey(); err != nil {
+		return key, err
+	}
+	return key, s.write("node.key", key.PEM())
+}
+
+func (s Store) readKey() (trust.Key, error) {
+	path := filepath.Join(s.dir, "node.key")
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return trust.Key{}, err
+	}
+	key, err := trust.ParseKey(data)
+	if err != nil {
+		return key, fmt.Errorf("read %s: %w", path, err)
+	}
+	return key, nil
+}
+
+// Load returns the membership and the node's credential, checked against the
+// image's cluster key. Both are nil on a machine that has not enrolled.
+func (s Store) Load(image *trust.Credential) (*Member, *trust.Credential, error) {
+	path := filepath.Join(s.dir, "member.json")
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil, nil
+	} else if err != nil {
+		return nil, nil, err
+	}
+	var m Member
+	if err := json.Unmarshal(data, &m); err != nil {
+		return nil, nil, fmt.Errorf("read %s: %w", path, err)
+	}
+	if m.Version > version {
+		return nil, nil, reason.StateFromNewerNode.Errorf("%s has version %d.", path, m.Version)
+	}
+	key, err := s.readKey()
+	if err != nil {
+		return nil, nil, err
+	}
+	cred, err := image.Adopt(key, []byte(m.Chain))
+	if err != nil {
+		return nil, nil, fmt.Errorf("read %s: %w", path, err)
+	}
+	return &m, cred, nil
+}
+
+// Save records the membership.
+func (s Store) Save(m Member) error {
+	m.Version = version
+	data, err := json.MarshalIndent(m, "", "  ")
+	if err != nil {
+		return err
+	}
+	return s.write("member.json", append(data, '\n'))
+}
+
+// Time returns the last time that was recorded, or the zero time.
+func (s Store) Time() time.Time {
+	var t time.Time
+	if data, err := os.ReadFile(filepath.Join(s.dir, "clock")); err == nil {
+		_ = t.UnmarshalText(data) // a damaged record is no record
+	}
+	return t
+}
+
+// SaveTime records a time that the clock must never again fall behind.
+func (s Store) SaveTime(t time.Time) error {
+	return s.write("clock", []byte(t.UTC().Format(time.RFC3339)))
+}
+
+func (s Store) write(name string, data []byte) error {
+	_, err := atomicfile.Write(filepath.Join(s.dir, name), data, 0o600)
+	return err
+}

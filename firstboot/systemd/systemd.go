@@ -1,0 +1,116 @@
+//go:build linux
+
+// Package systemd drives the service manager over its private socket, which
+// works before the D-Bus daemon has started and after it has stopped.
+package systemd
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/dbus"
+)
+
+// jobTimeout is above systemd's own 90 s for stopping or mounting.
+const jobTimeout = 2 * time.Minute
+
+// Manager is the system's service manager. The zero value is ready.
+type Manager struct {
+	mu   sync.Mutex
+	conn *dbus.Conn
+}
+
+// connect dials again after systemd has been restarted, as an upgrade does.
+func (m *Manager) connect() (*dbus.Conn, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.conn != nil && m.conn.Connected() {
+		return m.conn, nil
+	}
+	if m.conn != nil {
+		m.conn.Close()
+	}
+	var err error
+	// The context would bound the connection's life, not the dialling.
+	if m.conn, err = dbus.NewSystemdConnectionContext(context.Background()); err != nil {
+		m.conn = nil
+		return nil, fmt.Errorf("connect to systemd: %w", err)
+	}
+	return m.conn, nil
+}
+
+type job func(*dbus.Conn, context.Context, string, string, chan<- string) (int, error)
+
+// run queues a job, and waits for its result if done is not nil.
+func (m *Manager) run(ctx context.Context, verb string, queue job, unit, mode string, done chan string) error {
+	conn, err := m.connect()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, jobTimeout)
+	defer cancel()
+	if _, err := queue(conn, ctx, unit, mode, done); err != nil {
+		return fmt.Errorf("%s %s: %w", verb, unit, err)
+	}
+	if done == nil {
+		return nil
+	}
+	select {
+	case <-ctx.Done():
+		return fmt.Errorf("%s %s: %w", verb, unit, ctx.Err())
+	case result := <-done:
+		if result != "done" {
+			return fmt.Errorf("%s %s: the job ended as %q", verb, unit, result)
+		}
+		return nil
+	}
+}
+
+// Start starts a unit and waits for it.
+func (m *Manager) Start(ctx context.Context, unit string) error {
+	return m.run(ctx, "start", (*dbus.Conn).StartUnitContext, unit, "replace", make(chan string, 1))
+}
+
+// Stop stops a unit and waits for it.
+func (m *Manager) Stop(ctx context.Context, unit string) error {
+	return m.run(ctx, "stop", (*dbus.Conn).StopUnitContext, unit, "replace", make(chan string, 1))
+}
+
+// Launch starts a unit, or restarts it if it runs, and does not wait: k3s may take for ever.
+func (m *Manager) Launch(ctx context.Context, unit string) error {
+	return m.run(ctx, "start", (*dbus.Conn).RestartUnitContext, unit, "replace", nil)
+}
+
+// Reboot begins an orderly reboot.
+func (m *Manager) Reboot(ctx context.Context) error {
+	return m.run(ctx, "start", (*dbus.Conn).StartUnitContext, "reboot.target", "replace-irreversibly", nil)
+}
+
+// State returns a unit's ActiveState, such as active, activating or inactive.
+func (m *Manager) State(ctx context.Context, unit string) (string, error) {
+	conn, err := m.connect()
+	if err != nil {
+		return "", err
+	}
+	p, err := conn.GetUnitPropertyContext(ctx, unit, "ActiveState")
+	if err != nil {
+		return "", fmt.Errorf("ask about %s: %w", unit, err)
+	}
+	return strings.Trim(p.Value.String(), `"`), nil
+}
+
+// ShuttingDown reports whether the machine is on its way down.
+func (m *Manager) ShuttingDown(ctx context.Context) (bool, error) {
+	conn, err := m.connect()
+	if err != nil {
+		return false, err
+	}
+	p, err := conn.SystemStateContext(ctx)
+	if err != nil {
+		return false, fmt.Errorf("ask for the system's state: %w", err)
+	}
+	return p.Value.String() == `"stopping"`, nil
+}
