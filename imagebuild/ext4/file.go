@@ -10,6 +10,9 @@ import (
 // Stat is what FileInfo.Sys returns.
 type Stat struct{ UID, GID int }
 
+// Owner lets code that cannot import this package ask for the owner.
+func (s *Stat) Owner() (uid, gid int) { return s.UID, s.GID }
+
 type info struct {
 	name    string
 	size    int64

@@ -239,7 +239,10 @@ func (im *image) check(e *Editor) {
 	im.fsck()
 	f, err := Open(im.file, 0, im.size)
 	must(im.t, err)
-	im.compare("Open", f, func(i fs.FileInfo, _ node) (fs.FileMode, Stat) { return i.Mode(), *i.Sys().(*Stat) })
+	im.compare("Open", f, func(i fs.FileInfo, _ node) (fs.FileMode, Stat) {
+		uid, gid := i.Sys().(*Stat).Owner()
+		return i.Mode(), Stat{uid, gid}
+	})
 }
 
 // compare holds a tree against the model. access gives a file's mode and owner as far as the tree keeps them.
