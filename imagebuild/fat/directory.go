@@ -29,7 +29,6 @@ type record []byte
 
 func (r record) short() []byte { return r[len(r)-slotSize:] }
 func (r record) isLabel() bool { return r.short()[11]&attrLabel != 0 }
-func (r record) isDir() bool   { return r.short()[11]&attrDir != 0 }
 func (r record) size() int64   { return int64(le.Uint32(r.short()[28:])) }
 
 func (r record) isDot() bool {
