@@ -117,9 +117,11 @@ func (c *chunker) packRange(r Range) (_ []byte, err error) {
 	if err := c.src.read(plain, r.Offset); err != nil {
 		return nil, err
 	}
-	if bytes.Count(plain, []byte{0}) == chunkSize {
+	if len(plain) == chunkSize && isZero(plain) {
 		return c.packedZeros()
 	}
 	c.packed, err = c.pack(c.packed[:0], plain)
 	return c.packed, err
 }
+
+func isZero(b []byte) bool { return bytes.Count(b, []byte{0}) == len(b) }

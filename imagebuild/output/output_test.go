@@ -60,7 +60,7 @@ func start(t *testing.T, path string, seed byte) (*Output, []byte) {
 	noise := make([]byte, 150_000)
 	_, _ = rand.NewChaCha8([32]byte{seed}).Read(noise)
 	image := make([]byte, sampleSize)
-	for at, data := range map[int64][]byte{0: noise, 4*mib - 9000: bytes.Repeat([]byte("some text "), 900), 15 * mib: []byte("not in use"), sampleSize - 600: noise[:600]} {
+	for at, data := range map[int64][]byte{0: noise, 200_000: noise[:9000], 9*mib - 5: noise, 4*mib - 9000: bytes.Repeat([]byte("some text "), 900), 15 * mib: []byte("not in use"), sampleSize - 600: noise[:600]} {
 		copy(image[at:], data)
 		_, err := o.File().WriteAt(data, at)
 		must(t, err)

@@ -1,17 +1,12 @@
 package output
 
 import (
-	"bytes"
 	"encoding/binary"
-	"errors"
 	"hash/crc32"
 	"slices"
 
 	"github.com/ulikunitz/xz/lzma"
 )
-
-// xzDictionary is small because the encoder needs ten times as much, anew for each block.
-const xzDictionary = 512 << 10
 
 const (
 	xzCheckSize = 4
@@ -39,25 +34,23 @@ func (*xzFormat) header() []byte {
 	return appendCRC(append([]byte("\xFD7zXZ\x00"), xzFlags...), xzFlags)
 }
 
-func (*xzFormat) newPacker() (packer, error) { return packXZ, nil }
+func (*xzFormat) newPacker() (packer, error) {
+	enc, err := newLZMA2Encoder()
+	return func(dst, chunk []byte) ([]byte, error) {
+		data, err := enc.encode(dst, chunk)
+		return xzBlock(data, chunk), err
+	}, err
+}
 
-func packXZ(dst, chunk []byte) ([]byte, error) {
-	buf := bytes.NewBuffer(dst)
-	w, err := lzma.Writer2Config{DictCap: xzDictionary}.NewWriter2(buf)
-	if err != nil {
-		return nil, err
-	}
-	_, err = w.Write(chunk)
-	if err := errors.Join(err, w.Close()); err != nil {
-		return nil, err
-	}
+// xzBlock wraps data, the encoded form of chunk, in place.
+func xzBlock(data, chunk []byte) []byte {
 	header := []byte{0, xzBothSizes}
-	header = binary.AppendUvarint(header, uint64(buf.Len()))
+	header = binary.AppendUvarint(header, uint64(len(data)))
 	header = binary.AppendUvarint(header, uint64(len(chunk)))
-	header = pad4(append(header, xzLZMA2, 1, lzma.EncodeDictCap(xzDictionary)))
+	header = pad4(append(header, xzLZMA2, 1, lzma.EncodeDictCap(lzmaDictionary)))
 	header[0] = byte(len(header) / 4)
-	block := slices.Insert(buf.Bytes(), 0, appendCRC(header, header)...)
-	return appendCRC(pad4(block), chunk), nil
+	block := slices.Insert(data, 0, appendCRC(header, header)...)
+	return appendCRC(pad4(block), chunk)
 }
 
 func (x *xzFormat) written(block []byte) {
