@@ -21,7 +21,13 @@ func (p *planner) connman(wifi *config.WiFi) {
 		// Setting the key discards these defaults. An empty entry would match every interface.
 		defaults := []string{"vmnet", "vboxnet", "virbr", "ifb", "ve-", "vb-", "ham"}
 		const blacklist = "NetworkInterfaceBlacklist"
-		f.set(general, blacklist, union(f.list(general, blacklist), defaults, p.ignore)...)
+		own := f.list(general, blacklist)
+		for _, entry := range own {
+			if strings.ContainsAny(entry, " *#;\"'") {
+				p.warn("%s: the blacklist entry %q matches nothing, because connman takes it as a literal prefix", connmanConf, entry)
+			}
+		}
+		f.set(general, blacklist, union(own, defaults, p.ignore)...)
 		f.set(general, "AllowHostnameUpdates", "false")
 		if wifi == nil {
 			return

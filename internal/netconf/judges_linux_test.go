@@ -61,6 +61,7 @@ func TestConnmanBlacklist(t *testing.T) {
 		"connman 1.41": {},
 		"connman 1.44": {},
 		"edited":       {"\ufeff[General]\r\nNetworkInterfaceBlacklist=old\r\n[Other]\r\n[General]\r\n NetworkInterfaceBlacklist = wg,,veth, \r\nAllowHostnameUpdates=true", []string{"wg", "veth"}, 0},
+		"glob":         {"[General]\nNetworkInterfaceBlacklist=wg*\n", []string{"wg*"}, 1},
 		"unreadable":   {"NetworkInterfaceBlacklist=wg\n; a remark\n[Other]\nAllowHostnameUpdates=true\n", []string{"wg"}, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
