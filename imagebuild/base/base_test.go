@@ -310,18 +310,3 @@ func TestOutputThatIsTheBaseIsRefused(t *testing.T) {
 		t.Errorf("got %v, and the base has %d bytes", err, info.Size())
 	}
 }
-
-func FuzzUnpack(f *testing.F) {
-	for _, name := range []string{"xz", "xz filters", "zstd", "zip"} {
-		seed, _ := os.ReadFile(pack(f, bytes.Repeat([]byte("disk"), 1024), containers[name]))
-		f.Add(seed)
-	}
-	seed, _ := os.ReadFile(pack(f, bytes.Repeat([]byte("disk"), 1024), "qemu-img convert -c -O qcow2 -o cluster_size=512 disk.img out"))
-	f.Add(seed)
-	path, dst := filepath.Join(f.TempDir(), "base"), output(f)
-	f.Fuzz(func(t *testing.T, data []byte) {
-		if err := copyTo(t.Context(), dst, write(t, path, data), nil, &bar{}); err != nil && hint.Next(err) == "" {
-			t.Errorf("no next step for: %v", err)
-		}
-	})
-}

@@ -143,6 +143,10 @@ func (s *source) ReadAt(p []byte, off int64) (int, error) {
 	if err := s.ctx.Err(); err != nil {
 		return 0, err
 	}
+	// The system's error for a wild offset would pass for a fault of the disk.
+	if off < 0 || off > s.size {
+		return 0, io.ErrUnexpectedEOF
+	}
 	n, err := s.file.ReadAt(p, off)
 	s.mu.Lock()
 	defer s.mu.Unlock()
