@@ -210,3 +210,22 @@ func TestSwapOffCard(t *testing.T) {
 		t.Errorf("ran %q", n.Commands)
 	}
 }
+
+func TestRememberingTheClusterDuringAFormatLosesNothing(t *testing.T) {
+	t.Parallel()
+	n := newPi(t)
+	n.AddDisk("sda", st.USB)
+	remembered := make(chan error)
+	n.Around = func(command string, do func() error) error {
+		if strings.HasPrefix(command, "mkfs") {
+			go func() { remembered <- n.mgr.RememberCluster("c1") }()
+			wantCode(t, n.mgr.Guard(), reason.DataOnSD) // and does not wait for the format
+		}
+		return do()
+	}
+	data := n.mustMount()
+	check(t, <-remembered)
+	if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: data.UUID}) {
+		t.Errorf("the card holds %+v (%v)", card, err)
+	}
+}

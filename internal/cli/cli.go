@@ -56,12 +56,15 @@ func rootCommand(ui *ui) *cobra.Command {
 	}
 	root.SetVersionTemplate("prole-image {{.Version}}\n")
 	root.AddCommand(
+		approveCommand(ui),
 		boardsCommand(ui),
 		buildCommand(ui),
 		cacheCommand(ui),
+		claimCommand(ui),
 		initCommand(ui),
 		inspectCommand(ui),
 		schemaCommand(ui),
+		statusCommand(ui),
 		validateCommand(ui),
 		versionCommand(ui),
 	)

@@ -1,0 +1,52 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/operator"
+)
+
+// approveTimeout covers the removal of a dead etcd member.
+const approveTimeout = 3 * time.Minute
+
+func approveCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "approve NODE",
+		Short:   "Let a waiting machine join, in place of any dead node of its name",
+		Example: "  prole-image approve prole-1a2b3c4d",
+		Args:    takes("NODE"),
+	}
+	yes := cmd.Flags().BoolP("yes", "y", false, "approve without asking")
+	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
+		server, err := op.Server(ctx)
+		if err != nil {
+			return err
+		}
+		applicant, err := discovery.GetApproval.Call(ctx, op.Credential, server, discovery.Applicant{Name: args[0]})
+		if err != nil {
+			return hint.With(err, "see which machines wait with `prole-image status`")
+		}
+		ui.say("%s", discovery.Printable(fmt.Sprintf("%s asks to join in the role %s, with the key %.16s.", args[0], applicant.Role, applicant.Key)))
+		ui.say("The machine's console shows its key.")
+		if applicant.Replaces {
+			ui.warn("the Node that has this name now will be deleted")
+		}
+		if err := ui.consent(ctx, *yes, "Approve it?"); err != nil {
+			return err
+		}
+		ctx, cancel := context.WithTimeout(ctx, approveTimeout)
+		defer cancel()
+		if _, err := discovery.Approve.Call(ctx, op.Credential, server, applicant); err != nil {
+			return fmt.Errorf("approve %s: %w", args[0], err)
+		}
+		fmt.Fprintf(ui.stdout, "%s is approved.\n", args[0])
+		ui.next("it joins by itself; follow it with `prole-image status --watch`")
+		return nil
+	})
+}

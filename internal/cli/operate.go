@@ -1,0 +1,40 @@
+package cli
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/operator"
+)
+
+// operates makes cmd run f as the operator of the cluster that its flags name.
+func operates(cmd *cobra.Command, f func(ctx context.Context, op *operator.Operator, args []string) error) *cobra.Command {
+	config := configFlag(cmd)
+	peers := cmd.Flags().StringSlice("peer", nil, "also try this `ADDRESS`, where multicast does not reach")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		op, err := operator.Open(*config, *peers)
+		if err != nil {
+			return err
+		}
+		return f(cmd.Context(), op, args)
+	}
+	return cmd
+}
+
+// consent asks before something that cannot be undone. Without a terminal only --yes will do.
+func (u *ui) consent(ctx context.Context, yes bool, question string) error {
+	if yes {
+		return nil
+	}
+	if !u.interactive {
+		return hint.Usage(hint.With(errors.New("nothing was changed, as there is no terminal to ask on"), "check the above, and add --yes"))
+	}
+	agreed, err := u.confirm(ctx, question, false)
+	if err == nil && !agreed {
+		return errors.New("nothing was changed")
+	}
+	return err
+}

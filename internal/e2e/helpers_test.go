@@ -1,0 +1,51 @@
+//go:build linux
+
+package e2e
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/prole-image/prole-image/internal/lab"
+	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/lab/scenario"
+)
+
+// fast makes a native node's clock run faster, to shorten the waits of a node that is alone in its decision.
+var fast = []string{"-speed", "8"}
+
+func newScene(t *testing.T, settings string) *scenario.Scene {
+	t.Helper()
+	labtest.Root(t)
+	for _, tool := range []string{"ip", "nft", "dnsmasq"} {
+		labtest.Tool(t, tool)
+	}
+	if _, err := lab.ToolsDir(); err != nil {
+		labtest.Lacking(t, "the lab's Kubernetes programs")
+	}
+	return scenario.New(t, settings)
+}
+
+func wantContains(t *testing.T, what, got string, wants ...string) {
+	t.Helper()
+	for _, want := range wants {
+		if !strings.Contains(got, want) {
+			t.Errorf("%s lacks %q:\n%s", what, want, got)
+		}
+	}
+}
+
+func readFile(t *testing.T, path string) string {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(data)
+}
+
+func nodeUID(s *scenario.Scene, name string) string {
+	s.T.Helper()
+	return s.MustKubectl("get", "node", name, "-o", "jsonpath={.metadata.uid}")
+}

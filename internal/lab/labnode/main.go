@@ -1,0 +1,99 @@
+//go:build linux
+
+// Command labnode runs the node's real boot sequence in a network namespace, at
+// native speed. A directory is its root. It has no disks, clock or service
+// manager of its own: those are played here, so it can touch none of the host's.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/prole-image/prole-image/firstboot"
+	"github.com/prole-image/prole-image/firstboot/report"
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/paths"
+)
+
+// exitCut is the status after a staged power cut.
+const exitCut = 9
+
+func main() {
+	root := flag.String("root", "", "the node's root directory")
+	speed := flag.Int64("speed", 1, "how much faster than the host's its clock runs")
+	cuts := flag.String("cuts", "", "exit at the first point of a write that this file does not list yet")
+	flag.Parse()
+	if !filepath.IsAbs(*root) || filepath.Clean(*root) == "/" {
+		fmt.Fprintln(os.Stderr, "labnode: -root must be a directory of its own")
+		os.Exit(2)
+	}
+	if *cuts != "" {
+		atomicfile.Interrupt = cutter(*root, *cuts)
+	}
+
+	start := time.Now()
+	units := &services{root: *root}
+	host := firstboot.Host{
+		Root: *root, Log: slog.New(report.NewLogHandler(os.Stderr)), Services: units,
+		Run: func(ctx context.Context, name string, args ...string) ([]byte, error) {
+			switch name {
+			case "modprobe":
+				return nil, nil
+			case filepath.Join(*root, paths.K3sBinary):
+				return exec.CommandContext(ctx, name, args...).Output()
+			}
+			return nil, fmt.Errorf("a lab node may not run %s", name)
+		},
+		Storage:     func(config.Storage, string) firstboot.Storage { return disk(*root) },
+		Now:         func() time.Time { return start.Add(time.Since(start) * time.Duration(*speed)) },
+		SetClock:    func(time.Time) error { return nil },
+		SetHostname: func(string) error { return nil },
+		Notify:      func(string) {},
+	}
+	units.guard = func(role config.Role) error { return firstboot.Guard(host, role) }
+
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	var err error
+	if flag.Arg(0) == "drain" {
+		err = firstboot.Drain(ctx, host)
+	} else {
+		err = errors.Join(firstboot.Run(ctx, host), units.Stop(ctx, ""))
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "labnode:", err)
+		os.Exit(1)
+	}
+}
+
+// cutter ends the process before, and in a later run after, each lasting write.
+func cutter(root, file string) func(string) error {
+	seen := map[string]int{}
+	return func(path string) error {
+		path = strings.TrimPrefix(path, root)
+		if strings.HasPrefix(path, "/run/") {
+			return nil
+		}
+		seen[path]++
+		point := fmt.Sprintf("%s %d\n", path, seen[path])
+		done, _ := os.ReadFile(file)
+		if !strings.Contains(string(done), point) {
+			if err := os.WriteFile(file, append(done, point...), 0o644); err != nil {
+				return err
+			}
+			os.Exit(exitCut)
+		}
+		return nil
+	}
+}

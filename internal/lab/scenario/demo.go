@@ -1,0 +1,42 @@
+//go:build linux
+
+package scenario
+
+import (
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/lab"
+)
+
+// Demo is the main job: two x86 machines, each booted from an SD card with a
+// blank USB disk beside it, become a cluster. Neither is told an address or a token.
+type Demo struct {
+	Server, Agent         *lab.VM
+	ServerName, AgentName string
+	Images                []string
+}
+
+// Demo builds the images, powers the machines on, and waits until kubectl shows both Ready.
+func (s *Scene) Demo() Demo {
+	var d Demo
+	boot := func(name string, role config.Role, memoryMiB int) *lab.VM {
+		image := s.Build("x86", role)
+		d.Images = append(d.Images, image)
+		vm := s.LAN.VM(lab.VMConfig{Name: name, Image: image, MemoryMiB: memoryMiB, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{})}})
+		vm.PowerOn()
+		s.Say("powered on the %s; without KVM the next step takes minutes", name)
+		return vm
+	}
+	d.Agent = boot("agent", config.RoleAgent, 1024)
+	d.Server = boot("server", config.RoleInit, 2048)
+	d.ServerName = s.AwaitJoined(d.Server.Addr).Name
+	d.AgentName = s.AwaitJoined(d.Agent.Addr).Name
+	s.UseVM(d.Server)
+	s.AwaitReady(d.ServerName)
+	s.AwaitReady(d.AgentName)
+
+	status, err := s.CLI("status")
+	s.Must(err)
+	s.Say("prole-image status\n%s", status)
+	s.Say("kubectl get nodes -o wide\n%s", s.MustKubectl("get", "nodes", "-o", "wide"))
+	return d
+}

@@ -1,0 +1,101 @@
+//go:build linux
+
+package scenario
+
+import (
+	"crypto/rand"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/lab"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/project"
+)
+
+const standIn = "./internal/lab/standin"
+
+// Native is a node whose boot sequence, network and control plane are real, in
+// a namespace, with a directory for its disks and no kubelet.
+type Native struct {
+	*lab.Host
+	// Process is the node's program, and under it k3s's stand-in.
+	Process *lab.Process
+	scene   *Scene
+	root    string
+	role    config.Role
+}
+
+// Native adds a freshly flashed node, with its power off. Its serial number and its name are name.
+func (s *Scene) Native(name string, role config.Role) *Native {
+	n := &Native{Host: s.LAN.Host(name), scene: s, role: role}
+	n.Wipe()
+	return n
+}
+
+// Path returns where a file of the node is.
+func (n *Native) Path(name string) string { return filepath.Join(n.root, name) }
+
+// Put writes a file of the node.
+func (n *Native) Put(name, content string) {
+	_, err := atomicfile.Write(n.Path(name), []byte(content), 0o600)
+	n.scene.Must(err)
+}
+
+// Wipe gives a node that is off a fresh card and a blank disk.
+func (n *Native) Wipe() {
+	s := n.scene
+	n.root = s.Lab.Dir()
+	p, err := project.Open(s.Config)
+	s.Must(err)
+	cred, err := p.Key.ImageCredential(n.role, p.Lock.Generation)
+	s.Must(err)
+	cfg := p.Config
+	nodes := slices.Clone(cfg.Nodes)
+	if !slices.ContainsFunc(nodes, func(c config.Node) bool { return c.Matches(n.Name) }) {
+		nodes = append(nodes, config.Node{Match: n.Name, Name: n.Name})
+	}
+	text, err := (&manifest.Manifest{
+		Version: manifest.Version, Cluster: cfg.Cluster, Role: n.role, Servers: cfg.Servers, Join: cfg.Join, Peers: cfg.Peers,
+		Arch: "amd64", Storage: cfg.Storage, K3s: manifest.K3s{K3sSettings: cfg.K3s.K3sSettings},
+		Registries: cfg.Registries, Drain: cfg.Drain, Nodes: nodes,
+	}).Marshal()
+	s.Must(err)
+	n.Put(paths.Manifest, string(text))
+	n.Put(paths.Credential, string(cred.PEM()))
+	n.Put("/etc/group", manifest.KubeconfigGroup+":x:0:\n")
+	n.Put("/proc/device-tree/serial-number", n.Name)
+	n.Put("/sys/fs/cgroup/cgroup.controllers", "cpuset cpu memory")
+	s.Must(os.MkdirAll(n.Path("/sys/class/net"), 0o755))
+
+	binary, err := os.Open(s.Binary(standIn, "amd64"))
+	s.Must(err)
+	defer binary.Close()
+	s.Must(atomicfile.Copy(n.Path(paths.K3sBinary), binary, 0o755))
+	s.Must(os.Chtimes(n.Path(paths.K3sBinary), time.Time{}, time.Now().Add(-time.Hour)))
+}
+
+// Start boots the node. flags are labnode's.
+func (n *Native) Start(flags ...string) {
+	n.scene.Must(os.RemoveAll(n.Path("/run")))
+	n.Put("/proc/sys/kernel/random/boot_id", rand.Text())
+	n.Process = n.run(n.Name, flags...)
+}
+
+// Drain does what the drain unit does at shutdown.
+func (n *Native) Drain() error { return n.run(n.Name+"-drain", "drain").Wait(Patience) }
+
+func (n *Native) run(log string, args ...string) *lab.Process {
+	tools, err := lab.ToolsDir()
+	n.scene.Must(err)
+	cmd := n.Command(n.scene.Binary("./internal/lab/labnode", "amd64"), append([]string{"-root", n.root}, args...)...)
+	cmd.Env = append(os.Environ(), "STANDIN_TOOLS="+tools)
+	return n.scene.Lab.Start(log, cmd)
+}
+
+// PowerCut ends the node and its k3s at once.
+func (n *Native) PowerCut() { n.Process.Kill() }
