@@ -94,7 +94,7 @@ func Run(ctx context.Context, h Host) error {
 			pause = pauseWaiting
 		}
 		select {
-		case <-time.After(pause):
+		case <-h.After(pause):
 		case <-linkChanged:
 		case err := <-served:
 			return err

@@ -29,8 +29,10 @@ type Host struct {
 	Run      func(ctx context.Context, name string, args ...string) ([]byte, error)
 	Services Services
 	// Storage is asked once the machine knows which of the config's nodes it is.
-	Storage     func(cfg config.Storage, keyFingerprint string) Storage
-	Now         func() time.Time
+	Storage func(cfg config.Storage, keyFingerprint string) Storage
+	Now     func() time.Time
+	// After times the pause between passes.
+	After       func(time.Duration) <-chan time.Time
 	SetClock    func(time.Time) error
 	SetHostname func(string) error
 	// Notify sets the line that `systemctl status` shows.
@@ -63,7 +65,7 @@ type Storage interface {
 func System(log *slog.Logger) Host {
 	services := &systemd.Manager{}
 	return Host{
-		Root: "/", Log: log, Run: run, Services: services, Now: time.Now,
+		Root: "/", Log: log, Run: run, Services: services, Now: time.Now, After: time.After,
 		Storage: func(cfg config.Storage, keyFingerprint string) Storage {
 			return storage.New(storage.Host{
 				Root: "/", Run: run, StartUnit: services.Start, StopUnit: services.Stop, Log: log, Now: time.Now,

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"os"
 	"strings"
 	"testing"
@@ -48,4 +49,21 @@ func readFile(t *testing.T, path string) string {
 func nodeUID(s *scenario.Scene, name string) string {
 	s.T.Helper()
 	return s.MustKubectl("get", "node", name, "-o", "jsonpath={.metadata.uid}")
+}
+
+func toJSON[T any](t *testing.T, value T) string {
+	t.Helper()
+	data, err := json.Marshal(value)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(data)
+}
+
+func fromJSON[T any](t *testing.T, path string) (value T) {
+	t.Helper()
+	if err := json.Unmarshal([]byte(readFile(t, path)), &value); err != nil {
+		t.Fatal(err)
+	}
+	return value
 }

@@ -32,6 +32,7 @@ const exitCut = 9
 func main() {
 	root := flag.String("root", "", "the node's root directory")
 	speed := flag.Int64("speed", 1, "how much faster than the host's its clock runs")
+	pause := flag.Duration("pause", time.Second, "the pause between passes, each of which adds a byte to run/passes")
 	cuts := flag.String("cuts", "", "exit at the first point of a write that this file does not list yet")
 	flag.Parse()
 	if !filepath.IsAbs(*root) || filepath.Clean(*root) == "/" {
@@ -43,6 +44,7 @@ func main() {
 	}
 
 	start := time.Now()
+	var passes int64
 	units := &services{root: *root}
 	host := firstboot.Host{
 		Root: *root, Log: slog.New(report.NewLogHandler(os.Stderr)), Services: units,
@@ -55,8 +57,13 @@ func main() {
 			}
 			return nil, fmt.Errorf("a lab node may not run %s", name)
 		},
-		Storage:     func(config.Storage, string) firstboot.Storage { return disk(*root) },
-		Now:         func() time.Time { return start.Add(time.Since(start) * time.Duration(*speed)) },
+		Storage: func(config.Storage, string) firstboot.Storage { return disk(*root) },
+		Now:     func() time.Time { return start.Add(time.Since(start) * time.Duration(*speed)) },
+		After: func(time.Duration) <-chan time.Time {
+			passes++
+			_ = os.Truncate(filepath.Join(*root, "run/passes"), passes) // a scenario that counts them will notice
+			return time.After(*pause)
+		},
 		SetClock:    func(time.Time) error { return nil },
 		SetHostname: func(string) error { return nil },
 		Notify:      func(string) {},

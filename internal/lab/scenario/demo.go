@@ -21,13 +21,11 @@ func (s *Scene) Demo() Demo {
 	boot := func(name string, role config.Role, memoryMiB int) *lab.VM {
 		image := s.Build("x86", role)
 		d.Images = append(d.Images, image)
-		vm := s.LAN.VM(lab.VMConfig{Name: name, Image: image, MemoryMiB: memoryMiB, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{})}})
-		vm.PowerOn()
-		s.Say("powered on the %s; without KVM the next step takes minutes", name)
-		return vm
+		return s.Boot(lab.VMConfig{Name: name, Image: image, MemoryMiB: memoryMiB, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{})}})
 	}
 	d.Agent = boot("agent", config.RoleAgent, 1024)
 	d.Server = boot("server", config.RoleInit, 2048)
+	s.Say("without KVM the next step takes minutes")
 	d.ServerName = s.AwaitJoined(d.Server.Addr).Name
 	d.AgentName = s.AwaitJoined(d.Agent.Addr).Name
 	s.UseVM(d.Server)

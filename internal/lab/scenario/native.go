@@ -4,9 +4,13 @@ package scenario
 
 import (
 	"crypto/rand"
+	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
@@ -17,7 +21,8 @@ import (
 	"github.com/prole-image/prole-image/internal/project"
 )
 
-const standIn = "./internal/lab/standin"
+// StandIn is the package of the program that takes the place of k3s.
+const StandIn = "./internal/lab/standin"
 
 // Native is a node whose boot sequence, network and control plane are real, in
 // a namespace, with a directory for its disks and no kubelet.
@@ -72,7 +77,7 @@ func (n *Native) Wipe() {
 	n.Put("/sys/fs/cgroup/cgroup.controllers", "cpuset cpu memory")
 	s.Must(os.MkdirAll(n.Path("/sys/class/net"), 0o755))
 
-	binary, err := os.Open(s.Binary(standIn, "amd64"))
+	binary, err := os.Open(s.Binary(StandIn, "amd64"))
 	s.Must(err)
 	defer binary.Close()
 	s.Must(atomicfile.Copy(n.Path(paths.K3sBinary), binary, 0o755))
@@ -83,6 +88,7 @@ func (n *Native) Wipe() {
 func (n *Native) Start(flags ...string) {
 	n.scene.Must(os.RemoveAll(n.Path("/run")))
 	n.Put("/proc/sys/kernel/random/boot_id", rand.Text())
+	n.Put("/run/passes", "")
 	n.Process = n.run(n.Name, flags...)
 }
 
@@ -99,3 +105,30 @@ func (n *Native) run(log string, args ...string) *lab.Process {
 
 // PowerCut ends the node and its k3s at once.
 func (n *Native) PowerCut() { n.Process.Kill() }
+
+// ExitCut is the status with which a node ends at a power cut that its flag -cuts has staged.
+const ExitCut = 9
+
+// Passes counts the passes of the boot sequence since Start.
+func (n *Native) Passes() int64 {
+	info, err := os.Stat(n.Path("/run/passes"))
+	n.scene.Must(err)
+	return info.Size()
+}
+
+// SignalK3s sends a signal to the node's k3s.
+func (n *Native) SignalK3s(sig syscall.Signal) {
+	text, err := os.ReadFile(n.Path("/run/k3s.pid"))
+	n.scene.Must(err)
+	pid, err := strconv.Atoi(string(text))
+	n.scene.Must(err)
+	n.scene.Must(syscall.Kill(pid, sig))
+}
+
+// Move gives a node that is off another address.
+func (n *Native) Move(addr netip.Addr) {
+	_, err := n.Output("sh", "-ec", fmt.Sprintf("ip address del %s/24 dev eth0; ip address add %s/24 dev eth0; ip route replace default via %s",
+		n.Addr, addr, n.scene.LAN.Addr))
+	n.scene.Must(err)
+	n.Addr = addr
+}

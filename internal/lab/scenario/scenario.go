@@ -109,7 +109,7 @@ func (s *Scene) Build(board string, role config.Role, args ...string) string {
 	image := filepath.Join(dir, fmt.Sprintf("%s-%s.img", board, role))
 	// Outside the LAN, since the first build of a base needs Debian's archive.
 	cmd := exec.Command(s.Binary("./cmd/prole-image", "amd64"), append([]string{"build", "--config", s.Config, "--board", board,
-		"--role", string(role), "--base", "debian", "--k3s", cmp.Or(k3s, s.Binary(standIn, arch)), "-o", image}, args...)...)
+		"--role", string(role), "--base", "debian", "--k3s", cmp.Or(k3s, s.Binary(StandIn, arch)), "-o", image}, args...)...)
 	cmd.Env = append(os.Environ(), "PROLE_NODE_BINARIES="+dir)
 	if out, err := cmd.CombinedOutput(); err != nil {
 		s.T.Fatalf("prole-image build: %v\n%s", err, out)
@@ -171,13 +171,12 @@ func (s *Scene) Server() {
 	s.T.Helper()
 	if os.Getenv(K3sEnv) == "" {
 		node := s.Native("server", config.RoleInit)
-		node.Start()
+		node.Start("-pause", "5s")
 		s.AwaitJoined(node.Addr)
 		s.UseNative(node)
 		return
 	}
-	vm := s.LAN.VM(lab.VMConfig{Name: "server", Image: s.Build("x86", config.RoleInit), CardBus: lab.Virtio})
-	vm.PowerOn()
+	vm := s.Boot(lab.VMConfig{Name: "server", Image: s.Build("x86", config.RoleInit), CardBus: lab.Virtio})
 	s.AwaitJoined(vm.Addr)
 	s.UseVM(vm)
 }
