@@ -86,7 +86,7 @@ func (n *node) provideBinary(ctx context.Context, verify bool) error {
 	restored, err := n.k3s.SyncBinary(ctx, n.manifest.K3s.SHA256, verify)
 	if errors.Is(err, k3s.ErrNoBinary) {
 		if err := n.fetchBinary(ctx); err != nil {
-			return reason.K3sMissing.Errorf("%v.", err)
+			return reason.K3sMissing.Errorf("Cause: %v.", err)
 		}
 		_, err = n.k3s.SyncBinary(ctx, "", true)
 	}

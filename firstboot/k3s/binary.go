@@ -22,7 +22,7 @@ const (
 )
 
 // ErrNoBinary means that neither the card nor the data disk has a k3s that works.
-var ErrNoBinary = errors.New("neither the card nor the data disk has one")
+var ErrNoBinary = errors.New("neither the card nor the data disk has one that runs")
 
 // SyncBinary makes the card and the data disk hold the same k3s, and reports
 // whether it had to replace the card's. flashed is the checksum that the image

@@ -248,7 +248,10 @@ func TestStorageCutAtEveryWrite(t *testing.T) {
 			n.PowerCut()
 		}
 		points := readFile(t, cuts)
-		wantContains(t, "the list of cuts", points, "node.key 2", "member.json 2", "member.json 4", "prole-token 2", "config.yaml 2", "/k3s 2")
+		wantContains(t, "the list of cuts", points, "node.key,", "prole-token,", "config.yaml,", "/k3s,")
+		if cut := strings.Count(points, "after "+memberFile); cut < 2 {
+			t.Errorf("the membership is written at enrolment and at registration, and was cut %d times", cut)
+		}
 		s.Say("%s joined after %d power cuts", n.Name, strings.Count(points, "\n"))
 	}
 	s.UseNative(server)

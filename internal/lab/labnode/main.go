@@ -85,15 +85,22 @@ func main() {
 }
 
 // cutter ends the process before, and in a later run after, each lasting write.
+// Two writes of one file are told apart by its size.
 func cutter(root, file string) func(string) error {
-	seen := map[string]int{}
+	begun := map[string]bool{}
 	return func(path string) error {
-		path = strings.TrimPrefix(path, root)
-		if strings.HasPrefix(path, "/run/") {
+		name := strings.TrimPrefix(path, root)
+		if strings.HasPrefix(name, "/run/") {
 			return nil
 		}
-		seen[path]++
-		point := fmt.Sprintf("%s %d\n", path, seen[path])
+		var size int64
+		if info, err := os.Stat(path); err == nil {
+			size = info.Size()
+		}
+		point := fmt.Sprintf("before %s, at %d bytes\n", name, size)
+		if begun[path] = !begun[path]; !begun[path] {
+			point = fmt.Sprintf("after %s, at %d bytes\n", name, size)
+		}
 		done, _ := os.ReadFile(file)
 		if !strings.Contains(string(done), point) {
 			if err := os.WriteFile(file, append(done, point...), 0o644); err != nil {

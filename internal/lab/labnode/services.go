@@ -60,7 +60,6 @@ func (s *services) run(ctx context.Context, role config.Role) error {
 		return err
 	}
 	cmd := exec.CommandContext(ctx, filepath.Join(s.root, paths.K3sBinary), string(role))
-	cmd.Env = append(os.Environ(), "STANDIN_ROOT="+s.root)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, 10*time.Second
 	if err := cmd.Start(); err != nil {

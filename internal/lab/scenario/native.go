@@ -99,7 +99,7 @@ func (n *Native) run(log string, args ...string) *lab.Process {
 	tools, err := lab.ToolsDir()
 	n.scene.Must(err)
 	cmd := n.Command(n.scene.Binary("./internal/lab/labnode", "amd64"), append([]string{"-root", n.root}, args...)...)
-	cmd.Env = append(os.Environ(), "STANDIN_TOOLS="+tools)
+	cmd.Env = append(os.Environ(), "STANDIN_TOOLS="+tools, "STANDIN_ROOT="+n.root)
 	return n.scene.Lab.Start(log, cmd)
 }
 

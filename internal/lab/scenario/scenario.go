@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -82,10 +83,17 @@ func (s *Scene) Say(format string, args ...any) {
 // Await waits until check passes, and ends the run if it never does.
 func (s *Scene) Await(what string, check func() error) {
 	s.T.Helper()
-	if err := lab.Eventually(Patience, check); err != nil {
-		s.T.Fatalf("waiting for %s: %v", what, err)
+	for deadline := time.Now().Add(Patience); ; {
+		err := lab.Eventually(time.Minute, check)
+		switch {
+		case err == nil:
+			s.Say("%s", what)
+			return
+		case time.Now().After(deadline):
+			s.T.Fatalf("waiting until %s: %v", what, err)
+		}
+		s.Say("still waiting until %s: %s", what, strings.Join(strings.Fields(errors.Unwrap(err).Error()), " "))
 	}
-	s.Say("%s", what)
 }
 
 // Binary compiles a program of this repository.

@@ -1,0 +1,115 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/prole-image/prole-image/firstboot/k3s"
+	"github.com/prole-image/prole-image/firstboot/state"
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/lab/site"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// testNode has a directory for its root, a clock that the test sets, and a k3s that prints its own file.
+func testNode(t *testing.T, now *time.Time) *node {
+	h := Host{
+		Root: t.TempDir(), Log: slog.New(slog.DiscardHandler),
+		Now:      func() time.Time { return *now },
+		SetClock: func(to time.Time) error { *now = to; return nil },
+		Run:      func(_ context.Context, name string, _ ...string) ([]byte, error) { return os.ReadFile(name) },
+	}
+	return &node{
+		Host: h, store: state.At(h.Root), k3s: k3s.Install{Root: h.Root, Run: h.Run},
+		manifest: &manifest.Manifest{Arch: "arm64"}, member: &state.Member{},
+		cred: &trust.Credential{Holder: trust.Holder{Kind: trust.KindNode, Role: config.RoleAgent}},
+	}
+}
+
+func TestK3sAtBoot(t *testing.T) {
+	const clusters, newest = "v1.35.2+k3s1", "v1.36.4+k3s1"
+	web := site.New(t)
+	for _, version := range []string{clusters, newest} {
+		web.K3s(version, site.K3sFiles{Arch: "arm64", Binary: []byte("k3s version " + version)})
+	}
+	web.Channel("stable", newest)
+
+	for server, want := range map[string]string{"": newest, clusters: clusters} {
+		now := time.Now()
+		n := testNode(t, &now)
+		n.manifest.K3s = manifest.K3s{AtBoot: true, Mirror: web.URL}
+		n.member.K3sVersion = server
+
+		web.Fail("k3s-arm64", site.Corrupt, site.Always)
+		if err := n.provideBinary(t.Context(), false); !reason.Is(err, reason.K3sMissing) || n.read(paths.K3sBinary) != "" {
+			t.Fatalf("a damaged download gave %v, and left %q", err, n.read(paths.K3sBinary))
+		}
+		web.Mend()
+		now = now.Add(downloadPause)
+		if err := n.provideBinary(t.Context(), false); err != nil || n.k3sVersion != want {
+			t.Errorf("with a server at %q the node has %q (%v), want %s", server, n.k3sVersion, err, want)
+		}
+	}
+}
+
+func TestAServerNeverStartsAnEmptyCluster(t *testing.T) {
+	const token, datastore = "/etc/rancher/k3s/prole-token", "/var/lib/rancher/k3s/server/db/state.db"
+	for name, tc := range map[string]struct {
+		member state.Member
+		files  []string
+		want   reason.Code
+	}{
+		"an unspent decision":    {state.Member{Founding: true}, []string{token}, ""},
+		"a live datastore":       {state.Member{}, []string{token, datastore}, ""},
+		"a server to join":       {state.Member{URL: "https://192.0.2.1:6443"}, []string{token}, ""},
+		"a lost datastore":       {state.Member{}, []string{token}, reason.DatastoreLost},
+		"a server, but no token": {state.Member{URL: "https://192.0.2.1:6443"}, nil, reason.TokenDrift},
+	} {
+		n := testNode(t, new(time.Now()))
+		n.member, n.cred.Role = &tc.member, config.RoleServer
+		for _, file := range tc.files {
+			if _, err := atomicfile.Write(n.path(file), []byte("x"), 0o600); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if err := n.mayStart(config.RoleServer); (err != nil || tc.want != "") && !reason.Is(err, tc.want) {
+			t.Errorf("%s: %v, want %q", name, err, tc.want)
+		}
+		if n.mayStart(config.RoleAgent) == nil {
+			t.Errorf("%s: a server may start as an agent", name)
+		}
+	}
+}
+
+func TestClockNeverFallsBehind(t *testing.T) {
+	built := time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
+	day := func(n int) time.Time { return built.AddDate(0, 0, n) }
+	now := time.Unix(0, 0)
+	n := testNode(t, &now)
+	n.manifest.Epoch = built
+	check := func(what string, err error, want time.Time) {
+		t.Helper()
+		if err != nil || !now.Equal(want) {
+			t.Errorf("%s: the time is %v (%v), want %v", what, now, err, want)
+		}
+	}
+	check("a first boot", n.setClock(t.Context()), built)
+	check("a server's time", n.takeTime(day(10)), day(10))
+	check("a pass, which records it", n.setClock(t.Context()), day(10))
+	now = time.Unix(0, 0)
+	check("a reboot", n.setClock(t.Context()), day(10))
+	check("a server that is behind the record", n.takeTime(day(5)), day(10))
+	now = day(30)
+	check("an agent that is ahead", n.takeTime(day(20)), day(20))
+	n.cred.Role = config.RoleServer
+	check("a server that is ahead", n.takeTime(day(15)), day(20))
+}

@@ -1,0 +1,143 @@
+package k3s
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// newInstall has a k3s that prints its own file.
+func newInstall(t *testing.T) Install {
+	return Install{Root: t.TempDir(), Run: func(_ context.Context, name string, _ ...string) ([]byte, error) { return os.ReadFile(name) }}
+}
+
+func put(t *testing.T, i Install, name, content string, age time.Duration) {
+	t.Helper()
+	_, err := atomicfile.Write(i.path(name), []byte(content), 0o600)
+	if err := errors.Join(err, os.Chtimes(i.path(name), time.Time{}, time.Now().Add(-age).Truncate(time.Second))); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func write(t *testing.T, i Install, c Config) (digest, text string) {
+	t.Helper()
+	digest, err := i.Write(c)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return digest, i.readLine(configFile)
+}
+
+func TestAgentConfig(t *testing.T) {
+	_, got := write(t, newInstall(t), Config{
+		Name: "007", Role: config.RoleAgent, Address: netip.MustParseAddr("192.0.2.7"), Interface: "eth0", URL: "https://192.0.2.1:6443",
+		Keys:   config.K3sKeys{"node-label": config.List("all=1"), "flannel-iface": config.Scalar("mine0")},
+		Labels: map[string]string{"disk": "ssd", RolePrefix + "storage": "true"}, Taints: []string{"a=b:NoSchedule"},
+	})
+	got = strings.ReplaceAll(strings.Join(strings.Fields(strings.TrimPrefix(got, header)), " "), `"`, "")
+	if want := "flannel-iface: mine0 node-ip: 192.0.2.7 node-label: - all=1 - disk=ssd node-name: 007 node-taint: - a=b:NoSchedule " +
+		"server: https://192.0.2.1:6443 token-file: " + tokenFile; got != want {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+}
+
+func TestOnlyAChangeRestarts(t *testing.T) {
+	i := newInstall(t)
+	c := Config{Name: "a", Role: config.RoleServer, Etcd: true, Founding: true}
+	founding, text := write(t, i, c)
+	c.Founding = false
+	founded, later := write(t, i, c)
+	if !strings.Contains(text, "cluster-init: true") || strings.Contains(later, "cluster-init") || founding != founded {
+		t.Errorf("founding:\n%s\nlater:\n%s\nrestarted: %t", text, later, founding != founded)
+	}
+	put(t, i, tokenFile, "new", 0)
+	if digest, _ := write(t, i, c); digest == founded {
+		t.Error("a new token does not restart k3s")
+	}
+}
+
+func TestTheUsersRegistriesAreKept(t *testing.T) {
+	i := newInstall(t)
+	put(t, i, registriesFile, "mine", 0)
+	if write(t, i, Config{}); i.readLine(registriesFile) != "mine" {
+		t.Error("the user's file is gone")
+	}
+	put(t, i, registriesFile, header+"ours", 0)
+	if write(t, i, Config{}); i.exists(registriesFile) {
+		t.Error("our own file outlives its settings")
+	}
+}
+
+func TestTokens(t *testing.T) {
+	i := newInstall(t)
+	if i.SaveTokens(Tokens{}) == nil {
+		t.Error("an empty token was saved")
+	}
+	put(t, i, serverDir+"/db/state.db", "", 0)
+	put(t, i, serverDir+"/token", Secure("abc", "server:secret")+"\n", 0)
+	for token, drifted := range map[string]bool{"secret": false, Secure("def", "server:secret"): false, "other": true} {
+		put(t, i, tokenFile, token, 0)
+		if err := i.CheckDrift(); reason.Is(err, reason.TokenDrift) != drifted {
+			t.Errorf("with %s: %v", token, err)
+		}
+	}
+}
+
+func TestSyncBinary(t *testing.T) {
+	const ran, older, newer = "k3s version 2", "k3s version 1", "k3s version 3"
+	for name, tc := range map[string]struct {
+		card string
+		age  time.Duration
+		// flashed says that the image came with this k3s.
+		flashed            bool
+		wantCard, wantKept string
+	}{
+		"a fresh card does not downgrade": {older, 48 * time.Hour, true, ran, ran},
+		"a fresh card does not upgrade":   {newer, 48 * time.Hour, true, ran, ran},
+		"an upgrade in place is kept":     {newer, time.Minute, false, newer, newer},
+		"an upgrade under way is left":    {"k3s", 0, false, "k3s", ran},
+		"a k3s that does not run":         {"junk", time.Minute, false, ran, ran},
+		"damage that keeps size and time": {"k3s version X", time.Hour, false, ran, ran},
+	} {
+		i := newInstall(t)
+		put(t, i, paths.K3sBinary, ran, time.Hour)
+		_, first := i.SyncBinary(t.Context(), checksum(i.path(paths.K3sBinary)), false)
+		put(t, i, paths.K3sBinary, tc.card, tc.age)
+		if tc.age == time.Hour {
+			first = errors.Join(first, copyStamp(i.path(keptBinary), i.path(paths.K3sBinary)))
+		}
+		var flashed string
+		if tc.flashed {
+			flashed = checksum(i.path(paths.K3sBinary))
+		}
+		_, err := i.SyncBinary(t.Context(), flashed, true)
+		if card, kept := i.readLine(paths.K3sBinary), i.readLine(keptBinary); errors.Join(first, err) != nil || card != tc.wantCard || kept != tc.wantKept {
+			t.Errorf("%s: the card has %q and the disk %q (%v, %v)", name, card, kept, first, err)
+		}
+	}
+	if _, err := newInstall(t).SyncBinary(t.Context(), "", false); !errors.Is(err, ErrNoBinary) {
+		t.Errorf("with none at all: %v", err)
+	}
+}
+
+func TestStagedImagesAreCopiedOnce(t *testing.T) {
+	i := newInstall(t)
+	put(t, i, paths.StagedImages+"/app.tar", "layers", time.Hour)
+	copied := i.path(agentDir, "images/app.tar")
+	err := i.Unhide()
+	first, _ := os.Stat(copied)
+	err = errors.Join(err, i.Unhide())
+	if second, _ := os.Stat(copied); err != nil || i.readLine(agentDir, "images", filepath.Base(copied)) != "layers" || !os.SameFile(first, second) {
+		t.Errorf("the archive is missing, or was copied twice (%v)", err)
+	}
+}

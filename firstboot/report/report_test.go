@@ -1,0 +1,95 @@
+//go:build linux
+
+package report
+
+import (
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+type machine struct {
+	Reporter
+	t       *testing.T
+	systemd string
+}
+
+func newMachine(t *testing.T, files map[string]string) *machine {
+	m := &machine{t: t}
+	m.Reporter = Reporter{Root: t.TempDir(), BootDir: "/boot", Log: slog.New(slog.DiscardHandler), Notify: func(line string) { m.systemd = line }}
+	for name, text := range files {
+		if _, err := atomicfile.Write(filepath.Join(m.Root, name), []byte(text), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	t.Cleanup(m.Close)
+	return m
+}
+
+func (m *machine) read(name string) string {
+	data, _ := os.ReadFile(filepath.Join(m.Root, name))
+	return string(data)
+}
+
+func status(state discovery.State, err error) discovery.Status {
+	s := discovery.Status{Name: "pi1", State: state, Step: "storage", Address: "192.0.2.7"}
+	if err != nil {
+		s.Reason = new(discovery.NewProblem(err))
+	}
+	return s
+}
+
+func TestABlockShowsEverywhereAsPlainText(t *testing.T) {
+	m := newMachine(t, map[string]string{"/sys/class/tty/console/active": "ttyS0 tty0\n", "/dev/ttyS0": "", "/dev/tty0": ""})
+	m.Show(status(discovery.StateBlocked, reason.DataDiskChoice.Errorf("The label is \x1b[2J.")))
+	saved, err := Read(m.Root)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for i, text := range []string{m.systemd, saved.String(), m.read("/dev/ttyS0"), m.read("/dev/tty0"), m.read(paths.Banner), m.read(motdFile), m.read("/boot/" + BootFile)} {
+		if !strings.Contains(text, "data-disk-choice") || strings.Contains(text, "\x1b") {
+			t.Errorf("place %d shows %q", i, text)
+		}
+	}
+}
+
+func TestARebootWritesNothingToTheCard(t *testing.T) {
+	m := newMachine(t, nil)
+	joined, file := status(discovery.StateJoined, nil), filepath.Join(m.Root, "boot", BootFile)
+	m.Show(joined)
+	before, err := os.Stat(file)
+
+	next := Reporter{Root: m.Root, BootDir: m.BootDir, Log: m.Log, Notify: m.Notify}
+	joined.Address = "192.0.2.8"
+	next.Show(status(discovery.StateStarting, &reason.Blocked{Code: reason.NoNetwork}))
+	next.Show(joined)
+	if after, again := os.Stat(file); errors.Join(err, again) != nil || !os.SameFile(before, after) {
+		t.Errorf("the file was written again (%v, %v)", err, again)
+	}
+}
+
+func TestLEDCountsTheArea(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const led = "/sys/class/leds/ACT/"
+		m := newMachine(t, map[string]string{led + "trigger": "none [mmc0] timer", led + "brightness": ""})
+		m.Show(status(discovery.StateBlocked, &reason.Blocked{Code: reason.DataOnSD}))
+		var seen string
+		for time.Sleep(blink / 2); len(seen) < 16; time.Sleep(blink) {
+			seen += m.read(led + "brightness")
+		}
+		m.Show(status(discovery.StateJoined, nil))
+		if want := "1010100000000101"; seen != want || m.read(led+"trigger") != "mmc0" {
+			t.Errorf("the rhythm is %s, want %s; the trigger ends as %q", seen, want, m.read(led+"trigger"))
+		}
+	})
+}

@@ -1,0 +1,165 @@
+//go:build linux && e2e
+
+package bench
+
+import (
+	"cmp"
+	"fmt"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"text/tabwriter"
+
+	"github.com/prole-image/prole-image/internal/lab"
+	"github.com/prole-image/prole-image/internal/lab/fixture"
+	"github.com/prole-image/prole-image/internal/lab/labtest"
+)
+
+const (
+	mib     = 1 << 20
+	rounds  = 3
+	rootMiB = 2600
+	used    = 1024 * mib
+	payload = 95 * mib
+)
+
+// script is the usual way to do this by hand, as root, once out.img holds the base.
+const script = `
+set -- $(partx -go start out.img)
+mkdir -p mnt; mount -o loop,offset=$(($2 * 512)) out.img mnt
+install -D -t mnt/usr/local/bin k3s prole-firstboot-arm64
+install -D prole.yaml mnt/etc/prole/node.yaml
+umount mnt
+mtype -i out.img@@$(($1 * 512)) ::cmdline.txt | sed 's/$/ cgroup_memory=1 cgroup_enable=memory/' >cmdline.txt
+mcopy -o -i out.img@@$(($1 * 512)) cmdline.txt ::
+sync out.img`
+
+func build(base string) string {
+	return "PROLE_NODE_BINARIES=. XDG_CACHE_HOME=$PWD/cache exec ./prole-image build --board rpi4 --k3s ./k3s -o out.img --base " + base
+}
+
+// A contender's cache is emptied before each run, unless it is warm: then the one before it fills it.
+type contender struct {
+	name, script, peer string
+	warm               bool
+}
+
+func BenchmarkBuild(b *testing.B) {
+	dir := workspace(b)
+	race(b, dir, rounds, []contender{
+		{name: "xz -d -T0", script: "xz -dc -T0 base.img.xz >out.img; sync out.img"},
+		{name: "script, from xz", script: "xz -dc -T0 base.img.xz >out.img" + script},
+		{name: "first build, no xz program", script: "PATH= " + build("base.img.xz"), peer: "script, from xz"},
+		{name: "first build", script: build("base.img.xz"), peer: "script, from xz"},
+		{name: "next build", script: build("base.img.xz"), peer: "script, from raw", warm: true},
+		{name: "script, from raw", script: "cp --sparse=always base.img out.img" + script},
+		{name: "sparse cp and sync", script: "cp --sparse=always base.img out.img; sync out.img"},
+		{name: "build from raw", script: build("base.img"), peer: "script, from raw"},
+	})
+}
+
+// Memory could grow with the packed data, or with the filesystem. Each is made ten times as large.
+func BenchmarkBuildTenfold(b *testing.B) {
+	dir := workspace(b)
+	must(b, os.Rename(fixture.Build(b, fixture.RaspiOSTrixie, append(programs(b), fixture.RootMiB(10*rootMiB))...), filepath.Join(dir, "wide.img")))
+	shell(b, dir, "for i in $(seq 10); do cat base.img.xz; done >long.img.xz")
+	race(b, dir, 1, []contender{
+		{name: "first build", script: build("base.img.xz")},
+		{name: "first build, ten xz streams", script: build("long.img.xz"), peer: "first build"},
+		{name: "build from raw", script: build("base.img")},
+		{name: "build from raw, 26 GiB root", script: build("wide.img"), peer: "build from raw"},
+	})
+}
+
+// race runs the contenders in turn, so that a slow minute hits them all, and reports each one's median.
+func race(b *testing.B, dir string, rounds int, contenders []contender) {
+	runs := map[string][]cost{}
+	for range rounds {
+		for _, c := range contenders {
+			if !c.warm {
+				must(b, os.RemoveAll(filepath.Join(dir, "cache")))
+			}
+			shell(b, dir, "rm -f out.img*; sync")
+			runs[c.name] = append(runs[c.name], shell(b, dir, c.script))
+		}
+	}
+	for _, costs := range runs {
+		slices.SortFunc(costs, func(x, y cost) int { return cmp.Compare(x.seconds, y.seconds) })
+	}
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	for _, c := range contenders {
+		costs := runs[c.name]
+		peak := slices.MaxFunc(costs, func(x, y cost) int { return cmp.Compare(x.mib, y.mib) }).mib
+		fmt.Fprintf(table, "%s\t%.2f s\t(%.2f to %.2f)\t%.0f MiB\t", c.name, costs[rounds/2].seconds, costs[0].seconds, costs[rounds-1].seconds, peak)
+		if c.peer != "" {
+			fmt.Fprintf(table, "%.2f times %q", costs[rounds/2].seconds/runs[c.peer][rounds/2].seconds, c.peer)
+		}
+		fmt.Fprintln(table)
+	}
+	must(b, table.Flush())
+	b.ReportMetric(0, "ns/op")
+}
+
+// workspace returns a directory with the tool, a config, the payload, and the base both raw and packed.
+func workspace(b *testing.B) string {
+	labtest.Root(b)
+	dir := b.TempDir()
+	link := func(name, target string, err error) {
+		must(b, err)
+		must(b, os.Symlink(target, filepath.Join(dir, name)))
+	}
+	tool, err := lab.GoBuild("./cmd/prole-image", "amd64")
+	link("prole-image", tool, err)
+	node, err := lab.GoBuild("./cmd/prole-firstboot", "arm64")
+	link("prole-firstboot-arm64", node, err)
+	info, err := os.Stat(node)
+	must(b, err)
+	// k3s is mostly a compressed archive.
+	k3s := make([]byte, payload-info.Size())
+	_, _ = rand.NewChaCha8([32]byte{}).Read(k3s)
+	copy(k3s, fixture.ELF("arm64"))
+	must(b, os.WriteFile(filepath.Join(dir, "k3s"), k3s, 0o755))
+	must(b, os.WriteFile(filepath.Join(dir, "prole.yaml"), []byte("version: 1\n"), 0o644))
+
+	cache, err := lab.CacheDir()
+	must(b, err)
+	packed := filepath.Join(cache, "bench-base.img.xz")
+	if _, err := os.Stat(packed); err != nil {
+		raw := fixture.Build(b, fixture.RaspiOSTrixie, append(programs(b), fixture.RootMiB(rootMiB))...)
+		// The dictionary and the blocks are those of xz's default level, which the vendors use; the search is quicker.
+		shell(b, dir, fmt.Sprintf("xz -c -T0 --block-size=24MiB --lzma2=preset=2,dict=8MiB '%s' >'%[2]s.new'; mv '%[2]s.new' '%[2]s'", raw, packed))
+	}
+	link("base.img.xz", packed, nil)
+	shell(b, dir, "xz -dc -T0 base.img.xz >base.img")
+	return dir
+}
+
+// programs fills a base with real files, from the lab's tools and the Go distribution.
+func programs(b *testing.B) (files []fixture.Option) {
+	cache, err := lab.CacheDir()
+	must(b, err)
+	goroot, err := exec.Command("go", "env", "GOROOT").Output()
+	must(b, err)
+	left := used
+	for _, root := range []string{filepath.Join(cache, "guest"), strings.TrimSpace(string(goroot)), filepath.Join(cache, "tools")} {
+		must(b, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+			if err != nil || !entry.Type().IsRegular() || left <= 0 {
+				return err
+			}
+			data, err := os.ReadFile(path)
+			data = data[:min(len(data), left)]
+			left -= (len(data) + 4095) &^ 4095
+			files = append(files, fixture.File(fmt.Sprintf("/usr/lib/filler/%d/%d", len(files)/100, len(files)), string(data)))
+			return err
+		}))
+	}
+	if left > 0 {
+		b.Fatalf("the base is %d MiB short of its content", left/mib)
+	}
+	return files
+}
