@@ -19,6 +19,7 @@ import (
 
 // Each manager gets a machine from its lease to its static address, and into the cluster.
 func TestBasesEveryManager(t *testing.T) {
+	t.Parallel()
 	for _, tc := range []struct {
 		manager   netconf.Manager
 		machine   lab.Machine
@@ -32,6 +33,7 @@ func TestBasesEveryManager(t *testing.T) {
 		{netconf.Networkd, lab.BIOS, true, "networkctl list | grep -v unmanaged"},
 	} {
 		t.Run(string(tc.manager), func(t *testing.T) {
+			t.Parallel()
 			s := newScene(t, "")
 			mac := net.HardwareAddr{0x52, 0x54, 0, 0xaa, 0xbb, 1}
 			static := s.LAN.Nth(5)
@@ -87,9 +89,11 @@ func TestBasesEveryManager(t *testing.T) {
 }
 
 func TestBasesWiFiAlone(t *testing.T) {
+	t.Parallel()
 	const ssid, password = `my "attic" $HOME`, `50% \n; it's #1`
 	for _, manager := range []netconf.Manager{netconf.Connman, netconf.NetworkManager} {
 		t.Run(string(manager), func(t *testing.T) {
+			t.Parallel()
 			s := newScene(t, fmt.Sprintf("wifi: {ssid: %q, password: %q, country: NO, hidden: true}", ssid, password))
 			base := s.Base(manager, scenario.AccessPoint(ssid, password, true)...)
 			vm := s.VM(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardBus: lab.Virtio, NoTools: true})

@@ -47,6 +47,7 @@ func TestJoinDemo(t *testing.T) {
 }
 
 func TestJoinPi4(t *testing.T) {
+	t.Parallel()
 	s := newScene(t, "kernel-args: [lab.marker=1]")
 	pi := s.Boot(lab.VMConfig{Name: "pi", Machine: lab.Pi4, Image: s.Build("rpi4", config.RoleAgent)})
 	s.Server()
@@ -72,6 +73,7 @@ func TestJoinPi4(t *testing.T) {
 }
 
 func TestJoinRebootDrains(t *testing.T) {
+	t.Parallel()
 	s := newScene(t, "")
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.Virtio})
 	s.Server()
@@ -80,12 +82,6 @@ func TestJoinRebootDrains(t *testing.T) {
 	// The pod needs five seconds to say farewell, which it gets only from an eviction that is waited for.
 	s.Deploy("web", name, "/var/lib/rancher/web", "trap 'sleep 5; echo farewell >>/host/log; exit' TERM; while :; do sleep 1; done")
 	node, pod := nodeUID(s, name), s.AwaitPod("web")
-
-	s.Run(vm, "systemctl restart prole-drain prole-firstboot k3s-agent")
-	s.AwaitJoined(vm.Addr)
-	if s.AwaitPod("web") != pod {
-		t.Error("restarting the units drained the node")
-	}
 
 	s.Reboot(vm)
 	if got := s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}"); got != "true" {
@@ -102,4 +98,11 @@ func TestJoinRebootDrains(t *testing.T) {
 	wantInOrder(t, "the last boot's journal", s.Run(vm, "journalctl -b -1 -o cat -u prole-drain -u k3s-agent"),
 		"cordoned", "evicted", "drained", "Stopping k3s-agent.service")
 	wantHealthySystem(t, s, vm)
+
+	pod = s.AwaitPod("web")
+	s.Run(vm, "systemctl restart prole-drain prole-firstboot; systemctl stop k3s-agent")
+	if s.AwaitPod("web") != pod || s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}") != "" {
+		t.Error("stopping the units drained the node")
+	}
+	wantContains(t, "the containers", s.Run(vm, "pgrep -fa 'echo [f]arewell'"), "trap")
 }

@@ -42,6 +42,7 @@ const cardFiles = `mkdir -p /run/card && mount --bind --make-private / /run/card
 	find var/lib/rancher var/lib/kubelet etc/rancher var/log/pods var/lib/prole/data -mindepth 1; cd / && umount /run/card`
 
 func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
+	t.Parallel()
 	s := newScene(t, "")
 	files := s.Lab.Dir()
 	s.Must(os.WriteFile(filepath.Join(files, "thesis.txt"), []byte("the only copy"), 0o644))
@@ -121,6 +122,7 @@ func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
 }
 
 func TestStorageRefusesTheCard(t *testing.T) {
+	t.Parallel()
 	s := newScene(t, "")
 	// Root is not grown, which leaves room on the card for LVM.
 	base := s.Base(netconf.Connman, scenario.Mask("grow-root.service"))
@@ -163,6 +165,7 @@ func TestStorageRefusesTheCard(t *testing.T) {
 }
 
 func TestStorageSurvivesPowerCutsAndAReflash(t *testing.T) {
+	t.Parallel()
 	s := newScene(t, "")
 	// A slow disk makes formatting and enrolment last long enough to be hit.
 	data := s.Lab.Disk(lab.DiskConfig{Size: 2 * lab.GiB, BytesPerSecond: 512 << 10})

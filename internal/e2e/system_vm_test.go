@@ -17,10 +17,11 @@ import (
 )
 
 func TestStorageClockAndCgroups(t *testing.T) {
+	t.Parallel()
 	// There is no router, and an image's time is long past.
 	l := lab.New(t)
 	s := scenario.On(t, l, l.LAN(lab.LANConfig{DHCP: true}), "")
-	t.Setenv("SOURCE_DATE_EPOCH", "1")
+	s.BuildEnv = []string{"SOURCE_DATE_EPOCH=1"}
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.Virtio, NoTools: true, Clock: time.Unix(0, 0)})
 	s.Server()
 	s.AwaitJoined(vm.Addr)
@@ -53,6 +54,7 @@ func TestStorageClockAndCgroups(t *testing.T) {
 }
 
 func TestStorageConfiguredLinkWins(t *testing.T) {
+	t.Parallel()
 	// Every manager prefers the cable, so choosing the radio is the harder case.
 	s := newScene(t, "network: {interface: wifi}\nwifi: {ssid: attic, password: secret-words, country: GB}")
 	base := s.Base(netconf.Networkd, scenario.AccessPoint("attic", "secret-words", false)...)

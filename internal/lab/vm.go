@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"time"
 
@@ -80,8 +81,8 @@ type VM struct {
 	fault error // why the power went off, unless the guest or the scenario turned it off
 }
 
-// VM adds a machine, with its power off. Only one lab on this computer has VMs
-// at a time, so the first call waits for any other to end.
+// VM adds a machine, with its power off. No more labs on this computer have
+// VMs than it has cores, so the first call may wait for another to end.
 func (lan *LAN) VM(cfg VMConfig) *VM {
 	l := lan.lab
 	l.t.Helper()
@@ -135,18 +136,25 @@ func (cfg VMConfig) check() error {
 	return nil
 }
 
-// waitForTurn takes the machine-wide lock. Emulated guests of two runs would
-// starve each other into timeouts.
+// waitForTurn takes one of the machine-wide locks, of which there is one for each
+// core. More emulated guests than that would starve each other into timeouts.
 func (l *Lab) waitForTurn() {
 	l.t.Helper()
-	lock := flock.New("/run/prole-lab.lock")
-	locked, err := lock.TryLock()
-	if err == nil && !locked {
-		l.t.Logf("waiting for another lab's VMs to end (%s)", lock.Path())
-		err = lock.Lock()
+	for waited := false; ; waited = true {
+		for core := range runtime.NumCPU() {
+			lock := flock.New(fmt.Sprintf("/run/prole-lab.%d.lock", core))
+			locked, err := lock.TryLock()
+			l.must("lock "+lock.Path(), err)
+			if locked {
+				l.onClose(func() { _ = lock.Unlock() })
+				return
+			}
+		}
+		if !waited {
+			l.t.Logf("waiting for another lab's VMs to end")
+		}
+		time.Sleep(time.Second)
 	}
-	l.must("lock "+lock.Path(), err)
-	l.onClose(func() { _ = lock.Unlock() })
 }
 
 // flash makes the card a raw copy of image: outside tools can read that, and

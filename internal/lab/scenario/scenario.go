@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -25,7 +26,7 @@ import (
 )
 
 // Patience bounds any one wait. An emulated server takes minutes to come up.
-const Patience = 10 * time.Minute
+const Patience = 15 * time.Minute
 
 // K3sEnv names a real amd64 k3s to put into the images in place of the stand-in.
 const K3sEnv = "K3S_BINARY"
@@ -38,6 +39,8 @@ type Scene struct {
 	Laptop *lab.Host
 	// Config is the path of prole.yaml.
 	Config string
+	// BuildEnv is added to the environment of Build.
+	BuildEnv []string
 	// kubectl runs the real kubectl as the administrator, once a server is known.
 	kubectl func(args ...string) (string, error)
 	start   time.Time
@@ -118,7 +121,7 @@ func (s *Scene) Build(board string, role config.Role, args ...string) string {
 	// Outside the LAN, since the first build of a base needs Debian's archive.
 	cmd := exec.Command(s.Binary("./cmd/prole-image", "amd64"), append([]string{"build", "--config", s.Config, "--board", board,
 		"--role", string(role), "--base", "debian", "--k3s", cmp.Or(k3s, s.Binary(StandIn, arch)), "-o", image}, args...)...)
-	cmd.Env = append(os.Environ(), "PROLE_NODE_BINARIES="+dir)
+	cmd.Env = slices.Concat(os.Environ(), s.BuildEnv, []string{"PROLE_NODE_BINARIES=" + dir})
 	if out, err := cmd.CombinedOutput(); err != nil {
 		s.T.Fatalf("prole-image build: %v\n%s", err, out)
 	}
