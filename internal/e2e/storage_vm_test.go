@@ -169,7 +169,7 @@ func TestStorageSurvivesPowerCutsAndAReflash(t *testing.T) {
 	s := newScene(t, "")
 	// A slow disk makes formatting and enrolment last long enough to be hit.
 	data := s.Lab.Disk(lab.DiskConfig{Size: 2 * lab.GiB, BytesPerSecond: 512 << 10})
-	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), NoTools: true, Disks: []*lab.Disk{data}})
+	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.USB, NoTools: true, Disks: []*lab.Disk{data}})
 	server := startServer(s)
 
 	// While a format is under way, there is a stamp 1 MiB before the disk's end.

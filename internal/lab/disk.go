@@ -201,7 +201,7 @@ func newAttachment(d *Disk, id string) *attachment {
 
 // cardAttachment describes the disk that the machine boots from.
 func (vm *VM) cardAttachment() *attachment {
-	a := newAttachment(&Disk{Path: vm.Card, cfg: DiskConfig{Bus: vm.cfg.CardBus}}, "card")
+	a := newAttachment(&Disk{Path: vm.Card, cfg: DiskConfig{Bus: vm.cfg.CardBus, Removable: vm.cfg.CardBus == USB}}, "card")
 	if vm.cfg.CardBus == SD {
 		a.node.AIO = sdAIO()
 	} else {

@@ -35,7 +35,7 @@ type VMConfig struct {
 	Image string
 	// CardBus is how the card is attached: SD unless set, or Virtio under UEFI,
 	// which cannot boot from SD. QEMU reads SD at about 1 MB/s, so choose Virtio
-	// wherever the card is not the point.
+	// wherever the card is not the point. On USB it is a card in a reader.
 	CardBus Bus
 	// CardSize is the least size of the card, which is always a power of two.
 	CardSize int64

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/config"
@@ -75,6 +76,11 @@ func Static(tree plan.Tree, m Manager, s StaticAddress, wifi *config.WiFi) (chan
 		p.dhcpcdStatic(s)
 		// Not `dhcpcd --rebind`, which starts a stray daemon if the unit is not up yet.
 		commands = [][]string{{"systemctl", "try-reload-or-restart", m.unit()}}
+		if s.Address.IsValid() {
+			// With "persistent", as Debian sets it, a restart would leave the lease on the
+			// interface, never to be renewed. This fails if dhcpcd has not started, and so has none.
+			commands = slices.Insert(commands, 0, []string{"sh", "-c", `dhcpcd --release "$0" || true`, s.Interface})
+		}
 	case Networkd:
 		commands = p.networkdStatic(s)
 	default:

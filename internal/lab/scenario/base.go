@@ -58,6 +58,8 @@ func (s *Scene) Base(manager netconf.Manager, more ...plan.Change) string {
 	}
 	if file := resolvers[manager]; file != "" {
 		changes = append(changes, plan.Symlink("/etc/resolv.conf", file, ""))
+	} else {
+		changes = append(changes, plan.Write("/etc/resolv.conf", nil, "")) // dhcpcd's unit fails without one
 	}
 	for other, units := range managerUnits {
 		for _, unit := range units {
