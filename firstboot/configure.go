@@ -76,6 +76,8 @@ func (n *node) mayStart(role config.Role) error {
 		return nil
 	case n.k3s.Tokens().Token == "":
 		return reason.TokenDrift.Errorf("The token file is missing or empty; /var/lib/rancher/k3s/server/token has the token.")
+	case n.k3s.LeftEtcd() && n.member.URL == "":
+		return reason.DatastoreLost.Errorf("It was removed from etcd. To bring it back, erase its data disk alone, flash its card, and approve it.")
 	case !n.k3s.HasDatastore() && n.member.URL == "" && !n.member.Founding:
 		return &reason.Blocked{Code: reason.DatastoreLost}
 	}
@@ -83,7 +85,9 @@ func (n *node) mayStart(role config.Role) error {
 }
 
 func (n *node) provideBinary(ctx context.Context, verify bool) error {
-	restored, err := n.k3s.SyncBinary(ctx, n.manifest.K3s.SHA256, verify)
+	kept, flashed := n.k3s.KeptSum(), n.manifest.K3s.SHA256
+	// All images of a project give their files one time, so another k3s on a fresh card may look untouched.
+	restored, err := n.k3s.SyncBinary(ctx, flashed, verify || n.k3sVersion == "" && kept != flashed)
 	if errors.Is(err, k3s.ErrNoBinary) {
 		if err := n.fetchBinary(ctx); err != nil {
 			return reason.K3sMissing.Errorf("Cause: %v.", err)
@@ -92,6 +96,8 @@ func (n *node) provideBinary(ctx context.Context, verify bool) error {
 	}
 	if restored && err == nil {
 		n.Log.Info("restored k3s from the data disk")
+	}
+	if restored || n.k3s.KeptSum() != kept {
 		n.k3sVersion = ""
 	}
 	if err == nil && n.k3sVersion == "" {

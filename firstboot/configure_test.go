@@ -4,7 +4,11 @@ package firstboot
 
 import (
 	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
 	"log/slog"
+	"net/netip"
 	"os"
 	"testing"
 	"time"
@@ -63,6 +67,7 @@ func TestK3sAtBoot(t *testing.T) {
 
 func TestAServerNeverStartsAnEmptyCluster(t *testing.T) {
 	const token, datastore = "/etc/rancher/k3s/prole-token", "/var/lib/rancher/k3s/server/db/state.db"
+	const wal, tombstone = "/var/lib/rancher/k3s/server/db/etcd/member/wal", "/var/lib/rancher/k3s/server/db/etcd/tombstone"
 	for name, tc := range map[string]struct {
 		member state.Member
 		files  []string
@@ -71,6 +76,7 @@ func TestAServerNeverStartsAnEmptyCluster(t *testing.T) {
 		"an unspent decision":    {state.Member{Founding: true}, []string{token}, ""},
 		"a live datastore":       {state.Member{}, []string{token, datastore}, ""},
 		"a server to join":       {state.Member{URL: "https://192.0.2.1:6443"}, []string{token}, ""},
+		"a removed founder":      {state.Member{}, []string{token, wal, tombstone}, reason.DatastoreLost},
 		"a lost datastore":       {state.Member{}, []string{token}, reason.DatastoreLost},
 		"a server, but no token": {state.Member{URL: "https://192.0.2.1:6443"}, nil, reason.TokenDrift},
 	} {
@@ -112,4 +118,49 @@ func TestClockNeverFallsBehind(t *testing.T) {
 	check("an agent that is ahead", n.takeTime(day(20)), day(20))
 	n.cred.Role = config.RoleServer
 	check("a server that is ahead", n.takeTime(day(15)), day(20))
+}
+
+func TestVersionFollowsTheBinary(t *testing.T) {
+	n := testNode(t, new(time.Now()))
+	built := time.Now().Add(-time.Hour)
+	put := func(version string, at time.Time) (sum string) {
+		text := []byte("k3s version " + version)
+		_, err := atomicfile.Write(n.path(paths.K3sBinary), text, 0o755)
+		if err := errors.Join(err, os.Chtimes(n.path(paths.K3sBinary), at, at)); err != nil {
+			t.Fatal(err)
+		}
+		return fmt.Sprintf("%x", sha256.Sum256(text))
+	}
+	want := func(what, version string) {
+		if err := n.provideBinary(t.Context(), false); err != nil || n.k3sVersion != version || n.read(paths.K3sBinary) != "k3s version "+version {
+			t.Errorf("after %s the version is %s (%v), want %s", what, n.k3sVersion, err, version)
+		}
+	}
+	n.manifest.K3s.SHA256 = put("2", built)
+	want("the first boot", "2")
+	n.manifest.K3s.SHA256, n.k3sVersion = put("1", built), ""
+	want("a reflash with a k3s of the same size and time", "2")
+	put("3", built.Add(time.Minute))
+	want("an upgrade in place", "3")
+}
+
+func TestAddressesThatK3sCannotUse(t *testing.T) {
+	for _, tc := range []struct {
+		addr, pods  string
+		static, fit bool
+	}{
+		{"192.0.2.7/24", "", false, true},
+		{"169.254.1.1/16", "", false, false},
+		{"2001:db8::7/64", "", false, false},
+		{"2001:db8::7/64", "10.42.0.0/16,fd00::/56", false, false},
+		{"2001:db8::7/64", "fd00::/56", false, true},
+		{"2001:db8::7/64", "", true, true},
+	} {
+		n := testNode(t, new(time.Now()))
+		n.link.Addr, n.link.Static = netip.MustParsePrefix(tc.addr), tc.static
+		n.manifest.K3s.Server = config.K3sKeys{"cluster-cidr": config.Scalar(tc.pods)}
+		if err := n.checkAddress(); (err == nil) != tc.fit {
+			t.Errorf("%+v: %v", tc, err)
+		}
+	}
 }

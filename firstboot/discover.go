@@ -24,7 +24,7 @@ func (n *node) machine() election.Machine {
 		// The MAC tells apart two boards to which a vendor gave one serial number.
 		ID: n.name + "@" + n.link.MAC.String(), Role: n.role(), ClusterID: n.clusterID(),
 		MayFound: n.image.Role.MayFound() && n.role().MayServe() && n.clusterID() == "",
-		Ready:    n.guarded && n.online(), Wired: !n.link.Wireless, Static: n.link.Static,
+		Ready:    n.guarded && n.checkAddress() == nil, Wired: !n.link.Wireless, Static: n.link.Static,
 	}
 }
 
@@ -67,8 +67,8 @@ func (n *node) whyNoServer(heard []discovery.Peer) error {
 
 // discover chooses the server to enrol with, or decides to found the cluster.
 func (n *node) discover(ctx context.Context) error {
-	if !n.online() {
-		return &reason.Blocked{Code: reason.NoNetwork}
+	if err := n.checkAddress(); err != nil {
+		return err
 	}
 	if n.member != nil {
 		return nil // a member starts k3s without waiting for anyone

@@ -6,6 +6,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/prole-image/prole-image/discovery"
@@ -20,11 +21,25 @@ const (
 	// lease, before Wi-Fi that was merely quicker is used.
 	wiredPatience = 20 * time.Second
 	// dhcpPatience is how long the node waits for a proper IPv4 address before
-	// it makes do with an IPv6 or a link-local one.
+	// it shows itself at an IPv6 or a link-local one.
 	dhcpPatience = 3 * time.Minute
 )
 
 func (n *node) online() bool { return n.link.Addr.IsValid() }
+
+// checkAddress refuses an address that will do for reporting, but not for k3s. A kubelet
+// rejects a link-local one, and k3s takes the whole cluster's IP family from the node's.
+func (n *node) checkAddress() error {
+	addr := n.link.Addr.Addr()
+	pods, _, _ := strings.Cut(strings.Join(n.manifest.K3s.Server["cluster-cidr"].Items, ","), ",")
+	switch {
+	case !addr.IsValid():
+		return &reason.Blocked{Code: reason.NoNetwork}
+	case addr.IsLinkLocalUnicast(), addr.Is6() && !n.link.Static && !strings.Contains(pods, ":"):
+		return reason.AddressUnfit.Errorf("It has only %s.", addr)
+	}
+	return nil
+}
 
 func (n *node) networkConfig() config.Network {
 	if n.own.Network != nil {

@@ -34,7 +34,8 @@ func (n *node) mend(ctx context.Context, cause error) error {
 	switch {
 	case err != nil:
 		return err
-	case state == "inactive" && unwell >= diagnoseAfter:
+	// systemd restarts a k3s that fails by itself, so "failed" too is the end of a stop.
+	case (state == "inactive" || state == "failed") && unwell >= diagnoseAfter:
 		return reason.K3sStopped.Errorf("The unit is %s.", k3s.Unit(n.cred.Role))
 	case unwell < diagnoseAfter:
 		return &reason.Blocked{Code: reason.K3sStarting}
@@ -80,7 +81,8 @@ func (n *node) diagnoseServer(ctx context.Context, cause error) error {
 		}
 		return &reason.Blocked{Code: reason.NodeDeleted}
 	}
-	if !n.usesEtcd() || !n.member.Registered {
+	// The only member of etcd is its own quorum, and certificates that have run out are renewed only by a start.
+	if !n.usesEtcd() || !n.member.Registered || n.health.freeSeats == n.member.Settings.Servers-1 || !n.k3s.HasKubeletCertificate(n.Now()) {
 		return nil
 	}
 	// Another server that serves has a quorum, which a server that does not answer is no part of.
@@ -100,7 +102,7 @@ func (n *node) diagnoseAgent(ctx context.Context, unwell time.Duration) error {
 		n.health.unwellSince = n.Now().Add(-diagnoseAfter) // a server's outage does not count against k3s here
 		return err
 	}
-	needsToken := !s.Registered || !n.k3s.HasKubeletCertificate()
+	needsToken := !s.Registered || !n.k3s.HasKubeletCertificate(s.Time)
 	var fault reason.Code
 	switch {
 	case s.CAHash != n.member.CAHash:

@@ -58,7 +58,7 @@ func (n *node) watch(ctx context.Context) error {
 	h := &n.health
 	err := n.probe(ctx)
 	if err != nil {
-		if !apierrors.IsNotFound(err) && !errors.Is(err, errNotVoting) {
+		if !apierrors.IsNotFound(err) && !errors.Is(err, errNotVoting) && !errors.Is(err, errSilent) {
 			h.disconnect()
 		}
 		if h.unwellSince.IsZero() {
@@ -84,7 +84,11 @@ func (n *node) watch(ctx context.Context) error {
 	return nil
 }
 
-var errNotVoting = errors.New("this server is not a voting member of etcd")
+// Faults that the API reports, and so are none of the connection's.
+var (
+	errNotVoting = errors.New("this server is not a voting member of etcd")
+	errSilent    = errors.New("the kubelet has stopped reporting")
+)
 
 // probe asks as the kubelet on an agent, which has no other rights, and as the administrator on a server.
 func (n *node) probe(ctx context.Context) (err error) {
@@ -107,6 +111,10 @@ func (n *node) probe(ctx context.Context) (err error) {
 	}
 	if n.usesEtcd() && !kube.Holds(h.object, admit.Voter) {
 		return errNotVoting
+	}
+	// A Node that says it is not Ready, as without a pod network, is not helped by a restart.
+	if kube.Condition(h.object, corev1.NodeReady) == corev1.ConditionUnknown {
+		return errSilent
 	}
 	return nil
 }

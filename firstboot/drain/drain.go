@@ -129,6 +129,7 @@ func (n Node) evict(ctx context.Context) (left []string, err error) {
 func stays(pod corev1.Pod) bool {
 	owner := metav1.GetControllerOf(&pod)
 	_, mirror := pod.Annotations[corev1.MirrorPodAnnotationKey]
-	done := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+	// An evicted pod is waited for until its kubelet has deleted it: a StatefulSet makes no successor before.
+	done := (pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed) && pod.DeletionTimestamp == nil
 	return owner == nil || owner.Kind == "DaemonSet" || mirror || done
 }

@@ -24,6 +24,9 @@ const (
 // ErrNoBinary means that neither the card nor the data disk has a k3s that works.
 var ErrNoBinary = errors.New("neither the card nor the data disk has one that runs")
 
+// KeptSum is the checksum of the data disk's k3s, or "".
+func (i Install) KeptSum() string { return i.readLine(keptSum) }
+
 // SyncBinary makes the card and the data disk hold the same k3s, and reports
 // whether it had to replace the card's. flashed is the checksum that the image
 // came with. The data disk wins over a card that is freshly flashed or damaged;
@@ -33,7 +36,7 @@ var ErrNoBinary = errors.New("neither the card nor the data disk has one that ru
 // node reads neither. Damage changes a file's bytes but not its time.
 func (i Install) SyncBinary(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
 	card, kept := i.path(paths.K3sBinary), i.path(keptBinary)
-	recorded := i.readLine(keptSum)
+	recorded := i.KeptSum()
 	untouched := sameStamp(card, kept)
 	if untouched && recorded != "" && !verify {
 		return false, nil

@@ -17,6 +17,7 @@ import (
 	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
 )
 
 const (
@@ -35,7 +36,24 @@ type Reporter struct {
 	Notify  func(string)
 
 	line, settled string
-	led           led
+	// shown counts the notices since the reason became code.
+	code  reason.Code
+	shown int
+	led   led
+}
+
+// mayRewrite keeps a detail that never stays the same, such as a port in an error, from wearing the card.
+func (r *Reporter) mayRewrite(s discovery.Status) bool {
+	const mostPerReason = 5
+	var code reason.Code
+	if s.Reason != nil {
+		code = s.Reason.Code
+	}
+	if code != r.code {
+		r.code, r.shown = code, 0
+	}
+	r.shown++
+	return r.shown <= mostPerReason
 }
 
 // Show brings every place up to date. A place that cannot be written does not stop the node.
@@ -53,7 +71,7 @@ func (r *Reporter) Show(s discovery.Status) {
 		}
 	}
 	// A boot passes through many states, and only where it ends is worth a write to the card.
-	if text := notice(s); s.State != discovery.StateStarting && text != r.settled {
+	if text := notice(s); s.State != discovery.StateStarting && text != r.settled && r.mayRewrite(s) {
 		r.settled = text
 		r.toConsoles(text)
 		r.led.show(r.Root, s)

@@ -93,3 +93,16 @@ func TestLEDCountsTheArea(t *testing.T) {
 		}
 	})
 }
+
+func TestAChangingDetailDoesNotWearTheCard(t *testing.T) {
+	m := newMachine(t, nil)
+	versions := map[string]bool{}
+	for port := range 100 {
+		m.Show(status(discovery.StateBlocked, reason.StepFailed.Errorf("read from port %d", port)))
+		versions[m.read("/boot/"+BootFile)] = true
+	}
+	m.Show(status(discovery.StateJoined, nil))
+	if last := m.read("/boot/" + BootFile); len(versions) > 5 || !strings.Contains(last, "joined") {
+		t.Errorf("the file had %d versions, and ends as %q", len(versions), last)
+	}
+}

@@ -76,6 +76,7 @@ var faultCases = []struct {
 	{"k3s: {version: v1.36.4}", "+k3s1", true},
 	{"k3s: {server: {disabel: a}}", `did you mean "disable"?`, false},
 	{"k3s: {agent: {disable: a}}", "servers only", false},
+	{"k3s: {server: {disable-agent: true}}", "judged by its Node", false},
 	{"k3s: {server: {disable-apiserver-lb: true}}", "agents only", false},
 	{"k3s: {new-keys: token-file, agent: {token-file: a}}", "set by prole-image", false},
 	{"k3s: {server: {data-dir: /mnt}}", "storage.data", false},

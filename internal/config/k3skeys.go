@@ -49,8 +49,7 @@ var k3sGroups = [...]k3sGroup{
 	{RoleServer, k3sBool, `tls-san-security flannel-ipv6-masq flannel-external-ip secrets-encryption
 		embedded-registry supervisor-metrics disable-scheduler disable-cloud-controller disable-kube-proxy
 		disable-network-policy disable-helm-controller etcd-expose-metrics etcd-disable-snapshots
-		etcd-snapshot-compress etcd-s3 etcd-s3-skip-ssl-verify etcd-s3-insecure disable-agent disable-apiserver
-		disable-controller-manager disable-etcd`},
+		etcd-snapshot-compress etcd-s3 etcd-s3-skip-ssl-verify etcd-s3-insecure disable-controller-manager`},
 	{RoleServer, k3sInt, `advertise-port etcd-snapshot-retention`},
 	{RoleServer, k3sDuration, `etcd-s3-timeout`},
 }
@@ -107,6 +106,8 @@ func ownedKey(name string) string {
 		return "name a machine under `nodes`"
 	case "private-registry":
 		return "put that file's content under `registries`"
+	case "disable-agent", "disable-apiserver", "disable-etcd":
+		return "remove it; every server is a whole one, whose health is judged by its Node. A taint keeps pods off it"
 	case "config", "https-listen-port", "write-kubeconfig":
 		return "remove it; nodes rely on k3s's default"
 	}

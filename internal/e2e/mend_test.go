@@ -63,16 +63,21 @@ func TestStorageJoinFaultsMend(t *testing.T) {
 		}
 	}
 
-	// k3s cannot reach its server until the token has run out. Kubernetes deletes a token that has.
+	expireToken := func() {
+		member := fromJSON[state.Member](t, agent.Path(memberFile))
+		member.TokenExpires = time.Now().Add(-time.Minute)
+		agent.Put(memberFile, toJSON(t, member))
+		// Kubernetes deletes a token that has run out.
+		s.MustKubectl("-n", "kube-system", "delete", "secrets", "--field-selector", "type=bootstrap.kubernetes.io/token")
+	}
+
+	// k3s cannot reach its server until the token has run out.
 	_, err := agent.Output("nft", "add table inet t; add chain inet t c { type filter hook output priority 0; }; add rule inet t c tcp dport 6443 reject")
 	s.Must(err)
 	agent.Start()
 	awaitLog(s, agent, "starting k3s-agent")
 	agent.PowerCut()
-	member := fromJSON[state.Member](t, agent.Path(memberFile))
-	member.TokenExpires = time.Now().Add(-time.Minute)
-	agent.Put(memberFile, toJSON(t, member))
-	s.MustKubectl("-n", "kube-system", "delete", "secrets", "--field-selector", "type=bootstrap.kubernetes.io/token")
+	expireToken()
 	_, err = agent.Output("nft", "delete table inet t")
 	s.Must(err)
 	agent.Start("-speed", "3")
@@ -81,6 +86,14 @@ func TestStorageJoinFaultsMend(t *testing.T) {
 
 	s.MustKubectl("delete", "node", "agent")
 	mends(reason.NodeDeleted)
+
+	// A certificate that is of no use counts as none, and the token ran out long ago.
+	agent.PowerCut()
+	expireToken()
+	agent.Put("/var/lib/rancher/k3s/agent/client-kubelet.crt", "damaged")
+	agent.Start("-speed", "3")
+	mended = nil
+	mends(reason.TokenExpired)
 
 	server.PowerCut()
 	server.Move(s.LAN.Nth(5))

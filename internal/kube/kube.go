@@ -146,12 +146,17 @@ func (c *Client) CreateSecret(ctx context.Context, s *corev1.Secret) error {
 	return c.rest.Post().Namespace(metav1.NamespaceSystem).Resource("secrets").Body(s).Do(ctx).Error()
 }
 
-// Holds reports whether a Node's condition is True.
-func Holds(node *corev1.Node, condition corev1.NodeConditionType) bool {
+// Condition returns the status of a Node's condition, or "" if it has none of that type.
+func Condition(node *corev1.Node, condition corev1.NodeConditionType) corev1.ConditionStatus {
 	for _, c := range node.Status.Conditions {
 		if c.Type == condition {
-			return c.Status == corev1.ConditionTrue
+			return c.Status
 		}
 	}
-	return false
+	return ""
+}
+
+// Holds reports whether a Node's condition is True.
+func Holds(node *corev1.Node, condition corev1.NodeConditionType) bool {
+	return Condition(node, condition) == corev1.ConditionTrue
 }

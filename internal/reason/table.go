@@ -4,6 +4,7 @@ package reason
 const (
 	NoNetwork        Code = "no-network"
 	InterfaceMissing Code = "interface-missing"
+	AddressUnfit     Code = "address-unfit"
 	AddressChanged   Code = "address-changed"
 
 	DataOnSD           Code = "data-on-sd"
@@ -55,6 +56,8 @@ var Table = []Reason{
 		"Check the cable and the DHCP server, or the Wi-Fi name, password and country."},
 	{InterfaceMissing, AreaNetwork, "The interface that the config asks for has no link or no address.",
 		"Connect it, or correct network.interface and build again."},
+	{AddressUnfit, AreaNetwork, "The node has no address that k3s can use.",
+		"Run a DHCP server, or give the machine an address under nodes. For a cluster on IPv6, set an IPv6 cluster-cidr."},
 	{AddressChanged, AreaNetwork, "This server has lost the address by which etcd knows it.",
 		"Give the machine that address again, by a DHCP reservation or by its entry under nodes; it goes on by itself."},
 
@@ -116,7 +119,7 @@ var Table = []Reason{
 	{ServerMoved, AreaCluster, "The server has a new address, so the node enrols again.",
 		"Wait. A fixed address for the server avoids the interruption."},
 	{TokenDrift, AreaCluster, "The server token in k3s's data differs from the one that k3s is started with.",
-		"After `k3s token rotate`, put the new token in /etc/rancher/k3s/prole-token on every server; each goes on by itself."},
+		"After `k3s token rotate`, put the new token in /etc/rancher/k3s/prole-token and /var/lib/rancher/k3s/server/token on every server; each goes on by itself."},
 	{DatastoreLost, AreaCluster, "This server's datastore is gone, and it will not start an empty cluster in its place.",
 		"Restore /var/lib/rancher/k3s/server from a backup. To start afresh, flash every card again and erase the data disks."},
 	{NoQuorum, AreaCluster, "Too few servers are up for etcd to work. This one is left running.",
