@@ -35,7 +35,8 @@ func (n *node) hardwareIDs() ([]string, error) {
 	var ids []string
 	for _, file := range serialFiles {
 		id := strings.ToLower(n.read(file))
-		if strings.Trim(id, "0-") != "" && strings.Trim(id, "f-\xff\ufffd") != "" && !slices.Contains(placeholders, id) {
+		// Unwritten flash reads as 0xff, which ToLower has made the replacement character.
+		if strings.Trim(id, "0-") != "" && strings.Trim(id, "f-\ufffd") != "" && !slices.Contains(placeholders, id) {
 			ids = append(ids, id)
 		}
 	}

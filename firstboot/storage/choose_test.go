@@ -48,7 +48,7 @@ func TestTheOneBlankDiskIsFormatted(t *testing.T) {
 
 func TestNothingIsFormattedInDoubt(t *testing.T) {
 	t.Parallel()
-	dataAt := func(offset int64) func(*node) { return func(n *node) { n.poke("sda", offset, []byte{1}) } }
+	dataAt := func(offset int64) func(*node) { return func(n *node) { n.poke(offset, []byte{1}) } }
 	set := func(attribute, value string) func(*node) { return func(n *node) { n.Set("sda", attribute, value) } }
 	for name, c := range map[string]struct {
 		setUp  func(*node)
@@ -156,7 +156,7 @@ func TestAReflashedCardFindsItsSlowDisk(t *testing.T) {
 	t.Parallel()
 	for name, bus := range map[string]st.Bus{"before a blank disk": st.SD, "before root": st.EMMC} {
 		t.Run(name, func(t *testing.T) {
-			old := runningPi(t).takeOut("sda")
+			old := runningPi(t).takeOut()
 			n := newNode(t, "mmcblk0", bus)
 			wait := func(d time.Duration) {
 				t.Helper()
@@ -188,9 +188,9 @@ func TestARememberedDiskIsWaitedFor(t *testing.T) {
 	n := runningPi(t)
 	check(t, n.mgr.RememberCluster("c1"))
 	uuid := n.UUID("sda")
-	own := n.takeOut("sda")
+	own := n.takeOut()
 	n.AddDisk("sda", st.USB)
-	n.Plug("sdb", st.USB, runningPi(t).takeOut("sda"))
+	n.Plug("sdb", st.USB, runningPi(t).takeOut())
 	n.mustRefuse(reason.DataDiskMissing, uuid)
 	if card, err := n.mgr.Card(); err != nil || card.ClusterID != "c1" {
 		t.Errorf("the card holds %+v (%v)", card, err)
@@ -241,7 +241,7 @@ func TestAnotherClustersDiskIsLeftAloneEvenIfNamed(t *testing.T) {
 
 			n := newPi(t)
 			n.configure(config.Storage{Data: "/dev/sda"})
-			n.Plug("sda", st.USB, theirs.takeOut("sda"))
+			n.Plug("sda", st.USB, theirs.takeOut())
 			n.mustRefuse(reason.DataDiskForeign, "/dev/sda")
 			if n.ran("e2fsck") > 0 || n.ran("mount") != n.ran("mount -t ext4 -o ro,loop,noload ") || n.ran("mount") > 1 || len(n.MountPoints()) > 1 {
 				t.Errorf("ran %q, and left %q", n.Commands, n.MountPoints())

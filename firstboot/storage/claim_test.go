@@ -81,7 +81,7 @@ func TestClaimReplacesAMissingDisk(t *testing.T) {
 	t.Parallel()
 	n := runningPi(t)
 	check(t, n.mgr.RememberCluster("c1"))
-	n.takeOut("sda")
+	n.takeOut()
 	n.AddDisk("sda", st.USB)
 	n.mustRefuse(reason.DataDiskMissing)
 	check(t, n.claim("sda"))
@@ -102,6 +102,6 @@ func TestAClaimedDiskGetsTheConfiguredLabel(t *testing.T) {
 
 	reflashed := newPi(t)
 	reflashed.configure(cfg)
-	reflashed.Plug("sda", st.USB, n.takeOut("sda"))
+	reflashed.Plug("sda", st.USB, n.takeOut())
 	reflashed.mustMount()
 }

@@ -40,7 +40,7 @@ func (n *node) cutAt(moments int) (restore func() string) {
 			return err // it changes nothing, so after is as good as before
 		}
 		if strings.HasPrefix(command, "mkfs") && moment("during "+command) != nil {
-			n.poke("sda", 1024, make([]byte, 1024)) // the superblock is written last
+			n.poke(1024, make([]byte, 1024)) // the superblock is written last
 		}
 		if cut := moment("after " + command); cut != nil {
 			return cut
@@ -157,7 +157,7 @@ func cutAfterMkfs(t *testing.T) *node {
 func TestOnlyTheRecordedFormatIsRedone(t *testing.T) {
 	t.Run("unfinished, beside a blank twin", func(t *testing.T) {
 		n := cutAfterMkfs(t)
-		n.poke("sda", 1024, make([]byte, 1024))
+		n.poke(1024, make([]byte, 1024))
 		n.Plug("sdb", st.USB, n.Pull("sda"))
 		n.AddDisk("sda", st.USB)
 		if data := n.mustMount(); data.Device != "/dev/sdb" {
@@ -173,7 +173,7 @@ func TestOnlyTheRecordedFormatIsRedone(t *testing.T) {
 		n := cutAfterMkfs(t)
 		n.Pull("sda")
 		n.AddDisk("sda", st.USB)
-		n.poke("sda", 0, []byte("no signature"))
+		n.poke(0, []byte("no signature"))
 		n.mustRefuse(reason.DataDiskChoice, "unknown kind")
 	})
 	t.Run("used by another card since", func(t *testing.T) {
@@ -187,7 +187,7 @@ func TestOnlyTheRecordedFormatIsRedone(t *testing.T) {
 		n := cutAfterMkfs(t)
 		n.mustMount()
 		n.reboot()
-		n.poke("sda", 1024, make([]byte, 1024))
+		n.poke(1024, make([]byte, 1024))
 		n.mustRefuse(reason.DataDiskMissing)
 	})
 }

@@ -142,7 +142,7 @@ func TestAnImagesSettingsReachTheDiskAndTheDiskWins(t *testing.T) {
 	n := newPi(t)
 	n.Write(settingsDir+"/k3s/a.yaml", "the card's")
 	n.Write(settingsDir+"/k3s/b.yaml", "new")
-	n.Plug("sda", st.USB, old.takeOut("sda"))
+	n.Plug("sda", st.USB, old.takeOut())
 	n.mustMount()
 	n.wantFile(onDisk+"a.yaml", "the disk's")
 	n.wantFile(onDisk+"b.yaml", "new")

@@ -66,10 +66,10 @@ func (n *node) reboot() {
 	n.mgr = n.newManager()
 }
 
-// takeOut powers the machine off and removes a disk.
-func (n *node) takeOut(name string) storagetest.Unplugged {
+// takeOut powers the machine off and removes sda.
+func (n *node) takeOut() storagetest.Unplugged {
 	n.reboot()
-	return n.Pull(name)
+	return n.Pull("sda")
 }
 
 // mount calls Mount, and once more if it has to wait for disks to settle.
@@ -114,8 +114,9 @@ func (n *node) dev(name string) string { return n.Path("/dev/" + name) }
 
 func (n *node) mkfs(name, label string) { n.Tool("mkfs.ext4", "-q", "-F", "-L", label, n.dev(name)) }
 
-func (n *node) poke(name string, offset int64, data []byte) {
-	f, err := os.OpenFile(n.dev(name), os.O_WRONLY, 0)
+// poke writes to sda.
+func (n *node) poke(offset int64, data []byte) {
+	f, err := os.OpenFile(n.dev("sda"), os.O_WRONLY, 0)
 	check(n.t, err)
 	defer f.Close()
 	_, err = f.WriteAt(data, offset)

@@ -81,7 +81,7 @@ func exercise(dev Device, size int64) (last error) {
 	buf := make([]byte, 40_000)
 	try(fs.WalkDir(f, ".", func(name string, d fs.DirEntry, err error) error {
 		if try(err); err != nil || strings.HasPrefix(name, "usr/bin/") {
-			return nil
+			return nil //nolint:nilerr // try has judged the error, and the walk goes on
 		}
 		file, err := f.Open(name)
 		if try(err); err == nil && d.Type().IsRegular() {

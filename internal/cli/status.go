@@ -33,7 +33,7 @@ func statusCommand(ui *ui) *cobra.Command {
 		for {
 			machines, err := op.Status(ctx)
 			if *watch && ctx.Err() != nil {
-				return nil
+				return nil //nolint:nilerr // Ctrl-C is how a watch ends
 			}
 			if err != nil && (!*watch || !errors.Is(err, operator.ErrNobody)) {
 				return err

@@ -80,13 +80,13 @@ func (l *Lock) take(ours *Lock) (clash string) {
 
 func (k *K3s) take(was, ours K3s) bool {
 	// Checksums belong to one version, so they merge only within it.
-	switch {
-	case k.Version == ours.Version:
+	switch k.Version {
+	case ours.Version:
 		if was.Version != ours.Version {
 			was.Assets = nil
 		}
 		return merge(&k.Asked, was.Asked, ours.Asked) && mergeMap(k.Assets, was.Assets, ours.Assets)
-	case k.Version == was.Version:
+	case was.Version:
 		k.Asked, k.Version = ours.Asked, ours.Version
 		clear(k.Assets)
 		return mergeMap(k.Assets, nil, ours.Assets)
