@@ -14,10 +14,11 @@ import (
 const guardedPods = `
 {apiVersion: v1, kind: ServiceAccount, metadata: {name: lab}}
 ---
-apiVersion: v1
-kind: ReplicationController
+apiVersion: apps/v1
+kind: ReplicaSet
 metadata: {name: guarded}
 spec:
+  selector: {matchLabels: {app: guarded}}
   template:
     metadata: {labels: {app: guarded}}
     spec: {nodeName: agent, serviceAccountName: lab, terminationGracePeriodSeconds: 0, containers: [{name: main, image: none}]}
@@ -59,7 +60,7 @@ func TestJoinDrainKeepsItsDeadlineAndOthersCordons(t *testing.T) {
 	reboot()
 	s.AwaitReady("agent")
 
-	s.MustKubectl("delete", "rc", "guarded")
+	s.MustKubectl("delete", "replicaset", "guarded")
 	s.MustKubectl("delete", "pdb", "guarded")
 	s.MustKubectl("cordon", "agent")
 	s.Must(agent.Drain())
