@@ -90,6 +90,7 @@ func TestStorageJoinFaultsMend(t *testing.T) {
 	// A certificate that is of no use counts as none, and the token ran out long ago.
 	agent.PowerCut()
 	expireToken()
+	time.Sleep(11 * time.Second) // the API server believes a token that it has accepted for ten seconds more
 	agent.Put("/var/lib/rancher/k3s/agent/client-kubelet.crt", "damaged")
 	agent.Start("-speed", "3")
 	mended = nil
