@@ -45,6 +45,7 @@ var (
 	CheckIn     = Endpoint[Labels, Standing]{"/v1/check-in", members}
 	GetApproval = Endpoint[Applicant, Applicant]{"/v1/applicant", operators}
 	Approve     = Endpoint[Applicant, None]{"/v1/approve", operators}
+	Revoke      = Endpoint[Revocation, Revocation]{"/v1/revoke", operators}
 )
 
 // None is an empty request or response.
@@ -66,7 +67,7 @@ type Enrolment struct {
 	Name string `json:"name"`
 	// Role is server, agent, or auto for a server if a seat is free.
 	Role config.Role `json:"role"`
-	// CSR proves that the sender holds its node key.
+	// CSR proves that the sender holds its node key. Its common name is the ID of the cluster that is asked.
 	CSR []byte `json:"csr"`
 }
 
@@ -122,6 +123,12 @@ type Applicant struct {
 	Role config.Role `json:"role,omitempty"`
 	// Replaces is true if approval deletes the Node that has the name now.
 	Replaces bool `json:"replaces,omitempty"`
+}
+
+// Revocation ends the image credentials up to and including a generation.
+// As an answer it names the last that has been ended, which may be a later one.
+type Revocation struct {
+	Generation int `json:"generation"`
 }
 
 // Disk is one disk of a machine, as `claim` shows it.

@@ -94,7 +94,7 @@ func (n *node) ask(ctx context.Context, server discovery.Peer) (g discovery.Gran
 	if req.Role == config.RoleInit {
 		req.Role = config.RoleServer
 	}
-	if req.CSR, err = key.Request(); err != nil {
+	if req.CSR, err = key.Request(server.Holder.ClusterID); err != nil {
 		return g, err
 	}
 	if g, err = discovery.Enrol.Call(ctx, n.credential(), server, req); err != nil {

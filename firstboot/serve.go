@@ -58,6 +58,10 @@ func (n *node) server() *discovery.Server {
 		n.Log.Info("an operator approves a node", "operator", c.Name, "node", a.Name)
 		return none{}, desk.Approve(ctx, a)
 	}))
+	discovery.Revoke.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r discovery.Revocation) (discovery.Revocation, error) {
+		n.Log.Warn("an operator revokes images", "operator", c.Name, "generation", r.Generation)
+		return desk.Revoke(ctx, r)
+	}))
 	return s
 }
 

@@ -65,12 +65,15 @@ func (d *Desk) bind(ctx context.Context, name, key string, role config.Role) err
 
 // Enrol answers a card that wants to join, or a member that needs a fresh token.
 func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req discovery.Enrolment) (g discovery.Grant, err error) {
-	key, err := trust.ParseRequest(req.CSR)
+	key, err := trust.ParseRequest(req.CSR, d.Identity.ID())
 	if err != nil {
 		return g, err
 	}
 	who := holder{req.Name, trust.Fingerprint(key)}
 	if err := d.permit(caller, who, req.Role); err != nil {
+		return g, err
+	}
+	if err := d.refuseRevoked(ctx, caller); err != nil {
 		return g, err
 	}
 	var role config.Role

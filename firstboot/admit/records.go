@@ -16,6 +16,8 @@ import (
 // clusterRecord lists the servers. A seat stays filled when its server dies.
 type clusterRecord struct {
 	Seats []holder `json:"seats"`
+	// Revoked is the last generation of image credentials that has been ended.
+	Revoked int `json:"revoked,omitempty"`
 }
 
 // holder is a name with the fingerprint of a node key.

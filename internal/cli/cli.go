@@ -63,6 +63,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		claimCommand(ui),
 		initCommand(ui),
 		inspectCommand(ui),
+		revokeCommand(ui),
 		schemaCommand(ui),
 		statusCommand(ui),
 		validateCommand(ui),

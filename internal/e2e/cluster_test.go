@@ -89,3 +89,11 @@ func TestClusterApprovalAndPeers(t *testing.T) {
 		t.Errorf("multicast still reaches the agent, so peers was not needed (%v)", err)
 	}
 }
+
+func TestClusterJoinsThroughLoss(t *testing.T) {
+	s := newScene(t, "")
+	startServer(s)
+	s.LAN.Lose(30)
+	s.Native("agent", config.RoleAgent).Start()
+	s.AwaitReady("agent")
+}

@@ -3,11 +3,13 @@
 package e2e
 
 import (
+	"context"
 	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -36,6 +38,33 @@ func credulous(cred *trust.Credential) *tls.Config {
 	return cfg
 }
 
+// enrolment is a request with a new node key.
+func enrolment(s *scenario.Scene, name string, role config.Role, clusterID string) discovery.Enrolment {
+	key, err := trust.NewKey()
+	s.Must(err)
+	csr, err := key.Request(clusterID)
+	s.Must(err)
+	return discovery.Enrolment{Name: name, Role: role, CSR: csr}
+}
+
+type dialer func(ctx context.Context, network, address string) (net.Conn, error)
+
+// post calls a machine with none of the client's own checks, and returns the answer's body.
+func post(dial dialer, cred *trust.Credential, to netip.Addr, path, request string) (string, error) {
+	client := http.Client{Transport: &http.Transport{DialContext: dial, TLSClientConfig: credulous(cred)}}
+	resp, err := client.Post(fmt.Sprintf("https://%s:%d%s", to, discovery.Port, path), "application/json", strings.NewReader(request))
+	if err != nil {
+		return "", err
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(resp.Body)
+	return string(body), err
+}
+
+func bootstrapTokens(s *scenario.Scene) string {
+	return s.MustKubectl("-n", "kube-system", "get", "secrets", "--field-selector", "type=bootstrap.kubernetes.io/token", "-o", "name")
+}
+
 func TestJoinRefusesAnotherKey(t *testing.T) {
 	s := newScene(t, "")
 	server := startServer(s)
@@ -50,26 +79,14 @@ func TestJoinRefusesAnotherKey(t *testing.T) {
 	}
 
 	// That was the stranger's own distrust. The server must refuse one that has none.
+	request := enrolment(s, "asker", config.RoleAgent, s.AwaitJoined(server.Addr).ClusterID)
 	enrol := func(cred *trust.Credential) (string, error) {
-		key, err := trust.NewKey()
-		s.Must(err)
-		csr, err := key.Request()
-		s.Must(err)
-		client := http.Client{Transport: &http.Transport{DialContext: stranger.DialContext, TLSClientConfig: credulous(cred)}}
-		resp, err := client.Post(fmt.Sprintf("https://%s:%d/v1/enrol", server.Addr, discovery.Port), "application/json",
-			strings.NewReader(toJSON(t, discovery.Enrolment{Name: "asker", Role: config.RoleAgent, CSR: csr})))
-		if err != nil {
-			return "", err
-		}
-		defer resp.Body.Close()
-		body, err := io.ReadAll(resp.Body)
-		return string(body), err
+		return post(stranger.DialContext, cred, server.Addr, "/v1/enrol", toJSON(t, request))
 	}
 	if body, err := enrol(imageCredential(other, config.RoleAgent)); err == nil {
 		t.Errorf("another key's credential was answered: %s", body)
 	}
-	tokens := []string{"-n", "kube-system", "get", "secrets", "--field-selector", "type=bootstrap.kubernetes.io/token", "-o", "name"}
-	if made := s.MustKubectl(tokens...); made != "" {
+	if made := bootstrapTokens(s); made != "" {
 		t.Errorf("the server made %s", made)
 	}
 	if body, err := enrol(imageCredential(s, config.RoleAgent)); !strings.Contains(body, `"token":"K10`) {

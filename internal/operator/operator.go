@@ -15,6 +15,7 @@ import (
 
 	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/trust"
@@ -23,6 +24,7 @@ import (
 // Operator acts with the cluster key's own operator credential.
 type Operator struct {
 	Credential *trust.Credential
+	Lock       *lock.Lock
 	known      []string
 }
 
@@ -33,7 +35,7 @@ func Open(configPath string, peers []string) (*Operator, error) {
 		return nil, err
 	}
 	cred, err := p.Key.OperatorCredential()
-	return &Operator{cred, slices.Concat(p.Config.Peers, peers)}, err
+	return &Operator{cred, p.Lock, slices.Concat(p.Config.Peers, peers)}, err
 }
 
 // ErrNobody means that no machine of this cluster key answered.
@@ -106,18 +108,22 @@ func (o *Operator) Machine(ctx context.Context, name string) (discovery.Peer, er
 	return matches[0], nil
 }
 
-// Server finds a server that is up. With two clusters under the key it does not choose.
+// Server finds a server that is up, of the cluster that the lock pins. With no pin and two clusters it does not choose.
 func (o *Operator) Server(ctx context.Context) (discovery.Peer, error) {
 	peers, err := o.machines(ctx)
 	if err != nil {
 		return discovery.Peer{}, err
 	}
-	peers = slices.DeleteFunc(peers, func(p discovery.Peer) bool { return !p.Serves("") })
+	peers = slices.DeleteFunc(peers, func(p discovery.Peer) bool { return !p.Serves(o.Lock.ClusterID) })
 	switch {
+	case len(peers) == 0 && o.Lock.ClusterID != "":
+		return discovery.Peer{}, hint.With(fmt.Errorf("no server of cluster %.12s is up", o.Lock.ClusterID),
+			"see why with `prole-image status`; if that cluster is gone, delete cluster-id from %s", lock.FileName)
 	case len(peers) == 0:
 		return discovery.Peer{}, hint.With(errors.New("no server is up"), "see why with `prole-image status`")
 	case slices.ContainsFunc(peers, func(p discovery.Peer) bool { return p.Holder.ClusterID != peers[0].Holder.ClusterID }):
-		return discovery.Peer{}, hint.With(errors.New("two clusters answer to this key"), "see `prole-image status`, and power one of them off")
+		return discovery.Peer{}, hint.With(errors.New("two clusters answer to this key"),
+			"power one of them off, or set cluster-id in %s to yours, which `prole-image status --json` shows", lock.FileName)
 	}
 	return peers[0], nil
 }

@@ -28,6 +28,7 @@ const (
 	Electing       Code = "electing"
 	TooFewServers  Code = "too-few-servers"
 	NeedsApproval  Code = "needs-approval"
+	Revoked        Code = "revoked"
 	NameTaken      Code = "name-taken"
 	NoSeat         Code = "no-seat"
 	OtherCluster   Code = "other-cluster"
@@ -102,6 +103,8 @@ var Table = []Reason{
 		"Power on more machines that have a data disk, or lower servers and build again."},
 	{NeedsApproval, AreaCluster, "The node waits for the operator's approval.",
 		"Run `prole-image approve NODE`."},
+	{Revoked, AreaCluster, "The image on this card has been revoked.",
+		"Build the image again, and flash the card with it."},
 	{NameTaken, AreaCluster, "The cluster knows this name with another key, as after a lost data disk.",
 		"If this machine replaces that node, run `prole-image approve NODE`. Otherwise give it another name under nodes."},
 	{NoSeat, AreaCluster, "The cluster has all its servers.",

@@ -5,6 +5,7 @@ import (
 	"crypto/ed25519"
 	"crypto/rand"
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -124,18 +125,22 @@ func (i *Identity) SignNode(key ed25519.PublicKey, name string, role config.Role
 }
 
 // Request returns a certificate request, in DER, which proves that its sender holds k.
-func (k Key) Request() ([]byte, error) {
-	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, k.private)
+// It names the cluster, so that a false one cannot pass it on to the true one.
+func (k Key) Request(clusterID string) ([]byte, error) {
+	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: clusterID}}, k.private)
 }
 
-// ParseRequest checks a certificate request and returns its key. Nothing else in it is used.
-func ParseRequest(der []byte) (ed25519.PublicKey, error) {
+// ParseRequest checks a certificate request to this cluster, and returns its key.
+func ParseRequest(der []byte, clusterID string) (ed25519.PublicKey, error) {
 	csr, err := x509.ParseCertificateRequest(der)
 	if err == nil {
 		err = csr.CheckSignature()
 	}
 	if err != nil {
 		return nil, fmt.Errorf("bad certificate request: %w", err)
+	}
+	if csr.Subject.CommonName != clusterID {
+		return nil, errors.New("bad certificate request: it was made for another cluster")
 	}
 	key, ok := csr.PublicKey.(ed25519.PublicKey)
 	if !ok {

@@ -2,6 +2,7 @@ package trust
 
 import (
 	"bytes"
+	"crypto/ed25519"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -21,7 +22,7 @@ func must[T any](v T, err error) T {
 
 func member(image *Credential, id *Identity, name string, role config.Role) *Credential {
 	key := must(NewKey())
-	return must(image.Adopt(key, must(id.SignNode(must(ParseRequest(must(key.Request()))), name, role))))
+	return must(image.Adopt(key, must(id.SignNode(must(ParseRequest(must(key.Request(id.ID())), id.ID())), name, role))))
 }
 
 func TestImageCredentialsRepeatAndDiffer(t *testing.T) {
@@ -116,4 +117,16 @@ func TestHandshake(t *testing.T) {
 	if _, s := shake(trusting, server.TLSConfig(nil)); !errors.Is(s, ErrForeign) {
 		t.Errorf("a foreign card: server says %v", s)
 	}
+}
+
+// No change to a request makes it pass for another key, or for another cluster.
+func FuzzParseRequest(f *testing.F) {
+	key := Key{ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))}
+	f.Add(must(key.Request("ours")))
+	f.Add(must(key.Request("theirs")))
+	f.Fuzz(func(t *testing.T, der []byte) {
+		if got, err := ParseRequest(der, "ours"); err == nil && (!got.Equal(key.Public()) || bytes.Contains(der, []byte("theirs"))) {
+			t.Errorf("%x passes for a request of the key %x", der, got)
+		}
+	})
 }

@@ -65,7 +65,7 @@ func (n *Native) Wipe() {
 		nodes = append(nodes, config.Node{Match: n.Name, Name: n.Name})
 	}
 	text, err := (&manifest.Manifest{
-		Version: manifest.Version, Cluster: cfg.Cluster, Role: n.role, Servers: cfg.Servers, Join: cfg.Join, Peers: cfg.Peers,
+		Version: manifest.Version, Cluster: cfg.Cluster, ClusterID: p.Lock.ClusterID, Role: n.role, Servers: cfg.Servers, Join: cfg.Join, Peers: cfg.Peers,
 		Arch: "amd64", Storage: cfg.Storage, K3s: manifest.K3s{K3sSettings: cfg.K3s.K3sSettings},
 		Registries: cfg.Registries, Drain: cfg.Drain, Nodes: nodes,
 	}).Marshal()

@@ -1,0 +1,83 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/imagebuild"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/operator"
+)
+
+func revokeCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "revoke CREDENTIAL",
+		Short: "Stop the cards of an image from joining; members stay",
+		Long: `Stop the cards of an image from joining; members stay.
+
+CREDENTIAL is an image, or its generation as inspect shows it. Every image of
+that generation or an earlier one is ended, whatever its board or role.`,
+		Example: `  prole-image revoke prole-rpi4.img
+  prole-image revoke 1`,
+		Args: takes("CREDENTIAL"),
+	}
+	yes := cmd.Flags().BoolP("yes", "y", false, "revoke without asking")
+	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
+		generation, err := generationOf(ctx, ui, op, args[0])
+		if err != nil {
+			return err
+		}
+		server, err := op.Server(ctx)
+		if err != nil {
+			return err
+		}
+		ui.say("No card of generation %d or earlier will join cluster %.12s again. Machines that have joined stay.", generation, server.Holder.ClusterID)
+		if err := ui.consent(ctx, *yes, "Revoke them?"); err != nil {
+			return err
+		}
+		ended, err := discovery.Revoke.Call(ctx, op.Credential, server, discovery.Revocation{Generation: generation})
+		if err != nil {
+			return fmt.Errorf("revoke generation %d: %w", generation, err)
+		}
+		// A stolen card can still found a false cluster, which the pin keeps later images out of.
+		op.Lock.Generation, op.Lock.ClusterID = max(op.Lock.Generation, ended.Generation+1), server.Holder.ClusterID
+		if err := op.Lock.Save(); err != nil {
+			return hint.With(fmt.Errorf("the cluster has revoked it, but %s was not updated: %w", lock.FileName, err), "run this command again")
+		}
+		fmt.Fprintf(ui.stdout, "Generation %d is revoked.\n", ended.Generation)
+		ui.next("commit %s and build again; new images are of generation %d, and join this cluster only", lock.FileName, op.Lock.Generation)
+		return nil
+	})
+}
+
+// generationOf reads a number or an image, and refuses what this project cannot have built.
+func generationOf(ctx context.Context, ui *ui, op *operator.Operator, credential string) (int, error) {
+	refuse := func(next, format string, args ...any) (int, error) {
+		return 0, hint.Usage(hint.With(fmt.Errorf(format, args...), "%s", next))
+	}
+	generation, err := strconv.Atoi(credential)
+	if err != nil {
+		if !exists(credential) {
+			return refuse(fmt.Sprintf("name an image, or a generation; the current one is %d", op.Lock.Generation),
+				"%s is neither a file nor a number", credential)
+		}
+		report, err := imagebuild.Inspect(ctx, credential, ui.progress)
+		if err != nil {
+			return 0, err
+		}
+		if report.Node == nil || report.Node.ClusterKey != op.Credential.KeyFingerprint() {
+			return refuse("check the image with `prole-image inspect`, and --config", "%s was not built with this cluster key", credential)
+		}
+		generation = report.Node.Generation
+	}
+	if generation < 1 || generation > op.Lock.Generation {
+		return refuse("check the number; if someone else has built a later one, fetch their "+lock.FileName,
+			"there is no generation %d: the latest is %d", generation, op.Lock.Generation)
+	}
+	return generation, nil
+}
