@@ -18,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -74,17 +75,27 @@ func (o *Operator) Status(ctx context.Context) ([]discovery.Status, error) {
 	all := make([]discovery.Status, len(peers))
 	var wg sync.WaitGroup
 	for i, p := range peers {
-		wg.Go(func() {
-			s, err := discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
-			if err != nil {
-				s = discovery.Status{Role: p.Hello.Role, Address: p.Addr.Addr().String(), Reason: new(discovery.NewProblem(err))}
-			}
-			s.Name = p.Hello.Name
-			all[i] = s
-		})
+		wg.Go(func() { all[i] = o.statusOf(ctx, p) })
 	}
 	wg.Wait()
 	return all, err
+}
+
+func (o *Operator) statusOf(ctx context.Context, p discovery.Peer) discovery.Status {
+	s, err := discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
+	if err != nil {
+		// A machine that has enrolled since it was greeted has a new certificate.
+		if again, greetErr := discovery.Greet(ctx, o.Credential, p.Addr); greetErr == nil {
+			p = again
+			s, err = discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
+		}
+	}
+	if err != nil {
+		s = discovery.Status{State: discovery.StateBlocked, Role: p.Hello.Role, Address: p.Addr.Addr().String(),
+			Reason: new(discovery.NewProblem(reason.NoAnswer.Errorf("%v", err)))}
+	}
+	s.Name = p.Hello.Name
+	return s
 }
 
 // Machine finds the one machine with this name or address.

@@ -48,6 +48,7 @@ const (
 	K3sStopped     Code = "k3s-stopped"
 	K3sUnhealthy   Code = "k3s-unhealthy"
 	PackagesFailed Code = "packages-failed"
+	NoAnswer       Code = "no-answer"
 	StepFailed     Code = "step-failed"
 )
 
@@ -142,6 +143,8 @@ var Table = []Reason{
 		"The node restarts it, at growing intervals. If that does not help, read `journalctl -u 'k3s*'` on the node."},
 	{PackagesFailed, AreaSystem, "The extra packages could not be installed yet.",
 		"Check their names and the node's way to the internet; it tries again by itself."},
+	{NoAnswer, AreaSystem, "The machine was found, and then did not give its status.",
+		"It may be shutting down. Ask again, and check its power and its cable."},
 	{StepFailed, AreaSystem, "A boot step failed, and is being tried again.",
 		"Read `journalctl -u prole-firstboot` on the node."},
 }
