@@ -3,11 +3,13 @@ package netconf
 import (
 	"fmt"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/prole-image/prole-image/internal/config"
 )
 
-// connman reads a provisioning file only if its name is letters and digits.
+// connman's manual allows only letters and digits in the name of a provisioning file.
 const (
 	connmanConf     = "/etc/connman/main.conf"
 	connmanSettings = "/var/lib/connman/settings"
@@ -57,7 +59,18 @@ func connmanWiFiService(wifi *config.WiFi) string {
 	if wifi.Password == "" {
 		return text + "Security=none\n"
 	}
-	return text + "Security=psk\nPassphrase=" + psk(wifi) + "\n"
+	return text + "Security=psk\nPassphrase=" + connmanPassphrase(wifi) + "\n"
+}
+
+// connmanPassphrase is the password itself, because on a mixed network connman offers
+// WPA3, for which a derived key will not do. The key stands in for text that
+// GLib or wpa_supplicant would refuse.
+func connmanPassphrase(wifi *config.WiFi) string {
+	password := string(wifi.Password)
+	if !utf8.ValidString(password) || strings.ContainsFunc(password, unicode.IsControl) {
+		return psk(wifi)
+	}
+	return keyFileValue(password)
 }
 
 // connmanStatic puts a wireless address into the Wi-Fi file, because connman

@@ -105,6 +105,17 @@ func TestConnmanServices(t *testing.T) {
 	})
 }
 
+// WPA3 needs the password, which connman cannot get back from a key.
+func TestConnmanHasThePassword(t *testing.T) {
+	for _, password := range []config.Secret{` "a b",$x\s\ #;é= `, config.Secret(psk(awkward))} {
+		tree, _ := built(t, base(Connman), &config.WiFi{SSID: "home", Password: password, Country: "GB"})
+		has(t, glib(t, tree, connmanWiFi), "service_prolewifi.Passphrase="+string(password))
+		equal(t, tree[connmanWiFi[1:]].Mode, 0o600)
+	}
+	latin1 := &config.WiFi{SSID: "home", Password: "caf\xe9 au lait"}
+	equal(t, connmanPassphrase(latin1), psk(latin1))
+}
+
 func TestNetworkManagerProfiles(t *testing.T) {
 	tree := base(NetworkManager)
 	tree[nmState[1:]] = file("[main]\nWirelessEnabled=false\nWWANEnabled=false\n")

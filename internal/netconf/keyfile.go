@@ -36,6 +36,11 @@ func (p *planner) editKeyFile(path, firstGroup, why string, change func(f *keyFi
 	})
 }
 
+// keyFileValue escapes text so that GLib reads it back unchanged.
+func keyFileValue(text string) string {
+	return strings.NewReplacer(`\`, `\\`, " ", `\s`, "\n", `\n`, "\r", `\r`, "\t", `\t`).Replace(text)
+}
+
 // trim takes off only what GLib counts as space.
 func trim(s string) string { return strings.Trim(s, " \t\f") }
 

@@ -75,8 +75,7 @@ func nmWireless(wifi *config.WiFi, mac string) string {
 		return text
 	}
 	// On a mixed network NetworkManager may choose WPA3, for which a derived key will not do.
-	password := strings.NewReplacer(`\`, `\\`, " ", `\s`, "\n", `\n`, "\r", `\r`, "\t", `\t`).Replace(string(wifi.Password))
-	return text + "\n[wifi-security]\nkey-mgmt=wpa-psk\npsk=" + password + "\n"
+	return text + "\n[wifi-security]\nkey-mgmt=wpa-psk\npsk=" + keyFileValue(string(wifi.Password)) + "\n"
 }
 
 func (p *planner) nmStatic(s StaticAddress, wifi *config.WiFi) (commands [][]string) {

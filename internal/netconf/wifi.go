@@ -18,8 +18,7 @@ const (
 	supplicantRule = "/etc/udev/rules.d/90-prole-wifi.rules"
 )
 
-// psk returns the WPA2 key in hex. Files hold this and the SSID's bytes, never
-// the user's text, so no character in either can mean anything to a parser.
+// psk returns the WPA2 key in hex, in which no character can mean anything to a parser.
 func psk(wifi *config.WiFi) string {
 	password := string(wifi.Password)
 	if key, err := hex.DecodeString(password); err == nil && len(key) == 32 {
