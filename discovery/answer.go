@@ -1,3 +1,5 @@
+// Package discovery is how machines find each other on a LAN, by mDNS. Anyone
+// there can answer, so it yields only addresses; a caller must have each prove itself.
 package discovery
 
 import (
@@ -22,7 +24,7 @@ const (
 )
 
 // keyHint lets a machine skip the clusters of other keys without a handshake.
-func keyHint(keyFingerprint string) string { return "key=" + keyFingerprint[:16] }
+func keyHint(keyFingerprint string) string { return fmt.Sprintf("key=%.16s", keyFingerprint) }
 
 // Advert is what a machine says over mDNS. None of it is secret, and none is believed.
 type Advert struct {
@@ -30,6 +32,8 @@ type Advert struct {
 	// KeyFingerprint is that of the first cluster key, which a replacement does not change.
 	KeyFingerprint string
 	Server         bool
+	// Port is the TCP port on which the machine listens.
+	Port int
 }
 
 // Responder answers mDNS queries for one machine. The zero value is ready.
@@ -112,7 +116,7 @@ func (r *Responder) refresh(ad Advert, iface net.Interface) (*responderLink, err
 	if ad.Server {
 		txt = append(txt, serverHint)
 	}
-	service, err := mdns.NewMDNSService(ad.Name, serviceType, "", ad.Name+".local.", Port, ips, txt)
+	service, err := mdns.NewMDNSService(ad.Name, serviceType, "", ad.Name+".local.", ad.Port, ips, txt)
 	if err != nil {
 		return nil, err
 	}

@@ -1,8 +1,6 @@
 package discovery
 
 import (
-	"context"
-	"errors"
 	"net"
 	"net/netip"
 	"strings"
@@ -10,71 +8,16 @@ import (
 
 	"github.com/hashicorp/mdns"
 	"github.com/miekg/dns"
-
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/reason"
-	"github.com/prole-image/prole-image/internal/trust"
 )
 
-func must[T any](value T, err error) T {
+const port = 6440
+
+func service(t testing.TB, txt ...string) *mdns.MDNSService {
+	s, err := mdns.NewMDNSService("pi", serviceType, "", "pi.local.", port, []net.IP{{203, 0, 113, 1}}, txt)
 	if err != nil {
-		panic(err)
+		t.Fatal(err)
 	}
-	return value
-}
-
-// serve answers on loopback with cred, and says that it is a server whatever it is.
-func serve(t *testing.T, cred *trust.Credential) netip.AddrPort {
-	s := &Server{Credential: func() *trust.Credential { return cred }, Revoked: func(name string) bool { return name == "former" }}
-	SayHello.Handle(s, func(context.Context, trust.Holder, None) (hello Hello, _ error) {
-		hello.Name, hello.Role, hello.Serving = "claimed", config.RoleServer, true
-		return hello, nil
-	})
-	ClaimDisk.Handle(s, func(context.Context, trust.Holder, Claim) (None, error) { return None{}, nil })
-	Enrol.Handle(s, func(context.Context, trust.Holder, Enrolment) (Grant, error) {
-		return Grant{}, reason.NoSeat.Errorf("All three.")
-	})
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
-	go func() { _ = s.Serve(t.Context(), listener) }()
-	return listener.Addr().(*net.TCPAddr).AddrPort()
-}
-
-func TestCertificatesDecide(t *testing.T) {
-	key := must(trust.NewClusterKey())
-	card, operator := must(key.ImageCredential(config.RoleInit, 1)), must(key.OperatorCredential())
-	identity := must(card.Found())
-	member := func(role config.Role) *trust.Credential {
-		own := must(trust.NewKey())
-		return must(card.Adopt(own, must(identity.SignNode(own.Public(), "proven", role))))
-	}
-	server, agent := member(config.RoleServer), member(config.RoleAgent)
-
-	for name, cred := range map[string]*trust.Credential{"an agent": agent, "a card": card} {
-		if must(Greet(t.Context(), card, serve(t, cred))).Serves("") {
-			t.Errorf("%s passes for a server", name)
-		}
-	}
-	p := must(Greet(t.Context(), card, serve(t, server)))
-	if !p.Serves(identity.ID()) || p.Serves("another") || p.Hello.Name != "proven" {
-		t.Errorf("the server is taken for %+v", p)
-	}
-	for _, cred := range []*trust.Credential{card, agent, server, operator, must(key.AddOperator("former"))} {
-		if _, err := ClaimDisk.Call(t.Context(), cred, p, Claim{}); (err == nil) != (cred == operator) {
-			t.Errorf("a claim by %s: %v", cred.Kind, err)
-		}
-	}
-
-	_, err := Enrol.Call(t.Context(), card, p, Enrolment{})
-	if blocked, ok := errors.AsType[*reason.Blocked](err); !ok || *blocked != (reason.Blocked{Code: reason.NoSeat, Detail: "All three."}) {
-		t.Errorf("a refusal arrives as %v", err)
-	}
-	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{CSR: make([]byte, maxRequest)}); err == nil || reason.Is(err, reason.NoSeat) {
-		t.Errorf("an oversized request: %v", err)
-	}
-	p.Addr = serve(t, agent)
-	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{}); err == nil || !strings.Contains(err.Error(), "changed its certificate") {
-		t.Errorf("a call to a machine that has been swapped: %v", err)
-	}
+	return s
 }
 
 func TestOnlyServersAnswerForServers(t *testing.T) {
@@ -89,7 +32,7 @@ func TestOnlyServersAnswerForServers(t *testing.T) {
 		{"v=1", serverName, false},
 	} {
 		var link responderLink
-		link.service.Store(must(mdns.NewMDNSService("pi", serviceType, "", "pi.local.", Port, []net.IP{{203, 0, 113, 1}}, []string{c.txt})))
+		link.service.Store(service(t, c.txt))
 		records := link.Records(dns.Question{Name: c.question, Qtype: dns.TypePTR})
 		if len(records) > 0 != c.answered || c.answered && records[0].Header().Name != c.question {
 			t.Errorf("asked for %s, a machine with %s answers %v", c.question, c.txt, records)
@@ -99,15 +42,18 @@ func TestOnlyServersAnswerForServers(t *testing.T) {
 
 func FuzzParseAnswer(f *testing.F) {
 	fingerprint, from := strings.Repeat("ab", 32), netip.MustParseAddr("192.0.2.7")
-	service := must(mdns.NewMDNSService("pi", serviceType, "", "pi.local.", Port, []net.IP{{203, 0, 113, 1}}, []string{keyHint(fingerprint), serverHint}))
-	packet := must((&dns.Msg{MsgHdr: dns.MsgHdr{Response: true}, Answer: service.Records(dns.Question{Name: serviceName, Qtype: dns.TypePTR})}).Pack())
-	if l, ok := parseAnswer(packet, from, fingerprint); !ok || l != (lead{netip.AddrPortFrom(from, Port), true}) {
+	records := service(f, keyHint(fingerprint), serverHint).Records(dns.Question{Name: serviceName, Qtype: dns.TypePTR})
+	packet, err := (&dns.Msg{MsgHdr: dns.MsgHdr{Response: true}, Answer: records}).Pack()
+	if err != nil {
+		f.Fatal(err)
+	}
+	if l, ok := parseAnswer(packet, from, fingerprint); !ok || l != (Lead{netip.AddrPortFrom(from, port), true}) {
 		f.Fatalf("a true answer gives %v, %t", l, ok)
 	}
 	f.Add(packet)
 	f.Fuzz(func(t *testing.T, packet []byte) {
-		if l, ok := parseAnswer(packet, from, fingerprint); ok && l.addr.Addr() != from {
-			t.Errorf("an answer from %s leads to %s", from, l.addr)
+		if l, ok := parseAnswer(packet, from, fingerprint); ok && l.Addr.Addr() != from {
+			t.Errorf("an answer from %s leads to %s", from, l.Addr)
 		}
 	})
 }

@@ -39,15 +39,26 @@ func (f family) send(conn *net.UDPConn, iface net.Interface, packet []byte) (err
 	return err
 }
 
-// lead is an address that might be a machine of ours.
-type lead struct {
-	addr   netip.AddrPort
-	server bool
+// Query looks for the machines of one cluster key.
+type Query struct {
+	// KeyFingerprint is as in an Advert.
+	KeyFingerprint string
+	ServersOnly    bool
 }
 
-// query asks for name on every interface until ctx ends, more and more slowly, and
-// reports each answer that carries our key's hint.
-func query(ctx context.Context, interfaces []net.Interface, name, keyFingerprint string, found func(lead)) {
+// Lead is an address that might be a machine of that key.
+type Lead struct {
+	Addr   netip.AddrPort
+	Server bool
+}
+
+// Ask asks on every interface until ctx ends, more and more slowly. It calls found
+// for every answer, from several goroutines, so a machine is found many times.
+func (q Query) Ask(ctx context.Context, interfaces []net.Interface, found func(Lead)) {
+	name := serviceName
+	if q.ServersOnly {
+		name = serverName
+	}
 	question := dns.Msg{Question: []dns.Question{{Name: name, Qtype: dns.TypePTR, Qclass: dns.ClassINET}}}
 	packet, _ := question.Pack() // the names are our own, and valid
 	var wg sync.WaitGroup
@@ -63,7 +74,7 @@ func query(ctx context.Context, interfaces []net.Interface, name, keyFingerprint
 				if err != nil {
 					return
 				}
-				if l, ok := parseAnswer(buf[:n], from.Addr().Unmap(), keyFingerprint); ok {
+				if l, ok := parseAnswer(buf[:n], from.Addr().Unmap(), q.KeyFingerprint); ok && (l.Server || !q.ServersOnly) {
 					found(l)
 				}
 			}
@@ -74,8 +85,10 @@ func query(ctx context.Context, interfaces []net.Interface, name, keyFingerprint
 				for _, iface := range interfaces {
 					_ = f.send(conn, iface, packet) // an interface may lack this version of IP
 				}
-				if !sleep(ctx, pause+rand.N(pause)) {
+				select {
+				case <-ctx.Done():
 					return
+				case <-time.After(pause + rand.N(pause)):
 				}
 			}
 		})
@@ -85,7 +98,7 @@ func query(ctx context.Context, interfaces []net.Interface, name, keyFingerprint
 
 // parseAnswer takes the address from the packet's source, not from its records:
 // a machine with several interfaces may list addresses that we cannot reach.
-func parseAnswer(packet []byte, from netip.Addr, keyFingerprint string) (l lead, ok bool) {
+func parseAnswer(packet []byte, from netip.Addr, keyFingerprint string) (l Lead, ok bool) {
 	var msg dns.Msg
 	if msg.Unpack(packet) != nil || !msg.Response {
 		return l, false
@@ -100,19 +113,9 @@ func parseAnswer(packet []byte, from netip.Addr, keyFingerprint string) (l lead,
 			port = rr.Port
 		case *dns.TXT:
 			ok = ok || slices.Contains(rr.Txt, keyHint(keyFingerprint))
-			l.server = l.server || slices.Contains(rr.Txt, serverHint)
+			l.Server = l.Server || slices.Contains(rr.Txt, serverHint)
 		}
 	}
-	l.addr = netip.AddrPortFrom(from, port)
+	l.Addr = netip.AddrPortFrom(from, port)
 	return l, ok && port != 0
-}
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

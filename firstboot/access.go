@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -18,9 +18,9 @@ import (
 const maxReaders = 4
 
 // serveAccess answers the operator's logs and kubeconfig.
-func (n *node) serveAccess(s *discovery.Server) {
+func (n *node) serveAccess(s *protocol.Server) {
 	readers := semaphore.NewWeighted(maxReaders)
-	discovery.ReadLogs.Handle(s, func(ctx context.Context, _ trust.Holder, q discovery.LogQuery, w io.Writer) error {
+	protocol.ReadLogs.Handle(s, func(ctx context.Context, _ trust.Holder, q protocol.LogQuery, w io.Writer) error {
 		if !readers.TryAcquire(1) {
 			return fmt.Errorf("%d others are reading this journal; end one of them", maxReaders)
 		}
@@ -31,7 +31,7 @@ func (n *node) serveAccess(s *discovery.Server) {
 		}
 		return n.Journal(ctx, q, w)
 	})
-	discovery.GrantAccess.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c trust.Holder, req discovery.AccessRequest) (discovery.Access, error) {
+	protocol.GrantAccess.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c trust.Holder, req protocol.AccessRequest) (protocol.Access, error) {
 		access, err := desk.GrantAccess(ctx, c, req, n.Now())
 		if err == nil {
 			access.VIP = n.viewAddons().VIP

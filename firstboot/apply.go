@@ -11,26 +11,26 @@ import (
 	"os"
 	"slices"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/addons"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
 // serveApply answers the calls of `apply`.
-func (n *node) serveApply(s *discovery.Server) {
+func (n *node) serveApply(s *protocol.Server) {
 	type (
 		caller = trust.Holder
-		none   = discovery.None
+		none   = protocol.None
 	)
-	discovery.PutFile.Handle(s, func(_ context.Context, _ caller, f discovery.File, content io.Reader) (none, error) {
+	protocol.PutFile.Handle(s, func(_ context.Context, _ caller, f protocol.File, content io.Reader) (none, error) {
 		if v := n.view.Load(); v.cred.Kind != trust.KindNode || v.disks.Guard() != nil {
 			return none{}, errNoStorage
 		}
 		return none{}, n.store.Revisions().Put(f.Digest, content)
 	})
-	discovery.PreviewApply.Handle(s, func(ctx context.Context, _ caller, a discovery.Applying) (discovery.Preview, error) {
+	protocol.PreviewApply.Handle(s, func(ctx context.Context, _ caller, a protocol.Applying) (protocol.Preview, error) {
 		var c change
 		err := n.obey(ctx, func(ctx context.Context) (err error) {
 			c, err = n.planSigned(ctx, a.Digest)
@@ -38,7 +38,7 @@ func (n *node) serveApply(s *discovery.Server) {
 		})
 		return c.Preview, err
 	})
-	discovery.TryApply.Handle(s, func(ctx context.Context, by caller, a discovery.Applying) (none, error) {
+	protocol.TryApply.Handle(s, func(ctx context.Context, by caller, a protocol.Applying) (none, error) {
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
 			c, err := n.planSigned(ctx, a.Digest)
 			if err != nil {
@@ -49,7 +49,7 @@ func (n *node) serveApply(s *discovery.Server) {
 			return n.tryChange(ctx, c)
 		})
 	})
-	discovery.ConfirmApply.Handle(s, func(ctx context.Context, _ caller, t discovery.Trial) (none, error) {
+	protocol.ConfirmApply.Handle(s, func(ctx context.Context, _ caller, t protocol.Trial) (none, error) {
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
 			if on := n.trialStatus(); on == nil || on.Number != t.Number || !on.Sound {
 				return fmt.Errorf("revision %d is not on trial here, or the node is not healthy", t.Number)
@@ -58,13 +58,13 @@ func (n *node) serveApply(s *discovery.Server) {
 		})
 	})
 
-	discovery.GetHistory.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) (discovery.History, error) {
+	protocol.GetHistory.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) (protocol.History, error) {
 		return desk.History(ctx)
 	}))
-	discovery.ClaimApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, by caller, t discovery.Turn) (none, error) {
+	protocol.ClaimApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, by caller, t protocol.Turn) (none, error) {
 		return none{}, desk.ClaimApply(ctx, by.Name, t)
 	}))
-	discovery.EndApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, t discovery.Turn) (none, error) {
+	protocol.EndApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, t protocol.Turn) (none, error) {
 		if t.Content == "" {
 			return none{}, desk.EndApply(ctx, t)
 		}
@@ -77,11 +77,11 @@ func (n *node) serveApply(s *discovery.Server) {
 		}
 		return none{}, addons.Replace(ctx, desk.Client, desk.Revisions.Path(r.Addons))
 	}))
-	discovery.FetchFile.Handle(s, n.sendFile)
+	protocol.FetchFile.Handle(s, n.sendFile)
 }
 
 // sendFile gives a member what it needs of the cluster's revision, and no more.
-func (n *node) sendFile(ctx context.Context, by trust.Holder, f discovery.File, w io.Writer) error {
+func (n *node) sendFile(ctx context.Context, by trust.Holder, f protocol.File, w io.Writer) error {
 	desk, err := n.viewDesk()
 	if err != nil {
 		return err

@@ -13,13 +13,13 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/backup"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/k3srelease"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/revision"
 	"github.com/prole-image/prole-image/internal/trust"
@@ -30,8 +30,8 @@ const restorePause = time.Minute
 
 var errTransfer = errors.New("another backup or restore is under way on this node")
 
-func (n *node) serveBackups(s *discovery.Server) {
-	discovery.TakeBackup.Handle(s, func(ctx context.Context, by trust.Holder, _ discovery.None, w io.Writer) error {
+func (n *node) serveBackups(s *protocol.Server) {
+	protocol.TakeBackup.Handle(s, func(ctx context.Context, by trust.Holder, _ protocol.None, w io.Writer) error {
 		if !n.transfer.TryLock() {
 			return errTransfer
 		}
@@ -48,7 +48,7 @@ func (n *node) serveBackups(s *discovery.Server) {
 		}
 		return backup.Write(w, header, dir, string(n.store.Revisions()))
 	})
-	discovery.Restore.Handle(s, func(ctx context.Context, by trust.Holder, r discovery.Restoring, content io.Reader) (none discovery.None, _ error) {
+	protocol.Restore.Handle(s, func(ctx context.Context, by trust.Holder, r protocol.Restoring, content io.Reader) (none protocol.None, _ error) {
 		if !n.transfer.TryLock() {
 			return none, errTransfer
 		}
@@ -119,7 +119,7 @@ func (n *node) mayRestore() error {
 }
 
 // beginRestore makes this machine the only server of the backup's cluster. All that can be refused is, before anything is set aside.
-func (n *node) beginRestore(ctx context.Context, r discovery.Restoring, h backup.Header, identity *trust.Identity, dir string) error {
+func (n *node) beginRestore(ctx context.Context, r protocol.Restoring, h backup.Header, identity *trust.Identity, dir string) error {
 	m, err := n.serverOf(identity)
 	if err := cmp.Or(err, n.mayRestore()); err != nil {
 		return err
@@ -131,7 +131,7 @@ func (n *node) beginRestore(ctx context.Context, r discovery.Restoring, h backup
 		return err
 	}
 	m.Settings, m.Revoked, m.Restored, m.Restoring = h.Settings, r.Revoked, &r.Restored, true
-	m.Trust = discovery.Trust{
+	m.Trust = protocol.Trust{
 		RevokedOperators: union(h.Trust.RevokedOperators, r.RevokedOperators), Handover: cmp.Or(r.Handover, h.Trust.Handover), Rotations: h.Trust.Rotations,
 	}
 	// An older k3s must not open the datastore, so the node fetches the backup's first.
@@ -172,7 +172,7 @@ func (n *node) beginRestore(ctx context.Context, r discovery.Restoring, h backup
 			return err
 		}
 	}
-	n.progress = progress{state: discovery.StateStarting, step: "restore"}
+	n.progress = progress{state: protocol.StateStarting, step: "restore"}
 	return nil
 }
 
@@ -203,7 +203,7 @@ func (n *node) finishRestore(ctx context.Context) error {
 }
 
 // superseded reports whether p shows an operator's word that this server's cluster has been restored without it.
-func (n *node) superseded(p discovery.Peer) bool {
+func (n *node) superseded(p protocol.Peer) bool {
 	if !n.isServer() || !p.Holder.IsServer() || p.Holder.ClusterID != n.cred.ClusterID || p.Hello.Restored.Number() <= n.member.Restored.Number() {
 		return false
 	}

@@ -13,9 +13,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/network"
 	"github.com/prole-image/prole-image/internal/firstboot/trial"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // steps is the boot sequence.
@@ -123,7 +123,7 @@ func Run(ctx context.Context, h Host) error {
 	n.trial, _ = trial.Card(n.Root).Read() // for the status; the settings step reports a failure
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	listener, err := net.Listen("tcp", fmt.Sprint(":", discovery.Port))
+	listener, err := net.Listen("tcp", fmt.Sprint(":", protocol.Port))
 	if err != nil {
 		return fmt.Errorf("listen for other machines: %w", err)
 	}

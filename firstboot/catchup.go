@@ -9,9 +9,9 @@ import (
 	"io"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/firstboot/trial"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
 )
 
@@ -71,7 +71,7 @@ func (n *node) catchUp(ctx context.Context) error {
 	return nil
 }
 
-func (n *node) take(ctx context.Context, ref discovery.RevisionRef) error {
+func (n *node) take(ctx context.Context, ref protocol.RevisionRef) error {
 	c, err := n.planSigned(ctx, ref.Digest)
 	// The first round fetches the revision, and the second what that names.
 	for round := 0; err == nil && len(c.Lacks) > 0 && round < 2; round++ {
@@ -106,7 +106,7 @@ func (n *node) fetch(ctx context.Context, digests []revision.Digest) error {
 				break
 			}
 			var file io.ReadCloser
-			if file, failed = discovery.FetchFile.Open(ctx, n.cred, p, discovery.File{Digest: digest}); failed == nil {
+			if file, failed = protocol.FetchFile.Open(ctx, n.cred, p, protocol.File{Digest: digest}); failed == nil {
 				failed = errors.Join(store.Put(digest, file), file.Close())
 			}
 		}

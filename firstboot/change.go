@@ -13,7 +13,6 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/addons"
@@ -25,13 +24,14 @@ import (
 	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/provision"
 	"github.com/prole-image/prole-image/internal/revision"
 )
 
 // change is what a revision means for this node.
 type change struct {
-	discovery.Preview
+	protocol.Preview
 	writes  []plan.Change
 	journal trial.Journal
 }
@@ -62,7 +62,7 @@ func (n *node) planChange(ctx context.Context, digest revision.Digest, r revisio
 	if err := n.findMounts(ctx, result, own); err != nil {
 		return c, err
 	}
-	c.journal.RevisionRef = discovery.RevisionRef{Number: r.Number, Digest: digest}
+	c.journal.RevisionRef = protocol.RevisionRef{Number: r.Number, Digest: digest}
 	if n.isServer() {
 		if err := n.planCluster(ctx, &c, next, store.Path(r.Addons)); err != nil {
 			return c, err
@@ -136,7 +136,7 @@ func (n *node) findMounts(ctx context.Context, planned provision.Result, own con
 // planCluster works out the settings that all servers will share.
 func (n *node) planCluster(ctx context.Context, c *change, next *manifest.Manifest, addonsFile string) error {
 	was := n.member.Settings
-	is := discovery.Settings{Servers: next.Servers, Join: next.Join, K3s: k3s.Shared(next.K3s.Server), Adopted: was.Adopted}
+	is := protocol.Settings{Servers: next.Servers, Join: next.Join, K3s: k3s.Shared(next.K3s.Server), Adopted: was.Adopted}
 	if was.Adopted {
 		is.K3s = k3s.Merge(was.K3s, is.K3s)
 	}
@@ -175,7 +175,7 @@ func (n *node) planCluster(ctx context.Context, c *change, next *manifest.Manife
 func (n *node) planRestarts(c *change, next *manifest.Manifest, own config.Node) error {
 	j, manager := &c.journal, netconf.Manager(next.NetworkManager)
 	changes := func(reads func(file string) bool) bool {
-		return slices.ContainsFunc(c.Files, func(f discovery.FileChange) bool { return reads(f.Path) })
+		return slices.ContainsFunc(c.Files, func(f protocol.FileChange) bool { return reads(f.Path) })
 	}
 	under := func(prefixes ...string) func(string) bool {
 		return func(file string) bool {

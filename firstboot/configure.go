@@ -10,13 +10,13 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/units"
 )
@@ -209,7 +209,7 @@ func (n *node) stop(ctx context.Context, units ...string) error {
 // stopServer stops k3s until the start step, and says at once that this server does not serve.
 func (n *node) stopServer(ctx context.Context) error {
 	n.health.disconnect()
-	n.progress = progress{state: discovery.StateStarting, step: "start"}
+	n.progress = progress{state: protocol.StateStarting, step: "start"}
 	n.publish()
 	return n.stop(ctx, units.K3sServer)
 }

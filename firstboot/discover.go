@@ -10,9 +10,9 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -31,7 +31,7 @@ func (n *node) machine() election.Machine {
 }
 
 // search is one round of looking for the machines of this cluster key.
-func (n *node) search(serversOnly bool) discovery.Search {
+func (n *node) search(serversOnly bool) protocol.Search {
 	known, remembered := slices.Clone(n.manifest.Peers), n.formerServers
 	if n.member != nil {
 		remembered = n.member.Servers
@@ -47,12 +47,12 @@ func (n *node) search(serversOnly bool) discovery.Search {
 	for _, addr := range slices.Concat(remembered, n.tailnet.peers) {
 		known = append(known, addr.String())
 	}
-	return discovery.Search{Credential: n.credential(), Interfaces: n.interfaces(), Known: known, ServersOnly: serversOnly}
+	return protocol.Search{Credential: n.credential(), Interfaces: n.interfaces(), Known: known, ServersOnly: serversOnly}
 }
 
 // servers yields the machines that claim to be servers. A member takes note of one whose cluster replaces its own.
-func (n *node) servers(ctx context.Context) iter.Seq[discovery.Peer] {
-	return func(yield func(discovery.Peer) bool) {
+func (n *node) servers(ctx context.Context) iter.Seq[protocol.Peer] {
+	return func(yield func(protocol.Peer) bool) {
 		for p := range n.search(true).Peers(ctx) {
 			if n.cred != nil && p.Holder.IsServer() && p.Holder.Succeeds(n.cred.ClusterID) {
 				n.contact.dismissed = fmt.Sprintf("the operator has founded %.12s in its place", p.Holder.ClusterID)
@@ -68,7 +68,7 @@ func (n *node) servers(ctx context.Context) iter.Seq[discovery.Peer] {
 }
 
 // canServe reports whether p is another machine, and one that this one may enrol or check in with now.
-func (n *node) canServe(p discovery.Peer) bool {
+func (n *node) canServe(p protocol.Peer) bool {
 	if n.cred == nil {
 		return p.Serves(n.clusterID())
 	}
@@ -77,18 +77,18 @@ func (n *node) canServe(p discovery.Peer) bool {
 }
 
 // findServer returns the first that can.
-func (n *node) findServer(ctx context.Context) (discovery.Peer, error) {
-	var heard []discovery.Peer
+func (n *node) findServer(ctx context.Context) (protocol.Peer, error) {
+	var heard []protocol.Peer
 	for p := range n.servers(ctx) {
 		if n.canServe(p) {
 			return p, nil
 		}
 		heard = append(heard, p)
 	}
-	return discovery.Peer{}, n.whyNoServer(heard)
+	return protocol.Peer{}, n.whyNoServer(heard)
 }
 
-func (n *node) whyNoServer(heard []discovery.Peer) error {
+func (n *node) whyNoServer(heard []protocol.Peer) error {
 	var why error = &reason.Blocked{Code: reason.NoServer}
 	for _, p := range heard {
 		switch id := n.clusterID(); {
@@ -121,7 +121,7 @@ func (n *node) discover(ctx context.Context) error {
 
 	n.chosen = nil
 	n.publish() // others must see this candidate before it can count on their silence
-	var heard []discovery.Peer
+	var heard []protocol.Peer
 	var doubt atomic.Bool
 	search := n.search(false)
 	search.Silent = func() { doubt.Store(true) }

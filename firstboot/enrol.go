@@ -8,10 +8,10 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -61,7 +61,7 @@ func (n *node) found(by *trust.Credential, revoked int) error {
 		return err
 	}
 	m.Founding, m.Revoked = true, revoked
-	m.Settings = discovery.Settings{Servers: n.manifest.Servers, Join: n.manifest.Join, K3s: k3s.Shared(n.manifest.K3s.Server)}
+	m.Settings = protocol.Settings{Servers: n.manifest.Servers, Join: n.manifest.Join, K3s: k3s.Shared(n.manifest.K3s.Server)}
 	if err := n.save(m); err != nil {
 		return err
 	}
@@ -79,7 +79,7 @@ func (n *node) serverOf(identity *trust.Identity) (state.Member, error) {
 	return state.Member{Chain: string(chain), Identity: string(identity.PEM()), Address: n.link.Addr.Addr()}, err
 }
 
-func (n *node) join(ctx context.Context, server discovery.Peer) error {
+func (n *node) join(ctx context.Context, server protocol.Peer) error {
 	grant, err := n.ask(ctx, server)
 	if err != nil {
 		return err
@@ -92,12 +92,12 @@ func (n *node) join(ctx context.Context, server discovery.Peer) error {
 }
 
 // ask gets a grant from a proven server, and checks all of it before any is used.
-func (n *node) ask(ctx context.Context, server discovery.Peer) (g discovery.Grant, err error) {
+func (n *node) ask(ctx context.Context, server protocol.Peer) (g protocol.Grant, err error) {
 	key, err := n.store.Key()
 	if err != nil {
 		return g, err
 	}
-	req := discovery.Enrolment{Name: n.name, Role: n.role()}
+	req := protocol.Enrolment{Name: n.name, Role: n.role()}
 	if req.Role == config.RoleInit {
 		req.Role = config.RoleServer
 	}
@@ -109,7 +109,7 @@ func (n *node) ask(ctx context.Context, server discovery.Peer) (g discovery.Gran
 			return g, err
 		}
 	}
-	if g, err = discovery.Enrol.Call(ctx, n.credential(), server, req); err != nil {
+	if g, err = protocol.Enrol.Call(ctx, n.credential(), server, req); err != nil {
 		return g, err
 	}
 	if err := n.checkGrant(g, key, req, server.Holder.ClusterID); err != nil {
@@ -118,7 +118,7 @@ func (n *node) ask(ctx context.Context, server discovery.Peer) (g discovery.Gran
 	return g, n.takeTime(g.Time)
 }
 
-func (n *node) checkGrant(g discovery.Grant, key trust.Key, req discovery.Enrolment, clusterID string) error {
+func (n *node) checkGrant(g protocol.Grant, key trust.Key, req protocol.Enrolment, clusterID string) error {
 	cred, err := n.credential().Adopt(key, g.Chain)
 	switch {
 	case err != nil:
@@ -133,7 +133,7 @@ func (n *node) checkGrant(g discovery.Grant, key trust.Key, req discovery.Enrolm
 	return nil
 }
 
-func (n *node) accept(g discovery.Grant) error {
+func (n *node) accept(g protocol.Grant) error {
 	tokens := k3s.Tokens{Token: g.Token}
 	m := state.Member{Chain: string(g.Chain), URL: g.URL, CAHash: g.CAHash, K3sVersion: g.K3sVersion, TokenExpires: g.Expires, Servers: g.Servers}
 	// An agent that enrols again is the same node still.

@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -26,9 +26,9 @@ func FuzzGrant(f *testing.F) {
 	if err != nil {
 		f.Fatal(err)
 	}
-	n, key, asked := &node{image: card}, labtest.FixedKey(2), discovery.Enrolment{Name: "pi", Role: config.RoleAgent}
-	for _, who := range []discovery.Enrolment{asked, {Name: "other", Role: config.RoleAgent}, {Name: "pi", Role: config.RoleServer}} {
-		g := discovery.Grant{Token: k3s.Secure("hash", "id.secret"), Standing: discovery.Standing{URL: "https://192.0.2.1:6443", CAHash: "hash"}}
+	n, key, asked := &node{image: card}, labtest.FixedKey(2), protocol.Enrolment{Name: "pi", Role: config.RoleAgent}
+	for _, who := range []protocol.Enrolment{asked, {Name: "other", Role: config.RoleAgent}, {Name: "pi", Role: config.RoleServer}} {
+		g := protocol.Grant{Token: k3s.Secure("hash", "id.secret"), Standing: protocol.Standing{URL: "https://192.0.2.1:6443", CAHash: "hash"}}
 		g.Chain, _ = identity.SignNode(key.Public(), who.Name, who.Role)
 		if err := n.checkGrant(g, key, asked, identity.ID()); (err == nil) != (who.Name == asked.Name && who.Role == asked.Role) {
 			f.Fatalf("a grant for %+v: %v", who, err)
@@ -37,7 +37,7 @@ func FuzzGrant(f *testing.F) {
 		f.Add(text, identity.ID())
 	}
 	f.Fuzz(func(t *testing.T, text []byte, clusterID string) {
-		var g discovery.Grant
+		var g protocol.Grant
 		if json.Unmarshal(text, &g) != nil || n.checkGrant(g, key, asked, clusterID) != nil {
 			return
 		}

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"os"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
@@ -16,6 +15,7 @@ import (
 	"github.com/prole-image/prole-image/internal/kube"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -111,7 +111,7 @@ func (n *node) inherit(ctx context.Context) error {
 	}
 	adopted := n.manifest.Adopted()
 	m.URL, m.Registered = adopted.URL, true
-	m.Settings = discovery.Settings{Servers: 1, Join: n.manifest.Join, K3s: adopted.Shared, Adopted: true}
+	m.Settings = protocol.Settings{Servers: 1, Join: n.manifest.Join, K3s: adopted.Shared, Adopted: true}
 	if n.k3s.HasEtcd() {
 		m.Settings.Servers = n.manifest.Servers
 	}

@@ -17,11 +17,11 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sys/unix"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/firstboot/systemd"
 	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/units"
 )
 
@@ -43,7 +43,7 @@ type Host struct {
 	// Notify sets the line that `systemctl status` shows.
 	Notify func(string)
 	// Journal writes the log of our units and k3s's.
-	Journal func(context.Context, discovery.LogQuery, io.Writer) error
+	Journal func(context.Context, protocol.LogQuery, io.Writer) error
 }
 
 // Services is the service manager; see package systemd.
@@ -62,9 +62,9 @@ type Storage interface {
 	Health() error
 	Release(ctx context.Context) error
 	SwapOffCard(ctx context.Context) error
-	Disks(ctx context.Context) ([]storage.Disk, error)
+	Disks(ctx context.Context) ([]protocol.Disk, error)
 	Claim(ctx context.Context, disk, fingerprint string) error
-	Targets(ctx context.Context) ([]storage.Disk, error)
+	Targets(ctx context.Context) ([]protocol.Disk, error)
 	Install(ctx context.Context, disk, fingerprint string, boot manifest.Boot, quiesce func() error) error
 	Judge(dir string) error
 	FindRequired(ctx context.Context) error
@@ -110,7 +110,7 @@ func setSystemClock(t time.Time) error {
 	return unix.Settimeofday(&tv)
 }
 
-func readJournal(ctx context.Context, q discovery.LogQuery, w io.Writer) error {
+func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
 	args := []string{"--no-pager", "--quiet", "--no-hostname", "--output=short-iso", fmt.Sprintf("--lines=%d", min(q.Lines, math.MaxInt32))}
 	// A pattern would match only the units that have logged already.
 	for _, unit := range []string{units.Firstboot, units.Drain, units.HostKeys, units.Undo, units.K3sServer, units.K3sAgent, units.Tailscaled} {

@@ -18,7 +18,6 @@ import (
 	"gopkg.in/yaml.v3"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/bundle"
 	"github.com/prole-image/prole-image/internal/config"
@@ -30,6 +29,7 @@ import (
 	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/provision"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/units"
@@ -186,7 +186,7 @@ func (n *node) inspect(spec provision.Spec) (found adopt.Found, err error) {
 	return found, nil
 }
 
-func describeInstall(out io.Writer, found adopt.Found, files []discovery.FileChange, warnings []string) {
+func describeInstall(out io.Writer, found adopt.Found, files []protocol.FileChange, warnings []string) {
 	if a := found.Adopted; a == nil {
 		fmt.Fprintf(out, "This machine becomes the node %s.\n", found.Name)
 	} else {

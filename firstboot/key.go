@@ -8,10 +8,10 @@ import (
 	"io"
 	"net/netip"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -87,10 +87,10 @@ func ReplaceKey(ctx context.Context, h Host, out io.Writer) error {
 	if !n.isServer() {
 		return hint.With(errors.New("this machine is not a server"), "run it on one")
 	}
-	self, err := discovery.Greet(ctx, n.cred, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), discovery.Port))
-	var identity discovery.IdentityKey
+	self, err := protocol.Greet(ctx, n.cred, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), protocol.Port))
+	var identity protocol.IdentityKey
 	if err == nil {
-		identity, err = discovery.GetIdentity.Call(ctx, n.cred, self, discovery.None{})
+		identity, err = protocol.GetIdentity.Call(ctx, n.cred, self, protocol.None{})
 	}
 	if err != nil {
 		return hint.With(err, "this server must be up; see `prole-firstboot status`")
@@ -106,6 +106,6 @@ func ReplaceKey(ctx context.Context, h Host, out io.Writer) error {
 	if _, err := out.Write(key.PEM()); err != nil {
 		return err
 	}
-	_, err = discovery.ReplaceKey.Call(ctx, n.cred, self, *handover)
+	_, err = protocol.ReplaceKey.Call(ctx, n.cred, self, *handover)
 	return err
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/network"
 	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -172,7 +173,7 @@ func (n *node) interfaces() (all []net.Interface) {
 // announce makes the machine known, blocked or not. A failure costs only its
 // visibility, which peers can make up for.
 func (n *node) announce(context.Context) error {
-	ad := discovery.Advert{Name: n.name, KeyFingerprint: n.image.FirstKey(), Server: n.isServer()}
+	ad := discovery.Advert{Name: n.name, KeyFingerprint: n.image.FirstKey(), Server: n.isServer(), Port: protocol.Port}
 	if err := n.responder.Update(ad, n.interfaces()); err != nil {
 		n.try("answer mDNS", func() error { return err })
 	}

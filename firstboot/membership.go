@@ -9,9 +9,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/units"
 )
@@ -35,7 +35,7 @@ type contact struct {
 	dismissed string
 
 	// current is the cluster's revision, and behind why this node could not take it when it last tried.
-	current     discovery.RevisionRef
+	current     protocol.RevisionRef
 	behind      error
 	triedToTake time.Time
 	// tokenHeard is when this server first heard of a newer token. tokenOrdered is true while the operator tells it to take one.
@@ -51,7 +51,7 @@ func (n *node) due(last time.Time, every time.Duration) bool {
 func (n *node) keepInTouch(ctx context.Context) error {
 	c := &n.contact
 	failing := n.progress.err != nil && n.Now().Sub(n.progress.since) > diagnoseAfter
-	sound := n.progress.state == discovery.StateJoined
+	sound := n.progress.state == protocol.StateJoined
 	if failing && n.due(c.surveyed, searchEvery) || sound && n.isServer() && n.due(c.surveyed, surveyEvery) {
 		n.survey(ctx, failing)
 		c.surveyed = n.Now()
@@ -84,7 +84,7 @@ func (n *node) survey(ctx context.Context, checkIn bool) {
 }
 
 // roleLabels are the labels that only a server may set.
-func (n *node) roleLabels() discovery.Labels {
+func (n *node) roleLabels() protocol.Labels {
 	roles := map[string]string{}
 	if !n.isServer() {
 		roles[k3s.RolePrefix+"worker"] = "true"
@@ -94,7 +94,7 @@ func (n *node) roleLabels() discovery.Labels {
 			roles[key] = value
 		}
 	}
-	return discovery.Labels{Roles: roles, Own: discovery.Marks{Labels: n.own.Labels, Taints: n.own.Taints}, Applied: n.member.Applied.Digest, Match: n.own.Match}
+	return protocol.Labels{Roles: roles, Own: protocol.Marks{Labels: n.own.Labels, Taints: n.own.Taints}, Applied: n.member.Applied.Digest, Match: n.own.Match}
 }
 
 // checkIn is for a node whose k3s is sound.
@@ -114,15 +114,15 @@ func (n *node) checkIn(ctx context.Context) error {
 }
 
 // standing asks another machine, a proven server, how this one stands.
-func (n *node) standing(ctx context.Context) (server discovery.Peer, s discovery.Standing, err error) {
+func (n *node) standing(ctx context.Context) (server protocol.Peer, s protocol.Standing, err error) {
 	if server, err = n.findServer(ctx); err == nil {
 		s, err = n.checkInWith(ctx, server)
 	}
 	return server, s, err
 }
 
-func (n *node) checkInWith(ctx context.Context, server discovery.Peer) (discovery.Standing, error) {
-	s, err := discovery.CheckIn.Call(ctx, n.cred, server, n.roleLabels())
+func (n *node) checkInWith(ctx context.Context, server protocol.Peer) (protocol.Standing, error) {
+	s, err := protocol.CheckIn.Call(ctx, n.cred, server, n.roleLabels())
 	if err := n.heed(s, err); err != nil {
 		return s, err
 	}
@@ -131,7 +131,7 @@ func (n *node) checkInWith(ctx context.Context, server discovery.Peer) (discover
 }
 
 // heed takes from the answer to a check-in where the servers are, or that this node has been removed.
-func (n *node) heed(s discovery.Standing, err error) error {
+func (n *node) heed(s protocol.Standing, err error) error {
 	switch {
 	case reason.Is(err, reason.Removed):
 		n.contact.dismissed = "it has been removed"

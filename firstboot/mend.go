@@ -11,9 +11,9 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -148,6 +148,6 @@ func (n *node) serverAt(ctx context.Context, url string) bool {
 	if err != nil {
 		return false
 	}
-	p, err := discovery.Greet(ctx, n.cred, netip.AddrPortFrom(addr.Addr(), discovery.Port))
+	p, err := protocol.Greet(ctx, n.cred, netip.AddrPortFrom(addr.Addr(), protocol.Port))
 	return err == nil && p.Holder.IsServer() && p.Holder.ClusterID == n.cred.ClusterID
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -72,7 +73,7 @@ type node struct {
 
 	// Set by discover, for enrol. A nil chosen means: found the cluster.
 	election election.Election
-	chosen   *discovery.Peer
+	chosen   *protocol.Peer
 	// formerServers are those of a cluster that the machine has left in this boot.
 	formerServers []netip.Addr
 	contact       contact

@@ -8,9 +8,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 	"github.com/prole-image/prole-image/units"
 )
@@ -40,9 +40,9 @@ func (n *node) obey(ctx context.Context, f func(context.Context) error) error {
 	}
 }
 
-func (n *node) serveOrders(s *discovery.Server) {
-	type none = discovery.None
-	discovery.Found.Handle(s, func(ctx context.Context, _ trust.Holder, f discovery.Founding) (founded discovery.Founded, err error) {
+func (n *node) serveOrders(s *protocol.Server) {
+	type none = protocol.None
+	protocol.Found.Handle(s, func(ctx context.Context, _ trust.Holder, f protocol.Founding) (founded protocol.Founded, err error) {
 		err = n.obey(ctx, func(ctx context.Context) error {
 			err := n.refound(ctx, f)
 			founded.ClusterID = n.clusterID()
@@ -50,18 +50,18 @@ func (n *node) serveOrders(s *discovery.Server) {
 		})
 		return founded, err
 	})
-	discovery.Drain.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.Drain.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
 		n.Log.Info("an operator drains this node", "operator", c.Name)
 		return none{}, drainIfRunning(ctx, n.Host, n.view.Load().cred.Role)
 	})
-	discovery.StopK3s.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.StopK3s.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
 		n.Log.Warn("an operator stops k3s", "operator", c.Name)
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
 			n.health.disconnect()
 			return n.Services.Stop(ctx, k3s.Unit(n.role()))
 		})
 	})
-	discovery.Park.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.Park.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
 			if n.member == nil {
 				return nil
@@ -72,12 +72,12 @@ func (n *node) serveOrders(s *discovery.Server) {
 			return n.leave(ctx, "the operator "+c.Name+" removes it")
 		})
 	})
-	discovery.Reboot.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.Reboot.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
 		n.Log.Info("an operator reboots this machine", "operator", c.Name)
 		n.rebootSoon(ctx)
 		return none{}, nil
 	})
-	discovery.Install.Handle(s, func(ctx context.Context, c trust.Holder, claim discovery.Claim) (none, error) {
+	protocol.Install.Handle(s, func(ctx context.Context, c trust.Holder, claim protocol.Claim) (none, error) {
 		n.Log.Warn("an operator moves the system to another disk", "operator", c.Name, "disk", claim.Disk)
 		return none{}, n.obey(ctx, func(ctx context.Context) error { return n.moveTo(ctx, claim) })
 	})
@@ -92,7 +92,7 @@ func (n *node) rebootSoon(ctx context.Context) {
 }
 
 // moveTo installs the system on a disk, and reboots into that.
-func (n *node) moveTo(ctx context.Context, claim discovery.Claim) error {
+func (n *node) moveTo(ctx context.Context, claim protocol.Claim) error {
 	if n.trial != nil {
 		return errOnTrial
 	}
@@ -101,7 +101,7 @@ func (n *node) moveTo(ctx context.Context, claim discovery.Claim) error {
 			n.Log.Warn("the drain has not finished", "error", err)
 		}
 		n.health.disconnect()
-		n.progress, n.guarded = progress{state: discovery.StateStarting, step: "install"}, false
+		n.progress, n.guarded = progress{state: protocol.StateStarting, step: "install"}, false
 		n.publish()
 		stop := []string{units.K3sServer, units.K3sAgent}
 		if n.usesTailnet() {
@@ -129,7 +129,7 @@ func drainIfRunning(ctx context.Context, h Host, role config.Role) error {
 var errNoStorage = errors.New("the machine's storage is not ready; `prole-image status` says why")
 
 // refound founds a cluster in place of those that a charter gives up.
-func (n *node) refound(ctx context.Context, f discovery.Founding) error {
+func (n *node) refound(ctx context.Context, f protocol.Founding) error {
 	charter, err := trust.ParseCredential(f.Charter)
 	switch id := n.clusterID(); {
 	case err != nil:

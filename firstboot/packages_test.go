@@ -10,7 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func TestPackagesWaitForTheNetworkAndAreInstalledOnce(t *testing.T) {
@@ -31,7 +31,7 @@ func TestPackagesWaitForTheNetworkAndAreInstalledOnce(t *testing.T) {
 		if time.Sleep(time.Hour); len(commands) > 0 {
 			t.Errorf("without an address it ran %s", <-commands)
 		}
-		n.view.Store(&view{status: discovery.Status{Address: "192.0.2.7"}})
+		n.view.Store(&view{status: protocol.Status{Address: "192.0.2.7"}})
 		if time.Sleep(time.Minute); n.packagesErr.Load() == nil {
 			t.Error("the failure does not show")
 		}

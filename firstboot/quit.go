@@ -11,10 +11,10 @@ import (
 	"io/fs"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/reset"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/units"
 )
 
@@ -39,7 +39,7 @@ func Reset(ctx context.Context, h Host, r Resetting) error {
 	if err != nil {
 		return err
 	}
-	var server *discovery.Peer
+	var server *protocol.Peer
 	n, err := newNode(h)
 	// An uninstall that was interrupted at its very end has no node left.
 	if remnant := r.Uninstall && errors.Is(err, fs.ErrNotExist); !remnant {
@@ -86,7 +86,7 @@ func Reset(ctx context.Context, h Host, r Resetting) error {
 }
 
 // planExit returns the server by which the cluster will be left, or nil if it will not be told.
-func (n *node) planExit(ctx context.Context, r Resetting) (*discovery.Peer, error) {
+func (n *node) planExit(ctx context.Context, r Resetting) (*protocol.Peer, error) {
 	if _, err := n.recognise(); err != nil {
 		return nil, err
 	}
@@ -98,7 +98,7 @@ func (n *node) planExit(ctx context.Context, r Resetting) (*discovery.Peer, erro
 	server, err := n.findServer(ctx)
 	if err != nil {
 		err = errors.New("no other server answers, so this may be the last one, or needed for etcd's quorum")
-	} else if _, err = discovery.PlanRemoval.Call(ctx, n.cred, server, discovery.Removal{Name: n.cred.Name}); err == nil {
+	} else if _, err = protocol.PlanRemoval.Call(ctx, n.cred, server, protocol.Removal{Name: n.cred.Name}); err == nil {
 		fmt.Fprintf(r.Out, "%s will be drained, and leave cluster %.12s.\n", n.cred.Name, n.cred.ClusterID)
 		return &server, nil
 	}
@@ -110,7 +110,7 @@ func (n *node) planExit(ctx context.Context, r Resetting) (*discovery.Peer, erro
 }
 
 // exit is the operator's removal, by the node itself.
-func (n *node) exit(ctx context.Context, server discovery.Peer, force bool) error {
+func (n *node) exit(ctx context.Context, server protocol.Peer, force bool) error {
 	if err := drainIfRunning(ctx, n.Host, n.cred.Role); err != nil && !force {
 		return err
 	} else if err != nil {
@@ -118,8 +118,8 @@ func (n *node) exit(ctx context.Context, server discovery.Peer, force bool) erro
 	}
 	ctx, cancel := context.WithTimeout(ctx, leaveTimeout)
 	defer cancel()
-	self := discovery.Removal{Name: n.cred.Name}
-	plan, err := discovery.BeginRemoval.Call(ctx, n.cred, server, self)
+	self := protocol.Removal{Name: n.cred.Name}
+	plan, err := protocol.BeginRemoval.Call(ctx, n.cred, server, self)
 	if err != nil {
 		return err
 	}
@@ -132,7 +132,7 @@ func (n *node) exit(ctx context.Context, server discovery.Peer, force bool) erro
 	if err != nil {
 		return err
 	}
-	_, err = discovery.FinishRemoval.Call(ctx, n.cred, server, self)
+	_, err = protocol.FinishRemoval.Call(ctx, n.cred, server, self)
 	return err
 }
 

@@ -7,89 +7,88 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
-	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/firstboot/upgrade"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
 // server answers other machines and the operator, from the published view.
-func (n *node) server() *discovery.Server {
-	s := &discovery.Server{
+func (n *node) server() *protocol.Server {
+	s := &protocol.Server{
 		Credential: func() *trust.Credential { return n.view.Load().cred },
 		Revoked:    func(operator string) bool { return slices.Contains(n.view.Load().trust.RevokedOperators, operator) },
 	}
 	type (
 		caller = trust.Holder
-		none   = discovery.None
+		none   = protocol.None
 	)
 
-	discovery.SayHello.Handle(s, func(context.Context, caller, none) (discovery.Hello, error) {
+	protocol.SayHello.Handle(s, func(context.Context, caller, none) (protocol.Hello, error) {
 		hello := n.view.Load().hello
 		hello.Time = n.Now()
 		return hello, nil
 	})
-	discovery.GetStatus.Handle(s, func(context.Context, caller, none) (discovery.Status, error) {
+	protocol.GetStatus.Handle(s, func(context.Context, caller, none) (protocol.Status, error) {
 		return n.view.Load().status, nil
 	})
 	n.serveAccess(s)
-	discovery.ListDisks.Handle(s, with(n.viewDisks, listing(Storage.Disks)))
-	discovery.ListTargets.Handle(s, with(n.viewDisks, listing(Storage.Targets)))
-	discovery.ClaimDisk.Handle(s, with(n.viewDisks, func(ctx context.Context, disks Storage, c caller, claim discovery.Claim) (none, error) {
+	protocol.ListDisks.Handle(s, with(n.viewDisks, listing(Storage.Disks)))
+	protocol.ListTargets.Handle(s, with(n.viewDisks, listing(Storage.Targets)))
+	protocol.ClaimDisk.Handle(s, with(n.viewDisks, func(ctx context.Context, disks Storage, c caller, claim protocol.Claim) (none, error) {
 		n.Log.Warn("an operator claims a disk", "operator", c.Name, "disk", claim.Disk)
 		// A format that has begun is finished, even if the operator hangs up.
 		return none{}, disks.Claim(context.WithoutCancel(ctx), claim.Disk, claim.Fingerprint)
 	}))
 
-	discovery.Enrol.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, req discovery.Enrolment) (discovery.Grant, error) {
+	protocol.Enrol.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, req protocol.Enrolment) (protocol.Grant, error) {
 		grant, err := desk.Enrol(ctx, c, req)
 		if err == nil {
 			n.Log.Info("admitted", "node", req.Name, "server", grant.Server != nil)
 		}
 		return grant, err
 	}))
-	discovery.CheckIn.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, want discovery.Labels) (discovery.Standing, error) {
+	protocol.CheckIn.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, want protocol.Labels) (protocol.Standing, error) {
 		standing, err := desk.CheckIn(ctx, c, want)
 		standing.Trust = n.trustFor(c)
 		return standing, err
 	}))
-	discovery.ListMembers.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) ([]discovery.Member, error) {
+	protocol.ListMembers.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) ([]protocol.Member, error) {
 		return desk.Members(ctx)
 	}))
-	discovery.GetApproval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, a discovery.Applicant) (discovery.Applicant, error) {
+	protocol.GetApproval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, a protocol.Applicant) (protocol.Applicant, error) {
 		return desk.Applicant(ctx, a.Name)
 	}))
-	discovery.Approve.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, a discovery.Applicant) (none, error) {
+	protocol.Approve.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, a protocol.Applicant) (none, error) {
 		n.Log.Info("an operator approves a node", "operator", c.Name, "node", a.Name)
 		return none{}, desk.Approve(ctx, a)
 	}))
-	discovery.Revoke.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r discovery.Revocation) (discovery.Revocation, error) {
+	protocol.Revoke.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Revocation) (protocol.Revocation, error) {
 		n.Log.Warn("an operator revokes images", "operator", c.Name, "generation", r.Generation)
 		return desk.Revoke(ctx, r)
 	}))
-	discovery.PlanRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r discovery.Removal) (discovery.RemovalPlan, error) {
+	protocol.PlanRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Removal) (protocol.RemovalPlan, error) {
 		return desk.PlanRemoval(ctx, c, r)
 	}))
-	discovery.BeginRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r discovery.Removal) (discovery.RemovalPlan, error) {
+	protocol.BeginRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Removal) (protocol.RemovalPlan, error) {
 		return desk.BeginRemoval(ctx, c, r)
 	}))
-	discovery.FinishRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r discovery.Removal) (none, error) {
+	protocol.FinishRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Removal) (none, error) {
 		err := desk.FinishRemoval(ctx, c, r)
 		if err == nil {
 			n.Log.Warn("removed a node", "node", r.Name, "by", c.Name)
 		}
 		return none{}, err
 	}))
-	discovery.StartUpgrade.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, u discovery.Upgrade) (discovery.UpgradePlan, error) {
+	protocol.StartUpgrade.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, u protocol.Upgrade) (protocol.UpgradePlan, error) {
 		members, err := desk.Members(ctx)
 		if err != nil {
-			return discovery.UpgradePlan{}, err
+			return protocol.UpgradePlan{}, err
 		}
 		return upgrade.Start(ctx, desk.Client, members, u)
 	}))
-	discovery.FetchK3s.Handle(s, n.sendBinary)
+	protocol.FetchK3s.Handle(s, n.sendBinary)
 	n.serveOrders(s)
 	n.serveApply(s)
 	n.serveTrust(s)
@@ -123,12 +122,8 @@ func (n *node) viewDesk() (*admit.Desk, error) {
 	return nil, &reason.Blocked{Code: reason.ServerStarting}
 }
 
-func listing(list func(Storage, context.Context) ([]storage.Disk, error)) func(context.Context, Storage, trust.Holder, discovery.None) ([]discovery.Disk, error) {
-	return func(ctx context.Context, disks Storage, _ trust.Holder, _ discovery.None) (shown []discovery.Disk, _ error) {
-		found, err := list(disks, ctx)
-		for _, d := range found {
-			shown = append(shown, discovery.Disk(d))
-		}
-		return shown, err
+func listing(list func(Storage, context.Context) ([]protocol.Disk, error)) func(context.Context, Storage, trust.Holder, protocol.None) ([]protocol.Disk, error) {
+	return func(ctx context.Context, disks Storage, _ trust.Holder, _ protocol.None) ([]protocol.Disk, error) {
+		return list(disks, ctx)
 	}
 }

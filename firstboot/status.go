@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -21,7 +21,7 @@ const (
 
 // progress is the outcome of the latest pass.
 type progress struct {
-	state discovery.State
+	state protocol.State
 	step  string
 	// err is nil during the first pass, and once the node has joined.
 	err   error
@@ -30,20 +30,20 @@ type progress struct {
 
 // view is the node as other goroutines see it. It is never changed once published.
 type view struct {
-	status discovery.Status
-	hello  discovery.Hello
+	status protocol.Status
+	hello  protocol.Hello
 	cred   *trust.Credential
 	desk   *admit.Desk
 	disks  Storage
-	trust  discovery.Trust
+	trust  protocol.Trust
 	// addons is the same in every view. installAddons fills it.
 	addons *atomic.Pointer[addonsView]
 }
 
 // enter shows how far the first pass has come. Later passes keep showing the last outcome.
 func (n *node) enter(step string) {
-	if p := &n.progress; p.state == "" || p.err == nil && p.state == discovery.StateStarting {
-		p.state, p.step = discovery.StateStarting, step
+	if p := &n.progress; p.state == "" || p.err == nil && p.state == protocol.StateStarting {
+		p.state, p.step = protocol.StateStarting, step
 		n.publish()
 		n.reporter.Show(n.view.Load().status)
 	}
@@ -52,17 +52,17 @@ func (n *node) enter(step string) {
 func (n *node) conclude(step string, err error) {
 	p := &n.progress
 	if err == nil {
-		if p.state != discovery.StateJoined {
-			*p = progress{state: discovery.StateJoined, since: n.Now()}
+		if p.state != protocol.StateJoined {
+			*p = progress{state: protocol.StateJoined, since: n.Now()}
 		}
 	} else {
 		code := reason.Of(err).Code
 		if !reason.Is(p.err, code) {
 			p.since = n.Now()
 		}
-		p.state, p.step, p.err = discovery.StateStarting, step, err
+		p.state, p.step, p.err = protocol.StateStarting, step, err
 		if lasted := n.Now().Sub(p.since); lasted >= passingFor || lasted >= blockedAfter && !code.Passing() {
-			p.state = discovery.StateBlocked
+			p.state = protocol.StateBlocked
 		}
 	}
 	n.publish()
@@ -70,7 +70,7 @@ func (n *node) conclude(step string, err error) {
 }
 
 func (n *node) publish() {
-	s := discovery.Status{
+	s := protocol.Status{
 		Name: n.name, Role: n.role(), State: n.progress.state, Step: n.progress.step, ClusterID: n.clusterID(),
 		K3sVersion: n.k3sVersion, DataDisk: n.data.Device, AllowSD: storageOf(n.manifest, n.own).AllowSD, Key: n.keyID, BootID: n.bootID(),
 		Arch: n.manifest.Arch, Revision: n.known.Revision, Trial: n.trialStatus(), Undone: n.membership().Undone,
@@ -79,10 +79,10 @@ func (n *node) publish() {
 		s.Address, s.Interface = n.link.Addr.Addr().String(), n.link.Name
 	}
 	if n.progress.err != nil {
-		s.Reason = new(discovery.NewProblem(n.progress.err))
+		s.Reason = new(protocol.NewProblem(n.progress.err))
 	}
 	for _, err := range n.warnings() {
-		s.Warnings = append(s.Warnings, discovery.NewProblem(err))
+		s.Warnings = append(s.Warnings, protocol.NewProblem(err))
 	}
 	shared := new(atomic.Pointer[addonsView])
 	if last := n.view.Load(); last != nil {
@@ -90,10 +90,10 @@ func (n *node) publish() {
 	}
 	if seen := shared.Load(); seen != nil {
 		if s.Addons = seen.Addons; seen.warning != nil {
-			s.Warnings = append(s.Warnings, discovery.NewProblem(seen.warning))
+			s.Warnings = append(s.Warnings, protocol.NewProblem(seen.warning))
 		}
 	}
-	hello := discovery.Hello{Name: n.name, Machine: n.machine(), Serving: n.health.desk != nil, Restored: n.membership().Restored}
+	hello := protocol.Hello{Name: n.name, Machine: n.machine(), Serving: n.health.desk != nil, Restored: n.membership().Restored}
 	if n.isServer() {
 		hello.Trust = n.trustDigest()
 	}

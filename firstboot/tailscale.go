@@ -9,10 +9,10 @@ import (
 	"os"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/network"
 	"github.com/prole-image/prole-image/internal/firstboot/tailscaled"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/tailnet"
 	"github.com/prole-image/prole-image/units"
@@ -142,7 +142,7 @@ func (n *node) logIn(ctx context.Context) {
 	if err != nil {
 		n.Log.Warn("not on the tailnet yet", "error", err)
 	}
-	*last = loginAttempt{n.Now(), key, discovery.Printable(refusal)}
+	*last = loginAttempt{n.Now(), key, protocol.Printable(refusal)}
 }
 
 // judgeTailnet returns why the tailnet cannot carry the cluster, if it cannot.

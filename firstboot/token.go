@@ -7,9 +7,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // tokenPatience is how long a healthy server leaves it to the operator to say when it takes a new token, which restarts k3s.
@@ -83,7 +83,7 @@ func (n *node) endRotation(number int) error {
 }
 
 // takeToken takes a newer server token from another server's answer to a check-in.
-func (n *node) takeToken(ctx context.Context, s discovery.Standing) error {
+func (n *node) takeToken(ctx context.Context, s protocol.Standing) error {
 	t, c := s.Trust, &n.contact
 	if !n.isServer() || t.Token == "" || t.Rotations <= n.member.Trust.Rotations {
 		return nil
@@ -92,7 +92,7 @@ func (n *node) takeToken(ctx context.Context, s discovery.Standing) error {
 		if c.tokenHeard.IsZero() {
 			c.tokenHeard = n.Now()
 		}
-		sound := n.progress.state == discovery.StateJoined
+		sound := n.progress.state == protocol.StateJoined
 		if sound && !c.tokenOrdered && !n.tokenIsDue(ctx) {
 			return nil
 		}

@@ -10,11 +10,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/firstboot/trial"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/units"
 )
 
@@ -97,13 +97,13 @@ func Undo(ctx context.Context, h Host) error {
 	return errors.Join(takeEffect(ctx, h, j), h.Services.Launch(ctx, units.Firstboot))
 }
 
-func (n *node) trialStatus() *discovery.Trial {
+func (n *node) trialStatus() *protocol.Trial {
 	switch j, p := n.trial, n.progress; {
 	case j != nil:
-		sound := j.State == trial.Trying && n.ending == 0 && j.Runs(n.boot()) && p.state == discovery.StateJoined && n.due(p.since, soundAfter)
-		return &discovery.Trial{Number: j.Number, Sound: sound, Unattended: j.Unattended}
+		sound := j.State == trial.Trying && n.ending == 0 && j.Runs(n.boot()) && p.state == protocol.StateJoined && n.due(p.since, soundAfter)
+		return &protocol.Trial{Number: j.Number, Sound: sound, Unattended: j.Unattended}
 	case n.membership().Replan:
-		return &discovery.Trial{Number: n.member.Applied.Number, Unattended: true}
+		return &protocol.Trial{Number: n.member.Applied.Number, Unattended: true}
 	}
 	return nil
 }
@@ -126,7 +126,7 @@ func (n *node) finishTrial(ctx context.Context) error {
 		case n.member == nil:
 			return nil
 		case j.State == trial.Undone:
-			return n.amend(func(m *state.Member) { m.Undone, m.Replan = &discovery.Undone{Number: j.Number, Why: j.Why}, false })
+			return n.amend(func(m *state.Member) { m.Undone, m.Replan = &protocol.Undone{Number: j.Number, Why: j.Why}, false })
 		}
 		return n.record(ctx, j)
 	})
@@ -141,7 +141,7 @@ func (n *node) record(ctx context.Context, j *trial.Journal) error {
 	if err := n.amend(func(m *state.Member) {
 		m.Applied, m.Undone, m.Replan = j.RevisionRef, nil, j.NewBinary
 		if m.Settings.Servers == 1 && j.Settings.Servers > 1 {
-			m.Address, n.progress = n.link.Addr.Addr(), progress{state: discovery.StateStarting}
+			m.Address, n.progress = n.link.Addr.Addr(), progress{state: protocol.StateStarting}
 		}
 		if j.Settings.Servers > 0 {
 			m.Settings = j.Settings
@@ -155,7 +155,7 @@ func (n *node) record(ctx context.Context, j *trial.Journal) error {
 	}
 	n.Log.Info("has revision", "number", j.Number)
 	n.store.Revisions().Prune(j.Digest, n.contact.current.Digest)
-	if n.progress.state == discovery.StateJoined {
+	if n.progress.state == protocol.StateJoined {
 		_ = n.checkIn(ctx) // for the labels and taints; the next pass tries again
 	}
 	return nil

@@ -14,14 +14,14 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
 // trusted is what this machine knows, without the token.
-func (n *node) trusted() discovery.Trust {
+func (n *node) trusted() protocol.Trust {
 	t := n.membership().Trust
 	t.RevokedOperators = union(t.RevokedOperators, n.known.RevokedOperators)
 	return t
@@ -38,7 +38,7 @@ func (n *node) trustDigest() string {
 }
 
 // trustFor is what a member that has checked in is told.
-func (n *node) trustFor(member trust.Holder) discovery.Trust {
+func (n *node) trustFor(member trust.Holder) protocol.Trust {
 	t := n.view.Load().trust
 	if member.IsServer() {
 		t.Token = n.password()
@@ -49,7 +49,7 @@ func (n *node) trustFor(member trust.Holder) discovery.Trust {
 }
 
 // learn takes from a server's word whatever is newer.
-func (n *node) learn(t discovery.Trust) error {
+func (n *node) learn(t protocol.Trust) error {
 	if err := n.revoke(t.RevokedOperators...); err != nil {
 		return err
 	}
@@ -99,23 +99,23 @@ var errNotOwner = errors.New("only the holder of the cluster key may do that")
 
 func isOwner(h trust.Holder) bool { return h.Kind == trust.KindOperator && h.Name == trust.Owner }
 
-func (n *node) serveTrust(s *discovery.Server) {
+func (n *node) serveTrust(s *protocol.Server) {
 	type (
 		caller = trust.Holder
-		none   = discovery.None
+		none   = protocol.None
 	)
-	discovery.RevokeOperator.Handle(s, func(ctx context.Context, by caller, o discovery.OperatorName) (none, error) {
+	protocol.RevokeOperator.Handle(s, func(ctx context.Context, by caller, o protocol.OperatorName) (none, error) {
 		if !isOwner(by) {
 			return none{}, errNotOwner
 		}
 		n.Log.Warn("an operator is revoked", "name", o.Name)
 		return none{}, n.obey(ctx, func(ctx context.Context) error { return cmp.Or(n.revoke(o.Name), n.endAccess(ctx)) })
 	})
-	discovery.GetIdentity.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) (discovery.IdentityKey, error) {
-		ended, err := desk.Revoke(ctx, discovery.Revocation{})
-		return discovery.IdentityKey{Key: n.view.Load().cred.IdentityKey(), Generation: ended.Generation + 1}, err
+	protocol.GetIdentity.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) (protocol.IdentityKey, error) {
+		ended, err := desk.Revoke(ctx, protocol.Revocation{})
+		return protocol.IdentityKey{Key: n.view.Load().cred.IdentityKey(), Generation: ended.Generation + 1}, err
 	}))
-	discovery.ReplaceKey.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, by caller, h trust.Handover) (none, error) {
+	protocol.ReplaceKey.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, by caller, h trust.Handover) (none, error) {
 		if !isOwner(by) && by != n.view.Load().cred.Holder {
 			return none{}, errNotOwner
 		}
@@ -128,11 +128,11 @@ func (n *node) serveTrust(s *discovery.Server) {
 		}
 		return none{}, err
 	}))
-	discovery.RotateToken.Handle(s, with(n.viewDesk, func(ctx context.Context, _ *admit.Desk, by caller, _ none) (none, error) {
+	protocol.RotateToken.Handle(s, with(n.viewDesk, func(ctx context.Context, _ *admit.Desk, by caller, _ none) (none, error) {
 		n.Log.Warn("an operator rotates the server token", "operator", by.Name)
 		return none{}, n.obey(ctx, n.rotateToken)
 	}))
-	discovery.Refresh.Handle(s, func(ctx context.Context, by caller, _ none) (none, error) {
+	protocol.Refresh.Handle(s, func(ctx context.Context, by caller, _ none) (none, error) {
 		if by.Kind != trust.KindOperator && !by.IsServer() {
 			return none{}, errors.New("an agent has no news")
 		}
@@ -159,7 +159,7 @@ func (n *node) refresh(ctx context.Context, byOperator bool) error {
 }
 
 // refreshAll tells the other members that there is news. One that misses it hears at its next check-in.
-func refreshAll(ctx context.Context, self *trust.Credential, members []discovery.Member) {
+func refreshAll(ctx context.Context, self *trust.Credential, members []protocol.Member) {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
 	var told errgroup.Group
@@ -167,9 +167,9 @@ func refreshAll(ctx context.Context, self *trust.Credential, members []discovery
 	for _, m := range members {
 		if addr, err := netip.ParseAddr(m.Address); err == nil && addr.IsGlobalUnicast() && m.Name != self.Name {
 			told.Go(func() error {
-				p, err := discovery.Greet(ctx, self, netip.AddrPortFrom(addr, discovery.Port))
+				p, err := protocol.Greet(ctx, self, netip.AddrPortFrom(addr, protocol.Port))
 				if err == nil {
-					_, err = discovery.Refresh.Call(ctx, self, p, discovery.None{})
+					_, err = protocol.Refresh.Call(ctx, self, p, protocol.None{})
 				}
 				return err
 			})

@@ -11,11 +11,11 @@ import (
 	"os"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/k3srelease"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -117,7 +117,7 @@ func (n *node) copyFromServer(ctx context.Context, version string) bool {
 		err := n.k3s.ReplaceBinary(ctx, func(path string) error {
 			ctx, cancel := context.WithTimeout(ctx, copyTimeout)
 			defer cancel()
-			binary, err := discovery.FetchK3s.Open(ctx, n.cred, p, discovery.Binary{Version: version, Arch: n.manifest.Arch})
+			binary, err := protocol.FetchK3s.Open(ctx, n.cred, p, protocol.Binary{Version: version, Arch: n.manifest.Arch})
 			if err != nil {
 				return err
 			}
@@ -134,9 +134,9 @@ func (n *node) copyFromServer(ctx context.Context, version string) bool {
 }
 
 // sendBinary gives a member this server's k3s. The data disk's copy is sent, which an upgrade never leaves half written.
-func (n *node) sendBinary(_ context.Context, c trust.Holder, want discovery.Binary, w io.Writer) error {
+func (n *node) sendBinary(_ context.Context, c trust.Holder, want protocol.Binary, w io.Writer) error {
 	v := n.view.Load()
-	if have := (discovery.Binary{Version: v.status.K3sVersion, Arch: n.manifest.Arch}); have != want || c.ClusterID != v.cred.ClusterID {
+	if have := (protocol.Binary{Version: v.status.K3sVersion, Arch: n.manifest.Arch}); have != want || c.ClusterID != v.cred.ClusterID {
 		return fmt.Errorf("it has %s for %s", have.Version, have.Arch)
 	}
 	binary, err := os.Open(n.k3s.KeptBinary())

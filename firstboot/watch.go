@@ -12,12 +12,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
 	"github.com/prole-image/prole-image/internal/firstboot/drain"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -161,7 +161,7 @@ func (n *node) openDesk(ctx context.Context) (err error) {
 	}
 	cred := n.cred
 	desk.Up = func(ctx context.Context, name string, at netip.Addr) bool {
-		p, err := discovery.Greet(ctx, cred, netip.AddrPortFrom(at, discovery.Port))
+		p, err := protocol.Greet(ctx, cred, netip.AddrPortFrom(at, protocol.Port))
 		return err == nil && p.Serves("") && p.Holder.ClusterID == cred.ClusterID && p.Holder.Name == name
 	}
 	seats, err := desk.Open(ctx, cred.Holder, n.member.Revoked)
@@ -173,7 +173,7 @@ func (n *node) openDesk(ctx context.Context) (err error) {
 	if err := n.endAccess(ctx); err != nil {
 		return err
 	}
-	return n.heed(discovery.Standing{Servers: seats.Addresses()}, nil)
+	return n.heed(protocol.Standing{Servers: seats.Addresses()}, nil)
 }
 
 func (n *node) uncordon(ctx context.Context) error {

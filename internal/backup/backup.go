@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/tarball"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -36,10 +36,10 @@ type Header struct {
 	Etcd       bool      `json:"etcd,omitempty"`
 	AgentToken string    `json:"agentToken"`
 	// Identity is the cluster identity with its private key, in PEM.
-	Identity []byte             `json:"identity"`
-	Settings discovery.Settings `json:"settings"`
+	Identity []byte            `json:"identity"`
+	Settings protocol.Settings `json:"settings"`
 	// Trust has the server token.
-	Trust discovery.Trust `json:"trust"`
+	Trust protocol.Trust `json:"trust"`
 }
 
 // Write writes a backup of two local directories.

@@ -9,7 +9,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/imagebuild/addons"
@@ -17,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/nodebin"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
 )
 
@@ -142,7 +142,7 @@ func (u *ui) showPreview(a *operator.Applying) (question string) {
 	return question
 }
 
-func describePreview(p discovery.Preview) string {
+func describePreview(p protocol.Preview) string {
 	var text strings.Builder
 	each := func(lead string, lines ...string) {
 		for _, line := range lines {

@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // approveTimeout covers the removal of a dead etcd member.
@@ -28,7 +28,7 @@ func approveCommand(ui *ui) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		applicant, err := discovery.GetApproval.Call(ctx, op.Credential, server, discovery.Applicant{Name: args[0]})
+		applicant, err := protocol.GetApproval.Call(ctx, op.Credential, server, protocol.Applicant{Name: args[0]})
 		if err != nil {
 			return hint.With(err, "see which machines wait with `prole-image status`")
 		}
@@ -45,7 +45,7 @@ func approveCommand(ui *ui) *cobra.Command {
 		}
 		ctx, cancel := context.WithTimeout(ctx, approveTimeout)
 		defer cancel()
-		if _, err := discovery.Approve.Call(ctx, op.Credential, server, applicant); err != nil {
+		if _, err := protocol.Approve.Call(ctx, op.Credential, server, applicant); err != nil {
 			return fmt.Errorf("approve %s: %w", args[0], err)
 		}
 		fmt.Fprintf(ui.stdout, "%s is approved.\n", args[0])

@@ -9,9 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // claimTimeout covers the formatting of a large, slow disk.
@@ -26,7 +26,7 @@ func claimCommand(ui *ui) *cobra.Command {
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "erase without asking")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
-		machine, disk, err := chooseDisk(ctx, ui, op, discovery.ListDisks, args[0], args[1], "cannot be claimed")
+		machine, disk, err := chooseDisk(ctx, ui, op, protocol.ListDisks, args[0], args[1], "cannot be claimed")
 		if err == nil {
 			err = ui.consent(ctx, *yes, "Erase it?")
 		}
@@ -35,7 +35,7 @@ func claimCommand(ui *ui) *cobra.Command {
 		}
 		ctx, cancel := context.WithTimeout(ctx, claimTimeout)
 		defer cancel()
-		if _, err := discovery.ClaimDisk.Call(ctx, op.Credential, machine, discovery.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint}); err != nil {
+		if _, err := protocol.ClaimDisk.Call(ctx, op.Credential, machine, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint}); err != nil {
 			return fmt.Errorf("claim %s: %w", disk.Name, err)
 		}
 		fmt.Fprintf(ui.stdout, "%s is now the data disk of %s.\n", args[1], args[0])
@@ -45,18 +45,18 @@ func claimCommand(ui *ui) *cobra.Command {
 }
 
 // chooseDisk finds a machine's disk, and says that it will be erased. cannot begins a refusal.
-func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator, list discovery.Endpoint[discovery.None, []discovery.Disk], node, name, cannot string,
-) (machine discovery.Peer, disk discovery.Disk, err error) {
+func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator, list protocol.Endpoint[protocol.None, []protocol.Disk], node, name, cannot string,
+) (machine protocol.Peer, disk protocol.Disk, err error) {
 	if machine, err = op.Machine(ctx, node); err != nil {
 		return machine, disk, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, claimTimeout)
 	defer cancel()
-	disks, err := list.Call(ctx, op.Credential, machine, discovery.None{})
+	disks, err := list.Call(ctx, op.Credential, machine, protocol.None{})
 	if err != nil {
 		return machine, disk, fmt.Errorf("list the disks of %s: %w", node, err)
 	}
-	i := slices.IndexFunc(disks, func(d discovery.Disk) bool { return slices.Contains([]string{d.Name, "/dev/" + d.Name, d.Path}, name) })
+	i := slices.IndexFunc(disks, func(d protocol.Disk) bool { return slices.Contains([]string{d.Name, "/dev/" + d.Name, d.Path}, name) })
 	if i < 0 {
 		lines := []string{"its disks are:"}
 		for _, d := range disks {
@@ -67,10 +67,10 @@ func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator, list discove
 	if disk = disks[i]; disk.Refusal != "" {
 		return machine, disk, hint.With(fmt.Errorf("%s %s: %s", disk.Name, cannot, disk.Refusal), "name another disk")
 	}
-	ui.say("This erases all of this disk of %s (%s):\n  %s", discovery.Printable(machine.Hello.Name), machine.Addr.Addr(), describeDisk(disk))
+	ui.say("This erases all of this disk of %s (%s):\n  %s", protocol.Printable(machine.Hello.Name), machine.Addr.Addr(), describeDisk(disk))
 	return machine, disk, nil
 }
 
-func describeDisk(d discovery.Disk) string {
-	return discovery.Printable(fmt.Sprintf("%s, %s, %s: %s", d.Name, size(d.Size), strings.TrimSpace(d.Model+" "+d.Serial), d.Contents))
+func describeDisk(d protocol.Disk) string {
+	return protocol.Printable(fmt.Sprintf("%s, %s, %s: %s", d.Name, size(d.Size), strings.TrimSpace(d.Model+" "+d.Serial), d.Contents))
 }

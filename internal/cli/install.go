@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func installCommand(ui *ui) *cobra.Command {
@@ -26,7 +26,7 @@ meanwhile, and comes along. Afterwards it boots with or without the stick.`,
 	yes := cmd.Flags().BoolP("yes", "y", false, "erase without asking")
 	cmd.Flags().DurationVar(&how.Patience, "timeout", time.Hour, "how long the copy may take, and then the reboot")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
-		machine, disk, err := chooseDisk(ctx, ui, op, discovery.ListTargets, args[0], args[1], "cannot take the system")
+		machine, disk, err := chooseDisk(ctx, ui, op, protocol.ListTargets, args[0], args[1], "cannot take the system")
 		if err != nil {
 			return err
 		}

@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/kubeconfig"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func kubeconfigCommand(ui *ui) *cobra.Command {
@@ -62,11 +62,11 @@ func workingLogin(ctx context.Context, ui *ui, op *operator.Operator) (*kubeconf
 	}
 	login, err := kubeconfig.Request(ctx, op.Credential, server, op.Cluster)
 	if err != nil {
-		return nil, hint.With(fmt.Errorf("ask %s for a certificate: %s", server.Hello.Name, discovery.Printable(err.Error())),
+		return nil, hint.With(fmt.Errorf("ask %s for a certificate: %s", server.Hello.Name, protocol.Printable(err.Error())),
 			"try again; `prole-image logs %s` may say more", server.Hello.Name)
 	}
 	if err := login.Check(ctx); errors.Is(err, kubeconfig.ErrForbidden) {
-		ui.warn(fmt.Sprintf("%v; to restore all rights, delete the ClusterRoleBinding %s and run this again", err, discovery.KubernetesUser(op.Credential.Name, op.Credential)))
+		ui.warn(fmt.Sprintf("%v; to restore all rights, delete the ClusterRoleBinding %s and run this again", err, protocol.KubernetesUser(op.Credential.Name, op.Credential)))
 	} else if err != nil {
 		return nil, err
 	}

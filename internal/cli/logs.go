@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func logsCommand(ui *ui) *cobra.Command {
@@ -22,7 +22,7 @@ NODE is a name or an address. The machine need not have joined.`,
   prole-image logs 192.0.2.10 -f -n 20`,
 		Args: takes("NODE"),
 	}
-	var query discovery.LogQuery
+	var query protocol.LogQuery
 	cmd.Flags().BoolVarP(&query.Follow, "follow", "f", false, "go on with new entries, until Ctrl-C")
 	cmd.Flags().Uint32VarP(&query.Lines, "lines", "n", 200, "start with the last `N` entries")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
@@ -30,15 +30,15 @@ NODE is a name or an address. The machine need not have joined.`,
 		if err != nil {
 			return err
 		}
-		journal, err := discovery.ReadLogs.Open(ctx, op.Credential, machine, query)
+		journal, err := protocol.ReadLogs.Open(ctx, op.Credential, machine, query)
 		if err == nil {
 			defer journal.Close()
-			err = discovery.CopyLines(ui.stdout, journal)
+			err = protocol.CopyLines(ui.stdout, journal)
 		}
 		if err == nil || query.Follow && ctx.Err() != nil {
 			return nil //nolint:nilerr // Ctrl-C is how following ends
 		}
-		return hint.With(fmt.Errorf("read the journal of %s: %s", args[0], discovery.Printable(err.Error())),
+		return hint.With(fmt.Errorf("read the journal of %s: %s", args[0], protocol.Printable(err.Error())),
 			"see with `prole-image status` whether it is up, and run this again")
 	})
 }

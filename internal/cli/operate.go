@@ -7,10 +7,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // operates makes cmd run f as the operator of the cluster that its flags name.
@@ -46,7 +46,7 @@ func (u *ui) consent(ctx context.Context, yes bool, question string) error {
 }
 
 // tell says a line that may hold a node's words.
-func (u *ui) tell(line string) { u.say("%s", discovery.Printable(line)) }
+func (u *ui) tell(line string) { u.say("%s", protocol.Printable(line)) }
 
 // pin records the cluster that the operator has acted on, so that later images never found another.
 func (u *ui) pin(op *operator.Operator, clusterID string) {

@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func removeCommand(ui *ui) *cobra.Command {
@@ -26,7 +26,7 @@ Nothing, not even --force, removes the last server or breaks etcd's quorum.`,
 	yes := cmd.Flags().BoolP("yes", "y", false, "remove without asking")
 	force := cmd.Flags().Bool("force", false, "go on if the drain fails, and strip finalizers that hold the Node")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
-		r, err := op.PlanRemoval(ctx, discovery.Removal{Name: args[0], Force: *force})
+		r, err := op.PlanRemoval(ctx, protocol.Removal{Name: args[0], Force: *force})
 		if err != nil {
 			return err
 		}

@@ -7,11 +7,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/imagebuild"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func revokeCommand(ui *ui) *cobra.Command {
@@ -45,7 +45,7 @@ Members stay. Or it is the name of an operator that was added.`,
 		if err := ui.consent(ctx, *yes, "Revoke them?"); err != nil {
 			return err
 		}
-		ended, err := discovery.Revoke.Call(ctx, op.Credential, server, discovery.Revocation{Generation: generation})
+		ended, err := protocol.Revoke.Call(ctx, op.Credential, server, protocol.Revocation{Generation: generation})
 		if err != nil {
 			return fmt.Errorf("revoke generation %d: %w", generation, err)
 		}

@@ -5,14 +5,14 @@ import (
 
 	"github.com/mattn/go-runewidth"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
-var addonColors = map[discovery.AddonState]int{discovery.AddonReady: green, discovery.AddonWaiting: yellow, discovery.AddonFailed: red}
+var addonColors = map[protocol.AddonState]int{protocol.AddonReady: green, protocol.AddonWaiting: yellow, protocol.AddonFailed: red}
 
 // addons lists each one's state, and under it what it waits for or why it has failed.
-func (l statusLayout) addons(addons []discovery.Addon) []string {
+func (l statusLayout) addons(addons []protocol.Addon) []string {
 	if len(addons) == 0 {
 		return nil
 	}
@@ -32,7 +32,7 @@ func (l statusLayout) addons(addons []discovery.Addon) []string {
 			lines = append(lines, l.wrap(a.Detail, "  ")...)
 		}
 	}
-	if slices.ContainsFunc(addons, func(a discovery.Addon) bool { return a.State == discovery.AddonFailed }) {
+	if slices.ContainsFunc(addons, func(a protocol.Addon) bool { return a.State == protocol.AddonFailed }) {
 		lines = append(lines, l.wrap("Next: "+reason.AddonFailed.Reason().Next, "")...)
 	}
 	return lines

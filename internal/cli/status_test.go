@@ -11,25 +11,25 @@ import (
 
 	"github.com/mattn/go-runewidth"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
 func sampleReport(name string) operator.Report {
-	entry := func(name, address string, state discovery.State, step string, err error) operator.Entry {
-		s := discovery.Status{Name: name, Role: "agent", Address: address, K3sVersion: "v1.36.4+k3s1", State: state, Step: step}
+	entry := func(name, address string, state protocol.State, step string, err error) operator.Entry {
+		s := protocol.Status{Name: name, Role: "agent", Address: address, K3sVersion: "v1.36.4+k3s1", State: state, Step: step}
 		if err != nil {
-			s.Reason = new(discovery.NewProblem(err))
+			s.Reason = new(protocol.NewProblem(err))
 		}
 		return operator.Entry{Status: s}
 	}
-	server := entry("pi1", "192.0.2.101", discovery.StateJoined, "", nil)
-	server.Role, server.DataDisk, server.Node = "server", "/dev/nvme0n1p1", &discovery.Member{Ready: true, Cordoned: true}
+	server := entry("pi1", "192.0.2.101", protocol.StateJoined, "", nil)
+	server.Role, server.DataDisk, server.Node = "server", "/dev/nvme0n1p1", &protocol.Member{Ready: true, Cordoned: true}
 	return operator.Report{Joined: 1, Machines: []operator.Entry{
-		server, entry(name, "192.0.2.102", discovery.StateBlocked, "storage", reason.DataDiskChoice.Errorf("The disks are sda (ext4 photos) and sdb (blank).")),
-	}, Silent: []discovery.Member{{Name: "pi2", Role: "agent", Address: "192.0.2.103"}, {Name: "pi3", Role: "server"}}}
+		server, entry(name, "192.0.2.102", protocol.StateBlocked, "storage", reason.DataDiskChoice.Errorf("The disks are sda (ext4 photos) and sdb (blank).")),
+	}, Silent: []protocol.Member{{Name: "pi2", Role: "agent", Address: "192.0.2.103"}, {Name: "pi3", Role: "server"}}}
 }
 
 func TestStatusAtEightyColumns(t *testing.T) {

@@ -9,9 +9,9 @@ import (
 	"github.com/mattn/go-runewidth"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func (u *ui) printStatus(r operator.Report, asJSON bool) error {
@@ -40,15 +40,15 @@ func (u *ui) statusLayout() statusLayout {
 type statusRow struct {
 	name, role, address, k3s, data, state string
 	color                                 int
-	problems                              []discovery.Problem
+	problems                              []protocol.Problem
 }
 
 var (
-	silentProblem = discovery.Problem{Code: "silent", Message: "This member of the cluster does not answer.",
+	silentProblem = protocol.Problem{Code: "silent", Message: "This member of the cluster does not answer.",
 		Next: "Check its power and its cable."}
-	unreachedProblem = discovery.Problem{Code: "silent", Message: "This member does not answer here, though Kubernetes still has it as Ready.",
-		Next: fmt.Sprintf("It may have only just gone off. If this lasts, check that this computer can reach its port %d.", discovery.Port)}
-	stateColors = map[discovery.State]int{discovery.StateJoined: green, discovery.StateStarting: yellow}
+	unreachedProblem = protocol.Problem{Code: "silent", Message: "This member does not answer here, though Kubernetes still has it as Ready.",
+		Next: fmt.Sprintf("It may have only just gone off. If this lasts, check that this computer can reach its port %d.", protocol.Port)}
+	stateColors = map[protocol.State]int{protocol.StateJoined: green, protocol.StateStarting: yellow}
 )
 
 func statusRows(r operator.Report) (rows []statusRow) {
@@ -69,7 +69,7 @@ func statusRows(r operator.Report) (rows []statusRow) {
 		if m.Ready {
 			problem = unreachedProblem
 		}
-		rows = append(rows, statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, "", "silent", red, []discovery.Problem{problem}})
+		rows = append(rows, statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, "", "silent", red, []protocol.Problem{problem}})
 	}
 	slices.SortStableFunc(rows, func(a, b statusRow) int { return cmp.Compare(a.name, b.name) })
 	return rows
@@ -141,8 +141,8 @@ func (l statusLayout) list(rows []statusRow) (lines []string) {
 
 // problems explains each one once, under the names of all who have it.
 func (l statusLayout) problems(rows []statusRow) (lines []string) {
-	var order []discovery.Problem
-	names := map[discovery.Problem][]string{}
+	var order []protocol.Problem
+	names := map[protocol.Problem][]string{}
 	for _, row := range rows {
 		for _, p := range row.problems {
 			if names[p] == nil {

@@ -7,10 +7,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/k3srelease"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func upgradeCommand(ui *ui) *cobra.Command {
@@ -35,7 +35,7 @@ has none. The nodes must be able to pull its images. Ctrl-C only stops the watch
 		if err != nil {
 			return err
 		}
-		plan, err := discovery.StartUpgrade.Call(ctx, op.Credential, server, discovery.Upgrade{Version: version.String(), DryRun: true})
+		plan, err := protocol.StartUpgrade.Call(ctx, op.Credential, server, protocol.Upgrade{Version: version.String(), DryRun: true})
 		if err != nil {
 			return err
 		}

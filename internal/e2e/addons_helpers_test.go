@@ -13,13 +13,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/imagebuild/addons"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/lab/site"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // addonScene has a real API server with the real CRDs. The operators cannot
@@ -64,11 +64,11 @@ func (s *addonScene) render(settings string) string {
 }
 
 // awaitAddon waits until `status --json` has an add-on in a state, with each of the words in its step or its detail.
-func (s *addonScene) awaitAddon(name string, state discovery.AddonState, words ...string) (found discovery.Addon) {
+func (s *addonScene) awaitAddon(name string, state protocol.AddonState, words ...string) (found protocol.Addon) {
 	s.t.Helper()
 	s.Await(fmt.Sprint(name, " is ", state, " ", words), func() error {
 		out, err := s.CLI("status", "--json")
-		var report struct{ Addons []discovery.Addon }
+		var report struct{ Addons []protocol.Addon }
 		if err := cmp.Or(err, json.Unmarshal([]byte(out), &report)); err != nil {
 			return err
 		}

@@ -12,18 +12,18 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
 const (
-	addonPending = discovery.AddonPending
-	addonWaiting = discovery.AddonWaiting
-	addonFailed  = discovery.AddonFailed
-	addonReady   = discovery.AddonReady
+	addonPending = protocol.AddonPending
+	addonWaiting = protocol.AddonWaiting
+	addonFailed  = protocol.AddonFailed
+	addonReady   = protocol.AddonReady
 
 	gitHostKey = "git.invalid ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB"
 )

@@ -10,11 +10,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -118,7 +118,7 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 		}
 	}
 	adopt(second)
-	s.AwaitStatus(second.Addr, "is a member", func(m discovery.Status) bool { return m.State == discovery.StateJoined && m.ClusterID == cluster })
+	s.AwaitStatus(second.Addr, "is a member", func(m protocol.Status) bool { return m.State == protocol.StateJoined && m.ClusterID == cluster })
 	second.AwaitEtcd("first", "second", "third")
 	if uids() != before {
 		t.Error("a Node has been replaced")

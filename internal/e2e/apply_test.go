@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
@@ -19,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -58,8 +58,8 @@ func copyProject(t *testing.T, s *scenario.Scene, more ...string) string {
 
 func awaitRevision(s *scenario.Scene, n *scenario.Native, number int) {
 	s.T.Helper()
-	s.AwaitStatus(n.Addr, fmt.Sprint("has revision ", number), func(m discovery.Status) bool {
-		return m.State == discovery.StateJoined && m.Revision == number && m.Trial == nil
+	s.AwaitStatus(n.Addr, fmt.Sprint("has revision ", number), func(m protocol.Status) bool {
+		return m.State == protocol.StateJoined && m.Revision == number && m.Trial == nil
 	})
 }
 

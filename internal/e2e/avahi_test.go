@@ -7,10 +7,10 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // avahiScript runs in a mount namespace of its own, with the unpacked avahi as $1, a host name as $2, and then a command.
@@ -38,7 +38,7 @@ func TestClusterIsResolvedByAvahi(t *testing.T) {
 	node := s.Native("pi", config.RoleAgent)
 	startAvahi(s, node.Host, "busybox", "true")
 	browse := []string{"avahi-browse", "--resolve", "--parsable", "--no-db-lookup", "_prole._tcp"}
-	resolved := fmt.Sprintf(`(?m)^=;eth0;IPv4;pi[^;]*;_prole._tcp;local;[^;]+;%s;%d;.*`, node.Addr, discovery.Port)
+	resolved := fmt.Sprintf(`(?m)^=;eth0;IPv4;pi[^;]*;_prole._tcp;local;[^;]+;%s;%d;.*`, node.Addr, protocol.Port)
 	early := startAvahi(s, s.LAN.Host("early"), browse...)
 	node.Start()
 	_, err := early.WaitLog(resolved, s.Patience)
@@ -46,5 +46,5 @@ func TestClusterIsResolvedByAvahi(t *testing.T) {
 	line, err := startAvahi(s, s.LAN.Host("late"), browse...).WaitLog(resolved, s.Patience)
 	s.Must(err)
 	s.Say("avahi-browse: %s", line[0])
-	s.AwaitStatus(node.Addr, "answers the laptop", func(discovery.Status) bool { return true })
+	s.AwaitStatus(node.Addr, "answers the laptop", func(protocol.Status) bool { return true })
 }

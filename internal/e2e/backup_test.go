@@ -11,10 +11,10 @@ import (
 
 	"filippo.io/age"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -92,8 +92,8 @@ func restoreAfterLoss(t *testing.T, s *scenario.Scene, servers []*scenario.Nativ
 	if got := s.MustKubectl("get", "configmaps", "before", "after", "--ignore-not-found", "-o", "jsonpath={..metadata.name} {..data.a}"); got != "before kept" {
 		t.Errorf("the restored ConfigMaps are %q", got)
 	}
-	s.AwaitStatus(agent.Addr, "is back", func(m discovery.Status) bool {
-		return m.State == discovery.StateJoined && m.ClusterID == cluster && strings.Contains(readFile(t, agent.Path("/etc/rancher/k3s/config.yaml")), fresh.Addr.String())
+	s.AwaitStatus(agent.Addr, "is back", func(m protocol.Status) bool {
+		return m.State == protocol.StateJoined && m.ClusterID == cluster && strings.Contains(readFile(t, agent.Path("/etc/rancher/k3s/config.yaml")), fresh.Addr.String())
 	})
 	s.AwaitReady("agent")
 	s.AwaitKubectl("the old servers' Nodes are gone", "agent fresh", "get", "nodes", "-o", "jsonpath={.items[*].metadata.name}")

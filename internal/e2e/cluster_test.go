@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -79,7 +79,7 @@ func TestClusterApprovalAndPeers(t *testing.T) {
 	agent := s.Native("agent", config.RoleAgent)
 	agent.Start(fast...)
 	awaitLog(s, agent, "blocked at enrol .needs-approval")
-	if machines, err := s.Machines(); err != nil || slices.ContainsFunc(machines, func(m discovery.Status) bool { return m.Name == "agent" }) {
+	if machines, err := s.Machines(); err != nil || slices.ContainsFunc(machines, func(m protocol.Status) bool { return m.Name == "agent" }) {
 		t.Errorf("multicast still reaches the agent, so peers was not needed (%v)", err)
 	}
 	if _, err := s.CLI("approve", "agent"); err == nil || !strings.Contains(err.Error(), "with the key") {

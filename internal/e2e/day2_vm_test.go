@@ -10,13 +10,13 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -34,8 +34,8 @@ func TestDay2BootedMachineUndoesWhatBreaksIt(t *testing.T) {
 	wantUndone := func(why string, args ...string) {
 		t.Helper()
 		wantRefusal(t, s, "it has undone the change, as "+why, append([]string{"apply", name, "--yes"}, args...)...)
-		s.AwaitStatus(vm.Addr, "has undone it", func(m discovery.Status) bool {
-			return m.State == discovery.StateJoined && warns(m, reason.ChangeUndone)
+		s.AwaitStatus(vm.Addr, "has undone it", func(m protocol.Status) bool {
+			return m.State == protocol.StateJoined && warns(m, reason.ChangeUndone)
 		})
 		if after := s.Run(vm, sums); after != before {
 			t.Errorf("the machine had:\n%s\nand has:\n%s", before, after)
@@ -123,8 +123,8 @@ func TestDay2AdoptsABootedMachine(t *testing.T) {
 	}
 	s.Run(vm, "mkfs.ext4 -q -L ssd $(ls "+spare+" | head -n1) && mkdir /ssd && echo 'LABEL=ssd /ssd ext4 defaults 0 2' >>/etc/fstab && udevadm settle && mount /ssd && mkdir /ssd/k3s")
 	s.Run(vm, "systemd-run -u move prole-firstboot move-data /ssd/k3s --yes")
-	s.AwaitStatus(vm.Addr, "runs from the other disk", func(m discovery.Status) bool {
-		return m.State == discovery.StateJoined && m.DataDisk != adopted.DataDisk
+	s.AwaitStatus(vm.Addr, "runs from the other disk", func(m protocol.Status) bool {
+		return m.State == protocol.StateJoined && m.DataDisk != adopted.DataDisk
 	})
 	wantContains(t, "its data", s.Run(vm, "cat /ssd/k3s/storage/pvc/log; ls /var/lib/rancher/k3s.before-move"), "started", "server")
 	if nodeUID(s, "oldbox") != uid {

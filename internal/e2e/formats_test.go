@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/formats"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -39,7 +39,7 @@ func revive(t *testing.T, recording string) {
 	s.Must(formats.Unpack(recording, "card", fresh.Path("/")))
 	s.Must(formats.Unpack(recording, "agent", agent.Path("/")))
 	agent.Start("-speed", "3")
-	s.AwaitStatus(agent.Addr, "answers", func(discovery.Status) bool { return true })
+	s.AwaitStatus(agent.Addr, "answers", func(protocol.Status) bool { return true })
 	fresh.Start("-speed", "2")
 	s.AwaitBlocked(fresh.Addr, reason.NoServer)
 

@@ -7,10 +7,10 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -50,8 +50,8 @@ func TestClusterThatIsLostIsReplacedOnlyByFound(t *testing.T) {
 	old.Start(fast...)
 	stolen.Start(fast...)
 	for _, n := range []*scenario.Native{agent, old} {
-		s.AwaitStatus(n.Addr, "is an agent of the new cluster", func(m discovery.Status) bool {
-			return m.State == discovery.StateJoined && m.ClusterID == cluster && m.Role == config.RoleAgent
+		s.AwaitStatus(n.Addr, "is an agent of the new cluster", func(m protocol.Status) bool {
+			return m.State == protocol.StateJoined && m.ClusterID == cluster && m.Role == config.RoleAgent
 		})
 	}
 	s.AwaitBlocked(stolen.Addr, reason.Revoked)

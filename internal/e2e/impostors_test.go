@@ -12,11 +12,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -94,16 +94,16 @@ func TestClusterGivesImpostorsNothing(t *testing.T) {
 	for _, c := range []struct {
 		what    string
 		cred    *trust.Credential
-		request discovery.Enrolment
+		request protocol.Enrolment
 		want    string
 	}{
 		{"an agent's card asks to serve", card, enrolment(s, "new", config.RoleServer, cluster), "for agents only"},
 		{"an agent's card asks for any role", card, enrolment(s, "new", config.RoleAuto, cluster), "for agents only"},
 		{"a card asks for a member's name", card, enrolment(s, "agent", config.RoleAgent, cluster), string(reason.NameTaken)},
 		{"a card passes on a request to another cluster", card, enrolment(s, "new", config.RoleAgent, "another"), "made for another cluster"},
-		{"an agent's key asks to serve, with an auto card", imageCredential(s, config.RoleAuto), discovery.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr}, string(reason.NeedsApproval)},
-		{"an agent asks to serve", member, discovery.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr}, "for agents only"},
-		{"an agent asks for the server's name", member, discovery.Enrolment{Name: "server", Role: config.RoleAgent, CSR: csr}, "only as itself"},
+		{"an agent's key asks to serve, with an auto card", imageCredential(s, config.RoleAuto), protocol.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr}, string(reason.NeedsApproval)},
+		{"an agent asks to serve", member, protocol.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr}, "for agents only"},
+		{"an agent asks for the server's name", member, protocol.Enrolment{Name: "server", Role: config.RoleAgent, CSR: csr}, "only as itself"},
 	} {
 		answer, err := post(agent.DialContext, c.cred, server.Addr, "/v1/enrol", toJSON(t, c.request))
 		s.Must(err)
@@ -119,7 +119,7 @@ func TestClusterGivesImpostorsNothing(t *testing.T) {
 	s.Must(err)
 	wantContains(t, "the answer to an agent that removes another", answer, "only itself")
 
-	conn, err := agent.DialContext(t.Context(), "tcp", fmt.Sprintf("%s:%d", server.Addr, discovery.Port))
+	conn, err := agent.DialContext(t.Context(), "tcp", fmt.Sprintf("%s:%d", server.Addr, protocol.Port))
 	s.Must(err)
 	defer conn.Close()
 	s.Must(conn.SetDeadline(time.Now().Add(time.Minute)))

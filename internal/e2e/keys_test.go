@@ -13,12 +13,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // login fetches an operator's kubeconfig, and returns a check of whether the API lets it list Nodes.
@@ -44,7 +44,7 @@ func wantForbidden(t *testing.T, whose string, check func() error) {
 func awaitAnswers(s *scenario.Scene, whom, config string, want ...string) {
 	s.T.Helper()
 	s.Await(fmt.Sprint(want, " answer ", whom), func() error {
-		var report struct{ Machines []discovery.Status }
+		var report struct{ Machines []protocol.Status }
 		if out, err := s.CLIWith(config, "status", "--json"); err == nil {
 			s.Must(json.Unmarshal([]byte(out), &report))
 		} else if !strings.Contains(err.Error(), "no machine of this cluster key answers") {

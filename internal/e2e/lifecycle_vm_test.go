@@ -8,11 +8,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // uptimeOf finds the first line that has a text, in a journal or a log whose lines begin with the guest's uptime.
@@ -107,7 +107,7 @@ func TestLifecycleKeepsK3sAndResetsABootedMachine(t *testing.T) {
 	s.Run(vm, "cp -f /var/tmp/new /usr/local/bin/k3s; kill $(systemctl show -P MainPID k3s-agent)")
 	wantUpgraded := func() {
 		t.Helper()
-		s.AwaitStatus(vm.Addr, "runs the new k3s", func(m discovery.Status) bool { return m.State == discovery.StateJoined && m.K3sVersion == newerK3s })
+		s.AwaitStatus(vm.Addr, "runs the new k3s", func(m protocol.Status) bool { return m.State == protocol.StateJoined && m.K3sVersion == newerK3s })
 		wantContains(t, "the running k3s", s.Run(vm, "/proc/$(systemctl show -P MainPID k3s-agent)/exe --version"), newerK3s)
 	}
 	wantUpgraded()

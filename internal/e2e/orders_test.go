@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -90,11 +90,11 @@ func playOrder(s *scenario.Scene, seed uint64) {
 
 // settled returns the servers of each cluster. It fails unless all machines
 // have joined one cluster of three servers, or each of two clusters reports the other.
-func settled(machines []discovery.Status) (servers map[string][]string, err error) {
+func settled(machines []protocol.Status) (servers map[string][]string, err error) {
 	servers = map[string][]string{}
 	warned := map[string]bool{}
 	for _, m := range machines {
-		if m.State != discovery.StateJoined {
+		if m.State != protocol.StateJoined {
 			err = errors.Join(err, errors.New(m.String()))
 		} else if m.Role == config.RoleServer {
 			servers[m.ClusterID] = append(servers[m.ClusterID], m.Name)

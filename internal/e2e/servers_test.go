@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -30,13 +30,13 @@ func startServers(s *scenario.Scene) (a, b, c *scenario.Native) {
 	return a, b, c
 }
 
-func warns(m discovery.Status, code reason.Code) bool {
-	return slices.ContainsFunc(m.Warnings, func(p discovery.Problem) bool { return p.Code == code })
+func warns(m protocol.Status, code reason.Code) bool {
+	return slices.ContainsFunc(m.Warnings, func(p protocol.Problem) bool { return p.Code == code })
 }
 
 func awaitWarning(s *scenario.Scene, n *scenario.Native, code reason.Code) {
 	s.T.Helper()
-	s.AwaitStatus(n.Addr, "warns of "+string(code), func(m discovery.Status) bool { return warns(m, code) })
+	s.AwaitStatus(n.Addr, "warns of "+string(code), func(m protocol.Status) bool { return warns(m, code) })
 }
 
 func mustCLI(s *scenario.Scene, args ...string) {

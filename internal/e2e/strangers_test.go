@@ -19,6 +19,7 @@ import (
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -39,12 +40,12 @@ func credulous(cred *trust.Credential) *tls.Config {
 }
 
 // enrolment is a request with a new node key.
-func enrolment(s *scenario.Scene, name string, role config.Role, clusterID string) discovery.Enrolment {
+func enrolment(s *scenario.Scene, name string, role config.Role, clusterID string) protocol.Enrolment {
 	key, err := trust.NewKey()
 	s.Must(err)
 	csr, err := key.Request(clusterID)
 	s.Must(err)
-	return discovery.Enrolment{Name: name, Role: role, CSR: csr}
+	return protocol.Enrolment{Name: name, Role: role, CSR: csr}
 }
 
 type dialer func(ctx context.Context, network, address string) (net.Conn, error)
@@ -52,7 +53,7 @@ type dialer func(ctx context.Context, network, address string) (net.Conn, error)
 // post calls a machine with none of the client's own checks, and returns the answer's body.
 func post(dial dialer, cred *trust.Credential, to netip.Addr, path, request string) (string, error) {
 	client := http.Client{Transport: &http.Transport{DialContext: dial, TLSClientConfig: credulous(cred)}}
-	resp, err := client.Post(fmt.Sprintf("https://%s:%d%s", to, discovery.Port, path), "application/json", strings.NewReader(request))
+	resp, err := client.Post(fmt.Sprintf("https://%s:%d%s", to, protocol.Port, path), "application/json", strings.NewReader(request))
 	if err != nil {
 		return "", err
 	}
@@ -120,10 +121,10 @@ func TestJoinDespiteFalseAnswers(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			if listener, err = net.Listen("tcp", fmt.Sprint(":", discovery.Port)); err != nil {
+			if listener, err = net.Listen("tcp", fmt.Sprint(":", protocol.Port)); err != nil {
 				return err
 			}
-			ad := discovery.Advert{Name: "server", KeyFingerprint: imageCredential(s, config.RoleAgent).KeyFingerprint(), Server: true}
+			ad := discovery.Advert{Name: "server", KeyFingerprint: imageCredential(s, config.RoleAgent).KeyFingerprint(), Server: true, Port: protocol.Port}
 			return responder.Update(ad, []net.Interface{*eth0})
 		}))
 		t.Cleanup(func() { responder.Close(); _ = listener.Close() })

@@ -15,11 +15,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/tailnet"
 )
@@ -57,7 +57,7 @@ func (o seat) cli(args ...string) (string, error) {
 	return o.host.Output("env", slices.Concat([]string{"-i", "PATH=" + o.bin, o.Binary("./cmd/prole-image", "amd64")}, args, []string{"--config", o.Config})...)
 }
 
-func (o seat) await(name, what string, want func(discovery.Status) bool) (found discovery.Status) {
+func (o seat) await(name, what string, want func(protocol.Status) bool) (found protocol.Status) {
 	o.t.Helper()
 	o.Await(name+" "+what, func() error {
 		out, err := o.cli("status", "--json")
@@ -67,7 +67,7 @@ func (o seat) await(name, what string, want func(discovery.Status) bool) (found 
 		if strings.Contains(out, authKey) {
 			o.t.Fatalf("status shows the auth key:\n%s", out)
 		}
-		var report struct{ Machines []discovery.Status }
+		var report struct{ Machines []protocol.Status }
 		o.Must(json.Unmarshal([]byte(out), &report))
 		for _, found = range report.Machines {
 			if found.Name == name && want(found) {
@@ -81,7 +81,7 @@ func (o seat) await(name, what string, want func(discovery.Status) bool) (found 
 
 func (o seat) awaitJoined(name string) netip.Addr {
 	o.t.Helper()
-	m := o.await(name, "has joined", func(m discovery.Status) bool { return m.State == discovery.StateJoined })
+	m := o.await(name, "has joined", func(m protocol.Status) bool { return m.State == protocol.StateJoined })
 	addr := netip.MustParseAddr(m.Address)
 	if !tailnet.Ranges[0].Contains(addr) || m.Interface != "tailscale0" {
 		o.t.Fatalf("%s has joined at %s on %s", name, addr, m.Interface)
@@ -89,17 +89,17 @@ func (o seat) awaitJoined(name string) netip.Addr {
 	return addr
 }
 
-func (o seat) awaitBlocked(code reason.Code) discovery.Status {
+func (o seat) awaitBlocked(code reason.Code) protocol.Status {
 	o.t.Helper()
-	return o.await("a", "is blocked by "+string(code), func(m discovery.Status) bool {
-		return m.State == discovery.StateBlocked && m.Reason.Code == code
+	return o.await("a", "is blocked by "+string(code), func(m protocol.Status) bool {
+		return m.State == protocol.StateBlocked && m.Reason.Code == code
 	})
 }
 
 func (o seat) awaitWarning(name string, code reason.Code) {
 	o.t.Helper()
-	o.await(name, "warns of "+string(code), func(m discovery.Status) bool {
-		return m.State == discovery.StateJoined && slices.ContainsFunc(m.Warnings, func(p discovery.Problem) bool { return p.Code == code })
+	o.await(name, "warns of "+string(code), func(m protocol.Status) bool {
+		return m.State == protocol.StateJoined && slices.ContainsFunc(m.Warnings, func(p protocol.Problem) bool { return p.Code == code })
 	})
 }
 
@@ -120,7 +120,7 @@ func TestAddonsTailscaleCarriesAClusterAcrossLANs(t *testing.T) {
 		wantContains(t, n.Name+"'s config.yaml", strings.ReplaceAll(readFile(t, n.Path("/etc/rancher/k3s/config.yaml")), `"`, ""),
 			"flannel-iface: tailscale0", "node-ip: "+addrs[n].String(), "advertise-address: "+addrs[n].String())
 	}
-	if conn, err := a.DialContext(t.Context(), "tcp", netip.AddrPortFrom(b.Addr, discovery.Port).String()); err == nil {
+	if conn, err := a.DialContext(t.Context(), "tcp", netip.AddrPortFrom(b.Addr, protocol.Port).String()); err == nil {
 		t.Fatalf("one LAN reaches the other, at %s", conn.RemoteAddr())
 	}
 

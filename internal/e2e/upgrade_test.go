@@ -7,10 +7,10 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -22,7 +22,7 @@ const (
 
 func awaitVersion(s *scenario.Scene, n *scenario.Native, version string) {
 	s.T.Helper()
-	s.AwaitStatus(n.Addr, "runs "+version, func(m discovery.Status) bool { return m.State == discovery.StateJoined && m.K3sVersion == version })
+	s.AwaitStatus(n.Addr, "runs "+version, func(m protocol.Status) bool { return m.State == protocol.StateJoined && m.K3sVersion == version })
 	s.AwaitKubectl("its Node says so", version, "get", "node", n.Name, "-o", "jsonpath={.status.nodeInfo.kubeletVersion}")
 }
 

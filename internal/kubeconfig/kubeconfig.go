@@ -21,7 +21,7 @@ import (
 	"k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/keyutil"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -43,7 +43,7 @@ type Login struct {
 }
 
 // Request makes a key and has the server certify it. The context is named for the cluster.
-func Request(ctx context.Context, cred *trust.Credential, server discovery.Peer, cluster string) (*Login, error) {
+func Request(ctx context.Context, cred *trust.Credential, server protocol.Peer, cluster string) (*Login, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err
@@ -52,7 +52,7 @@ func Request(ctx context.Context, cred *trust.Credential, server discovery.Peer,
 	if err != nil {
 		return nil, err
 	}
-	access, err := discovery.GrantAccess.Call(ctx, cred, server, discovery.AccessRequest{CSR: csr})
+	access, err := protocol.GrantAccess.Call(ctx, cred, server, protocol.AccessRequest{CSR: csr})
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +60,7 @@ func Request(ctx context.Context, cred *trust.Credential, server discovery.Peer,
 	l.userName = cred.Name + "@" + l.clusterName
 	l.cluster.Server = apiURL(server.Addr.Addr())
 	l.vip = access.VIP.WithZone("")
-	if err := l.accept(access, key, discovery.KubernetesUser(cred.Name, cred)); err != nil {
+	if err := l.accept(access, key, protocol.KubernetesUser(cred.Name, cred)); err != nil {
 		return nil, fmt.Errorf("its answer is unusable: %w", err)
 	}
 	return l, nil
@@ -71,7 +71,7 @@ func apiURL(addr netip.Addr) string {
 }
 
 // accept encodes the certificates afresh, so that nothing else of the answer reaches the file.
-func (l *Login) accept(access discovery.Access, key *ecdsa.PrivateKey, user string) error {
+func (l *Login) accept(access protocol.Access, key *ecdsa.PrivateKey, user string) error {
 	leaf, err := x509.ParseCertificate(access.Certificate)
 	switch {
 	case err != nil:

@@ -20,8 +20,8 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func must[T any](value T, err error) T {
@@ -47,17 +47,17 @@ func TestAcceptKeepsOnlyCertificates(t *testing.T) {
 	leaf, key := selfSigned(pkix.Name{CommonName: "ada"})
 	ca := must(cert.EncodeCertificates(leaf))
 	l := newLogin()
-	if err := l.accept(discovery.Access{Certificate: leaf.Raw, CA: slices.Concat(ca, []byte("exec: {command: sh}\n"))}, key, "ada"); err != nil ||
+	if err := l.accept(protocol.Access{Certificate: leaf.Raw, CA: slices.Concat(ca, []byte("exec: {command: sh}\n"))}, key, "ada"); err != nil ||
 		string(l.cluster.CertificateAuthorityData) != string(ca) {
 		t.Errorf("the CA is %s, %v", l.cluster.CertificateAuthorityData, err)
 	}
 	master, masterKey := selfSigned(pkix.Name{CommonName: "ada", Organization: []string{"system:masters"}})
 	for name, err := range map[string]error{
-		"another key":    l.accept(discovery.Access{Certificate: leaf.Raw, CA: ca}, masterKey, "ada"),
-		"another user":   l.accept(discovery.Access{Certificate: leaf.Raw, CA: ca}, key, "bob"),
-		"a group":        l.accept(discovery.Access{Certificate: master.Raw, CA: ca}, masterKey, "ada"),
-		"no CA":          l.accept(discovery.Access{Certificate: leaf.Raw}, key, "ada"),
-		"no certificate": l.accept(discovery.Access{CA: ca}, key, "ada"),
+		"another key":    l.accept(protocol.Access{Certificate: leaf.Raw, CA: ca}, masterKey, "ada"),
+		"another user":   l.accept(protocol.Access{Certificate: leaf.Raw, CA: ca}, key, "bob"),
+		"a group":        l.accept(protocol.Access{Certificate: master.Raw, CA: ca}, masterKey, "ada"),
+		"no CA":          l.accept(protocol.Access{Certificate: leaf.Raw}, key, "ada"),
+		"no certificate": l.accept(protocol.Access{CA: ca}, key, "ada"),
 	} {
 		if err == nil {
 			t.Errorf("an answer with %s is accepted", name)
@@ -80,7 +80,7 @@ func TestCheck(t *testing.T) {
 	check := func(ca *x509.Certificate) (string, error) {
 		l := newLogin()
 		l.cluster.Server = server.URL
-		err := l.accept(discovery.Access{Certificate: leaf.Raw, CA: must(cert.EncodeCertificates(ca))}, key, "ada")
+		err := l.accept(protocol.Access{Certificate: leaf.Raw, CA: must(cert.EncodeCertificates(ca))}, key, "ada")
 		err = errors.Join(err, l.Check(t.Context()))
 		return string(must(l.YAML())), err
 	}

@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
 )
 
@@ -26,13 +26,13 @@ type Applying struct {
 	Silent []string
 	// Arches are those of all members.
 	Arches  []string
-	History discovery.History
+	History protocol.History
 
 	op      *Operator
 	cluster cluster
 	// whole is false for a run that is for one node.
 	whole   bool
-	turn    discovery.Turn
+	turn    protocol.Turn
 	content revision.Digest
 	files   Files
 }
@@ -40,8 +40,8 @@ type Applying struct {
 // Target is a member, and what the revision would do to it.
 type Target struct {
 	Name    string
-	Preview discovery.Preview
-	peer    discovery.Peer
+	Preview protocol.Preview
+	peer    protocol.Peer
 }
 
 // Files opens, by digest, what a revision names.
@@ -76,11 +76,11 @@ func (o *Operator) StartApply(ctx context.Context, node string) (*Applying, erro
 		return nil, err
 	}
 	a := &Applying{op: o, cluster: c, whole: node == ""}
-	if a.History, err = discovery.GetHistory.Call(ctx, o.Credential, c.server, discovery.None{}); err != nil {
+	if a.History, err = protocol.GetHistory.Call(ctx, o.Credential, c.server, protocol.None{}); err != nil {
 		return nil, err
 	}
-	discovery.Scrub(&a.History)
-	slices.SortStableFunc(c.members, func(a, b discovery.Member) int { return cmp.Compare(b.Role, a.Role) })
+	protocol.Scrub(&a.History)
+	slices.SortStableFunc(c.members, func(a, b protocol.Member) int { return cmp.Compare(b.Role, a.Role) })
 	for _, m := range c.members {
 		p, arch := c.machine(m.Name), m.Arch
 		if p != nil {
@@ -92,7 +92,7 @@ func (o *Operator) StartApply(ctx context.Context, node string) (*Applying, erro
 		switch {
 		case !a.whole && m.Name != node:
 		case p == nil:
-			a.Silent = append(a.Silent, discovery.Printable(m.Name))
+			a.Silent = append(a.Silent, protocol.Printable(m.Name))
 		default:
 			a.Nodes = append(a.Nodes, Target{Name: m.Name, peer: *p})
 		}
@@ -127,7 +127,7 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 		return err
 	}
 	a.files, a.content = files, content.Digest()
-	a.turn = discovery.Turn{RevisionRef: discovery.RevisionRef{Number: r.Number, Digest: files.Add(signed)}, After: a.History.Issued}
+	a.turn = protocol.Turn{RevisionRef: protocol.RevisionRef{Number: r.Number, Digest: files.Add(signed)}, After: a.History.Issued}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)
 	for i := range a.Nodes {
@@ -148,13 +148,13 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 	return group.Wait()
 }
 
-func (a *Applying) preview(ctx context.Context, p discovery.Peer, content revision.Content) (discovery.Preview, error) {
+func (a *Applying) preview(ctx context.Context, p protocol.Peer, content revision.Content) (protocol.Preview, error) {
 	// The node asks for the revision, and then for what that names.
 	for range 3 {
 		call, cancel := context.WithTimeout(ctx, orderTimeout)
-		preview, err := discovery.PreviewApply.Call(call, a.op.Credential, p, discovery.Applying{Digest: a.turn.Digest})
+		preview, err := protocol.PreviewApply.Call(call, a.op.Credential, p, protocol.Applying{Digest: a.turn.Digest})
 		if cancel(); err != nil || len(preview.Lacks) == 0 {
-			discovery.Scrub(&preview)
+			protocol.Scrub(&preview)
 			return preview, err
 		}
 		for _, digest := range preview.Lacks {
@@ -166,10 +166,10 @@ func (a *Applying) preview(ctx context.Context, p discovery.Peer, content revisi
 			}
 		}
 	}
-	return discovery.Preview{}, errors.New("it does not keep the files that it is sent")
+	return protocol.Preview{}, errors.New("it does not keep the files that it is sent")
 }
 
-func (a *Applying) send(ctx context.Context, p discovery.Peer, digest revision.Digest) error {
+func (a *Applying) send(ctx context.Context, p protocol.Peer, digest revision.Digest) error {
 	file, err := a.files[digest]()
 	if err != nil {
 		return err
@@ -177,7 +177,7 @@ func (a *Applying) send(ctx context.Context, p discovery.Peer, digest revision.D
 	defer file.Close()
 	ctx, cancel := context.WithTimeout(ctx, uploadTimeout)
 	defer cancel()
-	_, err = discovery.PutFile.Send(ctx, a.op.Credential, p, discovery.File{Digest: digest}, file)
+	_, err = protocol.PutFile.Send(ctx, a.op.Credential, p, protocol.File{Digest: digest}, file)
 	return err
 }
 

@@ -7,12 +7,12 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/backup"
 	"github.com/prole-image/prole-image/internal/backup/seal"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -21,7 +21,7 @@ import (
 const transferTimeout = 2 * time.Hour
 
 // Backup writes a server's backup to path, encrypted. The file appears only once it has been read back whole.
-func (o *Operator) Backup(ctx context.Context, server discovery.Peer, path string, to seal.Lock) (backup.Header, error) {
+func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string, to seal.Lock) (backup.Header, error) {
 	f, err := atomicfile.Create(path, 0o600)
 	if err != nil {
 		return backup.Header{}, err
@@ -29,7 +29,7 @@ func (o *Operator) Backup(ctx context.Context, server discovery.Peer, path strin
 	defer f.Discard()
 	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
 	defer cancel()
-	content, err := discovery.TakeBackup.Open(ctx, o.Credential, server, discovery.None{})
+	content, err := protocol.TakeBackup.Open(ctx, o.Credential, server, protocol.None{})
 	if err == nil {
 		err = errors.Join(to.Seal(f, content), content.Close(), f.Sync())
 	}
@@ -63,7 +63,7 @@ func ReadBackup(path string, key seal.Key) (s Saved, err error) {
 	defer content.Close()
 	s = Saved{path: path, key: key}
 	s.Header, s.identity, err = backup.Read(content, "")
-	s.Node, s.K3sVersion = discovery.Printable(s.Node), discovery.Printable(s.K3sVersion)
+	s.Node, s.K3sVersion = protocol.Printable(s.Node), protocol.Printable(s.K3sVersion)
 	return s, err
 }
 
@@ -72,11 +72,11 @@ func (s Saved) ClusterID() string { return s.identity.ID() }
 
 // Restoration is a restore as it is put to the operator.
 type Restoration struct {
-	Target discovery.Peer
+	Target protocol.Peer
 	// Servers are the cluster's others that answer. They will set their datastores aside, and join anew.
 	Servers []string
 	saved   Saved
-	request discovery.Restoring
+	request protocol.Restoring
 }
 
 // PlanRestore changes nothing.
@@ -86,7 +86,7 @@ func (o *Operator) PlanRestore(ctx context.Context, saved Saved, node string) (r
 		return r, hint.With(fmt.Errorf("the backup is of cluster %.12s, and %s names %.12s", id, lock.FileName, pinned),
 			"take a backup of that cluster; or, if it is given up, delete cluster-id from %s and flash its machines", lock.FileName)
 	}
-	r = Restoration{saved: saved, request: discovery.Restoring{RevokedOperators: o.Lock.RevokedOperators(), Revoked: o.Lock.Generation - 1}}
+	r = Restoration{saved: saved, request: protocol.Restoring{RevokedOperators: o.Lock.RevokedOperators(), Revoked: o.Lock.Generation - 1}}
 	switch {
 	// Whoever had the old key could have made that identity, so only the lock's word counts for it.
 	case o.Credential.Follows(under) && o.Lock.ClusterID == id:
@@ -111,7 +111,7 @@ func (o *Operator) PlanRestore(ctx context.Context, saved Saved, node string) (r
 			}
 		}
 	}
-	r.request.Restored = discovery.SignRestored(o.Credential, id, era)
+	r.request.Restored = protocol.SignRestored(o.Credential, id, era)
 	return r, err
 }
 
@@ -130,7 +130,7 @@ func (o *Operator) Restore(ctx context.Context, r Restoration) error {
 		err = fmt.Errorf("another machine now answers as %s", status.Name)
 	}
 	if err == nil {
-		_, err = discovery.Restore.Send(ctx, o.Credential, target, r.request, content)
+		_, err = protocol.Restore.Send(ctx, o.Credential, target, r.request, content)
 	}
 	return err
 }
@@ -147,7 +147,7 @@ func (o *Operator) AwaitRestored(ctx context.Context, r Restoration, patience ti
 			return err
 		case s.Reason != nil && (s.Reason.Code == reason.RestoreFailed || s.Reason.Code == reason.K3sVersion):
 			failed = hint.With(errors.New(s.Reason.Message), "%s", s.Reason.Next)
-		case s.State != discovery.StateJoined || p.Hello.Restored.Number() != r.request.Restored.Era:
+		case s.State != protocol.StateJoined || p.Hello.Restored.Number() != r.request.Restored.Era:
 			return hint.With(fmt.Errorf("it is %s at the step %s", s.State, s.Step), "it goes on by itself; follow it with `prole-image status --watch`")
 		}
 		return nil

@@ -8,9 +8,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // follow is the pause between two looks at work that takes minutes.
@@ -35,9 +35,9 @@ func until(ctx context.Context, check func() error) error {
 
 // cluster is one look at the members, and at the machines that answer.
 type cluster struct {
-	server  discovery.Peer
-	peers   []discovery.Peer
-	members []discovery.Member
+	server  protocol.Peer
+	peers   []protocol.Peer
+	members []protocol.Member
 }
 
 func (o *Operator) look(ctx context.Context, clusterID string) (c cluster, err error) {
@@ -47,7 +47,7 @@ func (o *Operator) look(ctx context.Context, clusterID string) (c cluster, err e
 	err = errors.New("no server is up")
 	for _, c.server = range c.peers {
 		if c.server.Serves("") && c.server.Holder.ClusterID == clusterID {
-			if c.members, err = discovery.ListMembers.Call(ctx, o.Credential, c.server, discovery.None{}); err == nil {
+			if c.members, err = protocol.ListMembers.Call(ctx, o.Credential, c.server, protocol.None{}); err == nil {
 				break
 			}
 		}
@@ -55,12 +55,12 @@ func (o *Operator) look(ctx context.Context, clusterID string) (c cluster, err e
 	return c, err
 }
 
-func (c cluster) machine(name string) *discovery.Peer {
+func (c cluster) machine(name string) *protocol.Peer {
 	return member(c.peers, c.server.Holder.ClusterID, name)
 }
 
-func (c cluster) member(name string) (m discovery.Member) {
-	if i := slices.IndexFunc(c.members, func(m discovery.Member) bool { return m.Name == name }); i >= 0 {
+func (c cluster) member(name string) (m protocol.Member) {
+	if i := slices.IndexFunc(c.members, func(m protocol.Member) bool { return m.Name == name }); i >= 0 {
 		m = c.members[i]
 	}
 	return m
@@ -76,7 +76,7 @@ func (c cluster) sound(name string) error {
 		return fmt.Errorf("the API of %s is not ready", name)
 	case !m.Ready:
 		return fmt.Errorf("%s is not Ready", name)
-	case m.Role == config.RoleServer && !m.Voter && slices.ContainsFunc(c.members, func(m discovery.Member) bool { return m.Voter }):
+	case m.Role == config.RoleServer && !m.Voter && slices.ContainsFunc(c.members, func(m protocol.Member) bool { return m.Voter }):
 		return fmt.Errorf("%s is not a voting member of etcd", name)
 	}
 	return nil
@@ -128,14 +128,14 @@ func (o *Operator) awaitSound(ctx context.Context, clusterID, name string, patie
 }
 
 // findAgain greets a machine that may have restarted, or have another lease.
-func (o *Operator) findAgain(ctx context.Context, p discovery.Peer) (discovery.Peer, discovery.Status, error) {
-	again, err := discovery.Greet(ctx, o.Credential, p.Addr)
+func (o *Operator) findAgain(ctx context.Context, p protocol.Peer) (protocol.Peer, protocol.Status, error) {
+	again, err := protocol.Greet(ctx, o.Credential, p.Addr)
 	if err != nil || again.Hello.Name != p.Hello.Name {
 		if again, err = o.Machine(ctx, p.Hello.Name); err != nil {
-			return p, discovery.Status{}, errors.New("it does not answer")
+			return p, protocol.Status{}, errors.New("it does not answer")
 		}
 	}
-	s, err := discovery.GetStatus.Call(ctx, o.Credential, again, discovery.None{})
-	discovery.Scrub(&s)
+	s, err := protocol.GetStatus.Call(ctx, o.Credential, again, protocol.None{})
+	protocol.Scrub(&s)
 	return again, s, err
 }

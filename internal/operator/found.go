@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -17,7 +17,7 @@ const maxLost = 8
 
 // Founding is a new cluster as it is put to the operator.
 type Founding struct {
-	Founder discovery.Peer
+	Founder protocol.Peer
 	// Key is the fingerprint of the founder's node key, by its own word.
 	Key string
 	// Lost are the clusters that are given up, and Members those of their machines that answer.
@@ -46,12 +46,12 @@ func (o *Operator) PlanFounding(ctx context.Context, name string) (f Founding, e
 	lose(o.Lock.ClusterID, f.Founder.Hello.ClusterID)
 	waiting := map[string]int{}
 	for _, p := range peers {
-		s, err := discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
+		s, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 		is := func(code reason.Code) bool { return s.Reason != nil && s.Reason.Code == code }
 		if is(reason.NoQuorum) {
 			waiting[p.Holder.ClusterID]++ // two of them may be a quorum at any moment
 		}
-		if p.Holder.IsServer() && (p.Hello.Serving || err != nil || s.State != discovery.StateBlocked || is(reason.K3sStarting) || waiting[p.Holder.ClusterID] > 1) {
+		if p.Holder.IsServer() && (p.Hello.Serving || err != nil || s.State != protocol.StateBlocked || is(reason.K3sStarting) || waiting[p.Holder.ClusterID] > 1) {
 			return f, hint.With(fmt.Errorf("%s is a server of cluster %.12s, and is up or starting", p.Holder.Name, p.Holder.ClusterID),
 				"found is for a cluster that is lost; to give this one up, power its servers off first")
 		}
@@ -78,12 +78,12 @@ func (o *Operator) Found(ctx context.Context, key *trust.ClusterKey, f Founding)
 	}
 	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
 	defer cancel()
-	founded, err := discovery.Found.Call(ctx, o.Credential, f.Founder, discovery.Founding{Charter: charter.PEM(), Revoked: o.Lock.Generation - 1})
+	founded, err := protocol.Found.Call(ctx, o.Credential, f.Founder, protocol.Founding{Charter: charter.PEM(), Revoked: o.Lock.Generation - 1})
 	if err != nil {
 		return "", fmt.Errorf("found a cluster on %s: %w", f.Founder.Hello.Name, err)
 	}
 	// The ID goes into the lock, so it is taken from the certificate.
-	p, err := discovery.Greet(ctx, o.Credential, f.Founder.Addr)
+	p, err := protocol.Greet(ctx, o.Credential, f.Founder.Addr)
 	if err != nil || p.Holder.ClusterID != founded.ClusterID || p.Holder.Replaces != charter.Replaces {
 		return "", hint.With(fmt.Errorf("%s does not show the certificate of the new cluster", f.Founder.Hello.Name), "see how it is with `prole-image status`")
 	}

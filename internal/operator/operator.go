@@ -11,10 +11,10 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -60,22 +60,22 @@ var ErrNobody = hint.With(errors.New("no machine of this cluster key answers"),
 	"check that the machines are on and on this network; where multicast is filtered, pass --peer ADDRESS. Machines do not answer to a revoked operator or a replaced key")
 
 // machines returns each machine once, by name.
-func (o *Operator) machines(ctx context.Context) ([]discovery.Peer, error) {
+func (o *Operator) machines(ctx context.Context) ([]protocol.Peer, error) {
 	found, err := o.search(ctx)
 	return found.peers, err
 }
 
 // Machine finds the one machine with this name or address.
-func (o *Operator) Machine(ctx context.Context, name string) (discovery.Peer, error) {
+func (o *Operator) Machine(ctx context.Context, name string) (protocol.Peer, error) {
 	var also []string
 	if _, err := netip.ParseAddr(name); err == nil {
 		also = []string{name}
 	}
 	found, err := o.search(ctx, also...)
 	if err != nil {
-		return discovery.Peer{}, err
+		return protocol.Peer{}, err
 	}
-	var matches []discovery.Peer
+	var matches []protocol.Peer
 	var all []string
 	for _, p := range found.peers {
 		all = append(all, fmt.Sprintf("%s (%s)", p.Hello.Name, p.Addr.Addr()))
@@ -88,28 +88,28 @@ func (o *Operator) Machine(ctx context.Context, name string) (discovery.Peer, er
 	case len(matches) == 1:
 		return matches[0], nil
 	case len(matches) > 1:
-		return discovery.Peer{}, hint.With(fmt.Errorf("%d machines answer to %s", len(matches), name), "%s", next)
-	case slices.ContainsFunc(found.silent(), func(m discovery.Member) bool { return m.Name == name || m.Address == name }):
-		return discovery.Peer{}, hint.With(fmt.Errorf("%s is a member of the cluster, but does not answer", name), "check its power and its cable")
+		return protocol.Peer{}, hint.With(fmt.Errorf("%d machines answer to %s", len(matches), name), "%s", next)
+	case slices.ContainsFunc(found.silent(), func(m protocol.Member) bool { return m.Name == name || m.Address == name }):
+		return protocol.Peer{}, hint.With(fmt.Errorf("%s is a member of the cluster, but does not answer", name), "check its power and its cable")
 	}
-	return discovery.Peer{}, hint.With(fmt.Errorf("no machine answers to %s", name), "%s", next)
+	return protocol.Peer{}, hint.With(fmt.Errorf("no machine answers to %s", name), "%s", next)
 }
 
 // Server finds a server that is up, of the cluster that the lock pins. With no pin and two clusters it does not choose.
-func (o *Operator) Server(ctx context.Context) (discovery.Peer, error) {
+func (o *Operator) Server(ctx context.Context) (protocol.Peer, error) {
 	peers, err := o.machines(ctx)
 	if err != nil {
-		return discovery.Peer{}, err
+		return protocol.Peer{}, err
 	}
-	peers = slices.DeleteFunc(peers, func(p discovery.Peer) bool { return !p.Serves(o.Lock.ClusterID) })
+	peers = slices.DeleteFunc(peers, func(p protocol.Peer) bool { return !p.Serves(o.Lock.ClusterID) })
 	switch {
 	case len(peers) == 0 && o.Lock.ClusterID != "":
-		return discovery.Peer{}, hint.With(fmt.Errorf("no server of cluster %.12s is up", o.Lock.ClusterID),
+		return protocol.Peer{}, hint.With(fmt.Errorf("no server of cluster %.12s is up", o.Lock.ClusterID),
 			"see why with `prole-image status`; if that cluster is gone, replace it with `prole-image found NODE`")
 	case len(peers) == 0:
-		return discovery.Peer{}, hint.With(errors.New("no server is up"), "see why with `prole-image status`")
-	case slices.ContainsFunc(peers, func(p discovery.Peer) bool { return p.Holder.ClusterID != peers[0].Holder.ClusterID }):
-		return discovery.Peer{}, hint.With(errors.New("two clusters answer to this key"),
+		return protocol.Peer{}, hint.With(errors.New("no server is up"), "see why with `prole-image status`")
+	case slices.ContainsFunc(peers, func(p protocol.Peer) bool { return p.Holder.ClusterID != peers[0].Holder.ClusterID }):
+		return protocol.Peer{}, hint.With(errors.New("two clusters answer to this key"),
 			"power one of them off, or set cluster-id in %s to yours, which `prole-image status --json` shows", lock.FileName)
 	}
 	return peers[0], nil

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -24,19 +24,19 @@ func TestStatusOfAMachineThatChangesAfterItsGreeting(t *testing.T) {
 	card, op := must(key.ImageCredential(config.RoleInit, 1)), Operator{Credential: must(key.OperatorCredential())}
 	var shown atomic.Pointer[trust.Credential]
 	shown.Store(card)
-	server := &discovery.Server{Credential: shown.Load}
-	discovery.SayHello.Handle(server, func(context.Context, trust.Holder, discovery.None) (discovery.Hello, error) {
-		return discovery.Hello{Name: "pi"}, nil
+	server := &protocol.Server{Credential: shown.Load}
+	protocol.SayHello.Handle(server, func(context.Context, trust.Holder, protocol.None) (protocol.Hello, error) {
+		return protocol.Hello{Name: "pi"}, nil
 	})
-	discovery.GetStatus.Handle(server, func(context.Context, trust.Holder, discovery.None) (discovery.Status, error) {
-		return discovery.Status{State: discovery.StateJoined}, nil
+	protocol.GetStatus.Handle(server, func(context.Context, trust.Holder, protocol.None) (protocol.Status, error) {
+		return protocol.Status{State: protocol.StateJoined}, nil
 	})
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	go func() { _ = server.Serve(t.Context(), listener) }()
-	greeted := must(discovery.Greet(t.Context(), op.Credential, listener.Addr().(*net.TCPAddr).AddrPort()))
+	greeted := must(protocol.Greet(t.Context(), op.Credential, listener.Addr().(*net.TCPAddr).AddrPort()))
 
 	shown.Store(must(card.Adopt(own, must(must(card.Found()).SignNode(own.Public(), "pi", config.RoleServer)))))
-	if s := op.statusOf(t.Context(), greeted); s.State != discovery.StateJoined || s.Name != "pi" {
+	if s := op.statusOf(t.Context(), greeted); s.State != protocol.StateJoined || s.Name != "pi" {
 		t.Errorf("after it has enrolled:\n%s", s)
 	}
 	_ = listener.Close()

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // Rebooting says how machines are rebooted.
@@ -34,7 +34,7 @@ func (o *Operator) RebootAll(ctx context.Context, how Rebooting) error {
 			return hint.With(fmt.Errorf("nothing was rebooted, as %w", err), "bring it back or remove it; or reboot the others by name")
 		}
 	}
-	slices.SortStableFunc(c.members, func(a, b discovery.Member) int { return cmp.Compare(b.Role, a.Role) })
+	slices.SortStableFunc(c.members, func(a, b protocol.Member) int { return cmp.Compare(b.Role, a.Role) })
 	for i, m := range c.members {
 		if err := o.rebootMember(ctx, c.server.Holder.ClusterID, m.Name, how); err != nil {
 			return fmt.Errorf("stopped at %s, after %d of %d: %w", m.Name, i, len(c.members), err)
@@ -53,7 +53,7 @@ func (o *Operator) Reboot(ctx context.Context, name string, how Rebooting) error
 	if err == nil && (c.sound(p.Holder.Name) == nil || p.Hello.Serving) {
 		return o.rebootMember(ctx, p.Holder.ClusterID, p.Holder.Name, how)
 	}
-	return o.reboot(ctx, p, how, func(context.Context, discovery.Status) error { return nil })
+	return o.reboot(ctx, p, how, func(context.Context, protocol.Status) error { return nil })
 }
 
 func (o *Operator) rebootMember(ctx context.Context, clusterID, name string, how Rebooting) error {
@@ -70,8 +70,8 @@ func (o *Operator) rebootMember(ctx context.Context, clusterID, name string, how
 			return hint.With(fmt.Errorf("two servers would be down, as %w", err), "bring that one back first, or add --force")
 		}
 	}
-	return o.reboot(ctx, *p, how, func(ctx context.Context, s discovery.Status) error {
-		if s.State != discovery.StateJoined {
+	return o.reboot(ctx, *p, how, func(ctx context.Context, s protocol.Status) error {
+		if s.State != protocol.StateJoined {
 			return fmt.Errorf("it is %s at the step %s", s.State, s.Step)
 		}
 		c, err := o.look(ctx, clusterID)
@@ -83,20 +83,20 @@ func (o *Operator) rebootMember(ctx context.Context, clusterID, name string, how
 }
 
 // reboot gives the order, and waits until the machine tells of another boot and back accepts it.
-func (o *Operator) reboot(ctx context.Context, p discovery.Peer, how Rebooting, back func(context.Context, discovery.Status) error) error {
+func (o *Operator) reboot(ctx context.Context, p protocol.Peer, how Rebooting, back func(context.Context, protocol.Status) error) error {
 	name := p.Hello.Name
-	before, err := discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
+	before, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 	if err != nil {
 		return err
 	}
 	how.Tell("Rebooting " + name)
-	if _, err := discovery.Reboot.Call(ctx, o.Credential, p, discovery.None{}); err != nil {
+	if _, err := protocol.Reboot.Call(ctx, o.Credential, p, protocol.None{}); err != nil {
 		return fmt.Errorf("reboot %s: %w", name, err)
 	}
 	return o.awaitBoot(ctx, p, before, how, back)
 }
 
-func (o *Operator) awaitBoot(ctx context.Context, p discovery.Peer, before discovery.Status, how Rebooting, back func(context.Context, discovery.Status) error) error {
+func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protocol.Status, how Rebooting, back func(context.Context, protocol.Status) error) error {
 	name, began := p.Hello.Name, time.Now()
 	ctx, cancel := context.WithTimeout(ctx, how.Patience)
 	defer cancel()
@@ -114,8 +114,8 @@ func (o *Operator) awaitBoot(ctx context.Context, p discovery.Peer, before disco
 }
 
 // Install has a machine move its system onto a disk, and waits until it has booted from there, and is a member again if it was one.
-func (o *Operator) Install(ctx context.Context, p discovery.Peer, disk discovery.Disk, how Rebooting) error {
-	before, err := discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
+func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.Disk, how Rebooting) error {
+	before, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 	if err != nil {
 		return err
 	}
@@ -125,14 +125,14 @@ func (o *Operator) Install(ctx context.Context, p discovery.Peer, disk discovery
 	how.Tell("Draining, and copying the system. This takes minutes.")
 	call, cancel := context.WithTimeout(ctx, how.Patience)
 	defer cancel()
-	_, err = discovery.Install.Call(call, o.Credential, p, discovery.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
+	_, err = protocol.Install.Call(call, o.Credential, p, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
 	// On a tailnet the machine is out of reach from when it begins.
 	if _, cut := errors.AsType[*net.OpError](err); err != nil && (!cut || !o.tailnet) {
 		return err
 	}
 	how.Tell("Rebooting " + p.Hello.Name)
-	return o.awaitBoot(ctx, p, before, how, func(_ context.Context, s discovery.Status) error {
-		if before.State == discovery.StateJoined && s.State != discovery.StateJoined {
+	return o.awaitBoot(ctx, p, before, how, func(_ context.Context, s protocol.Status) error {
+		if before.State == protocol.StateJoined && s.State != protocol.StateJoined {
 			return fmt.Errorf("it is %s at the step %s", s.State, s.Step)
 		}
 		return nil

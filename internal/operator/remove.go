@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -20,16 +20,16 @@ const (
 
 // Removal is the removal of one node, as it is put to the operator.
 type Removal struct {
-	discovery.Removal
-	discovery.RemovalPlan
+	protocol.Removal
+	protocol.RemovalPlan
 	// Server carries it out. Machine is nil for a node that does not answer as a member.
-	Server  discovery.Peer
-	Machine *discovery.Peer
+	Server  protocol.Peer
+	Machine *protocol.Peer
 }
 
 // member finds the machine that proves to be this node of a cluster.
-func member(peers []discovery.Peer, clusterID, name string) *discovery.Peer {
-	if i := slices.IndexFunc(peers, func(p discovery.Peer) bool {
+func member(peers []protocol.Peer, clusterID, name string) *protocol.Peer {
+	if i := slices.IndexFunc(peers, func(p protocol.Peer) bool {
 		return p.Holder.Kind == trust.KindNode && p.Holder.ClusterID == clusterID && p.Holder.Name == name
 	}); i >= 0 {
 		return &peers[i]
@@ -38,7 +38,7 @@ func member(peers []discovery.Peer, clusterID, name string) *discovery.Peer {
 }
 
 // otherServer finds a server of s's cluster that is not this node. It is s if there is none.
-func otherServer(peers []discovery.Peer, s discovery.Peer, name string) discovery.Peer {
+func otherServer(peers []protocol.Peer, s protocol.Peer, name string) protocol.Peer {
 	for _, p := range peers {
 		if p.Serves("") && p.Holder.ClusterID == s.Holder.ClusterID && p.Holder.Name != name {
 			return p
@@ -48,7 +48,7 @@ func otherServer(peers []discovery.Peer, s discovery.Peer, name string) discover
 }
 
 // PlanRemoval changes nothing.
-func (o *Operator) PlanRemoval(ctx context.Context, asked discovery.Removal) (r Removal, err error) {
+func (o *Operator) PlanRemoval(ctx context.Context, asked protocol.Removal) (r Removal, err error) {
 	server, err := o.Server(ctx)
 	if err != nil {
 		return r, err
@@ -58,7 +58,7 @@ func (o *Operator) PlanRemoval(ctx context.Context, asked discovery.Removal) (r 
 		return r, err
 	}
 	r = Removal{Removal: asked, Server: otherServer(peers, server, asked.Name), Machine: member(peers, server.Holder.ClusterID, asked.Name)}
-	if r.RemovalPlan, err = discovery.PlanRemoval.Call(ctx, o.Credential, r.Server, asked); err != nil {
+	if r.RemovalPlan, err = protocol.PlanRemoval.Call(ctx, o.Credential, r.Server, asked); err != nil {
 		return r, err
 	}
 	if r.Server.Holder.Name == asked.Name {
@@ -74,30 +74,30 @@ func (o *Operator) Remove(ctx context.Context, r Removal, tell func(string)) (er
 			return err
 		}
 	}
-	if r.RemovalPlan, err = discovery.BeginRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
+	if r.RemovalPlan, err = protocol.BeginRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*orderTimeout)
 	defer cancel()
 	// The machine is barred already, so one that cannot be told parks itself when it next checks in.
-	order := func(e discovery.Endpoint[discovery.None, discovery.None], stage string) {
+	order := func(e protocol.Endpoint[protocol.None, protocol.None], stage string) {
 		if r.Machine == nil {
 			return
 		}
 		tell(stage + " " + r.Name)
-		if _, err := e.Call(ctx, o.Credential, *r.Machine, discovery.None{}); err != nil {
+		if _, err := e.Call(ctx, o.Credential, *r.Machine, protocol.None{}); err != nil {
 			tell(fmt.Sprintf("It will do so by itself, as it could not be told: %v", err))
 		}
 	}
 	if !r.Needed {
-		order(discovery.StopK3s, "Stopping k3s on")
+		order(protocol.StopK3s, "Stopping k3s on")
 	}
 	tell("Taking " + r.Name + " out of the cluster")
-	if _, err := discovery.FinishRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
+	if _, err := protocol.FinishRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
 		return hint.With(err, "the removal is not finished; run `prole-image remove %s` again", r.Name)
 	}
 	// Only now: while it was a member, a reboot could still have given its vote back.
-	order(discovery.Park, "Parking")
+	order(protocol.Park, "Parking")
 	return nil
 }
 
@@ -105,7 +105,7 @@ func (o *Operator) drain(ctx context.Context, r Removal, tell func(string)) (err
 	tell("Draining " + r.Name)
 	ctx, cancel := context.WithTimeout(ctx, drainTimeout)
 	defer cancel()
-	if _, err = discovery.Drain.Call(ctx, o.Credential, *r.Machine, discovery.None{}); err != nil && r.Force {
+	if _, err = protocol.Drain.Call(ctx, o.Credential, *r.Machine, protocol.None{}); err != nil && r.Force {
 		tell(fmt.Sprintf("Going on by force: %v", err))
 		return nil
 	}

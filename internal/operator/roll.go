@@ -8,8 +8,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // undoMargin is how long after its deadline a node may take to be back with the old settings.
@@ -18,13 +18,13 @@ const undoMargin = 5 * time.Minute
 // Run changes one node after another, and stops at the first that fails. patience is how long each may take to be healthy.
 func (a *Applying) Run(ctx context.Context, patience time.Duration, tell func(string)) (err error) {
 	a.turn.For = patience + undoMargin
-	if err := a.onServer(ctx, patience, discovery.ClaimApply); err != nil {
+	if err := a.onServer(ctx, patience, protocol.ClaimApply); err != nil {
 		return hint.With(fmt.Errorf("nothing was changed: %w", err), "agree with the other operator, and run this again")
 	}
 	defer func() {
 		if err != nil {
 			// If no server hears this, the turn runs out by itself.
-			_ = a.onServer(context.WithoutCancel(ctx), 15*time.Second, discovery.EndApply)
+			_ = a.onServer(context.WithoutCancel(ctx), 15*time.Second, protocol.EndApply)
 		}
 	}()
 	a.op.Lock.Revision = a.turn.Number
@@ -40,11 +40,11 @@ func (a *Applying) Run(ctx context.Context, patience time.Duration, tell func(st
 	if a.whole {
 		a.turn.Content = a.content
 	}
-	return a.onServer(ctx, patience, discovery.EndApply)
+	return a.onServer(ctx, patience, protocol.EndApply)
 }
 
 // onServer waits until a server is up, and makes a call about the turn to the first that takes it.
-func (a *Applying) onServer(ctx context.Context, patience time.Duration, call discovery.Endpoint[discovery.Turn, discovery.None]) error {
+func (a *Applying) onServer(ctx context.Context, patience time.Duration, call protocol.Endpoint[protocol.Turn, protocol.None]) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	if _, err := call.Call(ctx, a.op.Credential, a.cluster.server, a.turn); err == nil {
@@ -69,7 +69,7 @@ func (a *Applying) onServer(ctx context.Context, patience time.Duration, call di
 
 func (a *Applying) change(ctx context.Context, t Target, patience time.Duration, tell func(string)) error {
 	o, began := a.op, time.Now()
-	if err := a.onServer(ctx, patience, discovery.ClaimApply); err != nil {
+	if err := a.onServer(ctx, patience, protocol.ClaimApply); err != nil {
 		return err
 	}
 	if t.Preview.Disrupts && t.peer.Holder.IsServer() {
@@ -83,7 +83,7 @@ func (a *Applying) change(ctx context.Context, t Target, patience time.Duration,
 	}
 	call, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	_, err := discovery.TryApply.Call(call, o.Credential, t.peer, discovery.Applying{Digest: a.turn.Digest, Patience: patience})
+	_, err := protocol.TryApply.Call(call, o.Credential, t.peer, protocol.Applying{Digest: a.turn.Digest, Patience: patience})
 	// A change of the network may take the answer with it.
 	if _, cut := errors.AsType[*net.OpError](err); t.Preview.Empty() || err != nil && !cut && call.Err() == nil {
 		return err
@@ -120,9 +120,9 @@ func (a *Applying) follow(ctx context.Context, t Target, wait time.Duration) err
 			undone = errors.New("it has undone the change, as " + s.Undone.Why)
 			return nil
 		case s.Trial != nil && s.Trial.Sound && !s.Trial.Unattended:
-			_, err := discovery.ConfirmApply.Call(ctx, a.op.Credential, p, discovery.Trial{Number: number})
+			_, err := protocol.ConfirmApply.Call(ctx, a.op.Credential, p, protocol.Trial{Number: number})
 			return cmp.Or(err, errors.New("it has only just been confirmed"))
-		case s.Trial == nil && s.Revision == number && s.State == discovery.StateJoined:
+		case s.Trial == nil && s.Revision == number && s.State == protocol.StateJoined:
 			return nil
 		case s.Reason != nil:
 			return errors.New(s.Reason.Message)

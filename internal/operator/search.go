@@ -11,9 +11,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/tailnet"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -23,7 +23,7 @@ import (
 const rosterTimeout = 4 * time.Second
 
 type roster struct {
-	members []discovery.Member
+	members []protocol.Member
 	// fresh is false for one that is remembered from an earlier search.
 	fresh bool
 }
@@ -33,7 +33,7 @@ type rosters map[string]roster
 
 // findings are the outcome of one search.
 type findings struct {
-	peers   []discovery.Peer
+	peers   []protocol.Peer
 	rosters rosters
 }
 
@@ -48,7 +48,7 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 		return i.Flags&(usable|net.FlagLoopback) != usable || netconf.IsClusterInterface(i.Name)
 	})
 
-	s := &searcher{op: o, peers: map[string]discovery.Peer{}, rosters: rosters{}, greeted: map[netip.Addr]bool{}}
+	s := &searcher{op: o, peers: map[string]protocol.Peer{}, rosters: rosters{}, greeted: map[netip.Addr]bool{}}
 	if last := o.rosters.Load(); last != nil {
 		s.mu.Lock()
 		for id, r := range *last {
@@ -61,13 +61,13 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 	if o.tailnet {
 		s.work.Go(func() { offTailnet = s.greetTailnet(ctx) })
 	}
-	for p := range (discovery.Search{Credential: o.Credential, Interfaces: interfaces, Known: slices.Concat(o.known, also)}).Peers(ctx) {
+	for p := range (protocol.Search{Credential: o.Credential, Interfaces: interfaces, Known: slices.Concat(o.known, also)}).Peers(ctx) {
 		s.add(ctx, p)
 	}
 	s.work.Wait()
 	o.rosters.Store(&s.rosters)
 
-	found := findings{rosters: s.rosters, peers: slices.SortedFunc(maps.Values(s.peers), func(a, b discovery.Peer) int {
+	found := findings{rosters: s.rosters, peers: slices.SortedFunc(maps.Values(s.peers), func(a, b protocol.Peer) int {
 		return cmp.Or(cmp.Compare(a.Hello.Name, b.Hello.Name), a.Addr.Compare(b.Addr))
 	})}
 	if len(found.peers) == 0 && offTailnet != nil && ctx.Err() == nil {
@@ -86,13 +86,13 @@ type searcher struct {
 	asking sync.Mutex
 
 	mu      sync.Mutex
-	peers   map[string]discovery.Peer
+	peers   map[string]protocol.Peer
 	rosters rosters
 	greeted map[netip.Addr]bool
 }
 
-func (s *searcher) add(ctx context.Context, p discovery.Peer) {
-	discovery.Scrub(&p.Hello)
+func (s *searcher) add(ctx context.Context, p protocol.Peer) {
+	protocol.Scrub(&p.Hello)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.greeted[p.Addr.Addr()] = true
@@ -108,7 +108,7 @@ func (s *searcher) add(ctx context.Context, p discovery.Peer) {
 	}
 }
 
-func (s *searcher) ask(ctx context.Context, server discovery.Peer) {
+func (s *searcher) ask(ctx context.Context, server protocol.Peer) {
 	s.asking.Lock()
 	defer s.asking.Unlock()
 	s.mu.Lock()
@@ -119,11 +119,11 @@ func (s *searcher) ask(ctx context.Context, server discovery.Peer) {
 	}
 	call, cancel := context.WithTimeout(ctx, rosterTimeout)
 	defer cancel()
-	members, err := discovery.ListMembers.Call(call, s.op.Credential, server, discovery.None{})
+	members, err := protocol.ListMembers.Call(call, s.op.Credential, server, protocol.None{})
 	if err != nil {
 		return // the report says that the roster is missing
 	}
-	discovery.Scrub(&members)
+	protocol.Scrub(&members)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.rosters[server.Holder.ClusterID] = roster{members, true}
@@ -131,7 +131,7 @@ func (s *searcher) ask(ctx context.Context, server discovery.Peer) {
 }
 
 // greet is called with mu held. A kubelet chooses its own address, so only a plain unicast one is tried.
-func (s *searcher) greet(ctx context.Context, members []discovery.Member) {
+func (s *searcher) greet(ctx context.Context, members []protocol.Member) {
 	for _, m := range members {
 		if addr, err := netip.ParseAddr(m.Address); err == nil && addr.IsGlobalUnicast() {
 			s.greetAt(ctx, addr)
@@ -158,7 +158,7 @@ func (s *searcher) greetAt(ctx context.Context, addr netip.Addr) {
 	s.work.Go(func() {
 		call, cancel := context.WithTimeout(ctx, rosterTimeout)
 		defer cancel()
-		if p, err := discovery.Greet(call, s.op.Credential, netip.AddrPortFrom(addr, discovery.Port)); err == nil {
+		if p, err := protocol.Greet(call, s.op.Credential, netip.AddrPortFrom(addr, protocol.Port)); err == nil {
 			s.add(ctx, p)
 		}
 	})
@@ -166,22 +166,22 @@ func (s *searcher) greetAt(ctx context.Context, addr netip.Addr) {
 
 // isMember reports whether p is that member of that cluster. A member that has lost its data
 // disk has lost its certificate and perhaps its name too, so there its word and address count.
-func isMember(p discovery.Peer, clusterID string, m discovery.Member) bool {
+func isMember(p protocol.Peer, clusterID string, m protocol.Member) bool {
 	return p.Hello.ClusterID == clusterID &&
 		(p.Hello.Name == m.Name || p.Holder.Kind != trust.KindNode && p.Addr.Addr().String() == m.Address)
 }
 
 // silent returns the members that did not answer, by name.
-func (f findings) silent() (silent []discovery.Member) {
+func (f findings) silent() (silent []protocol.Member) {
 	for id, r := range f.rosters {
 		for _, m := range r.members {
-			if !slices.ContainsFunc(f.peers, func(p discovery.Peer) bool { return isMember(p, id, m) }) {
+			if !slices.ContainsFunc(f.peers, func(p protocol.Peer) bool { return isMember(p, id, m) }) {
 				m.Ready = m.Ready && r.fresh
 				silent = append(silent, m)
 			}
 		}
 	}
-	slices.SortFunc(silent, func(a, b discovery.Member) int {
+	slices.SortFunc(silent, func(a, b protocol.Member) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Address, b.Address))
 	})
 	return silent

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -18,19 +18,19 @@ type Report struct {
 	// Machines are those that answer, joined or not.
 	Machines []Entry `json:"machines"`
 	// Silent are the members that do not.
-	Silent []discovery.Member `json:"silent,omitempty"`
+	Silent []protocol.Member `json:"silent,omitempty"`
 	// NoRoster is true if there is a cluster but none of its servers listed the members, so that Silent may lack some.
 	NoRoster bool `json:"noRoster,omitempty"`
 	// Joined counts the proven members that are up, of the pinned cluster or else of the largest.
 	Joined int `json:"joined"`
 	// Addons are that cluster's.
-	Addons []discovery.Addon `json:"addons,omitempty"`
+	Addons []protocol.Addon `json:"addons,omitempty"`
 }
 
 // Entry is a machine's own status, and what Kubernetes says of its Node.
 type Entry struct {
-	discovery.Status
-	Node *discovery.Member `json:"node,omitempty"`
+	protocol.Status
+	Node *protocol.Member `json:"node,omitempty"`
 }
 
 // Report asks every machine, joined or not, how it is. With ErrNobody the report still holds the members that were seen before.
@@ -44,9 +44,9 @@ func (o *Operator) Report(ctx context.Context) (Report, error) {
 }
 
 // report combines f with the status of each of its peers.
-func (f findings) report(statuses []discovery.Status, pinned string) Report {
+func (f findings) report(statuses []protocol.Status, pinned string) Report {
 	r := Report{Machines: make([]Entry, len(f.peers)), Silent: f.silent()}
-	joined, addons := map[string]int{}, map[string][]discovery.Addon{}
+	joined, addons := map[string]int{}, map[string][]protocol.Addon{}
 	largest := pinned
 	for i, p := range f.peers {
 		r.Machines[i].Status = statuses[i]
@@ -54,20 +54,20 @@ func (f findings) report(statuses []discovery.Status, pinned string) Report {
 		if p.Holder.Kind != trust.KindNode || pinned != "" && id != pinned {
 			continue
 		}
-		if statuses[i].State == discovery.StateJoined {
+		if statuses[i].State == protocol.StateJoined {
 			if joined[id]++; joined[id] > r.Joined {
 				r.Joined, largest = joined[id], id
 			}
 		}
 		// Every server repeats the cluster's record, and the one that writes it has it first.
-		works := slices.ContainsFunc(statuses[i].Addons, func(a discovery.Addon) bool { return a.Server == p.Holder.Name })
+		works := slices.ContainsFunc(statuses[i].Addons, func(a protocol.Addon) bool { return a.Server == p.Holder.Name })
 		if p.Holder.Role == config.RoleServer && (addons[id] == nil || works) {
 			addons[id], largest = statuses[i].Addons, cmp.Or(largest, id)
 		}
 		roster := f.rosters[id]
 		if !roster.fresh {
 			r.NoRoster = true
-		} else if j := slices.IndexFunc(roster.members, func(m discovery.Member) bool { return isMember(p, id, m) }); j >= 0 {
+		} else if j := slices.IndexFunc(roster.members, func(m protocol.Member) bool { return isMember(p, id, m) }); j >= 0 {
 			r.Machines[i].Node = &roster.members[j]
 		}
 	}
@@ -87,8 +87,8 @@ func (o *Operator) Names(ctx context.Context) (names []string) {
 	return names
 }
 
-func (o *Operator) statuses(ctx context.Context, peers []discovery.Peer) []discovery.Status {
-	all := make([]discovery.Status, len(peers))
+func (o *Operator) statuses(ctx context.Context, peers []protocol.Peer) []protocol.Status {
+	all := make([]protocol.Status, len(peers))
 	var wg sync.WaitGroup
 	for i, p := range peers {
 		wg.Go(func() { all[i] = o.statusOf(ctx, p) })
@@ -100,22 +100,22 @@ func (o *Operator) statuses(ctx context.Context, peers []discovery.Peer) []disco
 // statusTimeout keeps a machine that loses power after its greeting from holding up the others.
 const statusTimeout = 10 * time.Second
 
-func (o *Operator) statusOf(ctx context.Context, p discovery.Peer) discovery.Status {
+func (o *Operator) statusOf(ctx context.Context, p protocol.Peer) protocol.Status {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	s, err := discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
+	s, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 	if err != nil {
 		// A machine that has enrolled since it was greeted has a new certificate.
-		if again, greetErr := discovery.Greet(ctx, o.Credential, p.Addr); greetErr == nil {
+		if again, greetErr := protocol.Greet(ctx, o.Credential, p.Addr); greetErr == nil {
 			p = again
-			s, err = discovery.GetStatus.Call(ctx, o.Credential, p, discovery.None{})
+			s, err = protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 		}
 	}
 	if err != nil {
-		s = discovery.Status{State: discovery.StateBlocked, Role: p.Hello.Role, Address: p.Addr.Addr().String(),
-			Reason: new(discovery.NewProblem(reason.NoAnswer.Errorf("%v", err)))}
+		s = protocol.Status{State: protocol.StateBlocked, Role: p.Hello.Role, Address: p.Addr.Addr().String(),
+			Reason: new(protocol.NewProblem(reason.NoAnswer.Errorf("%v", err)))}
 	}
 	s.Name = p.Hello.Name
-	discovery.Scrub(&s)
+	protocol.Scrub(&s)
 	return s
 }

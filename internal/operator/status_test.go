@@ -5,27 +5,27 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
 func TestReportMatchesMachinesToMembers(t *testing.T) {
 	var f findings
-	var statuses []discovery.Status
-	add := func(name, address string, kind trust.Kind, cluster string, state discovery.State) {
-		p := discovery.Peer{Addr: netip.AddrPortFrom(netip.MustParseAddr(address), discovery.Port), Holder: trust.Holder{Kind: kind}}
+	var statuses []protocol.Status
+	add := func(name, address string, kind trust.Kind, cluster string, state protocol.State) {
+		p := protocol.Peer{Addr: netip.AddrPortFrom(netip.MustParseAddr(address), protocol.Port), Holder: trust.Holder{Kind: kind}}
 		if p.Hello.Name, p.Hello.ClusterID = name, cluster; kind == trust.KindNode {
 			p.Holder.ClusterID = cluster
 		}
-		f.peers, statuses = append(f.peers, p), append(statuses, discovery.Status{Name: name, State: state})
+		f.peers, statuses = append(f.peers, p), append(statuses, protocol.Status{Name: name, State: state})
 	}
-	add("moved", "192.0.2.4", trust.KindNode, "ours", discovery.StateJoined)
-	add("nameless", "192.0.2.2", trust.KindImage, "ours", discovery.StateBlocked)
-	add("wiped", "192.0.2.3", trust.KindImage, "", discovery.StateJoined)
-	add("off", "192.0.2.8", trust.KindNode, "theirs", discovery.StateJoined)
-	add("other", "192.0.2.9", trust.KindNode, "theirs", discovery.StateJoined)
-	members := []discovery.Member{
+	add("moved", "192.0.2.4", trust.KindNode, "ours", protocol.StateJoined)
+	add("nameless", "192.0.2.2", trust.KindImage, "ours", protocol.StateBlocked)
+	add("wiped", "192.0.2.3", trust.KindImage, "", protocol.StateJoined)
+	add("off", "192.0.2.8", trust.KindNode, "theirs", protocol.StateJoined)
+	add("other", "192.0.2.9", trust.KindNode, "theirs", protocol.StateJoined)
+	members := []protocol.Member{
 		{Name: "moved", Address: "192.0.2.1", Cordoned: true}, {Name: "diskless", Address: "192.0.2.2"},
 		{Name: "wiped", Address: "192.0.2.3"}, {Name: "off", Address: "192.0.2.4", Ready: true},
 	}
@@ -33,7 +33,7 @@ func TestReportMatchesMachinesToMembers(t *testing.T) {
 	for _, fresh := range []bool{true, false} {
 		f.rosters = rosters{"ours": {members, fresh}}
 		r := f.report(statuses, "ours")
-		want := []discovery.Member{{Name: "off", Address: "192.0.2.4", Ready: fresh}, members[2]}
+		want := []protocol.Member{{Name: "off", Address: "192.0.2.4", Ready: fresh}, members[2]}
 		if !slices.Equal(r.Silent, want) || r.Joined != 1 || r.NoRoster == fresh || (r.Machines[0].Node != nil) != fresh || r.Machines[3].Node != nil {
 			t.Errorf("with a roster that is fresh=%t: %#v", fresh, r)
 		}
@@ -45,10 +45,10 @@ func TestReportMatchesMachinesToMembers(t *testing.T) {
 
 func TestReportTakesTheAddonsFromTheServerThatWorksOnThem(t *testing.T) {
 	var f findings
-	var statuses []discovery.Status
+	var statuses []protocol.Status
 	add := func(name string, role config.Role, cluster string) {
-		f.peers = append(f.peers, discovery.Peer{Holder: trust.Holder{Kind: trust.KindNode, Name: name, Role: role, ClusterID: cluster}})
-		statuses = append(statuses, discovery.Status{State: discovery.StateJoined, Addons: []discovery.Addon{{Name: "as " + name + " says", Server: "b"}}})
+		f.peers = append(f.peers, protocol.Peer{Holder: trust.Holder{Kind: trust.KindNode, Name: name, Role: role, ClusterID: cluster}})
+		statuses = append(statuses, protocol.Status{State: protocol.StateJoined, Addons: []protocol.Addon{{Name: "as " + name + " says", Server: "b"}}})
 	}
 	add("a", config.RoleServer, "ours")
 	add("b", config.RoleServer, "ours")

@@ -9,16 +9,16 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
 // RevokeOperator ends an operator on every machine that answers, and returns the members that do not.
 func (o *Operator) RevokeOperator(ctx context.Context, name string) (missed []string, _ error) {
-	call := func(p discovery.Peer) error {
-		_, err := discovery.RevokeOperator.Call(ctx, o.Credential, p, discovery.OperatorName{Name: name})
+	call := func(p protocol.Peer) error {
+		_, err := protocol.RevokeOperator.Call(ctx, o.Credential, p, protocol.OperatorName{Name: name})
 		return err
 	}
 	// No server of ours passes it on there, or knows which machines are off.
@@ -44,7 +44,7 @@ func (o *Operator) RevokeOperator(ctx context.Context, name string) (missed []st
 	}
 	told.Wait()
 	for _, m := range c.members {
-		if i := slices.IndexFunc(c.peers, func(p discovery.Peer) bool { return p.Holder.Name == m.Name }); i < 0 || failed[i] {
+		if i := slices.IndexFunc(c.peers, func(p protocol.Peer) bool { return p.Holder.Name == m.Name }); i < 0 || failed[i] {
 			missed = append(missed, m.Name)
 		}
 	}
@@ -67,7 +67,7 @@ func (o *Operator) ReplaceKey(ctx context.Context, key *trust.ClusterKey) error 
 	if err != nil {
 		return err
 	}
-	identity, err := discovery.GetIdentity.Call(ctx, o.Credential, server, discovery.None{})
+	identity, err := protocol.GetIdentity.Call(ctx, o.Credential, server, protocol.None{})
 	if err == nil && trust.Fingerprint(identity.Key) != server.Holder.ClusterID {
 		err = errors.New("it is not the one in its certificate")
 	}
@@ -80,7 +80,7 @@ func (o *Operator) ReplaceKey(ctx context.Context, key *trust.ClusterKey) error 
 	}
 	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
 	defer cancel()
-	_, err = discovery.ReplaceKey.Call(ctx, o.Credential, server, *handover)
+	_, err = protocol.ReplaceKey.Call(ctx, o.Credential, server, *handover)
 	return hint.With(err, "run this again; it goes on with the same new key")
 }
 
@@ -94,7 +94,7 @@ func (o *Operator) UnderKey(ctx context.Context, key *trust.ClusterKey) (missed 
 	if err != nil {
 		return nil, err
 	}
-	identity, err := discovery.GetIdentity.Call(ctx, cred, c.server, discovery.None{})
+	identity, err := protocol.GetIdentity.Call(ctx, cred, c.server, protocol.None{})
 	o.Lock.Generation, o.Lock.ClusterID = max(o.Lock.Generation, identity.Generation), c.server.Holder.ClusterID
 	for _, m := range c.members {
 		if c.machine(m.Name) == nil {
@@ -121,16 +121,16 @@ func (o *Operator) RotateToken(ctx context.Context, patience time.Duration, tell
 		}
 	}
 	for i, name := range names {
-		order := discovery.Refresh
+		order := protocol.Refresh
 		if i == 0 {
-			order = discovery.RotateToken
+			order = protocol.RotateToken
 		}
 		if err := cmp.Or(c.sound(name), c.spare(name)); err != nil {
 			return nil, fmt.Errorf("stopped at %s, after %d of %d: %w", name, i, len(names), err)
 		}
 		tell("Restarting k3s on " + name + " with the new token")
 		call, cancel := context.WithTimeout(ctx, orderTimeout)
-		_, err := order.Call(call, o.Credential, *c.machine(name), discovery.None{})
+		_, err := order.Call(call, o.Credential, *c.machine(name), protocol.None{})
 		if cancel(); err == nil {
 			c, err = o.awaitSound(ctx, id, name, patience)
 		}

@@ -8,19 +8,19 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // Upgrade starts an upgrade at a server and follows it to its end. It fails when no node has moved for patience.
-func (o *Operator) Upgrade(ctx context.Context, server discovery.Peer, version string, patience time.Duration, tell func(string)) error {
+func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version string, patience time.Duration, tell func(string)) error {
 	within := func(check func(context.Context) error) error {
 		ctx, cancel := context.WithTimeout(ctx, patience)
 		defer cancel()
 		return until(ctx, func() error { return check(ctx) })
 	}
-	start := func(ctx context.Context) (discovery.UpgradePlan, error) {
-		return discovery.StartUpgrade.Call(ctx, o.Credential, server, discovery.Upgrade{Version: version})
+	start := func(ctx context.Context) (protocol.UpgradePlan, error) {
+		return protocol.StartUpgrade.Call(ctx, o.Credential, server, protocol.Upgrade{Version: version})
 	}
 	plan, err := start(ctx)
 	if err != nil {

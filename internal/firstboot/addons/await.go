@@ -10,9 +10,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // observed is what a wait needs of an object of any kind.
@@ -55,7 +55,7 @@ func observe(ctx context.Context, client *kube.Client, r addonfile.Ref) (*observ
 func awaitAll(ctx context.Context, client *kube.Client, waits []addonfile.Wait) (first *obstacle) {
 	for _, w := range waits {
 		stop := await(ctx, client, w)
-		if stop != nil && stop.state == discovery.AddonFailed {
+		if stop != nil && stop.state == protocol.AddonFailed {
 			return stop
 		}
 		if first == nil {

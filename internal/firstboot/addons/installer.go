@@ -11,9 +11,9 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // The lease passes on when the record has stood still for leaseTime. Each server
@@ -48,7 +48,7 @@ type Server struct {
 
 // Report is the cluster's record. It is zero for a cluster without add-ons.
 type Report struct {
-	Addons []discovery.Addon
+	Addons []protocol.Addon
 	VIP    netip.Addr
 	// Busy is true until all are ready.
 	Busy bool
@@ -84,7 +84,7 @@ func (in *Installer) Advance(ctx context.Context, s Server) (Report, error) {
 	}
 	report := Report{VIP: r.VIP, Busy: !r.done(), CardDiffers: in.card != nil && in.card.ID != r.ID}
 	for _, p := range r.Addons {
-		if p.State != discovery.AddonReady {
+		if p.State != protocol.AddonReady {
 			p.Server = r.Holder
 		}
 		report.Addons = append(report.Addons, p.Addon)

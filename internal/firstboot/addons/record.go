@@ -9,8 +9,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 const (
@@ -35,7 +35,7 @@ type record struct {
 
 // progress is one add-on's.
 type progress struct {
-	discovery.Addon
+	protocol.Addon
 	// Finished counts its steps, and Created the objects of the step after those.
 	Finished int `json:"finished"`
 	Created  int `json:"created"`
@@ -79,9 +79,9 @@ func (r *record) swap(ctx context.Context, client *kube.Client) error {
 }
 
 func (r *record) done() bool {
-	return !slices.ContainsFunc(r.Addons, func(p progress) bool { return p.State != discovery.AddonReady })
+	return !slices.ContainsFunc(r.Addons, func(p progress) bool { return p.State != protocol.AddonReady })
 }
 
 func (r *record) awaits(name string) bool {
-	return slices.ContainsFunc(r.Addons, func(p progress) bool { return p.Name == name && p.State != discovery.AddonReady })
+	return slices.ContainsFunc(r.Addons, func(p progress) bool { return p.Name == name && p.State != protocol.AddonReady })
 }

@@ -12,9 +12,9 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 const (
@@ -75,7 +75,7 @@ func store(ctx context.Context, client *kube.Client, path string, index *addonfi
 		r.Chunks = append(r.Chunks, sum)
 	}
 	for _, a := range index.Addons {
-		p := progress{Addon: discovery.Addon{Name: a.Name, State: discovery.AddonPending}, Digest: a.Digest}
+		p := progress{Addon: protocol.Addon{Name: a.Name, State: protocol.AddonPending}, Digest: a.Digest}
 		if before := old.find(a.Name); before != nil && before.Digest == a.Digest {
 			p = *before
 		} else {

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/addonfile"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 const (
@@ -20,16 +20,16 @@ const (
 
 // obstacle is why an add-on cannot go on now.
 type obstacle struct {
-	state  discovery.AddonState
+	state  protocol.AddonState
 	detail string
 }
 
 func waiting(format string, args ...any) *obstacle {
-	return &obstacle{discovery.AddonWaiting, fmt.Sprintf(format, args...)}
+	return &obstacle{protocol.AddonWaiting, fmt.Sprintf(format, args...)}
 }
 
 func failed(format string, args ...any) *obstacle {
-	return &obstacle{discovery.AddonFailed, fmt.Sprintf(format, args...)}
+	return &obstacle{protocol.AddonFailed, fmt.Sprintf(format, args...)}
 }
 
 type retry struct {
@@ -57,7 +57,7 @@ func (t *turn) take(ctx context.Context) error {
 	unreadable := t.loadIndex(ctx)
 	for i := range t.record.Addons {
 		p := &t.record.Addons[i]
-		if p.State == discovery.AddonReady {
+		if p.State == protocol.AddonReady {
 			continue
 		}
 		var stop *obstacle
@@ -110,12 +110,12 @@ func (t *turn) loadIndex(ctx context.Context) error {
 // advance takes an add-on as far as it goes. It returns no obstacle for one that is ready.
 func (t *turn) advance(ctx context.Context, a addonfile.Addon, p *progress) (*obstacle, error) {
 	if t.record.awaits(a.After) {
-		return &obstacle{discovery.AddonPending, "it comes after " + a.After}, nil
+		return &obstacle{protocol.AddonPending, "it comes after " + a.After}, nil
 	}
 	for ; p.Finished < len(a.Steps); p.Finished, p.Created = p.Finished+1, 0 {
 		step := a.Steps[p.Finished]
 		if p.Step != step.Name {
-			p.State, p.Step, p.Detail = discovery.AddonWaiting, step.Name, ""
+			p.State, p.Step, p.Detail = protocol.AddonWaiting, step.Name, ""
 		}
 		if p.Created < step.Count {
 			last := t.retries[a.Name]
@@ -162,12 +162,12 @@ func (t *turn) createAll(ctx context.Context, step addonfile.Step, p *progress) 
 
 func (t *turn) conclude(p *progress, stop *obstacle) {
 	if stop == nil {
-		p.Addon = discovery.Addon{Name: p.Name, State: discovery.AddonReady}
+		p.Addon = protocol.Addon{Name: p.Name, State: protocol.AddonReady}
 		t.Log.Info("an add-on is ready", "name", p.Name)
 		return
 	}
 	detail := strings.Join(strings.Fields(fmt.Sprintf("%.*s", maxDetail, stop.detail)), " ")
-	if stop.state == discovery.AddonFailed && p.State != stop.state {
+	if stop.state == protocol.AddonFailed && p.State != stop.state {
 		t.Log.Warn("an add-on has failed", "name", p.Name, "why", detail)
 	}
 	p.State, p.Detail = stop.state, detail

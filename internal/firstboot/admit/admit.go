@@ -15,11 +15,11 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/revision"
 	"github.com/prole-image/prole-image/internal/trust"
@@ -29,13 +29,13 @@ import (
 type Desk struct {
 	Client   *kube.Client
 	Identity *trust.Identity
-	Settings discovery.Settings
+	Settings protocol.Settings
 	K3s      k3s.Install
 	// Address is the server's node address, which is in k3s's certificate.
 	Address    netip.Addr
 	K3sVersion string
 	// Restored is set in a cluster that has been restored.
-	Restored *discovery.Restored
+	Restored *protocol.Restored
 	// Revisions are this server's. They come from operators, or have been checked.
 	Revisions revision.Store
 	// Up reports whether the server of this name answers at an address, and can serve.
@@ -52,7 +52,7 @@ func (d *Desk) bind(ctx context.Context, name, key string, role config.Role) err
 }
 
 // Enrol answers a card that wants to join, or a member that needs a fresh token.
-func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req discovery.Enrolment) (g discovery.Grant, err error) {
+func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enrolment) (g protocol.Grant, err error) {
 	key, err := trust.ParseRequest(req.CSR, d.Identity.ID())
 	if err != nil {
 		return g, err
@@ -92,7 +92,7 @@ func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req discovery.Enr
 	}
 	tokens := d.K3s.Tokens()
 	g.Token = k3s.Secure(g.CAHash, "server:"+k3s.Password(tokens.Token))
-	g.Server = &discovery.ServerGrant{AgentToken: k3s.Password(tokens.Agent), Identity: d.Identity.PEM(), Settings: d.Settings, Restored: d.Restored}
+	g.Server = &protocol.ServerGrant{AgentToken: k3s.Password(tokens.Agent), Identity: d.Identity.PEM(), Settings: d.Settings, Restored: d.Restored}
 	return g, nil
 }
 
@@ -200,13 +200,13 @@ func (d *Desk) node(ctx context.Context, name string) (*corev1.Node, error) {
 	return node, nil
 }
 
-func (d *Desk) standing(ctx context.Context, cluster clusterRecord, name string) (discovery.Standing, *corev1.Node, error) {
+func (d *Desk) standing(ctx context.Context, cluster clusterRecord, name string) (protocol.Standing, *corev1.Node, error) {
 	hash, err := d.K3s.CAHash()
 	if err != nil {
-		return discovery.Standing{}, nil, err
+		return protocol.Standing{}, nil, err
 	}
 	node, err := d.node(ctx, name)
-	return discovery.Standing{
+	return protocol.Standing{
 		URL: "https://" + netip.AddrPortFrom(d.Address, k3s.Port).String(), CAHash: hash,
 		K3sVersion: d.oldestK3s(cluster.Seats), Registered: node != nil, Time: time.Now(), Servers: cluster.Seats.Addresses(),
 		Revision: cluster.History.Current,

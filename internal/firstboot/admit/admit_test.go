@@ -5,9 +5,9 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -18,7 +18,7 @@ func FuzzEnrolment(f *testing.F) {
 	if err != nil {
 		f.Fatal(err)
 	}
-	passes := func(text []byte) (req discovery.Enrolment, who holder, ok bool) {
+	passes := func(text []byte) (req protocol.Enrolment, who holder, ok bool) {
 		if json.Unmarshal(text, &req) != nil {
 			return req, who, false
 		}
@@ -26,7 +26,7 @@ func FuzzEnrolment(f *testing.F) {
 		who = holder{req.Name, trust.Fingerprint(public)}
 		return req, who, err == nil && new(Desk).permit(card, who, req.Role) == nil
 	}
-	for i, req := range []discovery.Enrolment{{Name: "pi", Role: config.RoleAgent}, {Name: "pi", Role: config.RoleAuto}, {Name: "../pi", Role: config.RoleAgent}} {
+	for i, req := range []protocol.Enrolment{{Name: "pi", Role: config.RoleAgent}, {Name: "pi", Role: config.RoleAuto}, {Name: "../pi", Role: config.RoleAgent}} {
 		req.CSR = csr
 		text, _ := json.Marshal(req)
 		if _, _, ok := passes(text); ok != (i == 0) {

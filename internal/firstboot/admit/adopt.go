@@ -7,10 +7,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // unadopted is the key in the seat of a server that runs, and is not ours yet.
@@ -39,7 +39,7 @@ func Inherit(ctx context.Context, client *kube.Client, name, key string) (first 
 }
 
 // adopt gives a name to the machine that already runs its Node. Nobody need approve what is in the cluster.
-func (d *Desk) adopt(ctx context.Context, who holder, req discovery.Enrolment) error {
+func (d *Desk) adopt(ctx context.Context, who holder, req protocol.Enrolment) error {
 	if req.Role == config.RoleAuto {
 		return errors.New("an adopted machine keeps its role")
 	}

@@ -6,14 +6,14 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // Applicant describes the machine that waits under a name.
-func (d *Desk) Applicant(ctx context.Context, name string) (a discovery.Applicant, err error) {
+func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant, err error) {
 	if err := checkName(name); err != nil {
 		return a, err
 	}
@@ -45,11 +45,11 @@ func (d *Desk) Applicant(ctx context.Context, name string) (a discovery.Applican
 	}
 	seat, err := d.spareSeat(ctx, cluster.Seats, name, waiting.Role)
 	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Seats) < d.Settings.Servers
-	return discovery.Applicant{Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves}, err
+	return protocol.Applicant{Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves}, err
 }
 
 // Approve gives the name to the applicant that the operator was shown, and to no later one.
-func (d *Desk) Approve(ctx context.Context, shown discovery.Applicant) error {
+func (d *Desk) Approve(ctx context.Context, shown protocol.Applicant) error {
 	a, err := d.Applicant(ctx, shown.Name)
 	if err != nil {
 		return err

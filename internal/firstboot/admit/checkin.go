@@ -7,24 +7,24 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
 // CheckIn tells a member how it stands, and gives its Node the role labels that it asks for.
-func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want discovery.Labels) (discovery.Standing, error) {
+func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want protocol.Labels) (protocol.Standing, error) {
 	if caller.ClusterID != d.Identity.ID() {
-		return discovery.Standing{}, reason.OtherCluster.Errorf("The server is of cluster %.12s.", d.Identity.ID())
+		return protocol.Standing{}, reason.OtherCluster.Errorf("The server is of cluster %.12s.", d.Identity.ID())
 	}
 	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(caller.Name))
 	if err != nil {
-		return discovery.Standing{}, err
+		return protocol.Standing{}, err
 	}
 	if rec.Value.Key != "" && rec.Value.Key != caller.KeyID {
-		return discovery.Standing{}, reason.NameTaken.Errorf("The name %s has gone to another machine.", caller.Name)
+		return protocol.Standing{}, reason.NameTaken.Errorf("The name %s has gone to another machine.", caller.Name)
 	}
 	cluster, err := d.cluster(ctx)
 	if err == nil && cluster.Leaving == caller.Name && !rec.Value.Removed {
@@ -32,15 +32,15 @@ func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want discovery.
 	}
 	switch {
 	case err != nil:
-		return discovery.Standing{}, err
+		return protocol.Standing{}, err
 	// A server that stopped by itself now could take etcd's quorum with it.
 	case cluster.Leaving == caller.Name:
-		return discovery.Standing{}, unfinished(caller.Name)
+		return protocol.Standing{}, unfinished(caller.Name)
 	// A machine that was off when it was removed may have registered again.
 	case rec.Value.Removed:
-		return discovery.Standing{}, cmp.Or[error](d.Client.Delete(ctx, nodeRef(caller.Name)), &reason.Blocked{Code: reason.Removed})
+		return protocol.Standing{}, cmp.Or[error](d.Client.Delete(ctx, nodeRef(caller.Name)), &reason.Blocked{Code: reason.Removed})
 	case caller.IsServer() && cluster.Seats.Filled().Index(caller.Name) < 0:
-		return discovery.Standing{}, reason.NoSeat.Errorf("This server has none; run `prole-firstboot reset` on it.")
+		return protocol.Standing{}, reason.NoSeat.Errorf("This server has none; run `prole-firstboot reset` on it.")
 	}
 	standing, node, err := d.standing(ctx, cluster, caller.Name)
 	if node == nil {

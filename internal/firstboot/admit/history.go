@@ -5,17 +5,17 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // History returns the cluster's record of `apply`.
-func (d *Desk) History(ctx context.Context) (discovery.History, error) {
+func (d *Desk) History(ctx context.Context) (protocol.History, error) {
 	cluster, err := d.cluster(ctx)
 	return cluster.History, err
 }
 
 // ClaimApply gives an operator the turn, provided that nobody has begun another since they looked.
-func (d *Desk) ClaimApply(ctx context.Context, operator string, turn discovery.Turn) error {
+func (d *Desk) ClaimApply(ctx context.Context, operator string, turn protocol.Turn) error {
 	_, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
 		h := &c.History
 		switch {
@@ -34,7 +34,7 @@ func (d *Desk) ClaimApply(ctx context.Context, operator string, turn discovery.T
 }
 
 // EndApply ends a turn.
-func (d *Desk) EndApply(ctx context.Context, turn discovery.Turn) error {
+func (d *Desk) EndApply(ctx context.Context, turn protocol.Turn) error {
 	_, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
 		h := &c.History
 		if h.Issued != turn.RevisionRef {
@@ -48,6 +48,6 @@ func (d *Desk) EndApply(ctx context.Context, turn discovery.Turn) error {
 	return err
 }
 
-func overtaken(h discovery.History) error {
+func overtaken(h protocol.History) error {
 	return fmt.Errorf("%s has meanwhile begun revision %d", h.By, h.Issued.Number)
 }

@@ -18,15 +18,15 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
 // GrantAccess certifies an operator's key for the Kubernetes API. The certificate
 // has no group, so all its rights come from a binding that can be deleted.
-func (d *Desk) GrantAccess(ctx context.Context, operator trust.Holder, req discovery.AccessRequest, now time.Time) (a discovery.Access, err error) {
-	user := discovery.KubernetesUser(operator.Name, d.Identity.Credential())
+func (d *Desk) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest, now time.Time) (a protocol.Access, err error) {
+	user := protocol.KubernetesUser(operator.Name, d.Identity.Credential())
 	if a.CA, err = os.ReadFile(d.K3s.Authority("server-ca.crt")); err != nil {
 		return a, err
 	}
@@ -89,7 +89,7 @@ func (d *Desk) EndAccess(ctx context.Context, revoked []string) error {
 	ref := kube.Ref{APIVersion: rbacv1.SchemeGroupVersion.String(), Resource: "clusterrolebindings"}
 	list, err := kube.Get[metav1.PartialObjectMetadataList](ctx, d.Client, ref)
 	for _, binding := range list.Items {
-		user, ours := strings.CutPrefix(binding.Name, discovery.KubernetesPrefix)
+		user, ours := strings.CutPrefix(binding.Name, protocol.KubernetesPrefix)
 		// One of the first key names none, and so matches whichever is earlier.
 		name, key, _ := strings.Cut(user, "@")
 		outdated := slices.ContainsFunc(earlier, func(old string) bool { return strings.HasPrefix(old, key) })

@@ -7,15 +7,15 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
 )
 
 // mark gives a Node the labels and taints of the revision that its machine has taken, since k3s never removes
 // a label and sets taints only once. They are read from the revision, so a node cannot shed one that an administrator has set.
-func (d *Desk) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.Node, want discovery.Labels) error {
+func (d *Desk) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.Node, want protocol.Labels) error {
 	if rec.Value.Key == "" {
 		return nil
 	}
@@ -36,13 +36,13 @@ func (d *Desk) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.N
 	return rec.swap(ctx, d.Client)
 }
 
-func marksOf(r revision.Revision, match string) (marks discovery.Marks, _ error) {
+func marksOf(r revision.Revision, match string) (marks protocol.Marks, _ error) {
 	cfg, err := r.Config.Open(func(source string) string { return source })
 	if err != nil {
 		return marks, err
 	}
 	if i := slices.IndexFunc(cfg.Nodes, func(n config.Node) bool { return n.Match == match }); i >= 0 {
-		marks = discovery.Marks{Labels: cfg.Nodes[i].Labels, Taints: cfg.Nodes[i].Taints}
+		marks = protocol.Marks{Labels: cfg.Nodes[i].Labels, Taints: cfg.Nodes[i].Taints}
 	}
 	return marks, nil
 }
@@ -59,7 +59,7 @@ type marksPatch struct {
 }
 
 // remark changes only what differs between was and is.
-func remark(node *corev1.Node, was, is discovery.Marks) (patch marksPatch) {
+func remark(node *corev1.Node, was, is protocol.Marks) (patch marksPatch) {
 	patch.Metadata.ResourceVersion, patch.Metadata.Labels = node.ResourceVersion, map[string]*string{}
 	for key := range was.Labels {
 		if _, stays := is.Labels[key]; !stays {

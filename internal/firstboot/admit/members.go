@@ -7,14 +7,14 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // Members lists every Node, and every server that has a seat but no Node, by name.
-func (d *Desk) Members(ctx context.Context) ([]discovery.Member, error) {
+func (d *Desk) Members(ctx context.Context) ([]protocol.Member, error) {
 	cluster, err := d.cluster(ctx)
 	if err != nil {
 		return nil, err
@@ -23,25 +23,25 @@ func (d *Desk) Members(ctx context.Context) ([]discovery.Member, error) {
 	if err != nil {
 		return nil, err
 	}
-	var members []discovery.Member
+	var members []protocol.Member
 	for _, node := range nodes.Items {
 		members = append(members, memberOf(&node))
 	}
 	for _, seat := range cluster.Seats.Filled() {
-		if i := slices.IndexFunc(members, func(m discovery.Member) bool { return m.Name == seat.Name }); i >= 0 {
+		if i := slices.IndexFunc(members, func(m protocol.Member) bool { return m.Name == seat.Name }); i >= 0 {
 			members[i].Role = config.RoleServer
 		} else {
-			members = append(members, discovery.Member{Name: seat.Name, Role: config.RoleServer, K3sVersion: seat.K3s})
+			members = append(members, protocol.Member{Name: seat.Name, Role: config.RoleServer, K3sVersion: seat.K3s})
 		}
 	}
-	slices.SortFunc(members, func(a, b discovery.Member) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(members, func(a, b protocol.Member) int { return cmp.Compare(a.Name, b.Name) })
 	return members, nil
 }
 
 func nodeRef(name string) kube.Ref { return kube.Ref{APIVersion: "v1", Resource: "nodes", Name: name} }
 
-func memberOf(node *corev1.Node) discovery.Member {
-	m := discovery.Member{
+func memberOf(node *corev1.Node) protocol.Member {
+	m := protocol.Member{
 		Name: node.Name, Role: config.RoleAgent, K3sVersion: node.Status.NodeInfo.KubeletVersion, Arch: node.Status.NodeInfo.Architecture,
 		Ready: kube.Holds(node, corev1.NodeReady), Cordoned: node.Spec.Unschedulable, Voter: kube.Holds(node, Voter),
 	}

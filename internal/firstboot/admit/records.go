@@ -9,10 +9,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // clusterRecord lists the servers. A seat stays filled when its server dies.
@@ -21,8 +21,8 @@ type clusterRecord struct {
 	// Leaving is the one server whose removal has begun and not ended.
 	Leaving string `json:"leaving,omitempty"`
 	// Revoked is the last generation of image credentials that has been ended.
-	Revoked int               `json:"revoked,omitempty"`
-	History discovery.History `json:"history,omitzero"`
+	Revoked int              `json:"revoked,omitempty"`
+	History protocol.History `json:"history,omitzero"`
 	// Era is that of the last restore, once its server has given the seats anew.
 	Era int64 `json:"era,omitempty"`
 	// Adopter is the key of the server that was adopted first, and so made the cluster identity.
@@ -43,8 +43,8 @@ type nodeRecord struct {
 	// Waiting is another key that has asked for the name.
 	Waiting *applicant `json:"waiting,omitempty"`
 	// Marks are the labels and taints that the Node has from the config, as of the revision Marked.
-	Marks  *discovery.Marks `json:"marks,omitempty"`
-	Marked int              `json:"marked,omitempty"`
+	Marks  *protocol.Marks `json:"marks,omitempty"`
+	Marked int             `json:"marked,omitempty"`
 }
 
 type applicant struct {

@@ -10,10 +10,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -21,15 +21,15 @@ import (
 const maxLoosePods = 50
 
 // PlanRemoval says what the removal of a node means, or why it must not be.
-func (d *Desk) PlanRemoval(ctx context.Context, caller trust.Holder, r discovery.Removal) (discovery.RemovalPlan, error) {
+func (d *Desk) PlanRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (protocol.RemovalPlan, error) {
 	cluster, err := d.cluster(ctx)
 	if err != nil {
-		return discovery.RemovalPlan{}, err
+		return protocol.RemovalPlan{}, err
 	}
 	return d.planRemoval(ctx, cluster, caller, r.Name)
 }
 
-func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) (plan discovery.RemovalPlan, err error) {
+func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) (plan protocol.RemovalPlan, err error) {
 	if err := d.mayRemove(ctx, cluster, caller, name); err != nil {
 		return plan, err
 	}
@@ -97,7 +97,7 @@ func unfinished(name string) error {
 
 // BeginRemoval bars a node from enrolling. Only one working server at a time gets so far,
 // since two removals that are each safe can break the quorum together.
-func (d *Desk) BeginRemoval(ctx context.Context, caller trust.Holder, r discovery.Removal) (plan discovery.RemovalPlan, err error) {
+func (d *Desk) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (plan protocol.RemovalPlan, err error) {
 	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) (err error) {
 		if plan, err = d.planRemoval(ctx, *c, caller, r.Name); plan.Role == config.RoleServer && c.Leaving == "" {
 			c.Leaving = r.Name
@@ -129,7 +129,7 @@ func (d *Desk) endTokens(ctx context.Context, name string) error {
 }
 
 // FinishRemoval takes a node out of etcd and the API, and frees its seat.
-func (d *Desk) FinishRemoval(ctx context.Context, caller trust.Holder, r discovery.Removal) error {
+func (d *Desk) FinishRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
 	// Servers may have gone down since it began.
 	if _, err := d.BeginRemoval(ctx, caller, r); err != nil {
 		return err

@@ -3,14 +3,14 @@ package admit
 import (
 	"context"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // Revoke ends image credentials on every server. Nothing brings one back.
-func (d *Desk) Revoke(ctx context.Context, asked discovery.Revocation) (discovery.Revocation, error) {
+func (d *Desk) Revoke(ctx context.Context, asked protocol.Revocation) (protocol.Revocation, error) {
 	cluster, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
 		c.Revoked = max(c.Revoked, asked.Generation)
 		return nil
 	})
-	return discovery.Revocation{Generation: cluster.Revoked}, err
+	return protocol.Revocation{Generation: cluster.Revoked}, err
 }

@@ -12,7 +12,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 const kubeletPrefix = "system:node:"
@@ -42,13 +42,13 @@ func (i Install) mac(csr []byte) []byte {
 }
 
 // Prove shows that the sender of a certificate request is this k3s, and with server that it has the server token.
-func (i Install) Prove(csr []byte, server bool) (*discovery.Proof, error) {
+func (i Install) Prove(csr []byte, server bool) (*protocol.Proof, error) {
 	pair, err := i.kubeletPair()
 	if err != nil {
 		return nil, err
 	}
 	sum := sha256.Sum256(csr)
-	p := &discovery.Proof{Certificate: pair.Leaf.Raw}
+	p := &protocol.Proof{Certificate: pair.Leaf.Raw}
 	if server {
 		p.MAC = i.mac(csr)
 	}
@@ -57,7 +57,7 @@ func (i Install) Prove(csr []byte, server bool) (*discovery.Proof, error) {
 }
 
 // CheckProof is the other side of Prove, on a server of the same cluster.
-func (i Install) CheckProof(p *discovery.Proof, csr []byte, node string, server bool) error {
+func (i Install) CheckProof(p *protocol.Proof, csr []byte, node string, server bool) error {
 	authority, err := os.ReadFile(i.Authority("client-ca.crt"))
 	if err != nil {
 		return err

@@ -14,9 +14,9 @@ import (
 	"github.com/rogpeppe/go-internal/diff"
 	"gopkg.in/yaml.v3"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/provision"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/provision/record"
@@ -30,13 +30,13 @@ const (
 )
 
 // Show describes changes to the system at root, with no secret.
-func Show(root string, changes []plan.Change) (shown []discovery.FileChange) {
+func Show(root string, changes []plan.Change) (shown []protocol.FileChange) {
 	tree := draft.New(Tree(root))
 	for _, c := range changes {
 		if c.Path == record.Path || c.Op == plan.OpMkdir {
 			continue
 		}
-		file := discovery.FileChange{Path: c.Path, What: "add"}
+		file := protocol.FileChange{Path: c.Path, What: "add"}
 		info, err := tree.Lstat(draft.Name(c.Path))
 		if err == nil {
 			file.What = "change"

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // The rhythm: as many short blinks as the reason's area has, then a pause. A
@@ -21,9 +21,9 @@ const (
 // led borrows a Pi's activity light while the node is blocked.
 type led struct{ stop, stopped chan struct{} }
 
-func (l *led) show(root string, s discovery.Status) {
+func (l *led) show(root string, s protocol.Status) {
 	l.release()
-	if s.State != discovery.StateBlocked {
+	if s.State != protocol.StateBlocked {
 		return
 	}
 	for _, name := range []string{"ACT", "led0"} {

@@ -14,9 +14,9 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -43,7 +43,7 @@ type Reporter struct {
 }
 
 // mayRewrite keeps a detail that never stays the same, such as a port in an error, from wearing the card.
-func (r *Reporter) mayRewrite(s discovery.Status) bool {
+func (r *Reporter) mayRewrite(s protocol.Status) bool {
 	const mostPerReason = 5
 	var code reason.Code
 	if s.Reason != nil {
@@ -57,21 +57,21 @@ func (r *Reporter) mayRewrite(s discovery.Status) bool {
 }
 
 // Show brings every place up to date. A place that cannot be written does not stop the node.
-func (r *Reporter) Show(s discovery.Status) {
+func (r *Reporter) Show(s protocol.Status) {
 	data, _ := json.Marshal(s) // plain data
 	errs := []error{r.write(statusFile, string(data)+"\n")}
 
 	if line := summary(s); line != r.line {
 		r.line = line
 		r.Notify(line)
-		if s.State == discovery.StateBlocked {
+		if s.State == protocol.StateBlocked {
 			r.Log.Error(line + " " + s.Reason.Next)
 		} else {
 			r.Log.Info(line)
 		}
 	}
 	// A boot passes through many states, and only where it ends is worth a write to the card.
-	if text := notice(s); s.State != discovery.StateStarting && text != r.settled && r.mayRewrite(s) {
+	if text := notice(s); s.State != protocol.StateStarting && text != r.settled && r.mayRewrite(s) {
 		r.settled = text
 		r.toConsoles(text)
 		r.led.show(r.Root, s)
@@ -109,7 +109,7 @@ func (r *Reporter) toConsoles(text string) {
 }
 
 // Read returns what the running node last showed.
-func Read(root string) (s discovery.Status, err error) {
+func Read(root string) (s protocol.Status, err error) {
 	data, err := os.ReadFile(filepath.Join(root, statusFile))
 	if err == nil {
 		err = json.Unmarshal(data, &s)
@@ -118,25 +118,25 @@ func Read(root string) (s discovery.Status, err error) {
 }
 
 // summary is the state in one line.
-func summary(s discovery.Status) string {
+func summary(s protocol.Status) string {
 	switch {
-	case s.State == discovery.StateJoined:
+	case s.State == protocol.StateJoined:
 		return fmt.Sprintf("joined as %s %s", s.Role, s.Name)
 	case s.Reason == nil:
 		return "step " + s.Step
 	}
-	return discovery.Printable(fmt.Sprintf("%s at %s (%s): %s", s.State, s.Step, s.Reason.Code, s.Reason.Message))
+	return protocol.Printable(fmt.Sprintf("%s at %s (%s): %s", s.State, s.Step, s.Reason.Code, s.Reason.Message))
 }
 
 // notice is the state for a person at the machine. A joined node's has no
 // address, so that a new lease is no reason to write to the card.
-func notice(s discovery.Status) string {
-	if s.State == discovery.StateJoined {
+func notice(s protocol.Status) string {
+	if s.State == protocol.StateJoined {
 		return fmt.Sprintf("prole: %s has joined as %s.\n", s.Name, s.Role)
 	}
 	if s.Reason == nil {
 		return ""
 	}
 	who := strings.TrimSpace(s.Name + " " + s.Address)
-	return fmt.Sprintf("prole: %s is blocked (%s).\n  %s\n  Next: %s\n", who, s.Reason.Code, discovery.Printable(s.Reason.Message), s.Reason.Next)
+	return fmt.Sprintf("prole: %s is blocked (%s).\n  %s\n  Next: %s\n", who, s.Reason.Code, protocol.Printable(s.Reason.Message), s.Reason.Next)
 }

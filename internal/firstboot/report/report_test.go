@@ -12,9 +12,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -41,17 +41,17 @@ func (m *machine) read(name string) string {
 	return string(data)
 }
 
-func status(state discovery.State, err error) discovery.Status {
-	s := discovery.Status{Name: "pi1", State: state, Step: "storage", Address: "192.0.2.7"}
+func status(state protocol.State, err error) protocol.Status {
+	s := protocol.Status{Name: "pi1", State: state, Step: "storage", Address: "192.0.2.7"}
 	if err != nil {
-		s.Reason = new(discovery.NewProblem(err))
+		s.Reason = new(protocol.NewProblem(err))
 	}
 	return s
 }
 
 func TestABlockShowsEverywhereAsPlainText(t *testing.T) {
 	m := newMachine(t, map[string]string{"/sys/class/tty/console/active": "ttyS0 tty0\n", "/dev/ttyS0": "", "/dev/tty0": ""})
-	m.Show(status(discovery.StateBlocked, reason.DataDiskChoice.Errorf("The label is \x1b[2J.")))
+	m.Show(status(protocol.StateBlocked, reason.DataDiskChoice.Errorf("The label is \x1b[2J.")))
 	saved, err := Read(m.Root)
 	if err != nil {
 		t.Fatal(err)
@@ -65,13 +65,13 @@ func TestABlockShowsEverywhereAsPlainText(t *testing.T) {
 
 func TestARebootWritesNothingToTheCard(t *testing.T) {
 	m := newMachine(t, nil)
-	joined, file := status(discovery.StateJoined, nil), filepath.Join(m.Root, "boot", BootFile)
+	joined, file := status(protocol.StateJoined, nil), filepath.Join(m.Root, "boot", BootFile)
 	m.Show(joined)
 	before, err := os.Stat(file)
 
 	next := Reporter{Root: m.Root, BootDir: m.BootDir, Log: m.Log, Notify: m.Notify}
 	joined.Address = "192.0.2.8"
-	next.Show(status(discovery.StateStarting, &reason.Blocked{Code: reason.NoNetwork}))
+	next.Show(status(protocol.StateStarting, &reason.Blocked{Code: reason.NoNetwork}))
 	next.Show(joined)
 	if after, again := os.Stat(file); errors.Join(err, again) != nil || !os.SameFile(before, after) {
 		t.Errorf("the file was written again (%v, %v)", err, again)
@@ -82,12 +82,12 @@ func TestLEDCountsTheArea(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const led = "/sys/class/leds/ACT/"
 		m := newMachine(t, map[string]string{led + "trigger": "none [mmc0] timer", led + "brightness": ""})
-		m.Show(status(discovery.StateBlocked, &reason.Blocked{Code: reason.DataOnSD}))
+		m.Show(status(protocol.StateBlocked, &reason.Blocked{Code: reason.DataOnSD}))
 		var seen string
 		for time.Sleep(blink / 2); len(seen) < 16; time.Sleep(blink) {
 			seen += m.read(led + "brightness")
 		}
-		m.Show(status(discovery.StateJoined, nil))
+		m.Show(status(protocol.StateJoined, nil))
 		if want := "1010100000000101"; seen != want || m.read(led+"trigger") != "mmc0" {
 			t.Errorf("the rhythm is %s, want %s; the trigger ends as %q", seen, want, m.read(led+"trigger"))
 		}
@@ -98,10 +98,10 @@ func TestAChangingDetailDoesNotWearTheCard(t *testing.T) {
 	m := newMachine(t, nil)
 	versions := map[string]bool{}
 	for port := range 100 {
-		m.Show(status(discovery.StateBlocked, reason.StepFailed.Errorf("read from port %d", port)))
+		m.Show(status(protocol.StateBlocked, reason.StepFailed.Errorf("read from port %d", port)))
 		versions[m.read("/boot/"+BootFile)] = true
 	}
-	m.Show(status(discovery.StateJoined, nil))
+	m.Show(status(protocol.StateJoined, nil))
 	if last := m.read("/boot/" + BootFile); len(versions) > 5 || !strings.Contains(last, "joined") {
 		t.Errorf("the file had %d versions, and ends as %q", len(versions), last)
 	}

@@ -11,9 +11,9 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/revision"
 	"github.com/prole-image/prole-image/internal/trust"
@@ -41,18 +41,18 @@ type Member struct {
 	// Leaving is when the node began to set this membership aside.
 	Leaving time.Time `json:"leaving,omitzero"`
 	// Applied is the last revision that the node has taken, and Undone the last that it has taken back.
-	Applied discovery.RevisionRef `json:"applied,omitzero"`
-	Undone  *discovery.Undone     `json:"undone,omitempty"`
+	Applied protocol.RevisionRef `json:"applied,omitzero"`
+	Undone  *protocol.Undone     `json:"undone,omitempty"`
 	// Replan is true until the node binary that Applied brought has made its own plan of it.
 	Replan bool `json:"replan,omitempty"`
 	// Trust is what the node has learnt. It never holds the token, which is in k3s's files.
-	Trust discovery.Trust `json:"trust,omitzero"`
+	Trust protocol.Trust `json:"trust,omitzero"`
 
 	// The rest is set only on servers.
 
 	// Identity is the cluster identity with its private key, in PEM.
-	Identity string             `json:"identity,omitempty"`
-	Settings discovery.Settings `json:"settings,omitzero"`
+	Identity string            `json:"identity,omitempty"`
+	Settings protocol.Settings `json:"settings,omitzero"`
 	// Founding is the decision to found a cluster, or to move it into etcd, until k3s has made the datastore.
 	Founding bool `json:"founding,omitempty"`
 	// Revoked is the last generation of images that had been ended when this server founded.
@@ -60,7 +60,7 @@ type Member struct {
 	// Address is the one by which etcd knows this server.
 	Address netip.Addr `json:"address,omitzero"`
 	// Restored is set in a cluster that has been restored.
-	Restored *discovery.Restored `json:"restored,omitempty"`
+	Restored *protocol.Restored `json:"restored,omitempty"`
 	// Restoring is true from when a backup is accepted until its datastore is in place.
 	Restoring bool `json:"restoring,omitempty"`
 }

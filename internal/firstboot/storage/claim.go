@@ -14,32 +14,18 @@ import (
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
-// Disk is a disk as the operator is shown it.
-type Disk struct {
-	// Name is the kernel's, such as sda.
-	Name string `json:"name"`
-	// Path is under /dev/disk/by-id where the disk has such a name.
-	Path   string `json:"path"`
-	Model  string `json:"model,omitempty"`
-	Serial string `json:"serial,omitempty"`
-	Size   int64  `json:"size"`
-	// Contents is "blank", or says what a claim would erase.
-	Contents string `json:"contents"`
-	// Refusal says why the disk cannot be claimed. It is empty if it can.
-	Refusal string `json:"refusal,omitempty"`
-	// Fingerprint changes when the disk is replugged or the signatures on it change.
-	Fingerprint string `json:"fingerprint"`
-}
-
 // Disks lists the machine's disks, without writing to any.
-func (m *Manager) Disks(ctx context.Context) ([]Disk, error) { return m.list(ctx, m.claimRefusal) }
+func (m *Manager) Disks(ctx context.Context) ([]protocol.Disk, error) {
+	return m.list(ctx, m.claimRefusal)
+}
 
 // A refuser says why d cannot be erased for some purpose, or returns "".
 type refuser func(sys *blockdev.System, card Card, disks []disk, d disk) string
 
-func (m *Manager) list(ctx context.Context, refusal refuser) ([]Disk, error) {
+func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, error) {
 	sys, card, err := m.look()
 	if err != nil {
 		return nil, err
@@ -48,7 +34,7 @@ func (m *Manager) list(ctx context.Context, refusal refuser) ([]Disk, error) {
 	if err != nil {
 		return nil, err
 	}
-	var list []Disk
+	var list []protocol.Disk
 	for _, d := range disks {
 		if !d.IsDisk() {
 			continue
@@ -57,7 +43,7 @@ func (m *Manager) list(ctx context.Context, refusal refuser) ([]Disk, error) {
 		if id := sys.Link("by-id", d.Device); id != "" {
 			path = "/dev/disk/by-id/" + id
 		}
-		list = append(list, Disk{
+		list = append(list, protocol.Disk{
 			Name: d.Name, Path: path, Model: d.Model(), Serial: d.Serial(), Size: d.size,
 			Contents: m.contents(d), Refusal: refusal(sys, card, disks, d), Fingerprint: d.fingerprint(),
 		})

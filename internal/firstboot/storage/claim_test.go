@@ -8,6 +8,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	st "github.com/prole-image/prole-image/internal/firstboot/storage/storagetest"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -24,7 +25,8 @@ func TestClaimErasesOnlyTheDiskShown(t *testing.T) {
 	music := n.checksum("sdb")
 
 	shown := n.listed("sda")
-	want := Disk{"sda", "/dev/disk/by-id/usb-Acme_S123", "Acme Disk", "S123", st.DiskSize, "ext4 labelled photos", "", shown.Fingerprint}
+	want := protocol.Disk{Name: "sda", Path: "/dev/disk/by-id/usb-Acme_S123", Model: "Acme Disk", Serial: "S123", Size: st.DiskSize,
+		Contents: "ext4 labelled photos", Fingerprint: shown.Fingerprint}
 	if shown != want {
 		t.Errorf("got %+v, want %+v", shown, want)
 	}

@@ -19,13 +19,14 @@ import (
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // vacated holds a verified copy of the data disk, on root, until it takes the disk's place.
 const vacated = paths.CardDir + "/vacated"
 
 // Targets is Disks, with the reasons for which Install would refuse each.
-func (m *Manager) Targets(ctx context.Context) ([]Disk, error) {
+func (m *Manager) Targets(ctx context.Context) ([]protocol.Disk, error) {
 	return m.list(ctx, func(sys *blockdev.System, card Card, _ []disk, d disk) string {
 		return m.installRefusal(ctx, sys, card, d)
 	})

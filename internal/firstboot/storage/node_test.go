@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/storage/storagetest"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -156,11 +157,11 @@ func (n *node) wantFile(path, content string) {
 	}
 }
 
-func (n *node) listed(name string) Disk {
+func (n *node) listed(name string) protocol.Disk {
 	n.t.Helper()
 	disks, err := n.mgr.Disks(n.t.Context())
 	check(n.t, err)
-	i := slices.IndexFunc(disks, func(d Disk) bool { return d.Name == name })
+	i := slices.IndexFunc(disks, func(d protocol.Disk) bool { return d.Name == name })
 	if i < 0 {
 		n.t.Fatalf("%s is not among %+v", name, disks)
 	}

@@ -20,11 +20,11 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/firstboot/livefs"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 const journalFile = paths.TrialDir + "/journal.json"
@@ -42,15 +42,15 @@ const (
 
 // Journal is one trial. The node binaries from before and after the change both read and write it, so fields may only be added.
 type Journal struct {
-	discovery.RevisionRef
+	protocol.RevisionRef
 	State State `json:"state"`
 	// Why is set with Undone.
 	Why        string        `json:"why,omitempty"`
 	Patience   time.Duration `json:"patience"`
 	Unattended bool          `json:"unattended,omitempty"`
 	// Settings are a server's, as the revision has them.
-	Settings  discovery.Settings `json:"settings,omitzero"`
-	NewBinary bool               `json:"newBinary,omitempty"`
+	Settings  protocol.Settings `json:"settings,omitzero"`
+	NewBinary bool              `json:"newBinary,omitempty"`
 
 	// Commands make services read the files, after the change and after its undoing.
 	Commands   [][]string `json:"commands,omitempty"`

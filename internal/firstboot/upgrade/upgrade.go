@@ -16,10 +16,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/yaml"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/k3srelease"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 const controllerImage = "rancher/system-upgrade-controller:v0.18.0"
@@ -35,7 +35,7 @@ var (
 type controller struct{ Namespace, Account, Image string }
 
 // Start checks an upgrade, and unless it is a dry run takes it as far as it can. It may be called again.
-func Start(ctx context.Context, client *kube.Client, members []discovery.Member, u discovery.Upgrade) (plan discovery.UpgradePlan, err error) {
+func Start(ctx context.Context, client *kube.Client, members []protocol.Member, u protocol.Upgrade) (plan protocol.UpgradePlan, err error) {
 	target, err := k3srelease.ParseVersion(u.Version)
 	if err != nil {
 		return plan, err
@@ -66,7 +66,7 @@ func Start(ctx context.Context, client *kube.Client, members []discovery.Member,
 }
 
 // check refuses what Kubernetes does not support, and the controller would try all the same.
-func check(members []discovery.Member, target k3srelease.Version) error {
+func check(members []protocol.Member, target k3srelease.Version) error {
 	for _, m := range members {
 		have, err := k3srelease.ParseVersion(m.K3sVersion)
 		switch {

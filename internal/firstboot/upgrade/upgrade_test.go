@@ -5,9 +5,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/k3srelease"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 func TestCheck(t *testing.T) {
@@ -24,7 +24,7 @@ func TestCheck(t *testing.T) {
 		{"v1.34.9+k3s1", "v1.34.9", false, "no release of k3s"},
 		{"v1.34.9+k3s1", "v1.34.9+k3s1", true, "the server server is not Ready"},
 	} {
-		err := check([]discovery.Member{
+		err := check([]protocol.Member{
 			{Name: "agent", Role: config.RoleAgent, K3sVersion: c.agent},
 			{Name: "server", Role: config.RoleServer, K3sVersion: c.server, Ready: !c.down},
 		}, target)

@@ -23,9 +23,9 @@ import (
 
 	"github.com/rogpeppe/go-internal/txtar"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/lab"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -64,7 +64,7 @@ func Post(from *lab.Host, cred *trust.Credential, to netip.Addr, path string, bo
 		conn, err := from.DialContext(ctx, network, address)
 		return tls.Client(conn, cred.TLSConfig(nil)), err
 	}}}
-	request, err := http.NewRequestWithContext(context.Background(), http.MethodPost, "https://"+netip.AddrPortFrom(to, discovery.Port).String()+path, bytes.NewReader(body))
+	request, err := http.NewRequestWithContext(context.Background(), http.MethodPost, "https://"+netip.AddrPortFrom(to, protocol.Port).String()+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}

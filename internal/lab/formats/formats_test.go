@@ -11,7 +11,6 @@ import (
 
 	"gopkg.in/yaml.v3"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/backup"
 	"github.com/prole-image/prole-image/internal/backup/seal"
 	"github.com/prole-image/prole-image/internal/config"
@@ -22,6 +21,7 @@ import (
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/provision/record"
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -166,7 +166,7 @@ func TestBackupOpens(t *testing.T) {
 		defer plain.Close()
 		header, identity, err := backup.Read(plain, "")
 		r.must(err)
-		hello := decodeWhole[discovery.Hello](r, r.unpack("wire"), "hello.json")
+		hello := decodeWhole[protocol.Hello](r, r.unpack("wire"), "hello.json")
 		if identity.ID() != hello.ClusterID || header.Node != "server" || header.AgentToken == "" || header.Settings.K3s["disable"].Items == nil {
 			r.Errorf("it is of cluster %s, from %s, with %+v", identity.ID(), header.Node, header.Settings)
 		}
@@ -176,12 +176,12 @@ func TestBackupOpens(t *testing.T) {
 func TestEnrolmentAndStatusAreUnderstood(t *testing.T) {
 	everyRecording(t, func(r recording) {
 		wire := r.unpack("wire")
-		hello, request := decodeWhole[discovery.Hello](r, wire, "hello.json"), decodeWhole[discovery.Enrolment](r, wire, "enrolment.json")
+		hello, request := decodeWhole[protocol.Hello](r, wire, "hello.json"), decodeWhole[protocol.Enrolment](r, wire, "enrolment.json")
 		_, err := trust.ParseRequest(request.CSR, hello.ClusterID)
 		r.must(err)
 		key, err := trust.ParseKey(r.read(wire, "node.key"))
 		r.must(err)
-		node, err := r.credential(r.unpack("card")).Adopt(key, decodeWhole[discovery.Grant](r, wire, "grant.json").Chain)
+		node, err := r.credential(r.unpack("card")).Adopt(key, decodeWhole[protocol.Grant](r, wire, "grant.json").Chain)
 		if r.must(err); node.Name != request.Name || node.ClusterID != hello.ClusterID {
 			r.Errorf("the grant makes it %+v", node.Holder)
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -53,8 +54,8 @@ func (d disk) RememberCluster(id string) error {
 	return err
 }
 
-func (d disk) describe() storage.Disk {
-	shown := storage.Disk{Name: diskName, Path: "/dev/" + diskName, Model: "Lab directory", Size: 8 << 30}
+func (d disk) describe() protocol.Disk {
+	shown := protocol.Disk{Name: diskName, Path: "/dev/" + diskName, Model: "Lab directory", Size: 8 << 30}
 	if contents, err := os.ReadFile(d.path(foreignFile)); err == nil {
 		shown.Contents, shown.Fingerprint = string(contents), fmt.Sprintf("%x", sha256.Sum256(contents))
 	} else {
@@ -63,11 +64,11 @@ func (d disk) describe() storage.Disk {
 	return shown
 }
 
-func (d disk) Disks(context.Context) ([]storage.Disk, error) {
+func (d disk) Disks(context.Context) ([]protocol.Disk, error) {
 	if reason.Is(d.Guard(), reason.DataDiskMissing) {
 		return nil, nil
 	}
-	return []storage.Disk{d.describe()}, nil
+	return []protocol.Disk{d.describe()}, nil
 }
 
 func (d disk) Claim(_ context.Context, name, fingerprint string) error {
@@ -83,7 +84,7 @@ func (disk) SwapOffCard(context.Context) error  { return nil }
 func (disk) FindRequired(context.Context) error { return nil }
 func (disk) Judge(string) error                 { return nil }
 
-func (disk) Targets(context.Context) ([]storage.Disk, error) { return nil, nil }
+func (disk) Targets(context.Context) ([]protocol.Disk, error) { return nil, nil }
 
 func (disk) Install(context.Context, string, string, manifest.Boot, func() error) error {
 	return errors.New("a lab node has no system to install")

@@ -10,11 +10,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/protocol"
 )
 
 // readJournal plays journalctl from the file that this process and its k3s both log to.
-func readJournal(ctx context.Context, q discovery.LogQuery, w io.Writer) error {
+func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
 	log, err := os.Open("/proc/self/fd/2")
 	if err != nil {
 		return err

@@ -18,10 +18,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -153,17 +153,17 @@ func (s *Scene) CLIWith(config string, args ...string) (string, error) {
 }
 
 // Machines is what `prole-image status` shows.
-func (s *Scene) Machines() ([]discovery.Status, error) {
+func (s *Scene) Machines() ([]protocol.Status, error) {
 	out, err := s.CLI("status", "--json")
 	if err != nil {
 		return nil, err
 	}
-	var report struct{ Machines []discovery.Status }
+	var report struct{ Machines []protocol.Status }
 	return report.Machines, json.Unmarshal([]byte(out), &report)
 }
 
 // AwaitStatus waits until the machine at an address tells the laptop something that want accepts.
-func (s *Scene) AwaitStatus(addr fmt.Stringer, what string, want func(discovery.Status) bool) (found discovery.Status) {
+func (s *Scene) AwaitStatus(addr fmt.Stringer, what string, want func(protocol.Status) bool) (found protocol.Status) {
 	s.T.Helper()
 	s.Await(fmt.Sprintf("%s %s", addr, what), func() error {
 		machines, err := s.Machines()
@@ -181,16 +181,16 @@ func (s *Scene) AwaitStatus(addr fmt.Stringer, what string, want func(discovery.
 }
 
 // AwaitJoined waits until the machine at an address has joined.
-func (s *Scene) AwaitJoined(addr fmt.Stringer) discovery.Status {
+func (s *Scene) AwaitJoined(addr fmt.Stringer) protocol.Status {
 	s.T.Helper()
-	return s.AwaitStatus(addr, "has joined", func(m discovery.Status) bool { return m.State == discovery.StateJoined })
+	return s.AwaitStatus(addr, "has joined", func(m protocol.Status) bool { return m.State == protocol.StateJoined })
 }
 
 // AwaitBlocked waits until the machine at an address is blocked for this reason.
-func (s *Scene) AwaitBlocked(addr fmt.Stringer, code reason.Code) discovery.Status {
+func (s *Scene) AwaitBlocked(addr fmt.Stringer, code reason.Code) protocol.Status {
 	s.T.Helper()
-	return s.AwaitStatus(addr, "is blocked by "+string(code), func(m discovery.Status) bool {
-		return m.State == discovery.StateBlocked && m.Reason.Code == code
+	return s.AwaitStatus(addr, "is blocked by "+string(code), func(m protocol.Status) bool {
+		return m.State == protocol.StateBlocked && m.Reason.Code == code
 	})
 }
 

@@ -15,13 +15,13 @@ import (
 	"filippo.io/age"
 	"github.com/rogpeppe/go-internal/txtar"
 
-	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/formats"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -129,7 +129,7 @@ func (r *recorder) enrol(server *scenario.Native) {
 	r.Must(err)
 	csr, err := key.Request(r.AwaitJoined(server.Addr).ClusterID)
 	r.Must(err)
-	request, err := json.Marshal(discovery.Enrolment{Name: "newcomer", Role: config.RoleAuto, CSR: csr})
+	request, err := json.Marshal(protocol.Enrolment{Name: "newcomer", Role: config.RoleAuto, CSR: csr})
 	r.Must(err)
 	hello, err := formats.Post(r.Laptop, card, server.Addr, "/v1/hello", []byte("{}"))
 	r.Must(err)

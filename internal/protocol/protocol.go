@@ -1,10 +1,9 @@
-// Package discovery is how the machines of a cluster, and its operator, find
-// and talk to each other. mDNS only yields addresses; everything that is
-// believed arrives as JSON over mutual TLS.
+// Package protocol is how the machines of a cluster, and its operator, talk to
+// each other. Everything that is believed arrives as JSON over mutual TLS.
 //
 // The protocol is versioned by its paths. Both ends ignore fields that they do
 // not know, so a release may add fields but never change one.
-package discovery
+package protocol
 
 import (
 	"net/netip"
@@ -172,15 +171,18 @@ type Revocation struct {
 
 // Disk is one disk of a machine, as `claim` shows it.
 type Disk struct {
-	Name     string `json:"name"`
-	Path     string `json:"path"`
-	Model    string `json:"model,omitempty"`
-	Serial   string `json:"serial,omitempty"`
-	Size     int64  `json:"size"`
+	// Name is the kernel's, such as sda.
+	Name string `json:"name"`
+	// Path is under /dev/disk/by-id where the disk has such a name.
+	Path   string `json:"path"`
+	Model  string `json:"model,omitempty"`
+	Serial string `json:"serial,omitempty"`
+	Size   int64  `json:"size"`
+	// Contents is "blank", or says what a claim would erase.
 	Contents string `json:"contents"`
 	// Refusal says why the disk cannot be claimed.
 	Refusal string `json:"refusal,omitempty"`
-	// Fingerprint changes when the disk or what is on it does.
+	// Fingerprint changes when the disk is replugged or the signatures on it change.
 	Fingerprint string `json:"fingerprint"`
 }
 

@@ -1,4 +1,4 @@
-package discovery
+package protocol
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package discovery
+package protocol
 
 import "github.com/prole-image/prole-image/internal/config"
 

@@ -1,4 +1,4 @@
-package discovery
+package protocol
 
 // AddonState says how far an add-on has come.
 type AddonState string

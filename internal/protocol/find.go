@@ -1,4 +1,4 @@
-package discovery
+package protocol
 
 import (
 	"context"
@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
@@ -54,11 +55,7 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 		g.work.Go(func() {
 			ctx, cancel := context.WithTimeout(ctx, round)
 			defer cancel()
-			name := serviceName
-			if s.ServersOnly {
-				name = serverName
-			}
-			query(ctx, s.Interfaces, name, s.Credential.FirstKey(), g.follow)
+			discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly}.Ask(ctx, s.Interfaces, g.follow)
 		})
 		go func() {
 			g.work.Wait()
@@ -83,14 +80,12 @@ type greeter struct {
 	perAddr map[netip.Addr]int
 }
 
-func (g *greeter) follow(l lead) {
-	switch {
-	case !l.server && g.ServersOnly:
-	case l.server && l.addr.Addr().Is4():
-		g.greet(l.addr, 0, g.Silent)
-	default:
-		g.greet(l.addr, headStart, g.Silent)
+func (g *greeter) follow(l discovery.Lead) {
+	delay := headStart
+	if l.Server && l.Addr.Addr().Is4() {
+		delay = 0
 	}
+	g.greet(l.Addr, delay, g.Silent)
 }
 
 func (g *greeter) greet(addr netip.AddrPort, delay time.Duration, silent func()) {
@@ -102,8 +97,10 @@ func (g *greeter) greet(addr netip.AddrPort, delay time.Duration, silent func())
 	g.tried[addr] = true
 	g.perAddr[addr.Addr()]++
 	g.work.Go(func() {
-		if !sleep(g.ctx, delay) {
+		select {
+		case <-g.ctx.Done():
 			return
+		case <-time.After(delay):
 		}
 		switch p, err := Greet(g.ctx, g.Credential, addr); {
 		case err == nil:
