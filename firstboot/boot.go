@@ -13,6 +13,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/network"
 	"github.com/prole-image/prole-image/internal/firstboot/trial"
 	"github.com/prole-image/prole-image/internal/protocol"
@@ -114,7 +115,7 @@ func (n *node) pass(ctx context.Context) (failed error) {
 }
 
 // Run looks after the machine until ctx ends.
-func Run(ctx context.Context, h Host) error {
+func Run(ctx context.Context, h machine.Host) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err

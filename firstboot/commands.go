@@ -6,12 +6,13 @@ import (
 	"context"
 
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/kube"
 )
 
 // Guard reports why k3s may not start in a role. It runs before every start.
 // Its only change is to clear the way for a founding that was cut short, from which k3s would never recover.
-func Guard(h Host, role config.Role) error {
+func Guard(h machine.Host, role config.Role) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err
@@ -34,7 +35,7 @@ func Guard(h Host, role config.Role) error {
 
 // Drain cordons this node and evicts its pods, within the configured deadline.
 // The node lifts the cordon after its next boot.
-func Drain(ctx context.Context, h Host) error {
+func Drain(ctx context.Context, h machine.Host) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err
@@ -57,7 +58,7 @@ func Drain(ctx context.Context, h Host) error {
 }
 
 // StopContainers ends the containers and shims that a stopped k3s leaves, so that the data disk can be unmounted.
-func StopContainers(h Host) error {
+func StopContainers(h machine.Host) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err

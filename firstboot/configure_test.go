@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/lab/site"
 	"github.com/prole-image/prole-image/internal/manifest"
@@ -26,7 +27,7 @@ import (
 
 // testNode has a directory for its root, a clock that the test sets, and a k3s that prints its own file.
 func testNode(t *testing.T, now *time.Time) *node {
-	h := Host{
+	h := machine.Host{
 		Root: t.TempDir(), Log: slog.New(slog.DiscardHandler),
 		Now:      func() time.Time { return *now },
 		SetClock: func(to time.Time) error { *now = to; return nil },

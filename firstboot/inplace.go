@@ -24,6 +24,7 @@ import (
 	"github.com/prole-image/prole-image/internal/firstboot/adopt"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/livefs"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/netconf"
@@ -43,7 +44,7 @@ const (
 )
 
 // Install makes a running machine a node, from a file of `prole-image bundle`. It says on out what it does.
-func Install(ctx context.Context, h Host, file string, dryRun bool, out io.Writer) error {
+func Install(ctx context.Context, h machine.Host, file string, dryRun bool, out io.Writer) error {
 	n := &node{Host: h, k3s: k3s.Install{Root: h.Root, Run: h.Run}}
 	dir, err := os.MkdirTemp(n.path("/var/tmp"), "prole-install")
 	if err != nil {

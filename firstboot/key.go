@@ -9,6 +9,7 @@ import (
 	"net/netip"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/protocol"
@@ -76,7 +77,7 @@ func (n *node) replaceKey(ctx context.Context, h *trust.Handover) error {
 }
 
 // ReplaceKey is for root on a server whose cluster key is lost. It writes a new one to out, and then has the cluster take it.
-func ReplaceKey(ctx context.Context, h Host, out io.Writer) error {
+func ReplaceKey(ctx context.Context, h machine.Host, out io.Writer) error {
 	n, err := newNode(h)
 	if err == nil {
 		err = n.load()

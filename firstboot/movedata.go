@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/livefs"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/hint"
@@ -23,7 +24,7 @@ import (
 
 // MoveData moves an adopted k3s's data into to, an empty directory on another disk, and reboots. The data keeps its
 // path, which volumes name, by a bind mount in fstab. The original is set aside once the copy has been read back.
-func MoveData(ctx context.Context, h Host, to string, out io.Writer, confirm func() error) error {
+func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, confirm func() error) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err

@@ -18,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/network"
 	"github.com/prole-image/prole-image/internal/firstboot/report"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
@@ -33,7 +34,7 @@ import (
 // node is what the steps know. Only the goroutine that runs them touches it;
 // others read the view that it publishes.
 type node struct {
-	Host
+	machine.Host
 	manifest *manifest.Manifest
 	image    *trust.Credential
 	store    state.Store
@@ -51,7 +52,7 @@ type node struct {
 	name string
 	// own is this machine's entry under nodes, if it has one.
 	own   config.Node
-	disks Storage
+	disks machine.Storage
 	card  storage.Card
 
 	// Set by network and announce. link carries the cluster: it is lan, or the
@@ -92,7 +93,7 @@ type node struct {
 	packagesErr atomic.Pointer[error]
 }
 
-func newNode(h Host) (*node, error) {
+func newNode(h machine.Host) (*node, error) {
 	n := &node{Host: h, store: state.At(h.Root), k3s: k3s.Install{Root: h.Root, Run: h.Run}, done: map[string]bool{}, started: h.Now(),
 		orders: make(chan order)}
 	data, err := os.ReadFile(n.path(paths.Manifest))

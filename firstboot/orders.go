@@ -10,6 +10,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
 	"github.com/prole-image/prole-image/units"
@@ -119,7 +120,7 @@ func (n *node) moveTo(ctx context.Context, claim protocol.Claim) error {
 }
 
 // drainIfRunning passes over a node that has no API to ask, and no kubelet to end its pods.
-func drainIfRunning(ctx context.Context, h Host, role config.Role) error {
+func drainIfRunning(ctx context.Context, h machine.Host, role config.Role) error {
 	if state, err := h.Services.State(ctx, k3s.Unit(role)); state != "active" {
 		return err
 	}

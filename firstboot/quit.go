@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/reset"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/protocol"
@@ -33,9 +34,9 @@ type Resetting struct {
 }
 
 // Reset takes the machine out of its cluster, and clears it of k3s's state.
-func Reset(ctx context.Context, h Host, r Resetting) error {
-	machine := reset.Machine{Root: h.Root, Run: h.Run, Now: h.Now}
-	plan, err := machine.Plan(ctx, r.Options)
+func Reset(ctx context.Context, h machine.Host, r Resetting) error {
+	local := reset.Machine{Root: h.Root, Run: h.Run, Now: h.Now}
+	plan, err := local.Plan(ctx, r.Options)
 	if err != nil {
 		return err
 	}
@@ -61,7 +62,7 @@ func Reset(ctx context.Context, h Host, r Resetting) error {
 		return err
 	}
 	if n == nil {
-		return machine.Apply(ctx, r.Options)
+		return local.Apply(ctx, r.Options)
 	}
 	if server != nil {
 		if err := n.exit(ctx, *server, r.Force); err != nil && !r.Force {
@@ -73,7 +74,7 @@ func Reset(ctx context.Context, h Host, r Resetting) error {
 	if err := errors.Join(n.stopAll(ctx), n.k3s.KillContainers()); err != nil {
 		return err
 	}
-	err = machine.Apply(ctx, r.Options)
+	err = local.Apply(ctx, r.Options)
 	if _, busy := errors.AsType[*reset.BusyError](err); err != nil && !busy {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/upgrade"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
@@ -34,9 +35,9 @@ func (n *node) server() *protocol.Server {
 		return n.view.Load().status, nil
 	})
 	n.serveAccess(s)
-	protocol.ListDisks.Handle(s, with(n.viewDisks, listing(Storage.Disks)))
-	protocol.ListTargets.Handle(s, with(n.viewDisks, listing(Storage.Targets)))
-	protocol.ClaimDisk.Handle(s, with(n.viewDisks, func(ctx context.Context, disks Storage, c caller, claim protocol.Claim) (none, error) {
+	protocol.ListDisks.Handle(s, with(n.viewDisks, listing(machine.Storage.Disks)))
+	protocol.ListTargets.Handle(s, with(n.viewDisks, listing(machine.Storage.Targets)))
+	protocol.ClaimDisk.Handle(s, with(n.viewDisks, func(ctx context.Context, disks machine.Storage, c caller, claim protocol.Claim) (none, error) {
 		n.Log.Warn("an operator claims a disk", "operator", c.Name, "disk", claim.Disk)
 		// A format that has begun is finished, even if the operator hangs up.
 		return none{}, disks.Claim(context.WithoutCancel(ctx), claim.Disk, claim.Fingerprint)
@@ -108,7 +109,7 @@ func with[Part, Request, Response any](get func() (Part, error), f func(context.
 	}
 }
 
-func (n *node) viewDisks() (Storage, error) {
+func (n *node) viewDisks() (machine.Storage, error) {
 	if disks := n.view.Load().disks; disks != nil {
 		return disks, nil
 	}
@@ -122,8 +123,8 @@ func (n *node) viewDesk() (*admit.Desk, error) {
 	return nil, &reason.Blocked{Code: reason.ServerStarting}
 }
 
-func listing(list func(Storage, context.Context) ([]protocol.Disk, error)) func(context.Context, Storage, trust.Holder, protocol.None) ([]protocol.Disk, error) {
-	return func(ctx context.Context, disks Storage, _ trust.Holder, _ protocol.None) ([]protocol.Disk, error) {
+func listing(list func(machine.Storage, context.Context) ([]protocol.Disk, error)) func(context.Context, machine.Storage, trust.Holder, protocol.None) ([]protocol.Disk, error) {
+	return func(ctx context.Context, disks machine.Storage, _ trust.Holder, _ protocol.None) ([]protocol.Disk, error) {
 		return list(disks, ctx)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"
@@ -34,7 +35,7 @@ type view struct {
 	hello  protocol.Hello
 	cred   *trust.Credential
 	desk   *admit.Desk
-	disks  Storage
+	disks  machine.Storage
 	trust  protocol.Trust
 	// addons is the same in every view. installAddons fills it.
 	addons *atomic.Pointer[addonsView]

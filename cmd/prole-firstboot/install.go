@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/prole-image/prole-image/firstboot"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/hint"
 )
 
@@ -28,7 +29,7 @@ func oneArgument(command, argument, flag string, args []string) (value string, s
 	return rest[0], len(rest) < len(args), nil
 }
 
-func install(ctx context.Context, host firstboot.Host, args []string) error {
+func install(ctx context.Context, host machine.Host, args []string) error {
 	bundle, dryRun, err := oneArgument("install", "BUNDLE", "--dry-run", args)
 	if err != nil {
 		return err
@@ -37,7 +38,7 @@ func install(ctx context.Context, host firstboot.Host, args []string) error {
 	return firstboot.Install(ctx, host, bundle, dryRun, os.Stdout)
 }
 
-func moveData(ctx context.Context, host firstboot.Host, args []string) error {
+func moveData(ctx context.Context, host machine.Host, args []string) error {
 	dir, yes, err := oneArgument("move-data", "DIR", "--yes", args)
 	if err == nil {
 		dir, err = filepath.Abs(dir)

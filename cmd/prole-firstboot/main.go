@@ -20,6 +20,7 @@ import (
 
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/report"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/reason"
@@ -52,7 +53,7 @@ With --at-shutdown a command does nothing unless the machine is going down.
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	err := run(ctx, firstboot.System(slog.New(report.NewLogHandler(os.Stderr))), os.Args[1:])
+	err := run(ctx, machine.System(slog.New(report.NewLogHandler(os.Stderr))), os.Args[1:])
 	stop()
 	if err != nil {
 		next := hint.Next(err)
@@ -67,7 +68,7 @@ func main() {
 	os.Exit(hint.ExitCode(err))
 }
 
-func run(ctx context.Context, host firstboot.Host, args []string) error {
+func run(ctx context.Context, host machine.Host, args []string) error {
 	is := func(words ...string) bool { return slices.Equal(args, words) }
 	if is("drain", "--at-shutdown") || is("stop-containers", "--at-shutdown") {
 		if down, err := host.Services.ShuttingDown(ctx); !down {

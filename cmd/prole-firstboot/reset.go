@@ -11,10 +11,11 @@ import (
 	"os"
 
 	"github.com/prole-image/prole-image/firstboot"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/hint"
 )
 
-func reset(ctx context.Context, host firstboot.Host, args []string) error {
+func reset(ctx context.Context, host machine.Host, args []string) error {
 	r := firstboot.Resetting{Out: os.Stdout}
 	flags := flag.NewFlagSet("reset", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)

@@ -19,6 +19,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/firstboot/livefs"
+	"github.com/prole-image/prole-image/internal/firstboot/program"
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
@@ -29,7 +30,7 @@ const workDir = paths.RunDir + "/install"
 // Host is the machine.
 type Host struct {
 	Root string
-	Run  livefs.Run
+	Run  program.Runner
 }
 
 func (h Host) path(name string) string { return filepath.Join(h.Root, name) }

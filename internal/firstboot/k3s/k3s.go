@@ -2,12 +2,12 @@
 package k3s
 
 import (
-	"context"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/program"
 	"github.com/prole-image/prole-image/units"
 )
 
@@ -33,8 +33,7 @@ type Install struct {
 	Root string
 	// DataDir, if set, takes the place of DefaultDataDir.
 	DataDir string
-	// Run runs a program and returns its output.
-	Run func(ctx context.Context, name string, args ...string) ([]byte, error)
+	Run     program.Runner
 }
 
 func (i Install) path(elem ...string) string { return filepath.Join(i.Root, i.asK3sSees(elem...)) }

@@ -15,10 +15,9 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
-)
 
-// Run runs a program and returns its output.
-type Run func(ctx context.Context, name string, args ...string) ([]byte, error)
+	"github.com/prole-image/prole-image/internal/firstboot/program"
+)
 
 // walk visits what is under dir on dir's own filesystem. A mount point is not visited.
 // A btrfs subvolume is an error, since cp would take it for one and leave it empty.
@@ -67,7 +66,7 @@ func CheckRoom(dir string, bytes int64) error {
 
 // CopyTree copies what is in from into to, with owners, modes, links and attributes. It then
 // reads the copy back from the disk, and compares. Nothing may write to from meanwhile.
-func CopyTree(ctx context.Context, run Run, from, to string) error {
+func CopyTree(ctx context.Context, run program.Runner, from, to string) error {
 	if _, err := run(ctx, "cp", "--archive", "--one-file-system", "--no-target-directory", from, to); err != nil {
 		return err
 	}
@@ -75,7 +74,7 @@ func CopyTree(ctx context.Context, run Run, from, to string) error {
 }
 
 // Compare is the second half of CopyTree.
-func Compare(ctx context.Context, run Run, from, to string) error {
+func Compare(ctx context.Context, run program.Runner, from, to string) error {
 	if _, err := run(ctx, "sync", "--file-system", to); err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/program"
 	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
@@ -37,7 +38,7 @@ func StaticLink(hardware []Link, cfg config.Network, node config.Node) (Link, er
 // ApplyStatic has the network manager put node's address on link, which need not
 // be up. For a node without one it takes away what an earlier boot set, and link
 // may be zero. When nothing has changed it writes nothing and runs nothing.
-func ApplyStatic(ctx context.Context, root string, run func(ctx context.Context, name string, args ...string) ([]byte, error),
+func ApplyStatic(ctx context.Context, root string, run program.Runner,
 	manager netconf.Manager, link Link, node config.Node, wifi *config.WiFi,
 ) error {
 	root = filepath.Join("/", root)

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/firstboot/program"
 	"github.com/prole-image/prole-image/internal/hint"
 )
 
@@ -31,9 +32,8 @@ type Options struct {
 type Machine struct {
 	// Root is "/" on a node.
 	Root string
-	// Run returns a program's standard output. It is given iptables, and at an uninstall systemctl.
-	Run func(ctx context.Context, name string, args ...string) ([]byte, error)
-	Now func() time.Time
+	Run  program.Runner
+	Now  func() time.Time
 }
 
 // BusyError is the result of a reset that did all its work, except to take away these mounts.

@@ -19,14 +19,14 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/program"
 )
 
 // Host is the machine.
 type Host struct {
 	// Root is "/" on a node. Paths given to Run begin with it.
 	Root string
-	// Run returns a program's standard output. Its error wraps *exec.ExitError and carries stderr.
-	Run func(ctx context.Context, name string, args ...string) ([]byte, error)
+	Run  program.Runner
 	// StartUnit and StopUnit wait for systemd's job, or for ctx.
 	StartUnit, StopUnit func(ctx context.Context, unit string) error
 	Log                 *slog.Logger

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/firstboot/program"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/tailnet"
 )
@@ -27,8 +28,7 @@ const (
 // Daemon is the tailscaled of the system under Root.
 type Daemon struct {
 	Root string
-	// Run returns a program's standard output, and an error that holds its standard error.
-	Run func(ctx context.Context, name string, args ...string) ([]byte, error)
+	Run  program.Runner
 }
 
 func (d Daemon) path(name string) string { return filepath.Join(d.Root, name) }

@@ -24,6 +24,7 @@ import (
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/report"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
@@ -51,7 +52,7 @@ func main() {
 	start := time.Now()
 	var passes int64
 	units := &services{root: *root}
-	host := firstboot.Host{
+	host := machine.Host{
 		Root: *root, Log: slog.New(report.NewLogHandler(os.Stderr)), Services: units,
 		Run: func(ctx context.Context, name string, args ...string) ([]byte, error) {
 			switch {
@@ -69,7 +70,7 @@ func main() {
 			}
 			return nil, fmt.Errorf("a lab node may not run %s", name)
 		},
-		Storage: func(config.Storage, string, *manifest.InPlace) firstboot.Storage { return disk(*root) },
+		Storage: func(config.Storage, string, *manifest.InPlace) machine.Storage { return disk(*root) },
 		Now:     func() time.Time { return start.Add(*ahead + time.Since(start)*time.Duration(*speed)) },
 		After: func(time.Duration) <-chan time.Time {
 			passes++

@@ -17,6 +17,7 @@ import (
 
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/units"
 )
@@ -37,7 +38,7 @@ type services struct {
 }
 
 // runNode plays the node's own unit, with Restart=always after a change, and the one that undoes a change.
-func (s *services) runNode(ctx context.Context, host firstboot.Host) error {
+func (s *services) runNode(ctx context.Context, host machine.Host) error {
 	stopWatch := func() {}
 	s.undo = func() {
 		stopWatch()

@@ -1,23 +1,22 @@
 //go:build linux
 
-package firstboot
+// Package machine is all that the node's program acts on, so that the lab can put a directory in its place.
+package machine
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"io"
 	"log/slog"
 	"math"
 	"os"
-	"os/exec"
-	"strings"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sys/unix"
 
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/program"
 	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/firstboot/systemd"
 	"github.com/prole-image/prole-image/internal/manifest"
@@ -28,10 +27,9 @@ import (
 // Host is everything of the machine that the steps act on, except its network,
 // which a test replaces with a namespace.
 type Host struct {
-	Root string
-	Log  *slog.Logger
-	// Run returns a program's standard output.
-	Run      func(ctx context.Context, name string, args ...string) ([]byte, error)
+	Root     string
+	Log      *slog.Logger
+	Run      program.Runner
 	Services Services
 	// Storage is asked once the machine knows which of the config's nodes it is.
 	Storage func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage
@@ -76,10 +74,10 @@ type Storage interface {
 func System(log *slog.Logger) Host {
 	services := &systemd.Manager{}
 	return Host{
-		Root: "/", Log: log, Run: run, Services: services, Now: time.Now, After: time.After,
+		Root: "/", Log: log, Run: program.Run, Services: services, Now: time.Now, After: time.After,
 		Storage: func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage {
 			disks := storage.New(storage.Host{
-				Root: "/", Run: run, StartUnit: services.Start, StopUnit: services.Stop, Log: log, Now: time.Now,
+				Root: "/", Run: program.Run, StartUnit: services.Start, StopUnit: services.Stop, Log: log, Now: time.Now,
 			}, cfg, keyFingerprint)
 			switch {
 			case inPlace == nil:
@@ -119,23 +117,5 @@ func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
 	if q.Follow {
 		args = append(args, "--follow")
 	}
-	return runTo(ctx, w, "journalctl", args...)
-}
-
-func run(ctx context.Context, name string, args ...string) ([]byte, error) {
-	var out bytes.Buffer
-	err := runTo(ctx, &out, name, args...)
-	return out.Bytes(), err
-}
-
-func runTo(ctx context.Context, stdout io.Writer, name string, args ...string) error {
-	cmd := exec.CommandContext(ctx, name, args...)
-	var stderr bytes.Buffer
-	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdout, &stderr, 5*time.Second
-	// Without NOTIFY_SOCKET a child cannot speak for our unit.
-	cmd.Env = append(os.Environ(), "LC_ALL=C", "DEBIAN_FRONTEND=noninteractive", "NOTIFY_SOCKET=")
-	if err := cmd.Run(); err != nil {
-		return fmt.Errorf("%s: %w: %s", name, err, strings.Join(strings.Fields(stderr.String()), " "))
-	}
-	return nil
+	return program.RunTo(ctx, w, "journalctl", args...)
 }
