@@ -34,7 +34,13 @@ func (n *node) configure(ctx context.Context) (err error) {
 			n.health.disconnect() // or it would go on enrolling others
 		}
 	}()
-	if err := cmp.Or(n.followFounding(), n.resumeRotation(ctx), n.vouch(ctx)); err != nil {
+	if err := n.followFounding(); err != nil {
+		return err
+	}
+	if err := n.resumeRotation(ctx); err != nil {
+		return err
+	}
+	if err := n.vouch(ctx); err != nil {
 		return err
 	}
 	if err := n.mayStart(n.cred.Role); err != nil && !n.member.Restoring {
@@ -89,7 +95,10 @@ func (n *node) findSecondAddress() error {
 }
 
 func (n *node) writeK3sConfig() (err error) {
-	if err := cmp.Or(n.findSecondAddress(), n.once(choreImages, n.k3s.Unhide)); err != nil {
+	if err := n.findSecondAddress(); err != nil {
+		return err
+	}
+	if err := n.once(choreImages, n.k3s.Unhide); err != nil {
 		return err
 	}
 	n.digest, err = n.k3s.Write(n.k3sConfig(n.manifest, n.own, n.sharedKeys()))

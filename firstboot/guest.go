@@ -51,7 +51,10 @@ func (n *node) configureGuest(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := cmp.Or(n.mayStart(n.role()), n.provideBinary(ctx, false)); err != nil {
+	if err := n.mayStart(n.role()); err != nil {
+		return err
+	}
+	if err := n.provideBinary(ctx, false); err != nil {
 		return err
 	}
 	return n.writeK3sConfig()

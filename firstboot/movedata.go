@@ -37,7 +37,10 @@ func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, con
 		return hint.With(fmt.Errorf("nothing was moved: %w", err), "name an empty directory on a disk that fstab mounts")
 	}
 	fmt.Fprintf(out, "This drains the node, copies %s to %s, verifies the copy, and reboots.\n", from, to)
-	if err := cmp.Or(n.load(), confirm()); err != nil {
+	if err := n.load(); err != nil {
+		return err
+	}
+	if err := confirm(); err != nil {
 		return err
 	}
 	if err := drainIfRunning(ctx, h, n.role()); err != nil {
@@ -53,7 +56,10 @@ func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, con
 	if _, err := atomicfile.Write(n.path("/etc/fstab"), []byte(line), 0o644); err != nil {
 		return err
 	}
-	if err := cmp.Or(atomicfile.Rename(n.path(from), n.path(aside)), atomicfile.MkdirAll(n.path(from), 0o755)); err != nil {
+	if err := atomicfile.Rename(n.path(from), n.path(aside)); err != nil {
+		return err
+	}
+	if err := atomicfile.MkdirAll(n.path(from), 0o755); err != nil {
 		return err
 	}
 	fmt.Fprintf(out, "The data is moved. Delete %s once the node is back.\n", aside)

@@ -84,12 +84,19 @@ func (n *node) serveOrders(s *protocol.Server) {
 	})
 }
 
+// rebootSoon asks until systemd has taken the order, since no pass may run before then.
 func (n *node) rebootSoon(ctx context.Context) {
-	time.AfterFunc(answerDelay, func() {
-		if err := n.Services.Reboot(context.WithoutCancel(ctx)); err != nil {
+	ctx = context.WithoutCancel(ctx)
+	go func() {
+		for pause := answerDelay; ; pause = min(2*pause, time.Minute) {
+			time.Sleep(pause)
+			err := n.Services.Reboot(ctx)
+			if err == nil {
+				return
+			}
 			n.Log.Error("cannot reboot", "error", err)
 		}
-	})
+	}()
 }
 
 // moveTo installs the system on a disk, and reboots into that.

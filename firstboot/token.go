@@ -26,10 +26,17 @@ func (n *node) rotateToken(ctx context.Context) error {
 	if err := n.k3s.Reseal(ctx, r.New); err != nil {
 		return cmp.Or(n.tryToken(ctx, r.Old), err)
 	}
-	if err := cmp.Or(n.stopServer(ctx), n.k3s.ReplaceToken(r.New)); err != nil {
+	if err := n.replaceToken(ctx, r.New); err != nil {
 		return err
 	}
 	return n.endRotation(n.member.Trust.Rotations + 1)
+}
+
+func (n *node) replaceToken(ctx context.Context, password string) error {
+	if err := n.stopServer(ctx); err != nil {
+		return err
+	}
+	return n.k3s.ReplaceToken(password)
 }
 
 func (n *node) tryToken(ctx context.Context, password string) error {
@@ -103,7 +110,7 @@ func (n *node) takeToken(ctx context.Context, s protocol.Standing) error {
 			}
 		}
 		n.Log.Warn("taking the new server token")
-		if err := cmp.Or(n.stopServer(ctx), n.k3s.ReplaceToken(t.Token)); err != nil {
+		if err := n.replaceToken(ctx, t.Token); err != nil {
 			return err
 		}
 	}

@@ -69,16 +69,16 @@ func (n *node) learn(t protocol.Trust) error {
 // revoke ends operators on this machine. The card has them too, for when the data disk is missing.
 func (n *node) revoke(names ...string) error {
 	all := union(n.trusted().RevokedOperators, names)
-	if !slices.Equal(all, n.known.RevokedOperators) {
-		n.known.RevokedOperators = all
-		if err := n.saveKnown(); err != nil {
-			return err
-		}
-	}
-	if n.member == nil || !n.guarded || slices.Equal(all, n.member.Trust.RevokedOperators) {
+	if len(all) == 0 {
 		return nil
 	}
-	return n.amend(func(m *state.Member) { m.Trust.RevokedOperators = all })
+	// It holds from now on, and is written wherever it can be, even if one place fails.
+	n.known.RevokedOperators = all
+	err := n.saveKnown()
+	if n.member == nil || !n.guarded || slices.Equal(all, n.member.Trust.RevokedOperators) {
+		return err
+	}
+	return errors.Join(err, n.amend(func(m *state.Member) { m.Trust.RevokedOperators = all }))
 }
 
 // endAccess takes from the API the rights of operators who have none here.
@@ -109,7 +109,7 @@ func (n *node) serveTrust(s *protocol.Server) {
 			return none{}, errNotOwner
 		}
 		n.Log.Warn("an operator is revoked", "name", o.Name)
-		return none{}, n.obey(ctx, func(ctx context.Context) error { return cmp.Or(n.revoke(o.Name), n.endAccess(ctx)) })
+		return none{}, n.obey(ctx, func(ctx context.Context) error { return errors.Join(n.revoke(o.Name), n.endAccess(ctx)) })
 	})
 	protocol.GetIdentity.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) (protocol.IdentityKey, error) {
 		ended, err := desk.Revoke(ctx, protocol.Revocation{})
