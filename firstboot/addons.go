@@ -41,7 +41,7 @@ func (n *node) installAddons(ctx context.Context) {
 		pause = pauseAddonsBusy
 		v := n.view.Load()
 		if v.desk == nil {
-			v.addons.Store(nil)
+			n.addons.Store(nil)
 			continue
 		}
 		if id := v.desk.Identity.ID(); id != cluster {
@@ -57,7 +57,7 @@ func (n *node) installAddons(ctx context.Context) {
 		case report.CardDiffers:
 			seen.warning = &reason.Blocked{Code: reason.AddonsDiffer}
 		}
-		v.addons.Store(&seen)
+		n.addons.Store(&seen)
 		if err == nil && !report.Busy {
 			pause = pauseAddonsIdle
 		}
@@ -65,7 +65,7 @@ func (n *node) installAddons(ctx context.Context) {
 }
 
 func (n *node) viewAddons() addonsView {
-	if v := n.view.Load().addons.Load(); v != nil {
+	if v := n.addons.Load(); v != nil {
 		return *v
 	}
 	return addonsView{}

@@ -20,10 +20,6 @@ import (
 
 // serveApply answers the calls of `apply`.
 func (n *node) serveApply(s *protocol.Server) {
-	type (
-		caller = trust.Holder
-		none   = protocol.None
-	)
 	protocol.PutFile.Handle(s, func(_ context.Context, _ caller, f protocol.File, content io.Reader) (none, error) {
 		if v := n.view.Load(); v.cred.Kind != trust.KindNode || v.disks.Guard() != nil {
 			return none{}, errNoStorage

@@ -29,7 +29,7 @@ var steps = []step{
 	{name: "guard", run: (*node).guard},
 	{name: "disk health", run: (*node).checkDisk, lenient: true},
 	{name: "clock", run: (*node).setClock},
-	{name: "settings", run: (*node).settle},
+	{name: "settings", run: (*node).applySettings},
 	{name: "tailscale", run: (*node).joinTailnet},
 }
 

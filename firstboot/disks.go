@@ -4,18 +4,15 @@ package firstboot
 
 import (
 	"context"
-	"errors"
 
-	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/reason"
-	"github.com/prole-image/prole-image/units"
 )
 
 func (n *node) mount(ctx context.Context) (err error) {
 	if n.manifest.InPlace == nil {
 		n.try("turn off swap on the card", func() error { return n.disks.SwapOffCard(ctx) })
 	}
-	if n.data, err = n.disks.Mount(ctx); err != nil {
+	if n.dataDisk, err = n.disks.Mount(ctx); err != nil {
 		return n.halt(ctx, err)
 	}
 	return nil
@@ -52,15 +49,14 @@ func (n *node) halt(ctx context.Context, cause error) error {
 		return cause // a passing fault of ours is no reason to stop the workloads
 	}
 	if !n.halted {
-		err := errors.Join(n.stop(ctx, units.K3sServer, units.K3sAgent), n.k3s.KillContainers())
-		if err != nil {
+		if err := n.stopWorkloads(ctx); err != nil {
 			n.Log.Warn("cannot stop k3s and its containers", "error", err)
 			return cause
 		}
 		n.halted = true
 	}
 	if reason.Is(cause, reason.DataDiskMissing) {
-		n.data = storage.Data{}
+		n.dataDisk = ""
 		if err := n.disks.Release(ctx); err != nil {
 			n.Log.Warn("cannot unmount the lost disk", "error", err)
 		}

@@ -161,3 +161,35 @@ func (n *node) accept(g protocol.Grant) error {
 	n.contact.vouched = n.Now()
 	return n.save(m)
 }
+
+// refound founds a cluster in place of those that a charter gives up.
+func (n *node) refound(ctx context.Context, f protocol.Founding) error {
+	charter, err := trust.ParseCredential(f.Charter)
+	switch id := n.clusterID(); {
+	case err != nil:
+		return fmt.Errorf("read the charter: %w", err)
+	case charter.KeyFingerprint() != n.credential().KeyFingerprint():
+		return trust.ErrForeign
+	case id != "" && !charter.Succeeds(id):
+		return fmt.Errorf("this machine is of cluster %.12s, which the charter does not give up", id)
+	case n.onlyAgent():
+		return errOnlyAgent
+	case !n.guarded:
+		return errNoStorage
+	case n.guest():
+		return errGuest
+	case n.health.desk != nil:
+		return errors.New("this machine is a server of a cluster that works")
+	case n.checkAddress() != nil:
+		return n.checkAddress()
+	}
+	if n.member != nil {
+		if err := n.leave(ctx, "the operator founds another"); err != nil {
+			return err
+		}
+	}
+	if err := n.checkNoDatastore(); err != nil {
+		return err
+	}
+	return n.found(charter, f.Revoked)
+}

@@ -83,8 +83,7 @@ func (n *node) survey(ctx context.Context, checkIn bool) {
 	}
 }
 
-// roleLabels are the labels that only a server may set.
-func (n *node) roleLabels() protocol.Labels {
+func (n *node) wishes() protocol.Wishes {
 	roles := map[string]string{}
 	if !n.isServer() {
 		roles[k3s.RolePrefix+"worker"] = "true"
@@ -94,7 +93,7 @@ func (n *node) roleLabels() protocol.Labels {
 			roles[key] = value
 		}
 	}
-	return protocol.Labels{Roles: roles, Own: protocol.Marks{Labels: n.own.Labels, Taints: n.own.Taints}, Applied: n.member.Applied.Digest, Match: n.own.Match}
+	return protocol.Wishes{Roles: roles, Own: protocol.Marks{Labels: n.own.Labels, Taints: n.own.Taints}, Applied: n.member.Applied.Digest, Match: n.own.Match}
 }
 
 // checkIn is for a node whose k3s is sound.
@@ -106,7 +105,7 @@ func (n *node) checkIn(ctx context.Context) error {
 	if n.health.desk == nil {
 		return &reason.Blocked{Code: reason.ServerStarting}
 	}
-	s, err := n.health.desk.CheckIn(ctx, n.cred.Holder, n.roleLabels())
+	s, err := n.health.desk.CheckIn(ctx, n.cred.Holder, n.wishes())
 	if err == nil {
 		n.contact.current = s.Revision
 	}
@@ -122,7 +121,7 @@ func (n *node) standing(ctx context.Context) (server protocol.Peer, s protocol.S
 }
 
 func (n *node) checkInWith(ctx context.Context, server protocol.Peer) (protocol.Standing, error) {
-	s, err := protocol.CheckIn.Call(ctx, n.cred, server, n.roleLabels())
+	s, err := protocol.CheckIn.Call(ctx, n.cred, server, n.wishes())
 	if err := n.heed(s, err); err != nil {
 		return s, err
 	}
@@ -191,7 +190,7 @@ func (n *node) leave(ctx context.Context, why string) error {
 	}
 	n.health.disconnect()
 	n.publish()
-	if err := errors.Join(n.stop(ctx, units.K3sServer, units.K3sAgent), n.k3s.KillContainers()); err != nil {
+	if err := n.stopWorkloads(ctx); err != nil {
 		return err
 	}
 	if err := n.disks.RememberCluster(n.cred.ClusterID); err != nil {

@@ -38,7 +38,7 @@ func (n *node) mend(ctx context.Context, cause error) error {
 	case err != nil:
 		return err
 	// systemd restarts a k3s that fails by itself, so "failed" too is the end of a stop.
-	case (unit == "inactive" || unit == "failed") && unwell >= diagnoseAfter:
+	case unit.Stopped() && unwell >= diagnoseAfter:
 		return reason.K3sStopped.Errorf("The unit is %s.", k3s.Unit(n.cred.Role))
 	case unwell < diagnoseAfter:
 		return &reason.Blocked{Code: reason.K3sStarting}

@@ -46,7 +46,7 @@ func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, con
 	if err := drainIfRunning(ctx, h, n.role()); err != nil {
 		return hint.With(err, "nothing was moved; run this again")
 	}
-	if err := errors.Join(n.stopAll(ctx), n.k3s.KillContainers()); err != nil {
+	if err := n.stopAll(ctx); err != nil {
 		return err
 	}
 	if err := livefs.CopyTree(ctx, h.Run, n.path(from), n.path(to)); err != nil {

@@ -5,6 +5,7 @@ package firstboot
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -31,14 +32,24 @@ import (
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
-// node is what the steps know. Only the goroutine that runs them touches it;
-// others read the view that it publishes.
+// node is what the steps know.
 type node struct {
+	// These never change, so any goroutine may read them.
 	machine.Host
 	manifest *manifest.Manifest
-	image    *trust.Credential
 	store    state.Store
 	k3s      k3s.Install
+
+	// These are how the other goroutines and the steps reach each other. transfer is held by a backup or a restore.
+	view        atomic.Pointer[view]
+	orders      chan order
+	transfer    sync.Mutex
+	addons      atomic.Pointer[addonsView]
+	packagesErr atomic.Pointer[error]
+
+	// All the rest is for the steps, and for the orders that run between them.
+	image    *trust.Credential
+	progress progress
 	reporter *report.Reporter
 	// done holds the chores that are needed once in a boot, and have been done.
 	done map[string]bool
@@ -62,12 +73,12 @@ type node struct {
 	responder discovery.Responder
 
 	// Set by storage and guard. member and cred are nil until the machine has enrolled.
-	data    storage.Data
-	guarded bool
-	halted  bool
-	keyID   string
-	member  *state.Member
-	cred    *trust.Credential
+	dataDisk string
+	guarded  bool
+	halted   bool
+	keyID    string
+	member   *state.Member
+	cred     *trust.Credential
 
 	// Set by tailscale.
 	tailnet tailnetState
@@ -84,13 +95,6 @@ type node struct {
 	digest     string
 	k3sVersion string
 	health     health
-
-	// transfer is held by a backup or a restore.
-	transfer    sync.Mutex
-	orders      chan order
-	progress    progress
-	view        atomic.Pointer[view]
-	packagesErr atomic.Pointer[error]
 }
 
 func newNode(h machine.Host) (*node, error) {
@@ -163,6 +167,10 @@ func (n *node) clusterID() string {
 }
 
 func (n *node) isServer() bool { return n.credential().IsServer() }
+
+var errOnlyAgent = errors.New("this machine can only be an agent; choose another, or flash its card with an auto image")
+
+func (n *node) onlyAgent() bool { return !n.image.Role.MayServe() || n.own.Role == config.RoleAgent }
 
 // usesEtcd reports whether this is one server of several.
 func (n *node) usesEtcd() bool { return n.member != nil && n.member.Settings.Servers > 1 }

@@ -5,14 +5,13 @@ package firstboot
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/machine"
+	"github.com/prole-image/prole-image/internal/firstboot/systemd"
 	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/trust"
 	"github.com/prole-image/prole-image/units"
 )
 
@@ -42,8 +41,7 @@ func (n *node) obey(ctx context.Context, f func(context.Context) error) error {
 }
 
 func (n *node) serveOrders(s *protocol.Server) {
-	type none = protocol.None
-	protocol.Found.Handle(s, func(ctx context.Context, _ trust.Holder, f protocol.Founding) (founded protocol.Founded, err error) {
+	protocol.Found.Handle(s, func(ctx context.Context, _ caller, f protocol.Founding) (founded protocol.Founded, err error) {
 		err = n.obey(ctx, func(ctx context.Context) error {
 			err := n.refound(ctx, f)
 			founded.ClusterID = n.clusterID()
@@ -51,18 +49,18 @@ func (n *node) serveOrders(s *protocol.Server) {
 		})
 		return founded, err
 	})
-	protocol.Drain.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.Drain.Handle(s, func(ctx context.Context, c caller, _ none) (none, error) {
 		n.Log.Info("an operator drains this node", "operator", c.Name)
 		return none{}, drainIfRunning(ctx, n.Host, n.view.Load().cred.Role)
 	})
-	protocol.StopK3s.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.StopK3s.Handle(s, func(ctx context.Context, c caller, _ none) (none, error) {
 		n.Log.Warn("an operator stops k3s", "operator", c.Name)
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
 			n.health.disconnect()
 			return n.Services.Stop(ctx, k3s.Unit(n.role()))
 		})
 	})
-	protocol.Park.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.Park.Handle(s, func(ctx context.Context, c caller, _ none) (none, error) {
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
 			if n.member == nil {
 				return nil
@@ -73,12 +71,12 @@ func (n *node) serveOrders(s *protocol.Server) {
 			return n.leave(ctx, "the operator "+c.Name+" removes it")
 		})
 	})
-	protocol.Reboot.Handle(s, func(ctx context.Context, c trust.Holder, _ none) (none, error) {
+	protocol.Reboot.Handle(s, func(ctx context.Context, c caller, _ none) (none, error) {
 		n.Log.Info("an operator reboots this machine", "operator", c.Name)
 		n.rebootSoon(ctx)
 		return none{}, nil
 	})
-	protocol.Install.Handle(s, func(ctx context.Context, c trust.Holder, claim protocol.Claim) (none, error) {
+	protocol.Install.Handle(s, func(ctx context.Context, c caller, claim protocol.Claim) (none, error) {
 		n.Log.Warn("an operator moves the system to another disk", "operator", c.Name, "disk", claim.Disk)
 		return none{}, n.obey(ctx, func(ctx context.Context) error { return n.moveTo(ctx, claim) })
 	})
@@ -111,11 +109,10 @@ func (n *node) moveTo(ctx context.Context, claim protocol.Claim) error {
 		n.health.disconnect()
 		n.progress, n.guarded = progress{state: protocol.StateStarting, step: "install"}, false
 		n.publish()
-		stop := []string{units.K3sServer, units.K3sAgent}
 		if n.usesTailnet() {
-			stop = append(stop, units.Tailscaled)
+			return n.stopWorkloads(ctx, units.Tailscaled)
 		}
-		return errors.Join(n.stop(ctx, stop...), n.k3s.KillContainers())
+		return n.stopWorkloads(ctx)
 	})
 	if err != nil {
 		n.Log.Error("the install has failed", "error", err)
@@ -128,42 +125,10 @@ func (n *node) moveTo(ctx context.Context, claim protocol.Claim) error {
 
 // drainIfRunning passes over a node that has no API to ask, and no kubelet to end its pods.
 func drainIfRunning(ctx context.Context, h machine.Host, role config.Role) error {
-	if state, err := h.Services.State(ctx, k3s.Unit(role)); state != "active" {
+	if state, err := h.Services.State(ctx, k3s.Unit(role)); state != systemd.Active {
 		return err
 	}
 	return Drain(ctx, h)
 }
 
 var errNoStorage = errors.New("the machine's storage is not ready; `prole-image status` says why")
-
-// refound founds a cluster in place of those that a charter gives up.
-func (n *node) refound(ctx context.Context, f protocol.Founding) error {
-	charter, err := trust.ParseCredential(f.Charter)
-	switch id := n.clusterID(); {
-	case err != nil:
-		return fmt.Errorf("read the charter: %w", err)
-	case charter.KeyFingerprint() != n.credential().KeyFingerprint():
-		return trust.ErrForeign
-	case id != "" && !charter.Succeeds(id):
-		return fmt.Errorf("this machine is of cluster %.12s, which the charter does not give up", id)
-	case !n.image.Role.MayServe() || n.own.Role == config.RoleAgent:
-		return errors.New("this machine can only be an agent; choose another, or flash its card with an auto image")
-	case !n.guarded:
-		return errNoStorage
-	case n.guest():
-		return errGuest
-	case n.health.desk != nil:
-		return errors.New("this machine is a server of a cluster that works")
-	case n.checkAddress() != nil:
-		return n.checkAddress()
-	}
-	if n.member != nil {
-		if err := n.leave(ctx, "the operator founds another"); err != nil {
-			return err
-		}
-	}
-	if err := n.checkNoDatastore(); err != nil {
-		return err
-	}
-	return n.found(charter, f.Revoked)
-}

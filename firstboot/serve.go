@@ -15,16 +15,18 @@ import (
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
+// Short names for the signatures of handlers.
+type (
+	caller = trust.Holder
+	none   = protocol.None
+)
+
 // server answers other machines and the operator, from the published view.
 func (n *node) server() *protocol.Server {
 	s := &protocol.Server{
 		Credential: func() *trust.Credential { return n.view.Load().cred },
 		Revoked:    func(operator string) bool { return slices.Contains(n.view.Load().trust.RevokedOperators, operator) },
 	}
-	type (
-		caller = trust.Holder
-		none   = protocol.None
-	)
 
 	protocol.SayHello.Handle(s, func(context.Context, caller, none) (protocol.Hello, error) {
 		hello := n.view.Load().hello
@@ -50,7 +52,7 @@ func (n *node) server() *protocol.Server {
 		}
 		return grant, err
 	}))
-	protocol.CheckIn.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, want protocol.Labels) (protocol.Standing, error) {
+	protocol.CheckIn.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, want protocol.Wishes) (protocol.Standing, error) {
 		standing, err := desk.CheckIn(ctx, c, want)
 		standing.Trust = n.trustFor(c)
 		return standing, err

@@ -3,7 +3,6 @@
 package firstboot
 
 import (
-	"sync/atomic"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
@@ -37,8 +36,6 @@ type view struct {
 	desk   *admit.Desk
 	disks  machine.Storage
 	trust  protocol.Trust
-	// addons is the same in every view. installAddons fills it.
-	addons *atomic.Pointer[addonsView]
 }
 
 // enter shows how far the first pass has come. Later passes keep showing the last outcome.
@@ -73,7 +70,7 @@ func (n *node) conclude(step string, err error) {
 func (n *node) publish() {
 	s := protocol.Status{
 		Name: n.name, Role: n.role(), State: n.progress.state, Step: n.progress.step, ClusterID: n.clusterID(),
-		K3sVersion: n.k3sVersion, DataDisk: n.data.Device, AllowSD: storageOf(n.manifest, n.own).AllowSD, Key: n.keyID, BootID: n.bootID(),
+		K3sVersion: n.k3sVersion, DataDisk: n.dataDisk, AllowSD: storageOf(n.manifest, n.own).AllowSD, Key: n.keyID, BootID: n.bootID(),
 		Arch: n.manifest.Arch, Revision: n.known.Revision, Trial: n.trialStatus(), Undone: n.membership().Undone,
 	}
 	if n.online() {
@@ -85,11 +82,7 @@ func (n *node) publish() {
 	for _, err := range n.warnings() {
 		s.Warnings = append(s.Warnings, protocol.NewProblem(err))
 	}
-	shared := new(atomic.Pointer[addonsView])
-	if last := n.view.Load(); last != nil {
-		shared = last.addons
-	}
-	if seen := shared.Load(); seen != nil {
+	if seen := n.addons.Load(); seen != nil {
 		if s.Addons = seen.Addons; seen.warning != nil {
 			s.Warnings = append(s.Warnings, protocol.NewProblem(seen.warning))
 		}
@@ -101,7 +94,7 @@ func (n *node) publish() {
 	if desk := n.health.desk; desk != nil {
 		hello.FreeSeats = max(0, desk.Settings.Servers-len(n.health.seats))
 	}
-	n.view.Store(&view{status: s, hello: hello, cred: n.credential(), desk: n.health.desk, disks: n.disks, addons: shared, trust: n.trusted()})
+	n.view.Store(&view{status: s, hello: hello, cred: n.credential(), desk: n.health.desk, disks: n.disks, trust: n.trusted()})
 }
 
 // warnings are the faults that do not stop the node.

@@ -122,7 +122,7 @@ func (n *node) reachTailnet(ctx context.Context) (tailnet.Status, error) {
 
 func (n *node) startTailscaled(ctx context.Context) error {
 	state, err := n.Services.State(ctx, units.Tailscaled)
-	if err != nil || state != "inactive" && state != "failed" {
+	if err != nil || !state.Stopped() {
 		return err
 	}
 	if err := os.MkdirAll(n.path(paths.TailscaleState), 0o700); err != nil {

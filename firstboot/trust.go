@@ -100,10 +100,6 @@ var errNotOwner = errors.New("only the holder of the cluster key may do that")
 func isOwner(h trust.Holder) bool { return h.Kind == trust.KindOperator && h.Name == trust.Owner }
 
 func (n *node) serveTrust(s *protocol.Server) {
-	type (
-		caller = trust.Holder
-		none   = protocol.None
-	)
 	protocol.RevokeOperator.Handle(s, func(ctx context.Context, by caller, o protocol.OperatorName) (none, error) {
 		if !isOwner(by) {
 			return none{}, errNotOwner

@@ -52,11 +52,7 @@ type Result struct {
 // build leaves an older output as it was.
 func Build(ctx context.Context, o Options) (*Result, error) {
 	b := &build{Options: o, cfg: o.Project.Config}
-	defer b.close()
-	for _, step := range []struct {
-		run    func(context.Context) error
-		writes bool
-	}{
+	return b.run(ctx, []step{
 		{run: b.checkOptions},
 		{run: b.createOutput, writes: true},
 		{run: b.renderAddons},
@@ -70,8 +66,19 @@ func Build(ctx context.Context, o Options) (*Result, error) {
 		{run: b.write, writes: true},
 		{run: b.verify, writes: true},
 		{run: b.rename, writes: true},
-	} {
-		if step.writes && o.DryRun {
+	})
+}
+
+type step struct {
+	run func(context.Context) error
+	// writes marks a step that a dry run leaves out.
+	writes bool
+}
+
+func (b *build) run(ctx context.Context, steps []step) (*Result, error) {
+	defer b.close()
+	for _, step := range steps {
+		if step.writes && b.DryRun {
 			continue
 		}
 		if err := ctx.Err(); err != nil {

@@ -18,12 +18,14 @@ func Bundle(ctx context.Context, o Options, arch string) (*Result, error) {
 	if !o.Board.Runs(b.arch) {
 		return nil, hint.Usage(hint.With(fmt.Errorf("%s does not run %s", o.Board.Name, b.arch), "use %s", strings.Join(o.Board.Arches, " or ")))
 	}
-	for _, step := range []func(context.Context) error{b.checkOptions, b.renderAddons, b.fetchPrograms, b.fetchTailscale, b.saveProject, b.writeBundle} {
-		if err := step(ctx); err != nil {
-			return nil, err
-		}
-	}
-	return &b.Result, nil
+	return b.run(ctx, []step{
+		{run: b.checkOptions},
+		{run: b.renderAddons},
+		{run: b.fetchPrograms},
+		{run: b.fetchTailscale},
+		{run: b.saveProject, writes: true},
+		{run: b.writeBundle, writes: true},
+	})
 }
 
 func (b *build) writeBundle(ctx context.Context) error {

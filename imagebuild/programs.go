@@ -3,16 +3,14 @@ package imagebuild
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/filesum"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/k3srelease"
 	"github.com/prole-image/prole-image/internal/nodebin"
@@ -92,16 +90,11 @@ func (b *build) useK3sFile() error {
 	if err := b.checkK3sFile("the base", b.arch); err != nil {
 		return err
 	}
-	f, err := os.Open(b.k3sFile)
+	sum, err := filesum.Of(b.k3sFile)
 	if err != nil {
 		return fmt.Errorf("read k3s: %w", err)
 	}
-	defer f.Close()
-	sum := sha256.New()
-	if _, err := io.Copy(sum, f); err != nil {
-		return fmt.Errorf("read k3s: %w", err)
-	}
-	b.k3s.SHA256 = hex.EncodeToString(sum.Sum(nil))
+	b.k3s.SHA256 = sum
 	return nil
 }
 

@@ -41,7 +41,7 @@ var files embed.FS
 // stopMargin is the time that the drain has, past its deadline, to end by itself.
 const stopMargin = 30 * time.Second
 
-// Changes installs all the units, and enables those that start at boot.
+// Changes installs every unit but Tailscale's, and enables those that start at boot.
 func Changes(drainTimeout time.Duration) []plan.Change {
 	var changes []plan.Change
 	add := func(name, source string, data any) { changes = append(changes, render(name, source, data)) }

@@ -11,6 +11,8 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+
+	"github.com/prole-image/prole-image/internal/hint"
 )
 
 // Interrupt, when a test sets it, is called before and after each rename that
@@ -27,12 +29,12 @@ type File struct {
 func Create(path string, perm fs.FileMode) (*File, error) {
 	f, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".tmp*")
 	if err != nil {
-		return nil, fmt.Errorf("create %s: %w", path, cause(err))
+		return nil, fmt.Errorf("create %s: %w", path, hint.Cause(err))
 	}
 	// FAT has no modes and says so with EPERM; the file then has the mount's.
 	if err := f.Chmod(perm); err != nil && !errors.Is(err, fs.ErrPermission) {
 		(&File{File: f}).Discard()
-		return nil, fmt.Errorf("create %s: %w", path, cause(err))
+		return nil, fmt.Errorf("create %s: %w", path, hint.Cause(err))
 	}
 	return &File{File: f, path: path}, nil
 }
@@ -40,7 +42,7 @@ func Create(path string, perm fs.FileMode) (*File, error) {
 // Commit makes the content durable and gives it its name.
 func (f *File) Commit() error {
 	if err := errors.Join(f.Sync(), f.Close()); err != nil {
-		return fmt.Errorf("write %s: %w", f.path, cause(err))
+		return fmt.Errorf("write %s: %w", f.path, hint.Cause(err))
 	}
 	return Rename(f.Name(), f.path)
 }
@@ -94,7 +96,7 @@ func Copy(path string, r io.Reader, perm fs.FileMode) error {
 	}
 	defer f.Discard()
 	if _, err := io.Copy(f.File, r); err != nil {
-		return fmt.Errorf("write %s: %w", path, cause(err))
+		return fmt.Errorf("write %s: %w", path, hint.Cause(err))
 	}
 	return f.Commit()
 }
@@ -143,12 +145,4 @@ func interrupted(path string) error {
 		return nil
 	}
 	return Interrupt(path)
-}
-
-// cause drops the temporary name, which means nothing to the user.
-func cause(err error) error {
-	if p, ok := errors.AsType[*fs.PathError](err); ok {
-		return p.Err
-	}
-	return err
 }

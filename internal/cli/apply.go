@@ -153,7 +153,7 @@ func describePreview(p protocol.Preview) string {
 		each("nothing to change", "")
 	}
 	for _, f := range p.Files {
-		each(f.What+" ", f.Path)
+		each(string(f.What)+" ", f.Path)
 		each("    ", f.Lines...)
 	}
 	each("in the cluster, ", p.Cluster...)

@@ -11,6 +11,8 @@ import (
 	"regexp"
 	"strings"
 	"time"
+
+	"github.com/prole-image/prole-image/internal/hint"
 )
 
 // The limits, which docs/configuration.md states.
@@ -57,7 +59,7 @@ func load(path string, outline bool) (*Config, error) {
 		fix = "run `prole-image init` to write one, or name yours with --config"
 	}
 	r := newReport(path)
-	r.at(0, "", "cannot be read: "+cause(err).Error(), fix)
+	r.at(0, "", "cannot be read: "+hint.Cause(err).Error(), fix)
 	return nil, unreadable{r.err(), err}
 }
 
@@ -112,13 +114,6 @@ func readBounded(path string) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(f, maxFileSize+1))
 }
 
-func cause(err error) error {
-	if p, ok := errors.AsType[*fs.PathError](err); ok {
-		return p.Err
-	}
-	return err
-}
-
 // localPath makes a path on this computer absolute.
 func (l *loader) localPath(name string) string {
 	path := filepath.FromSlash(name)
@@ -142,7 +137,7 @@ func (l *loader) localFile(key, name string) string {
 		err = errors.New("not a regular file")
 	}
 	if err != nil {
-		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), cause(err)), "name an existing file; a relative path starts from the config's directory")
+		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)), "name an existing file; a relative path starts from the config's directory")
 		return ""
 	}
 	return path

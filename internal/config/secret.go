@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/hint"
 )
 
 // secret returns a plain value, or what {file: PATH} or {env: NAME} holds.
@@ -52,7 +54,7 @@ func (l *loader) secretFile(key, name string, verbatim bool) string {
 	data, err := readBounded(path)
 	switch {
 	case err != nil:
-		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), cause(err)), "check the file's permissions")
+		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)), "check the file's permissions")
 		return ""
 	case len(data) > maxFileSize:
 		l.refuse(key, quote(path)+" is larger than the limit of 1 MiB", "check the path; give a large file as files[].source")

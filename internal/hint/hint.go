@@ -5,6 +5,7 @@ package hint
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 )
 
 type hinted struct {
@@ -52,4 +53,12 @@ func ExitCode(err error) int {
 		return 2
 	}
 	return 1
+}
+
+// Cause leaves out the action and path of a file error, for a message that names its own.
+func Cause(err error) error {
+	if p, ok := errors.AsType[*fs.PathError](err); ok {
+		return p.Err
+	}
+	return err
 }

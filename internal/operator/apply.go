@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/prole-image/prole-image/internal/filesum"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/protocol"
@@ -56,14 +57,13 @@ func (f Files) Add(data []byte) revision.Digest {
 
 // AddFile carries a local file.
 func (f Files) AddFile(path string) (revision.Digest, error) {
-	file, err := os.Open(path)
+	sum, err := filesum.Of(path)
 	if err != nil {
 		return "", err
 	}
-	defer file.Close()
-	digest, err := revision.SumOf(file)
+	digest := revision.Digest(sum)
 	f[digest] = func() (io.ReadCloser, error) { return os.Open(path) }
-	return digest, err
+	return digest, nil
 }
 
 // uploadTimeout is for a large file over slow Wi-Fi.

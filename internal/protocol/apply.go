@@ -88,11 +88,20 @@ type Preview struct {
 // Empty reports whether nothing would change.
 func (p Preview) Empty() bool { return len(p.Files)+len(p.Cluster) == 0 }
 
+// Edit is what happens to a path.
+type Edit string
+
+// The edits.
+const (
+	EditAdd    Edit = "add"
+	EditChange Edit = "change"
+	EditRemove Edit = "remove"
+)
+
 // FileChange is one changed path.
 type FileChange struct {
 	Path string `json:"path"`
-	// What is add, change or remove.
-	What string `json:"what"`
+	What Edit   `json:"what"`
 	// Lines are those that go and come, each after - or +. A file that may hold a secret has none.
 	Lines []string `json:"lines,omitempty"`
 }

@@ -43,7 +43,7 @@ var (
 // The calls that only servers answer.
 var (
 	Enrol       = Endpoint[Enrolment, Grant]{"/v1/enrol", machines}
-	CheckIn     = Endpoint[Labels, Standing]{"/v1/check-in", members}
+	CheckIn     = Endpoint[Wishes, Standing]{"/v1/check-in", members}
 	GetApproval = Endpoint[Applicant, Applicant]{"/v1/applicant", operators}
 	Approve     = Endpoint[Applicant, None]{"/v1/approve", operators}
 	Revoke      = Endpoint[Revocation, Revocation]{"/v1/revoke", operators}
@@ -118,8 +118,9 @@ type Settings struct {
 	Adopted bool `json:"adopted,omitempty"`
 }
 
-// Labels are the node-role labels that a member wants. A kubelet may not set those itself.
-type Labels struct {
+// Wishes are what a member, at a check-in, wants a server to record of it.
+type Wishes struct {
+	// Roles are node-role labels, which a kubelet may not set itself.
 	Roles map[string]string `json:"roles,omitempty"`
 	// Own are all the labels and taints that the node has from its config. Only its first word of them is kept.
 	Own Marks `json:"own,omitzero"`

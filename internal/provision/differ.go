@@ -2,13 +2,13 @@ package provision
 
 import (
 	"bytes"
-	"crypto/sha256"
 	"io"
 	"io/fs"
 	"os"
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/filesum"
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/provision/record"
@@ -46,18 +46,15 @@ func sameContent(tree plan.Tree, c plan.Change) bool {
 	if c.Source != "" {
 		want = digest(os.Open(c.Source))
 	}
-	return have != nil && bytes.Equal(have, want)
+	return have != "" && have == want
 }
 
-// digest is nil for what cannot be read.
-func digest(f io.ReadCloser, err error) []byte {
+// digest is empty for what cannot be read.
+func digest(f io.ReadCloser, err error) string {
 	if err != nil {
-		return nil
+		return ""
 	}
 	defer f.Close()
-	sum := sha256.New()
-	if _, err := io.Copy(sum, f); err != nil {
-		return nil
-	}
-	return sum.Sum(nil)
+	sum, _ := filesum.Read(f)
+	return sum
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/filesum"
 )
 
 // Digest names a file by the SHA-256 of its content.
@@ -18,13 +19,6 @@ type Digest string
 
 // Sum returns the digest of data.
 func Sum(data []byte) Digest { return Digest(fmt.Sprintf("%x", sha256.Sum256(data))) }
-
-// SumOf returns the digest of what r yields.
-func SumOf(r io.Reader) (Digest, error) {
-	sum := sha256.New()
-	_, err := io.Copy(sum, r)
-	return Digest(fmt.Sprintf("%x", sum.Sum(nil))), err
-}
 
 var digestShape = regexp.MustCompile(`^[0-9a-f]{64}$`)
 
@@ -57,9 +51,9 @@ func (s Store) Put(d Digest, r io.Reader) error {
 		return err
 	}
 	defer f.Discard()
-	if got, err := SumOf(io.TeeReader(r, f)); err != nil {
+	if got, err := filesum.Read(io.TeeReader(r, f)); err != nil {
 		return err
-	} else if got != d {
+	} else if Digest(got) != d {
 		return fmt.Errorf("the file %.12s has arrived damaged", d)
 	}
 	return f.Commit()

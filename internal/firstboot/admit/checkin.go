@@ -15,7 +15,7 @@ import (
 )
 
 // CheckIn tells a member how it stands, and gives its Node the role labels that it asks for.
-func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want protocol.Labels) (protocol.Standing, error) {
+func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want protocol.Wishes) (protocol.Standing, error) {
 	if caller.ClusterID != d.Identity.ID() {
 		return protocol.Standing{}, reason.OtherCluster.Errorf("The server is of cluster %.12s.", d.Identity.ID())
 	}

@@ -15,7 +15,7 @@ import (
 
 // mark gives a Node the labels and taints of the revision that its machine has taken, since k3s never removes
 // a label and sets taints only once. They are read from the revision, so a node cannot shed one that an administrator has set.
-func (d *Desk) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.Node, want protocol.Labels) error {
+func (d *Desk) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.Node, want protocol.Wishes) error {
 	if rec.Value.Key == "" {
 		return nil
 	}

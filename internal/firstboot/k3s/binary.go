@@ -2,10 +2,8 @@ package k3s
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -13,6 +11,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/filesum"
 	"github.com/prole-image/prole-image/internal/paths"
 )
 
@@ -125,16 +124,8 @@ func (i Install) versionOf(ctx context.Context, binary string) (string, error) {
 
 // checksum is empty for a file that cannot be read.
 func checksum(path string) string {
-	f, err := os.Open(path)
-	if err != nil {
-		return ""
-	}
-	defer f.Close()
-	h := sha256.New()
-	if _, err := io.Copy(h, f); err != nil {
-		return ""
-	}
-	return fmt.Sprintf("%x", h.Sum(nil))
+	sum, _ := filesum.Of(path)
+	return sum
 }
 
 func justWritten(path string) bool {

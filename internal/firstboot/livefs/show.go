@@ -36,10 +36,10 @@ func Show(root string, changes []plan.Change) (shown []protocol.FileChange) {
 		if c.Path == record.Path || c.Op == plan.OpMkdir {
 			continue
 		}
-		file := protocol.FileChange{Path: c.Path, What: "add"}
+		file := protocol.FileChange{Path: c.Path, What: protocol.EditAdd}
 		info, err := tree.Lstat(draft.Name(c.Path))
 		if err == nil {
-			file.What = "change"
+			file.What = protocol.EditChange
 		}
 		public := func(mode os.FileMode) bool { return mode&0o004 != 0 || path.Base(c.Path) == "authorized_keys" }
 		old := func() []byte {
@@ -48,7 +48,7 @@ func Show(root string, changes []plan.Change) (shown []protocol.FileChange) {
 		}
 		switch {
 		case c.Op == plan.OpRemove:
-			file.What = "remove"
+			file.What = protocol.EditRemove
 		case c.Op == plan.OpSymlink:
 			file.Lines = []string{"+ a link to " + c.Target}
 		case c.Path == paths.Manifest:

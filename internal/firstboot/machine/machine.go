@@ -48,14 +48,14 @@ type Host struct {
 type Services interface {
 	Launch(ctx context.Context, unit string) error
 	Stop(ctx context.Context, unit string) error
-	State(ctx context.Context, unit string) (string, error)
+	State(ctx context.Context, unit string) (systemd.State, error)
 	Reboot(ctx context.Context) error
 	ShuttingDown(ctx context.Context) (bool, error)
 }
 
 // Storage is the node's disks; see package storage.
 type Storage interface {
-	Mount(ctx context.Context) (storage.Data, error)
+	Mount(ctx context.Context) (device string, err error)
 	Guard() error
 	Health() error
 	Release(ctx context.Context) error

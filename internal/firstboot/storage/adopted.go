@@ -22,17 +22,17 @@ type Adopted struct {
 func (a Adopted) dirs() []string { return []string{a.DataDir, "/var/lib/kubelet"} }
 
 // Mount makes the required mounts.
-func (a Adopted) Mount(ctx context.Context) (Data, error) {
+func (a Adopted) Mount(ctx context.Context) (device string, _ error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if err := errors.Join(atomicfile.MkdirAll(a.path(paths.NodeDir), 0o700), a.mountAllRequired(ctx)); err != nil {
-		return Data{}, err
+		return "", err
 	}
 	sys, err := blockdev.Read(a.host.Root)
 	if err != nil {
-		return Data{}, err
+		return "", err
 	}
-	return Data{Device: deviceName(sys, holding(sys, a.DataDir))}, nil
+	return deviceName(sys, holding(sys, a.DataDir)), nil
 }
 
 // Guard reports why k3s may not run, or nil.

@@ -26,11 +26,11 @@ func TestTheOneBlankDiskIsFormatted(t *testing.T) {
 			photos := n.checksum("sdz")
 
 			data := n.mustMount()
-			if want := (Data{Device: "/dev/" + name, UUID: n.UUID(name)}); data != want {
+			if want := "/dev/" + name; data != want {
 				t.Errorf("got %+v, want %+v", data, want)
 			}
 			n.Tool("e2fsck", "-fn", n.dev(name))
-			if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, DataUUID: data.UUID}) {
+			if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, DataUUID: n.UUID(name)}) {
 				t.Errorf("the card holds %+v (%v)", card, err)
 			}
 			if info, err := os.Stat(n.Path(paths.NodeDir)); err != nil || info.Mode().Perm() != 0o700 {
@@ -125,8 +125,8 @@ func TestWhatIsNoDiskIsNoCandidate(t *testing.T) {
 	n.mustRefuse(reason.DataOnSD, "SD card mmcblk0")
 
 	n.AddDisk("sda", st.USB)
-	if data := n.mustMount(); data.Device != "/dev/sda" {
-		t.Errorf("took %s", data.Device)
+	if data := n.mustMount(); data != "/dev/sda" {
+		t.Errorf("took %s", data)
 	}
 }
 
@@ -137,8 +137,7 @@ func TestRootIsUsedWhereItPasses(t *testing.T) {
 			n := newNode(t, name, bus)
 			n.configure(config.Storage{AllowSD: bus == st.SD})
 			n.AddDisk("sda", st.USB)
-			n.Symlink("../../"+name+"p2", "/dev/disk/by-uuid/1234")
-			want := Data{Device: "/dev/" + name + "p2", UUID: "1234", OnRoot: true, AllowedSD: bus == st.SD}
+			want := "/dev/" + name + "p2"
 			if data := n.mustMount(); data != want || n.ran("mkfs") > 0 {
 				t.Errorf("got %+v after %q", data, n.Commands)
 			}
@@ -175,7 +174,7 @@ func TestAReflashedCardFindsItsSlowDisk(t *testing.T) {
 			wait(3 * settleTime)
 
 			n.Plug("sdb", st.USB, old)
-			if data := n.mustMount(); data.Device != "/dev/sdb" || n.ran("mkfs") > 0 {
+			if data := n.mustMount(); data != "/dev/sdb" || n.ran("mkfs") > 0 {
 				t.Errorf("got %+v after %q", data, n.Commands)
 			}
 			n.wantFile(nodeFile, "pi1")
@@ -202,8 +201,8 @@ func TestARememberedDiskIsWaitedFor(t *testing.T) {
 	n.mustRefuse(reason.DataDiskChoice, "sdc and sdd")
 
 	n.Pull("sdd")
-	if data := n.mustMount(); data.Device != "/dev/sdc" {
-		t.Errorf("took %s", data.Device)
+	if data := n.mustMount(); data != "/dev/sdc" {
+		t.Errorf("took %s", data)
 	}
 }
 
@@ -218,7 +217,7 @@ func TestANamedDiskIsMountedAsItIs(t *testing.T) {
 			n.AddDisk("sdb", st.USB)
 			n.Tool("mkfs.ext4", "-q", "-L", "my disk", "-U", uuid, n.dev(n.AddPartition("sdb", 1)))
 			n.Symlink("../../sdb1", "/dev/disk/by-id/usb-Acme-part1")
-			if data := n.mustMount(); data != (Data{Device: "/dev/sdb1", UUID: uuid}) || n.ran("mkfs")+n.ran("wipefs") > 0 {
+			if data := n.mustMount(); data != "/dev/sdb1" || n.UUID("sdb1") != uuid || n.ran("mkfs")+n.ran("wipefs") > 0 {
 				t.Errorf("got %+v after %q", data, n.Commands)
 			}
 		})

@@ -31,7 +31,7 @@ func TestClaimErasesOnlyTheDiskShown(t *testing.T) {
 		t.Errorf("got %+v, want %+v", shown, want)
 	}
 	check(t, n.mgr.Claim(t.Context(), shown.Path, shown.Fingerprint))
-	if data := n.mustMount(); data.Device != "/dev/sda" || n.checksum("sdb") != music {
+	if data := n.mustMount(); data != "/dev/sda" || n.checksum("sdb") != music {
 		t.Errorf("got %+v after %q", data, n.Commands)
 	}
 	if got := n.Tool("wipefs", "--noheadings", "--output", "TYPE", n.dev("sda")); got != "ext4" {

@@ -160,8 +160,8 @@ func TestOnlyTheRecordedFormatIsRedone(t *testing.T) {
 		n.poke(1024, make([]byte, 1024))
 		n.Plug("sdb", st.USB, n.Pull("sda"))
 		n.AddDisk("sda", st.USB)
-		if data := n.mustMount(); data.Device != "/dev/sdb" {
-			t.Errorf("took %s", data.Device)
+		if data := n.mustMount(); data != "/dev/sdb" {
+			t.Errorf("took %s", data)
 		}
 	})
 	t.Run("formatted by its owner since", func(t *testing.T) {

@@ -17,35 +17,36 @@ import (
 
 // Mount puts the data disk, the binds and the required mounts in place, going
 // on from wherever an earlier call stopped. Once they are, it only reads.
+// It returns the device that holds the data, such as /dev/sda.
 //
 // It never takes down a pulled disk's mounts, which containers may be using:
 // after reason.DataDiskMissing the caller stops those and calls Release.
-func (m *Manager) Mount(ctx context.Context) (Data, error) {
+func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	sys, card, err := m.look()
 	if err != nil {
-		return Data{}, err
+		return "", err
 	}
 	if card.Format == nil && m.checkMounts(sys, card) == nil {
-		return m.data(sys, card), writeFailure(m.makeDirs())
+		return dataDevice(sys), writeFailure(m.makeDirs())
 	}
 	// The loop device of a look that was cut short would pass for a second disk.
 	if err := m.unmount(ctx, peekDir); err != nil {
-		return Data{}, err
+		return "", err
 	}
 	for _, step := range []func(context.Context) error{m.mountData, m.mountBinds, m.mountAllRequired} {
 		if err := step(ctx); err != nil {
-			return Data{}, err
+			return "", err
 		}
 	}
 	if sys, card, err = m.look(); err != nil {
-		return Data{}, err
+		return "", err
 	}
 	if err := m.checkMounts(sys, card); err != nil {
-		return Data{}, err
+		return "", err
 	}
-	return m.data(sys, card), nil
+	return dataDevice(sys), nil
 }
 
 // Release takes down the binds and the data mount, dead or alive, with all that
@@ -172,16 +173,4 @@ func (m *Manager) mountBinds(ctx context.Context) error {
 	return nil
 }
 
-func (m *Manager) data(sys *blockdev.System, card Card) Data {
-	mount := holding(sys, paths.DataMount)
-	data := Data{Device: deviceName(sys, mount), UUID: card.DataUUID, OnRoot: card.OnRoot}
-	if devices, _ := sys.DevicesOf(mount); card.OnRoot && len(devices) > 0 {
-		data.UUID = sys.Link("by-uuid", devices[0])
-	}
-	leaves := sys.Follow(paths.DataMount)
-	for _, required := range m.cfg.Mounts {
-		leaves = append(leaves, sys.Follow(required.Path)...)
-	}
-	data.AllowedSD = isOn(leaves, blockdev.SD, blockdev.Removable)
-	return data
-}
+func dataDevice(sys *blockdev.System) string { return deviceName(sys, holding(sys, paths.DataMount)) }

@@ -63,8 +63,8 @@ func TestAPulledDiskComesBackUnderAnotherName(t *testing.T) {
 			t.Errorf("a second Release ran %q", n.Commands)
 		}
 		check(t, os.RemoveAll(n.Path("/var/lib/kubelet/pods"))) // a real bind would have taken these with it
-		if data := n.mustMount(); data.Device != "/dev/sdb" {
-			t.Errorf("took %s", data.Device)
+		if data := n.mustMount(); data != "/dev/sdb" {
+			t.Errorf("took %s", data)
 		}
 		n.wantFile(nodeFile, "pi1")
 	}
@@ -223,9 +223,9 @@ func TestRememberingTheClusterDuringAFormatLosesNothing(t *testing.T) {
 		}
 		return do()
 	}
-	data := n.mustMount()
+	n.mustMount()
 	check(t, <-remembered)
-	if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: data.UUID}) {
+	if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
 		t.Errorf("the card holds %+v (%v)", card, err)
 	}
 }

@@ -74,7 +74,7 @@ func (n *node) takeOut() storagetest.Unplugged {
 }
 
 // mount calls Mount, and once more if it has to wait for disks to settle.
-func (n *node) mount() (Data, error) {
+func (n *node) mount() (string, error) {
 	data, err := n.mgr.Mount(n.t.Context())
 	if reason.Is(err, reason.DataDiskSettling) {
 		n.Clock = n.Clock.Add(settleTime)
@@ -83,7 +83,7 @@ func (n *node) mount() (Data, error) {
 	return data, err
 }
 
-func (n *node) mustMount() Data {
+func (n *node) mustMount() string {
 	n.t.Helper()
 	data, err := n.mount()
 	check(n.t, err)

@@ -54,16 +54,6 @@ type Manager struct {
 	refused  refusal
 }
 
-// Data says where the node's data is.
-type Data struct {
-	// Device is a path such as /dev/sda. UUID is its filesystem's.
-	Device, UUID string
-	// OnRoot is set where the root filesystem is the data disk.
-	OnRoot bool
-	// AllowedSD is set where the data or a required mount passes only because of storage.allow-sd.
-	AllowedSD bool
-}
-
 // New returns the Manager for a node of the cluster whose key has this fingerprint.
 // Guard, Health, Card and MountedUUID use nothing of h but Root.
 func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {

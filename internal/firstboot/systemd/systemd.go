@@ -17,6 +17,19 @@ import (
 // jobTimeout is above systemd's own 90 s for stopping or mounting.
 const jobTimeout = 2 * time.Minute
 
+// State is a unit's ActiveState. There are more than those named here, on the way from one to another.
+type State string
+
+// The states that last.
+const (
+	Active   State = "active"
+	Inactive State = "inactive"
+	Failed   State = "failed"
+)
+
+// Stopped reports whether the unit neither runs nor is about to.
+func (s State) Stopped() bool { return s == Inactive || s == Failed }
+
 // Manager is the system's service manager. The zero value is ready.
 type Manager struct {
 	mu   sync.Mutex
@@ -90,7 +103,7 @@ func (m *Manager) Reboot(ctx context.Context) error {
 }
 
 // State returns a unit's ActiveState, such as active, activating or inactive.
-func (m *Manager) State(ctx context.Context, unit string) (string, error) {
+func (m *Manager) State(ctx context.Context, unit string) (State, error) {
 	conn, err := m.connect()
 	if err != nil {
 		return "", err
@@ -99,7 +112,7 @@ func (m *Manager) State(ctx context.Context, unit string) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("ask about %s: %w", unit, err)
 	}
-	return strings.Trim(p.Value.String(), `"`), nil
+	return State(strings.Trim(p.Value.String(), `"`)), nil
 }
 
 // ShuttingDown reports whether the machine is on its way down.

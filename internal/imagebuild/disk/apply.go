@@ -61,7 +61,7 @@ func (im *Image) destination(c plan.Change) (string, error) {
 		return "", errors.New("the path is not absolute")
 	}
 	name, err := tree{im}.resolve(path.Clean(c.Path)[1:], false)
-	return name, cause(err)
+	return name, hint.Cause(err)
 }
 
 func (im *Image) change(ctx context.Context, c plan.Change, now time.Time) (*volume, error) {
@@ -84,7 +84,7 @@ func (im *Image) change(ctx context.Context, c plan.Change, now time.Time) (*vol
 	}
 	defer content.Close()
 	if v.fat != nil {
-		return v, cause(changeFAT(v.fat, inner, c, content, now))
+		return v, hint.Cause(changeFAT(v.fat, inner, c, content, now))
 	}
 	if err := im.edit(v, now); err != nil {
 		return nil, err
@@ -102,7 +102,7 @@ func (im *Image) change(ctx context.Context, c plan.Change, now time.Time) (*vol
 	default:
 		err = errors.ErrUnsupported
 	}
-	return v, cause(err)
+	return v, hint.Cause(err)
 }
 
 // edit opens v for writing. Reads go through the editor from then on.

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/prole-image/prole-image/internal/hint"
 )
 
 // tree is the plan.Tree of an image.
@@ -100,17 +102,9 @@ func query[T any](t tree, op, name string, follow bool, fn func(resolved string)
 		result, err = fn(resolved)
 	}
 	if err != nil {
-		return result, &fs.PathError{Op: op, Path: name, Err: cause(err)}
+		return result, &fs.PathError{Op: op, Path: name, Err: hint.Cause(err)}
 	}
 	return result, nil
-}
-
-// cause strips the name inside one filesystem from an error.
-func cause(err error) error {
-	if inner, ok := errors.AsType[*fs.PathError](err); ok {
-		return inner.Err
-	}
-	return err
 }
 
 func (t tree) Lstat(name string) (fs.FileInfo, error) { return query(t, "lstat", name, false, t.lstat) }

@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 
+	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/imagebuild/ext4"
 	"github.com/prole-image/prole-image/internal/plan"
 )
@@ -62,7 +63,7 @@ func (im *Image) check(name string, c plan.Change) error {
 	case c.Op == plan.OpRemove && errors.Is(err, fs.ErrNotExist):
 		return nil
 	case err != nil:
-		return cause(err)
+		return hint.Cause(err)
 	case c.Op == plan.OpRemove:
 		return errors.New("it is still there")
 	case info.Mode().Type() != map[plan.Op]fs.FileMode{plan.OpMkdir: fs.ModeDir, plan.OpSymlink: fs.ModeSymlink}[c.Op]:

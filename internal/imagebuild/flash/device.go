@@ -66,7 +66,7 @@ func (d *device) call(action string, f func() error) error {
 		if err == nil {
 			return nil
 		}
-		return hint.With(fmt.Errorf("%s: %w", action, cause(err)), "%s", remedy(err))
+		return hint.With(fmt.Errorf("%s: %w", action, hint.Cause(err)), "%s", remedy(err))
 	}
 }
 

@@ -66,7 +66,7 @@ func OpenImage(ctx context.Context, path string, progress download.Progress) (*I
 	info, err := os.Stat(path)
 	switch {
 	case err != nil:
-		return nil, hint.With(fmt.Errorf("open image %s: %w", path, cause(err)), nameOne)
+		return nil, hint.With(fmt.Errorf("open image %s: %w", path, hint.Cause(err)), nameOne)
 	case !info.Mode().IsRegular():
 		return nil, hint.Usage(hint.With(fmt.Errorf("the image %s is not a file", path), "name the image first and the device after it"))
 	}
@@ -137,7 +137,7 @@ func (im *Image) read(p []byte, at int64) error {
 		if errors.Is(err, io.EOF) {
 			return im.changed()
 		}
-		return hint.With(im.readError(cause(err)), "copy the image or build it again, and flash that")
+		return hint.With(im.readError(hint.Cause(err)), "copy the image or build it again, and flash that")
 	}
 	clear(p[stored:])
 	if im.gpt != nil {
@@ -163,11 +163,3 @@ func (im *Image) changed() error {
 }
 
 func (im *Image) readError(err error) error { return fmt.Errorf("read image %s: %w", im.Path, err) }
-
-// cause strips the operation and path that package os adds.
-func cause(err error) error {
-	if p, ok := errors.AsType[*fs.PathError](err); ok {
-		return p.Err
-	}
-	return err
-}

@@ -136,7 +136,7 @@ func (t *Target) open(eraseData bool) error {
 }
 
 func openError(path string, err error) error {
-	failed := fmt.Errorf("open %s: %w", path, cause(err))
+	failed := fmt.Errorf("open %s: %w", path, hint.Cause(err))
 	switch {
 	case errors.Is(err, syscall.EBUSY), errors.Is(err, syscall.EWOULDBLOCK), errors.Is(err, syscall.ETXTBSY):
 		return hint.With(fmt.Errorf("%s is busy: it is mounted elsewhere, or another program has it", path),

@@ -30,8 +30,8 @@ const (
 
 func (d disk) path(name string) string { return filepath.Join(string(d), name) }
 
-func (d disk) Mount(context.Context) (storage.Data, error) {
-	return storage.Data{Device: "directory"}, d.Guard()
+func (d disk) Mount(context.Context) (string, error) {
+	return "directory", d.Guard()
 }
 
 func (d disk) Guard() error {

@@ -18,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/machine"
+	"github.com/prole-image/prole-image/internal/firstboot/systemd"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/units"
 )
@@ -119,14 +120,14 @@ func (s *services) stopAll() {
 	s.tailscaled.stop()
 }
 
-func (s *services) State(_ context.Context, unit string) (string, error) {
+func (s *services) State(_ context.Context, unit string) (systemd.State, error) {
 	u := s.unit(unit)
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if u.cancel == nil {
-		return "inactive", nil
+		return systemd.Inactive, nil
 	}
-	return "active", nil
+	return systemd.Active, nil
 }
 
 func (s *services) Reboot(context.Context) error {

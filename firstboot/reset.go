@@ -71,7 +71,7 @@ func Reset(ctx context.Context, h machine.Host, r Resetting) error {
 			h.Log.Warn("going on by force; finish with `prole-image remove "+n.cred.Name+"`", "error", err)
 		}
 	}
-	if err := errors.Join(n.stopAll(ctx), n.k3s.KillContainers()); err != nil {
+	if err := n.stopAll(ctx); err != nil {
 		return err
 	}
 	err = local.Apply(ctx, r.Options)
@@ -138,5 +138,5 @@ func (n *node) exit(ctx context.Context, server protocol.Peer, force bool) error
 }
 
 func (n *node) stopAll(ctx context.Context) error {
-	return n.stop(ctx, units.Firstboot, units.K3sServer, units.K3sAgent)
+	return errors.Join(n.stop(ctx, units.Firstboot, units.K3sServer, units.K3sAgent), n.k3s.KillContainers())
 }

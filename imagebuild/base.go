@@ -1,13 +1,11 @@
 package imagebuild
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
-	"time"
 
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/download"
@@ -15,7 +13,6 @@ import (
 	"github.com/prole-image/prole-image/internal/imagebuild/base"
 	"github.com/prole-image/prole-image/internal/imagebuild/debian"
 	"github.com/prole-image/prole-image/internal/imagebuild/disk"
-	"github.com/prole-image/prole-image/internal/imagebuild/output"
 	"github.com/prole-image/prole-image/internal/provision/distro"
 )
 
@@ -24,12 +21,6 @@ const BaseDebian = "debian"
 
 // DebianBoots reports whether BaseDebian suits the board. Debian's kernel lacks the Pi 5.
 func DebianBoots(board boards.Board) bool { return board.Name != "rpi5" }
-
-// createOutput comes first, so that nobody waits for a download to learn that it cannot be written.
-func (b *build) createOutput(context.Context) (err error) {
-	b.out, err = output.Create(b.Output)
-	return err
-}
 
 func (b *build) fetchBase(ctx context.Context) error {
 	if b.Base == BaseDebian {
@@ -102,57 +93,4 @@ func (b *build) inspectBase(context.Context) (err error) {
 			"choose another --board or --base; `prole-image boards` lists what goes together")
 	}
 	return distro.RefuseNode(b.image.Tree())
-}
-
-// saveProject comes before the plan, which needs the key and the epoch that won
-// if two first builds run at once.
-func (b *build) saveProject(context.Context) error {
-	b.Project.Lock.Stamp(time.Now())
-	return b.Project.Save(b.Log)
-}
-
-func (b *build) epoch() time.Time {
-	return cmp.Or(b.Epoch, b.Project.Lock.Stamp(time.Now())).UTC()
-}
-
-func (b *build) write(ctx context.Context) error {
-	fmt.Fprintf(b.Log, "Writing %s for %s (%s), role %s\n", b.Output, b.Board.Name, b.arch, b.Role)
-	if err := b.image.Apply(ctx, b.Changes, b.epoch()); err != nil {
-		return fmt.Errorf("write %s: %w", b.Output, err)
-	}
-	return nil
-}
-
-func (b *build) verify(context.Context) error {
-	if err := b.image.Verify(b.Changes); err != nil {
-		return fmt.Errorf("verify %s: %w", b.Output, err)
-	}
-	return nil
-}
-
-func (b *build) rename(ctx context.Context) error {
-	used, err := b.image.Used()
-	if err != nil {
-		return fmt.Errorf("map the used blocks of %s: %w", b.Output, err)
-	}
-	ranges := make([]output.Range, len(used))
-	for i, r := range used {
-		ranges[i] = output.Range(r)
-	}
-	if b.Progress == nil {
-		return b.out.Commit(ctx, ranges, nil)
-	}
-	var bar download.Bar
-	var shown int64
-	err = b.out.Commit(ctx, ranges, func(done, total int64) {
-		if bar == nil {
-			bar = b.Progress("Finishing "+b.Output, total)
-		}
-		bar.Add(done - shown)
-		shown = done
-	})
-	if bar != nil {
-		bar.Done()
-	}
-	return err
 }

@@ -1,0 +1,91 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"context"
+	"errors"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/units"
+)
+
+// launchedWith holds the digest of the config that k3s was started with in this boot.
+const launchedWith = paths.RunDir + "/k3s-config"
+
+// mayStart keeps k3s from starting where it would silently found a cluster of its own.
+func (n *node) mayStart(role config.Role) error {
+	switch {
+	case n.guest() && n.role() == role && (role == config.RoleAgent || n.k3s.HasDatastore()):
+		return nil
+	case n.member == nil:
+		return errors.New("this machine has not enrolled yet")
+	case n.member.Restoring:
+		return errors.New("a backup is being restored")
+	case !n.member.Leaving.IsZero():
+		return errors.New("this machine is leaving its cluster")
+	case n.cred.Role != role:
+		return errors.New("this machine's role is " + string(n.cred.Role))
+	case role == config.RoleAgent:
+		return nil
+	case n.k3s.Tokens().Token == "":
+		return reason.TokenDrift.Errorf("The token file is missing or empty; /var/lib/rancher/k3s/server/token has the token.")
+	case n.k3s.LeftEtcd():
+		return reason.DatastoreLost.Errorf("It was taken out of etcd, and must hear from another server first.")
+	case !n.k3s.HasDatastore() && n.member.URL == "" && !n.member.Founding:
+		return &reason.Blocked{Code: reason.DatastoreLost}
+	}
+	return n.k3s.CheckDrift()
+}
+
+// start starts k3s, and restarts it only when its config has changed. A k3s
+// that someone stopped by hand, as for a restore, is left stopped.
+func (n *node) start(ctx context.Context) error {
+	if n.read(launchedWith) == n.digest {
+		return nil
+	}
+	if err := n.launch(ctx); err != nil {
+		return err
+	}
+	_, err := atomicfile.Write(n.path(launchedWith), []byte(n.digest), 0o600)
+	return err
+}
+
+func (n *node) launch(ctx context.Context) error {
+	n.health.disconnect()
+	n.health.unwellSince = n.Now()
+	unit := k3s.Unit(n.role())
+	n.Log.Info("starting " + unit)
+	return n.Services.Launch(ctx, unit)
+}
+
+// stop stops k3s so that the start step will start it again.
+func (n *node) stop(ctx context.Context, units ...string) error {
+	if _, err := atomicfile.Write(n.path(launchedWith), nil, 0o600); err != nil {
+		return err
+	}
+	for _, unit := range units {
+		if err := n.Services.Stop(ctx, unit); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// stopServer stops k3s until the start step, and says at once that this server does not serve.
+func (n *node) stopServer(ctx context.Context) error {
+	n.health.disconnect()
+	n.progress = progress{state: protocol.StateStarting, step: "start"}
+	n.publish()
+	return n.stop(ctx, units.K3sServer)
+}
+
+// stopWorkloads stops k3s in either role, the other units after it, and then the containers that k3s leaves running.
+func (n *node) stopWorkloads(ctx context.Context, others ...string) error {
+	return errors.Join(n.stop(ctx, append([]string{units.K3sServer, units.K3sAgent}, others...)...), n.k3s.KillContainers())
+}

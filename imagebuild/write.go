@@ -1,0 +1,70 @@
+package imagebuild
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/imagebuild/output"
+)
+
+// createOutput comes first, so that nobody waits for a download to learn that it cannot be written.
+func (b *build) createOutput(context.Context) (err error) {
+	b.out, err = output.Create(b.Output)
+	return err
+}
+
+// saveProject comes before the plan, which needs the key and the epoch that won
+// if two first builds run at once.
+func (b *build) saveProject(context.Context) error {
+	b.Project.Lock.Stamp(time.Now())
+	return b.Project.Save(b.Log)
+}
+
+func (b *build) epoch() time.Time {
+	return cmp.Or(b.Epoch, b.Project.Lock.Stamp(time.Now())).UTC()
+}
+
+func (b *build) write(ctx context.Context) error {
+	fmt.Fprintf(b.Log, "Writing %s for %s (%s), role %s\n", b.Output, b.Board.Name, b.arch, b.Role)
+	if err := b.image.Apply(ctx, b.Changes, b.epoch()); err != nil {
+		return fmt.Errorf("write %s: %w", b.Output, err)
+	}
+	return nil
+}
+
+func (b *build) verify(context.Context) error {
+	if err := b.image.Verify(b.Changes); err != nil {
+		return fmt.Errorf("verify %s: %w", b.Output, err)
+	}
+	return nil
+}
+
+func (b *build) rename(ctx context.Context) error {
+	used, err := b.image.Used()
+	if err != nil {
+		return fmt.Errorf("map the used blocks of %s: %w", b.Output, err)
+	}
+	ranges := make([]output.Range, len(used))
+	for i, r := range used {
+		ranges[i] = output.Range(r)
+	}
+	if b.Progress == nil {
+		return b.out.Commit(ctx, ranges, nil)
+	}
+	var bar download.Bar
+	var shown int64
+	err = b.out.Commit(ctx, ranges, func(done, total int64) {
+		if bar == nil {
+			bar = b.Progress("Finishing "+b.Output, total)
+		}
+		bar.Add(done - shown)
+		shown = done
+	})
+	if bar != nil {
+		bar.Done()
+	}
+	return err
+}
