@@ -20,6 +20,7 @@ jobs:
           go-version: stable
           cache: false # nothing that another workflow wrote goes into a release
       - run: make test
+      - run: go run golang.org/x/vuln/cmd/govulncheck@v1.10.0 ./cmd/...
       - run: make dist VERSION="$GITHUB_REF_NAME"
       - uses: actions/upload-artifact@v4
         with:
