@@ -46,6 +46,9 @@ func (n *node) planChange(ctx context.Context, digest revision.Digest, r revisio
 	if err != nil {
 		return c, err
 	}
+	if err := n.disks.MountBoot(ctx, n.manifest.Boot.Dir); err != nil {
+		return c, err
+	}
 	result, err := provision.Plan(livefs.Tree(n.Root), spec)
 	if err != nil {
 		return c, err

@@ -30,6 +30,7 @@ func (n *node) checkKernel(ctx context.Context) error {
 // some kernels need no flags, and some ignore them.
 func (n *node) checkCgroups(ctx context.Context) error {
 	flags := slices.DeleteFunc(slices.Clone(n.manifest.Boot.KernelArgs), func(arg string) bool { return !strings.HasPrefix(arg, "cgroup_") })
+	n.try("mount the boot partition", func() error { return n.disks.MountBoot(ctx, n.manifest.Boot.Dir) })
 	n.try("put the cgroup flags back", func() error { return n.restoreFlags(flags) })
 
 	missing := n.missingControllers()

@@ -153,6 +153,7 @@ func TestDay2InstallsFromAStick(t *testing.T) {
 
 	wantRefusal(t, s, "cannot take the system", "install", before.Name, stick, "--yes")
 	wantRefusal(t, s, "add --yes", "install", before.Name, before.DataDisk)
+	s.Run(vm, "systemctl stop boot-efi.mount") // as after a boot in which systemd gave up on it
 	mustCLI(s, "install", before.Name, before.DataDisk, "--yes")
 	s.Say("installed, and booted with the stick in")
 	wantSame(vm, 2)

@@ -59,6 +59,7 @@ type Storage interface {
 	Guard() error
 	Health() error
 	Release(ctx context.Context) error
+	MountBoot(ctx context.Context, dir string) error
 	SwapOffCard(ctx context.Context) error
 	Disks(ctx context.Context) ([]protocol.Disk, error)
 	Claim(ctx context.Context, disk, fingerprint string) error

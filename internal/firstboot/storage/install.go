@@ -101,6 +101,9 @@ func (m *Manager) Install(ctx context.Context, name, fingerprint string, boot ma
 	if err != nil {
 		return err
 	}
+	if err := m.MountBoot(ctx, boot.Dir); err != nil {
+		return err
+	}
 	sys, card, err := m.look()
 	if err != nil {
 		return err

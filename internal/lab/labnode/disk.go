@@ -78,11 +78,12 @@ func (d disk) Claim(_ context.Context, name, fingerprint string) error {
 	return os.Remove(d.path(foreignFile))
 }
 
-func (disk) Health() error                      { return nil }
-func (disk) Release(context.Context) error      { return nil }
-func (disk) SwapOffCard(context.Context) error  { return nil }
-func (disk) FindRequired(context.Context) error { return nil }
-func (disk) Judge(string) error                 { return nil }
+func (disk) Health() error                           { return nil }
+func (disk) Release(context.Context) error           { return nil }
+func (disk) MountBoot(context.Context, string) error { return nil }
+func (disk) SwapOffCard(context.Context) error       { return nil }
+func (disk) FindRequired(context.Context) error      { return nil }
+func (disk) Judge(string) error                      { return nil }
 
 func (disk) Targets(context.Context) ([]protocol.Disk, error) { return nil, nil }
 
