@@ -30,6 +30,10 @@ const (
 	etcdDir = "server/db/etcd"
 )
 
+// loneUnserved marks a lone store that has yet to answer, and so holds nothing. An etcd that is killed between making
+// its log and writing to it has no voters for good. SQLite has no such moment, so that store is made again.
+const loneUnserved = loneDir + "/standin-unserved"
+
 func (k storeKind) clientURL() string {
 	if k == loneStore {
 		return "http://127.0.0.1:2399"
@@ -62,6 +66,11 @@ func (s *server) chooseStore() (storeKind, error) {
 	// Whoever removes state.db means to remove the lone store.
 	if !exists(s.data(stateDB)) {
 		if err := os.RemoveAll(s.data(loneDir)); err != nil {
+			return 0, err
+		}
+	}
+	if exists(s.data(loneUnserved)) {
+		if err := os.RemoveAll(s.data(loneDir, "member")); err != nil {
 			return 0, err
 		}
 	}
@@ -98,6 +107,11 @@ func emptySQLite() []byte {
 func (s *server) startDatastore(g *group) error {
 	args := []string{"--data-dir=" + s.storeDir(), "--log-level=warn", "--experimental-warning-apply-duration=10s"}
 	if s.store == loneStore {
+		if !s.hasData() {
+			if err := writeFile(s.data(loneUnserved), nil, 0o600); err != nil {
+				return err
+			}
+		}
 		const peer = "http://127.0.0.1:2400"
 		args = append(args, "--listen-client-urls="+s.store.clientURL(), "--advertise-client-urls="+s.store.clientURL(),
 			"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer,
@@ -117,8 +131,11 @@ func (s *server) startDatastore(g *group) error {
 			Key []byte `json:"key"`
 		}{[]byte("health")}, nil)
 	})
-	if err != nil || s.store == loneStore {
+	if err != nil {
 		return err
+	}
+	if s.store == loneStore {
+		return os.RemoveAll(s.data(loneUnserved))
 	}
 	return s.checkMembership(g.ctx)
 }
