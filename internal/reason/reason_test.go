@@ -48,9 +48,13 @@ func TestTroubleshootingPageIsCurrent(t *testing.T) {
 }
 
 func TestEveryCodeHasOneRow(t *testing.T) {
-	source, err := os.ReadFile("table.go")
-	if err != nil {
-		t.Fatal(err)
+	var source []byte
+	for _, area := range []string{"network", "storage", "cluster", "system"} {
+		text, err := os.ReadFile(area + ".go")
+		if err != nil {
+			t.Fatal(err)
+		}
+		source = append(source, text...)
 	}
 	rows := map[Code]int{}
 	for _, r := range Table {

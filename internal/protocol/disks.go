@@ -1,0 +1,24 @@
+package protocol
+
+// Disk is one disk of a machine, as `claim` shows it.
+type Disk struct {
+	// Name is the kernel's, such as sda.
+	Name string `json:"name"`
+	// Path is under /dev/disk/by-id where the disk has such a name.
+	Path   string `json:"path"`
+	Model  string `json:"model,omitempty"`
+	Serial string `json:"serial,omitempty"`
+	Size   int64  `json:"size"`
+	// Contents is "blank", or says what a claim would erase.
+	Contents string `json:"contents"`
+	// Refusal says why the disk cannot be claimed.
+	Refusal string `json:"refusal,omitempty"`
+	// Fingerprint changes when the disk is replugged or the signatures on it change.
+	Fingerprint string `json:"fingerprint"`
+}
+
+// Claim orders a disk erased, provided that it is still the one that was shown.
+type Claim struct {
+	Disk        string `json:"disk"`
+	Fingerprint string `json:"fingerprint"`
+}

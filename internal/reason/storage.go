@@ -1,0 +1,53 @@
+package reason
+
+// The codes of AreaStorage.
+const (
+	DataOnSD           Code = "data-on-sd"
+	DataOnRemovable    Code = "data-on-removable"
+	DataNotDurable     Code = "data-not-durable"
+	DataUnknownDevice  Code = "data-unknown-device"
+	DataDiskMissing    Code = "data-disk-missing"
+	DataDiskChoice     Code = "data-disk-choice"
+	DataDiskForeign    Code = "data-disk-foreign"
+	DataDiskUnusable   Code = "data-disk-unusable"
+	DataDiskDamaged    Code = "data-disk-damaged"
+	DataDiskReadOnly   Code = "data-disk-read-only"
+	DataDiskFull       Code = "data-disk-full"
+	DataDiskSettling   Code = "data-disk-settling"
+	DataInTheWay       Code = "data-in-the-way"
+	MountMissing       Code = "mount-missing"
+	StateFromNewerNode Code = "state-too-new"
+)
+
+var storage = []Reason{
+	{DataOnSD, AreaStorage, "Data would be kept on an SD card, so k3s is not started.",
+		"Plug in a blank SSD or USB disk; the node goes on by itself. To accept the wear, set storage.allow-sd."},
+	{DataOnRemovable, AreaStorage, "Data would be kept on removable USB media, which may be an SD card in a reader.",
+		"Use an SSD or a hard disk. To accept this medium, set storage.allow-sd."},
+	{DataNotDurable, AreaStorage, "Data would be kept in memory, and lost at the next boot.",
+		"Put that path on a disk."},
+	{DataUnknownDevice, AreaStorage, "The device under a required path cannot be identified.",
+		"Put that path on a plain disk, LVM, LUKS, md or btrfs."},
+	{DataDiskMissing, AreaStorage, "This node's data disk is not there.",
+		"Check its cable and power; the node goes on by itself. If the disk is dead, flash the card again and fit a blank disk."},
+	{DataDiskChoice, AreaStorage, "The node will not choose a data disk by itself.",
+		"Run `prole-image claim NODE DISK` to erase and use one of them, or name one in storage.data."},
+	{DataDiskForeign, AreaStorage, "The data disk belongs to another cluster, and is left alone.",
+		"Fit this node's own disk, or run `prole-image claim NODE DISK` to erase this one."},
+	{DataDiskUnusable, AreaStorage, "The data disk cannot be formatted or mounted.",
+		"Check the disk, its cable and its power. A disk named in storage.data needs an ext4, xfs or btrfs filesystem."},
+	{DataDiskDamaged, AreaStorage, "The data disk's filesystem has faults that are not safe to repair unasked.",
+		"Log in and run fsck on the device; the node goes on by itself afterwards."},
+	{DataDiskReadOnly, AreaStorage, "The data disk is read-only.",
+		"Look for I/O errors with `journalctl -k`, check the cable and power, and reboot."},
+	{DataDiskFull, AreaStorage, "The data disk is full.",
+		"Free some space, for example with `k3s crictl rmi --prune`."},
+	{DataDiskSettling, AreaStorage, "The node is giving slow disks time to appear before it chooses one.",
+		"Wait; the node goes on by itself."},
+	{DataInTheWay, AreaStorage, "Mounting the data disk would hide files that are already there.",
+		"Log in and move them away; the node goes on by itself."},
+	{MountMissing, AreaStorage, "A required mount is missing.",
+		"Connect its disk or start its server; the node goes on by itself. Otherwise correct storage.mounts."},
+	{StateFromNewerNode, AreaStorage, "The node's stored state was written by a newer release, and is left alone.",
+		"Flash the card with an image from that release or a later one."},
+}
