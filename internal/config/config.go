@@ -54,6 +54,7 @@ type Config struct {
 	Network    Network    `yaml:"network,omitempty" doc:"Which link carries the cluster."`
 	Tailscale  *Tailscale `yaml:"tailscale,omitempty" doc:"Carry the cluster's traffic over a tailnet."`
 	KernelArgs []string   `yaml:"kernel-args,omitempty" doc:"Further arguments for the kernel command line."`
+	ConfigTxt  []string   `yaml:"config-txt,omitempty" doc:"Further lines for a Raspberry Pi's config.txt. Other boards skip them."`
 	RPi5       RPi5       `yaml:"rpi5,omitempty" doc:"Settings of the Raspberry Pi 5 alone."`
 	Timezone   string     `yaml:"timezone,omitempty" is:"timezone" doc:"A time zone such as Europe/Oslo."`
 	Packages   []string   `yaml:"packages,omitempty" is:"package" doc:"Packages that the node installs at boot."`
@@ -118,9 +119,10 @@ const DataAuto = "auto"
 
 // Storage is what must be mounted before k3s starts.
 type Storage struct {
-	Data    string  `yaml:"data" doc:"auto (the default), LABEL=, UUID=, PARTUUID=, PARTLABEL= or a path under /dev."`
-	AllowSD bool    `yaml:"allow-sd,omitempty" doc:"Accept data on an SD card or on removable USB media."`
-	Mounts  []Mount `yaml:"mounts,omitempty" doc:"Further required mounts."`
+	Data    string   `yaml:"data" doc:"auto (the default), LABEL=, UUID=, PARTUUID=, PARTLABEL= or a path under /dev."`
+	AllowSD bool     `yaml:"allow-sd,omitempty" doc:"Accept data on an SD card or on removable USB media."`
+	Mounts  []Mount  `yaml:"mounts,omitempty" doc:"Further required mounts."`
+	Paths   []string `yaml:"paths,omitempty" is:"path" doc:"Further directories that are kept on the data disk."`
 }
 
 // Mount is a further required mount.
