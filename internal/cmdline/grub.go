@@ -116,3 +116,23 @@ func grubWords(tokens []string) string {
 	}
 	return strings.Join(words, " ")
 }
+
+// TextGRUB returns a grub.cfg that shows its menu as text where it used the graphical terminal.
+func TextGRUB(content []byte) ([]byte, error) {
+	text, err := Text(content)
+	if err != nil {
+		return nil, err
+	}
+	all, err := commands(text)
+	if err != nil {
+		return nil, err
+	}
+	for _, words := range slices.Backward(all) {
+		for i, w := range slices.Backward(words) {
+			if words[0].value == "terminal_output" && w.value == "gfxterm" {
+				text = text[:words[i-1].end] + " console" + text[w.end:]
+			}
+		}
+	}
+	return []byte(text), nil
+}

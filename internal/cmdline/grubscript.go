@@ -34,9 +34,6 @@ func linuxLines(content []byte) (text string, lines []linuxLine, err error) {
 		return "", nil, err
 	}
 	for _, words := range all {
-		for len(words) > 0 && slices.Contains([]string{"if", "elif", "then", "else", "do"}, words[0].value) {
-			words = words[1:]
-		}
 		// A memory tester is loaded like a kernel, but has options of its own.
 		if len(words) >= 2 && slices.Contains([]string{"linux", "linux16", "linuxefi"}, words[0].value) &&
 			!strings.Contains(words[1].value, "memtest") {
@@ -50,6 +47,9 @@ func linuxLines(content []byte) (text string, lines []linuxLine, err error) {
 }
 
 const commandEnds = "\n;{}"
+
+// keywords may stand before a command.
+var keywords = []string{"if", "elif", "then", "else", "do"}
 
 // commands cuts a script into commands, and those into words.
 func commands(text string) ([][]word, error) {
@@ -72,7 +72,9 @@ func commands(text string) ([][]word, error) {
 				return nil, hint.With(fmt.Errorf("line %d: a quote, escape or ${ is never closed", 1+strings.Count(text[:i], "\n")),
 					"mend the script; grub-script-check finds such faults")
 			}
-			all[len(all)-1] = append(all[len(all)-1], w)
+			if last := len(all) - 1; all[last] != nil || !slices.Contains(keywords, w.value) {
+				all[last] = append(all[last], w)
+			}
 			i = w.end
 		}
 	}

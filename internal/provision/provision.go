@@ -71,7 +71,7 @@ func Plan(base plan.Tree, s Spec) (Result, error) {
 	var unrecorded, recorded []part
 	switch {
 	case s.Target == Image:
-		unrecorded = []part{p.basePasswords, p.seedPassword, p.identity, p.swap}
+		unrecorded = []part{p.basePasswords, p.seedPassword, p.identity, p.swap, p.headless}
 		// files comes before the parts that may add to one of them.
 		recorded = []part{p.user, p.files, p.timezone, p.system, p.kernelArgs, p.network, p.cloudInit, p.node}
 	case s.Node.InPlace == nil:
@@ -160,6 +160,8 @@ func (p *planner) swap() ([]plan.Change, error) {
 	p.warn(warnings...)
 	return changes, err
 }
+
+func (p *planner) headless() ([]plan.Change, error) { return bootloader.Headless(p.tree, p.boot.Dir) }
 
 // formerKeys withdraws the keys that the config has dropped, also from a file that someone has added to.
 func (p *planner) formerKeys() ([]plan.Change, error) {
