@@ -4,6 +4,7 @@ package lab
 
 import (
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -23,7 +24,26 @@ var (
 		"guest/usr/bin/containerd-shim-runc-v2", "guest/usr/bin/ctr", "guest/usr/bin/runc", "guest/usr/bin/busybox",
 	}
 	cniPlugins = "guest/usr/lib/cni"
+	xtables    = "guest/usr/sbin/xtables-nft-multi"
+	guestLibs  = "guest/usr/lib/x86_64-linux-gnu"
+	// xtablesLibs are below guestLibs: the loader, and what iptables and its extensions link.
+	xtablesLibs = []string{
+		"ld-linux-x86-64.so.2", "libc.so.6", "libm.so.6", "libxtables.so.12", "libmnl.so.0", "libnftnl.so.11",
+	}
 )
+
+// embeddedModule has the programs made of the libraries that k3s embeds.
+const embeddedModule = "internal/lab/standin/embedded"
+
+// embeddedPrograms names each of them by its place among the tools.
+var embeddedPrograms = []string{"bin/flanneld", "cni/flannel"}
+
+// iptablesScript runs the bundled iptables under the script's name, on a system that has none of its libraries.
+const iptablesScript = `#!/bin/sh
+lib=${0%/*}/../lib
+export XTABLES_LIBDIR="$lib/xtables"
+exec "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$lib/xtables-nft-multi" "${0##*/}" "$@"
+`
 
 // CacheDir returns the directory of the lab's tools and what it makes from them:
 // $PROLE_LAB, or prole-lab in the user's cache directory.
@@ -93,23 +113,11 @@ func lockBeside(path string) (unlock func(), err error) {
 }
 
 // ToolsDir returns a directory with the programs that the k3s stand-in runs, in
-// bin/ and cni/. The stand-in takes it as $STANDIN_TOOLS.
+// bin/, cni/ and aux/. The stand-in takes it as $STANDIN_TOOLS.
 func ToolsDir() (string, error) {
-	cni, err := cachedTool(cniPlugins)
+	links, err := toolLinks()
 	if err != nil {
 		return "", err
-	}
-	plugins, err := os.ReadDir(cni)
-	if err != nil {
-		return "", err
-	}
-	type link struct{ name, target string }
-	var links []link
-	for _, program := range standinPrograms {
-		links = append(links, link{"bin/" + path.Base(program), program})
-	}
-	for _, plugin := range plugins {
-		links = append(links, link{"cni/" + plugin.Name(), cniPlugins + "/" + plugin.Name()})
 	}
 
 	// The name changes with the tools, so that an upgrade is never missed.
@@ -135,7 +143,69 @@ func ToolsDir() (string, error) {
 				return err
 			}
 		}
-		return nil
+		err := os.Mkdir(filepath.Join(dir, "aux"), 0o755)
+		for _, name := range []string{"iptables", "iptables-restore", "ip6tables", "ip6tables-restore"} {
+			err = errors.Join(err, os.WriteFile(filepath.Join(dir, "aux", name), []byte(iptablesScript), 0o755))
+		}
+		return err
+	})
+}
+
+// A toolLink is a name in ToolsDir, and the file below the cache directory that it is.
+type toolLink struct{ name, target string }
+
+func toolLinks() ([]toolLink, error) {
+	links := []toolLink{{"lib/" + path.Base(xtables), xtables}}
+	for _, program := range standinPrograms {
+		links = append(links, toolLink{"bin/" + path.Base(program), program})
+	}
+	for _, lib := range xtablesLibs {
+		links = append(links, toolLink{"lib/" + lib, guestLibs + "/" + lib})
+	}
+	for _, whole := range []toolLink{{"cni", cniPlugins}, {"lib/xtables", guestLibs + "/xtables"}} {
+		dir, err := cachedTool(whole.target)
+		if err != nil {
+			return nil, err
+		}
+		files, err := os.ReadDir(dir)
+		if err != nil {
+			return nil, err
+		}
+		for _, file := range files {
+			links = append(links, toolLink{whole.name + "/" + file.Name(), whole.target + "/" + file.Name()})
+		}
+	}
+	built, err := buildEmbedded()
+	for _, program := range embeddedPrograms {
+		links = append(links, toolLink{program, path.Join("made", filepath.Base(built), path.Base(program))})
+	}
+	return links, err
+}
+
+// buildEmbedded returns the directory of embeddedPrograms. The first call compiles them, which takes some minutes.
+func buildEmbedded() (string, error) {
+	root, err := repoRoot()
+	if err != nil {
+		return "", err
+	}
+	module := filepath.Join(root, embeddedModule)
+	sources, _ := filepath.Glob(filepath.Join(module, "*/*.go"))
+	version := sha256.New()
+	for _, name := range append(sources, filepath.Join(module, "go.mod")) {
+		data, err := os.ReadFile(name)
+		if err != nil {
+			return "", err
+		}
+		version.Write(data)
+	}
+	return cached(fmt.Sprintf("standin-embedded-%.6x", version.Sum(nil)), func(dir string) error {
+		cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", dir+"/")
+		for _, program := range embeddedPrograms {
+			cmd.Args = append(cmd.Args, "./"+path.Base(program))
+		}
+		cmd.Dir, cmd.Env = module, append(os.Environ(), "CGO_ENABLED=0")
+		_, err := output(cmd)
+		return err
 	})
 }
 

@@ -25,8 +25,11 @@ func TestToolsDiskFollowsTheInstalledTools(t *testing.T) {
 		check(t, os.RemoveAll(path))
 		check(t, os.WriteFile(path, []byte(content), 0o755))
 	}
-	for _, name := range append([]string{cniPlugins + "/bridge"}, standinPrograms...) {
+	for _, name := range append([]string{cniPlugins + "/bridge", xtables, guestLibs + "/xtables/a.so"}, standinPrograms...) {
 		install(name, name)
+	}
+	for _, name := range xtablesLibs {
+		install(guestLibs+"/"+name, name)
 	}
 	// Debian's runc is a relative link, which would dangle on the disk.
 	check(t, os.Remove(cache+"/guest/usr/bin/runc"))

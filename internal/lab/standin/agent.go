@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"os"
 	"strings"
 	"time"
 
@@ -84,13 +85,21 @@ func (a *agent) start(g *group, text string) error {
 		return err
 	}
 	// Flannel ignores node-ip. Namespaces are excused, as they carry no pods.
-	if !a.native() && a.shared["flannel-backend"] != "none" && a.cfg.text("flannel-iface") == "" && defaultInterface() == "" {
+	if !a.native() && a.hasFlannel() && a.cfg.text("flannel-iface") == "" && defaultInterface() == "" {
 		return errors.New("flannel exited: failed to get default interface: Unable to find default route")
 	}
-	if a.native() || a.tools == "" {
+	resolvConf, err := a.resolvConf()
+	if err != nil {
+		return err
+	}
+	bare := a.native() || a.tools == ""
+	if bare {
 		err = a.startBareNode(g)
 	} else {
-		err = a.startKubelet(g)
+		err = a.startKubelet(g, resolvConf)
+	}
+	if err == nil && a.hasFlannel() && (!bare || os.Getenv("STANDIN_FLANNEL") != "") {
+		err = a.startFlannel(g)
 	}
 	if err != nil {
 		return err
@@ -152,7 +161,7 @@ func (a *agent) fetch(ctx context.Context, own ...tls.Certificate) error {
 	c.header.Set("k3s-Node-Name", a.name)
 	c.header.Set("k3s-Node-Password", password)
 	c.header.Set("k3s-Node-IP", a.joinedIPs())
-	for _, stem := range []string{"serving-kubelet", "client-kubelet"} {
+	for _, stem := range []string{"serving-kubelet", "client-kubelet", "client-k3s-controller"} {
 		key, err := ensureKey(a.file(stem + ".key"))
 		if err != nil {
 			return err

@@ -15,7 +15,7 @@ const unusedFeatures = "--feature-gates=DynamicResourceAllocation=false"
 var controllers = strings.Fields(`deployment-controller replicaset-controller daemonset-controller
 	serviceaccount-controller root-ca-certificate-publisher-controller disruption-controller
 	node-lifecycle-controller taint-eviction-controller garbage-collector-controller
-	pod-garbage-collector-controller namespace-controller token-cleaner-controller`)
+	pod-garbage-collector-controller namespace-controller token-cleaner-controller node-ipam-controller`)
 
 // startControlPlane returns once the API server is ready.
 func (s *server) startControlPlane(g *group) error {
@@ -24,7 +24,10 @@ func (s *server) startControlPlane(g *group) error {
 	}
 	g.spawn(g.ctx, s.command(g.ctx, "kube-apiserver", s.apiserverArgs()...))
 	if err := retry(g.ctx, time.Second, "info", "Waiting for API server to become available: ", func() error {
-		return s.api.get(g.ctx, "/readyz", nil)
+		if err := s.api.get(g.ctx, "/readyz", nil); err != nil {
+			return err
+		}
+		return s.authorizeController(g.ctx)
 	}); err != nil {
 		return err
 	}
@@ -93,7 +96,8 @@ func (s *server) startControllers(ctx context.Context, g *group) {
 	}
 	if !s.cfg.on("disable-controller-manager") {
 		start("kube-controller-manager", "--controllers="+strings.Join(controllers, ","),
-			"--root-ca-file="+s.tls("server-ca.crt"), "--node-monitor-grace-period=90s")
+			"--root-ca-file="+s.tls("server-ca.crt"), "--node-monitor-grace-period=90s",
+			"--allocate-node-cidrs", "--cluster-cidr="+s.cfg.text("cluster-cidr"))
 	}
 	if !s.cfg.on("disable-scheduler") {
 		start("kube-scheduler")

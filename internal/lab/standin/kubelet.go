@@ -36,11 +36,6 @@ disabled_plugins = ["io.containerd.snapshotter.v1.aufs", "io.containerd.snapshot
   SystemdCgroup = true
 `
 
-// Pods reach their own node and nothing else, which needs no iptables.
-const cniConfig = `{"cniVersion": "1.0.0", "name": "standin", "plugins": [
-  {"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.42.%d.0/24", "dataDir": "/run/standin/ipam"}}]}
-`
-
 const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 authentication: {anonymous: {enabled: false}, x509: {clientCAFile: %q}}
@@ -52,7 +47,7 @@ containerRuntimeEndpoint: unix://` + containerdSocket + `
 cgroupDriver: systemd
 failSwapOn: false
 evictionHard: {imagefs.available: 5%%, nodefs.available: 5%%}
-resolvConf: ""
+resolvConf: %q
 makeIPTablesUtilChains: false
 imageGCHighThresholdPercent: 100
 runtimeRequestTimeout: 10m
@@ -61,11 +56,12 @@ featureGates: {DynamicResourceAllocation: false}
 
 // startKubelet runs the real containerd and kubelet. They end with this
 // process, while shims and containers live on.
-func (a *agent) startKubelet(g *group) error {
+func (a *agent) startKubelet(g *group, resolvConf string) error {
 	// A kubelet takes over the machine's cgroups, mounts and sysctls.
 	if vendor, _ := os.ReadFile("/sys/class/dmi/id/sys_vendor"); strings.TrimSpace(string(vendor)) != "QEMU" {
 		return errors.New("the stand-in starts a kubelet only in a QEMU guest")
 	}
+	a.prepareKernel(g.ctx)
 	if err := a.startContainerd(g); err != nil {
 		return err
 	}
@@ -75,7 +71,7 @@ func (a *agent) startKubelet(g *group) error {
 	dropIns := a.file("etc/kubelet.conf.d")
 	if err := writeFile(filepath.Join(dropIns, "00-k3s-defaults.conf"), fmt.Appendf(nil, kubeletConfig,
 		a.file("client-ca.crt"), a.file("serving-kubelet.crt"), a.file("serving-kubelet.key"),
-		a.shared["cluster-dns"], a.shared["cluster-domain"]), 0o600); err != nil {
+		a.shared["cluster-dns"], a.shared["cluster-domain"], resolvConf), 0o600); err != nil {
 		return err
 	}
 	args := []string{
@@ -103,11 +99,10 @@ func (a *agent) startContainerd(g *group) error {
 		}
 	}
 	root, config, networks := a.file("containerd"), a.file("etc/containerd/config.toml"), a.file("etc/cni/net.d")
-	address := a.ips[0].As16()
 	if err := errors.Join(
 		os.MkdirAll(root, 0o711),
 		writeFile(config, fmt.Appendf(nil, containerdConfig, root, containerdSocket, pauseImage, filepath.Join(a.tools, "cni"), networks), 0o600),
-		writeFile(filepath.Join(networks, "10-standin.conflist"), fmt.Appendf(nil, cniConfig, address[15]), 0o644),
+		writeFile(filepath.Join(networks, "10-standin.conflist"), a.podNetwork(), 0o644),
 	); err != nil {
 		return err
 	}

@@ -2,7 +2,7 @@
 
 // Command standin takes the place of k3s in tests. It is as strict as k3s about
 // configuration, tokens, node passwords and etcd membership, and runs the real
-// etcd, Kubernetes components and containerd from a tools disk. It shares no
+// etcd, Kubernetes components, containerd and flannel from a tools disk. It shares no
 // code with the product, so that it cannot agree with the product's mistakes.
 //
 //	standin server|agent [flags]
@@ -10,15 +10,16 @@
 //	standin etcd-snapshot save --etcd-snapshot-dir DIR
 //	standin --version
 //
-// Two variables select native mode, for network namespaces on the host:
+// These variables select native mode, for network namespaces on the host:
 //
-//	STANDIN_ROOT   prefixes every path, those in the configuration included
-//	STANDIN_TOOLS  a directory with bin/, in place of the tools disk
+//	STANDIN_ROOT     prefixes every path, those in the configuration included
+//	STANDIN_TOOLS    a directory with bin/, in place of the tools disk
+//	STANDIN_FLANNEL  if set, flannel runs in the namespace though it has no pods
 //
 // In native mode, and in a guest without the tools disk, there is no kubelet:
 // the stand-in keeps its own Node Ready, and runs no pods.
 //
-// It has no flannel, kube-proxy, packaged add-ons, manifests directory or
+// It has no kube-proxy, packaged add-ons, manifests directory or
 // scheduled snapshots. Settings that it could only pretend to honour are fatal.
 package main
 

@@ -34,6 +34,7 @@ type scene struct {
 	lab   *lab.Lab
 	lan   *lab.LAN
 	tools string
+	env   []string
 }
 
 func newScene(t *testing.T) *scene {
@@ -68,7 +69,7 @@ func (m *machine) start(role string, config ...string) *machine {
 	self, err := os.Executable()
 	must(m.t, err)
 	cmd := m.net.Command(self, role)
-	cmd.Env = []string{"STANDIN_ROOT=" + m.root, "STANDIN_TOOLS=" + m.tools}
+	cmd.Env = append([]string{"STANDIN_ROOT=" + m.root, "STANDIN_TOOLS=" + m.tools}, m.env...)
 	m.Process = m.lab.Start(m.net.Name, cmd)
 	return m
 }

@@ -53,20 +53,25 @@ func (s *server) signKubelet(w http.ResponseWriter, r *http.Request, who identit
 		refuse(http.StatusInternalServerError, err)
 		return
 	}
-	der, _ := io.ReadAll(r.Body)
-	request, err := x509.ParseCertificateRequest(der)
-	if err != nil {
-		refuse(http.StatusBadRequest, fmt.Errorf("the stand-in needs a certificate request: %w", err))
-		return
-	}
 	ca, holder := s.clientCA, subject{name: "system:node:" + name, groups: []string{"system:nodes"}, usage: forClient}
 	if strings.HasSuffix(r.URL.Path, "/serving-kubelet.crt") {
 		hosts := append(strings.Split(r.Header.Get("k3s-Node-IP"), ","), name, "localhost", "127.0.0.1")
 		ca, holder = s.serverCA, subject{name: name, usage: forServer, hosts: hosts}
 	}
+	sign(w, r, ca, holder)
+}
+
+// sign answers a certificate request.
+func sign(w http.ResponseWriter, r *http.Request, ca *authority, holder subject) {
+	der, _ := io.ReadAll(r.Body)
+	request, err := x509.ParseCertificateRequest(der)
+	if err != nil {
+		http.Error(w, "the stand-in needs a certificate request: "+err.Error(), http.StatusBadRequest)
+		return
+	}
 	chain, err := ca.sign(holder, request.PublicKey)
 	if err != nil {
-		refuse(http.StatusInternalServerError, err)
+		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
 	_, _ = w.Write(chain)

@@ -41,7 +41,8 @@ type nodeObject struct {
 }
 
 type nodeSpec struct {
-	Taints []taint `json:"taints,omitempty"`
+	Taints  []taint `json:"taints,omitempty"`
+	PodCIDR string  `json:"podCIDR,omitempty"`
 }
 
 type taint struct {

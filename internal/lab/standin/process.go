@@ -60,14 +60,10 @@ func (g *group) spawn(ctx context.Context, cmd *exec.Cmd) {
 // command prepares one of the real programs. It dies with this process, even
 // after SIGKILL, as the components inside k3s do.
 func (n *node) command(ctx context.Context, name string, args ...string) *exec.Cmd {
-	bin := filepath.Join(n.tools, "bin")
-	cmd := exec.CommandContext(ctx, filepath.Join(bin, name), args...)
+	cmd := exec.CommandContext(ctx, filepath.Join(n.tools, "bin", name), args...)
 	// NOTIFY_SOCKET is left out, or a child would report readiness for us.
 	// Collecting garbage less often saves much of the time under emulation.
-	cmd.Env = []string{
-		"PATH=" + n.data("data/standin/bin") + ":" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin",
-		"GOGC=200", "GOMEMLIMIT=600MiB",
-	}
+	cmd.Env = []string{"PATH=" + n.searchPath(), "GOGC=200", "GOMEMLIMIT=600MiB"}
 	cmd.Stderr = os.Stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }

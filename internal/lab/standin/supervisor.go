@@ -68,6 +68,9 @@ func (s *server) routes() http.Handler {
 	agents("apiservers", s.whenReady(func(w http.ResponseWriter, _ *http.Request, _ identity) { writeJSON(w, s.apiservers.Load()) }))
 	agents("client-kubelet.crt", s.whenReady(s.signKubelet))
 	agents("serving-kubelet.crt", s.whenReady(s.signKubelet))
+	agents("client-k3s-controller.crt", func(w http.ResponseWriter, r *http.Request, _ identity) {
+		sign(w, r, s.clientCA, subject{name: controllerUser, usage: forClient})
+	})
 	agents("", func(w http.ResponseWriter, r *http.Request, _ identity) { http.NotFound(w, r) })
 
 	mux.Handle("/v1-k3s/server-bootstrap", s.admit(func(w http.ResponseWriter, r *http.Request, _ identity) {
