@@ -11,6 +11,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/firstboot/resolver"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/reason"
@@ -46,7 +47,7 @@ func (n *node) configure(ctx context.Context) (err error) {
 	if err := n.matchVersion(ctx); err != nil {
 		return err
 	}
-	if err := n.writeK3sConfig(); err != nil {
+	if err := n.writeK3sConfig(ctx); err != nil {
 		return err
 	}
 	return n.finishRestore(ctx)
@@ -85,14 +86,18 @@ func (n *node) findSecondAddress() error {
 	return err
 }
 
-func (n *node) writeK3sConfig() (err error) {
+func (n *node) writeK3sConfig(ctx context.Context) (err error) {
 	if err := n.findSecondAddress(); err != nil {
 		return err
 	}
 	if err := n.once(choreImages, n.k3s.Unhide); err != nil {
 		return err
 	}
-	n.digest, err = n.k3s.Write(n.k3sConfig(n.manifest, n.own, n.sharedKeys()))
+	c := n.k3sConfig(n.manifest, n.own, n.sharedKeys())
+	if c.ResolvConf, err = resolver.ForPods(ctx, n.Root, n.Run); err != nil {
+		return err
+	}
+	n.digest, err = n.k3s.Write(c)
 	return err
 }
 

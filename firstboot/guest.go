@@ -57,7 +57,7 @@ func (n *node) configureGuest(ctx context.Context) error {
 	if err := n.provideBinary(ctx, false); err != nil {
 		return err
 	}
-	return n.writeK3sConfig()
+	return n.writeK3sConfig(ctx)
 }
 
 // watchGuest has no server of ours to ask what is wrong, so it mends nothing.

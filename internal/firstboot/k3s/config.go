@@ -41,6 +41,8 @@ type Config struct {
 	Founding bool
 	// InPlace is true on a machine that was not flashed, which has no group of ours. Adopted is true if it ran k3s before.
 	InPlace, Adopted bool
+	// ResolvConf is the file with the pods' name servers, where k3s would not find them.
+	ResolvConf string
 	// Keys are the user's, for this role.
 	Keys       config.K3sKeys
 	Labels     map[string]string
@@ -144,6 +146,10 @@ func (i Install) Write(c Config) (string, error) {
 	// The key also has k3s move a lone server's SQLite into etcd. Dropping it changes nothing for a server that runs, so it is not in the digest.
 	if c.Etcd && c.Founding {
 		settings = append(settings, "cluster-init: true\n"...)
+	}
+	// Nor is this, or a new lease would restart k3s.
+	if _, own := c.Keys["resolv-conf"]; c.ResolvConf != "" && !own {
+		settings = fmt.Appendf(settings, "resolv-conf: %s\n", c.ResolvConf)
 	}
 	if _, err := atomicfile.Write(i.path(configFile), append([]byte(header), settings...), 0o600); err != nil {
 		return "", err
