@@ -43,6 +43,8 @@ type Target struct {
 	Name    string
 	Preview protocol.Preview
 	peer    protocol.Peer
+	// revision is the file that this node is given. An agent's lacks what only servers need.
+	revision revision.Digest
 }
 
 // Files opens, by digest, what a revision names.
@@ -133,6 +135,7 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 	for i := range a.Nodes {
 		group.Go(func() (err error) {
 			t := &a.Nodes[i]
+			t.revision = a.turn.Digest
 			if t.Preview, err = a.preview(ctx, t.peer, content); err != nil {
 				return hint.With(fmt.Errorf("nothing was changed, as %s says: %w", t.Name, err), "mend that, and run this again")
 			}

@@ -27,6 +27,10 @@ type clusterRecord struct {
 	Era int64 `json:"era,omitempty"`
 	// Adopter is the key of the server that was adopted first, and so made the cluster identity.
 	Adopter string `json:"adopter,omitempty"`
+	// Logins are the users that have been given a kubeconfig. They are all that ever were only if AllLogins
+	// is set, which it is not in a cluster that an older server has founded or written this record of.
+	Logins    []string `json:"logins,omitempty"`
+	AllLogins bool     `json:"allLogins,omitempty"`
 }
 
 // holder is a name with the fingerprint of a node key.
