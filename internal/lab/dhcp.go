@@ -15,7 +15,10 @@ import (
 	"time"
 )
 
-// dhcpServer is a dnsmasq that answers DHCP on a LAN's bridge.
+// RouterName is the one name that a LAN's name server knows. It stands for the LAN's Addr.
+const RouterName = "router.test"
+
+// dhcpServer is a dnsmasq that answers DHCP and DNS on a LAN's bridge.
 type dhcpServer struct {
 	lan *LAN
 	dir string
@@ -47,7 +50,8 @@ func (s *dhcpServer) start() error {
 	}
 	var err error
 	s.process, err = s.lan.lab.start(s.lan.name+"-dnsmasq", s.lan.Command("dnsmasq",
-		"--no-daemon", "--conf-file=/dev/null", "--log-facility=-", "--port=0", "--no-resolv", "--no-hosts",
+		"--no-daemon", "--conf-file=/dev/null", "--log-facility=-", "--no-resolv", "--no-hosts",
+		"--host-record="+RouterName+","+s.lan.Addr.String(),
 		"--interface="+bridgeName, "--dhcp-authoritative", "--no-ping", "--leasefile-ro",
 		fmt.Sprintf("--dhcp-range=%s,%s,12h", s.lan.Nth(firstPoolByte), s.lan.Nth(lastPoolByte)),
 		"--dhcp-hostsfile="+hostsFile, router))

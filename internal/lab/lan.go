@@ -31,7 +31,7 @@ const (
 type LANConfig struct {
 	// Prefix is an IPv4 /24. The other documentation ranges are 198.51.100.0/24 and 203.0.113.0/24.
 	Prefix string
-	// DHCP runs dnsmasq, which serves no DNS.
+	// DHCP runs dnsmasq, which is also the name server that it offers.
 	DHCP bool
 	// Router makes the bridge the default route of hosts and DHCP clients. It
 	// forwards nothing. Without one, a multicast socket must name its interface.

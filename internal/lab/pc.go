@@ -43,7 +43,7 @@ func (vm *VM) pcArgs() (program string, args []string, err error) {
 	}
 	args = []string{
 		// Without graphics, the firmware and GRUB write to the serial port.
-		"-machine", "q35,graphics=off,sata=off,smbus=off,i8042=off,vmport=off",
+		"-machine", fmt.Sprintf("q35,graphics=%t,sata=off,smbus=off,i8042=off,vmport=off", cfg.NoSerialPort),
 		"-accel", accel, "-cpu", cpu, "-smp", strconv.Itoa(cmp.Or(cfg.Cores, cores)),
 		"-m", strconv.Itoa(cmp.Or(cfg.MemoryMiB, 2048)),
 		"-rtc", "base=" + clock,

@@ -30,8 +30,11 @@ func (vm *VM) startQEMU() (*qemu, error) {
 		return nil, err
 	}
 	args = append(args, "-S", "-no-reboot", "-nodefaults", "-no-user-config", "-display", "none",
-		"-chardev", "file,id=console,append=on,path="+quoteOption(vm.console.path), "-serial", "chardev:console",
 		"-chardev", "socket,id=monitor,fd=3", "-mon", "chardev=monitor,mode=control")
+	if !vm.cfg.NoSerialPort {
+		args = append(args,
+			"-chardev", "file,id=console,append=on,path="+quoteOption(vm.console.path), "-serial", "chardev:console")
+	}
 
 	conn, remote, err := socketPair()
 	if err != nil {

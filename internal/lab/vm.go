@@ -44,6 +44,8 @@ type VMConfig struct {
 	// NoTools leaves out ToolsDisk, which x86 machines otherwise get as the
 	// read-only /dev/disk/by-id/virtio-standin-tools.
 	NoTools bool
+	// NoSerialPort leaves an x86 machine with no console at all, since none has a video device.
+	NoSerialPort bool
 
 	MemoryMiB int // x86 only; 2048 unless set
 	Cores     int // x86 only; 1 under emulation and 2 under KVM, unless set
@@ -120,6 +122,9 @@ func (cfg VMConfig) check() error {
 	}
 	if cfg.Machine == UEFI && cfg.CardBus == SD {
 		return errors.New("OVMF has no driver for SD cards: choose BIOS, or another CardBus")
+	}
+	if cfg.NoSerialPort && cmp.Or(cfg.CardBus, SD) == SD {
+		return errors.New("the lab times an SD card's boot by its console: with NoSerialPort, choose another CardBus")
 	}
 	if cfg.Machine != Pi4 {
 		return nil

@@ -3,6 +3,8 @@
 package scenario
 
 import (
+	"os"
+
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
 )
@@ -15,7 +17,8 @@ type Demo struct {
 	Images                []string
 }
 
-// Demo builds the images, powers the machines on, and waits until kubectl shows both Ready.
+// Demo builds the images, powers the machines on, waits until kubectl shows both Ready,
+// and has a pod on each call the other.
 func (s *Scene) Demo() Demo {
 	var d Demo
 	boot := func(name string, role config.Role, memoryMiB int) *lab.VM {
@@ -36,5 +39,9 @@ func (s *Scene) Demo() Demo {
 	s.Must(err)
 	s.Say("prole-image status\n%s", status)
 	s.Say("kubectl get nodes -o wide\n%s", s.MustKubectl("get", "nodes", "-o", "wide"))
+	if os.Getenv(K3sEnv) == "" { // the pods' image comes with the stand-in
+		s.ServeEverywhere()
+		s.AwaitTalk(Member{d.Server, d.ServerName}, Member{d.Agent, d.AgentName})
+	}
 	return d
 }

@@ -51,6 +51,8 @@ type Scene struct {
 	// kubectl runs the real kubectl as the administrator, once a server is known.
 	kubectl func(args ...string) (string, error)
 	start   time.Time
+	// boots holds the machines of ExpectBoots.
+	boots map[*lab.VM]int
 }
 
 // New makes a LAN with DHCP and a router, and a project. settings is the rest of prole.yaml.
@@ -95,6 +97,9 @@ func (s *Scene) Await(what string, check func() error) {
 	s.T.Helper()
 	for deadline := time.Now().Add(s.Patience); ; {
 		err := lab.Eventually(time.Minute, check)
+		if err != nil {
+			s.Must(s.checkBoots())
+		}
 		switch {
 		case err == nil:
 			s.Say("%s", what)
@@ -118,17 +123,39 @@ func (s *Scene) Binary(pkg, arch string) string {
 // returns the image. Later flags win, so args may name another base.
 func (s *Scene) Build(board string, role config.Role, args ...string) string {
 	s.T.Helper()
-	arch, k3s, base := "arm64", "", ""
-	if board == "x86" {
-		arch, k3s, base = "amd64", os.Getenv(K3sEnv), os.Getenv(BaseEnv)
-	}
-	dir := s.Lab.Dir()
+	dir, arch := s.Lab.Dir(), archOf(board)
+	s.Must(os.Symlink(s.Binary("./cmd/prole-image", "amd64"), filepath.Join(dir, "prole-image")))
 	s.Must(os.Symlink(s.Binary("./cmd/prole-firstboot", arch), filepath.Join(dir, "prole-firstboot-"+arch)))
-	image := filepath.Join(dir, fmt.Sprintf("%s-%s.img", board, role))
+	return s.buildWith(dir, board, role, args...)
+}
+
+// BuildFirstRelease is Build for x86 with the programs of the first release.
+func (s *Scene) BuildFirstRelease(role config.Role) string {
+	s.T.Helper()
+	dir, err := lab.FirstRelease()
+	s.Must(err)
+	return s.buildWith(dir, "x86", role)
+}
+
+func archOf(board string) string {
+	if board == "x86" {
+		return "amd64"
+	}
+	return "arm64"
+}
+
+// buildWith builds with the CLI and the node binary that are in the directory programs.
+func (s *Scene) buildWith(programs, board string, role config.Role, args ...string) string {
+	s.T.Helper()
+	arch, k3s, base := archOf(board), "", ""
+	if board == "x86" {
+		k3s, base = os.Getenv(K3sEnv), os.Getenv(BaseEnv)
+	}
+	image := filepath.Join(s.Lab.Dir(), fmt.Sprintf("%s-%s.img", board, role))
 	// Outside the LAN, since the first build of a base needs Debian's archive.
-	cmd := exec.Command(s.Binary("./cmd/prole-image", "amd64"), append([]string{"build", "--config", s.Config, "--board", board,
+	cmd := exec.Command(filepath.Join(programs, "prole-image"), append([]string{"build", "--config", s.Config, "--board", board,
 		"--role", string(role), "--base", cmp.Or(base, "debian"), "--k3s", cmp.Or(k3s, s.Binary(StandIn, arch)), "-o", image}, args...)...)
-	cmd.Env = slices.Concat(os.Environ(), s.BuildEnv, []string{"PROLE_NODE_BINARIES=" + dir})
+	cmd.Env = slices.Concat(os.Environ(), s.BuildEnv, []string{"PROLE_NODE_BINARIES=" + programs})
 	if out, err := cmd.CombinedOutput(); err != nil {
 		s.T.Fatalf("prole-image build: %v\n%s", err, out)
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lab"
@@ -30,6 +31,31 @@ func (s *Scene) VM(cfg lab.VMConfig) *lab.VM {
 		}
 	})
 	return vm
+}
+
+// ExpectBoots ends any later wait early if a machine starts more often than n times in all, or its console shows
+// that it will never come up.
+func (s *Scene) ExpectBoots(n int, vms ...*lab.VM) {
+	if s.boots == nil {
+		s.boots = map[*lab.VM]int{}
+	}
+	for _, vm := range vms {
+		s.boots[vm] = n
+	}
+}
+
+var failedBoot = regexp.MustCompile(`.*(Kernel panic|grub rescue>|\(initramfs\)|emergency mode|No bootable device).*`)
+
+func (s *Scene) checkBoots() error {
+	for vm, n := range s.boots {
+		if vm.Boots() > n {
+			return fmt.Errorf("%s has started %d times, and not %d", vm.Name, vm.Boots(), n)
+		}
+		if line := failedBoot.FindString(vm.Console(0)); line != "" {
+			return fmt.Errorf("%s does not boot: %s", vm.Name, line)
+		}
+	}
+	return nil
 }
 
 // Run runs a command as root in a guest that is up, and ends the run if it fails.
