@@ -51,7 +51,9 @@ func (b *build) checkOutput() error {
 // inputs lists the local files that the build reads.
 func (b *build) inputs() []string {
 	files := slices.Concat(b.Project.Files(), b.cfg.K3s.Images, []string{b.Base, b.k3sFile, b.cfg.CloudInit.UserData, b.Project.DeployKeyPath()})
-	files = append(files, b.cfg.Addons.Manifests...)
+	for _, m := range b.cfg.Addons.Manifests {
+		files = append(files, m.Source)
+	}
 	for _, c := range b.cfg.Addons.Charts {
 		files = append(append(files, c.Chart), c.ValuesFiles...)
 	}

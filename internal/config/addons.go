@@ -4,6 +4,8 @@ import (
 	"net/netip"
 
 	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
 
 // The releases that an add-on has unless the config names another.
@@ -15,11 +17,11 @@ const (
 
 // Addons are what the cluster installs once it is up. Loading adds the k3s keys that they imply to K3s.Server.
 type Addons struct {
-	VIP       *VIP     `yaml:"vip,omitempty" doc:"A virtual IP for the Kubernetes API, by kube-vip."`
-	Calico    *Calico  `yaml:"calico,omitempty" doc:"Calico as the pod network, in place of flannel."`
-	Manifests []string `yaml:"manifests,omitempty" doc:"Your own manifests: files, directories or https URLs."`
-	Charts    []Chart  `yaml:"charts,omitempty" doc:"Helm charts."`
-	Flux      *Flux    `yaml:"flux,omitempty" doc:"Flux, following a Git repository."`
+	VIP       *VIP       `yaml:"vip,omitempty" doc:"A virtual IP for the Kubernetes API, by kube-vip."`
+	Calico    *Calico    `yaml:"calico,omitempty" doc:"Calico as the pod network, in place of flannel."`
+	Manifests []Manifest `yaml:"manifests,omitempty" doc:"Your own manifests: files, directories or https URLs."`
+	Charts    []Chart    `yaml:"charts,omitempty" doc:"Helm charts."`
+	Flux      *Flux      `yaml:"flux,omitempty" doc:"Flux, following a Git repository."`
 }
 
 // VIP is a virtual IP for the Kubernetes API.
@@ -56,6 +58,12 @@ type Flux struct {
 	Source     []string `yaml:"source,omitempty" doc:"Files or https URLs with Flux's components, instead of the release's install.yaml."`
 }
 
+// Manifest is one entry of the user's own manifests.
+type Manifest struct {
+	Source    string `yaml:"source" need:"true" short:"true" doc:"A file, a directory or an https URL."`
+	Namespace string `yaml:"namespace,omitempty" is:"namespace" doc:"For objects that name none; it is created if need be. Default: default."`
+}
+
 // Chart is one Helm release.
 type Chart struct {
 	Name        string   `yaml:"name" need:"true" is:"chart" doc:"The release's name."`
@@ -74,7 +82,7 @@ type Chart struct {
 type Document string
 
 func (l *loader) decodeDocument(n *yaml.Node, key string) Document {
-	if isNull(n) {
+	if yamldoc.IsNull(n) {
 		return ""
 	}
 	text, err := yaml.Marshal(standalone(n))
@@ -86,7 +94,7 @@ func (l *loader) decodeDocument(n *yaml.Node, key string) Document {
 
 // standalone copies a node without its comments, and without aliases to the rest of the config.
 func standalone(n *yaml.Node) *yaml.Node {
-	n = resolve(n)
+	n = yamldoc.Resolve(n)
 	c := &yaml.Node{Kind: n.Kind, Style: n.Style, Value: n.Value}
 	if n.Style&yaml.TaggedStyle != 0 {
 		c.Tag = n.Tag

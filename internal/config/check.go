@@ -18,9 +18,10 @@ func (l *loader) check(c *Config) {
 	}
 	l.checkNetwork("network", &c.Network)
 	c.KernelArgs = l.kernelArgs(c.KernelArgs)
+	l.checkConfigTxt(c.ConfigTxt)
 	l.checkFiles(c.Files)
 	if c.CloudInit.UserData != "" {
-		c.CloudInit.UserData = l.localFile("cloud-init.user-data", c.CloudInit.UserData)
+		l.loadUserData(&c.CloudInit)
 	}
 	l.checkStorage("storage", &c.Storage)
 	podsAndServices := l.checkK3s(c)
@@ -29,6 +30,7 @@ func (l *loader) check(c *Config) {
 		l.fault("drain.timeout", t.String()+" is out of range", "use between 1s and 1h")
 	}
 	l.checkNodes(c, podsAndServices)
+	l.checkMachineValues(c)
 	l.checkTailscale(c, podsAndServices)
 	l.checkAddons(c, podsAndServices)
 	l.checkExternal(c)
@@ -93,49 +95,4 @@ func (l *loader) checkNetwork(key string, n *Network) {
 			l.fault(item(key+".ignore", i), fmt.Sprintf("covers %s, which is to carry the cluster", n.Interface), "remove it, or make it longer")
 		}
 	}
-}
-
-// kernelArgs returns one argument an item, however many the user put into each.
-func (l *loader) kernelArgs(given []string) []string {
-	var args []string
-	for i, text := range given {
-		key := item("kernel-args", i)
-		quoted := false
-		tokens := strings.FieldsFunc(text, func(c rune) bool {
-			quoted = quoted != (c == '"')
-			return !quoted && (c == ' ' || c == '\t' || c == '\n')
-		})
-		if quoted {
-			l.fault(key, quote(text)+" has a quote that is not closed", `write it like name="a b"`)
-			continue
-		}
-		for _, arg := range tokens {
-			if problem := kernelArgProblem(arg); problem != "" {
-				l.fault(key, quote(arg)+" "+problem, "remove it")
-			}
-		}
-		args = append(args, tokens...)
-	}
-	return args
-}
-
-func kernelArgProblem(arg string) string {
-	name, value, _ := strings.Cut(arg, "=")
-	switch {
-	case strings.ContainsFunc(arg, func(c rune) bool { return c < ' ' || c > '~' }):
-		return "has a character that is not printable ASCII"
-	case strings.Contains(arg, "firstboot"), strings.Contains(" "+arg, " resize"):
-		return "would set off Raspberry Pi OS's first-boot resize at every boot"
-	case name == "init", name == "systemd.unit", strings.HasPrefix(name, "systemd.run"):
-		return "would replace the base's own first boot"
-	case name == "root":
-		return "would override the root device, which the base sets and rewrites at first boot"
-	case name == "", name[0] == '#':
-		return "is not a kernel parameter"
-	case arg == "--":
-		return "would hide the arguments after it from the kernel"
-	case name == "cgroup_disable" && (strings.Contains(value, "memory") || slices.Contains(strings.Split(value, ","), "cpu") || strings.Contains(value, "cpuset")):
-		return "turns off a cgroup controller that k3s needs"
-	}
-	return ""
 }

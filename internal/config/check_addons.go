@@ -2,6 +2,7 @@ package config
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"net/url"
 	"os"
@@ -28,7 +29,19 @@ func (l *loader) checkAddons(c *Config, podsAndServices []netip.Prefix) {
 	if a.Flux != nil {
 		l.checkFlux(a.Flux)
 	}
-	l.sources("addons.manifests", a.Manifests)
+	sources := map[Manifest]string{}
+	for i := range a.Manifests {
+		m, key := &a.Manifests[i], item("addons.manifests", i)
+		if m.Source == "" && l.unread[key+".source"] {
+			continue
+		}
+		m.Source = l.source(key, m.Source)
+		if first, twice := sources[*m]; twice && m.Source != "" {
+			l.fault(key, fmt.Sprintf("%s is already used by %s on line %d", quote(m.Source), first, l.lines[first]),
+				"remove one of the two, or give each its own namespace")
+		}
+		sources[*m] = key
+	}
 	names := map[string]string{}
 	for i := range a.Charts {
 		key := item("addons.charts", i)

@@ -72,6 +72,7 @@ func (l *loader) checkStorage(key string, s *Storage) {
 		}
 		s.Data = spec
 	}
+	l.checkDataPaths(key, s)
 	for i := range s.Mounts {
 		m, k := &s.Mounts[i], item(key+".mounts", i)
 		m.Path = l.nodePath(k+".path", m.Path)
@@ -90,6 +91,28 @@ func (l *loader) checkStorage(key string, s *Storage) {
 			}
 		case !l.matches(`^([!-~]+:/|//[!-~]+/)[^\x00-\x1f\x7f]*$`, m.Device):
 			l.fault(k+".device", quote(m.Device)+" names neither a disk nor a network source", "write nas:/export, //nas/share, "+diskForms)
+		}
+	}
+}
+
+// maxDataPath keeps the name of a directory's mount unit, in which a byte may become four, within systemd's limit.
+const maxDataPath = 60
+
+func (l *loader) checkDataPaths(section string, s *Storage) {
+	seen := map[string]string{}
+	for i := range s.Paths {
+		if s.Paths[i] == "" {
+			continue // its format has been refused
+		}
+		key, dir := item(section+".paths", i), path.Clean(s.Paths[i])
+		s.Paths[i] = dir
+		l.once(seen, key, dir)
+		bound := slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return within(dir, b.Target) })
+		if len(dir) > maxDataPath {
+			l.fault(key, quote(dir)+" is longer than the limit of 60 bytes", "name a directory above it")
+		} else if !bound && !paths.Movable(dir) {
+			l.fault(key, quote(dir)+" holds part of the system, so it cannot be kept on the data disk",
+				"name a directory of its own, such as /srv/data")
 		}
 	}
 }

@@ -126,6 +126,10 @@ func (l *loader) checkK3sItem(key, name, text string) {
 				l.fault(key, quote(addr)+" is not an IP address", "write it like 192.0.2.10, with no prefix length")
 			}
 		}
+	case "kubelet-arg":
+		if strings.HasPrefix(strings.ReplaceAll(strings.TrimLeft(text, "-"), "_", "-"), "hostname-override=") {
+			l.fault(key, "sets hostname-override, and prole-image names the Node", ownedKey("node-name"))
+		}
 	case "write-kubeconfig-mode":
 		if !l.matches(`^0?[0-7]{3}$`, text) {
 			l.fault(key, quote(text)+" is not an octal mode", `write it like "0640"`)

@@ -7,6 +7,8 @@
 //	enum      the values that it may have
 //	is        the name of the format that its text must have
 //	verbatim  a secret read from a file keeps its exact bytes
+//	short     a single value in place of the section stands for this key
+//	commas    the items of the list may hold commas
 package config
 
 import "time"
@@ -54,7 +56,7 @@ type Config struct {
 	Network    Network    `yaml:"network,omitempty" doc:"Which link carries the cluster."`
 	Tailscale  *Tailscale `yaml:"tailscale,omitempty" doc:"Carry the cluster's traffic over a tailnet."`
 	KernelArgs []string   `yaml:"kernel-args,omitempty" doc:"Further arguments for the kernel command line."`
-	ConfigTxt  []string   `yaml:"config-txt,omitempty" doc:"Further lines for a Raspberry Pi's config.txt. Other boards skip them."`
+	ConfigTxt  []string   `yaml:"config-txt,omitempty" commas:"true" doc:"Further lines for a Raspberry Pi's config.txt. Other boards skip them."`
 	RPi5       RPi5       `yaml:"rpi5,omitempty" doc:"Settings of the Raspberry Pi 5 alone."`
 	Timezone   string     `yaml:"timezone,omitempty" is:"timezone" doc:"A time zone such as Europe/Oslo."`
 	Packages   []string   `yaml:"packages,omitempty" is:"package" doc:"Packages that the node installs at boot."`
@@ -112,6 +114,8 @@ type File struct {
 // CloudInit is passed through to a base that has cloud-init.
 type CloudInit struct {
 	UserData string `yaml:"user-data,omitempty" doc:"The path of a user-data file."`
+	// Content is the file's, as cloud-init is to get it.
+	Content []byte `yaml:"-"`
 }
 
 // DataAuto lets the node choose its data disk.

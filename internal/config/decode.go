@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
 
 // field is one key of a struct.
@@ -28,10 +30,22 @@ func fields(t reflect.Type) []field {
 	return list
 }
 
+// shortField returns the key for which a single value stands, if t is a struct that has one.
+func shortField(t reflect.Type) (field, bool) {
+	if t.Kind() == reflect.Struct {
+		for _, f := range fields(t) {
+			if f.Tag.Get("short") != "" {
+				return f, true
+			}
+		}
+	}
+	return field{}, false
+}
+
 // decode stores n in v. Unlike yaml's own decoder it goes on after a fault,
 // notes each key's line, and takes text as it was typed: NO stays NO and 007 stays 007.
 func (l *loader) decode(n *yaml.Node, v reflect.Value, key string, tag reflect.StructTag) {
-	if n = resolve(n); !l.literal(n, key) {
+	if n = yamldoc.Resolve(n); !l.literal(n, key) {
 		return
 	}
 	switch out := v.Addr().Interface().(type) {
@@ -45,7 +59,7 @@ func (l *loader) decode(n *yaml.Node, v reflect.Value, key string, tag reflect.S
 		*out = l.k3sValue(n, key)
 		return
 	}
-	if isNull(n) {
+	if yamldoc.IsNull(n) {
 		return
 	}
 	switch v.Kind() {
@@ -55,7 +69,9 @@ func (l *loader) decode(n *yaml.Node, v reflect.Value, key string, tag reflect.S
 	case reflect.Slice:
 		l.decodeList(n, v, key, tag)
 	case reflect.Map, reflect.Struct:
-		switch {
+		switch short, ok := shortField(v.Type()); {
+		case ok && n.Kind == yaml.ScalarNode:
+			l.decode(n, v.FieldByIndex(short.Index), key, short.Tag)
 		case n.Kind != yaml.MappingNode:
 			l.refuse(key, "must be a section of `key: value` lines", sectionFix(v.Type()))
 		case v.Kind() == reflect.Map:
@@ -77,7 +93,7 @@ func (l *loader) literal(n *yaml.Node, key string) bool {
 	switch {
 	case n.Style&yaml.TaggedStyle != 0 && n.Tag != "!!str":
 		l.refuse(key, "begins with !, which YAML reads as a tag", "put quotes around the value")
-	case n.Anchor != "" && isNull(n):
+	case n.Anchor != "" && yamldoc.IsNull(n):
 		l.refuse(key, "begins with &, which YAML reads as an anchor", "put quotes around the value")
 	case n.Style == 0 && strings.IndexAny(n.Value, "“”„‘’") == 0:
 		l.refuse(key, "begins with a curly quote, which would become part of the value", `use straight quotes: "..."`)
@@ -107,12 +123,22 @@ func (l *loader) decodeList(n *yaml.Node, v reflect.Value, key string, tag refle
 		k := item(key, i)
 		l.lines[k] = element.Line
 		v.Set(reflect.Append(v, reflect.Zero(v.Type().Elem())))
-		if isNull(resolve(element)) {
+		if yamldoc.IsNull(yamldoc.Resolve(element)) {
 			l.refuse(k, "is an empty list item", "fill it in or remove it")
+			continue
+		}
+		if i > 0 && tag.Get("commas") != "" && splitAtComma(n.Content[i-1], element) {
+			l.refuse(k, "follows a comma, at which YAML has ended the item before it",
+				"put quotes around an item that holds a comma, or a space after a comma between two items")
 			continue
 		}
 		l.decode(element, v.Index(i), k, tag)
 	}
+}
+
+// splitAtComma reports whether two items between brackets were typed as one word.
+func splitAtComma(a, b *yaml.Node) bool {
+	return a.Style == 0 && b.Style == 0 && a.Line == b.Line && b.Column == a.Column+len(a.Value)+1
 }
 
 func (l *loader) decodeMap(n *yaml.Node, v reflect.Value, key string) {
@@ -155,7 +181,7 @@ func (l *loader) decodeStruct(n *yaml.Node, v reflect.Value, key string) {
 // strayText reports a key without a value between braces. That is what a comma
 // or a missing space makes of a password, so the text is not shown.
 func (l *loader) strayText(parent *yaml.Node, e entry, key string) bool {
-	if parent.Style&yaml.FlowStyle == 0 || !isNull(e.value) {
+	if parent.Style&yaml.FlowStyle == 0 || !yamldoc.IsNull(e.value) {
 		return false
 	}
 	l.at(e.line, key, "has text between its braces that is not `key: value`", "put a space after each colon, and quotes around a value that holds a comma")
@@ -231,7 +257,7 @@ func (l *loader) boolean(key, text string) bool {
 func (l *loader) k3sValue(n *yaml.Node, key string) K3sValue {
 	v := K3sValue{List: n.Kind == yaml.SequenceNode}
 	for _, element := range items(n) {
-		if element = resolve(element); l.literal(element, key) {
+		if element = yamldoc.Resolve(element); l.literal(element, key) {
 			v.Items = append(v.Items, l.secret(element, key, false))
 		}
 	}

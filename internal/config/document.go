@@ -3,17 +3,15 @@ package config
 import (
 	"bytes"
 	"encoding/binary"
-	"errors"
 	"fmt"
-	"io"
-	"regexp"
-	"sort"
 	"strings"
 	"unicode"
 	"unicode/utf16"
 	"unicode/utf8"
 
 	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
 
 // document returns the top mapping of a config, or nil after a fault. The
@@ -28,17 +26,18 @@ func (r *report) document(data []byte) *yaml.Node {
 		r.at(1+strings.Count(text[:i], "\n"), "", "has a control character, or bytes that are not UTF-8", "save the file as plain text in UTF-8")
 		return nil
 	}
-	docs, err := parseYAML(text)
+	reader := yamldoc.Reader{Limits: yamldoc.Limits{Depth: maxDepth, Values: maxValues, Text: maxText}}
+	docs, fault := reader.Read(text)
 	switch {
-	case err != nil:
-		r.syntax(text, err)
+	case fault != nil:
+		r.at(fault.Line, "", fault.Message, fault.Fix)
 	case len(docs) == 0:
 		r.at(0, "", "holds no settings", "write `version: 1`, or delete the file and run `prole-image init`")
 	case len(docs) > 1:
 		r.at(docs[1].Line, "", "has a second YAML document", "remove the --- above this line")
 	case docs[0].Kind != yaml.MappingNode:
 		r.at(docs[0].Line, "", "is not a set of `key: value` lines", "check that this is the config; `prole-image init` writes one")
-	case r.withinLimits(docs[0], 1, &extent{}) && r.knownVersion(docs[0]):
+	case r.knownVersion(docs[0]):
 		return docs[0]
 	}
 	return nil
@@ -74,73 +73,6 @@ func notText(c rune) bool {
 	return c == utf8.RuneError || unicode.IsControl(c) && c != '\n' && c != '\t'
 }
 
-// parseYAML returns the documents that hold something.
-func parseYAML(text string) ([]*yaml.Node, error) {
-	var docs []*yaml.Node
-	for dec := yaml.NewDecoder(strings.NewReader(text)); ; {
-		var doc yaml.Node
-		if err := dec.Decode(&doc); errors.Is(err, io.EOF) {
-			return docs, nil
-		} else if err != nil {
-			return nil, err
-		}
-		if len(doc.Content) > 0 && !isNull(doc.Content[0]) {
-			docs = append(docs, doc.Content[0])
-		}
-	}
-}
-
-// syntax reports a parser's error. The parser names the line on which the
-// enclosing block began, so the real one is found as the shortest start of the
-// file that fails in the same way.
-func (r *report) syntax(text string, err error) {
-	lines := strings.SplitAfter(text, "\n")
-	i := sort.Search(len(lines)-1, func(i int) bool {
-		_, e := parseYAML(strings.Join(lines[:i+1], ""))
-		return e != nil && e.Error() == err.Error()
-	})
-	message := regexp.MustCompile(`^yaml: (line \d+: )?`).ReplaceAllString(err.Error(), "")
-	fix := "check the indentation, and put quotes around a value that holds punctuation"
-	switch indent := lines[i][:len(lines[i])-len(strings.TrimLeftFunc(lines[i], unicode.IsSpace))]; {
-	case strings.Contains(message, "unknown anchor"):
-		// The parser quotes the name, which may be a password that begins with a star.
-		message, fix = "a value that begins with * names no anchor", "put quotes around the value"
-	case strings.Contains(message, "max depth"):
-		message, fix = tooDeep, "flatten it"
-	case strings.Trim(indent, " \n") != "":
-		fix = "indent with plain spaces, not with tabs or no-break spaces"
-	case strings.Contains(message, "escape") || strings.Contains(message, "hexdecimal"):
-		fix = "use single quotes around a value that holds a backslash"
-	}
-	r.at(i+1, "", "is not valid YAML: "+message, fix)
-}
-
-const tooDeep = "nesting is deeper than the limit of 32 levels"
-
-// extent is the size of a document with its aliases expanded.
-type extent struct{ values, text int }
-
-func (r *report) withinLimits(n *yaml.Node, depth int, e *extent) bool {
-	line := n.Line
-	n = resolve(n)
-	e.values++
-	e.text += len(n.Value)
-	if depth > maxDepth {
-		r.at(line, "", tooDeep, "flatten it, and check that no alias is inside its own anchor")
-		return false
-	}
-	if e.values > maxValues || e.text > maxText {
-		r.at(line, "", "is past the limit of 200,000 values or 16 MiB, counting each alias in full", "use fewer values and aliases")
-		return false
-	}
-	for _, c := range n.Content {
-		if !r.withinLimits(c, depth+1, e) {
-			return false
-		}
-	}
-	return true
-}
-
 // knownVersion stops at a later format, whose keys would all look like mistakes.
 func (r *report) knownVersion(root *yaml.Node) bool {
 	for i := 0; i < len(root.Content); i += 2 {
@@ -153,15 +85,6 @@ func (r *report) knownVersion(root *yaml.Node) bool {
 	return true
 }
 
-func resolve(n *yaml.Node) *yaml.Node {
-	if n.Kind == yaml.AliasNode {
-		return n.Alias
-	}
-	return n
-}
-
-func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
-
 type entry struct {
 	name  string
 	line  int
@@ -173,13 +96,13 @@ func (r *report) entries(n *yaml.Node, key string) []entry {
 	var own, merged []entry
 	seen := map[string]int{}
 	for i := 0; i < len(n.Content); i += 2 {
-		line, k, v := n.Content[i].Line, resolve(n.Content[i]), resolve(n.Content[i+1])
+		line, k, v := n.Content[i].Line, yamldoc.Resolve(n.Content[i]), yamldoc.Resolve(n.Content[i+1])
 		switch {
 		case k.Kind != yaml.ScalarNode:
 			r.at(line, key, "has a key that is not a plain word", "put quotes around a value that begins with { or [")
 		case k.ShortTag() == "!!merge":
 			for _, m := range items(v) {
-				if m = resolve(m); m.Kind != yaml.MappingNode {
+				if m = yamldoc.Resolve(m); m.Kind != yaml.MappingNode {
 					r.at(line, child(key, "<<"), "can merge only a mapping", "name an anchor that is set on `key: value` lines")
 					continue
 				}

@@ -50,7 +50,7 @@ func Load(path string) (*Config, error) { return load(path, false) }
 func LoadOutline(path string) (*Config, error) { return load(path, true) }
 
 func load(path string, outline bool) (*Config, error) {
-	data, err := readBounded(path)
+	data, err := readBounded(path, maxFileSize)
 	if err == nil {
 		return parse(data, path, outline)
 	}
@@ -105,13 +105,13 @@ func parse(data []byte, path string, outline bool) (*Config, error) {
 }
 
 // readBounded reads one byte more than a file may have, so that the caller can tell.
-func readBounded(path string) ([]byte, error) {
+func readBounded(path string, limit int64) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	return io.ReadAll(io.LimitReader(f, maxFileSize+1))
+	return io.ReadAll(io.LimitReader(f, limit+1))
 }
 
 // localPath makes a path on this computer absolute.

@@ -92,6 +92,9 @@ func typeSchema(t reflect.Type, f field) *schema {
 	case reflect.Pointer:
 		return typeSchema(t.Elem(), f)
 	case reflect.Struct:
+		if short, ok := shortField(t); ok {
+			return anyOf(typeSchema(short.Type, short), structSchema(t))
+		}
 		return structSchema(t)
 	case reflect.Slice:
 		return listOf(typeSchema(t.Elem(), f))

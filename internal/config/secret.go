@@ -8,13 +8,14 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
 
 // secret returns a plain value, or what {file: PATH} or {env: NAME} holds.
 // No fault here shows the value.
 func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
 	const forms = "write the value in quotes, or {file: PATH}, or {env: NAME}"
-	if isNull(n) {
+	if yamldoc.IsNull(n) {
 		l.refuse(key, "has no value", forms)
 		return ""
 	}
@@ -22,8 +23,8 @@ func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
 		return n.Value
 	}
 	var from, name string
-	if n.Kind == yaml.MappingNode && len(n.Content) == 2 && !isNull(resolve(n.Content[1])) {
-		from, name = n.Content[0].Value, resolve(n.Content[1]).Value
+	if n.Kind == yaml.MappingNode && len(n.Content) == 2 && !yamldoc.IsNull(yamldoc.Resolve(n.Content[1])) {
+		from, name = n.Content[0].Value, yamldoc.Resolve(n.Content[1]).Value
 	}
 	var value string
 	switch {
@@ -51,7 +52,7 @@ func (l *loader) secretFile(key, name string, verbatim bool) string {
 	if path == "" {
 		return ""
 	}
-	data, err := readBounded(path)
+	data, err := readBounded(path, maxFileSize)
 	switch {
 	case err != nil:
 		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)), "check the file's permissions")

@@ -28,7 +28,7 @@ func LocalSSHKeys(home string) []LocalKey {
 			continue
 		}
 		file := filepath.Join(dir, e.Name())
-		data, err := readBounded(file)
+		data, err := readBounded(file, maxFileSize)
 		if key := strings.TrimSpace(PlainText(data)); err == nil && sshKeyProblem(key) == "" && !seen[key] {
 			seen[key] = true
 			keys = append(keys, LocalKey{file, key})

@@ -105,13 +105,13 @@ func TestManifestFaults(t *testing.T) {
 		"- a":                           "not a Kubernetes object",
 		configMap + "---\na: 1\n\tb: 2": "a.yaml:4: is not valid YAML",
 		configMap + "--- " + configMap:  "a.yaml:2: has text behind ---",
-		configMap + "---\n" + configMap: "a.yaml:3: the ConfigMap a is already at",
-		secret + "kind: Secret":         "already set",
-		secret + "data: {a: hunter2!}":  "not base64",
-		secret + "data: {a: *hunter2}":  "not valid YAML",
-		secret + "data: {{ hunter2 }}":  "template",
-		secret + "stringData: {a: 1}":   "wrong type at stringData",
-		secret + "sops: {mac: x}":       "SOPS",
+		configMap + "---\n" + mapHead + "data: {}":                                         "a.yaml:3: the ConfigMap a is already at",
+		secret + "kind: Secret":                                                            "already set",
+		secret + "data: {a: hunter2!}":                                                     "not base64",
+		secret + "data: {a: *hunter2}":                                                     "not valid YAML",
+		secret + "data: {{ hunter2 }}":                                                     "template",
+		secret + "stringData: {a: 1}":                                                      "wrong type at stringData",
+		secret + "sops: {mac: x}":                                                          "SOPS",
 		"{apiVersion: v1, kind: Pod, metadata: {generateName: a}}":                         "without metadata.name",
 		"{apiVersion: v1, kind: Deployment, metadata: {name: a}}":                          "no kind that v1 has",
 		"{apiVersion: kustomize.config.k8s.io/v1beta1, kind: Kustomization}":               "kubectl kustomize",
@@ -168,7 +168,7 @@ func TestPrivateRepository(t *testing.T) {
 	noise := make([]byte, 1<<20)
 	rand.Read(noise)
 	w.site.Charts("https://small", "a", "", "v1.0.0", "v2.0.0")
-	w.site.Charts("https://large", "b", string(noise), "1.0.0")
+	w.site.Charts("https://large", "b", fmt.Sprintf("a: x%x", noise), "1.0.0")
 
 	// The config takes a password only with https, which the guard lacks.
 	render := func(chart, repo, password string) (*renderer, helmChart, error) {

@@ -10,13 +10,15 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
-	"gopkg.in/yaml.v3"
+	"sigs.k8s.io/yaml"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
 
 // maxChart is the largest archive that fits, in base64, into the ConfigMap to which k3s copies it.
@@ -44,7 +46,15 @@ func pack(dir string) ([]byte, error) {
 	var archive bytes.Buffer
 	z := gzip.NewWriter(&archive)
 	w := tar.NewWriter(z)
-	err := walk(dir, ignoring(".git/\ntemplates/.?*\n"+config.PlainText(rules)), func(name string) error {
+	skip := ignoring(".git/\ntemplates/.?*\n" + config.PlainText(rules))
+	var add func(name string) error
+	add = func(name string) error {
+		// Helm follows a link to a directory, such as a shared subchart. The system ends a loop of them with an error.
+		if info, err := os.Stat(filepath.Join(dir, name)); err == nil && info.IsDir() {
+			return walk(filepath.Join(dir, name),
+				func(below string, isDir bool) bool { return skip(name, true) || skip(path.Join(name, below), isDir) },
+				func(below string) error { return add(path.Join(name, below)) })
+		}
 		data, err := readFile(filepath.Join(dir, name))
 		if err == nil {
 			err = w.WriteHeader(&tar.Header{Name: "chart/" + name, Mode: 0o644, Size: int64(len(data))})
@@ -53,8 +63,8 @@ func pack(dir string) ([]byte, error) {
 			_, err = w.Write(data)
 		}
 		return err
-	})
-	err = errors.Join(err, w.Close(), z.Close())
+	}
+	err := errors.Join(walk(dir, skip, add), w.Close(), z.Close())
 	return archive.Bytes(), err
 }
 
@@ -75,18 +85,21 @@ func ignoring(rules string) func(name string, isDir bool) bool {
 	}
 }
 
+// description is a Chart.yaml.
+type description struct {
+	Name, Version, Type string
+	Dependencies        []struct{ Name string }
+}
+
 // checkArchive finds what would keep helm from installing a chart at all.
 func checkArchive(archive []byte) error {
-	description, subcharts, err := readArchive(archive)
-	if err != nil || description == nil {
+	chart, subcharts, err := readArchive(archive)
+	switch {
+	case hint.Next(err) != "":
+		return err
+	case err != nil || chart == nil:
 		return hint.With(errors.New("is not a Helm chart, which has a Chart.yaml"), "name the chart's directory, or an archive from `helm package`")
-	}
-	var chart struct {
-		Name, Version, Type string
-		Dependencies        []struct{ Name string }
-	}
-	switch err := yaml.Unmarshal([]byte(config.PlainText(description)), &chart); {
-	case err != nil || chart.Name == "" || chart.Version == "":
+	case chart.Name == "" || chart.Version == "":
 		return hint.With(errors.New("has a Chart.yaml that does not give a name and a version"), "check it with `helm lint`")
 	case chart.Type == "library":
 		return hint.With(errors.New("is a library chart, which cannot be installed"), "name a chart that uses it")
@@ -99,26 +112,55 @@ func checkArchive(archive []byte) error {
 	return nil
 }
 
-// readArchive returns Chart.yaml, and the names under charts/.
-func readArchive(archive []byte) (description []byte, subcharts []string, err error) {
+// loadedByHelm matches the YAML of a chart and its unpacked subcharts that is no template.
+var loadedByHelm = regexp.MustCompile(`^(charts/[^/]+/)*(Chart|values)\.yaml$`)
+
+// readArchive returns Chart.yaml, and the names of what is under charts/: its files', and its charts' own.
+func readArchive(archive []byte) (chart *description, subcharts []string, err error) {
 	z, err := gzip.NewReader(bytes.NewReader(archive))
 	if err != nil {
 		return nil, nil, err
 	}
+	reader := &yamldoc.Reader{Limits: yamldoc.Standard}
 	for files := tar.NewReader(io.LimitReader(z, 2*maxFile)); ; {
 		h, err := files.Next()
 		if errors.Is(err, io.EOF) {
-			return description, subcharts, nil
+			return chart, subcharts, nil
 		} else if err != nil {
 			return nil, nil, err
 		}
-		switch parts := strings.Split(path.Clean(h.Name), "/"); {
-		case len(parts) == 2 && parts[1] == "Chart.yaml":
-			if description, err = io.ReadAll(files); err != nil {
-				return nil, nil, err
-			}
-		case len(parts) > 2 && parts[1] == "charts":
-			subcharts = append(subcharts, parts[2])
+		_, name, _ := strings.Cut(path.Clean(h.Name), "/")
+		if rest, ok := strings.CutPrefix(name, "charts/"); ok {
+			top, _, _ := strings.Cut(rest, "/")
+			subcharts = append(subcharts, top)
+		}
+		if !loadedByHelm.MatchString(name) {
+			continue
+		}
+		found, err := readChartFile(reader, name, files)
+		switch {
+		case err != nil:
+			return nil, nil, err
+		case name == "Chart.yaml":
+			chart = &found
+		default:
+			subcharts = append(subcharts, found.Name)
 		}
 	}
+}
+
+// readChartFile returns the description in a Chart.yaml, and only checks any other file.
+func readChartFile(reader *yamldoc.Reader, name string, file io.Reader) (found description, err error) {
+	data, err := io.ReadAll(io.LimitReader(file, int64(reader.Text)+1))
+	if err != nil {
+		return found, err
+	}
+	text := config.PlainText(data)
+	if _, fault := reader.Read(text); fault != nil {
+		return found, hint.With(fmt.Errorf("has a fault in %.200q: %w", name, fault), "%s", fault.Fix)
+	}
+	if path.Base(name) == "Chart.yaml" && yaml.Unmarshal([]byte(text), &found) != nil {
+		return found, hint.With(fmt.Errorf("has a value of the wrong type in %.200q", name), "check it with `helm lint`")
+	}
+	return found, nil
 }

@@ -7,8 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 
+	"gopkg.in/yaml.v3"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -66,6 +68,7 @@ func (r *renderer) chart(ctx context.Context, c config.Chart) (objects []addonfi
 		if err := p.err(); err != nil {
 			return nil, err
 		}
+		r.Warnings = append(r.Warnings, p.warnings...)
 		objects, spec.ValuesSecrets = append(objects, secret(metav1.NamespaceSystem, from.Name, corev1.SecretTypeOpaque, files)), []valuesSecret{from}
 	}
 	return append(objects, withSpec(addonfile.Ref{APIVersion: "helm.cattle.io/v1", Kind: "HelmChart", Namespace: metav1.NamespaceSystem, Name: c.Name}, spec)), nil
@@ -138,8 +141,12 @@ func (p *parser) values(file string) []byte {
 		return nil
 	}
 	text := config.PlainText(data)
-	if body := p.toJSON(file, 1, text); body != nil && body[0] != '{' {
+	d := document{1, text}
+	nodes := p.read(file, d)
+	if slices.ContainsFunc(nodes, func(n *yaml.Node) bool { return n.Kind != yaml.MappingNode }) {
 		p.fault(file, 0, "is not a set of `key: value` lines", "check that it holds the chart's values")
+	} else if len(nodes) > 0 {
+		p.toJSON(file, d)
 	}
 	return []byte(cmp.Or(text, "{}"))
 }

@@ -25,7 +25,10 @@ func Check(cfg *config.Config, path string) error {
 			keyFault(key, lacks(objects, needs), "name all the files that the release publishes for it")
 		}
 	}
-	own.parseAllLocal(a.Manifests)
+	for _, m := range a.Manifests {
+		own.namespace = m.Namespace
+		own.parseAllLocal([]string{m.Source})
+	}
 	if a.Calico != nil {
 		components("addons.calico.source", a.Calico.Source, calicoNeeds)
 	}

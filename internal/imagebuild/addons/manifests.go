@@ -15,14 +15,22 @@ import (
 )
 
 func (r *renderer) manifests(ctx context.Context) ([]addonfile.Addon, error) {
-	var addons []addonfile.Addon
 	p := &parser{strict: true}
-	for _, source := range r.cfg.Addons.Manifests {
-		objects, err := r.load(ctx, p, source)
+	var entries [][]addonfile.Object
+	for _, m := range r.cfg.Addons.Manifests {
+		p.namespace = m.Namespace
+		objects, err := r.load(ctx, p, m.Source)
 		if err != nil {
 			return nil, err
 		}
-		base := "manifests/" + path.Base(filepath.ToSlash(source))
+		entries = append(entries, objects)
+	}
+	r.Warnings = append(r.Warnings, p.warnings...)
+	var addons []addonfile.Addon
+	all := slices.Concat(entries...)
+	for entry, m := range r.cfg.Addons.Manifests {
+		objects := withNamespace(m.Namespace, entries[entry], all)
+		base := "manifests/" + path.Base(filepath.ToSlash(m.Source))
 		name := base
 		for i := 2; slices.ContainsFunc(addons, func(a addonfile.Addon) bool { return a.Name == name }); i++ {
 			name = fmt.Sprintf("%s#%d", base, i)
@@ -68,6 +76,7 @@ func (r *renderer) load(ctx context.Context, p *parser, source string) (objects 
 			return nil, err
 		}
 		objects = p.parse(source, data)
+		p.wantObjects(source, objects, 0)
 		return objects, p.err()
 	}
 	// Even a checksum would let a short secret be guessed.
@@ -81,6 +90,7 @@ func (r *renderer) load(ctx context.Context, p *parser, source string) (objects 
 
 // parseLocal reads a file, or the manifests below a directory in the order of their paths. each may be nil.
 func (p *parser) parseLocal(source string, each func(file string, data []byte, objects []addonfile.Object)) (all []addonfile.Object) {
+	faults := len(p.faults)
 	files, err := manifestFiles(source)
 	if err != nil {
 		p.fault(source, 0, "cannot be read: "+err.Error(), "check its permissions")
@@ -98,6 +108,7 @@ func (p *parser) parseLocal(source string, each func(file string, data []byte, o
 			each(file, data, objects)
 		}
 	}
+	p.wantObjects(source, all, faults)
 	return all
 }
 

@@ -1,0 +1,120 @@
+package config
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// everyMachine is the fault of a value that is one machine's, where one image gives it to all.
+const everyMachine = "would give every machine the same "
+
+// kernelArgs returns one argument an item, however many the user put into each.
+func (l *loader) kernelArgs(given []string) []string {
+	var args []string
+	for i, text := range given {
+		key := item("kernel-args", i)
+		quoted := false
+		tokens := strings.FieldsFunc(text, func(c rune) bool {
+			quoted = quoted != (c == '"')
+			return !quoted && (c == ' ' || c == '\t' || c == '\n')
+		})
+		if quoted {
+			l.fault(key, quote(text)+" has a quote that is not closed", `write it like name="a b"`)
+			continue
+		}
+		for _, arg := range tokens {
+			if problem := kernelArgProblem(arg); problem != "" {
+				l.fault(key, quote(arg)+" "+problem, "remove it")
+			} else if what := kernelArgIdentity(arg); what != "" {
+				l.fault(key, quote(arg)+" "+everyMachine+what, "remove it; a machine's name and address go under `nodes`")
+			}
+		}
+		args = append(args, tokens...)
+	}
+	return args
+}
+
+func notPrintable(c rune) bool { return c < ' ' || c > '~' }
+
+// splitKernelArg reads as the kernel and systemd do, to which quotes are nothing and - is _ in a name.
+func splitKernelArg(arg string) (name, value string) {
+	name, value, _ = strings.Cut(strings.ReplaceAll(arg, `"`, ""), "=")
+	return strings.ReplaceAll(name, "-", "_"), value
+}
+
+func kernelArgProblem(arg string) string {
+	name, value := splitKernelArg(arg)
+	off := slices.Contains([]string{"0", "no", "n", "false", "f", "off"}, strings.ToLower(value))
+	needed := func(controller string) bool {
+		return slices.Contains([]string{"memory", "cpu", "cpuset", "pids"}, controller)
+	}
+	switch {
+	case strings.ContainsFunc(arg, notPrintable):
+		return "has a character that is not printable ASCII"
+	case strings.Contains(arg, "firstboot"), strings.Contains(" "+arg, " resize"):
+		return "would set off Raspberry Pi OS's first-boot resize at every boot"
+	case name == "init", name == "systemd.unit", strings.HasPrefix(name, "systemd.run"):
+		return "would replace the base's own first boot"
+	case slices.Contains([]string{"single", "rescue", "emergency", "S", "s", "1"}, arg):
+		return "would stop every boot at a console, with no network"
+	case name == "root":
+		return "would override the root device, which the base sets and rewrites at first boot"
+	case name == "systemd.volatile" && !off, name == "overlayroot" && value != "" && value != "disabled",
+		name == "boot" && value == "overlay":
+		return "would make a node forget, at each boot, what it has written to its root"
+	case name == "", name[0] == '#':
+		return "is not a kernel parameter"
+	case arg == "--":
+		return "would hide the arguments after it from the kernel"
+	case name == "cgroup_disable" && slices.ContainsFunc(strings.Split(value, ","), needed):
+		return "turns off a cgroup controller that k3s needs"
+	case strings.HasSuffix(name, "systemd.unified_cgroup_hierarchy") && off,
+		strings.HasSuffix(name, "systemd.legacy_systemd_cgroup_controller") && !off,
+		name == "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE" && !off:
+		return "asks for cgroup v1, on which a current kubelet does not start"
+	}
+	return ""
+}
+
+// kernelArgIdentity says what of one machine's an argument sets, or returns "".
+func kernelArgIdentity(arg string) string {
+	switch name, value := splitKernelArg(arg); {
+	case (name == "ip" || name == "nfsaddrs") && regexp.MustCompile(`^(\d+\.|\[)`).MatchString(value):
+		return "address"
+	case strings.HasSuffix(name, ".macaddr"):
+		return "MAC address"
+	case name == "systemd.machine_id" && value != "firmware":
+		return "machine ID"
+	case name == "systemd.hostname":
+		return "host name"
+	}
+	return ""
+}
+
+// maxConfigTxtLine is where a Pi's firmware stops reading a line.
+const maxConfigTxtLine = 98
+
+func (l *loader) checkConfigTxt(lines []string) {
+	const form = `^(#.*|\[[^\[\]]+\]|[A-Za-z_][A-Za-z0-9_:]*=.*|(include|initramfs) +\S.*)$`
+	for i := range lines {
+		key, line := item("config-txt", i), strings.TrimSpace(lines[i])
+		lines[i] = line
+		switch name, value, _ := strings.Cut(strings.ToLower(line), "="); {
+		case strings.ContainsFunc(line, notPrintable):
+			l.fault(key, quote(line)+" is not one line of printable ASCII", "give each line as a list item of its own")
+		case len(line) > maxConfigTxtLine:
+			l.fault(key, fmt.Sprintf("has %d characters, and the firmware reads %d", len(line), maxConfigTxtLine),
+				"move an overlay's last parameters to a dtparam= line after it")
+		case !l.matches(form, line):
+			l.fault(key, quote(line)+" is not a line of config.txt", `write it like dtparam=pciex1, or a filter like "[pi5]"`)
+		case name == "cmdline", name == "os_prefix":
+			l.fault(key, quote(line)+" would boot without the kernel arguments that k3s needs", "remove it, and use kernel-args")
+		case name == "arm_64bit" && value == "0":
+			l.fault(key, quote(line)+" asks for a 32-bit kernel, which cannot run the system", "remove it")
+		case name == "force_mac_address":
+			l.fault(key, quote(line)+" "+everyMachine+"MAC address", "remove it")
+		}
+	}
+}
