@@ -92,13 +92,12 @@ func (a *agent) start(g *group, text string) error {
 	if err != nil {
 		return err
 	}
-	bare := a.native() || a.tools == ""
-	if bare {
+	if a.bare() {
 		err = a.startBareNode(g)
 	} else {
 		err = a.startKubelet(g, resolvConf)
 	}
-	if err == nil && a.hasFlannel() && (!bare || os.Getenv("STANDIN_FLANNEL") != "") {
+	if err == nil && a.hasFlannel() && (!a.bare() || os.Getenv("STANDIN_FLANNEL") != "") {
 		err = a.startFlannel(g)
 	}
 	if err != nil {

@@ -76,7 +76,7 @@ func (s *server) apiserverArgs() []string {
 
 		// The rest is for slow, shared processors.
 		"--runtime-config=autoscaling/v1=false,autoscaling/v2=false,resource.k8s.io/v1=false,flowcontrol.apiserver.k8s.io/v1=false",
-		unusedFeatures + ",APIServerIdentity=false", "--disable-admission-plugins=ValidatingAdmissionPolicy,MutatingAdmissionPolicy",
+		unusedFeatures + ",APIServerIdentity=false", "--disable-admission-plugins=MutatingAdmissionPolicy",
 		"--enable-priority-and-fairness=false", "--watch-cache=false", "--profiling=false", "--endpoint-reconciler-type=none",
 		"--etcd-count-metric-poll-period=0", "--etcd-db-metric-poll-interval=0",
 		"--etcd-healthcheck-timeout=30s", "--etcd-readycheck-timeout=30s", "--kubelet-timeout=30s",

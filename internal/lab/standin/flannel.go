@@ -97,7 +97,7 @@ func (n *node) searchPath() string {
 	if n.cfg.on("prefer-bundled-bin") {
 		dirs[0], dirs[1] = dirs[1], dirs[0]
 	}
-	return strings.Join(append([]string{n.data("data/standin/bin"), filepath.Join(n.tools, "bin")}, dirs...), ":")
+	return strings.Join(append([]string{n.data("data/current/bin"), filepath.Join(n.tools, "bin")}, dirs...), ":")
 }
 
 // authorizeController gives flannel the rights that k3s's packaged manifest does.

@@ -87,17 +87,6 @@ func (a *agent) startKubelet(g *group, resolvConf string) error {
 }
 
 func (a *agent) startContainerd(g *group) error {
-	// Shims run from the data directory, which is how k3s's are told from others.
-	const shim = "containerd-shim-runc-v2"
-	if unpacked := a.data("data/standin/bin", shim); !exists(unpacked) {
-		program, err := os.ReadFile(filepath.Join(a.tools, "bin", shim))
-		if err != nil {
-			return err
-		}
-		if err := writeFile(unpacked, program, 0o755); err != nil {
-			return err
-		}
-	}
 	root, config, networks := a.file("containerd"), a.file("etc/containerd/config.toml"), a.file("etc/cni/net.d")
 	if err := errors.Join(
 		os.MkdirAll(root, 0o711),

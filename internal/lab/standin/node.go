@@ -58,8 +58,11 @@ func newNode(h host, cfg config) (*node, error) {
 	if n.tools, err = h.findTools(); err != nil {
 		return nil, err
 	}
-	return n, nil
+	return n, n.unpack()
 }
+
+// bare reports whether the node has no kubelet.
+func (n *node) bare() bool { return n.native() || n.tools == "" }
 
 func nodeName(h host, cfg config) (name string, err error) {
 	if name = cfg.text("node-name"); name == "" {
