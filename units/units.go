@@ -38,8 +38,9 @@ var enabled = []string{Firstboot, Drain, HostKeys, Undo}
 //go:embed system *.tmpl
 var files embed.FS
 
-// stopMargin is the time that the drain has, past its deadline, to end by itself.
-const stopMargin = 30 * time.Second
+// stopTimeout bounds the drain's unit. The drain has drainTimeout, and then each of three groups of containers has as
+// much; the margin is for starting containerd and for syncs.
+func stopTimeout(drainTimeout time.Duration) time.Duration { return 3*drainTimeout + 4*time.Minute }
 
 // Changes installs every unit but Tailscale's, and enables those that start at boot.
 func Changes(drainTimeout time.Duration) []plan.Change {
@@ -49,7 +50,7 @@ func Changes(drainTimeout time.Duration) []plan.Change {
 	_ = fs.WalkDir(files, "system", func(path string, d fs.DirEntry, _ error) error {
 		if !d.IsDir() {
 			add(strings.TrimPrefix(path, "system/"), path,
-				struct{ DrainStopSeconds int }{int((drainTimeout + stopMargin).Seconds())})
+				struct{ DrainStopSeconds int }{int(stopTimeout(drainTimeout).Seconds())})
 		}
 		return nil
 	})

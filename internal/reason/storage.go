@@ -16,6 +16,7 @@ const (
 	DataDiskSettling   Code = "data-disk-settling"
 	DataInTheWay       Code = "data-in-the-way"
 	MountMissing       Code = "mount-missing"
+	BootDiskUnwritable Code = "boot-disk-unwritable"
 	StateFromNewerNode Code = "state-too-new"
 )
 
@@ -48,6 +49,9 @@ var storage = []Reason{
 		"Log in and move them away; the node goes on by itself."},
 	{MountMissing, AreaStorage, "A required mount is missing.",
 		"Connect its disk or start its server; the node goes on by itself. Otherwise correct storage.mounts."},
+	{BootDiskUnwritable, AreaStorage, "The boot disk is read-only or full. The node runs on from its data disk.",
+		"Free some space on it. If it is read-only, the card is worn out: flash a new one, and the same node returns, " +
+			"unless its data is on that card too."},
 	{StateFromNewerNode, AreaStorage, "The node's stored state was written by a newer release, and is left alone.",
 		"Flash the card with an image from that release or a later one."},
 }
