@@ -8,7 +8,9 @@ import (
 	"iter"
 	"net/url"
 	"slices"
+	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
@@ -102,6 +104,25 @@ func (n *node) whyNoServer(heard []protocol.Peer) error {
 	return why
 }
 
+// listenOn is how long a machine that any cluster would do for listens for a second one. It covers four queries.
+const listenOn = 1500 * time.Millisecond
+
+// checkOneCluster keeps a new machine from choosing between clusters, or from joining one that has been given up.
+func (n *node) checkOneCluster(heard []protocol.Peer) error {
+	ids := n.election.Clusters(protocol.Clusters(heard), n.Now())
+	switch {
+	case len(ids) > 1:
+		short := make([]string, len(ids))
+		for i, id := range ids {
+			short[i] = id[:12]
+		}
+		return reason.TwoClusters.Errorf("This machine hears %s, and joins neither.", strings.Join(short, " and "))
+	case n.chosen != nil && !slices.Contains(ids, n.chosen.Holder.ClusterID):
+		return &reason.Blocked{Code: reason.ServerStarting}
+	}
+	return nil
+}
+
 // discover chooses the server to enrol with, or decides to found the cluster.
 func (n *node) discover(ctx context.Context) error {
 	if err := n.checkAddress(); err != nil {
@@ -113,7 +134,8 @@ func (n *node) discover(ctx context.Context) error {
 		}
 	}
 	self := n.machine()
-	if !self.MayFound && self.Role != config.RoleAuto {
+	unbound := self.ClusterID == ""
+	if !unbound && self.Role != config.RoleAuto {
 		p, err := n.findServer(ctx)
 		n.chosen = &p
 		return err
@@ -125,14 +147,25 @@ func (n *node) discover(ctx context.Context) error {
 	var doubt atomic.Bool
 	search := n.search(false)
 	search.Silent = func() { doubt.Store(true) }
-	for p := range search.Peers(ctx) {
+	round, endRound := context.WithCancel(ctx)
+	defer endRound()
+	for p := range search.Peers(round) {
 		n.election.Hear(p.Hello.Machine, n.Now())
 		heard = append(heard, p)
 		if n.canServe(p) {
 			// With seats free, the round is finished, to learn who else wants one.
-			if n.chosen = &p; p.Hello.FreeSeats == 0 {
-				break
+			n.chosen = &p
+			if p.Hello.FreeSeats == 0 || self.Role != config.RoleAuto && !self.MayFound {
+				if !unbound {
+					break
+				}
+				time.AfterFunc(listenOn, endRound)
 			}
+		}
+	}
+	if unbound {
+		if err := n.checkOneCluster(heard); err != nil {
+			return err
 		}
 	}
 	switch {

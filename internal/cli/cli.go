@@ -73,6 +73,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		kubeconfigCommand(ui),
 		logsCommand(ui),
 		operatorCommand(ui),
+		pinCommand(ui),
 		rebootCommand(ui),
 		removeCommand(ui),
 		restoreCommand(ui),

@@ -17,22 +17,31 @@ func foundCommand(ui *ui) *cobra.Command {
 		Long: `Start an empty cluster on a machine, in place of one that is lost.
 
 Every member of the old cluster, now or whenever it is next powered on, sets its
-datastore and certificates aside and joins the new one. Volumes stay on the disks.`,
+datastore and certificates aside and joins the new one. Volumes stay on the disks.
+
+It is also how to start again from nothing: once prole.lock names a cluster, the
+machines of a new image found no other by themselves.`,
 		Example: "  prole-image found pi1",
 		Args:    takes("NODE"),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "found without asking")
+	force := cmd.Flags().Bool("force", false, "go on though a blocked server may still have the datastore")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
 		if err := op.Project.NeedKey(); err != nil {
 			return err
 		}
-		f, err := op.PlanFounding(ctx, args[0])
+		f, err := op.PlanFounding(ctx, args[0], *force)
 		if err != nil {
 			return err
 		}
 		ui.tell(fmt.Sprintf("%s, at %s with the key %.16s, will found an empty cluster.", f.Founder.Hello.Name, f.Founder.Addr.Addr(), f.Key))
 		for _, id := range f.Lost {
 			ui.warn(fmt.Sprintf("cluster %.12s is given up for good, with its workloads and secrets", id))
+		}
+		if len(f.Datastores) > 0 {
+			ui.warn("the datastore may be intact on " + strings.Join(f.Datastores, ", "))
+		} else if len(f.Lost) > 0 {
+			ui.say("A server that is only off still has it: power that on instead. A backup comes back with `prole-image restore`.")
 		}
 		if len(f.Members) > 0 {
 			ui.tell("These members answer, and will join the new one: " + strings.Join(f.Members, ", "))

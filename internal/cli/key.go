@@ -26,7 +26,7 @@ func keyReplaceCommand(ui *ui) *cobra.Command {
 
 All that the old key has signed ends: cards that have not joined, the other
 operators, and every kubeconfig. If the key is lost, run this on a server:
-  sudo prole-firstboot replace-key > new.key`,
+  sudo prole-firstboot replace-key > prole.key.new`,
 		Example: "  prole-image key replace",
 		Args:    takes(),
 	}
@@ -54,7 +54,7 @@ func keyUseCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "use FILE",
 		Short:   "Make a key that the cluster has taken this config's key",
-		Example: "  prole-image key use new.key",
+		Example: "  prole-image key use prole.key.new",
 		Args:    takes("FILE"),
 	}
 	config, peers := configFlag(cmd), peerFlag(cmd)
@@ -71,6 +71,7 @@ func keyUseCommand(ui *ui) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		p.IgnoreSecrets(ui.stderr, args[0])
 		if old := p.Lock.Key; old != "" && old != key.Fingerprint() && !slices.Contains(cred.Earlier(), old) {
 			return hint.With(fmt.Errorf("%s does not replace the key that %s names", args[0], p.Lock.Path()), "name its config with --config")
 		}

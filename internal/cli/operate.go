@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -21,9 +23,27 @@ func operates(cmd *cobra.Command, f func(ctx context.Context, op *operator.Opera
 		if err != nil {
 			return err
 		}
+		if !flagSet(cmd, "dry-run") {
+			op.Project.IgnoreSecrets(cmd.ErrOrStderr())
+		}
+		// These three name the cluster themselves.
+		if !flagSet(cmd, "dry-run") && !slices.Contains([]string{"found", "pin", "restore"}, cmd.Name()) {
+			var said strings.Builder
+			to := cmd.ErrOrStderr()
+			if flagSet(cmd, "watch") {
+				to = &said // a redrawn screen would wipe it out
+				defer func() { fmt.Fprint(cmd.ErrOrStderr(), said.String()) }()
+			}
+			op.SeenAlone = func(id string) { (&ui{stderr: to}).pin(op, id) }
+		}
 		return f(cmd.Context(), op, args)
 	}
 	return cmd
+}
+
+func flagSet(cmd *cobra.Command, name string) bool {
+	set, _ := cmd.Flags().GetBool(name) // false for a command that has no such flag
+	return set
 }
 
 func peerFlag(cmd *cobra.Command) *[]string {
@@ -48,7 +68,7 @@ func (u *ui) consent(ctx context.Context, yes bool, question string) error {
 // tell says a line that may hold a node's words.
 func (u *ui) tell(line string) { u.say("%s", protocol.Printable(line)) }
 
-// pin records the cluster that the operator has acted on, so that later images never found another.
+// pin records the cluster so that later commands act on no other, and later images found none.
 func (u *ui) pin(op *operator.Operator, clusterID string) {
 	if op.Lock.ClusterID == clusterID {
 		return
@@ -58,5 +78,6 @@ func (u *ui) pin(op *operator.Operator, clusterID string) {
 		u.warn(fmt.Sprintf("%s does not name this cluster yet: %v", lock.FileName, err))
 		return
 	}
-	u.say("%s now names cluster %.12s; images that are built from now on join it, and found no other.", lock.FileName, clusterID)
+	u.say("%s now names cluster %.12s: commands act on it alone, and images built from now on found no other.",
+		lock.FileName, clusterID)
 }

@@ -62,6 +62,7 @@ and revoke of an operator. "prole-image revoke NAME" ends it.`,
 		if err := project.WriteCredential(path, cred); err != nil {
 			return hint.With(err, "name another file with -o")
 		}
+		op.Project.IgnoreSecrets(ui.stderr, path)
 		op.Lock.Operators[name] = cred.KeyID
 		if err := op.Lock.Save(); err != nil {
 			return errors.Join(err, os.Remove(path)) // a credential that the lock does not list could not be revoked

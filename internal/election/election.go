@@ -9,6 +9,7 @@ package election
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -58,6 +59,8 @@ const (
 	Memory = 3 * time.Minute
 	// present is how recently a machine must have been heard to count as there.
 	present = 10 * time.Second
+	// clusterMemory keeps one round of lost packets from hiding a second cluster.
+	clusterMemory = 30 * time.Second
 	// doubtPatience bounds how long Doubt keeps the window open, since anyone on the LAN can cause it.
 	doubtPatience = 2 * time.Minute
 	// seatPatience bounds the wait for better candidates, which may be stuck.
@@ -76,6 +79,8 @@ type Election struct {
 	doubt bool
 	// offered is when a server with free seats was first heard.
 	offered time.Time
+	// clusters holds when a member of each was last heard.
+	clusters map[string]time.Time
 }
 
 // Doubt tells the election that in this round a machine answered mDNS and then
@@ -91,6 +96,18 @@ func (e *Election) Hear(m Machine, now time.Time) {
 		e.heard = map[string]sighting{}
 	}
 	e.heard[m.ID] = sighting{m, now}
+}
+
+// Clusters records those of which a round has heard members, and returns all that were heard lately, in order.
+func (e *Election) Clusters(heard []string, now time.Time) []string {
+	if e.clusters == nil {
+		e.clusters = map[string]time.Time{}
+	}
+	for _, id := range heard {
+		e.clusters[id] = now
+	}
+	maps.DeleteFunc(e.clusters, func(_ string, at time.Time) bool { return now.Sub(at).Abs() >= clusterMemory })
+	return slices.Sorted(maps.Keys(e.clusters))
 }
 
 // Decide is called after each round of listening, by a machine that may found.

@@ -22,10 +22,13 @@ type Founding struct {
 	Key string
 	// Lost are the clusters that are given up, and Members those of their machines that answer.
 	Lost, Members []string
+	// Datastores are the machines that answer, and may have one.
+	Datastores []string
 }
 
 // PlanFounding refuses for as long as any cluster of this key works, or may be about to.
-func (o *Operator) PlanFounding(ctx context.Context, name string) (f Founding, err error) {
+// Without force it also does while a machine that answers may have a datastore.
+func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f Founding, err error) {
 	if f.Founder, err = o.Machine(ctx, name); err != nil {
 		return f, err
 	}
@@ -53,7 +56,10 @@ func (o *Operator) PlanFounding(ctx context.Context, name string) (f Founding, e
 		}
 		if p.Holder.IsServer() && (p.Hello.Serving || err != nil || s.State != protocol.StateBlocked || is(reason.K3sStarting) || waiting[p.Holder.ClusterID] > 1) {
 			return f, hint.With(fmt.Errorf("%s is a server of cluster %.12s, and is up or starting", p.Holder.Name, p.Holder.ClusterID),
-				"found is for a cluster that is lost; to give this one up, power its servers off first")
+				"found is for a cluster that is lost; to work with this one, run `prole-image pin` with that name")
+		}
+		if mayHoldDatastore(p, s) {
+			f.Datastores = append(f.Datastores, p.Hello.Name)
 		}
 		if p.Addr == f.Founder.Addr || p.Hello.ID == f.Founder.Hello.ID {
 			f.Key = s.Key
@@ -62,6 +68,10 @@ func (o *Operator) PlanFounding(ctx context.Context, name string) (f Founding, e
 			f.Members = append(f.Members, p.Holder.Name)
 		}
 		lose(p.Hello.ClusterID)
+	}
+	if len(f.Datastores) > 0 && !force {
+		err := fmt.Errorf("the cluster is not lost while the disk of %s may hold its datastore", strings.Join(f.Datastores, " or "))
+		return f, hint.With(err, "do what `prole-image status` says; or, to give up its workloads and secrets, add --force")
 	}
 	// Machines that slept through an earlier founding still pin the cluster before it.
 	for _, p := range peers {

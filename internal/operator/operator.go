@@ -25,7 +25,10 @@ type Operator struct {
 	Lock       *lock.Lock
 	// Cluster is the cluster's name in the config.
 	Cluster string
-	known   []string
+	// SeenAlone, if set, is called for a cluster that the lock should name: no other answers, and
+	// the lock names none, or one that the holder of the key has given up for this.
+	SeenAlone func(clusterID string)
+	known     []string
 	// tailnet says that the config puts the cluster on one.
 	tailnet bool
 	// rosters are from the last search, so that a watch keeps its members when the servers go.
@@ -101,16 +104,26 @@ func (o *Operator) Server(ctx context.Context) (protocol.Peer, error) {
 	if err != nil {
 		return protocol.Peer{}, err
 	}
-	peers = slices.DeleteFunc(peers, func(p protocol.Peer) bool { return !p.Serves(o.Lock.ClusterID) })
-	switch {
+	return o.serverAmong(peers)
+}
+
+func (o *Operator) serverAmong(all []protocol.Peer) (protocol.Peer, error) {
+	peers := slices.DeleteFunc(slices.Clone(all), func(p protocol.Peer) bool { return !p.Serves(o.Lock.ClusterID) })
+	switch other := slices.IndexFunc(all, func(p protocol.Peer) bool { return p.Serves("") }); {
+	case len(peers) == 0 && other >= 0:
+		h := all[other].Holder
+		err := fmt.Errorf("no server of cluster %.12s is up; %s serves another, %.12s", o.Lock.ClusterID, h.Name, h.ClusterID)
+		return protocol.Peer{}, hint.With(err, "power your servers on; or, to work with the other, run `prole-image pin` with that name")
 	case len(peers) == 0 && o.Lock.ClusterID != "":
 		return protocol.Peer{}, hint.With(fmt.Errorf("no server of cluster %.12s is up", o.Lock.ClusterID),
-			"see why with `prole-image status`; if that cluster is gone, replace it with `prole-image found NODE`")
+			"power its servers on, and see why with `prole-image status`")
 	case len(peers) == 0:
 		return protocol.Peer{}, hint.With(errors.New("no server is up"), "see why with `prole-image status`")
-	case slices.ContainsFunc(peers, func(p protocol.Peer) bool { return p.Holder.ClusterID != peers[0].Holder.ClusterID }):
+	case len(protocol.Clusters(peers)) > 1, o.Lock.ClusterID == "" && len(protocol.Clusters(all)) > 1:
 		return protocol.Peer{}, hint.With(errors.New("two clusters answer to this key"),
-			"power one of them off, or set cluster-id in %s to yours, which `prole-image status --json` shows", lock.FileName)
+			"choose yours with `prole-image pin NODE`; `prole-image status` lists the machines")
 	}
-	return peers[0], nil
+	// A server of a cluster that has been given up runs on until it hears of that.
+	id := protocol.Clusters(peers)[0]
+	return peers[slices.IndexFunc(peers, func(p protocol.Peer) bool { return p.Holder.ClusterID == id })], nil
 }

@@ -76,7 +76,21 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 	if len(found.peers) == 0 {
 		return found, cmp.Or(ctx.Err(), ErrNobody)
 	}
+	if id := clusterToPin(found.peers, o.Lock.ClusterID); id != "" && o.SeenAlone != nil && ctx.Err() == nil {
+		o.SeenAlone(id)
+	}
 	return found, ctx.Err()
+}
+
+// clusterToPin is "" if the lock is to stay as it is.
+func clusterToPin(peers []protocol.Peer, pinned string) string {
+	ids := protocol.Clusters(peers)
+	if len(ids) == 1 && slices.ContainsFunc(peers, func(p protocol.Peer) bool {
+		return p.Holder.ClusterID == ids[0] && (pinned == "" || p.Holder.Succeeds(pinned))
+	}) {
+		return ids[0]
+	}
+	return ""
 }
 
 type searcher struct {

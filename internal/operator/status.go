@@ -40,7 +40,9 @@ func (o *Operator) Report(ctx context.Context) (Report, error) {
 	if ctx.Err() != nil {
 		return Report{}, ctx.Err()
 	}
-	return found.report(statuses, o.Lock.ClusterID), err
+	r := found.report(statuses, o.Lock.ClusterID)
+	advise(r.Machines, found.peers, o.Lock.ClusterID, o.Project.Config.Servers)
+	return r, err
 }
 
 // report combines f with the status of each of its peers.

@@ -78,7 +78,7 @@ func (p *Project) KeyPath() string { return p.beside(KeyFile) }
 
 // Files lists the project's own files, whether or not they exist yet.
 func (p *Project) Files() []string {
-	return []string{p.ConfigPath, p.KeyPath(), p.Lock.Path(), p.beside(config.SchemaFile)}
+	return []string{p.ConfigPath, p.KeyPath(), p.Lock.Path(), p.beside(config.SchemaFile), p.beside(ignoreFile)}
 }
 
 func (p *Project) beside(name string) string { return filepath.Join(filepath.Dir(p.ConfigPath), name) }

@@ -14,7 +14,8 @@ import (
 
 // Save writes the lock and whatever Start made up, and tells log of each new
 // file. If another process has made the key meanwhile, Key becomes that one.
-func (p *Project) Save(log io.Writer) error {
+// outputs are the images or bundles that are about to be written.
+func (p *Project) Save(log io.Writer, outputs ...string) error {
 	if p.unsavedConfig != nil {
 		switch err := WriteConfig(p.ConfigPath, p.unsavedConfig); {
 		case err == nil:
@@ -24,6 +25,7 @@ func (p *Project) Save(log io.Writer) error {
 		}
 		p.unsavedConfig = nil
 	}
+	p.IgnoreSecrets(log, outputs...)
 	if p.unsavedKey {
 		switch err := create(p.KeyPath(), p.Key.PEM(), 0o600); {
 		case err == nil:

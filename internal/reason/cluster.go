@@ -21,7 +21,12 @@ const (
 	TokenDrift     Code = "token-drift"
 	DatastoreLost  Code = "datastore-lost"
 	NoQuorum       Code = "no-quorum"
+	NotPinned      Code = "not-pinned"
+	ClockSkew      Code = "clock-skew"
+	TokenBehind    Code = "token-behind"
+	RenewalWaiting Code = "renewal-waiting"
 
+	ChangeOnTrial Code = "change-on-trial"
 	ChangeUndone  Code = "change-undone"
 	ConfigBehind  Code = "config-behind"
 	RestoreFailed Code = "restore-failed"
@@ -32,10 +37,12 @@ const (
 	AddonsDiffer     Code = "addons-differ"
 )
 
+// `status` puts the name of the machine that has the reason in place of NODE, so any other machine has another word.
+// No step here gives a cluster up: one machine cannot know what is on the others' disks.
 var cluster = []Reason{
 	{NoServer, AreaCluster, "No server of this cluster answers.",
-		"Power on a machine whose image has the role init or auto and the same prole.key. Where multicast is filtered, list a server under peers. " +
-			"If the cluster is lost, run `prole-image found NODE`."},
+		"Power on its servers, and see what `prole-image status` says about them. A first server needs an image of " +
+			"the role init or auto, from the same prole.key. Where multicast is filtered, list a server under peers."},
 	{ServerStarting, AreaCluster, "The cluster is there, but no server can enrol this node yet.",
 		"Wait. If it lasts, see what `prole-image status` says about the servers."},
 	{Electing, AreaCluster, "The node is making sure that no cluster exists, and that it is its turn to found one.",
@@ -47,17 +54,21 @@ var cluster = []Reason{
 	{Revoked, AreaCluster, "The image on this card has been revoked.",
 		"Build the image again, and flash the card with it."},
 	{NameTaken, AreaCluster, "The cluster knows this name with another key, as after a lost data disk.",
-		"If this machine replaces that node, run `prole-image approve NODE`. Otherwise give it another name under nodes."},
+		"If that node's data disk still works, fit it. If this machine replaces the node, run " +
+			"`prole-image approve NODE`. Otherwise give it another name under nodes."},
 	{NoSeat, AreaCluster, "The cluster has all its servers.",
 		"To replace a dead one, run `prole-image remove` for it and then `prole-image approve NODE`. Otherwise flash an agent image."},
 	{SeatsEmpty, AreaCluster, "The cluster has fewer servers than its config asks for.",
-		"Power on another machine that may be a server. A removed server's seat is given by `prole-image approve NODE`."},
+		"Power on another machine that may be a server. " +
+			"For a removed server's seat that machine waits, until `prole-image approve` is run with its name."},
 	{Removed, AreaCluster, "This machine has been removed from its cluster.",
 		"Power it off, or bring it back with `prole-image approve NODE`. Its volumes stay on the data disk."},
 	{OtherCluster, AreaCluster, "The only servers that answer belong to another cluster made with the same key.",
-		"Power on this node's own servers. To move it to the other cluster, flash its card again and erase its data disk."},
-	{TwoClusters, AreaCluster, "Two clusters on this network share one key. Neither is changed.",
-		"Decide which to keep. On each of the other's machines, run `prole-firstboot reset --force` and reboot."},
+		"Power on this node's own servers. To move it to the other cluster, run `prole-firstboot reset` on it, " +
+			"which keeps its volumes. A card whose image names this cluster also needs a new image."},
+	{TwoClusters, AreaCluster, "Two clusters on this network share one key. Neither is changed, and new machines wait.",
+		"Decide which to keep, and run `prole-image pin` with the name of one of its machines. If the other holds " +
+			"nothing that you need, run `prole-firstboot reset --force` on each of its machines, and reboot them."},
 	{CAChanged, AreaCluster, "k3s's certificate authority has changed, so the node enrols again.",
 		"Wait; its old certificates are set aside on the data disk."},
 	{TokenExpired, AreaCluster, "The join token has run out, so the node enrols again.",
@@ -69,10 +80,24 @@ var cluster = []Reason{
 	{TokenDrift, AreaCluster, "The server token in k3s's data differs from the one that k3s is started with.",
 		"A server that has missed `prole-image token rotate` mends this by itself. After k3s's own command, put the new token in /etc/rancher/k3s/prole-token and /var/lib/rancher/k3s/server/token on every server; each goes on by itself."},
 	{DatastoreLost, AreaCluster, "This server's datastore is gone, and it will not start an empty cluster in its place.",
-		"With other servers up, run `prole-image remove NODE` and then `approve NODE`. " +
-			"Otherwise use `prole-image restore`, or start afresh with `prole-image found NODE`."},
+		"If the cluster has other servers, power them on, and run `prole-image remove NODE` and then `approve NODE`. " +
+			"If no server has the datastore, use `prole-image restore`."},
 	{NoQuorum, AreaCluster, "Too few servers are up for etcd to work. This one is left running.",
-		"Power on the other servers. If they are gone for good, `prole-image found NODE` starts an empty cluster."},
+		"Power on the other servers, and keep this one's data disk: it holds the cluster. If they are gone for good, " +
+			"use `prole-image restore`; without a backup, k3s's own `--cluster-reset` makes this server the only one."},
+	{NotPinned, AreaCluster, "This machine is of another cluster than prole.lock names.",
+		"If your cluster is another, power its servers on. To work with this one instead, run `prole-image pin NODE`."},
+	{ClockSkew, AreaCluster,
+		"This machine's clock and a server's are far apart, and nothing shows which is right. Neither is changed.",
+		"Correct the wrong one with `timedatectl set-time`, or give the machines an NTP server."},
+	{TokenBehind, AreaCluster, "This server has an old server token, and may not restart k3s to take the new one.",
+		"Bring the other servers up; it goes on by itself. With only two, run `prole-image token rotate --force`."},
+	{RenewalWaiting, AreaCluster,
+		"k3s's certificates will soon run out, and this server may not restart k3s to renew them.",
+		"Bring the other servers up; it goes on by itself. With only two, run `prole-image reboot NODE --force`."},
+	{ChangeOnTrial, AreaCluster,
+		"A change of `apply` is on trial on this node. Unless it is confirmed in time, the node undoes it.",
+		"Wait. If `prole-image apply` was interrupted, run it again once the node has undone the change."},
 	{ChangeUndone, AreaCluster, "The node has undone a change of `apply`.",
 		"Read `prole-image logs NODE`, mend the config, and run `prole-image apply` again."},
 	{ConfigBehind, AreaCluster, "The cluster has a newer config, which this node cannot take by itself.", "Run `prole-image apply`."},
