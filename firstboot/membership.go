@@ -27,7 +27,7 @@ const (
 
 // contact is what a member has last heard from the others.
 type contact struct {
-	surveyed, checkedIn time.Time
+	surveyed, checkedIn, refusedRemoved time.Time
 	// vouched is when a server last agreed that this one may join etcd.
 	vouched time.Time
 	split   error

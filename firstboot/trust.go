@@ -81,7 +81,7 @@ func (n *node) revoke(names ...string) error {
 	return errors.Join(err, n.amend(func(m *state.Member) { m.Trust.RevokedOperators = all }))
 }
 
-// endAccess takes from the API the rights of operators who have none here.
+// endAccess takes from the API the rights of operators who have none here, and of removed nodes.
 func (n *node) endAccess(ctx context.Context) error {
 	if n.health.desk == nil {
 		return nil
@@ -91,6 +91,13 @@ func (n *node) endAccess(ctx context.Context) error {
 			return err
 		}
 		n.health.accessEnded = digest
+	}
+	// A removal writes the policy itself. This is for one by an older server, and for a policy that was deleted.
+	if n.due(n.contact.refusedRemoved, checkInEvery) {
+		n.contact.refusedRemoved = n.Now()
+		if err := n.health.desk.RefuseRemoved(ctx); err != nil {
+			n.Log.Warn("cannot shut removed nodes out", "error", err)
+		}
 	}
 	return nil
 }

@@ -89,6 +89,9 @@ func mergeLogin(ctx context.Context, ui *ui, login *kubeconfig.Login, path strin
 		return err
 	}
 	fmt.Fprintf(ui.stdout, "The context %s in %s reaches %s, until %s.\n", login.Context, merged.Path, login.Server(), login.Expires.Format(time.DateOnly))
+	if merged.Switched {
+		ui.warn("it reached another cluster before, or this one under another certificate authority")
+	}
 	if merged.Tightened {
 		ui.say("Others could read that file; now only its owner can.")
 	}

@@ -34,10 +34,13 @@ type Login struct {
 	// Expires is when the certificate ends.
 	Expires time.Time
 
-	// The entries' names hold the cluster key's fingerprint, so that they are no other cluster's.
-	clusterName, userName string
-	cluster               api.Cluster
-	user                  api.AuthInfo
+	// clusterName holds the cluster key's fingerprint, so that the entries are no other cluster's.
+	// earlierNames are those that it had under the keys which this one has replaced.
+	clusterName  string
+	earlierNames []string
+	operator     string
+	cluster      api.Cluster
+	user         api.AuthInfo
 	// vip is the server's word, until UseVIP has seen the API answer there.
 	vip netip.Addr
 }
@@ -56,8 +59,7 @@ func Request(ctx context.Context, cred *trust.Credential, server protocol.Peer, 
 	if err != nil {
 		return nil, err
 	}
-	l := &Login{Context: cluster, clusterName: fmt.Sprintf("%s-%.8s", cluster, cred.KeyFingerprint())}
-	l.userName = cred.Name + "@" + l.clusterName
+	l := loginOf(cred, cluster)
 	l.cluster.Server = apiURL(server.Addr.Addr())
 	l.vip = access.VIP.WithZone("")
 	if err := l.accept(access, key, protocol.KubernetesUser(cred.Name, cred)); err != nil {
@@ -65,6 +67,17 @@ func Request(ctx context.Context, cred *trust.Credential, server protocol.Peer, 
 	}
 	return l, nil
 }
+
+func loginOf(cred *trust.Credential, cluster string) *Login {
+	nameUnder := func(key string) string { return fmt.Sprintf("%s-%.8s", cluster, key) }
+	l := &Login{Context: cluster, clusterName: nameUnder(cred.KeyFingerprint()), operator: cred.Name}
+	for _, key := range cred.Earlier() {
+		l.earlierNames = append(l.earlierNames, nameUnder(key))
+	}
+	return l
+}
+
+func (l *Login) userName() string { return l.operator + "@" + l.clusterName }
 
 func apiURL(addr netip.Addr) string {
 	return (&url.URL{Scheme: "https", Host: netip.AddrPortFrom(addr, apiPort).String()}).String()
@@ -78,7 +91,7 @@ func (l *Login) accept(access protocol.Access, key *ecdsa.PrivateKey, user strin
 		return err
 	case !key.PublicKey.Equal(leaf.PublicKey):
 		return errors.New("the certificate is for another key")
-	case leaf.Subject.CommonName != user || len(leaf.Subject.Organization) > 0:
+	case !protocol.IsUserOf(leaf.Subject.CommonName, user) || len(leaf.Subject.Organization) > 0:
 		return fmt.Errorf("the certificate is for %.80q, not for %s alone", leaf.Subject, user)
 	}
 	authorities, err := cert.ParseCertsPEM(access.CA)
@@ -111,9 +124,9 @@ func (l *Login) alone() *api.Config {
 
 // addTo keeps what the user has set on the context, such as a namespace.
 func (l *Login) addTo(config *api.Config) {
-	config.Clusters[l.clusterName], config.AuthInfos[l.userName] = &l.cluster, &l.user
+	config.Clusters[l.clusterName], config.AuthInfos[l.userName()] = &l.cluster, &l.user
 	if config.Contexts[l.Context] == nil {
 		config.Contexts[l.Context] = api.NewContext()
 	}
-	config.Contexts[l.Context].Cluster, config.Contexts[l.Context].AuthInfo = l.clusterName, l.userName
+	config.Contexts[l.Context].Cluster, config.Contexts[l.Context].AuthInfo = l.clusterName, l.userName()
 }

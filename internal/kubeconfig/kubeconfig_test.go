@@ -32,7 +32,7 @@ func must[T any](value T, err error) T {
 }
 
 func newLogin() *Login {
-	l := &Login{Context: "attic", clusterName: "attic-0123abcd", userName: "owner@attic-0123abcd"}
+	l := &Login{Context: "attic", clusterName: "attic-0123abcd", operator: "owner"}
 	l.cluster.Server = "https://192.0.2.1:6443"
 	return l
 }

@@ -50,7 +50,7 @@ func text(path string) string { return string(must(os.ReadFile(path))) }
 func TestMergeKeepsTheRest(t *testing.T) {
 	for name, old := range map[string]string{"plain": work, "from Windows": "\ufeff" + strings.ReplaceAll(work, "\n", "\r\n"), "framed": "---\n" + work + "---\n"} {
 		path := put(t, old, 0o644)
-		if merged, err := newLogin().Merge(t.Context(), []string{path}); err != nil || merged != (Merged{path, "work", true}) {
+		if merged, err := newLogin().Merge(t.Context(), []string{path}); err != nil || merged != (Merged{path, "work", true, false}) {
 			t.Fatalf("%s: %+v, %v", name, merged, err)
 		}
 		for _, want := range []string{"certificate-authority: ca.crt", "command: ./login", "colour: teal", "namespace: web", "current-context: work", "name: attic\n"} {
@@ -69,7 +69,7 @@ func TestMergeFollowsKubectlThroughAList(t *testing.T) {
 	pipe := filepath.Join(t.TempDir(), "pipe")
 	ok(t, syscall.Mkfifo(pipe, 0o600))
 	t.Setenv("KUBECONFIG", strings.Join([]string{pipe, missing, "", empty, busy}, ":"))
-	if merged := must(newLogin().Merge(t.Context(), Paths())); merged != (Merged{empty, "work", false}) || text(busy) != work {
+	if merged := must(newLogin().Merge(t.Context(), Paths())); merged != (Merged{empty, "work", false, false}) || text(busy) != work {
 		t.Errorf("at first: %+v", merged)
 	}
 
@@ -84,7 +84,7 @@ func TestMergeFollowsKubectlThroughAList(t *testing.T) {
 		t.Errorf("after the renewal:\n%s", got)
 	}
 
-	if merged := must(newLogin().Merge(t.Context(), []string{missing, pipe})); merged != (Merged{missing, "attic", false}) {
+	if merged := must(newLogin().Merge(t.Context(), []string{missing, pipe})); merged != (Merged{missing, "attic", false, false}) {
 		t.Errorf("with no file yet: %+v", merged)
 	}
 	if _, err := newLogin().Merge(t.Context(), []string{pipe}); hint.Next(err) == "" || must(os.Stat(pipe)).Mode().IsRegular() {

@@ -1,8 +1,10 @@
 package protocol
 
 import (
+	"crypto/rand"
 	"fmt"
 	"net/netip"
+	"strings"
 
 	"github.com/prole-image/prole-image/internal/trust"
 )
@@ -46,4 +48,12 @@ func KubernetesUser(operator string, under *trust.Credential) string {
 		return KubernetesPrefix + operator
 	}
 	return fmt.Sprintf("%s%s@%.8s", KubernetesPrefix, operator, under.KeyFingerprint())
+}
+
+// NewUserOf returns a user for the binding of that name, which no certificate has had.
+func NewUserOf(binding string) string { return binding + ":" + strings.ToLower(rand.Text()[:8]) }
+
+// IsUserOf reports whether user is a KubernetesUser, or was made from it by NewUserOf.
+func IsUserOf(user, binding string) bool {
+	return user == binding || strings.HasPrefix(user, binding+":")
 }

@@ -47,7 +47,11 @@ func (d *Desk) bind(ctx context.Context, name, key string, role config.Role) err
 	if err != nil {
 		return err
 	}
-	rec.Value = nodeRecord{Key: key, Role: role, Granted: now()}
+	former := rec.Value.Former
+	if old := rec.Value.Key; old != "" && old != key && !slices.Contains(former, old) {
+		former = append(former, old)
+	}
+	rec.Value = nodeRecord{Key: key, Role: role, Granted: now(), Former: former}
 	return rec.swap(ctx, d.Client)
 }
 
@@ -78,6 +82,9 @@ func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enro
 		role, err = d.decide(ctx, who, req.Role)
 		return err
 	}); err != nil {
+		return g, err
+	}
+	if err := d.letIn(ctx, who.Name); err != nil {
 		return g, err
 	}
 	if g.Standing, _, err = d.standing(ctx, cluster, who.Name); err != nil {
@@ -150,7 +157,12 @@ func (d *Desk) decide(ctx context.Context, who holder, wanted config.Role) (conf
 		} else if taken {
 			return hold(reason.NameTaken)
 		}
-		if d.Settings.Join == config.JoinApprove {
+		switch removed, err := d.wasRemoved(ctx, who.Key); {
+		case err != nil:
+			return "", err
+		case removed:
+			return hold(reason.Removed)
+		case d.Settings.Join == config.JoinApprove:
 			return hold(reason.NeedsApproval)
 		}
 		rec.Value.Waiting = nil

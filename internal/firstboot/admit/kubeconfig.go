@@ -26,7 +26,6 @@ import (
 // GrantAccess certifies an operator's key for the Kubernetes API. The certificate
 // has no group, so all its rights come from a binding that can be deleted.
 func (d *Desk) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest, now time.Time) (a protocol.Access, err error) {
-	user := protocol.KubernetesUser(operator.Name, d.Identity.Credential())
 	if a.CA, err = os.ReadFile(d.K3s.Authority("server-ca.crt")); err != nil {
 		return a, err
 	}
@@ -34,10 +33,15 @@ func (d *Desk) GrantAccess(ctx context.Context, operator trust.Holder, req proto
 	if err != nil {
 		return a, fmt.Errorf("read k3s's client CA: %w", err)
 	}
-	if a.Certificate, err = certify(signer, user, req.CSR, now); err != nil {
+	var user string
+	if err := retry(ctx, func() (err error) {
+		user, err = d.boundUser(ctx, protocol.KubernetesUser(operator.Name, d.Identity.Credential()))
+		return err
+	}); err != nil {
 		return a, err
 	}
-	return a, d.bindAdmin(ctx, user)
+	a.Certificate, err = certify(signer, user, req.CSR, now)
+	return a, err
 }
 
 func certify(signer tls.Certificate, user string, request []byte, now time.Time) ([]byte, error) {
@@ -65,19 +69,42 @@ func certify(signer tls.Certificate, user string, request []byte, now time.Time)
 	}, signer.Leaf, key, signer.PrivateKey)
 }
 
-// bindAdmin leaves a binding alone that is there, since someone may have narrowed it.
-func (d *Desk) bindAdmin(ctx context.Context, user string) error {
-	version := rbacv1.SchemeGroupVersion.String()
-	err := kube.Create(ctx, d.Client, kube.Ref{APIVersion: version, Resource: "clusterrolebindings"}, rbacv1.ClusterRoleBinding{
-		TypeMeta:   metav1.TypeMeta{APIVersion: version, Kind: "ClusterRoleBinding"},
-		ObjectMeta: metav1.ObjectMeta{Name: user},
+func bindingRef(name string) kube.Ref {
+	return kube.Ref{APIVersion: rbacv1.SchemeGroupVersion.String(), Resource: "clusterrolebindings", Name: name}
+}
+
+// boundUser returns the user of an operator's binding. One that is there is left alone, since someone may have
+// narrowed it. A new one is for a user that no certificate names yet, so that those which were shut out stay out.
+func (d *Desk) boundUser(ctx context.Context, name string) (user string, _ error) {
+	ref := bindingRef(name)
+	binding, err := kube.Get[rbacv1.ClusterRoleBinding](ctx, d.Client, ref)
+	for _, s := range binding.Subjects {
+		if s.Kind == rbacv1.UserKind && protocol.IsUserOf(s.Name, name) {
+			return s.Name, nil
+		}
+	}
+	if !apierrors.IsNotFound(err) {
+		return name, err
+	}
+	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
+		if c.AllLogins && !slices.Contains(c.Logins, name) {
+			user, c.Logins = name, append(c.Logins, name)
+		} else {
+			user = protocol.NewUserOf(name)
+		}
+		return nil
+	}); err != nil {
+		return "", err
+	}
+	if err := kube.Create(ctx, d.Client, ref, rbacv1.ClusterRoleBinding{
+		TypeMeta:   metav1.TypeMeta{APIVersion: ref.APIVersion, Kind: "ClusterRoleBinding"},
+		ObjectMeta: metav1.ObjectMeta{Name: name},
 		Subjects:   []rbacv1.Subject{{APIGroup: rbacv1.GroupName, Kind: rbacv1.UserKind, Name: user}},
 		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: "cluster-admin"},
-	})
-	if err != nil && !apierrors.IsAlreadyExists(err) {
-		return fmt.Errorf("create the ClusterRoleBinding %s: %w", user, err)
+	}); err != nil {
+		return "", fmt.Errorf("create the ClusterRoleBinding %s: %w", name, err)
 	}
-	return nil
+	return user, nil
 }
 
 // EndAccess deletes the bindings of revoked operators, and all that were made under an earlier cluster key.
@@ -86,7 +113,7 @@ func (d *Desk) EndAccess(ctx context.Context, revoked []string) error {
 	if len(revoked)+len(earlier) == 0 {
 		return nil
 	}
-	ref := kube.Ref{APIVersion: rbacv1.SchemeGroupVersion.String(), Resource: "clusterrolebindings"}
+	ref := bindingRef("")
 	list, err := kube.Get[metav1.PartialObjectMetadataList](ctx, d.Client, ref)
 	for _, binding := range list.Items {
 		user, ours := strings.CutPrefix(binding.Name, protocol.KubernetesPrefix)

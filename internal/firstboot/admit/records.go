@@ -4,10 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/election"
@@ -44,6 +46,8 @@ type nodeRecord struct {
 	Granted time.Time `json:"granted,omitzero"`
 	// Removed keeps the name from every key until the operator approves one.
 	Removed bool `json:"removed,omitempty"`
+	// Former are the keys that have lost this name by the operator's word.
+	Former []string `json:"former,omitempty"`
 	// Waiting is another key that has asked for the name.
 	Waiting *applicant `json:"waiting,omitempty"`
 	// Marks are the labels and taints that the Node has from the config, as of the revision Marked.
@@ -58,7 +62,29 @@ type applicant struct {
 
 const clusterRecordName = "prole-cluster"
 
-func nodeRecordName(node string) string { return "prole-node." + node }
+const nodeRecordPrefix = "prole-node."
+
+func nodeRecordName(node string) string { return nodeRecordPrefix + node }
+
+// nodeRecords returns every one, by the node's name.
+func (d *Desk) nodeRecords(ctx context.Context) (map[string]nodeRecord, error) {
+	ref := kube.Ref{APIVersion: "v1", Resource: "configmaps", Namespace: metav1.NamespaceSystem}
+	list, err := kube.Get[corev1.ConfigMapList](ctx, d.Client, ref)
+	if err != nil {
+		return nil, fmt.Errorf("list the nodes' records: %w", err)
+	}
+	records := map[string]nodeRecord{}
+	for _, object := range list.Items {
+		if name, ours := strings.CutPrefix(object.Name, nodeRecordPrefix); ours {
+			var rec nodeRecord
+			if err := json.Unmarshal([]byte(object.Data[recordKey]), &rec); err != nil {
+				return nil, fmt.Errorf("read ConfigMap %s: %w", object.Name, err)
+			}
+			records[name] = rec
+		}
+	}
+	return records, nil
+}
 
 // record is a value kept as JSON in a ConfigMap of kube-system, where no node may write.
 type record[T any] struct {

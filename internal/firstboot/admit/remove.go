@@ -121,7 +121,7 @@ func (d *Desk) bar(ctx context.Context, name string) error {
 	}); err != nil {
 		return err
 	}
-	return d.endTokens(ctx, name)
+	return errors.Join(d.endTokens(ctx, name), d.RefuseRemoved(ctx))
 }
 
 func (d *Desk) endTokens(ctx context.Context, name string) error {
@@ -148,7 +148,7 @@ func (d *Desk) FinishRemoval(ctx context.Context, caller trust.Holder, r protoco
 	}
 	// The name is free for the machine's next key, unless the operator has removed it too.
 	_, err := update(ctx, d.Client, nodeRecordName(r.Name), func(n *nodeRecord) error {
-		*n = nodeRecord{Removed: n.Removed}
+		*n = nodeRecord{Removed: n.Removed, Former: n.Former}
 		return nil
 	})
 	return err
