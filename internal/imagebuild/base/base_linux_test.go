@@ -15,14 +15,14 @@ import (
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/sparse"
 )
 
 func extents(f *os.File) (list string, total int64) {
 	info, _ := f.Stat()
-	for at := int64(0); at < info.Size(); {
-		start, end := nextData(f, at, info.Size())
+	for start, end := range sparse.Data(f, 0, info.Size()) {
 		list += fmt.Sprint(start, "-", end, " ")
-		total, at = total+end-start, end
+		total += end - start
 	}
 	return list, total
 }

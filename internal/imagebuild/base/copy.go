@@ -7,12 +7,13 @@ import (
 	"os"
 
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/sparse"
 )
 
 // copyRaw copies a raw image into the empty dst: by sharing its blocks where the
 // filesystem can, and otherwise by copying all but its holes. If src is known to
 // have holes for all its zeros, the kernel can do that without our looking.
-func copyRaw(ctx context.Context, dst, src *os.File, sparse bool) error {
+func copyRaw(ctx context.Context, dst, src *os.File, hasHoles bool) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -30,18 +31,16 @@ func copyRaw(ctx context.Context, dst, src *os.File, sparse bool) error {
 		return err
 	}
 	buf := make([]byte, chunkSize)
-	for at := int64(0); at < size; {
-		start, end := nextData(src, at, size)
-		for sparse && start < end && ctx.Err() == nil {
+	for start, end := range sparse.Data(src, 0, size) {
+		for hasHoles && start < end && ctx.Err() == nil {
 			n := copyRange(dst, src, start, min(end-start, flushEvery))
 			// The plain way below takes over from a failure, and can name its cause.
-			start, sparse = start+n, n > 0
+			start, hasHoles = start+n, n > 0
 			out.wrote(n)
 		}
 		if _, _, err := out.pour(ctx, io.NewSectionReader(src, start, end-start), start, buf); err != nil {
 			return err
 		}
-		at = end
 	}
 	after, err := src.Stat()
 	if err == nil && (after.Size() != size || !after.ModTime().Equal(before.ModTime())) {

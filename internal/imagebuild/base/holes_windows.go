@@ -11,5 +11,3 @@ func allowHoles(f *os.File) {
 	var returned uint32
 	_ = windows.DeviceIoControl(windows.Handle(f.Fd()), windows.FSCTL_SET_SPARSE, nil, 0, nil, 0, &returned, nil)
 }
-
-func nextData(_ *os.File, from, size int64) (start, end int64) { return from, size }

@@ -3,6 +3,8 @@ package output
 import (
 	"os"
 	"sort"
+
+	"github.com/prole-image/prole-image/internal/sparse"
 )
 
 // source reads the raw image without touching its holes.
@@ -17,7 +19,11 @@ func newSource(file *os.File) (*source, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &source{file, info.Size(), dataRanges(file, info.Size())}, nil
+	s := &source{file: file, size: info.Size()}
+	for start, end := range sparse.Data(file, 0, s.size) {
+		s.data = append(s.data, Range{start, end - start})
+	}
+	return s, nil
 }
 
 // within returns the data ranges that overlap r.

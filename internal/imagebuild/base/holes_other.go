@@ -1,0 +1,7 @@
+//go:build !windows
+
+package base
+
+import "os"
+
+func allowHoles(*os.File) {}
