@@ -128,7 +128,7 @@ func TestNoSwap(t *testing.T) {
 	check(t, base, changes, files{
 		"etc/fstab": "LABEL=root / ext4 defaults 0 1\n# /swap.img\tnone\tswap\tsw 0 0\n#/old none swap\nUUID=1 none swap sw 0 0",
 		"swap.img":  absent, "var/swap": absent,
-		"etc/rpi/swap.conf.d/90-prole.conf":         "[Main]\nMechanism=none\n",
+		"etc/rpi/swap.conf.d/90-prole.conf":         "[Main]\nMechanism=zram\n",
 		"etc/systemd/system/dphys-swapfile.service": "-> /dev/null",
 	})
 	if changes, _, _ := NoSwap(files{"etc/fstab": "/dev/zram0 none swap sw 0 0\r\n"}.tree()); changes != nil {
