@@ -1,37 +1,12 @@
 package netconf
 
 import (
-	"slices"
-	"strings"
-
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/textblock"
 )
 
 // dhcpcd has no drop-ins, so our settings are marked blocks in its one file.
 const dhcpcdConf = "/etc/dhcpcd.conf"
-
-func blockMarks(name string) (begin, end string) {
-	return "# Begin prole-image: " + name, "# End prole-image: " + name
-}
-
-func block(name, text string) []string {
-	begin, end := blockMarks(name)
-	return strings.Split(begin+"\n"+text+end, "\n")
-}
-
-// withoutBlock leaves a block alone if it has lost a mark, so that none of the user's lines go with it.
-func withoutBlock(lines []string, name string) []string {
-	begin, end := blockMarks(name)
-	start := -1
-	for i, line := range lines {
-		if trim(line) == begin {
-			start = i
-		} else if trim(line) == end && start >= 0 {
-			return slices.Delete(lines, start, i+1)
-		}
-	}
-	return lines
-}
 
 func (p *planner) dhcpcd(wifi *config.WiFi) {
 	text := "denyinterfaces " + p.globs("", " ") + "\nnohook hostname\n"
@@ -40,17 +15,16 @@ func (p *planner) dhcpcd(wifi *config.WiFi) {
 	}
 	// The block goes first, because below an interface line it would hold for that interface alone.
 	p.edit(dhcpcdConf, "dhcpcd leaves cluster interfaces alone", func(lines []string) []string {
-		return append(block("cluster interfaces", text), withoutBlock(lines, "cluster interfaces")...)
+		return append(textblock.New("cluster interfaces", text), textblock.Without(lines, "cluster interfaces")...)
 	})
 }
 
 func (p *planner) dhcpcdStatic(s StaticAddress) {
-	begin, _ := blockMarks(staticWhy)
-	if !s.Address.IsValid() && !p.mentions(dhcpcdConf, begin) {
+	if !s.Address.IsValid() && !p.mentions(dhcpcdConf, textblock.Begin(staticWhy)) {
 		return
 	}
 	p.edit(dhcpcdConf, staticWhy, func(lines []string) []string {
-		if lines = withoutBlock(lines, staticWhy); !s.Address.IsValid() {
+		if lines = textblock.Without(lines, staticWhy); !s.Address.IsValid() {
 			return lines
 		}
 		text := "interface " + s.Interface + "\n"
@@ -60,6 +34,6 @@ func (p *planner) dhcpcdStatic(s StaticAddress) {
 		} else {
 			text += "static ip_address=" + s.Address.String() + "\n" + line("static routers=", s.gateway())
 		}
-		return append(lines, block(staticWhy, text+line("static domain_name_servers=", s.nameServers(" ")))...)
+		return append(lines, textblock.New(staticWhy, text+line("static domain_name_servers=", s.nameServers(" ")))...)
 	})
 }

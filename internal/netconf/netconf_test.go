@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/textblock"
 )
 
 // awkward has every character that means something to one of the formats.
@@ -41,7 +42,7 @@ func symlink(target string) *fstest.MapFile {
 
 // base has all four managers installed, and the given ones enabled.
 func base(enable ...Manager) fstest.MapFS {
-	tree := fstest.MapFS{"usr/sbin/wpa_supplicant": file("")}
+	tree := fstest.MapFS{"usr/sbin/wpa_supplicant": file(""), "lib/firmware/rtw88/fw.bin": file("")}
 	for _, m := range append(managers[:], "systemd-resolved") {
 		tree["usr/lib/systemd/system/"+m.unit()] = file("")
 	}
@@ -188,7 +189,7 @@ func TestRadioIsUnblocked(t *testing.T) {
 }
 
 func TestDhcpcdKeepsTheUsersLines(t *testing.T) {
-	begin, _ := blockMarks("cluster interfaces")
+	begin := textblock.Begin("cluster interfaces")
 	own := stock(t, "other/dhcpcd.conf") + begin + "\ninterface eth1\nstatic ip_address=198.51.100.2/24"
 	tree := base(Dhcpcd)
 	tree[dhcpcdConf[1:]] = &fstest.MapFile{Data: []byte("\ufeff" + strings.ReplaceAll(own, "\n", "\r\n")), Mode: 0o664}
@@ -216,8 +217,9 @@ func TestNetworkManagerRunsWiredDHCP(t *testing.T) {
 func TestWarningsAndRefusals(t *testing.T) {
 	bare := base(Connman, Dhcpcd)
 	delete(bare, "usr/sbin/wpa_supplicant")
+	delete(bare, "lib/firmware/rtw88/fw.bin")
 	_, warnings := built(t, bare, awkward)
-	for _, want := range []string{"no wpa_supplicant", "both connman and dhcpcd"} {
+	for _, want := range []string{"no wpa_supplicant", "no firmware", "both connman and dhcpcd"} {
 		if !slices.ContainsFunc(warnings, func(w string) bool { return strings.Contains(w, want) }) {
 			t.Errorf("%q lacks %q", warnings, want)
 		}

@@ -5,6 +5,7 @@ import (
 	"crypto/sha1"
 	"encoding/hex"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/config"
@@ -47,8 +48,20 @@ func (p *planner) radio(active Manager, wifi *config.WiFi) {
 		p.edit(saved, "the radio unblocked", func([]string) []string { return []string{"0"} })
 	}
 	if !exists(p.tree, "/usr/sbin/wpa_supplicant", "/sbin/wpa_supplicant") {
-		p.warn("the base has no wpa_supplicant, which Wi-Fi needs")
+		p.warn("the base has no wpa_supplicant, which Wi-Fi needs; %s", wifiAdvice)
 	}
+	hasFirmware := func(pattern string) bool { return len(glob(p.tree, "/lib/firmware/"+pattern)) > 0 }
+	if !slices.ContainsFunc(radioFirmware, hasFirmware) {
+		p.warn("the base has no firmware for any Wi-Fi radio in /lib/firmware; %s", wifiAdvice)
+	}
+}
+
+// wifiAdvice does not offer packages alone, since they are fetched over the network.
+const wifiAdvice = "use a base that has it, such as --base debian, or name it in packages and boot once with a cable"
+
+// radioFirmware matches what the common makers' radios load.
+var radioFirmware = []string{
+	"brcm/brcmfmac*", "cypress/*", "iwlwifi-*", "intel/iwlwifi/*", "rtlwifi/*", "rtw8*/*", "ath*/*", "mediatek/*", "mt7*",
 }
 
 const supplicantService = `[Unit]

@@ -11,9 +11,9 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/account"
+	"github.com/prole-image/prole-image/internal/provision/bootloader"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 
@@ -29,9 +29,9 @@ func (p *planner) files() ([]plan.Change, error) {
 			return nil, hint.Usage(fmt.Errorf("add %s to the image: %w", f.Path, err))
 		}
 		changes = append(changes, more...)
-		for _, mount := range p.mountPoints() {
-			if strings.HasPrefix(f.Path, mount+"/") {
-				p.warn(fmt.Sprintf("%s will be hidden once a node mounts %s", f.Path, mount))
+		for _, mount := range p.Config.Storage.Mounts {
+			if strings.HasPrefix(f.Path, mount.Path+"/") {
+				p.warn(fmt.Sprintf("%s will be hidden once a node mounts %s", f.Path, mount.Path))
 			}
 		}
 	}
@@ -40,6 +40,9 @@ func (p *planner) files() ([]plan.Change, error) {
 
 func (p *planner) file(f config.File) ([]plan.Change, error) {
 	const why = WhyFiles
+	if err := bootloader.CheckReplace(p.tree, p.Board, p.boot.Dir, f.Path); err != nil {
+		return nil, err
+	}
 	owner, err := account.Lookup(p.tree, cmp.Or(f.Owner, "root"))
 	if err != nil {
 		return nil, hint.With(err, "give the owner as numbers, or name one that the base has")
@@ -74,17 +77,4 @@ func fileMode(octal string) (fs.FileMode, error) {
 		}
 	}
 	return mode, err
-}
-
-func (p *planner) mountPoints() []string {
-	var points []string
-	for _, bind := range paths.Binds {
-		if p.Target == Image {
-			points = append(points, bind.Target)
-		}
-	}
-	for _, mount := range p.Config.Storage.Mounts {
-		points = append(points, mount.Path)
-	}
-	return points
 }

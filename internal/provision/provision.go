@@ -192,7 +192,8 @@ func (p *planner) system() ([]plan.Change, error) {
 // kernelArgs lasts, since a kernel update rewrites those files. The boot loader's own ledger takes old arguments out.
 func (p *planner) kernelArgs() ([]plan.Change, error) {
 	result, err := bootloader.Plan(p.tree, bootloader.Options{
-		Board: p.Board, FATDir: p.boot.Dir, Arch: p.Node.Arch, Args: p.Config.KernelArgs, SmallPages: p.Config.RPi5.PageSize == "4k",
+		Board: p.Board, FATDir: p.boot.Dir, Arch: p.Node.Arch, Args: p.Config.KernelArgs,
+		ConfigTxt: p.Config.ConfigTxt, SmallPages: p.Config.RPi5.PageSize == "4k",
 	})
 	if err != nil {
 		return nil, err

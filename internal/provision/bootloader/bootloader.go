@@ -18,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 
 // Options says what is wanted of the boot.
@@ -29,6 +30,8 @@ type Options struct {
 	Arch string
 	// Args are added after the board's own.
 	Args []string
+	// ConfigTxt are further lines for a Pi's config.txt.
+	ConfigTxt []string
 	// SmallPages asks for the kernel with 4 KiB pages, on a board that has a choice.
 	SmallPages bool
 }
@@ -51,7 +54,7 @@ type ledger struct {
 type planner struct {
 	Options
 	Result
-	tree   plan.Tree
+	tree   *draft.Draft
 	ledger ledger
 }
 
@@ -62,7 +65,7 @@ func Plan(tree plan.Tree, o Options) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	p := &planner{Options: o, tree: tree, ledger: ledger{map[string][]string{}}}
+	p := &planner{Options: o, tree: draft.New(tree), ledger: ledger{map[string][]string{}}}
 	p.Boot = manifest.Boot{Dir: o.FATDir, KernelArgs: args}
 	if err := p.checkFit(); err != nil {
 		return Result{}, err
@@ -88,7 +91,9 @@ func Plan(tree plan.Tree, o Options) (Result, error) {
 	if content, err = json.MarshalIndent(p.ledger, "", "  "); err != nil {
 		return Result{}, err
 	}
-	p.write(ledgerPath, append(content, '\n'), "which kernel arguments are ours")
+	if err := p.write(ledgerPath, append(content, '\n'), "which kernel arguments are ours"); err != nil {
+		return Result{}, err
+	}
 	p.Warnings = append(p.Warnings, checkKernel(tree)...)
 	return p.Result, nil
 }
@@ -148,20 +153,24 @@ func (p *planner) edit(file string, s syntax, why string) ([]byte, error) {
 	if len(added) > 0 {
 		p.ledger.Added[file] = added
 	}
-	p.write(file, content, why)
-	return content, nil
+	return content, p.write(file, content, why)
 }
 
 // write plans a file's content, keeping its mode, unless it has that content.
-func (p *planner) write(file string, content []byte, why string) {
+func (p *planner) write(file string, content []byte, why string) error {
 	if old, err := p.tree.ReadFile(file[1:]); err == nil && bytes.Equal(old, content) {
-		return
+		return nil
 	}
 	c := plan.Write(file, content, why)
 	if info, err := p.tree.Stat(file[1:]); err == nil {
 		c.Mode = info.Mode().Perm()
 	}
+	return p.add(c)
+}
+
+func (p *planner) add(c plan.Change) error {
 	p.Changes = append(p.Changes, c)
+	return p.tree.Apply(c)
 }
 
 func (p *planner) warn(format string, args ...any) {

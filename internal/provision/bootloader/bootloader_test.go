@@ -53,9 +53,7 @@ func build(t *testing.T, tree fstest.MapFS, o Options) Result {
 	t.Helper()
 	r, err := Plan(tree, o)
 	check(t, err)
-	for _, c := range r.Changes {
-		tree[c.Path[1:]] = &fstest.MapFile{Data: c.Data, Mode: c.Mode}
-	}
+	apply(tree, r.Changes)
 	return r
 }
 

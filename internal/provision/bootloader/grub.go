@@ -54,6 +54,6 @@ func (p *planner) grub() error {
 	if err != nil {
 		return err
 	}
-	p.write(grubDropIn, []byte("# Written by prole-image, so that update-grub keeps these kernel arguments.\n"+defaults), "kernel arguments, after a kernel update")
-	return nil
+	const header = "# Written by prole-image, so that update-grub keeps these kernel arguments.\n"
+	return p.write(grubDropIn, []byte(header+defaults), "kernel arguments, after a kernel update")
 }

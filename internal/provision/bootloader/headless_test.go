@@ -21,6 +21,9 @@ GRUB_TERMINAL=console`
 func apply(tree fstest.MapFS, changes []plan.Change) {
 	for _, c := range changes {
 		tree[c.Path[1:]] = &fstest.MapFile{Data: c.Data, Mode: c.Mode}
+		if c.Op == plan.OpRemove {
+			delete(tree, c.Path[1:])
+		}
 	}
 }
 

@@ -13,13 +13,20 @@ import (
 	"github.com/prole-image/prole-image/internal/plan"
 )
 
-// Debian's raspi-firmware writes cmdline.txt anew at each kernel update, and
-// ends it with the content of debianExtra. Raspberry Pi OS leaves the file
-// alone, and Ubuntu's flash-kernel keeps it or copies it from current/ to new/.
+// Debian's raspi-firmware writes cmdline.txt and config.txt anew at each kernel update, and ends
+// them with the content of debianExtra and debianCustom. Raspberry Pi OS leaves both alone, and
+// Ubuntu's flash-kernel keeps them, or copies cmdline.txt from current/ to new/.
 const (
-	debianHook  = "/etc/kernel/postinst.d/z50-raspi-firmware"
-	debianExtra = "/etc/default/raspi-extra-cmdline"
+	debianHook   = "/etc/kernel/postinst.d/z50-raspi-firmware"
+	debianExtra  = "/etc/default/raspi-extra-cmdline"
+	debianCustom = "/etc/default/raspi-firmware-custom"
 )
+
+// hasDebianHook goes by content, since Raspberry Pi OS has a hook of the same name.
+func hasDebianHook(tree plan.Tree) bool {
+	hook, _ := readIfThere(tree, debianHook)
+	return strings.Contains(string(hook), path.Base(debianExtra))
+}
 
 // Files are what the Pi's firmware loads at an ordinary boot. Paths are as the
 // running system sees them, and Initramfs is "" if there is none.
@@ -74,12 +81,14 @@ func machines(board boards.Board) []machine {
 }
 
 func (p *planner) pi() error {
+	if err := p.addConfigTxt(); err != nil {
+		return err
+	}
 	config, err := readConfig(p.tree, p.FATDir, "config.txt")
 	if err != nil {
 		return err
 	}
-	trial, err := readConfig(p.tree, p.FATDir, "tryboot.txt")
-	if err != nil {
+	if p.Boot.CmdlineFiles, err = cmdlineFiles(p.tree, p.Board, p.FATDir); err != nil {
 		return err
 	}
 	plain := machines(p.Board)[0]
@@ -97,19 +106,12 @@ func (p *planner) pi() error {
 	narrow := p.Arch == "arm" && config.value(plain, "arm_64bit", "") != "1" &&
 		!slices.Contains([]string{"kernel8.img", "kernel_2712.img"}, path.Base(usual.Kernel))
 
-	for _, m := range machines(p.Board) {
-		files := config.cmdlines(m)
-		if m.tryboot && len(trial.settings) > 0 {
-			files = append(files, trial.cmdlines(m)...)
-		}
-		for _, file := range files {
-			if err := p.editCmdline(file, narrow); err != nil {
-				return err
-			}
+	for _, file := range p.Boot.CmdlineFiles {
+		if err := p.editCmdline(file, narrow); err != nil {
+			return err
 		}
 	}
-	// Raspberry Pi OS has a hook of the same name, which does not touch cmdline.txt.
-	if hook, _ := readIfThere(p.tree, debianHook); strings.Contains(string(hook), path.Base(debianExtra)) {
+	if hasDebianHook(p.tree) {
 		if _, err := p.edit(debianExtra, lineSyntax, "kernel arguments, after a kernel update"); err != nil {
 			return err
 		}
@@ -129,12 +131,8 @@ func (p *planner) tokens(file string) ([]string, error) {
 	return tokens, nil
 }
 
-// editCmdline edits a file once, however it is spelled. narrow means a 32-bit kernel.
+// editCmdline takes narrow to mean a 32-bit kernel.
 func (p *planner) editCmdline(file string, narrow bool) error {
-	if slices.ContainsFunc(p.Boot.CmdlineFiles, func(done string) bool { return strings.EqualFold(done, file) }) {
-		return nil
-	}
-	p.Boot.CmdlineFiles = append(p.Boot.CmdlineFiles, file)
 	content, err := p.edit(file, lineSyntax, "kernel arguments")
 	if err != nil || !narrow {
 		return err
@@ -169,8 +167,8 @@ func (p *planner) pageSize(kernel string) error {
 			text = fmt.Sprintf("%s\n%s\n[all]\n[%s]\nkernel=%s\n[all]\n", strings.TrimSuffix(text, "\n"), smallPagesMark, p.Board.Filters[0], p.Board.Kernel4K)
 		}
 	}
-	if text != old {
-		p.write(file, []byte(text), "the kernel's page size")
+	if text == old {
+		return nil
 	}
-	return nil
+	return p.write(file, []byte(text), "the kernel's page size")
 }
