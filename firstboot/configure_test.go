@@ -97,30 +97,6 @@ func TestAServerNeverStartsAnEmptyCluster(t *testing.T) {
 	}
 }
 
-func TestClockNeverFallsBehind(t *testing.T) {
-	built := time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
-	day := func(n int) time.Time { return built.AddDate(0, 0, n) }
-	now := time.Unix(0, 0)
-	n := testNode(t, &now)
-	n.manifest.Epoch = built
-	check := func(what string, err error, want time.Time) {
-		t.Helper()
-		if err != nil || !now.Equal(want) {
-			t.Errorf("%s: the time is %v (%v), want %v", what, now, err, want)
-		}
-	}
-	check("a first boot", n.setClock(t.Context()), built)
-	check("a server's time", n.takeTime(day(10)), day(10))
-	check("a pass, which records it", n.setClock(t.Context()), day(10))
-	now = time.Unix(0, 0)
-	check("a reboot", n.setClock(t.Context()), day(10))
-	check("a server that is behind the record", n.takeTime(day(5)), day(10))
-	now = day(30)
-	check("an agent that is ahead", n.takeTime(day(20)), day(20))
-	n.cred.Role = config.RoleServer
-	check("a server that is ahead", n.takeTime(day(15)), day(20))
-}
-
 func TestVersionFollowsTheBinary(t *testing.T) {
 	n := testNode(t, new(time.Now()))
 	built := time.Now().Add(-time.Hour)

@@ -16,7 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
-// rebootMark is on the card from our one reboot until the controllers are back.
+// rebootMark names the boot that asked for our one reboot. It stays until the controllers are back.
 const rebootMark = paths.CardDir + "/rebooted-for-cgroups"
 
 func (n *node) checkKernel(ctx context.Context) error {
@@ -31,29 +31,37 @@ func (n *node) checkKernel(ctx context.Context) error {
 func (n *node) checkCgroups(ctx context.Context) error {
 	flags := slices.DeleteFunc(slices.Clone(n.manifest.Boot.KernelArgs), func(arg string) bool { return !strings.HasPrefix(arg, "cgroup_") })
 	n.try("mount the boot partition", func() error { return n.disks.MountBoot(ctx, n.manifest.Boot.Dir) })
-	n.try("put the cgroup flags back", func() error { return n.restoreFlags(flags) })
+	restoreErr := n.restoreFlags(flags)
+	n.onCard("put the cgroup flags back", restoreErr)
 
 	missing := n.missingControllers()
+	mark, err := os.ReadFile(n.path(rebootMark))
 	if missing == nil {
-		if err := os.Remove(n.path(rebootMark)); !errors.Is(err, fs.ErrNotExist) {
-			return err
+		if err == nil {
+			n.onCard("remove "+rebootMark, os.Remove(n.path(rebootMark)))
 		}
 		return nil
 	}
+	blocked := reason.CgroupsMissing.Errorf("Missing: %s.", strings.Join(missing, ", "))
 	running := strings.Fields(n.read("/proc/cmdline"))
 	lost := slices.ContainsFunc(flags, func(flag string) bool { return !slices.Contains(running, flag) })
+	rebooted := !errors.Is(err, fs.ErrNotExist) && string(mark) != n.bootID()
 	// A machine that was installed in place may have other work, so its reboot is left to its owner.
-	if _, err := os.Stat(n.path(rebootMark)); !lost || !errors.Is(err, fs.ErrNotExist) || n.manifest.InPlace != nil {
-		return reason.CgroupsMissing.Errorf("Missing: %s.", strings.Join(missing, ", "))
+	if !lost || rebooted || restoreErr != nil || n.manifest.InPlace != nil {
+		return blocked
 	}
-	if _, err := atomicfile.Write(n.path(rebootMark), nil, 0o644); err != nil {
-		return err
+	// Without the mark, the machine could reboot for ever.
+	_, err = atomicfile.Write(n.path(rebootMark), []byte(n.bootID()), 0o644)
+	n.onCard("write "+rebootMark, err)
+	if err != nil {
+		return blocked
 	}
 	n.Log.Warn("rebooting once, for the cgroup flags to take effect")
 	if err := n.Services.Reboot(ctx); err != nil {
 		return err
 	}
-	return reason.CgroupsMissing.Errorf("Missing: %s. The node reboots once.", strings.Join(missing, ", "))
+	n.ending = rebooting
+	return blocked
 }
 
 // missingControllers makes k3s's own test.

@@ -80,6 +80,12 @@ type node struct {
 	member   *state.Member
 	cred     *trust.Credential
 
+	// cardErrs are the writes to the boot disk that have failed, by what they were for.
+	cardErrs map[string]error
+
+	// Set by clock.
+	clock clockState
+
 	// Set by tailscale.
 	tailnet tailnetState
 

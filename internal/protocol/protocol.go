@@ -61,11 +61,22 @@ type Hello struct {
 	// FreeSeats is how many more servers the cluster wants.
 	FreeSeats int       `json:"freeSeats,omitempty"`
 	Time      time.Time `json:"time"`
+	// Clock says what keeps Time. It is empty where the time is only the last that the machine remembers or has heard.
+	Clock ClockSource `json:"clock,omitempty"`
 	// Trust differs between two servers if one has news of that kind for the other.
 	Trust string `json:"trust,omitempty"`
 	// Restored is set on the servers of a cluster that has been restored.
 	Restored *Restored `json:"restored,omitempty"`
 }
+
+// ClockSource is what keeps a machine's time.
+type ClockSource string
+
+// The sources. A clock that NTP has set, and then lost sight of, is as good as an RTC.
+const (
+	ClockRTC ClockSource = "rtc"
+	ClockNTP ClockSource = "ntp"
+)
 
 // Enrolment asks to join, or, from a member, for a fresh token.
 type Enrolment struct {

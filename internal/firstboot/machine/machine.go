@@ -10,6 +10,8 @@ import (
 	"log/slog"
 	"math"
 	"os"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -35,9 +37,12 @@ type Host struct {
 	Storage func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage
 	Now     func() time.Time
 	// After times the pause between passes.
-	After       func(time.Duration) <-chan time.Time
-	SetClock    func(time.Time) error
-	SetHostname func(string) error
+	After    func(time.Duration) <-chan time.Time
+	SetClock func(time.Time) error
+	// RTC reads the hardware clock, and is zero without one. Synchronized reports whether NTP keeps the time.
+	RTC          func() time.Time
+	Synchronized func() bool
+	SetHostname  func(string) error
 	// Notify sets the line that `systemctl status` shows.
 	Notify func(string)
 	// Journal writes the log of our units and k3s's.
@@ -89,7 +94,7 @@ func System(log *slog.Logger) Host {
 			return storage.Adopted{Manager: disks.InPlace(), DataDir: inPlace.Adopted.DataDir}
 		},
 		Journal:  readJournal,
-		SetClock: setSystemClock,
+		SetClock: setSystemClock, RTC: readRTC, Synchronized: synchronized,
 		SetHostname: func(name string) error {
 			if old, _ := os.Hostname(); old == name {
 				return nil
@@ -100,9 +105,23 @@ func System(log *slog.Logger) Host {
 	}
 }
 
+func synchronized() bool {
+	state, err := unix.Adjtimex(&unix.Timex{})
+	return err == nil && state != unix.TIME_ERROR
+}
+
+func readRTC() time.Time {
+	text, _ := os.ReadFile("/sys/class/rtc/rtc0/since_epoch") // one that has lost its time may refuse
+	seconds, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	if err != nil {
+		return time.Time{}
+	}
+	return time.Unix(seconds, 0)
+}
+
 // setSystemClock leaves a clock alone that NTP keeps, which is better than any peer's.
 func setSystemClock(t time.Time) error {
-	if state, err := unix.Adjtimex(&unix.Timex{}); err == nil && state != unix.TIME_ERROR {
+	if synchronized() {
 		return nil
 	}
 	tv := unix.NsecToTimeval(t.UnixNano())

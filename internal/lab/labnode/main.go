@@ -82,6 +82,7 @@ func main() {
 		Notify:      func(string) {},
 		Journal:     readJournal,
 	}
+	host.RTC, host.Synchronized = host.Now, func() bool { return false }
 	units.guard = func(role config.Role) error { return firstboot.Guard(host, role) }
 
 	if *gate != "" {
