@@ -18,6 +18,9 @@ const installedPackages = paths.CardDir + "/packages"
 // installPackages runs beside the steps. The join does not need the internet,
 // and a mount that needs one of the packages waits for it by itself.
 func (n *node) installPackages(ctx context.Context) {
+	if len(n.manifest.Packages) == 0 {
+		return
+	}
 	want := strings.Join(n.manifest.Packages, " ")
 	for pause := 5 * time.Second; n.read(installedPackages) != want; pause = min(2*pause, 10*time.Minute) {
 		for online := false; !online; online = n.view.Load().status.Address != "" {
@@ -44,7 +47,7 @@ func (n *node) installPackages(ctx context.Context) {
 func (n *node) aptInstall(ctx context.Context) error {
 	apt := []string{"apt-get", "--yes", "--quiet", "-o", "DPkg::Lock::Timeout=300", "-o", "DPkg::Options::=--force-confold"}
 	for _, command := range [][]string{
-		{"dpkg", "--configure", "--pending"}, // what a power cut left
+		{"dpkg", "--force-confold", "--configure", "--pending"}, // what a power cut left
 		slices.Concat(apt, []string{"update"}),
 		slices.Concat(apt, []string{"install", "--no-install-recommends", "--"}, n.manifest.Packages),
 	} {

@@ -46,5 +46,9 @@ func TestPackagesWaitForTheNetworkAndAreInstalledOnce(t *testing.T) {
 		if n.installPackages(t.Context()); len(commands) > 0 {
 			t.Errorf("the next boot ran %s", <-commands)
 		}
+		n.manifest.Packages = nil
+		if n.installPackages(t.Context()); len(commands) > 0 {
+			t.Errorf("an emptied list ran %s", <-commands)
+		}
 	})
 }
