@@ -13,6 +13,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/prole-image/prole-image/internal/kube"
 )
@@ -34,15 +36,28 @@ type Node struct {
 	Log          *slog.Logger
 }
 
-// Drain cordons the node and evicts its pods. It returns when they are gone,
-// when ctx ends, or when the API does not answer.
+// Drain cordons the node and evicts the pods that it then has. It returns when those are gone, when ctx
+// ends, or when the API does not answer. A replacement that tolerates the cordon is not waited for.
 func (n Node) Drain(ctx context.Context) error {
 	if err := n.cordon(ctx); err != nil {
 		return fmt.Errorf("cordon %s: %w", n.Name, err)
 	}
-	var left []string
+	var (
+		left  []string
+		found sets.Set[types.UID]
+	)
 	for answered := time.Now(); ; {
-		pods, err := n.evict(ctx)
+		var pods []string
+		all, err := n.Client.PodsOn(ctx, n.Name)
+		if err == nil && found == nil {
+			found = sets.New[types.UID]()
+			for _, pod := range all {
+				found.Insert(pod.UID)
+			}
+		}
+		if err == nil {
+			pods, err = n.evict(ctx, slices.DeleteFunc(all, func(pod corev1.Pod) bool { return !found.Has(pod.UID) }))
+		}
 		switch {
 		case err == nil && len(pods) == 0:
 			n.Log.Info("drained", "node", n.Name)
@@ -101,12 +116,13 @@ func (n Node) patch(ctx context.Context, node *corev1.Node, boot *string) error 
 }
 
 // evict makes one attempt at each pod that has to go, and names those that are still there.
-func (n Node) evict(ctx context.Context) (left []string, err error) {
-	pods, err := n.Client.PodsOn(ctx, n.Name)
-	if err != nil {
-		return nil, err
-	}
-	for _, pod := range slices.DeleteFunc(pods, stays) {
+func (n Node) evict(ctx context.Context, pods []corev1.Pod) (left []string, err error) {
+	volumesInUse := slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return hasClaim(pod) && !ended(pod) })
+	for _, pod := range pods {
+		// A pod that may serve those volumes goes after their users, by eviction or with the machine.
+		if stays(pod) || volumesInUse && privileged(pod) && !hasClaim(pod) && pod.DeletionTimestamp == nil {
+			continue
+		}
 		name := pod.Namespace + "/" + pod.Name
 		left = append(left, name)
 		if pod.DeletionTimestamp != nil {
@@ -132,6 +148,20 @@ func stays(pod corev1.Pod) bool {
 	owner := metav1.GetControllerOf(&pod)
 	_, mirror := pod.Annotations[corev1.MirrorPodAnnotationKey]
 	// An evicted pod is waited for until its kubelet has deleted it: a StatefulSet makes no successor before.
-	done := (pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed) && pod.DeletionTimestamp == nil
+	done := ended(pod) && pod.DeletionTimestamp == nil
 	return owner == nil || owner.Kind == "DaemonSet" || mirror || done
+}
+
+func ended(pod corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+func hasClaim(pod corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.PersistentVolumeClaim != nil })
+}
+
+func privileged(pod corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool {
+		return c.SecurityContext != nil && c.SecurityContext.Privileged != nil && *c.SecurityContext.Privileged
+	})
 }
