@@ -9,6 +9,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/prole-image/prole-image/internal/addonfile"
+	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/firstboot/addons"
 	"github.com/prole-image/prole-image/internal/reason"
 )
@@ -58,6 +59,9 @@ func (n *node) installAddons(ctx context.Context) {
 			seen.warning = &reason.Blocked{Code: reason.AddonsDiffer}
 		}
 		n.addons.Store(&seen)
+		if seen.VIP.IsValid() {
+			_, _ = atomicfile.Write(n.path(vipFile), []byte(seen.VIP.String()), 0o644) // the next look tries again
+		}
 		if err == nil && !report.Busy {
 			pause = pauseAddonsIdle
 		}

@@ -8,6 +8,7 @@ import (
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/units"
 )
 
 // Guard reports why k3s may not start in a role. It runs before every start.
@@ -35,7 +36,10 @@ func Guard(h machine.Host, role config.Role) error {
 
 // Drain cordons this node and evicts its pods, within the configured deadline.
 // The node lifts the cordon after its next boot.
-func Drain(ctx context.Context, h machine.Host) error {
+func Drain(ctx context.Context, h machine.Host) error { return drainAs(ctx, h, "") }
+
+// drainAs marks the cordon with suffix after the boot's ID. With any suffix, the next pass in this boot lifts it.
+func drainAs(ctx context.Context, h machine.Host, suffix string) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err
@@ -54,14 +58,23 @@ func Drain(ctx context.Context, h machine.Host) error {
 	defer client.Close()
 	ctx, cancel := context.WithTimeout(ctx, n.manifest.Drain.Timeout)
 	defer cancel()
-	return n.drainer(client).Drain(ctx)
+	d := n.drainer(client)
+	d.BootID += suffix
+	return d.Drain(ctx)
 }
 
-// StopContainers ends the containers and shims that a stopped k3s leaves, so that the data disk can be unmounted.
-func StopContainers(h machine.Host) error {
+// StopK3sAtShutdown stops k3s ahead of its turn, which comes after that of the containers' scopes.
+// Otherwise the kubelet would start again each container that StopContainers ends.
+func StopK3sAtShutdown(ctx context.Context, h machine.Host) error {
+	_, err := h.Run(ctx, "systemctl", "stop", "--job-mode=ignore-dependencies", units.K3sServer, units.K3sAgent)
+	return err
+}
+
+// StopContainers stops the containers and shims that a stopped k3s leaves, so that the data disk can be unmounted.
+func StopContainers(ctx context.Context, h machine.Host) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err
 	}
-	return n.k3s.KillContainers()
+	return n.stopPods(ctx)
 }

@@ -138,5 +138,5 @@ func (n *node) exit(ctx context.Context, server protocol.Peer, force bool) error
 }
 
 func (n *node) stopAll(ctx context.Context) error {
-	return errors.Join(n.stop(ctx, units.Firstboot, units.K3sServer, units.K3sAgent), n.k3s.KillContainers())
+	return errors.Join(n.stop(ctx, units.Firstboot, units.K3sServer, units.K3sAgent), n.stopPods(ctx))
 }

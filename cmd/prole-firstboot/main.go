@@ -46,9 +46,9 @@ Run by systemd:
   undo                              take back a change of ` + "`apply`" + ` that is not confirmed in time
   guard server|agent                fail unless k3s may start
   drain [--at-shutdown]             cordon this node and evict its pods, until the next boot
-  stop-containers [--at-shutdown]   end the containers that a stopped k3s leaves
+  stop-containers [--at-shutdown]   stop the containers that a stopped k3s leaves, within their grace periods
 
-With --at-shutdown a command does nothing unless the machine is going down.
+With --at-shutdown a command does nothing unless the machine is going down, and drain then stops k3s too.
 `
 
 func main() {
@@ -74,7 +74,6 @@ func run(ctx context.Context, host machine.Host, args []string) error {
 		if down, err := host.Services.ShuttingDown(ctx); !down {
 			return err
 		}
-		args = args[:1]
 	}
 	switch {
 	case is("run"):
@@ -98,8 +97,10 @@ func run(ctx context.Context, host machine.Host, args []string) error {
 		return firstboot.Guard(host, config.Role(args[1]))
 	case is("drain"):
 		return firstboot.Drain(ctx, host)
-	case is("stop-containers"):
-		return firstboot.StopContainers(host)
+	case is("drain", "--at-shutdown"):
+		return errors.Join(firstboot.Drain(ctx, host), firstboot.StopK3sAtShutdown(ctx, host))
+	case is("stop-containers"), is("stop-containers", "--at-shutdown"):
+		return firstboot.StopContainers(ctx, host)
 	case is("status"), is("status", "--json"):
 		status, err := report.Read(host.Root)
 		if err != nil {
