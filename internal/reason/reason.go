@@ -10,15 +10,15 @@ import (
 // Code names a blocked state. Scripts match on it, so a code never changes its meaning.
 type Code string
 
-// Area groups the codes. Its value is the number of LED blinks.
+// Area groups the codes. Its value is the number of short flashes that follow the LED's long one.
 type Area int
 
-// The areas.
+// The areas. One long flash and two short ones is a code of the Pi's firmware.
 const (
-	AreaNetwork Area = iota + 2
-	AreaStorage
-	AreaCluster
-	AreaSystem
+	AreaNetwork Area = 1
+	AreaStorage Area = 3
+	AreaCluster Area = 4
+	AreaSystem  Area = 5
 )
 
 // Reason explains one code.

@@ -21,7 +21,7 @@ func tables() string {
 		if name == "" {
 			continue
 		}
-		fmt.Fprintf(&text, "\n## %s: %d blinks\n\n| Code | Meaning | Next step |\n|---|---|---|\n", name, area)
+		fmt.Fprintf(&text, "\n## %s: 1 long flash, %d short\n\n| Code | Meaning | Next step |\n|---|---|---|\n", name, area)
 		for _, r := range Table {
 			if r.Area == Area(area) {
 				fmt.Fprintf(&text, "| `%s` | %s | %s |\n", r.Code, r.Sentence, r.Next)

@@ -5,15 +5,19 @@ package report
 import (
 	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/protocol"
 )
 
-// The rhythm: as many short blinks as the reason's area has, then a pause. A
-// rhythm also reads right on the Pi 5, whose LED is inverted.
+// The rhythm: one long flash, as many short ones as the reason's area has, then a pause. The firmware's own
+// codes have no long flash, or more than one, but for one long and two short; so no area has the number 2.
+// Where the LED is inverted, as on the Pi 5, the pause is the long flash and the short ones are as many.
 const (
+	long  = 1500 * time.Millisecond
 	blink = 250 * time.Millisecond
 	pause = 2 * time.Second
 )
@@ -52,19 +56,14 @@ func (l *led) run(dir, trigger string, blinks int) {
 	defer close(l.stopped)
 	defer set("trigger", trigger)
 	set("trigger", "none")
-	for i := 0; ; i = (i + 1) % (2 * blinks) {
-		brightness, wait := "1", blink
-		if i%2 == 1 {
-			brightness = "0"
-		}
-		if i == 2*blinks-1 {
-			wait = pause
-		}
-		set("brightness", brightness)
+	// The light is on for the even steps.
+	steps := slices.Concat([]time.Duration{long}, slices.Repeat([]time.Duration{blink}, 2*blinks), []time.Duration{pause})
+	for i := 0; ; i = (i + 1) % len(steps) {
+		set("brightness", strconv.Itoa(1-i%2))
 		select {
 		case <-l.stop:
 			return
-		case <-time.After(wait):
+		case <-time.After(steps[i]):
 		}
 	}
 }

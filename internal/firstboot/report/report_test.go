@@ -84,14 +84,23 @@ func TestLEDCountsTheArea(t *testing.T) {
 		m := newMachine(t, map[string]string{led + "trigger": "none [mmc0] timer", led + "brightness": ""})
 		m.Show(status(protocol.StateBlocked, &reason.Blocked{Code: reason.DataOnSD}))
 		var seen string
-		for time.Sleep(blink / 2); len(seen) < 16; time.Sleep(blink) {
+		for time.Sleep(blink / 2); len(seen) < 22; time.Sleep(blink) {
 			seen += m.read(led + "brightness")
 		}
 		m.Show(status(protocol.StateJoined, nil))
-		if want := "1010100000000101"; seen != want || m.read(led+"trigger") != "mmc0" {
+		if want := "111111" + "010101" + "00000000" + "11"; seen != want || m.read(led+"trigger") != "mmc0" {
 			t.Errorf("the rhythm is %s, want %s; the trigger ends as %q", seen, want, m.read(led+"trigger"))
 		}
 	})
+}
+
+func TestLEDCodesAreNotTheFirmwares(t *testing.T) {
+	const cardOvercurrent = 2 // the firmware's only code with one long flash
+	for _, r := range reason.Table {
+		if r.Area < 1 || r.Area == cardOvercurrent {
+			t.Errorf("%s has %d short flashes", r.Code, r.Area)
+		}
+	}
 }
 
 func TestAChangingDetailDoesNotWearTheCard(t *testing.T) {
