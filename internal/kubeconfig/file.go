@@ -20,6 +20,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
 
 const elsewhere = "name another file with --kubeconfig, or use --print"
@@ -42,13 +43,20 @@ func read(path string) (*file, error) {
 	}
 	if f.info = info; err == nil && info.Mode().IsRegular() {
 		if f.data, err = os.ReadFile(path); err == nil {
-			f.config, err = clientcmd.Load(f.data)
+			f.config, err = load(f.data)
 		}
 	}
 	if err != nil {
 		return nil, hint.With(fmt.Errorf("%s is left alone, as it cannot be read: %w", path, err), "mend it, "+elsewhere)
 	}
 	return f, nil
+}
+
+func load(data []byte) (*api.Config, error) {
+	if _, fault := yamldoc.Read(string(data)); fault != nil {
+		return nil, fault
+	}
+	return clientcmd.Load(data)
 }
 
 // checkWhole finds what clientcmd reads past in silence, and would so drop on writing:
