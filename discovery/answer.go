@@ -3,6 +3,7 @@
 package discovery
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"net"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/mdns"
 	"github.com/miekg/dns"
@@ -21,6 +23,10 @@ const (
 	// serverName is a DNS-SD subtype. Were every machine to answer every joiner, the answers would grow as the square of their number.
 	serverName = "_server._sub." + serviceName
 	serverHint = "role=server"
+	// wantsUnicast is the bit of a question's class by which it does without a multicast answer.
+	wantsUnicast = 1 << 15
+	// announceGap is the least time between two announcements that RFC 6762 allows.
+	announceGap = time.Second
 )
 
 // keyHint lets a machine skip the clusters of other keys without a handshake.
@@ -48,9 +54,22 @@ type responderLink struct {
 	// addrs is the interface's addresses when the server was started.
 	addrs string
 	said  Advert
+	// due asks for an announcement.
+	due  chan struct{}
+	stop context.CancelFunc
 }
 
+// Records is called by the library, which answers only by unicast. A firewall such as ufw cannot tie that
+// to a multicast question and drops it, so a question that does not ask for unicast also brings an announcement.
 func (l *responderLink) Records(q dns.Question) []dns.RR {
+	records := l.records(q)
+	if len(records) > 0 && q.Qclass&wantsUnicast == 0 && (q.Name == serviceName || q.Name == serverName) {
+		l.announceSoon()
+	}
+	return records
+}
+
+func (l *responderLink) records(q dns.Question) []dns.RR {
 	service := l.service.Load()
 	if q.Name != serverName || !slices.Contains(service.TXT, serverHint) {
 		return service.Records(q)
@@ -80,6 +99,7 @@ func (r *Responder) Update(ad Advert, interfaces []net.Interface) error {
 	}
 	for index, link := range r.links {
 		if kept[index] != link {
+			link.stop()
 			_ = link.server.Shutdown() // it never fails
 		}
 	}
@@ -107,7 +127,7 @@ func (r *Responder) refresh(ad Advert, iface net.Interface) (*responderLink, err
 	link := r.links[iface.Index]
 	// The library joins its groups only once, so new addresses get a new server.
 	if link == nil || link.addrs != fmt.Sprint(ips) {
-		link = &responderLink{addrs: fmt.Sprint(ips)}
+		link = &responderLink{addrs: fmt.Sprint(ips), due: make(chan struct{}, 1)}
 	}
 	if link.said == ad {
 		return link, nil
@@ -123,29 +143,58 @@ func (r *Responder) refresh(ad Advert, iface net.Interface) (*responderLink, err
 	link.service.Store(service)
 	link.said = ad
 	if link.server == nil {
-		if link.server, err = mdns.NewServer(&mdns.Config{Zone: link, Iface: &iface, Logger: log.New(io.Discard, "", 0)}); err != nil {
+		if err := link.start(iface); err != nil {
 			return nil, err
 		}
 	}
-	announce(service, iface)
+	link.announceSoon()
 	return link, nil
 }
 
-// announce multicasts the records unasked, which the library never does. It is
-// a courtesy to caches such as Avahi's, so a failure does not matter.
-func announce(service *mdns.MDNSService, iface net.Interface) {
+func (l *responderLink) start(iface net.Interface) (err error) {
+	ctx, stop := context.WithCancel(context.Background())
+	// Receivers take an announcement only from port 5353. A unicast question goes
+	// to the last socket on that port, so these, which nothing reads, come first.
+	conns := map[family]*net.UDPConn{}
+	for _, f := range families {
+		if conn, err := net.ListenMulticastUDP(f.network, &iface, f.group); err == nil {
+			conns[f] = conn
+			context.AfterFunc(ctx, func() { _ = conn.Close() })
+		}
+	}
+	if l.server, err = mdns.NewServer(&mdns.Config{Zone: l, Iface: &iface, Logger: log.New(io.Discard, "", 0)}); err != nil {
+		stop()
+		return err
+	}
+	l.stop = stop
+	go func() {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-l.due:
+			}
+			for f, conn := range conns {
+				_ = f.send(conn, iface, announcement(l.service.Load())) // the interface may lack this version of IP
+			}
+			time.Sleep(announceGap)
+		}
+	}()
+	return nil
+}
+
+func (l *responderLink) announceSoon() {
+	select {
+	case l.due <- struct{}{}:
+	default:
+	}
+}
+
+// announcement is the records as they are multicast, which the library never does.
+func announcement(service *mdns.MDNSService) []byte {
 	records := service.Records(dns.Question{Name: serviceName, Qtype: dns.TypePTR})
 	// The host's own name is left to the system's responder, which would see a conflict.
 	records = slices.DeleteFunc(records, func(rr dns.RR) bool { return rr.Header().Name == service.HostName })
-	packet, err := (&dns.Msg{MsgHdr: dns.MsgHdr{Response: true, Authoritative: true}, Answer: records}).Pack()
-	if err != nil {
-		return
-	}
-	for _, f := range families {
-		// Receivers take an announcement only from port 5353.
-		if conn, err := net.ListenMulticastUDP(f.network, &iface, f.group); err == nil {
-			_ = f.send(conn, iface, packet)
-			_ = conn.Close()
-		}
-	}
+	packet, _ := (&dns.Msg{MsgHdr: dns.MsgHdr{Response: true, Authoritative: true}, Answer: records}).Pack() // a host name is a valid label
+	return packet
 }

@@ -1,10 +1,14 @@
 package discovery
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -44,6 +48,9 @@ type Query struct {
 	// KeyFingerprint is as in an Advert.
 	KeyFingerprint string
 	ServersOnly    bool
+	// Multicast asks for answers to the group as well, which pass a firewall such as ufw.
+	// Machines do without, since each would hear the answers to all the others.
+	Multicast bool
 }
 
 // Lead is an address that might be a machine of that key.
@@ -54,46 +61,97 @@ type Lead struct {
 
 // Ask asks on every interface until ctx ends, more and more slowly. It calls found
 // for every answer, from several goroutines, so a machine is found many times.
-func (q Query) Ask(ctx context.Context, interfaces []net.Interface, found func(Lead)) {
-	name := serviceName
-	if q.ServersOnly {
-		name = serverName
+// Its error is the system's, if that has forbidden a question or sent none.
+func (q Query) Ask(ctx context.Context, interfaces []net.Interface, found func(Lead)) error {
+	var listeners sync.WaitGroup
+	defer listeners.Wait()
+	listen := func(conn *net.UDPConn) {
+		context.AfterFunc(ctx, func() { _ = conn.Close() })
+		listeners.Go(func() { q.listen(conn, found) })
 	}
-	question := dns.Msg{Question: []dns.Question{{Name: name, Qtype: dns.TypePTR, Qclass: dns.ClassINET}}}
-	packet, _ := question.Pack() // the names are our own, and valid
-	var wg sync.WaitGroup
+	conns := map[family]*net.UDPConn{}
 	for _, f := range families {
 		conn, err := net.ListenUDP(f.network, nil)
 		if err != nil {
 			continue // this version of IP is turned off
 		}
-		wg.Go(func() {
-			buf := make([]byte, 9000)
-			for {
-				n, from, err := conn.ReadFromUDPAddrPort(buf)
-				if err != nil {
-					return
-				}
-				if l, ok := parseAnswer(buf[:n], from.Addr().Unmap(), q.KeyFingerprint); ok && (l.Server || !q.ServersOnly) {
-					found(l)
-				}
+		conns[f] = conn
+		listen(conn)
+		for i := 0; q.Multicast && i < len(interfaces); i++ {
+			// Where another program keeps the port to itself, the unicast answers remain.
+			if group, err := net.ListenMulticastUDP(f.network, &interfaces[i], f.group); err == nil {
+				listen(group)
 			}
-		})
-		wg.Go(func() {
-			defer conn.Close()
-			for pause := 100 * time.Millisecond; ; pause = min(2*pause, time.Second) {
-				for _, iface := range interfaces {
-					_ = f.send(conn, iface, packet) // an interface may lack this version of IP
-				}
-				select {
-				case <-ctx.Done():
-					return
-				case <-time.After(pause + rand.N(pause)):
-				}
-			}
-		})
+		}
 	}
-	wg.Wait()
+	var sends outcomes
+	packet := q.packet()
+	for pause := 100 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second) {
+		for _, f := range families {
+			for i := 0; conns[f] != nil && i < len(interfaces); i++ {
+				sends.add(interfaces[i], f.send(conns[f], interfaces[i], packet))
+			}
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(pause + rand.N(pause)):
+		}
+	}
+	return sends.err()
+}
+
+func (q Query) packet() []byte {
+	question := dns.Question{Name: serviceName, Qtype: dns.TypePTR, Qclass: dns.ClassINET}
+	if q.ServersOnly {
+		question.Name = serverName
+	}
+	if !q.Multicast {
+		question.Qclass |= wantsUnicast
+	}
+	packet, _ := (&dns.Msg{Question: []dns.Question{question}}).Pack() // the names are our own, and valid
+	return packet
+}
+
+// listen ends when conn is closed.
+func (q Query) listen(conn *net.UDPConn, found func(Lead)) {
+	buf := make([]byte, 9000)
+	for {
+		n, from, err := conn.ReadFromUDPAddrPort(buf)
+		if err != nil {
+			return
+		}
+		if l, ok := parseAnswer(buf[:n], from.Addr().Unmap(), q.KeyFingerprint); ok && (l.Server || !q.ServersOnly) {
+			found(l)
+		}
+	}
+}
+
+// outcomes sums up sends. That some fail is usual, as an interface may lack a version of IP.
+type outcomes struct {
+	sent              bool
+	failed, forbidden error
+}
+
+func (o *outcomes) add(iface net.Interface, err error) {
+	if err == nil || errors.Is(err, net.ErrClosed) {
+		o.sent = o.sent || err == nil
+		return
+	}
+	if call, ok := errors.AsType[*os.SyscallError](err); ok {
+		err = call.Err
+	}
+	err = fmt.Errorf("send an mDNS question on %s: %w", iface.Name, err)
+	o.failed = cmp.Or(o.failed, err)
+	if errors.Is(err, os.ErrPermission) {
+		o.forbidden = cmp.Or(o.forbidden, err)
+	}
+}
+
+func (o *outcomes) err() error {
+	if o.sent {
+		return o.forbidden
+	}
+	return cmp.Or(o.forbidden, o.failed)
 }
 
 // parseAnswer takes the address from the packet's source, not from its records:

@@ -23,6 +23,10 @@ type Search struct {
 	Known []string
 	// ServersOnly skips the machines that do not claim to be servers.
 	ServersOnly bool
+	// Multicast is as in a discovery.Query.
+	Multicast bool
+	// Unsent, if set, is called before the search ends if the system has refused to send its mDNS questions.
+	Unsent func(error)
 	// Silent, if set, is called from any goroutine for a machine that answered mDNS and then did not greet in time.
 	Silent func()
 }
@@ -55,7 +59,10 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 		g.work.Go(func() {
 			ctx, cancel := context.WithTimeout(ctx, round)
 			defer cancel()
-			discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly}.Ask(ctx, s.Interfaces, g.follow)
+			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly, Multicast: s.Multicast}
+			if err := query.Ask(ctx, s.Interfaces, g.follow); err != nil && s.Unsent != nil {
+				s.Unsent(err)
+			}
 		})
 		go func() {
 			g.work.Wait()
