@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
@@ -26,13 +27,31 @@ func uptimeOf(t *testing.T, log, text string) float64 {
 	return seconds
 }
 
-// farewell is a pod that notes when it is told to stop, and again after five seconds of its grace period.
+// farewell is a pod that notes when it is told to stop, and again once it has taken 8 seconds to save.
 func farewell(name string) string {
-	return strings.ReplaceAll(`note() { echo $(cat /proc/uptime) NAME $1 >>/host/log; }; trap 'note told; sleep 5; note ended; exit' TERM
-while :; do echo $(cat /proc/uptime) NAME lived >/host/NAME; sleep 1; done`, "NAME", name)
+	return strings.ReplaceAll(`note() { echo $(cat /proc/uptime) NAME $1 >>/host/log; }; trap 'note told; sleep 8; note saved; exit' TERM
+while :; do sleep 1; done`, "NAME", name)
 }
 
-const lastShutdown = "journalctl -b -1 -o short-monotonic -u prole-drain -u k3s-agent | grep -v 'k3s\\['"
+// unevictable are a pod with no controller, which has a preStop hook, and that of a DaemonSet.
+func unevictable(node string) string {
+	spec := func(name, more string) string {
+		return fmt.Sprintf(`{nodeSelector: {kubernetes.io/hostname: %q}, terminationGracePeriodSeconds: 120,
+  volumes: [{name: host, hostPath: {path: /var/lib/rancher/pods}}],
+  containers: [{name: main, image: "standin.test/busybox:1", command: [sh, -c, %q], volumeMounts: [{name: host, mountPath: /host}], %s}]}`,
+			node, farewell(name), more)
+	}
+	const hook = `lifecycle: {preStop: {exec: {command: [sh, -c, "echo $(cat /proc/uptime) loose hooked >>/host/log"]}}}`
+	return `---
+{apiVersion: v1, kind: Pod, metadata: {name: loose, labels: {app: loose}}, spec: ` + spec("loose", hook) + `}
+---
+{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: daemon}, spec: {selector: {matchLabels: {app: daemon}},
+  template: {metadata: {labels: {app: daemon}}, spec: ` + spec("daemon", "") + `}}}`
+}
+
+// lastShutdown prints what the units and the pods have noted, and clears the pods' notes.
+const lastShutdown = "journalctl -b -1 -o short-monotonic -u prole-drain -u k3s-agent | grep -v 'k3s\\['; " +
+	"cat /var/lib/rancher/pods/log; : >/var/lib/rancher/pods/log"
 
 func TestLifecycleDrainsABootedMachine(t *testing.T) {
 	t.Parallel()
@@ -46,27 +65,53 @@ func TestLifecycleDrainsABootedMachine(t *testing.T) {
 	s.Deploy("web", name, "/var/lib/rancher/pods", farewell("web"))
 	s.Deploy("held", name, "/var/lib/rancher/pods", farewell("held"))
 	s.MustKubectl("create", "pdb", "held", "--selector", "app=held", "--min-available", "1")
-	wantContains(t, "the containers' cgroups", s.Run(vm, "cat /proc/$(pgrep -f 'host/[h]eld' | head -n1)/cgroup"), ".scope")
-
-	s.Say("a reboot, with one pod free to go and one that a budget holds")
-	mustCLI(s, "reboot", name)
-	log := s.Run(vm, lastShutdown+"; cat /var/lib/rancher/pods/log")
-	cordoned, stopped := uptimeOf(t, log, "cordoned"), uptimeOf(t, log, "Stopping k3s-agent")
-	told, ended := uptimeOf(t, log, "web told"), uptimeOf(t, log, "web ended")
-	s.Say("after the cordon, the pod was told at %.1f s and ended at %.1f s; k3s was stopped at %.1f s", told-cordoned, ended-cordoned, stopped-cordoned)
-	if told < cordoned || ended < told+5 || stopped < ended {
-		t.Errorf("the pod did not get its grace between the cordon and k3s's end:\n%s", log)
+	apply(s, unevictable(name))
+	awaitPods := func() { s.AwaitRun(vm, "the four pods run", "pgrep -cf '^sh -c note'", "4") }
+	wantAllSaved := func(log string) {
+		t.Helper()
+		for _, pod := range []string{"web", "held", "loose", "daemon"} {
+			told, saved := uptimeOf(t, log, pod+" told"), uptimeOf(t, log, pod+" saved")
+			s.Say("%s was told at %.1f s, and had saved at %.1f s", pod, told, saved)
+			if pod != "daemon" && saved > uptimeOf(t, log, "daemon told") {
+				t.Errorf("the DaemonSet's pod did not outlast %s:\n%s", pod, log)
+			}
+		}
+		if uptimeOf(t, log, "loose hooked") > uptimeOf(t, log, "loose told") {
+			t.Errorf("the preStop hook did not come first:\n%s", log)
+		}
 	}
-	// After the deadline the held pod is stopped with the machine, and may have time to note that.
-	passed := uptimeOf(t, log, "deadline passed")
-	if held := passed - cordoned; held < deadline-15 || held > deadline+15 || strings.Contains(log, "held told") && uptimeOf(t, log, "held told") < passed {
+	awaitPods()
+	wantContains(t, "the containers' cgroups", s.Run(vm, "cat /proc/$(pgrep -f '^sh -c note' | head -n1)/cgroup"), ".scope")
+
+	s.Say("a reboot, with one pod free to go, one that a budget holds, and two that are never evicted")
+	mustCLI(s, "reboot", name)
+	log := s.Run(vm, lastShutdown)
+	wantAllSaved(log)
+	cordoned, stopped := uptimeOf(t, log, "cordoned"), uptimeOf(t, log, "Stopping k3s-agent")
+	if uptimeOf(t, log, "web told") < cordoned || stopped < uptimeOf(t, log, "web saved") {
+		t.Errorf("the free pod was not evicted between the cordon and k3s's end:\n%s", log)
+	}
+	if held := stopped - cordoned; held < deadline-15 || held > deadline+15 || uptimeOf(t, log, "held told") < stopped {
 		t.Errorf("the budget held the reboot for %.0f s, or did not hold its pod:\n%s", held, log)
 	}
 
-	s.Say("the power button, with an administrator's cordon and the API out of reach")
-	s.AwaitPod("held")
+	s.Say("a reboot, with an administrator's cordon and the API out of reach")
+	awaitPods()
 	s.MustKubectl("cordon", name)
 	server.LinkDown()
+	s.Reboot(vm)
+	server.LinkUp()
+	s.AwaitJoined(vm.Addr)
+	log = s.Run(vm, lastShutdown)
+	wantAllSaved(log)
+	delay := uptimeOf(t, log, "Stopping k3s-agent") - uptimeOf(t, log, "Stopping prole-drain")
+	s.Say("the drain delayed that shutdown by %.1f s", delay)
+	if delay > deadline/2 {
+		t.Errorf("with the API down, the drain waited:\n%s", log)
+	}
+
+	s.Say("the cordon outlasts that, and the power button, which drains")
+	s.MustKubectl("delete", "pdb", "held")
 	vm.PowerButton()
 	s.Must(vm.WaitOff(scenario.Patience))
 	if strings.Contains(vm.Console(0), "Waiting for process") {
@@ -75,19 +120,8 @@ func TestLifecycleDrainsABootedMachine(t *testing.T) {
 	if super := runTool(t, "dumpe2fs", "-h", data.Path); !regexp.MustCompile(`state: +clean`).MatchString(super) || strings.Contains(super, "needs_recovery") {
 		t.Errorf("the data disk is not clean:\n%s", super)
 	}
-	server.LinkUp()
 	vm.PowerOn()
 	s.AwaitJoined(vm.Addr)
-	log = s.Run(vm, lastShutdown)
-	delay := uptimeOf(t, log, "Stopping k3s-agent") - uptimeOf(t, log, "Stopping prole-drain")
-	s.Say("the drain delayed that shutdown by %.1f s", delay)
-	if delay > deadline/2 {
-		t.Errorf("with the API down, the drain waited:\n%s", log)
-	}
-
-	s.Say("the cordon outlasts that, and a reboot that drains")
-	s.MustKubectl("delete", "pdb", "held")
-	mustCLI(s, "reboot", name)
 	if log = s.Run(vm, lastShutdown); !strings.Contains(log, "drained") || s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}") != "true" {
 		t.Errorf("the node did not drain, or lifted the cordon:\n%s", log)
 	}

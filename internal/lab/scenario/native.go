@@ -123,10 +123,14 @@ func (n *Native) Carry(version string) {
 
 // Start boots the node. flags are labnode's.
 func (n *Native) Start(flags ...string) {
+	n.newBoot()
+	n.Process = n.run(n.Name, flags...)
+}
+
+func (n *Native) newBoot() {
 	n.scene.Must(os.RemoveAll(n.Path("/run")))
 	n.Put("/proc/sys/kernel/random/boot_id", rand.Text())
 	n.Put("/run/passes", "")
-	n.Process = n.run(n.Name, flags...)
 }
 
 // Drain does what the drain unit does at shutdown.
