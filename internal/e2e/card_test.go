@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"slices"
 	"testing"
 	"time"
 
@@ -16,7 +15,7 @@ import (
 func awaitJoinedWith(s *scenario.Scene, n *scenario.Native, warning reason.Code) {
 	s.T.Helper()
 	s.AwaitStatus(n.Addr, "has joined, and warns of "+string(warning), func(m protocol.Status) bool {
-		return m.State == protocol.StateJoined && slices.ContainsFunc(m.Warnings, func(p protocol.Problem) bool { return p.Code == warning })
+		return m.State == protocol.StateJoined && warns(m, warning)
 	})
 }
 
