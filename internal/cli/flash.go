@@ -62,13 +62,14 @@ func flashImage(ctx context.Context, ui *ui, path string, devices []string, f fl
 		}
 		return hint.With(errors.New("nothing was changed"), "deal with what was refused, or leave it out")
 	}
-	defer func() {
+	closeAll := func() {
 		for _, t := range targets {
 			if err := t.Close(); err != nil {
 				ui.warn(fmt.Sprintf("close %s: %v", t.Path, err))
 			}
 		}
-	}()
+	}
+	defer closeAll()
 
 	showErasure(ui, image, targets)
 	question := "Erase it?"
@@ -81,6 +82,7 @@ func flashImage(ctx context.Context, ui *ui, path string, devices []string, f fl
 	bars := newFlashBars(ui, devices, image.Used)
 	errs := flash.Write(ctx, image, targets, flash.Options{SkipVerify: f.noVerify, Progress: bars.update})
 	bars.wait()
+	closeAll() // whoever reads that a card is written will pull it
 	return reportFlash(ui, devices, errs, f)
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -40,6 +41,8 @@ type Disk struct {
 	unmount string
 	// backing is the file behind a loop device.
 	backing fs.FileInfo
+	// eject, on Linux, is set for a disk that can be pulled.
+	eject func(open *os.File) error
 }
 
 // system is an operating system's knowledge of its disks.
@@ -97,8 +100,8 @@ func (d Disk) refusal(image *Image) error {
 		return refuse(unlockIt, "is write-protected")
 	case d.sectorSize > sector:
 		return refuse("use another disk or enclosure", "has sectors of %d bytes, and the image is partitioned for %d", d.sectorSize, sector)
-	case d.Size < image.Size:
-		return refuse("use a larger one", "is too small: it holds %d bytes, and the image needs %d", d.Size, image.Size)
+	case d.Size < image.Least:
+		return refuse("use a larger one", "is too small: it holds %d bytes, and the image needs %d", d.Size, image.Least)
 	}
 	return nil
 }

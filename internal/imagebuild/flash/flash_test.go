@@ -218,3 +218,32 @@ func TestAnImageThatChangesMeanwhileLeavesNoTable(t *testing.T) {
 	wantError(t, Write(t.Context(), image, openAll(t, image, card), Options{})[0], "changed while it was being read")
 	wantNoTable(t, card)
 }
+
+func TestACardNeedsRoomOnlyForThePartitions(t *testing.T) {
+	for _, layout := range []fixture.Layout{fixture.RaspiOSTrixie, fixture.DebianX86} {
+		raw := newImage(t, layout)
+		var least int64
+		for _, p := range partitions(t, raw) {
+			least = max(least, p.Offset+p.Size)
+		}
+		writeAt(t, raw, []byte("in no partition"), least+20*mib-15)
+		if layout == fixture.DebianX86 {
+			flashtest.Run(t, "sgdisk", "--move-second-header", raw)
+			least += 33 * sector
+		}
+		_, refusals := OpenTargets(t.Context(), openImage(t, raw), []string{flashtest.Noise(t, least-sector)}, false)
+		wantError(t, errors.Join(refusals...), "too small", fmt.Sprint("needs ", least))
+		for _, path := range []string{raw, packed(t, raw, "a.img.zst")} {
+			// The image is read once for all of them.
+			cards := []string{flashtest.Noise(t, least), flashtest.Noise(t, least+3*mib+sector)}
+			image := openImage(t, path)
+			must(t, errors.Join(Write(t.Context(), image, openAll(t, image, cards...), Options{})...))
+			for _, card := range cards {
+				wantFlashed(t, card)
+				if out := flashtest.Run(t, "sfdisk", "--verify", card); !strings.Contains(out, "No errors detected") {
+					t.Errorf("sfdisk says of %s:\n%s", layout, out)
+				}
+			}
+		}
+	}
+}

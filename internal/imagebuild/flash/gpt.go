@@ -30,7 +30,7 @@ const (
 
 var le = binary.LittleEndian
 
-// gpt is what it takes to fit an image's GPT to a larger disk.
+// gpt is what it takes to fit an image's GPT to a disk of another size.
 type gpt struct {
 	// entries is the array of partitions, in whole sectors.
 	entries []byte

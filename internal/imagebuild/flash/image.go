@@ -41,8 +41,10 @@ func roundUp(n, unit int64) int64   { return roundDown(n+unit-1, unit) }
 // Image is an image that is ready to be written.
 type Image struct {
 	Path string
-	// Size is the least that a target must hold, and Used how much of that is written.
+	// Size is the image's, and Used how much of that is written.
 	Size, Used int64
+	// Least is what a target must hold: the partitions and their tables.
+	Least int64
 
 	source *base.Base
 	data   *io.SectionReader
@@ -103,6 +105,19 @@ func (im *Image) survey() error {
 	}
 	if im.gpt, err = readGPT(im.head, im.Size); err != nil {
 		return im.readError(err)
+	}
+	partitions, err := disk.Contents(im.data)
+	if err != nil {
+		return im.readError(err)
+	}
+	im.Least = int64(len(im.head))
+	for _, p := range partitions {
+		if p.Number > 0 {
+			im.Least = max(im.Least, p.Offset+p.Size)
+		}
+	}
+	if im.gpt != nil {
+		im.Least = min(im.Least+im.gpt.backup.length(), im.Size)
 	}
 	im.Used = int64(len(im.head))
 	covered := im.Used

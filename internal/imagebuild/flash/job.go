@@ -111,7 +111,7 @@ func (j *job) writeBody(ctx context.Context) error {
 		<-w.ready
 		err := w.err
 		for i := 0; i < len(w.pieces) && err == nil; i++ {
-			err = j.device.write(w.bytesOf(w.pieces[i].span), w.pieces[i].start)
+			err = j.writePiece(w, w.pieces[i])
 			done += w.pieces[i].length()
 		}
 		w.users.Done()
@@ -121,7 +121,6 @@ func (j *job) writeBody(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		j.written = append(j.written, w.pieces...)
 		j.report(Writing, done)
 	}
 	if err := ctx.Err(); err != nil {
@@ -131,6 +130,19 @@ func (j *job) writeBody(ctx context.Context) error {
 		return err
 	}
 	return j.device.sync()
+}
+
+// writePiece leaves out what is past the end of the target, which is in no partition.
+func (j *job) writePiece(w *window, p piece) error {
+	if p.start >= j.device.size {
+		return nil
+	}
+	if p.end > j.device.size {
+		p.end = j.device.size
+		p.digest = digest(w.bytesOf(p.span))
+	}
+	j.written = append(j.written, p)
+	return j.device.write(w.bytesOf(p.span), p.start)
 }
 
 // writeTables makes the disk one that can be mounted and booted. The first

@@ -24,9 +24,9 @@ func runDiskutil(ctx context.Context, args ...string) ([]byte, error) {
 	return out, err
 }
 
-func openMedium(path string, regular bool) (medium, error) {
+func openMedium(d Disk, regular bool) (medium, error) {
 	if regular {
-		f, err := openLocked(path)
+		f, err := openLocked(d.node)
 		if err != nil {
 			return nil, err
 		}
@@ -36,11 +36,11 @@ func openMedium(path string, regular bool) (medium, error) {
 		return regularFile{f}, nil
 	}
 	// On a disk, O_EXLOCK asks for the medium to oneself, and fails while any part of it is mounted.
-	fd, err := unix.Open(path, unix.O_RDWR|unix.O_EXLOCK|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(d.node, unix.O_RDWR|unix.O_EXLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
 	}
-	return rawDisk{os.NewFile(uintptr(fd), path)}, nil
+	return rawDisk{os.NewFile(uintptr(fd), d.node)}, nil
 }
 
 // rawDisk is a /dev/rdisk, which has no cache.

@@ -7,29 +7,24 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func openMedium(path string, regular bool) (medium, error) {
+func openMedium(d Disk, regular bool) (medium, error) {
 	if regular {
-		f, err := openLocked(path)
+		f, err := openLocked(d.node)
 		return regularFile{f}, err
 	}
 	// With O_EXCL the kernel refuses a disk that anything has mounted or claimed,
 	// in any namespace, and lets nothing do so until it is closed.
-	f, err := os.OpenFile(path, os.O_RDWR|os.O_EXCL|unix.O_DIRECT, 0)
-	return blockDevice{f}, err
+	f, err := os.OpenFile(d.node, os.O_RDWR|os.O_EXCL|unix.O_DIRECT, 0)
+	return blockDevice{f, d.eject}, err
 }
 
 // blockDevice is open for direct I/O, so progress is what the disk has taken, and reads are the disk's.
-type blockDevice struct{ *os.File }
+type blockDevice struct {
+	*os.File
+	eject func(open *os.File) error
+}
 
 func (blockDevice) Forget() error { return nil }
-
-func (b blockDevice) Release(flashed bool) error {
-	if flashed {
-		// The kernel then shows the new partitions. It does not for every kind of device, and the image is there regardless.
-		_ = unix.IoctlSetInt(int(b.Fd()), unix.BLKRRPART, 0)
-	}
-	return b.Close()
-}
 
 // regularFile goes through the page cache, as filesystems differ in what direct I/O they take.
 type regularFile struct{ *os.File }

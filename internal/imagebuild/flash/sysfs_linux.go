@@ -124,6 +124,9 @@ func (s sysfs) disk(b blockDir) (Disk, error) {
 		d.removable = b.attr("removable") == "1" || usbBus.MatchString(string(b)) || strings.HasPrefix(b.attr("device/type"), "SD")
 		d.Fixed = !d.removable
 	}
+	if d.removable {
+		d.eject = b.ejector()
+	}
 	if b.attr("partition") != "" {
 		d.partOf = []string{blockDir(filepath.Dir(string(b))).node()}
 	}

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/lab/fixture"
@@ -141,5 +142,42 @@ func TestLinuxKnowsWhatEachDiskIsUsedFor(t *testing.T) {
 		if d := named(name); d.refusal(image) != nil || d.Fixed != fixed {
 			t.Errorf("%s is refused with %v, and has Fixed %t", name, d.refusal(image), d.Fixed)
 		}
+	}
+}
+
+func TestAFlashedCardIsEjected(t *testing.T) {
+	c := newComputer(t)
+	c.write(c.disk("usb1/1-1", "sda", "8:0", cardSize)+"/device/delete", "")
+	c.write(c.disk("usb1/1-2", "sdb", "8:16", cardSize)+"/removable", "1")
+	c.write(c.disk("ata1", "sdc", "8:32", cardSize)+"/device/delete", "")
+	c.write("sys/devices/mmc0/mmc0:aaaa/type", "SD")
+	c.write("sys/devices/mmc0/mmc0:aaaa/driver/unbind", "")
+	c.link(c.disk("mmc0/mmc0:aaaa", "mmcblk0", "179:0", cardSize)+"/device", "sys/devices/mmc0/mmc0:aaaa")
+	release := func(name string, flashed bool) error {
+		dir, err := filepath.EvalSymlinks(filepath.Join(c.root, "sys/block", name))
+		must(t, err)
+		d, err := c.sysfs.disk(blockDir(dir))
+		must(t, err)
+		f, err := os.Open(filepath.Join(c.root, "dev", name))
+		must(t, err)
+		return blockDevice{f, d.eject}.Release(flashed)
+	}
+	for _, x := range []struct {
+		name, file, want string
+		flashed          bool
+	}{
+		{"sda", "delete", "\n", false},
+		{"sda", "delete", "1", true},
+		{"mmcblk0", "driver/unbind", "mmc0:aaaa", true},
+		{"sdc", "delete", "\n", true}, // it is built in
+	} {
+		must(t, release(x.name, x.flashed))
+		if got := string(content(t, filepath.Join(c.root, "sys/block", x.name, "device", x.file))); got != x.want {
+			t.Errorf("%+v: got %q", x, got)
+		}
+	}
+	// The file that stands for the reader takes no ioctl.
+	if err := release("sdb", true); err == nil || !strings.Contains(err.Error(), "before you pull it") {
+		t.Errorf("a card that stays is not warned of: %v", err)
 	}
 }

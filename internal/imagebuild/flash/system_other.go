@@ -19,7 +19,7 @@ func Supported() error {
 type unsupported struct{}
 
 func thisSystem() system                                  { return unsupported{} }
-func openMedium(string, bool) (medium, error)             { return nil, Supported() }
+func openMedium(Disk, bool) (medium, error)               { return nil, Supported() }
 func (unsupported) disks(context.Context) ([]Disk, error) { return nil, Supported() }
 
 func (unsupported) describe(context.Context, string, fs.FileInfo) (Disk, error) {

@@ -116,7 +116,7 @@ func (t *Target) checkDistinct(image *Image, others []*Target) error {
 }
 
 func (t *Target) open(eraseData bool) error {
-	m, err := openMedium(t.node, t.identities[0].Mode().IsRegular())
+	m, err := openMedium(t.Disk, t.identities[0].Mode().IsRegular())
 	if err != nil {
 		return openError(t.Path, err)
 	}
@@ -149,7 +149,7 @@ func openError(path string, err error) error {
 	return hint.With(failed, findIt)
 }
 
-// Close gives the disk back to the system.
+// Close gives the disk back to the system, and ejects a card that has been flashed.
 func (t *Target) Close() error {
 	d := t.device
 	// Closing what hangs would hang too.
