@@ -2,9 +2,10 @@ package config
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/prole-image/prole-image/internal/cmdline"
 )
 
 // everyMachine is the fault of a value that is one machine's, where one image gives it to all.
@@ -27,7 +28,7 @@ func (l *loader) kernelArgs(given []string) []string {
 		for _, arg := range tokens {
 			if problem := kernelArgProblem(arg); problem != "" {
 				l.fault(key, quote(arg)+" "+problem, "remove it")
-			} else if what := kernelArgIdentity(arg); what != "" {
+			} else if what := cmdline.Identity(arg); what != "" {
 				l.fault(key, quote(arg)+" "+everyMachine+what, "remove it; a machine's name and address go under `nodes`")
 			}
 		}
@@ -38,18 +39,8 @@ func (l *loader) kernelArgs(given []string) []string {
 
 func notPrintable(c rune) bool { return c < ' ' || c > '~' }
 
-// splitKernelArg reads as the kernel and systemd do, to which quotes are nothing and - is _ in a name.
-func splitKernelArg(arg string) (name, value string) {
-	name, value, _ = strings.Cut(strings.ReplaceAll(arg, `"`, ""), "=")
-	return strings.ReplaceAll(name, "-", "_"), value
-}
-
 func kernelArgProblem(arg string) string {
-	name, value := splitKernelArg(arg)
-	off := slices.Contains([]string{"0", "no", "n", "false", "f", "off"}, strings.ToLower(value))
-	needed := func(controller string) bool {
-		return slices.Contains([]string{"memory", "cpu", "cpuset", "pids"}, controller)
-	}
+	name, _, _ := strings.Cut(strings.Trim(arg, `"`), "=")
 	switch {
 	case strings.ContainsFunc(arg, notPrintable):
 		return "has a character that is not printable ASCII"
@@ -61,36 +52,12 @@ func kernelArgProblem(arg string) string {
 		return "would stop every boot at a console, with no network"
 	case name == "root":
 		return "would override the root device, which the base sets and rewrites at first boot"
-	case name == "systemd.volatile" && !off, name == "overlayroot" && value != "" && value != "disabled",
-		name == "boot" && value == "overlay":
-		return "would make a node forget, at each boot, what it has written to its root"
 	case name == "", name[0] == '#':
 		return "is not a kernel parameter"
 	case arg == "--":
 		return "would hide the arguments after it from the kernel"
-	case name == "cgroup_disable" && slices.ContainsFunc(strings.Split(value, ","), needed):
-		return "turns off a cgroup controller that k3s needs"
-	case strings.HasSuffix(name, "systemd.unified_cgroup_hierarchy") && off,
-		strings.HasSuffix(name, "systemd.legacy_systemd_cgroup_controller") && !off,
-		name == "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE" && !off:
-		return "asks for cgroup v1, on which a current kubelet does not start"
 	}
-	return ""
-}
-
-// kernelArgIdentity says what of one machine's an argument sets, or returns "".
-func kernelArgIdentity(arg string) string {
-	switch name, value := splitKernelArg(arg); {
-	case (name == "ip" || name == "nfsaddrs") && regexp.MustCompile(`^(\d+\.|\[)`).MatchString(value):
-		return "address"
-	case strings.HasSuffix(name, ".macaddr"):
-		return "MAC address"
-	case name == "systemd.machine_id" && value != "firmware":
-		return "machine ID"
-	case name == "systemd.hostname":
-		return "host name"
-	}
-	return ""
+	return cmdline.Harm(arg)
 }
 
 // maxConfigTxtLine is where a Pi's firmware stops reading a line.

@@ -136,7 +136,7 @@ func cloudYAMLFault(text string, kind yaml.Kind, what string) *yamldoc.Fault {
 	text = strings.ReplaceAll(text, "\t", tab)
 	docs, fault := yamldoc.Read(text)
 	if fault != nil {
-		if lines := strings.Split(text, "\n"); fault.Line > 0 && strings.Contains(lines[fault.Line-1], tab) {
+		if lines := strings.Split(text, "\n"); fault.Line > 0 && strings.Contains(lines[min(fault.Line, len(lines))-1], tab) {
 			return tabAt(fault.Line)
 		}
 		return fault

@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"sort"
+	"strconv"
 	"strings"
 	"unicode"
 
@@ -54,7 +55,7 @@ func (r *Reader) Read(text string) ([]*yaml.Node, *Fault) {
 	for _, mark := range ",:-?[{" {
 		marks += strings.Count(text, string(mark))
 	}
-	if len(text) > r.Text || marks > Standard.Values {
+	if len(text) > r.Text || marks > max(r.Values, Standard.Values) {
 		return nil, &Fault{0, "is past " + r.sizeLimit(), "split it"}
 	}
 	docs, err := parse(text)
@@ -127,24 +128,29 @@ func (l Limits) tooDeep() string {
 	return fmt.Sprintf("is nested deeper than the limit of %d levels", l.Depth)
 }
 
-// syntax describes a parser's error. The parser names the line on which the enclosing block
+// maxSearch bounds the text in which failingLine looks, as it parses some twenty times.
+const maxSearch = 1 << 20
+
+// failingLine returns the line of a parser's error. The parser names the one on which the enclosing block
 // began, so the real one is found as the shortest start of the text that fails in the same way.
-func (l Limits) syntax(text string, err error) *Fault {
-	message := regexp.MustCompile(`^yaml: (line \d+: )?`).ReplaceAllString(err.Error(), "")
-	upToLineAt := func(at int) string {
-		rest, _, found := strings.Cut(text[at:], "\n")
-		if !found {
-			return text
-		}
-		return text[:at+len(rest)+1]
-	}
-	start := sort.Search(len(text)-1, func(at int) bool {
-		_, e := parse(upToLineAt(at))
+func failingLine(text string, err error) (number int, line string) {
+	lines := strings.SplitAfter(text, "\n")
+	i := sort.Search(len(lines)-1, func(i int) bool {
+		_, e := parse(strings.Join(lines[:i+1], ""))
 		return e != nil && e.Error() == err.Error()
 	})
-	f := &Fault{Line: 1 + strings.Count(text[:start], "\n"), Message: "is not valid YAML: " + message,
+	return i + 1, lines[i]
+}
+
+func (l Limits) syntax(text string, err error) *Fault {
+	m := regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)`).FindStringSubmatch(err.Error())
+	message := m[2]
+	f := &Fault{Message: "is not valid YAML: " + message,
 		Fix: "check the indentation, and put quotes around a value that holds punctuation"}
-	line, _, _ := strings.Cut(text[start:], "\n")
+	line := ""
+	if f.Line, _ = strconv.Atoi(m[1]); len(text) <= maxSearch {
+		f.Line, line = failingLine(text, err)
+	}
 	switch indent := strings.TrimSuffix(line, strings.TrimLeftFunc(line, unicode.IsSpace)); {
 	case strings.Contains(message, "unknown anchor"):
 		// The parser quotes the name, which may be a password that begins with a star.
@@ -153,7 +159,7 @@ func (l Limits) syntax(text string, err error) *Fault {
 		f.Message, f.Fix = l.tooDeep(), "flatten it"
 	case strings.Contains(message, "UTF-8"), strings.Contains(message, "control characters"):
 		f.Fix = "save the file as plain text in UTF-8"
-	case strings.Trim(indent, " ") != "":
+	case strings.Trim(indent, " \n") != "":
 		f.Fix = "indent with plain spaces, not with tabs or no-break spaces"
 	case strings.Contains(message, "escape") || strings.Contains(message, "hexdecimal"):
 		f.Fix = "use single quotes around a value that holds a backslash"

@@ -6,14 +6,17 @@ import (
 	"net/url"
 	"strings"
 
-	"gopkg.in/yaml.v3"
 	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
+
+// maxIndexValues is more than a real index of the size maxFile has.
+const maxIndexValues = 8_000_000
 
 // release is an entry of a chart repository's index.
 type release struct {
@@ -58,8 +61,14 @@ func (r *renderer) lookUp(ctx context.Context, c config.Chart) (release, error) 
 	if err != nil {
 		return release{}, hint.With(err, "check its repo, which is the URL that `helm repo add` takes, and the network")
 	}
+	reader := yamldoc.Reader{Limits: yamldoc.Limits{Depth: yamldoc.Standard.Depth, Values: maxIndexValues, Text: maxFile}}
+	docs, fault := reader.Read(config.PlainText(data))
+	if fault != nil {
+		return release{}, hint.With(fmt.Errorf("%s is not a chart repository; in its index.yaml, %w", c.Repo, fault),
+			"give the URL that `helm repo add` takes")
+	}
 	var index struct{ Entries map[string][]release }
-	if yaml.Unmarshal(data, &index) != nil || len(index.Entries) == 0 {
+	if len(docs) == 0 || docs[0].Decode(&index) != nil || len(index.Entries) == 0 {
 		return release{}, hint.With(fmt.Errorf("%s is not a chart repository", c.Repo), "give the URL that `helm repo add` takes")
 	}
 	var found release
