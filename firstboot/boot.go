@@ -39,8 +39,9 @@ var memberSteps = []step{
 	{name: "enrol", run: (*node).enrol},
 	{name: "configure k3s", run: (*node).configure},
 	{name: "start", run: (*node).start},
-	{name: "watch", run: (*node).watch},
+	{name: "watch", run: (*node).watch, probes: true},
 	{name: "uncordon", run: (*node).uncordon},
+	{name: "unlock", run: (*node).unlockStop},
 	{name: "catch up", run: (*node).catchUp},
 }
 
@@ -48,7 +49,7 @@ var memberSteps = []step{
 var guestSteps = []step{
 	{name: "configure k3s", run: (*node).configureGuest},
 	{name: "start", run: (*node).start},
-	{name: "watch", run: (*node).watchGuest},
+	{name: "watch", run: (*node).watchGuest, probes: true},
 	{name: "uncordon", run: (*node).uncordon},
 	{name: "adopt", run: (*node).adopt},
 }
@@ -84,6 +85,8 @@ type step struct {
 	// lenient lets the pass go on after a failure, so that storage is still
 	// guarded without a network, and k3s can still clear a full disk.
 	lenient bool
+	// probes marks the step that asks k3s. What it has learned does not outlive a pass that ends before it.
+	probes bool
 }
 
 // The pause between passes.
@@ -95,6 +98,7 @@ const (
 // pass runs the steps once, and reports the first failure, which is the root cause.
 func (n *node) pass(ctx context.Context) (failed error) {
 	var at string
+	var probed bool
 	for s := range n.sequence {
 		if failed == nil {
 			n.enter(s.name)
@@ -103,6 +107,7 @@ func (n *node) pass(ctx context.Context) (failed error) {
 		if ctx.Err() != nil || n.ending != 0 {
 			return ctx.Err()
 		}
+		probed = probed || s.probes
 		if err != nil && failed == nil {
 			at, failed = s.name, err
 		}
@@ -110,6 +115,10 @@ func (n *node) pass(ctx context.Context) (failed error) {
 			break
 		}
 	}
+	if !probed {
+		n.health.disconnect()
+	}
+	n.health.watched = probed
 	n.conclude(at, failed)
 	return failed
 }

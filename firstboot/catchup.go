@@ -7,10 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
+	"github.com/prole-image/prole-image/internal/trust"
 )
 
 func (n *node) tryAlone(ctx context.Context, c change) error {
@@ -27,32 +29,47 @@ func (n *node) catchUp(ctx context.Context) error {
 		return nil
 	}
 	contact, undone := &n.contact, n.member.Undone
-	if contact.current.Number <= n.known.Revision || undone != nil && undone.Number >= contact.current.Number || !n.due(contact.triedToTake, time.Minute) {
+	if n.fetching != nil {
+		select {
+		case err := <-n.fetching:
+			n.fetching = nil
+			if err != nil {
+				contact.behind, contact.triedToTake = err, n.Now()
+			}
+		default:
+			return nil
+		}
+	}
+	wanted := contact.current.Number
+	if wanted <= n.known.Revision || undone != nil && undone.Number >= wanted || !n.due(contact.triedToTake, time.Minute) {
 		return nil
 	}
 	// The node is sound without it.
-	contact.behind, contact.triedToTake = n.take(ctx, contact.current), n.Now()
+	if err := n.take(ctx, contact.current); n.fetching == nil {
+		contact.behind, contact.triedToTake = err, n.Now()
+	}
 	return nil
 }
 
+// take may only begin a download: first of the revision, and then of what that names. The steps go on meanwhile.
 func (n *node) take(ctx context.Context, ref protocol.RevisionRef) error {
 	c, err := n.planSigned(ctx, ref.Digest)
-	// The first round fetches the revision, and the second what that names.
-	for round := 0; err == nil && len(c.Lacks) > 0 && round < 2; round++ {
-		if err = n.fetch(ctx, c.Lacks); err == nil {
-			c, err = n.planSigned(ctx, ref.Digest)
-		}
-	}
 	switch {
 	case err != nil:
 		return err
+	case len(c.Lacks) > 0:
+		servers := slices.DeleteFunc(slices.Collect(n.servers(ctx)), func(p protocol.Peer) bool { return !n.canServe(p) })
+		done, cred, store := make(chan error, 1), n.cred, n.store.Revisions()
+		go func() { done <- fetch(ctx, cred, servers, store, c.Lacks) }()
+		n.fetching = done
+		return nil
 	// A server's word does not make an old revision a new one.
 	case c.journal.Number != ref.Number:
 		return fmt.Errorf("revision %d is signed with another number", ref.Number)
 	case len(c.Irreversible) > 0:
 		return errors.New("it could not undo " + c.Irreversible[0])
-	case c.Disrupts:
-		if err := n.spare(ctx); err != nil {
+	case c.MayStopK3s():
+		if err := n.lockStop(ctx, "a new config"); err != nil {
 			return err
 		}
 	}
@@ -60,23 +77,24 @@ func (n *node) take(ctx context.Context, ref protocol.RevisionRef) error {
 	return n.tryAlone(ctx, c)
 }
 
-func (n *node) fetch(ctx context.Context, digests []revision.Digest) error {
+// fetch gets each file from the first server that has it.
+func fetch(ctx context.Context, cred *trust.Credential, servers []protocol.Peer, store revision.Store, files []revision.Digest) error {
 	ctx, cancel := context.WithTimeout(ctx, copyTimeout)
 	defer cancel()
-	store, failed := n.store.Revisions(), errors.New("no other server answers")
-	for p := range n.servers(ctx) {
-		for _, digest := range store.Lacks(digests...) {
-			if !n.canServe(p) {
-				break
-			}
+	for _, digest := range files {
+		failed := errors.New("no other server answers")
+		for _, p := range servers {
 			var file io.ReadCloser
-			if file, failed = protocol.FetchFile.Open(ctx, n.cred, p, protocol.File{Digest: digest}); failed == nil {
+			if file, failed = protocol.FetchFile.Open(ctx, cred, p, protocol.File{Digest: digest}); failed == nil {
 				failed = errors.Join(store.Put(digest, file), file.Close())
 			}
+			if failed == nil {
+				break
+			}
 		}
-		if len(store.Lacks(digests...)) == 0 {
-			return nil
+		if failed != nil {
+			return failed
 		}
 	}
-	return failed
+	return nil
 }

@@ -171,14 +171,6 @@ func (n *node) vouch(ctx context.Context) error {
 	return n.k3s.SetAsideEtcd(n.Now())
 }
 
-// spare reports why the cluster cannot do without this node's k3s for a while.
-func (n *node) spare(ctx context.Context) error {
-	if !n.usesEtcd() || n.health.desk == nil {
-		return nil
-	}
-	return n.health.desk.Spare(ctx, n.name)
-}
-
 // leave stops k3s and sets the membership aside. The intent is recorded first, so
 // that k3s never starts on half a cluster's files. The card still names the cluster, so none is founded.
 func (n *node) leave(ctx context.Context, why string) error {

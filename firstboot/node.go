@@ -41,11 +41,12 @@ type node struct {
 	k3s      k3s.Install
 
 	// These are how the other goroutines and the steps reach each other. transfer is held by a backup or a restore.
-	view        atomic.Pointer[view]
-	orders      chan order
-	transfer    sync.Mutex
-	addons      atomic.Pointer[addonsView]
-	packagesErr atomic.Pointer[error]
+	view          atomic.Pointer[view]
+	orders        chan order
+	transfer      sync.Mutex
+	addons        atomic.Pointer[addonsView]
+	packagesErr   atomic.Pointer[error]
+	rebootOrdered atomic.Bool
 
 	// All the rest is for the steps, and for the orders that run between them.
 	image    *trust.Credential
@@ -101,6 +102,8 @@ type node struct {
 	digest     string
 	k3sVersion string
 	health     health
+	// fetching gives the outcome of the download that catchUp has begun. It is nil while there is none.
+	fetching chan error
 }
 
 func newNode(h machine.Host) (*node, error) {

@@ -18,11 +18,22 @@ import (
 // answerDelay lets the answer leave before the listener is stopped.
 const answerDelay = 500 * time.Millisecond
 
+// How long an order may hold up the steps, beside the time for which pods are drained and then stopped.
+const (
+	orderTimeout = 30 * time.Minute
+	// installTimeout is for a full data disk that goes to a slow stick and back.
+	installTimeout = 12 * time.Hour
+)
+
 // An order is work of the operator's that runs between two passes, where it may touch the node.
 type order func(context.Context)
 
 // obey has f run as an order. Once it has begun it is finished, even if the caller hangs up.
 func (n *node) obey(ctx context.Context, f func(context.Context) error) error {
+	return n.obeyWithin(ctx, orderTimeout, f)
+}
+
+func (n *node) obeyWithin(ctx context.Context, timeout time.Duration, f func(context.Context) error) error {
 	done := make(chan error, 1)
 	select {
 	case n.orders <- func(ctx context.Context) {
@@ -30,6 +41,8 @@ func (n *node) obey(ctx context.Context, f func(context.Context) error) error {
 			done <- errors.New("the machine is rebooting")
 			return
 		}
+		ctx, cancel := context.WithTimeout(ctx, timeout+4*n.manifest.Drain.Timeout)
+		defer cancel()
 		err := f(ctx)
 		n.publish() // the caller's next look must see what was done
 		done <- err
@@ -78,12 +91,13 @@ func (n *node) serveOrders(s *protocol.Server) {
 	})
 	protocol.Install.Handle(s, func(ctx context.Context, c caller, claim protocol.Claim) (none, error) {
 		n.Log.Warn("an operator moves the system to another disk", "operator", c.Name, "disk", claim.Disk)
-		return none{}, n.obey(ctx, func(ctx context.Context) error { return n.moveTo(ctx, claim) })
+		return none{}, n.obeyWithin(ctx, installTimeout, func(ctx context.Context) error { return n.moveTo(ctx, claim) })
 	})
 }
 
 // rebootSoon asks until systemd has taken the order, since no pass may run before then.
 func (n *node) rebootSoon(ctx context.Context) {
+	n.rebootOrdered.Store(true)
 	ctx = context.WithoutCancel(ctx)
 	go func() {
 		for pause := answerDelay; ; pause = min(2*pause, time.Minute) {
@@ -103,7 +117,8 @@ func (n *node) moveTo(ctx context.Context, claim protocol.Claim) error {
 		return errOnTrial
 	}
 	err := n.disks.Install(ctx, claim.Disk, claim.Fingerprint, n.manifest.Boot, func() error {
-		if err := drainIfRunning(ctx, n.Host, n.role()); err != nil {
+		// The steps lift this cordon, and run again in this boot only if the install fails.
+		if err := drainIfRunningAs(ctx, n.Host, n.role(), "-install"); err != nil {
 			n.Log.Warn("the drain has not finished", "error", err)
 		}
 		n.health.disconnect()
@@ -125,10 +140,14 @@ func (n *node) moveTo(ctx context.Context, claim protocol.Claim) error {
 
 // drainIfRunning passes over a node that has no API to ask, and no kubelet to end its pods.
 func drainIfRunning(ctx context.Context, h machine.Host, role config.Role) error {
+	return drainIfRunningAs(ctx, h, role, "")
+}
+
+func drainIfRunningAs(ctx context.Context, h machine.Host, role config.Role, suffix string) error {
 	if state, err := h.Services.State(ctx, k3s.Unit(role)); state != systemd.Active {
 		return err
 	}
-	return Drain(ctx, h)
+	return drainAs(ctx, h, suffix)
 }
 
 var errNoStorage = errors.New("the machine's storage is not ready; `prole-image status` says why")

@@ -29,8 +29,9 @@ func (n *node) server() *protocol.Server {
 	}
 
 	protocol.SayHello.Handle(s, func(context.Context, caller, none) (protocol.Hello, error) {
-		hello := n.view.Load().hello
-		hello.Time = n.Now()
+		v := n.view.Load()
+		hello := v.hello
+		hello.Serving, hello.Time = v.serving(), n.Now()
 		return hello, nil
 	})
 	protocol.GetStatus.Handle(s, func(context.Context, caller, none) (protocol.Status, error) {
@@ -93,6 +94,7 @@ func (n *node) server() *protocol.Server {
 	}))
 	protocol.FetchK3s.Handle(s, n.sendBinary)
 	n.serveOrders(s)
+	n.serveStopLock(s)
 	n.serveApply(s)
 	n.serveTrust(s)
 	n.serveBackups(s)
@@ -119,8 +121,8 @@ func (n *node) viewDisks() (machine.Storage, error) {
 }
 
 func (n *node) viewDesk() (*admit.Desk, error) {
-	if desk := n.view.Load().desk; desk != nil {
-		return desk, nil
+	if v := n.view.Load(); v.serving() {
+		return v.desk, nil
 	}
 	return nil, &reason.Blocked{Code: reason.ServerStarting}
 }

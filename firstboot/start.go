@@ -58,7 +58,7 @@ func (n *node) start(ctx context.Context) error {
 
 func (n *node) launch(ctx context.Context) error {
 	n.health.disconnect()
-	n.health.unwellSince = n.Now()
+	n.health.unwellSince, n.health.unlocked = n.Now(), false
 	unit := k3s.Unit(n.role())
 	n.Log.Info("starting " + unit)
 	return n.Services.Launch(ctx, unit)
@@ -85,7 +85,7 @@ func (n *node) stopServer(ctx context.Context) error {
 	return n.stop(ctx, units.K3sServer)
 }
 
-// stopWorkloads stops k3s in either role, the other units after it, and then the containers that k3s leaves running.
+// stopWorkloads stops k3s in either role, then the containers that it leaves running, and then the units that those needed.
 func (n *node) stopWorkloads(ctx context.Context, others ...string) error {
-	return errors.Join(n.stop(ctx, append([]string{units.K3sServer, units.K3sAgent}, others...)...), n.k3s.KillContainers())
+	return errors.Join(n.stop(ctx, units.K3sServer, units.K3sAgent), n.stopPods(ctx), n.stop(ctx, others...))
 }

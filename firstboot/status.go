@@ -19,6 +19,9 @@ const (
 	passingFor   = 5 * time.Minute
 )
 
+// probeLasts is how long a server is said to serve after its API has last answered.
+const probeLasts = time.Minute
+
 // progress is the outcome of the latest pass.
 type progress struct {
 	state protocol.State
@@ -36,7 +39,12 @@ type view struct {
 	desk   *admit.Desk
 	disks  machine.Storage
 	trust  protocol.Trust
+	// probed is when desk last worked.
+	probed time.Time
 }
+
+// serving is derived at each request, so that it ends even if the steps are held up.
+func (v *view) serving() bool { return v.desk != nil && time.Since(v.probed) < probeLasts }
 
 // enter shows how far the first pass has come. Later passes keep showing the last outcome.
 func (n *node) enter(step string) {
@@ -87,14 +95,18 @@ func (n *node) publish() {
 			s.Warnings = append(s.Warnings, protocol.NewProblem(seen.warning))
 		}
 	}
-	hello := protocol.Hello{Name: n.name, Machine: n.machine(), Serving: n.health.desk != nil, Restored: n.membership().Restored}
+	hello := protocol.Hello{Name: n.name, Machine: n.machine(), Restored: n.membership().Restored}
+	hello.Clock = n.clock.source
 	if n.isServer() {
 		hello.Trust = n.trustDigest()
 	}
 	if desk := n.health.desk; desk != nil {
 		hello.FreeSeats = max(0, desk.Settings.Servers-len(n.health.seats))
 	}
-	n.view.Store(&view{status: s, hello: hello, cred: n.credential(), desk: n.health.desk, disks: n.disks, trust: n.trusted()})
+	n.view.Store(&view{
+		status: s, hello: hello, cred: n.credential(), disks: n.disks, trust: n.trusted(),
+		desk: n.health.desk, probed: n.health.probed,
+	})
 }
 
 // warnings are the faults that do not stop the node.
@@ -103,10 +115,17 @@ func (n *node) warnings() (all []error) {
 		all = append(all, n.contact.split)
 	}
 	all = append(all, n.tailnet.warnings...)
+	all = append(all, n.hostWarnings()...)
 	if undone := n.membership().Undone; undone != nil {
 		all = append(all, reason.ChangeUndone.Errorf("It was revision %d: %s.", undone.Number, undone.Why))
 	} else if n.contact.behind != nil {
 		all = append(all, reason.ConfigBehind.Errorf("Cause: %.300v.", n.contact.behind))
+	}
+	if err := n.health.tokenRefused; err != nil && !n.contact.tokenHeard.IsZero() {
+		all = append(all, reason.TokenBehind.Errorf("Cause: %.300v.", err))
+	}
+	if err := n.health.renewalRefused; err != nil {
+		all = append(all, reason.RenewalWaiting.Errorf("Cause: %.300v.", err))
 	}
 	if n.link.Held {
 		all = append(all, reason.AddressHeld.Errorf("It is %s, and the MAC address %s.", n.link.Addr.Addr(), n.link.MAC))

@@ -5,11 +5,13 @@ package firstboot
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/reason"
 )
 
 // tokenPatience is how long a healthy server leaves it to the operator to say when it takes a new token, which restarts k3s.
@@ -19,6 +21,9 @@ func (n *node) password() string { return k3s.Password(n.k3s.Tokens().Token) }
 
 // rotateToken seals the cluster with a new server token. Unless k3s says that it has, both tokens are kept until one has worked.
 func (n *node) rotateToken(ctx context.Context) error {
+	if n.health.desk == nil {
+		return &reason.Blocked{Code: reason.ServerStarting}
+	}
 	r, err := n.k3s.BeginRotation()
 	if err != nil {
 		return err
@@ -100,8 +105,14 @@ func (n *node) takeToken(ctx context.Context, s protocol.Standing) error {
 			c.tokenHeard = n.Now()
 		}
 		sound := n.progress.state == protocol.StateJoined
-		if sound && !c.tokenOrdered && !n.tokenIsDue(ctx) {
+		if sound && !c.tokenOrdered && !n.due(c.tokenHeard, tokenPatience) {
 			return nil
+		}
+		n.health.tokenRefused = n.mayTakeToken(ctx)
+		if n.health.tokenRefused != nil && c.tokenOrdered {
+			return n.health.tokenRefused
+		} else if n.health.tokenRefused != nil {
+			return nil //nolint:nilerr // it is a warning
 		}
 		// k3s checks its token with the server that it is to join, or else with its own etcd, which may be behind.
 		if !sound {
@@ -118,7 +129,16 @@ func (n *node) takeToken(ctx context.Context, s protocol.Standing) error {
 	return n.endRotation(t.Rotations)
 }
 
-// tokenIsDue reports whether the operator has had time to order the restart, and the cluster can spare this server for it.
-func (n *node) tokenIsDue(ctx context.Context) bool {
-	return n.Now().Sub(n.contact.tokenHeard) >= tokenPatience && n.spare(ctx) == nil
+// mayTakeToken reports why k3s may not be restarted for a new token.
+func (n *node) mayTakeToken(ctx context.Context) error {
+	switch {
+	// The server that told of the token has a quorum, so one whose etcd serves no read is no part of it.
+	case n.health.desk == nil && n.k3s.CheckEtcd(ctx, n.member.Address) != nil:
+		return nil
+	case !n.health.watched:
+		return errors.New("this server is blocked before the step that would start k3s again")
+	case n.contact.tokenOrdered: // the operator has the lock
+		return nil
+	}
+	return n.lockStop(ctx, "a new token")
 }

@@ -27,6 +27,8 @@ const (
 	// Each node adds up to as much again, so that they take turns. k3s renews from at least 90 days before.
 	renewWithin = 30 * 24 * time.Hour
 	renewEvery  = 24 * time.Hour
+	// renewRetry is the pause after a restart has been refused.
+	renewRetry = 5 * time.Minute
 )
 
 // health is what the node knows about its running k3s.
@@ -34,9 +36,10 @@ type health struct {
 	client *kube.Client
 	// object is this machine's Node, as of this pass.
 	object *corev1.Node
-	// desk is set while this server can enrol others.
-	desk  *admit.Desk
-	seats election.Seats
+	// desk is set while this server can enrol others. probed is when it last worked, by the monotonic clock.
+	desk   *admit.Desk
+	probed time.Time
+	seats  election.Seats
 	// accessEnded is the trustDigest that the API has been brought in line with. A restored datastore has not.
 	accessEnded string
 
@@ -45,7 +48,14 @@ type health struct {
 	wasWell  bool
 	restarts int
 
+	// watched is true if the last pass came as far as k3s, so that the next would start a k3s that is stopped now.
+	watched bool
+	// unlocked is true once the lock on stops is known not to be left over from this server's last.
+	unlocked bool
+
 	certificatesSeen time.Time
+	// These say why k3s could not be restarted when that was last due.
+	renewalRefused, tokenRefused error
 
 	downloadErr error
 	downloadAt  time.Time
@@ -90,13 +100,21 @@ func (n *node) watch(ctx context.Context) error {
 
 // renew restarts a k3s that has run so long that its certificates near their end. Containers run on meanwhile.
 func (n *node) renew(ctx context.Context) error {
-	if !n.due(n.health.certificatesSeen, renewEvery) {
+	h, every := &n.health, renewEvery
+	if h.renewalRefused != nil {
+		every = renewRetry
+	}
+	if !n.due(h.certificatesSeen, every) {
 		return nil
 	}
-	n.health.certificatesSeen = n.Now()
+	h.certificatesSeen, h.renewalRefused = n.Now(), nil
 	turn := time.Duration(crc32.ChecksumIEEE([]byte(n.name))%30) * renewEvery
 	if ends := n.k3s.FirstExpiry(); ends.IsZero() || ends.Sub(n.Now()) > renewWithin+turn {
 		return nil
+	}
+	h.renewalRefused = n.lockStop(ctx, "new certificates")
+	if h.renewalRefused != nil {
+		return nil //nolint:nilerr // it is a warning
 	}
 	n.Log.Info("renewing k3s's certificates")
 	if err := n.launch(ctx); err != nil {
@@ -153,7 +171,7 @@ func (n *node) kubeconfig() string {
 func (n *node) openDesk(ctx context.Context) (err error) {
 	h := &n.health
 	desk := &admit.Desk{Client: h.client, Settings: n.member.Settings, K3s: n.k3s, Address: n.link.Addr.Addr(), K3sVersion: n.k3sVersion,
-		Restored: n.member.Restored, Revisions: n.store.Revisions()}
+		Etcd: n.k3s, Restored: n.member.Restored, Revisions: n.store.Revisions()}
 	if h.desk != nil {
 		desk.Identity = h.desk.Identity
 	} else if desk.Identity, err = trust.ParseIdentity([]byte(n.member.Identity)); err != nil {
@@ -162,13 +180,13 @@ func (n *node) openDesk(ctx context.Context) (err error) {
 	cred := n.cred
 	desk.Up = func(ctx context.Context, name string, at netip.Addr) bool {
 		p, err := protocol.Greet(ctx, cred, netip.AddrPortFrom(at, protocol.Port))
-		return err == nil && p.Serves("") && p.Holder.ClusterID == cred.ClusterID && p.Holder.Name == name
+		return err == nil && p.Holder.IsServer() && p.Holder.ClusterID == cred.ClusterID && p.Holder.Name == name
 	}
 	seats, err := desk.Open(ctx, cred.Holder, n.member.Revoked)
 	if err != nil {
 		return err
 	}
-	h.desk, h.seats = desk, seats
+	h.desk, h.seats, h.probed = desk, seats, time.Now()
 	n.publish()
 	if err := n.endAccess(ctx); err != nil {
 		return err

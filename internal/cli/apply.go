@@ -41,9 +41,9 @@ func applyCommand(ui *ui) *cobra.Command {
 	flags := cmd.Flags()
 	yes, dryRun := flags.BoolP("yes", "y", false, "change without asking"), flags.Bool("dry-run", false, "only show the difference")
 	overwrite := flags.Bool("overwrite", false, "replace changes that another copy of the config has applied")
-	patience := flags.Duration("timeout", 10*time.Minute, "how long a node may take to be healthy, before it undoes the change")
+	how := rollingFlags(cmd, ui, 10*time.Minute, "how long a node may take to be healthy, before it undoes the change")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
-		if *patience < time.Minute {
+		if how.Patience < time.Minute {
 			return hint.Usage(hint.With(errors.New("no node can show that it is healthy in under a minute"), "give a longer --timeout"))
 		}
 		if op.Project.Config, err = config.Load(op.Project.ConfigPath); err != nil {
@@ -69,13 +69,13 @@ func applyCommand(ui *ui) *cobra.Command {
 		if *dryRun || !a.Needed() {
 			return nil
 		}
-		if err := a.KeepsQuorum(); err != nil {
+		if err := a.KeepsQuorum(ctx, *how); err != nil {
 			return err
 		}
 		if err := ui.consent(ctx, *yes || !a.Changes() && len(a.Silent) == 0, question); err != nil {
 			return err
 		}
-		if err := a.Run(ctx, *patience, ui.tell); err != nil {
+		if err := a.Run(ctx, *how); err != nil {
 			return err
 		}
 		fmt.Fprintf(ui.stdout, "Revision %d is applied.\n", a.Number())

@@ -22,9 +22,8 @@ meanwhile, and comes along. Afterwards it boots with or without the stick.`,
 		Example: "  prole-image install prole-1a2b3c4d nvme0n1",
 		Args:    takes("NODE", "DISK"),
 	}
-	how := operator.Rebooting{Tell: ui.tell}
 	yes := cmd.Flags().BoolP("yes", "y", false, "erase without asking")
-	cmd.Flags().DurationVar(&how.Patience, "timeout", time.Hour, "how long the copy may take, and then the reboot")
+	how := rollingFlags(cmd, ui, time.Hour, "how long the copy may take, and then the reboot")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
 		machine, disk, err := chooseDisk(ctx, ui, op, protocol.ListTargets, args[0], args[1], "cannot take the system")
 		if err != nil {
@@ -34,7 +33,7 @@ meanwhile, and comes along. Afterwards it boots with or without the stick.`,
 		if err := ui.consent(ctx, *yes, "Erase it, and install?"); err != nil {
 			return err
 		}
-		if err := op.Install(ctx, machine, disk, how); err != nil {
+		if err := op.Install(ctx, machine, disk, *how); err != nil {
 			return err
 		}
 		fmt.Fprintf(ui.stdout, "%s now runs from %s.\n", args[0], args[1])

@@ -18,11 +18,8 @@ func rebootCommand(ui *ui) *cobra.Command {
 		Example: `  prole-image reboot pi2
   prole-image reboot --all`,
 	}
-	how := operator.Rebooting{Tell: ui.tell}
+	how := rollingFlags(cmd, ui, 15*time.Minute, "how long each machine may take to drain and return")
 	all := cmd.Flags().Bool("all", false, "reboot every member, servers first, one at a time")
-	cmd.Flags().BoolVar(&how.Force, "force", false, "reboot a server although another is down")
-	cmd.Flags().DurationVar(&how.Patience, "timeout", 15*time.Minute, "how long each machine may take to drain and return")
-	cmd.MarkFlagsMutuallyExclusive("all", "force")
 	cmd.Args = func(_ *cobra.Command, args []string) error {
 		if *all && len(args) == 0 || !*all && len(args) == 1 {
 			return nil
@@ -32,13 +29,21 @@ func rebootCommand(ui *ui) *cobra.Command {
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
 		what := "Every node"
 		if *all {
-			err = op.RebootAll(ctx, how)
+			err = op.RebootAll(ctx, *how)
 		} else {
-			what, err = args[0], op.Reboot(ctx, args[0], how)
+			what, err = args[0], op.Reboot(ctx, args[0], *how)
 		}
 		if err == nil {
 			fmt.Fprintf(ui.stdout, "%s has rebooted.\n", what)
 		}
 		return err
 	})
+}
+
+// rollingFlags gives --timeout and --force to a command that may stop servers.
+func rollingFlags(cmd *cobra.Command, ui *ui, timeout time.Duration, timeoutUsage string) *operator.Rolling {
+	how := &operator.Rolling{Tell: ui.tell}
+	cmd.Flags().DurationVar(&how.Patience, "timeout", timeout, timeoutUsage)
+	cmd.Flags().BoolVar(&how.Force, "force", false, "stop a server even if etcd loses its quorum meanwhile")
+	return how
 }

@@ -57,6 +57,8 @@ func statusRows(r operator.Report) (rows []statusRow) {
 		switch {
 		case m.Step != "":
 			row.state += ": " + m.Step
+		case m.Trial != nil:
+			row.state, row.color = row.state+", on trial", yellow
 		case m.Node != nil && !m.Node.Ready:
 			row.state, row.color = row.state+", not ready", yellow
 		case m.Node != nil && m.Node.Cordoned:

@@ -22,13 +22,13 @@ that k3s has taken before needs the old one.`,
 		Args:    takes(),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "rotate it without asking")
-	patience := cmd.Flags().Duration("timeout", 15*time.Minute, "how long each server may take to return")
+	how := rollingFlags(cmd, ui, 15*time.Minute, "how long each server may take to return")
 	return group("token", "Change k3s's server token", operates(cmd, func(ctx context.Context, op *operator.Operator, _ []string) error {
 		ui.say("This restarts k3s on each server in turn. Snapshots from before cannot be restored with the new token.")
 		if err := ui.consent(ctx, *yes, "Rotate it?"); err != nil {
 			return err
 		}
-		missed, err := op.RotateToken(ctx, *patience, ui.tell)
+		missed, err := op.RotateToken(ctx, *how)
 		if err != nil {
 			return err
 		}

@@ -67,7 +67,7 @@ func TestLifecycleRebootsOneServerAtATime(t *testing.T) {
 
 	a.Put("/stays-down", "")
 	wantRefusal(t, s, "stopped at a, after 0 of 4: a is not back", "reboot", "--all", "--timeout", "20s")
-	wantRefusal(t, s, "two servers would be down, as a does not answer", "reboot", "b")
+	wantRefusal(t, s, "would lose its quorum, as a is down", "reboot", "b")
 	wantRefusal(t, s, "nothing was rebooted", "reboot", "--all")
 	mustCLI(s, "reboot", "agent")
 	if boots := strings.Count(b.Process.Log(), "booting again"); boots != 1 {

@@ -1,5 +1,12 @@
 package election
 
+import (
+	"fmt"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/hint"
+)
+
 // Voter is a voting member of etcd.
 type Voter struct {
 	Name string
@@ -43,4 +50,37 @@ func Without(voters []Voter, name string) (loss Loss, down []string) {
 		return Needed, down
 	}
 	return Breaks, down
+}
+
+// MayStop reports why etcd cannot do without a server for a while. The only server may stop, as nothing else can be done.
+func MayStop(voters []Voter, name string) error {
+	switch loss, down := Without(voters, name); {
+	case loss == Spare, loss == Last:
+		return nil
+	case len(down) == 0:
+		return hint.With(fmt.Errorf("without %s etcd would lose its quorum, as it has two voters", name), "add a third server")
+	default:
+		return hint.With(noQuorum(name, down), "bring %s back first", down[0])
+	}
+}
+
+// MayRemove is MayStop for a server that leaves etcd, and so lowers the quorum.
+func MayRemove(voters []Voter, name string) error {
+	switch loss, down := Without(voters, name); loss {
+	case Last:
+		return fmt.Errorf("%s is the last server, and the cluster would end with it; "+
+			"to end it, run `prole-firstboot reset --force` on that machine", name)
+	case Breaks:
+		return fmt.Errorf("%w; bring %s back, or remove it first", noQuorum(name, down), down[0])
+	default:
+		return nil
+	}
+}
+
+func noQuorum(name string, down []string) error {
+	verb := "is"
+	if len(down) > 1 {
+		verb = "are"
+	}
+	return fmt.Errorf("without %s etcd would lose its quorum, as %s %s down", name, strings.Join(down, " and "), verb)
 }

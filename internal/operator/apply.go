@@ -191,13 +191,3 @@ func (a *Applying) Changes() bool {
 
 // Needed reports whether there is anything to do, if only for the nodes that are off or join later.
 func (a *Applying) Needed() bool { return a.Changes() || a.whole && a.History.Content != a.content }
-
-// KeepsQuorum fails if a server would have to restart while too few others are up.
-func (a *Applying) KeepsQuorum() error {
-	for _, t := range a.Nodes {
-		if err := a.cluster.spare(t.Name); err != nil && t.Preview.Disrupts {
-			return fmt.Errorf("nothing was changed: %w", err)
-		}
-	}
-	return nil
-}

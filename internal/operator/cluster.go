@@ -35,28 +35,28 @@ func until(ctx context.Context, check func() error) error {
 
 // cluster is one look at the members, and at the machines that answer.
 type cluster struct {
+	id      string
 	server  protocol.Peer
 	peers   []protocol.Peer
 	members []protocol.Member
 }
 
 func (o *Operator) look(ctx context.Context, clusterID string) (c cluster, err error) {
+	c.id = clusterID
 	if c.peers, err = o.machines(ctx); err != nil {
 		return c, err
 	}
 	err = errors.New("no server is up")
-	for _, c.server = range c.peers {
-		if c.server.Serves("") && c.server.Holder.ClusterID == clusterID {
-			if c.members, err = protocol.ListMembers.Call(ctx, o.Credential, c.server, protocol.None{}); err == nil {
-				break
-			}
+	for _, c.server = range c.serving() {
+		if c.members, err = protocol.ListMembers.Call(ctx, o.Credential, c.server, protocol.None{}); err == nil {
+			break
 		}
 	}
 	return c, err
 }
 
 func (c cluster) machine(name string) *protocol.Peer {
-	return member(c.peers, c.server.Holder.ClusterID, name)
+	return member(c.peers, c.id, name)
 }
 
 func (c cluster) member(name string) (m protocol.Member) {
@@ -82,27 +82,11 @@ func (c cluster) sound(name string) error {
 	return nil
 }
 
-// spare reports why a server may not be down for a while: another is, and without both there is no quorum.
-func (c cluster) spare(name string) error {
-	var servers, up int
-	var down error
-	for _, m := range c.members {
-		if m.Role != config.RoleServer {
-			continue
-		}
-		if servers++; m.Name == name {
-			continue
-		}
-		if err := c.sound(m.Name); err == nil {
-			up++
-		} else {
-			down = err
-		}
-	}
-	if c.member(name).Role != config.RoleServer || down == nil || up > servers/2 {
-		return nil
-	}
-	return hint.With(fmt.Errorf("etcd would lose its quorum while %s restarts, as %w", name, down), "bring that one back, or remove it")
+// serving are the servers that can answer for the cluster.
+func (c cluster) serving() []protocol.Peer {
+	return slices.DeleteFunc(slices.Clone(c.peers), func(p protocol.Peer) bool {
+		return !p.Serves("") || p.Holder.ClusterID != c.id
+	})
 }
 
 // current finds the cluster that Server does, and looks at it.
@@ -115,16 +99,16 @@ func (o *Operator) current(ctx context.Context) (cluster, error) {
 }
 
 // awaitSound waits until a member can be counted on.
-func (o *Operator) awaitSound(ctx context.Context, clusterID, name string, patience time.Duration) (c cluster, _ error) {
+func (o *Operator) awaitSound(ctx context.Context, clusterID, name string, patience time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	if err := until(ctx, func() (err error) {
-		c, err = o.look(ctx, clusterID)
+	if err := until(ctx, func() error {
+		c, err := o.look(ctx, clusterID)
 		return cmp.Or(err, c.sound(name))
 	}); err != nil {
-		return c, hint.With(fmt.Errorf("%s is not back after %v: %w", name, patience, err), "see how it is with `prole-image status`")
+		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, patience, err), "see how it is with `prole-image status`")
 	}
-	return c, nil
+	return nil
 }
 
 // findAgain greets a machine that may have restarted, or have another lease.

@@ -9,22 +9,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/protocol"
 )
 
-// Rebooting says how machines are rebooted.
-type Rebooting struct {
-	// Patience is how long each may take to return.
-	Patience time.Duration
-	// Force reboots a server although another is down.
-	Force bool
-	Tell  func(string)
-}
-
 // RebootAll reboots every member, servers first, and stops at the first that does not return.
-func (o *Operator) RebootAll(ctx context.Context, how Rebooting) error {
+func (o *Operator) RebootAll(ctx context.Context, how Rolling) error {
 	c, err := o.current(ctx)
 	if err != nil {
 		return err
@@ -35,68 +25,71 @@ func (o *Operator) RebootAll(ctx context.Context, how Rebooting) error {
 		}
 	}
 	slices.SortStableFunc(c.members, func(a, b protocol.Member) int { return cmp.Compare(b.Role, a.Role) })
-	for i, m := range c.members {
-		if err := o.rebootMember(ctx, c.server.Holder.ClusterID, m.Name, how); err != nil {
-			return fmt.Errorf("stopped at %s, after %d of %d: %w", m.Name, i, len(c.members), err)
-		}
+	var names []string
+	for _, m := range c.members {
+		names = append(names, m.Name)
 	}
-	return nil
+	return o.roll(ctx, how, names, func(i int) (task, error) {
+		return o.reboot(ctx, *c.machine(names[i]), how, o.memberAgain(c, names[i]))
+	})
 }
 
 // Reboot reboots one machine. One that is a sound member is waited for until it is so again; any other, until it answers.
-func (o *Operator) Reboot(ctx context.Context, name string, how Rebooting) error {
+func (o *Operator) Reboot(ctx context.Context, name string, how Rolling) error {
 	p, err := o.Machine(ctx, name)
 	if err != nil {
 		return err
 	}
+	back := func(context.Context, protocol.Status) error { return nil }
 	c, err := o.look(ctx, p.Holder.ClusterID)
 	if err == nil && (c.sound(p.Holder.Name) == nil || p.Hello.Serving) {
-		return o.rebootMember(ctx, p.Holder.ClusterID, p.Holder.Name, how)
+		back = o.memberAgain(c, p.Holder.Name)
 	}
-	return o.reboot(ctx, p, how, func(context.Context, protocol.Status) error { return nil })
-}
-
-func (o *Operator) rebootMember(ctx context.Context, clusterID, name string, how Rebooting) error {
-	c, err := o.look(ctx, clusterID)
+	t, err := o.reboot(ctx, p, how, back)
 	if err != nil {
 		return err
 	}
-	before, p := c.member(name), c.machine(name)
-	if p == nil {
-		return hint.With(fmt.Errorf("%s does not answer", name), "check its power and its cable")
-	}
-	for _, other := range c.members {
-		if err := c.sound(other.Name); err != nil && other.Name != name && other.Role == config.RoleServer && before.Role == config.RoleServer && !how.Force {
-			return hint.With(fmt.Errorf("two servers would be down, as %w", err), "bring that one back first, or add --force")
-		}
-	}
-	return o.reboot(ctx, *p, how, func(ctx context.Context, s protocol.Status) error {
+	return o.do(ctx, how, t)
+}
+
+// A backCheck reports why a machine that has booted, and has this status, is not back yet.
+type backCheck func(context.Context, protocol.Status) error
+
+func (o *Operator) memberAgain(before cluster, name string) backCheck {
+	return func(ctx context.Context, s protocol.Status) error {
 		if s.State != protocol.StateJoined {
 			return fmt.Errorf("it is %s at the step %s", s.State, s.Step)
 		}
-		c, err := o.look(ctx, clusterID)
-		if err == nil && c.member(name).Cordoned && !before.Cordoned {
+		c, err := o.look(ctx, before.id)
+		if err == nil && c.member(name).Cordoned && !before.member(name).Cordoned {
 			return errors.New("it is still cordoned")
 		}
 		return cmp.Or(err, c.sound(name))
-	})
+	}
 }
 
-// reboot gives the order, and waits until the machine tells of another boot and back accepts it.
-func (o *Operator) reboot(ctx context.Context, p protocol.Peer, how Rebooting, back func(context.Context, protocol.Status) error) error {
+// reboot is the task that ends when the machine tells of another boot, and back accepts it.
+func (o *Operator) reboot(ctx context.Context, p protocol.Peer, how Rolling, back backCheck) (task, error) {
 	name := p.Hello.Name
 	before, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 	if err != nil {
-		return err
+		return task{}, hint.With(fmt.Errorf("%s does not answer: %w", name, err), "check its power and its cable")
 	}
-	how.Tell("Rebooting " + name)
-	if _, err := protocol.Reboot.Call(ctx, o.Credential, p, protocol.None{}); err != nil {
-		return fmt.Errorf("reboot %s: %w", name, err)
-	}
-	return o.awaitBoot(ctx, p, before, how, back)
+	return task{
+		// The drain goes on if the wait is given up.
+		peer: p, why: "a reboot", down: o.Project.Config.Drain.Timeout + undoMargin + how.Patience,
+		begin: func(ctx context.Context) error {
+			how.Tell("Rebooting " + name)
+			if _, err := protocol.Reboot.Call(ctx, o.Credential, p, protocol.None{}); err != nil {
+				return fmt.Errorf("reboot %s: %w", name, err)
+			}
+			return nil
+		},
+		await: func(ctx context.Context) error { return o.awaitBoot(ctx, p, before, how, back) },
+	}, nil
 }
 
-func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protocol.Status, how Rebooting, back func(context.Context, protocol.Status) error) error {
+func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protocol.Status, how Rolling, back backCheck) error {
 	name, began := p.Hello.Name, time.Now()
 	ctx, cancel := context.WithTimeout(ctx, how.Patience)
 	defer cancel()
@@ -114,27 +107,33 @@ func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protoc
 }
 
 // Install has a machine move its system onto a disk, and waits until it has booted from there, and is a member again if it was one.
-func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.Disk, how Rebooting) error {
+func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.Disk, how Rolling) error {
 	before, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 	if err != nil {
 		return err
 	}
-	if c, err := o.look(ctx, p.Holder.ClusterID); err == nil && c.spare(p.Holder.Name) != nil {
-		return c.spare(p.Holder.Name)
-	}
-	how.Tell("Draining, and copying the system. This takes minutes.")
-	call, cancel := context.WithTimeout(ctx, how.Patience)
-	defer cancel()
-	_, err = protocol.Install.Call(call, o.Credential, p, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
-	// On a tailnet the machine is out of reach from when it begins.
-	if _, cut := errors.AsType[*net.OpError](err); err != nil && (!cut || !o.tailnet) {
-		return err
-	}
-	how.Tell("Rebooting " + p.Hello.Name)
-	return o.awaitBoot(ctx, p, before, how, func(_ context.Context, s protocol.Status) error {
+	back := func(_ context.Context, s protocol.Status) error {
 		if before.State == protocol.StateJoined && s.State != protocol.StateJoined {
 			return fmt.Errorf("it is %s at the step %s", s.State, s.Step)
 		}
 		return nil
+	}
+	return o.do(ctx, how, task{
+		peer: p, why: "an install", down: o.Project.Config.Drain.Timeout + 2*how.Patience,
+		begin: func(ctx context.Context) error {
+			how.Tell("Draining, and copying the system. This takes minutes.")
+			ctx, cancel := context.WithTimeout(ctx, how.Patience)
+			defer cancel()
+			_, err := protocol.Install.Call(ctx, o.Credential, p, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
+			// On a tailnet the machine is out of reach from when it begins.
+			if _, cut := errors.AsType[*net.OpError](err); cut && o.tailnet {
+				return nil
+			}
+			return err
+		},
+		await: func(ctx context.Context) error {
+			how.Tell("Rebooting " + p.Hello.Name)
+			return o.awaitBoot(ctx, p, before, how, back)
+		},
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
@@ -77,7 +78,8 @@ func (o *Operator) Remove(ctx context.Context, r Removal, tell func(string)) (er
 	if r.RemovalPlan, err = protocol.BeginRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, 2*orderTimeout)
+	// Parking gives the pods that are left their grace periods, in up to three rounds.
+	ctx, cancel := context.WithTimeout(ctx, 2*orderTimeout+3*o.Project.Config.Drain.Timeout)
 	defer cancel()
 	// The machine is barred already, so one that cannot be told parks itself when it next checks in.
 	order := func(e protocol.Endpoint[protocol.None, protocol.None], stage string) {
@@ -94,7 +96,11 @@ func (o *Operator) Remove(ctx context.Context, r Removal, tell func(string)) (er
 	}
 	tell("Taking " + r.Name + " out of the cluster")
 	if _, err := protocol.FinishRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
-		return hint.With(err, "the removal is not finished; run `prole-image remove %s` again", r.Name)
+		next := "the removal is not finished; run `prole-image remove %[1]s` again"
+		if r.Machine != nil && r.Role == config.RoleServer && !r.Needed {
+			next += ". If no server is up now, etcd needs its vote: first run `prole-image reboot %[1]s`"
+		}
+		return hint.With(err, next, r.Name)
 	}
 	// Only now: while it was a member, a reboot could still have given its vote back.
 	order(protocol.Park, "Parking")

@@ -1,13 +1,11 @@
 package operator
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
@@ -105,12 +103,12 @@ func (o *Operator) UnderKey(ctx context.Context, key *trust.ClusterKey) (missed 
 }
 
 // RotateToken changes the server token, and restarts one server after another with it. It returns those that are off.
-func (o *Operator) RotateToken(ctx context.Context, patience time.Duration, tell func(string)) (missed []string, _ error) {
+func (o *Operator) RotateToken(ctx context.Context, how Rolling) (missed []string, _ error) {
 	c, err := o.current(ctx)
 	if err != nil {
 		return nil, err
 	}
-	id, names := c.server.Holder.ClusterID, []string{c.server.Holder.Name}
+	names := []string{c.server.Holder.Name}
 	for _, m := range c.members {
 		switch {
 		case m.Role != config.RoleServer || m.Name == names[0]:
@@ -120,23 +118,22 @@ func (o *Operator) RotateToken(ctx context.Context, patience time.Duration, tell
 			names = append(names, m.Name)
 		}
 	}
-	for i, name := range names {
-		order := protocol.Refresh
+	return missed, o.roll(ctx, how, names, func(i int) (task, error) {
+		name, order := names[i], protocol.Refresh
 		if i == 0 {
 			order = protocol.RotateToken
 		}
-		if err := cmp.Or(c.sound(name), c.spare(name)); err != nil {
-			return nil, fmt.Errorf("stopped at %s, after %d of %d: %w", name, i, len(names), err)
-		}
-		tell("Restarting k3s on " + name + " with the new token")
-		call, cancel := context.WithTimeout(ctx, orderTimeout)
-		_, err := order.Call(call, o.Credential, *c.machine(name), protocol.None{})
-		if cancel(); err == nil {
-			c, err = o.awaitSound(ctx, id, name, patience)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("stopped at %s, after %d of %d: %w", name, i, len(names), err)
-		}
-	}
-	return missed, nil
+		p := *c.machine(name)
+		return task{
+			peer: p, why: "a new token", down: orderTimeout + how.Patience,
+			begin: func(ctx context.Context) error {
+				how.Tell("Restarting k3s on " + name + " with the new token")
+				ctx, cancel := context.WithTimeout(ctx, orderTimeout)
+				defer cancel()
+				_, err := order.Call(ctx, o.Credential, p, protocol.None{})
+				return err
+			},
+			await: func(ctx context.Context) error { return o.awaitSound(ctx, c.id, name, how.Patience) },
+		}, c.sound(name)
+	})
 }

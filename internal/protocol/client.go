@@ -127,12 +127,25 @@ func post[Request any](ctx context.Context, cred *trust.Credential, addr netip.A
 		return answer, nil
 	}
 	defer answer.Body.Close()
+	if answer.StatusCode == http.StatusNotFound {
+		return nil, fmt.Errorf("call %s at %s: %w", path, addr, ErrUnknownCall)
+	}
 	var r refusal
 	if json.NewDecoder(io.LimitReader(answer.Body, maxBody)).Decode(&r) != nil {
 		return nil, fmt.Errorf("%s answered with status %d", addr, answer.StatusCode)
 	}
-	return nil, r.err()
+	return nil, refusedError{r.err()}
 }
+
+// ErrUnknownCall is the answer of a machine whose release is older than the call.
+var ErrUnknownCall = errors.New("the machine has an older release; `prole-image apply` brings it this one")
+
+type refusedError struct{ error }
+
+func (e refusedError) Unwrap() error { return e.error }
+
+// Refused tells the failure that a machine has answered with from a call whose outcome is not known.
+func Refused(err error) bool { return errors.As(err, new(refusedError)) }
 
 func (r refusal) err() error {
 	if r.Code != "" {

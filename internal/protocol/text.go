@@ -9,6 +9,8 @@ import (
 	"regexp"
 	"strings"
 	"unicode"
+
+	"github.com/prole-image/prole-image/internal/reason"
 )
 
 // Printable replaces whatever could drive a terminal. Text from a node, or from a disk's label, passes it before it is shown.
@@ -114,10 +116,14 @@ func (s Status) Data() string {
 	return s.DataDisk
 }
 
-// Problems returns the reason, if there is one, and then the warnings.
-func (s Status) Problems() []Problem {
-	if s.Reason == nil {
-		return s.Warnings
+// Problems returns the reason, if there is one, then the warnings, and then a change that is on trial.
+func (s Status) Problems() (all []Problem) {
+	if s.Reason != nil {
+		all = append(all, *s.Reason)
 	}
-	return append([]Problem{*s.Reason}, s.Warnings...)
+	all = append(all, s.Warnings...)
+	if s.Trial != nil {
+		all = append(all, NewProblem(reason.ChangeOnTrial.Errorf("It is revision %d.", s.Trial.Number)))
+	}
+	return all
 }

@@ -31,6 +31,7 @@ type Desk struct {
 	Identity *trust.Identity
 	Settings protocol.Settings
 	K3s      k3s.Install
+	Etcd     Etcd
 	// Address is the server's node address, which is in k3s's certificate.
 	Address    netip.Addr
 	K3sVersion string
@@ -38,7 +39,7 @@ type Desk struct {
 	Restored *protocol.Restored
 	// Revisions are this server's. They come from operators, or have been checked.
 	Revisions revision.Store
-	// Up reports whether the server of this name answers at an address, and can serve.
+	// Up reports whether the server of this name answers at an address, whatever its state.
 	Up func(ctx context.Context, name string, at netip.Addr) bool
 }
 

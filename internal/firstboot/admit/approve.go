@@ -43,7 +43,13 @@ func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant
 	if i := cluster.Seats.Index(name); i >= 0 && cluster.Seats[i].Address.IsValid() && d.Up(ctx, name, cluster.Seats[i].Address) {
 		return a, fmt.Errorf("the server %s is up at %s, so another machine is using the name", name, cluster.Seats[i].Address)
 	}
-	seat, err := d.spareSeat(ctx, cluster.Seats, name, waiting.Role)
+	// Approval takes the name out of etcd, which is safe for the quorum only with a member that is down.
+	if votes, err := d.votes(ctx, name); err != nil {
+		return a, err
+	} else if votes {
+		return a, fmt.Errorf("the server %s still votes in etcd, so another machine is using the name", name)
+	}
+	seat, err := d.spareSeat(cluster.Seats, name, waiting.Role)
 	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Seats) < d.Settings.Servers
 	return protocol.Applicant{Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves}, err
 }
@@ -62,7 +68,7 @@ func (d *Desk) Approve(ctx context.Context, shown protocol.Applicant) error {
 	}
 	role := a.Role
 	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
-		i, err := d.spareSeat(ctx, c.Seats, a.Name, a.Role)
+		i, err := d.spareSeat(c.Seats, a.Name, a.Role)
 		switch {
 		case err != nil:
 			return err
@@ -70,13 +76,6 @@ func (d *Desk) Approve(ctx context.Context, shown protocol.Applicant) error {
 			role = a.Role
 			c.vacate(a.Name) // an agent has taken a server's name
 			return nil
-		case c.Seats[i].Name != a.Name && !c.Seats[i].Vacant():
-			if err := d.bar(ctx, c.Seats[i].Name); err != nil {
-				return err
-			}
-			if err := d.expel(ctx, c.Seats[i].Name, false); err != nil {
-				return err
-			}
 		}
 		role, c.Seats[i] = config.RoleServer, election.Seat{Name: a.Name, Key: a.Key, Taken: now()}
 		return nil

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -26,9 +26,17 @@ const (
 	poll = 500 * time.Millisecond
 	// memberPatience covers the election of k3s's controllers, if the server that goes had them.
 	memberPatience = 2 * time.Minute
+	// removalFor is how long a removal holds the lock on stops.
+	removalFor = 10 * time.Minute
 	// finalizerPatience is how long other software has to let a Node go.
 	finalizerPatience = 30 * time.Second
 )
+
+// Etcd is what a server can ask of etcd; see package k3s.
+type Etcd interface {
+	EtcdMembers(context.Context) ([]k3s.EtcdMember, error)
+	CheckEtcd(ctx context.Context, member netip.Addr) error
+}
 
 type etcdMember struct {
 	k3s.EtcdMember
@@ -40,7 +48,7 @@ func (d *Desk) etcdMembers(ctx context.Context) (members []etcdMember, _ error) 
 	if d.Settings.Servers == 1 {
 		return nil, nil
 	}
-	listed, err := d.K3s.EtcdMembers(ctx)
+	listed, err := d.Etcd.EtcdMembers(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -60,25 +68,13 @@ func named(node string) func(etcdMember) bool {
 	return func(m etcdMember) bool { return m.node == node }
 }
 
-// Spare reports why etcd cannot do without a server for a while.
-func (d *Desk) Spare(ctx context.Context, name string) error {
-	members, err := d.etcdMembers(ctx)
-	if err != nil {
-		return err
-	}
-	if loss, _ := election.Without(d.voters(ctx, members), name); loss != election.Spare && loss != election.Last {
-		return errors.New("etcd would lose its quorum without this server")
-	}
-	return nil
-}
-
-// voters asks each member itself whether it is up, since its Node says so for a while after its death.
+// voters asks each member's etcd itself, since its Node is Ready for a while after its death.
 func (d *Desk) voters(ctx context.Context, members []etcdMember) []election.Voter {
 	members = slices.DeleteFunc(slices.Clone(members), func(m etcdMember) bool { return m.IsLearner })
 	voters := make([]election.Voter, len(members))
 	var asked sync.WaitGroup
 	for i, m := range members {
-		asked.Go(func() { voters[i] = election.Voter{Name: m.node, Up: d.Up(ctx, m.node, m.Address())} })
+		asked.Go(func() { voters[i] = election.Voter{Name: m.node, Up: d.Etcd.CheckEtcd(ctx, m.Address()) == nil} })
 	}
 	asked.Wait()
 	return voters

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -44,17 +43,12 @@ func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller tr
 		if cluster.Leaving != "" && cluster.Leaving != name && slices.Contains(voters, election.Voter{Name: name, Up: true}) {
 			return plan, unfinished(cluster.Leaving)
 		}
-		switch loss, down := election.Without(voters, name); loss {
-		case election.Last:
-			return plan, fmt.Errorf("%s is the last server, and the cluster would end with it; "+
-				"to end it, run `prole-firstboot reset --force` on that machine", name)
-		case election.Breaks:
-			return plan, fmt.Errorf("without %s etcd would lose its quorum, as %s is down; bring that back, or remove it first",
-				name, strings.Join(down, " and "))
-		default:
-			plan.Role, plan.Needed = config.RoleServer, loss == election.Needed
-			plan.Voters = len(slices.DeleteFunc(voters, func(v election.Voter) bool { return v.Name == name }))
+		if err := election.MayRemove(voters, name); err != nil {
+			return plan, err
 		}
+		loss, _ := election.Without(voters, name)
+		plan.Role, plan.Needed = config.RoleServer, loss == election.Needed
+		plan.Voters = len(slices.DeleteFunc(voters, func(v election.Voter) bool { return v.Name == name }))
 	}
 	pods, err := d.Client.PodsOn(ctx, name)
 	for _, pod := range pods {
@@ -98,6 +92,9 @@ func unfinished(name string) error {
 // BeginRemoval bars a node from enrolling. Only one working server at a time gets so far,
 // since two removals that are each safe can break the quorum together.
 func (d *Desk) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (plan protocol.RemovalPlan, err error) {
+	if err := d.lockRemoval(ctx, caller, r); err != nil {
+		return plan, err
+	}
 	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) (err error) {
 		if plan, err = d.planRemoval(ctx, *c, caller, r.Name); plan.Role == config.RoleServer && c.Leaving == "" {
 			c.Leaving = r.Name

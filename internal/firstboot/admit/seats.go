@@ -3,6 +3,7 @@ package admit
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -31,6 +32,7 @@ func (d *Desk) Open(ctx context.Context, self trust.Holder, revoked int) (electi
 			c.History.Until = time.Time{}
 		}
 		if len(c.Seats) == 0 {
+			c.AllLogins = c.Era == 0 // a new cluster knows every kubeconfig that it has issued
 			if err := d.bind(ctx, self.Name, self.KeyID, self.Role); err != nil {
 				return err
 			}
@@ -86,8 +88,8 @@ func (d *Desk) seat(ctx context.Context, who holder) (election.Outcome, error) {
 }
 
 // spareSeat finds the seat that the operator's approval would give an applicant: that of its name; or,
-// once none is new, a removed server's; or, if it must be a server, one whose Node was deleted. It is -1 for none.
-func (d *Desk) spareSeat(ctx context.Context, seats election.Seats, name string, role config.Role) (int, error) {
+// once none is new, a removed server's. It is -1 for none. Another server's is freed only by its removal.
+func (d *Desk) spareSeat(seats election.Seats, name string, role config.Role) (int, error) {
 	if role == config.RoleAgent {
 		return -1, nil
 	}
@@ -97,12 +99,7 @@ func (d *Desk) spareSeat(ctx context.Context, seats election.Seats, name string,
 	if i := slices.IndexFunc(seats, election.Seat.Vacant); i >= 0 || role != config.RoleServer {
 		return i, nil
 	}
-	for i, s := range seats {
-		if node, err := d.node(ctx, s.Name); err != nil || node == nil && time.Since(s.Taken) > election.JoinPatience {
-			return i, err
-		}
-	}
-	return -1, reason.NoSeat.Errorf("Each of the %d seats has a server.", len(seats))
+	return -1, fmt.Errorf("each of the %d seats has a server; to replace a dead one, run `prole-image remove` for it first", len(seats))
 }
 
 // oldestK3s is the version that no other node may be newer than.

@@ -1,0 +1,157 @@
+package operator
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/protocol"
+)
+
+// undoMargin is how long after its deadline a node may take to be back with the old settings.
+const undoMargin = 5 * time.Minute
+
+// KeepsQuorum fails if the run would be refused a server's restart, as things are now.
+func (a *Applying) KeepsQuorum(ctx context.Context, how Rolling) error {
+	for _, t := range a.Nodes {
+		if !t.stops() {
+			continue
+		}
+		if _, err := a.op.lockStop(ctx, t.peer, protocol.Stop{DryRun: true, Force: how.Force}); err != nil {
+			return fmt.Errorf("nothing was changed: %w", err)
+		}
+	}
+	return nil
+}
+
+func (t Target) stops() bool { return !t.Preview.Empty() && t.Preview.MayStopK3s() }
+
+// Run changes one node after another, and stops at the first that fails.
+func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
+	patience := how.Patience
+	a.turn.For = patience + undoMargin
+	if err := a.onServer(ctx, patience, protocol.ClaimApply); err != nil {
+		return hint.With(fmt.Errorf("nothing was changed: %w", err), "agree with the other operator, and run this again")
+	}
+	defer func() {
+		if err != nil {
+			// If no server hears this, the turn runs out by itself.
+			_ = a.onServer(context.WithoutCancel(ctx), 15*time.Second, protocol.EndApply)
+		}
+	}()
+	a.op.Lock.Revision = a.turn.Number
+	if err := a.op.Lock.Save(); err != nil {
+		return err
+	}
+	var names []string
+	for _, t := range a.Nodes {
+		names = append(names, t.Name)
+	}
+	if err := a.op.roll(ctx, how, names, func(i int) (task, error) {
+		return a.change(a.Nodes[i], how), a.onServer(ctx, patience, protocol.ClaimApply)
+	}); err != nil {
+		return err
+	}
+	if a.whole {
+		a.turn.Content = a.content
+	}
+	return a.onServer(ctx, patience, protocol.EndApply)
+}
+
+// onServer waits until a server is up, and makes a call about the turn to the first that takes it.
+func (a *Applying) onServer(ctx context.Context, patience time.Duration, call protocol.Endpoint[protocol.Turn, protocol.None]) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	if _, err := call.Call(ctx, a.op.Credential, a.cluster.server, a.turn); err == nil {
+		return nil
+	}
+	err := until(ctx, func() error {
+		c, err := a.op.look(ctx, a.ClusterID())
+		if err == nil {
+			a.cluster = c
+		}
+		return err
+	})
+	for _, p := range a.cluster.serving() {
+		if ctx.Err() == nil {
+			if _, err = call.Call(ctx, a.op.Credential, p, a.turn); err == nil {
+				break
+			}
+		}
+	}
+	return err
+}
+
+func (a *Applying) change(t Target, how Rolling) task {
+	o, began, wait := a.op, time.Now(), how.Patience+undoMargin
+	if t.Preview.Reboot {
+		wait += o.Project.Config.Drain.Timeout + undoMargin
+	}
+	failed := func(err error) error {
+		return hint.With(err, "read `prole-image logs %s`, mend the config, and run this again; "+
+			"the nodes before it have the change", t.Name)
+	}
+	change := task{peer: t.peer, why: "a new config"}
+	if t.stops() {
+		change.down = wait
+	}
+	change.begin = func(ctx context.Context) error {
+		if !t.Preview.Empty() {
+			how.Tell("Changing " + t.Name)
+		}
+		call, cancel := context.WithTimeout(ctx, time.Minute)
+		defer cancel()
+		_, err := protocol.TryApply.Call(call, o.Credential, t.peer, protocol.Applying{Digest: t.revision, Patience: how.Patience})
+		// A change of the network may take the answer with it.
+		if _, cut := errors.AsType[*net.OpError](err); t.Preview.Empty() || !cut && call.Err() == nil {
+			return failed(err)
+		}
+		return nil
+	}
+	change.await = func(ctx context.Context) error {
+		if t.Preview.Empty() {
+			return nil
+		}
+		err := a.follow(ctx, t, wait)
+		if err == nil && t.peer.Holder.IsServer() {
+			err = o.awaitSound(ctx, a.ClusterID(), t.Name, how.Patience)
+		}
+		if err == nil {
+			how.Tell(fmt.Sprintf("%s is healthy with it after %v", t.Name, time.Since(began).Round(time.Second)))
+		}
+		return failed(err)
+	}
+	return change
+}
+
+// follow confirms a change once the node says that it is healthy, which also shows that it is in reach.
+func (a *Applying) follow(ctx context.Context, t Target, wait time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	var undone error
+	err := until(ctx, func() error {
+		p, s, err := a.op.findAgain(ctx, t.peer)
+		switch number := a.turn.Number; {
+		case err != nil:
+			return err
+		case p.Holder.KeyID != t.peer.Holder.KeyID:
+			return errors.New("it has not read its data disk yet")
+		case s.Undone != nil && s.Undone.Number == number:
+			undone = errors.New("it has undone the change, as " + s.Undone.Why)
+			return nil
+		case s.Trial != nil && s.Trial.Sound && !s.Trial.Unattended:
+			_, err := protocol.ConfirmApply.Call(ctx, a.op.Credential, p, protocol.Trial{Number: number})
+			return cmp.Or(err, errors.New("it has only just been confirmed"))
+		case s.Trial == nil && s.Revision == number && s.State == protocol.StateJoined:
+			return nil
+		case s.Reason != nil:
+			return errors.New(s.Reason.Message)
+		}
+		return errors.New("it is not healthy with the change yet")
+	})
+	return cmp.Or(undone, err)
+}
