@@ -65,7 +65,7 @@ type Config struct {
 	Storage    Storage    `yaml:"storage" doc:"What must be mounted before k3s starts."`
 	K3s        K3s        `yaml:"k3s" doc:"Which k3s to run, and its settings."`
 	Registries Registries `yaml:"registries,omitempty" doc:"As in k3s's registries.yaml."`
-	Drain      Drain      `yaml:"drain" doc:"The eviction of pods at shutdown."`
+	Drain      Drain      `yaml:"drain" doc:"The eviction and stopping of pods."`
 	Addons     Addons     `yaml:"addons,omitempty" doc:"What the cluster installs once it is up."`
 	Nodes      []Node     `yaml:"nodes,omitempty" doc:"Settings for single machines."`
 }
@@ -190,9 +190,9 @@ type RegistryTLS struct {
 	InsecureSkipVerify bool   `yaml:"insecure_skip_verify,omitempty"`
 }
 
-// Drain bounds the eviction of pods at shutdown.
+// Drain bounds the eviction and stopping of pods.
 type Drain struct {
-	Timeout time.Duration `yaml:"timeout" doc:"How long a node may take, such as 90s or 5m. Default: 300s."`
+	Timeout time.Duration `yaml:"timeout" doc:"The limit for the eviction, and for each grace period after it, such as 90s or 5m. Default: 300s."`
 }
 
 // Node holds the settings of the one machine that Match names.

@@ -38,7 +38,9 @@ type Faults struct {
 
 func (f *Faults) Error() string {
 	var lines []string
-	if len(f.List) > 1 {
+	if slices.ContainsFunc(f.List, func(fault Fault) bool { return fault.File != f.List[0].File }) {
+		lines = append(lines, fmt.Sprintf("the config and its files have %d faults:", len(f.List)))
+	} else if len(f.List) > 1 {
 		lines = append(lines, fmt.Sprintf("%s has %d faults:", f.List[0].File, len(f.List)))
 	}
 	for _, fault := range f.List {
