@@ -32,6 +32,8 @@ var faultCases = []struct {
 	{"version: 2\nshiny: 1", "install a newer", true},
 	{"user:\n  name: a\n\tssh-keys: []", ":3: is not valid YAML", false},
 	{"version: 1\nuser:\n    name: a\n    ssh-keys: []\n  password-hash: x\njoin: open", ":5: is not valid YAML", false},
+	{"```yaml\nversion: 1\n```", "Markdown", false},
+	{"version:\u00a01\njoin: open", "no-break space", false},
 	{"version: 1\n# caf\xe9", ":2: has a control character", false},
 	{"join: open\njoin: approve", ":2: join: is already set on line 1", false},
 	{"clustr: a", `did you mean "cluster"?`, true},

@@ -60,6 +60,8 @@ func (l *loader) loadUserData(c *CloudInit) {
 	}
 	if err != nil {
 		l.fault(key, fmt.Sprintf("cannot read %s: %v", quote(c.UserData), hint.Cause(err)), "check the file")
+	} else if len(bytes.TrimSpace(c.Content)) == 0 {
+		l.fault(key, quote(c.UserData)+" is empty", "begin it with #cloud-config, or remove the key")
 	} else if f := userDataFault(string(c.Content)); f != nil {
 		l.faults = append(l.faults, Fault{c.UserData, f.Line, key, f.Message, f.Fix})
 	}
@@ -136,8 +138,12 @@ func cloudYAMLFault(text string, kind yaml.Kind, what string) *yamldoc.Fault {
 	text = strings.ReplaceAll(text, "\t", tab)
 	docs, fault := yamldoc.Read(text)
 	if fault != nil {
-		if lines := strings.Split(text, "\n"); fault.Line > 0 && strings.Contains(lines[min(fault.Line, len(lines))-1], tab) {
-			return tabAt(fault.Line)
+		// A line that a tab indents may upset only a later one.
+		lines := strings.Split(text, "\n")
+		for i := min(fault.Line, len(lines)) - 1; i >= 0; i-- {
+			if strings.HasPrefix(lines[i], tab) || i == fault.Line-1 && strings.Contains(lines[i], tab) {
+				return tabAt(i + 1)
+			}
 		}
 		return fault
 	}

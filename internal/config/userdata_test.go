@@ -44,7 +44,7 @@ const (
 )
 
 var soundUserData = []string{
-	cloudConfig, shellScript, "", "#cloud-config\n# nothing yet\n", "\n #Cloud-Config\n{\"runcmd\": []}",
+	cloudConfig, shellScript, "#cloud-config\n# nothing yet\n", "\n #Cloud-Config\n{\"runcmd\": []}",
 	"#cloud-config\na: &a {b: 1}\nc: {<<: *a, b: 2}\nd: 1\nd: !!binary AA==\n",
 	"#cloud-config\n#\ttab\na: \"\t\"\nb: |\n  \tfirst\n  all:\n  \ttrue\n",
 	"#!/bin/sh\nexit\n\xff\x00\r\n", "#cloud-boothook\necho\n", "#include\nhttps://a.invalid/b\n", "#include-once\nhttps://a.invalid/b\n",
@@ -79,6 +79,8 @@ func TestUserDataAsEditorsSaveIt(t *testing.T) {
 var ignoredUserData = map[string]string{
 	"runcmd:\n  - echo hunter2\n":                     "user-data:1: cloud-init.user-data: does not begin with #cloud-config",
 	"\n# cloud-config\nruncmd: []\n":                  "user-data:2: cloud-init.user-data: does not begin",
+	"\n":                                              "is empty",
+	"#cloud-config\na:\n\t- b\nc: d\n":                "user-data:3: cloud-init.user-data: has a tab",
 	"---\n" + cloudConfig:                             "does not begin",
 	gzipped("echo hunter2"):                           "does not begin",
 	gzipped(cloudConfig)[:20]:                         "cannot read",

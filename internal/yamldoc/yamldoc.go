@@ -161,6 +161,10 @@ func (l Limits) syntax(text string, err error) *Fault {
 		f.Fix = "save the file as plain text in UTF-8"
 	case strings.Trim(indent, " \n") != "":
 		f.Fix = "indent with plain spaces, not with tabs or no-break spaces"
+	case strings.HasPrefix(line, "```"):
+		f.Fix = "remove the lines of ```, which are Markdown's"
+	case strings.Contains(text, ":\u00a0"):
+		f.Fix = "a colon is followed by a no-break space, as in text from a web page; type a plain space there"
 	case strings.Contains(message, "escape") || strings.Contains(message, "hexdecimal"):
 		f.Fix = "use single quotes around a value that holds a backslash"
 	}

@@ -61,9 +61,14 @@ func (r *renderer) chart(ctx context.Context, c config.Chart) (objects []addonfi
 	}
 	if len(c.ValuesFiles) > 0 {
 		p, from, files := &parser{}, valuesSecret{Name: c.Name + "-chart-values"}, map[string][]byte{}
+		size := 0
 		for i, file := range c.ValuesFiles {
 			key := fmt.Sprintf("%03d.yaml", i)
 			from.Keys, files[key] = append(from.Keys, key), p.values(file)
+			if size += len(files[key]); size > corev1.MaxSecretSize {
+				p.fault(file, 0, "takes the chart's files of values past a Secret's limit of 1 MiB", "make them smaller")
+				break
+			}
 		}
 		if err := p.err(); err != nil {
 			return nil, err
@@ -71,7 +76,12 @@ func (r *renderer) chart(ctx context.Context, c config.Chart) (objects []addonfi
 		r.Warnings = append(r.Warnings, p.warnings...)
 		objects, spec.ValuesSecrets = append(objects, secret(metav1.NamespaceSystem, from.Name, corev1.SecretTypeOpaque, files)), []valuesSecret{from}
 	}
-	return append(objects, withSpec(addonfile.Ref{APIVersion: "helm.cattle.io/v1", Kind: "HelmChart", Namespace: metav1.NamespaceSystem, Name: c.Name}, spec)), nil
+	chart := withSpec(addonfile.Ref{APIVersion: "helm.cattle.io/v1", Kind: "HelmChart", Namespace: metav1.NamespaceSystem, Name: c.Name}, spec)
+	if len(chart.Body) > maxObject {
+		return nil, hint.Usage(hint.With(errors.New("with its values it is larger than the 1.5 MiB that Kubernetes stores"),
+			"move values to values-files, or make them smaller"))
+	}
+	return append(objects, chart), nil
 }
 
 // locateChart puts the chart itself into spec where it can, and else says where the cluster finds it.

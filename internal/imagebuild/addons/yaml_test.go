@@ -111,6 +111,8 @@ func TestYAMLPastALimitIsRefusedBeforeItIsExpanded(t *testing.T) {
 		refused("charts: {name: a, chart: chart}", "chart/values.yaml", text, "counting each alias in full")
 		refused("charts: {name: a, chart: chart}", "chart/Chart.yaml", text, "counting each alias in full")
 	}
+	refused("charts: {name: a, chart: chart, values-files: [a.yaml, a.yaml]}", "a.yaml", aliases(600_000, 0), "1 MiB")
+	refused("charts: {name: a, chart: chart, values: {"+strings.Replace(aliases(100_000, 20), "\n", ", ", 1)+"}}", "a.yaml", "", "1.5 MiB")
 	for want, text := range map[string]string{
 		"counting each alias": strings.Repeat("---\n"+mapHead+aliases(1000, 1000), 1000),
 		"1,000,000 values":    mapHead + "x: [" + strings.Repeat("1,", 4_000_000) + "]",
