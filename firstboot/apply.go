@@ -86,11 +86,17 @@ func (n *node) sendFile(ctx context.Context, by trust.Holder, f protocol.File, w
 	if err := cmp.Or(err, desk.IsMember(ctx, by)); err != nil {
 		return err
 	}
-	r, err := desk.Revisions.Read(history.Current.Digest)
+	current := history.Current.Digest
+	if !by.IsServer() {
+		if current, err = desk.Revisions.ForAgents(current); err != nil {
+			return err
+		}
+	}
+	r, err := desk.Revisions.Read(current)
 	if err != nil {
 		return err
 	}
-	if f.Digest != history.Current.Digest && !slices.Contains(r.Needs("", true), f.Digest) || f.Digest == r.Addons && !by.IsServer() {
+	if f.Digest != current && !slices.Contains(r.Needs("", true), f.Digest) || f.Digest == r.Addons && !by.IsServer() {
 		return errors.New("that file is not this node's to have")
 	}
 	file, err := os.Open(desk.Revisions.Path(f.Digest))
@@ -118,6 +124,9 @@ func (n *node) planSigned(ctx context.Context, digest revision.Digest) (c change
 	r, signer, err := n.store.Revisions().Verify(digest, n.cred)
 	if err == nil && slices.Contains(n.trusted().RevokedOperators, signer.Name) {
 		err = fmt.Errorf("revision %d is signed by %s, who has been revoked", r.Number, signer.Name)
+	}
+	if err == nil && r.AgentsOnly && n.isServer() {
+		err = fmt.Errorf("this form of revision %d is for agents", r.Number)
 	}
 	if err != nil {
 		return c, err

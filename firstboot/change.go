@@ -78,6 +78,7 @@ func (n *node) planChange(ctx context.Context, digest revision.Digest, r revisio
 func (n *node) specOf(r revision.Revision) (s provision.Spec, err error) {
 	store := n.store.Revisions()
 	s = provision.Spec{Target: provision.Running, Node: *n.manifest}
+	s.Node.AgentsOnly = r.AgentsOnly && s.Node.Role.MayServe()
 	if s.Config, err = r.Config.Open(func(digest string) string { return store.Path(revision.Digest(digest)) }); err != nil {
 		return s, err
 	}

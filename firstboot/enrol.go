@@ -34,10 +34,10 @@ func (n *node) enrol(ctx context.Context) error {
 	if err := errors.Join(n.rename(n.cred.Name), n.endAdoption()); err != nil {
 		return err
 	}
-	if n.card.ClusterID == n.cred.ClusterID {
-		return nil
+	if n.card.ClusterID != n.cred.ClusterID {
+		n.onCard("note the cluster", n.disks.RememberCluster(n.cred.ClusterID))
 	}
-	return n.disks.RememberCluster(n.cred.ClusterID)
+	return nil
 }
 
 func (n *node) checkNoDatastore() error {
@@ -115,7 +115,7 @@ func (n *node) ask(ctx context.Context, server protocol.Peer) (g protocol.Grant,
 	if err := n.checkGrant(g, key, req, server.Holder.ClusterID); err != nil {
 		return g, fmt.Errorf("%s gave a bad grant: %w", server.Holder.Name, err)
 	}
-	return g, n.takeTime(g.Time)
+	return g, n.hearTime(server, g.Time)
 }
 
 func (n *node) checkGrant(g protocol.Grant, key trust.Key, req protocol.Enrolment, clusterID string) error {

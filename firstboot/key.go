@@ -48,13 +48,14 @@ func (n *node) takeHandover(h *trust.Handover) error {
 func (n *node) trustOntoCard() error {
 	if h := n.membership().Trust.Handover; h != nil && n.cred.Follows(n.image) {
 		_, image, err := h.Node(n.cred)
-		if err == nil {
-			_, err = atomicfile.Write(n.path(paths.Credential), image.PEM(), 0o600)
-		}
 		if err != nil {
 			return err
 		}
-		n.image = image
+		_, err = atomicfile.Write(n.path(paths.Credential), image.PEM(), 0o600)
+		n.onCard("save the new image credential", err)
+		if err == nil {
+			n.image = image
+		}
 	}
 	return n.revoke()
 }

@@ -71,7 +71,7 @@ func (n *node) survey(ctx context.Context, checkIn bool) {
 		case other != n.cred.ClusterID:
 			split = reason.TwoClusters.Errorf("This is %.12s; the other is %.12s.", n.cred.ClusterID, other)
 		default:
-			_ = n.takeTime(p.Hello.Time) // the next survey tries again
+			_ = n.hearTime(p, p.Hello.Time) // the next survey tries again
 			if (checkIn || n.isServer() && p.Hello.Trust != n.trustDigest()) && n.canServe(p) {
 				_, err := n.checkInWith(ctx, p)
 				checkIn = checkIn && err != nil
@@ -126,7 +126,7 @@ func (n *node) checkInWith(ctx context.Context, server protocol.Peer) (protocol.
 		return s, err
 	}
 	n.contact.current = s.Revision
-	return s, errors.Join(n.takeTime(s.Time), n.learn(s.Trust), n.takeToken(ctx, s))
+	return s, errors.Join(n.hearTime(server, s.Time), n.learn(s.Trust), n.takeToken(ctx, s))
 }
 
 // heed takes from the answer to a check-in where the servers are, or that this node has been removed.
@@ -185,8 +185,10 @@ func (n *node) leave(ctx context.Context, why string) error {
 	if err := n.stopWorkloads(ctx); err != nil {
 		return err
 	}
-	if err := n.disks.RememberCluster(n.cred.ClusterID); err != nil {
-		return err
+	if n.card.ClusterID != n.cred.ClusterID {
+		if err := n.disks.RememberCluster(n.cred.ClusterID); err != nil {
+			return err
+		}
 	}
 	n.card.ClusterID = n.cred.ClusterID
 	if err := n.k3s.SetAsideCluster(n.member.Leaving); err != nil {

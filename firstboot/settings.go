@@ -3,26 +3,49 @@
 package firstboot
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"os"
 
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/firstboot/trial"
+	"github.com/prole-image/prole-image/internal/paths"
 )
+
+var errAgentsCard = errors.New("this server's card has only an agent's settings")
+
+// dropServersFiles clears an agent's data disk of the revisions that an earlier release gave to every node.
+func (n *node) dropServersFiles() {
+	if n.isServer() {
+		return
+	}
+	if err := n.store.Revisions().DropServers(n.member.Applied.Digest); err != nil {
+		n.Log.Warn("cannot delete an old revision", "error", err)
+	}
+}
 
 // applySettings ends a trial that has its outcome, and gives a card that is older than the data disk what that has.
 func (n *node) applySettings(ctx context.Context) (err error) {
-	if n.trial, err = trial.Card(n.Root).Read(); err != nil {
+	n.trial, err = trial.Card(n.Root).Read()
+	if err == nil && n.trial != nil && !n.trial.Open() {
+		err = n.finishTrial(ctx)
+	}
+	n.onCard("end the trial of a change", err)
+	onTrial := n.trial != nil || err != nil
+	if err := n.trustOntoCard(); err != nil || onTrial || n.member == nil {
 		return err
 	}
-	if n.trial != nil && !n.trial.Open() {
-		if err := n.finishTrial(ctx); err != nil {
-			return err
-		}
+	if n.manifest.AgentsOnly && n.isServer() {
+		// The card is as new as no revision of the servers', so the node catches up.
+		n.known.Revision, n.contact.behind = 0, cmp.Or(n.contact.behind, errAgentsCard)
 	}
-	if err := n.trustOntoCard(); err != nil || n.trial != nil || n.member == nil {
-		return err
-	}
+	// A power cut may have come between the end of a change and the deletion of what it replaced.
+	n.try("delete old settings", func() error {
+		n.dropServersFiles()
+		return os.RemoveAll(n.path(paths.TrialDir))
+	})
 	if m := n.member; !m.Replan && (m.Applied.Number <= n.known.Revision || m.Undone != nil && m.Undone.Number == m.Applied.Number) {
 		return nil
 	}

@@ -151,16 +151,17 @@ func (n *node) record(ctx context.Context, j *trial.Journal) error {
 		return err
 	}
 	n.known.Revision, n.contact.behind, n.contact.checkedIn = j.Number, nil, time.Time{}
-	if err := n.saveKnown(); err != nil {
-		return err
-	}
+	n.onCard(choreKnown, n.saveKnown())
 	n.Log.Info("has revision", "number", j.Number)
 	n.store.Revisions().Prune(j.Digest, n.contact.current.Digest)
+	n.dropServersFiles()
 	if n.progress.state == protocol.StateJoined {
 		_ = n.checkIn(ctx) // for the labels and taints; the next pass tries again
 	}
 	return nil
 }
+
+const choreKnown = "save the revision and the revoked operators"
 
 func (n *node) saveKnown() error {
 	_, err := atomicfile.Write(n.path(paths.Known), n.known.Marshal(), 0o644)

@@ -75,10 +75,14 @@ func (n *node) revoke(names ...string) error {
 	// It holds from now on, and is written wherever it can be, even if one place fails.
 	n.known.RevokedOperators = all
 	err := n.saveKnown()
-	if n.member == nil || !n.guarded || slices.Equal(all, n.member.Trust.RevokedOperators) {
+	n.onCard(choreKnown, err)
+	switch {
+	case n.member == nil || !n.guarded:
 		return err
+	case slices.Equal(all, n.member.Trust.RevokedOperators):
+		return nil
 	}
-	return errors.Join(err, n.amend(func(m *state.Member) { m.Trust.RevokedOperators = all }))
+	return n.amend(func(m *state.Member) { m.Trust.RevokedOperators = all })
 }
 
 // endAccess takes from the API the rights of operators who have none here, and of removed nodes.

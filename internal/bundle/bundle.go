@@ -49,13 +49,14 @@ func Write(w io.Writer, s provision.Spec) (err error) {
 	h := header{Version: version}
 	var sources []string
 	sourceName := func(i int) string { return fmt.Sprint("files/", i) }
-	if h.Config, err = s.Config.Portable(func(local string) (string, error) {
+	if h.Config, err = manifest.ForRole(s.Config, s.Node.Role).Portable(func(local string) (string, error) {
 		sources = append(sources, local)
 		return sourceName(len(sources) - 1), nil
 	}); err != nil {
 		return err
 	}
 	s.Node.Version, s.Node.Board = manifest.Version, s.Board.Name
+	s.Node.K3s.K3sSettings = config.K3sSettings{} // the plan takes them from the config
 	if h.Node, err = s.Node.Marshal(); err != nil {
 		return err
 	}

@@ -40,6 +40,10 @@ func approveCommand(ui *ui) *cobra.Command {
 		if applicant.Replaces {
 			ui.warn("the Node that has this name now will be deleted")
 		}
+		if applicant.NewKey {
+			ui.warn("whoever has the earlier data disk of this name can act as the new Node, and read its pods' Secrets. " +
+				"If that disk may be stolen, do not approve: give this machine another name under nodes, and a new card")
+		}
 		if err := ui.consent(ctx, *yes, "Approve it?"); err != nil {
 			return err
 		}

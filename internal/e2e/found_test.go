@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
@@ -67,25 +68,83 @@ func TestClusterThatIsLostIsReplacedOnlyByFound(t *testing.T) {
 	}
 }
 
-// Two clusters of one key say so and change nothing. One of another key is not even seen.
+// A spare card starts a second cluster out of reach. Neither is changed, and nothing moves to it unasked.
 func TestClusterSplitIsReportedByBoth(t *testing.T) {
-	s := newScene(t, "")
+	s := newScene(t, lean)
+	s.Patience = 4 * time.Minute
 	other := scenario.On(t, s.Lab, s.LAN, "")
-	a, b, stranger := s.Native("a", config.RoleInit), s.Native("b", config.RoleInit), other.Native("stranger", config.RoleInit)
-	s.LAN.Partition(b.Host)
-	for _, n := range []*scenario.Native{a, b, stranger} {
+	a, spare := s.Native("a", config.RoleAuto), s.Native("spare", config.RoleAuto)
+	early := []*scenario.Native{s.Native("any", config.RoleAuto), s.Native("worker", config.RoleAgent)}
+	stranger := other.Native("stranger", config.RoleAgent)
+	me, unpinned := newLaptop(t, s), newLaptop(t, s)
+	s.LAN.Partition(spare.Host)
+	for _, n := range []*scenario.Native{a, spare, stranger} {
 		n.Start(fast...)
 	}
-	first := s.AwaitJoined(a.Addr).ClusterID
-	awaitLog(s, b, "joined as server")
+	awaitLog(s, a, "joined as server")
+	said, err := me.command("status", "--wait", "1").CombinedOutput()
+	s.Must(err)
+	ours := s.AwaitJoined(a.Addr).ClusterID
+	wantContains(t, "the first status", string(said), "prole.lock now names cluster "+ours[:12])
+	me.run(0, "kubeconfig")
+	me.wantKubectl("configmap/mine created", "create", "configmap", "mine")
+	awaitLog(s, spare, "joined as server")
 	s.LAN.Heal()
 	awaitWarning(s, a, reason.TwoClusters)
-	awaitWarning(s, b, reason.TwoClusters)
-	if s.AwaitJoined(a.Addr).ClusterID != first || s.AwaitJoined(b.Addr).ClusterID == first {
-		t.Error("a cluster was changed")
+	awaitWarning(s, spare, reason.TwoClusters)
+	if m := s.AwaitJoined(spare.Addr); s.AwaitJoined(a.Addr).ClusterID != ours || !warns(m, reason.NotPinned) {
+		t.Errorf("a cluster was changed, or the spare passes for ours:\n%s", m)
 	}
-	wantRefusal(t, s, "two clusters answer", "approve", "x", "--yes")
-	if m := other.AwaitJoined(stranger.Addr); len(m.Warnings) > 0 {
-		t.Errorf("the other key's cluster is disturbed:\n%s", m)
+	other.AwaitBlocked(stranger.Addr, reason.NoServer)
+	stranger.PowerCut()
+	wantContains(t, "kubeconfig without a lock", unpinned.run(1, "kubeconfig"), "two clusters answer", "prole-image pin")
+
+	s.Say("cards from before the pin wait, and a later one joins")
+	later := s.Native("later", config.RoleAuto)
+	for _, n := range append(early, later) {
+		n.Start("-speed", "3")
+	}
+	for _, n := range early {
+		s.AwaitBlocked(n.Addr, reason.TwoClusters)
+	}
+	if m := s.AwaitJoined(later.Addr); m.ClusterID != ours {
+		t.Errorf("the later card has joined the spare:\n%s", m)
+	}
+	spare.PowerCut()
+	for _, n := range early {
+		if m := s.AwaitJoined(n.Addr); m.ClusterID != ours {
+			t.Errorf("with one cluster left:\n%s", m)
+		}
+		n.PowerCut()
+	}
+
+	s.Say("only the spare answers")
+	later.PowerCut()
+	a.PowerCut()
+	spare.Start(fast...)
+	s.AwaitJoined(spare.Addr)
+	s.Must(os.WriteFile(me.path("phrase"), []byte("correct horse"), 0o600))
+	for _, args := range [][]string{{"kubeconfig"}, {"backup", "b.age", "--passphrase-file", "phrase"}} {
+		wantContains(t, args[0], me.run(1, args...), "spare serves another")
+	}
+	wantContains(t, "the lock", readFile(t, me.path("prole.lock")), ours)
+	me.run(0, "pin", "spare")
+	me.run(0, "kubeconfig")
+	me.wantKubectl("node/spare", "get", "nodes", "-o", "name")
+
+	s.Say("a server that is only blocked is not given up, and blank machines start again in one step")
+	spare.PowerCut()
+	a.Put("/etc/rancher/k3s/prole-token", "")
+	a.Start(fast...)
+	fresh := s.Native("fresh", config.RoleAuto)
+	fresh.Start(fast...)
+	s.AwaitBlocked(a.Addr, reason.TokenDrift)
+	s.AwaitBlocked(fresh.Addr, reason.ServerStarting)
+	wantRefusal(t, s, "the disk of a may hold its datastore", "found", "fresh", "--yes")
+	a.PowerCut()
+	wantContains(t, "the next step", s.AwaitBlocked(fresh.Addr, reason.NoServer).Reason.Next, "prole-image found NODE")
+	mustCLI(s, "found", "fresh", "--yes")
+	if m := s.AwaitJoined(fresh.Addr); m.ClusterID == ours || len(m.Warnings) > 0 {
+		t.Errorf("after found:\n%s", m)
 	}
 }

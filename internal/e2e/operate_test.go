@@ -155,7 +155,9 @@ func TestOperateFromABlockedNodeToKubectl(t *testing.T) {
 	wantShutOut("status")
 	wantShutOut("logs", "server")
 	wantShutOut("kubeconfig")
-	for _, path := range []string{stranger.path(".kube"), me.path("prole.lock")} {
+	wantContains(t, "the lock", readFile(t, me.path("prole.lock")), "cluster-id: ")
+	wantContains(t, "the .gitignore of a project that had none", readFile(t, me.path(".gitignore")), "prole.key")
+	for _, path := range []string{stranger.path(".kube"), stranger.path("prole.lock")} {
 		if _, err := os.Stat(path); err == nil {
 			t.Errorf("%s was written", path)
 		}

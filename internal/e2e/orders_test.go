@@ -94,6 +94,9 @@ func settled(machines []protocol.Status) (servers map[string][]string, err error
 	servers = map[string][]string{}
 	warned := map[string]bool{}
 	for _, m := range machines {
+		if m.Reason != nil && m.Reason.Code == reason.TwoClusters {
+			continue // it had not chosen when the LAN healed
+		}
 		if m.State != protocol.StateJoined {
 			err = errors.Join(err, errors.New(m.String()))
 		} else if m.Role == config.RoleServer {

@@ -112,3 +112,15 @@ func TestClaim(t *testing.T) {
 		}
 	}
 }
+
+func TestASecondClusterOutlastsARoundOfLostPackets(t *testing.T) {
+	var e Election
+	now := time.Unix(1e9, 0)
+	e.Clusters([]string{"b", "a"}, now)
+	if got := e.Clusters([]string{"b"}, now.Add(5*time.Second)); len(got) != 2 {
+		t.Errorf("a round later there are %q", got)
+	}
+	if got := e.Clusters([]string{"b"}, now.Add(time.Minute)); len(got) != 1 || got[0] != "b" {
+		t.Errorf("a minute later there are %q", got)
+	}
+}

@@ -17,6 +17,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/yamldoc"
 )
 
 // FileName is the lock's name, beside the config.
@@ -143,6 +144,10 @@ func (l *Lock) parse(data []byte) error {
 	if at := conflictMark.FindIndex(data); at != nil {
 		err := fmt.Errorf("line %d is a merge conflict mark", 1+bytes.Count(data[:at[0]], []byte("\n")))
 		return hint.With(err, "keep one side of each conflict, and remove the marks")
+	}
+	// Aliases would be expanded when the lock is saved.
+	if _, fault := yamldoc.Read(string(data)); fault != nil {
+		return hint.With(fault, restore)
 	}
 	// The version comes first, since a newer release may have changed any other key.
 	var head struct {

@@ -98,7 +98,7 @@ func TestBadLock(t *testing.T) {
 		"":                             "no version",
 		"version: 1\nkye: a\n":         "kye",
 		"version: 1\ngeneration: -1\n": "generation",
-		"{":                            "yaml",
+		"{":                            "YAML",
 	} {
 		path := fileWith(t, content)
 		_, err := Load(path)

@@ -41,6 +41,8 @@ type Manifest struct {
 	Registries     config.Registries `yaml:"registries,omitempty"`
 	Drain          config.Drain      `yaml:"drain"`
 	Nodes          []config.Node     `yaml:"nodes,omitempty"`
+	// AgentsOnly is true on a card that may serve, once `apply` has taken the servers' settings off it.
+	AgentsOnly bool `yaml:"agents-only,omitempty"`
 	// SSHKeys are those that the config has given the user.
 	SSHKeys  []string         `yaml:"ssh-keys,omitempty"`
 	External *config.External `yaml:"external,omitempty"`

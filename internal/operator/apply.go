@@ -124,19 +124,23 @@ func (a *Applying) Overtaken() error {
 // Preview signs the revision, gives each node its files, and asks what it would do. It changes no node's settings.
 func (a *Applying) Preview(ctx context.Context, content revision.Content, files Files) error {
 	r := revision.Revision{Number: max(a.History.Issued.Number, a.op.Lock.Revision) + 1, ClusterID: a.ClusterID(), Content: content}
-	signed, err := r.Sign(a.op.Credential)
+	forServers, forAgents, err := r.SignByRole(a.op.Credential)
 	if err != nil {
 		return err
 	}
 	a.files, a.content = files, content.Digest()
-	a.turn = protocol.Turn{RevisionRef: protocol.RevisionRef{Number: r.Number, Digest: files.Add(signed)}, After: a.History.Issued}
+	a.turn = protocol.Turn{RevisionRef: protocol.RevisionRef{Number: r.Number, Digest: files.Add(forServers)}, After: a.History.Issued}
+	agents := files.Add(forAgents)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)
 	for i := range a.Nodes {
 		group.Go(func() (err error) {
 			t := &a.Nodes[i]
-			t.revision = a.turn.Digest
-			if t.Preview, err = a.preview(ctx, t.peer, content); err != nil {
+			t.revision = agents
+			if t.peer.Holder.IsServer() {
+				t.revision = a.turn.Digest
+			}
+			if t.Preview, err = a.preview(ctx, *t, content); err != nil {
 				return hint.With(fmt.Errorf("nothing was changed, as %s says: %w", t.Name, err), "mend that, and run this again")
 			}
 			return nil
@@ -145,23 +149,25 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 	// Servers label the Node from the revision, so they get it even when it is for another.
 	for _, p := range a.cluster.peers {
 		if !a.whole && p.Serves("") && p.Holder.ClusterID == a.ClusterID() {
-			group.Go(func() error { return a.send(ctx, p, a.turn.Digest) })
+			group.Go(func() error { return errors.Join(a.send(ctx, p, a.turn.Digest), a.send(ctx, p, agents)) })
 		}
 	}
 	return group.Wait()
 }
 
-func (a *Applying) preview(ctx context.Context, p protocol.Peer, content revision.Content) (protocol.Preview, error) {
+func (a *Applying) preview(ctx context.Context, t Target, content revision.Content) (protocol.Preview, error) {
+	p := t.peer
 	// The node asks for the revision, and then for what that names.
 	for range 3 {
 		call, cancel := context.WithTimeout(ctx, orderTimeout)
-		preview, err := protocol.PreviewApply.Call(call, a.op.Credential, p, protocol.Applying{Digest: a.turn.Digest})
+		preview, err := protocol.PreviewApply.Call(call, a.op.Credential, p, protocol.Applying{Digest: t.revision})
 		if cancel(); err != nil || len(preview.Lacks) == 0 {
 			protocol.Scrub(&preview)
 			return preview, err
 		}
 		for _, digest := range preview.Lacks {
-			if a.files[digest] == nil || digest == content.Addons && !p.Holder.IsServer() {
+			serversOnly := digest == content.Addons || digest == a.turn.Digest && digest != t.revision
+			if a.files[digest] == nil || serversOnly && !p.Holder.IsServer() {
 				return preview, errors.New("it asks for a file that is not its to have")
 			}
 			if err := a.send(ctx, p, digest); err != nil {

@@ -60,7 +60,8 @@ func (o *Operator) as(cred *trust.Credential) *Operator {
 
 // ErrNobody means that no machine of this cluster key answered.
 var ErrNobody = hint.With(errors.New("no machine of this cluster key answers"),
-	"check that the machines are on and on this network; where multicast is filtered, pass --peer ADDRESS. Machines do not answer to a revoked operator or a replaced key")
+	"check that the machines are on and on this network; where a firewall or the network filters multicast, "+
+		"pass --peer ADDRESS. Machines do not answer to a revoked operator or a replaced key")
 
 // machines returns each machine once, by name.
 func (o *Operator) machines(ctx context.Context) ([]protocol.Peer, error) {

@@ -61,7 +61,10 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 	if o.tailnet {
 		s.work.Go(func() { offTailnet = s.greetTailnet(ctx) })
 	}
-	for p := range (protocol.Search{Credential: o.Credential, Interfaces: interfaces, Known: slices.Concat(o.known, also)}).Peers(ctx) {
+	var unsent error
+	mdns := protocol.Search{Credential: o.Credential, Interfaces: interfaces, Known: slices.Concat(o.known, also),
+		Multicast: true, Unsent: func(err error) { unsent = err }}
+	for p := range mdns.Peers(ctx) {
 		s.add(ctx, p)
 	}
 	s.work.Wait()
@@ -72,6 +75,11 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 	})}
 	if len(found.peers) == 0 && offTailnet != nil && ctx.Err() == nil {
 		return found, hint.With(fmt.Errorf("%w, and %w", ErrNobody, offTailnet), "put this computer on the cluster's tailnet, or on the LAN of one of its machines")
+	}
+	if len(found.peers) == 0 && unsent != nil && ctx.Err() == nil {
+		return found, hint.With(fmt.Errorf("%w, and this computer refuses to %w", ErrNobody, unsent),
+			"let UDP port 5353 out through its firewall, or pass --peer ADDRESS; "+
+				"on macOS, allow the terminal under Privacy & Security, Local Network")
 	}
 	if len(found.peers) == 0 {
 		return found, cmp.Or(ctx.Err(), ErrNobody)

@@ -171,6 +171,8 @@ type Applicant struct {
 	Role config.Role `json:"role,omitempty"`
 	// Replaces is true if approval deletes the Node that has the name now.
 	Replaces bool `json:"replaces,omitempty"`
+	// NewKey is true if the name has been another key's, whose kubelet certificate will be good for the new Node.
+	NewKey bool `json:"newKey,omitempty"`
 	// Seat is true if a server's seat is there for it.
 	Seat bool `json:"seat,omitempty"`
 }

@@ -21,6 +21,10 @@ func (p *planner) node() ([]plan.Change, error) {
 	if err != nil {
 		return nil, fmt.Errorf("write the node manifest: %w", err)
 	}
+	// The record would keep a copy of a manifest that someone has edited, with the secrets that this one drops.
+	if err := p.tree.Apply(plan.Remove(paths.Manifest, "the node manifest")); err != nil {
+		return nil, err
+	}
 	changes := slices.Concat(plan.Last(slices.Clone(p.Payload)...), plan.Last(p.k3sLinks()...), p.tailscale(), p.units(),
 		[]plan.Change{plan.WriteSecret(paths.Manifest, text, "the node manifest")})
 
@@ -70,7 +74,7 @@ func (p *planner) units() []plan.Change {
 }
 
 func (p *planner) manifest() *manifest.Manifest {
-	m, cfg := p.Node, p.Config
+	m, cfg := p.Node, manifest.ForRole(p.Config, p.Node.Role)
 	m.Version, m.Board, m.Boot, m.NetworkManager = manifest.Version, p.Board.Name, p.boot, string(p.manager)
 	m.Cluster, m.Servers, m.Join, m.Peers, m.External = cfg.Cluster, cfg.Servers, cfg.Join, cfg.Peers, cfg.External
 	m.Network, m.Packages, m.Storage, m.Drain, m.Nodes = cfg.Network, cfg.Packages, cfg.Storage, cfg.Drain, cfg.Nodes

@@ -33,6 +33,9 @@ type Content struct {
 	Binaries map[string]Digest `json:"binaries,omitempty"`
 	// Addons is the bundle, which only servers are given.
 	Addons Digest `json:"addons,omitempty"`
+	// Agents is the same revision without what only servers need, if there is such. AgentsOnly is true in that one.
+	Agents     Digest `json:"agents,omitempty"`
+	AgentsOnly bool   `json:"agentsOnly,omitempty"`
 }
 
 // Digest identifies the content.

@@ -43,6 +43,10 @@ func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want protocol.W
 		return protocol.Standing{}, reason.NoSeat.Errorf("This server has none; run `prole-firstboot reset` on it.")
 	}
 	standing, node, err := d.standing(ctx, cluster, caller.Name)
+	if !caller.IsServer() {
+		theirs, _ := d.Revisions.ForAgents(standing.Revision.Digest) // the agent hears why when it asks for the file
+		standing.Revision.Digest = cmp.Or(theirs, standing.Revision.Digest)
+	}
 	if node == nil {
 		return standing, err
 	}

@@ -1,0 +1,95 @@
+package operator
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+func memberOf(cluster string, role config.Role) (p protocol.Peer) {
+	p.Holder = trust.Holder{Kind: trust.KindNode, Role: role, ClusterID: cluster}
+	p.Hello.Role, p.Hello.ClusterID, p.Hello.Ready, p.Hello.Serving = role, cluster, true, role == config.RoleServer
+	return p
+}
+
+func cardOf(cluster string, ready bool) (p protocol.Peer) {
+	p.Holder = trust.Holder{Kind: trust.KindImage, Role: config.RoleAuto}
+	p.Hello.Role, p.Hello.ClusterID, p.Hello.Ready = config.RoleAuto, cluster, ready
+	return p
+}
+
+func TestStatusOffersFoundOnlyWhereNoDiskHasTheCluster(t *testing.T) {
+	type machine struct {
+		protocol.Peer
+		code reason.Code
+	}
+	server := func(code reason.Code) machine { return machine{memberOf("ours", config.RoleServer), code} }
+	agent, blank := machine{memberOf("ours", config.RoleAgent), reason.NoServer}, machine{cardOf("ours", true), reason.NoServer}
+	for name, tc := range map[string]struct {
+		servers  int
+		machines []machine
+		offers   bool
+	}{
+		"the server is off":               {1, []machine{agent}, false},
+		"two of three are off":            {3, []machine{server(reason.NoQuorum), agent, blank}, false},
+		"the server's disk is full":       {1, []machine{server(reason.DataDiskFull), blank}, false},
+		"the server's disk is unplugged":  {1, []machine{{cardOf("ours", false), reason.DataDiskMissing}, blank}, false},
+		"one of three has lost its data":  {3, []machine{server(reason.DatastoreLost), agent}, false},
+		"the only one has lost its data":  {1, []machine{server(reason.DatastoreLost), agent}, true},
+		"all is blank":                    {3, []machine{blank, blank}, true},
+		"all is blank, and one lacks SSD": {1, []machine{blank, {cardOf("ours", false), reason.DataOnSD}}, true},
+	} {
+		var peers []protocol.Peer
+		entries := make([]Entry, len(tc.machines))
+		for i, m := range tc.machines {
+			// As a node of the first release says it.
+			peers, entries[i].Reason = append(peers, m.Peer), &protocol.Problem{Code: m.code, Next: "Run `prole-image found NODE`."}
+		}
+		advise(entries, peers, "ours", tc.servers)
+		var all string
+		for _, e := range entries {
+			all += e.Reason.Next + "\n"
+		}
+		if strings.Contains(all, "prole-image found") != tc.offers {
+			t.Errorf("when %s, status says:\n%s", name, all)
+		}
+	}
+}
+
+// The name of the machine that has the reason takes the place of NODE.
+func TestAHealthyServersWarningDoesNotNameIt(t *testing.T) {
+	for _, code := range []reason.Code{reason.SeatsEmpty, reason.TwoClusters, reason.NoQuorum} {
+		if next := code.Reason().Next; strings.Contains(next, " NODE") {
+			t.Errorf("%s: %s", code, next)
+		}
+	}
+}
+
+func TestOnlyAClusterThatIsAloneIsPinnedOrUsed(t *testing.T) {
+	ours, agent, spare := memberOf("ours", config.RoleServer), memberOf("ours", config.RoleAgent), memberOf("spare", config.RoleServer)
+	heir := memberOf("heir", config.RoleServer)
+	heir.Holder.Replaces = "older ours"
+	for name, tc := range map[string]struct {
+		peers             []protocol.Peer
+		pinned, pins, use string
+	}{
+		"alone":                      {[]protocol.Peer{cardOf("", true), agent, ours}, "", "ours", "ours"},
+		"only cards":                 {[]protocol.Peer{cardOf("claimed", true)}, "", "", ""},
+		"two":                        {[]protocol.Peer{spare, ours}, "", "", ""},
+		"two, and our server is off": {[]protocol.Peer{spare, agent}, "", "", ""},
+		"two, pinned":                {[]protocol.Peer{spare, ours}, "ours", "", "ours"},
+		"ours is off":                {[]protocol.Peer{spare}, "ours", "", ""},
+		"ours has been given up":     {[]protocol.Peer{ours, heir}, "ours", "heir", "heir"},
+	} {
+		o := Operator{Lock: &lock.Lock{ClusterID: tc.pinned}}
+		server, err := o.serverAmong(tc.peers)
+		if pins := clusterToPin(tc.peers, tc.pinned); pins != tc.pins || server.Holder.ClusterID != tc.use || (err == nil) != (tc.use != "") {
+			t.Errorf("%s: pins %q, and uses %q (%v)", name, pins, server.Holder.ClusterID, err)
+		}
+	}
+}
