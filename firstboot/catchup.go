@@ -53,6 +53,9 @@ func (n *node) catchUp(ctx context.Context) error {
 
 // take may only begin a download: first of the revision, and then of what that names. The steps go on meanwhile.
 func (n *node) take(ctx context.Context, ref protocol.RevisionRef) error {
+	background := ctx
+	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
+	defer cancel()
 	c, err := n.planSigned(ctx, ref.Digest)
 	switch {
 	case err != nil:
@@ -60,7 +63,7 @@ func (n *node) take(ctx context.Context, ref protocol.RevisionRef) error {
 	case len(c.Lacks) > 0:
 		servers := slices.DeleteFunc(slices.Collect(n.servers(ctx)), func(p protocol.Peer) bool { return !n.canServe(p) })
 		done, cred, store := make(chan error, 1), n.cred, n.store.Revisions()
-		go func() { done <- fetch(ctx, cred, servers, store, c.Lacks) }()
+		go func() { done <- fetch(background, cred, servers, store, c.Lacks) }()
 		n.fetching = done
 		return nil
 	// A server's word does not make an old revision a new one.

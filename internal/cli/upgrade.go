@@ -26,6 +26,7 @@ has none. The nodes must be able to pull its images. Ctrl-C only stops the watch
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "upgrade without asking")
 	patience := cmd.Flags().Duration("timeout", 15*time.Minute, "fail when no node has moved for this long")
+	force := cmd.Flags().Bool("force", false, forceUsage)
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
 		version, err := k3srelease.ParseVersion(args[0])
 		if err != nil {
@@ -34,6 +35,11 @@ has none. The nodes must be able to pull its images. Ctrl-C only stops the watch
 		server, err := op.Server(ctx)
 		if err != nil {
 			return err
+		}
+		if !*force {
+			if err := op.MayUpgrade(ctx, server.Holder.ClusterID, version.String()); err != nil {
+				return err
+			}
 		}
 		plan, err := protocol.StartUpgrade.Call(ctx, op.Credential, server, protocol.Upgrade{Version: version.String(), DryRun: true})
 		if err != nil {

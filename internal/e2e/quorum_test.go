@@ -47,7 +47,7 @@ func TestLifecycleKeepsTheQuorum(t *testing.T) {
 		time.Now().Format(time.RFC3339), time.Hour))
 	wantRefusal(t, s, "charlie has the lock for a reboot by owner", "reboot", "bravo")
 	wantRefusal(t, s, "charlie has the lock", "remove", "bravo", "--yes")
-	s.MustKubectl("uncordon", "bravo")
+	s.AwaitReady("bravo")
 	wantRefusal(t, s, "charlie is not back", "reboot", "charlie", "--timeout", "1s")
 	s.AwaitKubectl("the lock is free", "{}", lock...)
 
@@ -82,7 +82,7 @@ func TestLifecycleKeepsTheQuorum(t *testing.T) {
 	s.Say("one of two voters stops only by force")
 	c.PowerCut()
 	mustCLI(s, "remove", "charlie", "--yes")
-	for _, command := range stops {
+	for _, command := range slices.Concat(stops, [][]string{{"upgrade", "v1.99.0+k3s1", "--yes"}}) {
 		wantRefusal(t, s, "it has two voters", command...)
 	}
 	if pids() != before {

@@ -19,6 +19,17 @@ import (
 // unlockTimeout bounds the return of a lock. If no server hears it, the one that was stopped returns it, or it expires.
 const unlockTimeout = 30 * time.Second
 
+// MayUpgrade asks the rule about each server that an upgrade would restart. Its controller knows nothing of the lock.
+func (o *Operator) MayUpgrade(ctx context.Context, clusterID, version string) error {
+	c, err := o.look(ctx, clusterID)
+	for _, p := range c.serving() {
+		if err == nil && c.member(p.Holder.Name).K3sVersion != version {
+			_, err = o.decideStop(ctx, c, nil, p, protocol.Stop{DryRun: true})
+		}
+	}
+	return err
+}
+
 // lockStop must pass before a machine's k3s is stopped. It reports whether that took the lock, which only a server needs.
 func (o *Operator) lockStop(ctx context.Context, p protocol.Peer, stop protocol.Stop) (locked bool, _ error) {
 	if p.Hello.ClusterID == "" || p.Holder.Kind == trust.KindNode && !p.Holder.IsServer() {

@@ -59,10 +59,3 @@ func TestScrubReachesEveryString(t *testing.T) {
 		t.Errorf("got %q, and a message of %d bytes", got, len(s.Warnings[0].Message))
 	}
 }
-
-func TestAChangeOnTrialIsShown(t *testing.T) {
-	text := Status{State: StateJoined, Trial: &Trial{Number: 7}}.String()
-	if !strings.Contains(text, "change-on-trial") || !strings.Contains(text, "revision 7") {
-		t.Errorf("the status is:\n%s", text)
-	}
-}

@@ -46,6 +46,9 @@ func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller tr
 		if err := election.MayRemove(voters, name); err != nil {
 			return plan, err
 		}
+		if err := d.lockIsFree(ctx, caller, name, voters); err != nil {
+			return plan, err
+		}
 		loss, _ := election.Without(voters, name)
 		plan.Role, plan.Needed = config.RoleServer, loss == election.Needed
 		plan.Voters = len(slices.DeleteFunc(voters, func(v election.Voter) bool { return v.Name == name }))

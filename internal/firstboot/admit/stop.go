@@ -56,8 +56,25 @@ func (d *Desk) lockRemoval(ctx context.Context, caller trust.Holder, r protocol.
 		return err
 	}
 	answer, err := d.lock(ctx, caller, protocol.Stop{Server: r.Name, Why: "its removal", For: removalFor}, election.MayRemove)
-	if err != nil || answer.Granted {
+	if err != nil {
 		return err
+	}
+	return inOneLine(answer)
+}
+
+// lockIsFree lets a removal be refused before its drain.
+func (d *Desk) lockIsFree(ctx context.Context, caller trust.Holder, name string, voters []election.Voter) error {
+	r, err := load[stopLock](ctx, d.Client, stopLockName)
+	if err != nil || !slices.Contains(voters, election.Voter{Name: name, Up: true}) {
+		return err
+	}
+	return inOneLine(protocol.NewStopAnswer(r.Value.admits(stopLock{Server: name, By: caller.Name, Taken: now()}, voters)))
+}
+
+// inOneLine is for a call that has no field for the next step.
+func inOneLine(answer protocol.StopAnswer) error {
+	if answer.Granted {
+		return nil
 	}
 	return errors.New(strings.TrimSuffix(answer.Refusal+"; "+answer.Next, "; "))
 }

@@ -210,7 +210,9 @@ func TestRemovalTakesTheLock(t *testing.T) {
 	}
 	d := deskOf(t, "ABCDe")
 	wantOutcome(t, "a reboot", askToStop(t, d, "ada", protocol.Stop{Server: "a"}), "")
-	_, err := d.BeginRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
+	_, err := d.PlanRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
+	wantOutcome(t, "the plan of a removal during it", err, "a has the lock")
+	_, err = d.BeginRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
 	wantOutcome(t, "a removal during it", err, "a has the lock")
 	wantOutcome(t, "that of a dead server", remove(d, "e"), "")
 

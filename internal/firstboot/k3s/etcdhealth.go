@@ -15,8 +15,7 @@ import (
 
 const (
 	etcdClientPort = 2379
-	// etcdTimeout covers the election of a leader, which k3s's etcd begins after 5 to 10 seconds without one.
-	etcdTimeout = 12 * time.Second
+	etcdTimeout    = 8 * time.Second
 	// healthRead is a gRPC frame of 8 bytes, with a RangeRequest for the key "health".
 	healthRead = "\x00\x00\x00\x00\x08" + "\x0a\x06health"
 )
