@@ -51,7 +51,10 @@ func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant
 	}
 	seat, err := d.spareSeat(cluster.Seats, name, waiting.Role)
 	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Seats) < d.Settings.Servers
-	return protocol.Applicant{Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves}, err
+	return protocol.Applicant{
+		Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves,
+		NewKey: rec.Value.Key != "" && rec.Value.Key != waiting.Key,
+	}, err
 }
 
 // Approve gives the name to the applicant that the operator was shown, and to no later one.
