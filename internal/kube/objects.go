@@ -8,9 +8,14 @@ import (
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/csaupgrade"
 )
+
+const fieldManager = "prole-image"
 
 // Ref names an object of any API group, or without Name all of its kind.
 type Ref struct {
@@ -55,6 +60,19 @@ func Apply[T any](ctx context.Context, c *Client, ref Ref, object T) error {
 	return send(ctx, c.request(http.MethodPatch, ref).Param("force", "true"), string(types.ApplyPatchType), object)
 }
 
+// TakeOver lets Apply drop the fields that Create or Merge has set, which the API keeps apart.
+func (c *Client) TakeOver(ctx context.Context, ref Ref) error {
+	object, err := Get[metav1.PartialObjectMetadata](ctx, c, ref)
+	if err != nil {
+		return err
+	}
+	patch, err := csaupgrade.UpgradeManagedFieldsPatch(&object, sets.New(fieldManager), fieldManager)
+	if err != nil || patch == nil {
+		return err
+	}
+	return send(ctx, c.request(http.MethodPatch, ref), string(types.JSONPatchType), json.RawMessage(patch))
+}
+
 // Merge changes an object by a merge patch.
 func Merge[T any](ctx context.Context, c *Client, ref Ref, patch T) error {
 	return send(ctx, c.request(http.MethodPatch, ref), string(types.MergePatchType), patch)
@@ -65,7 +83,7 @@ func send[T any](ctx context.Context, req *rest.Request, contentType string, obj
 	if err != nil {
 		return err
 	}
-	return req.Param("fieldManager", "prole-image").Param("fieldValidation", "Strict").
+	return req.Param("fieldManager", fieldManager).Param("fieldValidation", "Strict").
 		SetHeader("Content-Type", contentType).Body(body).Do(ctx).Error()
 }
 

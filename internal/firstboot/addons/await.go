@@ -9,6 +9,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/kube"
@@ -17,17 +18,25 @@ import (
 
 // observed is what a wait needs of an object of any kind.
 type observed struct {
-	Metadata struct{ Namespace string }
-	Spec     struct{ Selector metav1.LabelSelector }
-	Status   struct {
-		Conditions      []condition
-		NumberAvailable int
+	Metadata struct {
+		Namespace  string
+		UID        types.UID
+		Generation int64
+	}
+	Spec   struct{ Selector metav1.LabelSelector }
+	Status struct {
+		Conditions         []condition
+		ObservedGeneration int64
+		// These count the pods of a Deployment, and of a DaemonSet.
+		Replicas, UpdatedReplicas                                       int
+		NumberAvailable, CurrentNumberScheduled, UpdatedNumberScheduled int
 	}
 }
 
 type condition struct {
 	addonfile.Condition
-	Reason, Message string
+	Reason, Message    string
+	ObservedGeneration int64
 }
 
 // says is the condition's own account, ready to be appended.
@@ -38,12 +47,12 @@ func (c condition) says() string {
 	return ""
 }
 
-// observe returns nil for an object that is not there.
-func observe(ctx context.Context, client *kube.Client, r addonfile.Ref) (*observed, error) {
+// find returns nil for an object that is not there.
+func find[T any](ctx context.Context, client *kube.Client, r addonfile.Ref) (*T, error) {
 	ref, err := locate(ctx, client, r)
-	var o observed
+	var o T
 	if err == nil {
-		o, err = kube.Get[observed](ctx, client, ref)
+		o, err = kube.Get[T](ctx, client, ref)
 	}
 	if apierrors.IsNotFound(err) {
 		return nil, nil
@@ -52,9 +61,9 @@ func observe(ctx context.Context, client *kube.Client, r addonfile.Ref) (*observ
 }
 
 // awaitAll returns the first failure, or else the first wait that has not ended.
-func awaitAll(ctx context.Context, client *kube.Client, waits []addonfile.Wait) (first *obstacle) {
+func (p *progress) awaitAll(ctx context.Context, client *kube.Client, waits []addonfile.Wait) (first *obstacle) {
 	for _, w := range waits {
-		stop := await(ctx, client, w)
+		stop := p.await(ctx, client, w)
 		if stop != nil && stop.state == protocol.AddonFailed {
 			return stop
 		}
@@ -65,17 +74,21 @@ func awaitAll(ctx context.Context, client *kube.Client, waits []addonfile.Wait) 
 	return first
 }
 
-func await(ctx context.Context, client *kube.Client, w addonfile.Wait) *obstacle {
-	o, err := observe(ctx, client, w.Ref)
+func (p *progress) await(ctx context.Context, client *kube.Client, w addonfile.Wait) *obstacle {
+	o, err := find[observed](ctx, client, w.Ref)
 	made, madeRef := o, w.Ref
 	if err == nil && w.Cause != (addonfile.Ref{}) {
 		madeRef = w.Cause
-		made, err = observe(ctx, client, w.Cause)
+		made, err = find[observed](ctx, client, w.Cause)
+	}
+	outdated := false
+	if err == nil {
+		outdated, err = p.isOutdated(ctx, client, w, o)
 	}
 	switch {
 	case err != nil:
 		return waiting("the %s cannot be read: %v", w.Ref, err)
-	case made == nil, o != nil && o.has(w.Until):
+	case made == nil, o != nil && o.has(w.Until) && !outdated && !o.lags(w.Until, made):
 		return nil
 	}
 	if stop := made.failure(madeRef, w.Failed); stop != nil {
@@ -84,11 +97,17 @@ func await(ctx context.Context, client *kube.Client, w addonfile.Wait) *obstacle
 	if o == nil {
 		return waiting("the %s has not appeared yet", w.Ref)
 	}
+	if outdated {
+		return waiting("the %s is from before the change, and has not been replaced yet", w.Ref)
+	}
 	if stop := o.failure(w.Ref, w.Failed); stop != nil {
 		return stop
 	}
 	if stop := o.podFailure(ctx, client); stop != nil {
 		return stop
+	}
+	if o.has(w.Until) {
+		return waiting("the %s has not rolled out its latest change yet", w.Ref)
 	}
 	return waiting("the %s is not %s yet%s", w.Ref, w.Until, o.condition(w.Until).says())
 }
@@ -102,6 +121,16 @@ func (o *observed) condition(kind string) condition {
 
 func (o *observed) has(kind string) bool {
 	return o.condition(kind).Status == string(metav1.ConditionTrue) || kind == "Available" && o.Status.NumberAvailable > 0
+}
+
+// lags reports whether a condition may still be that of an earlier spec of made, which is o or its cause.
+// A workload stays available by its old pods for as long as the new ones do not start.
+func (o *observed) lags(kind string, made *observed) bool {
+	before := func(observed, generation int64) bool { return 0 < observed && observed < generation }
+	s := o.Status
+	return before(s.ObservedGeneration, o.Metadata.Generation) ||
+		before(o.condition(kind).ObservedGeneration, made.Metadata.Generation) ||
+		s.UpdatedReplicas < s.Replicas || s.UpdatedNumberScheduled < s.CurrentNumberScheduled
 }
 
 func (o *observed) failure(r addonfile.Ref, signs []addonfile.Condition) *obstacle {

@@ -16,8 +16,8 @@ func locate(ctx context.Context, client *kube.Client, r addonfile.Ref) (kube.Ref
 	return client.Locate(ctx, r.APIVersion, r.Kind, r.Namespace, r.Name)
 }
 
-// create makes an object. One of its name is left alone, unless update is set.
-func create(ctx context.Context, s Server, o addonfile.Object, update bool) *obstacle {
+// create makes an object. One of its name is left alone, unless changed is set.
+func create(ctx context.Context, s Server, o addonfile.Object, changed bool) *obstacle {
 	ref, err := locate(ctx, s.Client, o.Ref)
 	if err != nil {
 		return waiting("the %s cannot be created yet: %v", o.Ref, err)
@@ -25,20 +25,20 @@ func create(ctx context.Context, s Server, o addonfile.Object, update bool) *obs
 	if o.Addressed {
 		o.Body = bytes.ReplaceAll(o.Body, []byte(addonfile.ServerAddress), []byte(s.Address.String()))
 	}
-	err = kube.Create(ctx, s.Client, ref, o.Body)
-	// The address in an object is that of whichever server made it, and stays.
-	patch := apierrors.IsAlreadyExists(err) && update && !o.Addressed
-	if patch {
-		err = kube.Merge(ctx, s.Client, ref, o.Body)
-	}
-	if err == nil || apierrors.IsAlreadyExists(err) {
-		return nil
-	}
-	// The API judges an object before it looks for the name, and an administrator may have made a sound one.
-	if _, absent := kube.Get[struct{}](ctx, s.Client, ref); absent == nil && !patch {
-		return nil
+	if err = kube.Create(ctx, s.Client, ref, o.Body); err != nil {
+		// The API judges an object before it looks for the name: a Service's own port is taken, for one.
+		_, absent := kube.Get[struct{}](ctx, s.Client, ref)
+		switch {
+		case absent != nil && !apierrors.IsAlreadyExists(err):
+		case changed && !o.Addressed: // the address in an object is that of whichever server made it, and stays
+			err = update(ctx, s.Client, ref, o)
+		default:
+			err = nil
+		}
 	}
 	switch {
+	case err == nil:
+		return nil
 	case apierrors.IsNotFound(err):
 		return waiting("the %s cannot be created yet: %v", o.Ref, err)
 	case !apierrors.IsInvalid(err) && !apierrors.IsBadRequest(err) && !apierrors.IsForbidden(err) && !apierrors.IsRequestEntityTooLargeError(err):

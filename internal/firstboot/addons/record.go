@@ -42,6 +42,8 @@ type progress struct {
 	// Digest is that of its objects. Update is set once `apply` has changed them, so that those which exist are patched.
 	Digest string `json:"digest,omitempty"`
 	Update bool   `json:"update,omitempty"`
+	// Jobs are its charts' from before that change, by their names, until it is ready.
+	Jobs map[string]earlierJob `json:"jobs,omitempty"`
 }
 
 func noRecord() *record { return &record{object: &corev1.ConfigMap{}} }

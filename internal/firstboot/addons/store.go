@@ -78,8 +78,8 @@ func store(ctx context.Context, client *kube.Client, path string, index *addonfi
 		p := progress{Addon: protocol.Addon{Name: a.Name, State: protocol.AddonPending}, Digest: a.Digest}
 		if before := old.find(a.Name); before != nil && before.Digest == a.Digest {
 			p = *before
-		} else {
-			p.Update = before != nil
+		} else if before != nil {
+			p.Update, p.Jobs = true, before.Jobs
 		}
 		r.Addons = append(r.Addons, p)
 	}

@@ -131,7 +131,7 @@ func (t *turn) advance(ctx context.Context, a addonfile.Addon, p *progress) (*ob
 			}
 			delete(t.retries, a.Name)
 		}
-		if stop := awaitAll(ctx, t.Client, step.Waits); stop != nil {
+		if stop := p.awaitAll(ctx, t.Client, step.Waits); stop != nil {
 			return stop, nil
 		}
 	}
@@ -143,6 +143,14 @@ func (t *turn) createAll(ctx context.Context, step addonfile.Step, p *progress) 
 	objects, err := t.record.open(ctx, t.Client)
 	if err != nil {
 		return failed("%v", err), nil
+	}
+	if p.Update && p.Created == 0 {
+		if err := p.noteJobs(ctx, t.Client, step.Waits); err != nil {
+			return waiting("the charts' Jobs cannot be read: %v", err), nil
+		}
+		if err := t.save(ctx); err != nil {
+			return nil, err
+		}
 	}
 	for p.Created < step.Count {
 		o, err := objects.Object(step.First + p.Created)
@@ -162,7 +170,7 @@ func (t *turn) createAll(ctx context.Context, step addonfile.Step, p *progress) 
 
 func (t *turn) conclude(p *progress, stop *obstacle) {
 	if stop == nil {
-		p.Addon = protocol.Addon{Name: p.Name, State: protocol.AddonReady}
+		p.Addon, p.Jobs = protocol.Addon{Name: p.Name, State: protocol.AddonReady}, nil
 		t.Log.Info("an add-on is ready", "name", p.Name)
 		return
 	}
