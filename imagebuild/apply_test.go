@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/config"
@@ -21,7 +22,7 @@ func TestDay2AppliedAndFlashedAreAlike(t *testing.T) {
 	t.Parallel()
 	const (
 		key    = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB "
-		before = "version: 1\nuser: {ssh-keys: [" + key + "old]}\nkernel-args: [old=1]\nnetwork: {ignore: [old]}\nfiles: [{path: /etc/old/file, content: x}]\n" +
+		before = "version: 1\nuser: {ssh-keys: [" + key + "old]}\nkernel-args: [old=1]\nconfig-txt: [old=1]\nnetwork: {ignore: [old]}\nfiles: [{path: /etc/old/file, content: x}]\n" +
 			"wifi: {ssid: old, password: hunter2hunter2, country: GB}\n"
 		after = "version: 1\nuser: {ssh-keys: [" + key + "new]}\nkernel-args: [new=1]\ntimezone: Europe/Oslo\nfiles: [{path: /etc/new/file, content: y}]\ndrain: {timeout: 1m}\n"
 	)
@@ -60,5 +61,26 @@ func TestDay2AppliedAndFlashedAreAlike(t *testing.T) {
 				t.Errorf("the applied one differs from the flashed one:\n%s", out)
 			}
 		})
+	}
+}
+
+func TestRunningMachineKeepsItsPast(t *testing.T) {
+	t.Parallel()
+	w, root := newWorkspace(t, plainConfig), fixture.Extract(t, usedBase(t))
+	cfg, err := config.Load(w.path("prole.yaml"))
+	must(t, err)
+	for _, inPlace := range []*manifest.InPlace{nil, {}} {
+		result, err := provision.Plan(livefs.Tree(root), provision.Spec{
+			Target: provision.Running, Config: cfg, Board: w.options("rpi4", "").Board,
+			Node: manifest.Manifest{Arch: "arm64", Boot: manifest.Boot{Dir: "/boot/firmware"}, InPlace: inPlace},
+		})
+		must(t, err)
+		for _, c := range result.Changes {
+			for word := range strings.FieldsSeq(pastFiles[c.Path]) {
+				if !strings.Contains(string(c.Data), word) {
+					t.Errorf("%s loses %s", c.Path, word)
+				}
+			}
+		}
 	}
 }

@@ -85,6 +85,11 @@ func openReadOnly(ctx context.Context, b *base.Base) (*disk.Image, error) {
 }
 
 func (b *build) inspectBase(context.Context) (err error) {
+	if p, fault := b.image.Unclean(); fault != "" {
+		command, repaired := b.base.RepairCommand(p.Offset, p.Size)
+		return hint.With(fmt.Errorf("partition %d of the base %s %s", p.Number, b.base.Name, fault),
+			"repair it with this command, and build with --base %s\n  %s", repaired, command)
+	}
 	if b.arch, err = b.image.Arch(); err != nil {
 		return fmt.Errorf("read image %s: %w", b.base.Name, err)
 	}

@@ -18,7 +18,7 @@ func (b *build) plan(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	spec.Node.Boot.Dir = b.image.FATDir()
+	spec.Node.Boot.Dir, spec.Partition = b.image.FATDir(), b.image.PartitionAt
 	result, err := provision.Plan(b.image.Tree(), spec)
 	b.Changes = result.Changes
 	b.warn(result.Warnings...)

@@ -20,7 +20,7 @@ func (b *build) createOutput(context.Context) (err error) {
 // if two first builds run at once.
 func (b *build) saveProject(context.Context) error {
 	b.Project.Lock.Stamp(time.Now())
-	return b.Project.Save(b.Log)
+	return b.Project.Save(b.Log, b.Output)
 }
 
 func (b *build) epoch() time.Time {
@@ -29,7 +29,11 @@ func (b *build) epoch() time.Time {
 
 func (b *build) write(ctx context.Context) error {
 	fmt.Fprintf(b.Log, "Writing %s for %s (%s), role %s\n", b.Output, b.Board.Name, b.arch, b.Role)
-	if err := b.image.Apply(ctx, b.Changes, b.epoch()); err != nil {
+	err := b.image.Apply(ctx, b.Changes, b.epoch())
+	if err == nil {
+		err = b.image.Wipe(ctx)
+	}
+	if err != nil {
 		return fmt.Errorf("write %s: %w", b.Output, err)
 	}
 	return nil

@@ -18,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/internal/provision/distro"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/provision/record"
+	"github.com/prole-image/prole-image/internal/provision/scrub"
 )
 
 // Target is what a plan is for.
@@ -41,6 +42,8 @@ type Spec struct {
 	Node manifest.Manifest
 	// Payload is what the caller has fetched or made: programs, images, the credential and the add-ons.
 	Payload []plan.Change
+	// Partition looks up the partitions of an image.
+	Partition scrub.Partition
 	// Keep, if set, puts back last what a running node has added to the planned files.
 	Keep func(plan.Tree) ([]plan.Change, error)
 }
@@ -71,7 +74,7 @@ func Plan(base plan.Tree, s Spec) (Result, error) {
 	var unrecorded, recorded []part
 	switch {
 	case s.Target == Image:
-		unrecorded = []part{p.basePasswords, p.seedPassword, p.identity, p.swap, p.headless}
+		unrecorded = []part{p.basePasswords, p.machineID, p.swap, p.scrub, p.headless}
 		// files comes before the parts that may add to one of them.
 		recorded = []part{p.user, p.files, p.timezone, p.system, p.kernelArgs, p.network, p.cloudInit, p.node}
 	case s.Node.InPlace == nil:
@@ -106,7 +109,7 @@ func Plan(base plan.Tree, s Spec) (Result, error) {
 	}
 	p.Changes = p.tree.Changes()
 	if s.Target == Image {
-		p.warn(distro.Warnings(p.tree, s.Config, s.Node.Boot.Dir)...)
+		p.warn(distro.Warnings(p.tree, s.Config)...)
 	} else {
 		p.Changes = differing(draft.New(base), p.Changes, s.Node.Boot.Dir)
 	}
@@ -149,11 +152,22 @@ func (p *planner) basePasswords() ([]plan.Change, error) {
 	return changes, err
 }
 
-func (p *planner) seedPassword() ([]plan.Change, error) {
-	return cloudinit.DropDefaultPassword(p.tree, p.boot.Dir)
+func (p *planner) machineID() ([]plan.Change, error) {
+	changes := distro.ForgetMachineID(p.tree)
+	if changes != nil {
+		p.warn("took out of the base: its machine ID (" + changes[0].Path + ")")
+	}
+	return changes, nil
 }
 
-func (p *planner) identity() ([]plan.Change, error) { return distro.Anonymize(p.tree, p.boot.Dir) }
+// scrub changes the draft itself, since each of its rules reads what those before it left.
+func (p *planner) scrub() ([]plan.Change, error) {
+	report, err := scrub.Base(p.tree, scrub.Options{
+		Board: p.Board, BootDir: p.boot.Dir, KernelArgs: p.Config.KernelArgs, Partition: p.Partition,
+	})
+	p.warn(report...)
+	return nil, err
+}
 
 func (p *planner) swap() ([]plan.Change, error) {
 	changes, warnings, err := distro.NoSwap(p.tree)
@@ -230,7 +244,8 @@ func (p *planner) networkAside() ([]plan.Change, error) {
 // cloudInit is for a first boot alone.
 func (p *planner) cloudInit() ([]plan.Change, error) {
 	changes, warnings := cloudinit.Plan(p.tree, cloudinit.Options{
-		User: p.Config.User, UserData: p.Config.CloudInit.UserData, BootDir: p.boot.Dir, OwnNetwork: p.manager != netconf.None,
+		User: p.Config.User, UserData: p.Config.CloudInit.UserData, Content: p.Config.CloudInit.Content,
+		BootDir: p.boot.Dir, OwnNetwork: p.manager != netconf.None,
 	})
 	p.warn(warnings...)
 	return plan.Last(changes...), nil

@@ -90,6 +90,16 @@ func (im *Image) Partitions() []Partition {
 	return all
 }
 
+// Unclean returns the first ext4 filesystem that needs e2fsck, and why. The reason is "" if there is none.
+func (im *Image) Unclean() (Partition, string) {
+	for _, v := range im.volumes {
+		if v.ext4 != nil && v.ext4.Fault() != "" {
+			return v.Partition, v.ext4.Fault()
+		}
+	}
+	return Partition{}, ""
+}
+
 // Tree returns the whole system as it would be mounted. On ext4, a file's Sys
 // is an *ext4.Stat. After Apply it shows the changes.
 func (im *Image) Tree() plan.Tree { return tree{im} }

@@ -60,7 +60,8 @@ func (im *Image) findMounts() error {
 	}
 	for line := range strings.Lines(fstab) {
 		fields := strings.Fields(line)
-		if len(fields) < 2 || !path.IsAbs(fields[1]) {
+		// On a Pi that booted from its card, /dev/sda1 was a USB disk.
+		if len(fields) < 2 || !path.IsAbs(fields[1]) || devicePath.MatchString(fields[0]) && plugIn.MatchString(fields[1]) {
 			continue
 		}
 		if i := slices.IndexFunc(im.volumes, func(v *volume) bool { return v.isNamed(unescape(fields[0])) }); i >= 0 {
@@ -95,6 +96,22 @@ func (im *Image) mount(v *volume, dir string) {
 	}
 }
 
+// PartitionAt returns a name for the partition at a mount point that holds on any disk, or "" if there
+// is none. It also reports whether device, spelled as in fstab, means that partition.
+func (im *Image) PartitionAt(mountPoint, device string) (name string, same bool) {
+	dir, err := tree{im}.resolve(path.Clean("./"+unescape(mountPoint)), true)
+	i := slices.IndexFunc(im.volumes, func(v *volume) bool { return v.Mount == path.Join("/", dir) })
+	if err != nil || i < 0 {
+		return "", false
+	}
+	v := im.volumes[i]
+	name = "PARTUUID=" + strings.ToLower(v.partUUID)
+	if strings.HasPrefix(v.partUUID, "00000000-") { // an MBR with no disk ID gives its partitions no UUIDs
+		name = "UUID=" + v.uuid
+	}
+	return name, v.isNamed(unescape(device))
+}
+
 // firstDir returns the first of dirs that exists, or else the first.
 func (im *Image) firstDir(dirs ...string) string {
 	for _, dir := range dirs {
@@ -108,6 +125,7 @@ func (im *Image) firstDir(dirs ...string) string {
 var (
 	// Only the first disk of a kind can be this image.
 	devicePath = regexp.MustCompile(`^/dev/(?:mmcblk\dp|nvme0n1p|(?:s|v|xv|h)da)(\d+)$`)
+	plugIn     = regexp.MustCompile(`^/(mnt|media|srv|home/.)`)
 	escape     = regexp.MustCompile(`\\(?:[0-3][0-7][0-7]|x[0-9a-f]{2})`)
 )
 

@@ -36,14 +36,9 @@ func Edit(dev Device, offset, size int64, now time.Time) (*Editor, error) {
 	if err != nil {
 		return nil, err
 	}
-	const refusal = "cannot edit an ext4 filesystem that %s: repair it with e2fsck -f first"
-	switch state := sbState.get(f.super); {
-	case f.has(needsRecovery):
-		return nil, fmt.Errorf(refusal, "has a journal that needs recovery")
-	case state&stateErrors != 0:
-		return nil, fmt.Errorf(refusal, "is marked as having errors")
-	case state&stateClean == 0, f.has(orphanPresent), sbLastOrphan.get(f.super) != 0:
-		return nil, fmt.Errorf(refusal, "was not cleanly unmounted")
+	switch {
+	case f.Fault() != "":
+		return nil, fmt.Errorf("cannot edit an ext4 filesystem that %s: repair it with e2fsck -f first", f.Fault())
 	case !f.has(extents):
 		return nil, errors.New("cannot edit an ext2 or ext3 filesystem: turn on the feature extent with tune2fs -O extent first")
 	}

@@ -26,6 +26,21 @@ func (o Owner) Own(c plan.Change) plan.Change {
 // AuthorizedKeys is the file of SSH keys that may log in as o.
 func (o Owner) AuthorizedKeys() string { return path.Join(o.Home, ".ssh/authorized_keys") }
 
+// Homes returns patterns for the home directories: of accounts, of deleted ones, and the skeleton of new ones.
+func Homes(tree plan.Tree) ([]string, error) {
+	db, err := readDatabase(tree)
+	if err != nil {
+		return nil, err
+	}
+	homes := []string{"/root", "/home/*", "/etc/skel"}
+	for _, row := range db.passwd.rows() {
+		if home := row[fieldHome]; path.IsAbs(home) {
+			homes = append(homes, home)
+		}
+	}
+	return homes, nil
+}
+
 // Lookup finds "user" or "user:group" in tree. Either may be a number.
 func Lookup(tree plan.Tree, spec string) (Owner, error) {
 	db, err := readDatabase(tree)

@@ -31,6 +31,12 @@ func CheckReplace(tree plan.Tree, board boards.Board, fatDir, file string) error
 	return err
 }
 
+// CommandLines returns the files from which the kernel may get its arguments: a Pi's, and GRUB's scripts.
+func CommandLines(tree plan.Tree, board boards.Board, fatDir string) (cmdlines, scripts []string, err error) {
+	cmdlines, err = cmdlineFiles(tree, board, fatDir)
+	return cmdlines, grubConfigs(tree, fatDir), err
+}
+
 // cmdlineFiles returns the command lines that a Pi's firmware may read, on any model of the board and in a trial boot.
 func cmdlineFiles(tree plan.Tree, board boards.Board, fatDir string) (files []string, err error) {
 	if board.Boot != boards.BootPi || fatDir == "" {

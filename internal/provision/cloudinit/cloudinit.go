@@ -4,14 +4,8 @@
 package cloudinit
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"path"
-	"slices"
-	"strings"
-
-	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/plan"
@@ -29,8 +23,9 @@ const (
 // Options is what Plan needs to know of the build.
 type Options struct {
 	User config.User
-	// UserData is the path of the user's own user-data, if any.
+	// UserData is the path of the user's own user-data, if any, and Content what it holds.
 	UserData string
+	Content  []byte
 	// BootDir is where the FAT partition is mounted, if there is one.
 	BootDir string
 	// OwnNetwork says that the build has configured the network, so cloud-init must not.
@@ -60,7 +55,7 @@ func Plan(tree plan.Tree, o Options) (changes []plan.Change, warnings []string) 
 	userData := plan.WriteSecret(seedDir+"/user-data", []byte(header+"{}\n"), why)
 	switch {
 	case o.UserData != "":
-		userData.Data, userData.Source, userData.Why = nil, o.UserData, "your cloud-init user-data"
+		userData.Data, userData.Why = o.Content, "your cloud-init user-data"
 		changes = append(changes, userData, plan.Remove(disabled, userData.Why))
 	case !draft.Exists(tree, userData.Path):
 		changes = append(changes, userData)
@@ -89,60 +84,4 @@ system_info:
 		text = append(text, "datasource:\n  NoCloud:\n    fs_label: null\n    seedfrom: null\n"...)
 	}
 	return text
-}
-
-// DropDefaultPassword takes a password that is its user's name, as Ubuntu ships
-// one, out of the user-data on the FAT partition. Any other user-data stays as it is.
-func DropDefaultPassword(tree plan.Tree, bootDir string) ([]plan.Change, error) {
-	if bootDir == "" {
-		return nil, nil
-	}
-	file := path.Join(bootDir, "user-data")
-	data, err := tree.ReadFile(draft.Name(file))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, fmt.Errorf("read %s in the base: %w", file, err)
-	}
-	doc := withDefaultPassword(data)
-	if doc == nil {
-		return nil, nil
-	}
-	delete(doc, "chpasswd")
-	if data, err = yaml.Marshal(doc); err != nil {
-		return nil, fmt.Errorf("rewrite %s in the base: %w", file, err)
-	}
-	return []plan.Change{plan.Write(file, append([]byte(header), data...), "no password of the base survives")}, nil
-}
-
-// withDefaultPassword returns the top-level keys of user-data that sets a
-// default password, or else nil. User-data need not be YAML: it may be a script.
-func withDefaultPassword(data []byte) map[string]yaml.Node {
-	var doc map[string]yaml.Node
-	var chpasswd struct {
-		Users []struct{ Name, Password string }
-		// List is the older form: name:password, in a list or one to a line.
-		List yaml.Node
-	}
-	if yaml.Unmarshal(data, &doc) != nil {
-		return nil
-	}
-	if node, ok := doc["chpasswd"]; !ok || node.Decode(&chpasswd) != nil {
-		return nil
-	}
-	pairs := strings.Fields(chpasswd.List.Value)
-	for _, item := range chpasswd.List.Content {
-		pairs = append(pairs, item.Value)
-	}
-	for _, user := range chpasswd.Users {
-		pairs = append(pairs, user.Name+":"+user.Password)
-	}
-	if !slices.ContainsFunc(pairs, func(pair string) bool {
-		name, password, _ := strings.Cut(pair, ":")
-		return name == password
-	}) {
-		return nil
-	}
-	return doc
 }

@@ -1,16 +1,12 @@
 package cloudinit
 
 import (
-	"os"
-	"path/filepath"
-	"strings"
 	"testing"
 	"testing/fstest"
 
 	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 
@@ -51,15 +47,11 @@ func TestBaseWithNoSeedGetsOne(t *testing.T) {
 
 func TestUserDataGoesWholeOntoRootAndWins(t *testing.T) {
 	const content = "#!/bin/sh\r\necho $secret\n"
-	source := filepath.Join(t.TempDir(), "user-data")
-	if err := os.WriteFile(source, []byte(content), 0o600); err != nil {
-		t.Fatal(err)
-	}
 	base := fstest.MapFS{"boot/user-data": {}, "boot/meta-data": {}, draft.Name(disabled): {}}
 	if _, s := planned(t, base, Options{}); s.Datasource != nil || s.Network.Config != "" {
 		t.Errorf("without user-data the base's own seed and network must stay in use: %+v", s)
 	}
-	d, s := planned(t, base, Options{UserData: source})
+	d, s := planned(t, base, Options{UserData: "mine", Content: []byte(content)})
 	if len(s.Datasource["NoCloud"]) != 2 || draft.Exists(d, disabled) {
 		t.Errorf("the base's seed still wins, or cloud-init is off: %+v", s)
 	}
@@ -73,45 +65,5 @@ func TestUserDataGoesWholeOntoRootAndWins(t *testing.T) {
 func TestUserDataWithoutCloudInitWarns(t *testing.T) {
 	if changes, warnings := Plan(fstest.MapFS{}, Options{UserData: "mine"}); changes != nil || len(warnings) != 1 {
 		t.Errorf("got %v and %q", changes, warnings)
-	}
-}
-
-func dropFrom(t *testing.T, userData string) string {
-	t.Helper()
-	changes, err := DropDefaultPassword(fstest.MapFS{"boot/user-data": {Data: []byte(userData)}}, "/boot")
-	if err != nil {
-		t.Fatal(err)
-	}
-	if changes == nil {
-		return userData
-	}
-	return string(changes[0].Data)
-}
-
-func TestDropDefaultPassword(t *testing.T) {
-	const rest = "packages: [vim]\n"
-	for _, chpasswd := range []string{
-		"chpasswd:\n  users:\n  - {name: ubuntu, password: ubuntu, type: text}\n",
-		"chpasswd:\r\n  list:\r\n  - ubuntu:ubuntu\r\n",
-		"chpasswd:\n  list: |\n    ubuntu:ubuntu\n",
-	} {
-		if got := dropFrom(t, header+chpasswd+rest); got != header+rest {
-			t.Errorf("%q became %q", chpasswd, got)
-		}
-	}
-	for _, own := range []string{"#!/bin/sh\n: [\n", "# only comments\n", header + "chpasswd:\n  list: [ada:chosen]\n"} {
-		if got := dropFrom(t, own); got != own {
-			t.Errorf("%q became %q", own, got)
-		}
-	}
-}
-
-func TestUbuntusOwnUserData(t *testing.T) {
-	stock, err := os.ReadFile(labtest.Shared(t, "testdata/stock-files/ubuntu-24.04-raspi/user-data"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	if got := dropFrom(t, string(stock)); strings.Contains(got, "password: ubuntu") || !strings.Contains(got, "\nssh_pwauth: false") {
-		t.Errorf("it became\n%s", got)
 	}
 }

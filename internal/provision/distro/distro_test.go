@@ -73,28 +73,18 @@ func TestSSH(t *testing.T) {
 	check(t, base, SSH(base.tree(), false), files{want: absent, "etc/ssh/sshd_config.d/00-prole.conf": absent})
 }
 
-func TestAnonymize(t *testing.T) {
+func TestForgetMachineID(t *testing.T) {
 	const resize = "etc/systemd/system/sysinit.target.wants/rpi-resize.service"
 	for name, tc := range map[string]struct{ base, want files }{
 		"used": {
-			files{
-				"etc/machine-id": usedID, "var/lib/dbus/machine-id": usedID, "etc/ssh/ssh_host_rsa_key": "k",
-				"etc/ssh/ssh_config": "c", "var/lib/dhcpcd5/duid": "d", "boot/userconf.txt": "pi:hash",
-			},
-			files{
-				"etc/machine-id": "", "var/lib/dbus/machine-id": "-> /etc/machine-id", "etc/ssh/ssh_host_rsa_key": absent,
-				"etc/ssh/ssh_config": "c", "var/lib/dhcpcd5/duid": absent, "boot/userconf.txt": absent,
-			},
+			files{"etc/machine-id": usedID, "var/lib/dbus/machine-id": usedID},
+			files{"etc/machine-id": "", "var/lib/dbus/machine-id": "-> /etc/machine-id"},
 		},
 		"awaiting its first boot": {files{"etc/machine-id": "uninitialized\n"}, files{"etc/machine-id": "uninitialized\n"}},
 		"root still to grow":      {files{"etc/machine-id": usedID, resize: ""}, files{"etc/machine-id": "uninitialized\n"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			changes, err := Anonymize(tc.base.tree(), "/boot")
-			if err != nil {
-				t.Fatal(err)
-			}
-			check(t, tc.base, changes, tc.want)
+			check(t, tc.base, ForgetMachineID(tc.base.tree()), tc.want)
 		})
 	}
 }
@@ -103,13 +93,22 @@ func TestRefuseNode(t *testing.T) {
 	for _, base := range []files{
 		{"var/lib/prole/data/prole/node/key.pem": ""},
 		{"etc/rancher/node/password": ""},
+		{"var/lib/rancher/k3s/agent/client-kubelet.key": ""},
+		{"var/lib/rancher/k3s/server/tls/server-ca.key": ""},
+		{"var/lib/rancher/k3s/storage/pvc-1/data": ""},
+		{"var/lib/rancher/rke2/server/node-token": ""},
+		{"etc/kubernetes/kubelet.conf": ""},
 		{"etc/prole/node.yaml": "", "etc/machine-id": usedID},
 	} {
 		if RefuseNode(base.tree()) == nil {
 			t.Errorf("%v was accepted", base)
 		}
 	}
-	for _, base := range []files{{"etc/machine-id": usedID}, {"etc/prole/node.yaml": "", "etc/machine-id": ""}} {
+	for _, base := range []files{
+		{"etc/machine-id": usedID},
+		{"etc/prole/node.yaml": "", "etc/machine-id": ""},
+		{"var/lib/rancher/k3s/server/manifests/a.yaml": "", "var/lib/rancher/k3s/agent/etc/containerd/config.toml.tmpl": ""},
+	} {
 		if err := RefuseNode(base.tree()); err != nil {
 			t.Errorf("%v: %v", base, err)
 		}
@@ -126,7 +125,7 @@ func TestNoSwap(t *testing.T) {
 		t.Fatalf("warnings %q, %v", warnings, err)
 	}
 	check(t, base, changes, files{
-		"etc/fstab": "LABEL=root / ext4 defaults 0 1\n# /swap.img\tnone\tswap\tsw 0 0\n#/old none swap\nUUID=1 none swap sw 0 0",
+		"etc/fstab": "LABEL=root / ext4 defaults 0 1\n# /swap.img\tnone\tswap\tsw 0 0\n#/old none swap\n# UUID=1 none swap sw 0 0",
 		"swap.img":  absent, "var/swap": absent,
 		"etc/rpi/swap.conf.d/90-prole.conf":         "[Main]\nMechanism=zram\n",
 		"etc/systemd/system/dphys-swapfile.service": "-> /dev/null",
@@ -148,15 +147,14 @@ func TestTimezone(t *testing.T) {
 func TestWarningsNameWhatIsMissing(t *testing.T) {
 	base := files{"lib/systemd/systemd": "", "usr/sbin/sshd": "", "usr/bin/sudo": "", "sbin/mkfs.ext4": "", "sbin/e2fsck": "", "sbin/blkid": "", "bin/mount": ""}
 	cfg := &config.Config{User: config.User{Name: "ada", SSHKeys: []string{"key"}}}
-	if got := Warnings(base.tree(), cfg, "/boot"); got != nil {
+	if got := Warnings(base.tree(), cfg); got != nil {
 		t.Errorf("a complete base gets %q", got)
 	}
 	delete(base, "usr/sbin/sshd")
-	base["boot/firstrun.sh"], base["etc/dropbear/dropbear_rsa_host_key"] = "", ""
 	cfg.Storage.Mounts = []config.Mount{{Path: "/mnt/nas", Device: "nas:/export"}}
 	cfg.Packages, cfg.User.SSHKeys = []string{"open-iscsi"}, nil
-	got := strings.Join(Warnings(base.tree(), cfg, "/boot"), "\n")
-	for _, want := range []string{"no sshd", "no apt-get", "no SSH key", "/boot/firstrun.sh", "Dropbear", "nfs-common"} {
+	got := strings.Join(Warnings(base.tree(), cfg), "\n")
+	for _, want := range []string{"no sshd", "no apt-get", "no SSH key", "nfs-common"} {
 		if !strings.Contains(got, want) {
 			t.Errorf("no warning with %q in\n%s", want, got)
 		}

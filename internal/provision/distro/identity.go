@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"path"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/hint"
@@ -20,25 +19,8 @@ const (
 	firstBootID = "uninitialized"
 )
 
-// perMachine matches what a system makes for itself when it is missing, and no
-// two machines may share: host keys, seeds, and what DHCP knows a client by.
-var perMachine = []string{
-	"etc/ssh/ssh_host_*",
-	"var/lib/systemd/random-seed",
-	"var/lib/systemd/credential.secret",
-	"var/lib/NetworkManager/secret_key",
-	"var/lib/NetworkManager/*.lease",
-	"var/lib/dhcpcd*/duid",
-	"var/lib/dhcpcd*/secret",
-	"var/lib/dhcpcd*/*.lease*",
-	"var/lib/dhcp/*.leases",
-	"etc/dhcpcd.duid",
-	"etc/dhcpcd.secret",
-}
-
-// Anonymize removes what identifies one machine, so that each card makes its own.
-// bootDir is where the FAT partition is mounted, if there is one.
-func Anonymize(tree plan.Tree, bootDir string) ([]plan.Change, error) {
+// ForgetMachineID has each card make its own.
+func ForgetMachineID(tree plan.Tree) []plan.Change {
 	const why = "each card makes its own"
 	var changes []plan.Change
 	if hasMachineID(tree) {
@@ -57,21 +39,7 @@ func Anonymize(tree plan.Tree, bootDir string) ([]plan.Change, error) {
 	if info, err := tree.Lstat(draft.Name(dbusMachineID)); err == nil && info.Mode().IsRegular() {
 		changes = append(changes, plan.Symlink(dbusMachineID, machineID, why))
 	}
-	for _, pattern := range perMachine {
-		names, err := fs.Glob(tree, pattern)
-		if err != nil {
-			return nil, err
-		}
-		for _, name := range names {
-			changes = append(changes, plan.Remove("/"+name, why))
-		}
-	}
-	if bootDir != "" {
-		for _, name := range []string{"userconf", "userconf.txt"} {
-			changes = append(changes, plan.Remove(path.Join(bootDir, name), "no password of the base survives"))
-		}
-	}
-	return changes, nil
+	return changes
 }
 
 func hasMachineID(tree plan.Tree) bool {
@@ -91,15 +59,24 @@ func RefuseNode(tree plan.Tree) error {
 		"build from the vendor's image, or from an image that has never been booted")
 }
 
-func nodeState(tree plan.Tree) (string, error) {
-	found := firstOf(tree, "/etc/rancher/node/password", "/var/lib/rancher/k3s/server/token", "/var/lib/rancher/k3s/server/db")
-	if found != "" {
-		return found, nil
+// nodeFiles match what k3s and its like keep of one node. Manifests, templates and image archives are for all.
+var nodeFiles = strings.Fields(`etc/rancher/node/password etc/rancher/*/k3s.yaml etc/rancher/*/rke2.yaml
+	var/lib/rancher/*/server/*token var/lib/rancher/*/server/db var/lib/rancher/*/server/tls/* var/lib/rancher/*/server/cred/*
+	var/lib/rancher/*/agent/*.key var/lib/rancher/*/agent/*.crt var/lib/rancher/*/agent/*.kubeconfig
+	var/lib/rancher/*/agent/etc/*load-balancer.json var/lib/rancher/*/agent/containerd/* var/lib/rancher/*/storage/*
+	var/lib/kubelet/pki/* var/lib/kubelet/pods/* etc/kubernetes/*.conf etc/kubernetes/pki/* var/lib/etcd/member
+	var/lib/k0s/pki/* var/snap/microk8s/*/credentials/* var/lib/longhorn/longhorn-disk.cfg`)
+
+func nodeState(tree plan.Tree) (found string, err error) {
+	for _, pattern := range nodeFiles {
+		if names, _ := fs.Glob(tree, pattern); names != nil {
+			return "/" + names[0], nil
+		}
 	}
 	if draft.Exists(tree, paths.Manifest) && hasMachineID(tree) {
 		return "a node manifest and a machine ID", nil
 	}
-	err := fs.WalkDir(tree, draft.Name(paths.CardDir), func(name string, entry fs.DirEntry, err error) error {
+	err = fs.WalkDir(tree, draft.Name(paths.CardDir), func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
 			found = "/" + name
 			return fs.SkipAll

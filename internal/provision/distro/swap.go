@@ -10,8 +10,8 @@ import (
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 
-// NoSwap turns off and deletes swap files, which wear a card out. Swap in RAM
-// stays, and so does a swap device, with a warning: it may be on another disk.
+// NoSwap turns off and deletes swap files, which wear a card out. A swap device is turned off too,
+// since it is on the card or on a disk that other machines lack. Swap in RAM stays.
 func NoSwap(tree plan.Tree) (changes []plan.Change, warnings []string, err error) {
 	const fstab, why = "/etc/fstab", "no swap on the card"
 	changes = maskInstalled(tree, why, "dphys-swapfile.service")
@@ -38,7 +38,8 @@ func NoSwap(tree plan.Tree) (changes []plan.Change, warnings []string, err error
 			files = append(files, strings.ReplaceAll(f[0], `\040`, " "))
 			edited.WriteString("# ")
 		default:
-			warnings = append(warnings, fmt.Sprintf("the base swaps to %s; if that is on the card, take it out of %s", f[0], fstab))
+			warnings = append(warnings, fmt.Sprintf("took out of the base: swap on %s (%s)", f[0], fstab))
+			edited.WriteString("# ")
 		}
 		edited.WriteString(line)
 	}

@@ -2,7 +2,6 @@ package distro
 
 import (
 	"fmt"
-	"io/fs"
 	"path"
 	"slices"
 	"strings"
@@ -42,8 +41,8 @@ func Timezone(tree plan.Tree, zone string) (changes []plan.Change, warnings []st
 	return changes, warnings
 }
 
-// Warnings names what the base lacks, or does by itself, that would trouble a node with this config.
-func Warnings(tree plan.Tree, cfg *config.Config, bootDir string) []string {
+// Warnings names what the base lacks for a node with this config.
+func Warnings(tree plan.Tree, cfg *config.Config) []string {
 	var warnings []string
 	need := func(program, consequence string) {
 		for _, dir := range []string{"/usr/local/sbin/", "/usr/local/bin/", "/usr/sbin/", "/usr/bin/", "/sbin/", "/bin/"} {
@@ -78,18 +77,6 @@ func Warnings(tree plan.Tree, cfg *config.Config, bootDir string) []string {
 	}
 	if len(cfg.User.SSHKeys) == 0 && cfg.User.PasswordHash == "" {
 		warnings = append(warnings, fmt.Sprintf("%s has no SSH key and no password in the config; add user.ssh-keys to be able to log in", cfg.User.Name))
-	}
-	// Dropbear, unlike OpenSSH here, may not make new keys, and then does not start.
-	if keys, _ := fs.Glob(tree, "etc/dropbear/*_host_key"); len(keys) > 0 {
-		warnings = append(warnings, "every card will share the base's Dropbear host keys in /etc/dropbear; use a base with OpenSSH")
-	}
-	if bootDir == "" {
-		return warnings
-	}
-	for _, name := range []string{"firstrun.sh", "custom.toml", "dietpi.txt"} {
-		if file := path.Join(bootDir, name); draft.Exists(tree, file) {
-			warnings = append(warnings, fmt.Sprintf("the base applies %s at first boot, which may set a password, a hostname or a network on every card", file))
-		}
 	}
 	return warnings
 }

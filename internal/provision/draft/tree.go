@@ -108,6 +108,12 @@ func (d *Draft) find(name string, follow bool) (string, fs.FileInfo, error) {
 	return name, info, err
 }
 
+// Resolve returns the path that p leads to, through all symlinks.
+func (d *Draft) Resolve(p string) (string, error) {
+	name, err := d.resolve(Name(p), true)
+	return "/" + name, err
+}
+
 // Lstat implements fs.ReadLinkFS.
 func (d *Draft) Lstat(name string) (fs.FileInfo, error) {
 	_, info, err := d.find(name, false)

@@ -1,0 +1,81 @@
+package scrub
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+
+	"gopkg.in/yaml.v3"
+)
+
+const (
+	cloudConfig = "#cloud-config"
+	userData    = "FAT/user-data FAT/vendor-data /var/lib/cloud/seed/*/user-data /var/lib/cloud/seed/*/vendor-data"
+	metaData    = "FAT/meta-data /var/lib/cloud/seed/*/meta-data"
+	cloudCfg    = "/etc/cloud/cloud.cfg /etc/cloud/cloud.cfg.d/*.cfg"
+	seedAdvice  = "the config has user and cloud-init.user-data"
+)
+
+// private matches settings and commands that set a login, a token or an address, or hide what they set.
+var private = regexp.MustCompile(`(?i)` + strings.Join([]string{
+	`\b(chpasswd|useradd|adduser|usermod|(hashed_|plain_text_)?passwd)\b`,
+	`(\b|_)(password|token|secret|psk|auth.?key|activation.key)\b`,
+	`authorized.keys|ssh.import.id|public.keys|private.?key|ssh-(rsa|ed25519)|ecdsa-sha2|\$(1|5|6|y|2[aby])\$`,
+	`\b(nmcli|wpa_passphrase|tailscale up|zerotier-cli join|ip a(ddr|ddress)? add)\b|address(es|\d)? *[:=]`,
+	`\b(b64|base64)\b`,
+}, "|"))
+
+// machineKeys set up one machine's disks, keys or memberships, whatever their values.
+var machineKeys = []string{
+	"user", "ssh_keys", "mounts", "swap", "disk_setup", "fs_setup", "network-interfaces", "random_seed",
+	"wireguard", "landscape", "puppet", "chef", "salt_minion",
+}
+
+// cloudInit keeps of the base's seeds and settings all that suits any machine.
+func (s *scrubber) cloudInit() error {
+	edit := func(file, text string) error {
+		return s.editYAML(file, text, func(top *yaml.Node) bool { return s.cloudConfig(file, top) })
+	}
+	if err := s.eachText(metaData+" "+cloudCfg, edit); err != nil {
+		return err
+	}
+	return s.eachText(userData, func(file, text string) error {
+		first, _, _ := strings.Cut(text, "\n")
+		script, packed := strings.HasPrefix(text, "#!"), strings.HasPrefix(text, "\x1f\x8b")
+		other := script || strings.Contains(first, "boothook") || strings.Contains(first, "archive") ||
+			strings.HasPrefix(first, "Content-Type:") || strings.HasPrefix(first, "MIME-Version:")
+		switch {
+		case packed, other && private.MatchString(text):
+			s.report(finding{"user-data that may set logins, tokens or addresses", seedAdvice}, file)
+			return s.rewrite(file, cloudConfig+"\n{}\n")
+		case other:
+			return nil
+		}
+		return edit(file, text)
+	})
+}
+
+// cloudConfig takes out whole keys, since a list of commands with one missing may do harm.
+func (s *scrubber) cloudConfig(file string, mapping *yaml.Node) (changed bool) {
+	if mapping.Kind != yaml.MappingNode {
+		return false
+	}
+	var keys []string
+	for pair := range slices.Chunk(mapping.Content, 2) {
+		switch key, text := pair[0].Value, words(pair[1]); {
+		case key == "system_info", key == "default_user", key == "<<":
+			changed = s.cloudConfig(file, pair[1]) || changed
+		case key == "network":
+			changed = s.networkYAML(file, key, pair[1]) || changed
+		case text == "", key == "packages", key == "lock-passwd", strings.HasSuffix(key, "_modules"):
+		case key == "users" && text != "default", slices.Contains(machineKeys, key),
+			key == "ssh_pwauth" && !slices.Contains([]string{"false", "no", "0", "unchanged"}, strings.ToLower(text)),
+			private.MatchString(key + " " + text):
+			keys = append(keys, key)
+		}
+	}
+	if keys != nil {
+		s.report(finding{"cloud-init's " + strings.Join(keys, ", "), seedAdvice}, file)
+	}
+	return drop(mapping, keys...) || changed
+}

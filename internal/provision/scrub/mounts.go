@@ -1,0 +1,137 @@
+package scrub
+
+import (
+	"errors"
+	"io/fs"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/provision/draft"
+)
+
+var forgetful = finding{"settings with which root would refuse or forget its writes", ""}
+
+var bootRules = []rule{
+	{
+		finding: forgetful, files: "/etc/overlayroot.conf /etc/overlayroot.local.conf",
+		holding: overlayroot, edits: []string{overlayroot, `overlayroot="disabled"`},
+	},
+	{
+		finding: finding{"the device to resume from", ""}, files: "/etc/initramfs-tools/conf.d/*",
+		holding: resume, edits: []string{resume, "RESUME=none"},
+	},
+	dropLines(finding{"encrypted disks that the boot would wait for", ""}, "/etc/crypttab", `[^#\s]`),
+	{
+		finding: finding{"the need for a mount that a machine may not have", ""},
+		files:   "/etc/systemd/system/*.target.requires/*.mount /etc/systemd/system/*.target.requires/*.swap",
+	},
+}
+
+const (
+	fstab       = "/etc/fstab"
+	overlayroot = indent + `overlayroot=["']?(tmpfs|device|crypt|/dev/|LABEL=|UUID=).*`
+	resume      = indent + `RESUME=["']?(/|\w+=).*`
+)
+
+// mustLast are directories whose writes a node needs after a reboot.
+var mustLast = []string{"/etc/prole", "/usr/local/bin", "/home", paths.CardDir, "/var/lib/rancher", "/etc/rancher"}
+
+var (
+	noDevice     = []string{"proc", "sysfs", "devpts", "devtmpfs", "debugfs", "tmpfs", "ramfs", "hugetlbfs", "bpf", "swap"}
+	loginOptions = regexp.MustCompile(`(^|,)(pass(word)?|secret)=|://[^/]*:[^/]*@`)
+)
+
+// mounts leaves fstab with no line that can stop the boot on another machine.
+func (s *scrubber) mounts() error {
+	return s.eachText(fstab, func(file, text string) error {
+		var edited strings.Builder
+		for line := range strings.Lines(text) {
+			if fields := strings.Fields(line); len(fields) >= 2 && path.IsAbs(fields[1]) && fields[0][0] != '#' {
+				fields = append(fields, []string{"auto", "defaults"}[min(len(fields)-2, 2):]...)
+				mended, err := s.mount(file, slices.Clone(fields))
+				if err != nil {
+					return err
+				}
+				if mended == nil {
+					continue
+				}
+				if !slices.Equal(mended, fields) {
+					line = strings.Join(mended, " ") + "\n"
+				}
+			}
+			edited.WriteString(line)
+		}
+		if edited.String() == text {
+			return nil
+		}
+		return s.rewrite(file, edited.String())
+	})
+}
+
+// mount returns the fields of an fstab line as they are to be, or nil to have the line removed.
+func (s *scrubber) mount(file string, fields []string) ([]string, error) {
+	device, point, kind, options := fields[0], path.Clean(fields[1]), fields[2], strings.Split(fields[3], ",")
+	name, same := "", true
+	if s.Partition != nil {
+		name, same = s.Partition(point, device)
+	}
+	hides := func(dir string) bool { return strings.HasPrefix(dir+"/", point+"/") }
+	has := func(option string) bool { return slices.Contains(options, option) }
+	switch {
+	case name != "" || point == "/":
+		s.hasRootLine = s.hasRootLine || point == "/"
+		if name != "" && device != "/dev/root" && (!same || byPosition(device)) {
+			s.report(renamed(device, name), file)
+			fields[0] = name
+		}
+		if has("ro") && (point == "/" || hides(s.BootDir) || slices.ContainsFunc(mustLast, hides)) {
+			s.report(forgetful, file)
+			options[slices.Index(options, "ro")] = "rw"
+		}
+	case slices.Contains([]string{"tmpfs", "ramfs", "overlay"}, kind) && slices.ContainsFunc(mustLast, hides):
+		s.report(forgetful, file)
+		return nil, nil
+	case kind == "cgroup", kind == "tmpfs" && point == "/sys/fs/cgroup":
+		s.report(finding{"mounts of cgroup v1", ""}, file)
+		return nil, nil
+	case loginOptions.MatchString(fields[3]), loginOptions.MatchString(device):
+		s.report(finding{"the mount of " + point + ", with its password", "the config has storage.mounts"}, file)
+		return nil, nil
+	case slices.Contains(noDevice, kind), has("noauto"):
+	case slices.Contains([]string{"/usr", "/var", "/var/lib", "/etc"}, point):
+		return nil, refusal(file, point+" on "+device+", outside the image", "copy it into the root partition, and remove that line")
+	case !has("nofail"):
+		// A disk that every machine has, by its label, is still mounted.
+		s.report(finding{"the need for " + device + " at " + point, "it is marked nofail, so machines boot without it"}, file)
+		options = append(options, "nofail")
+	}
+	fields[3] = strings.Join(options, ",")
+	return fields, nil
+}
+
+// remountRoot gives root a line in fstab, without which systemd leaves it as the kernel mounted it.
+func (s *scrubber) remountRoot() error {
+	if !s.startsReadOnly || s.hasRootLine || s.Partition == nil {
+		return nil
+	}
+	text, err := draft.ReadText(s.tree, fstab)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	name, _ := s.Partition("/", "")
+	s.report(forgetful, fstab)
+	return s.tree.Apply(plan.Write(fstab, []byte(name+" / ext4 defaults 0 1\n"+text), why))
+}
+
+// byPosition reports whether a device's name depends on the kind of disk, or on the order in which disks appear.
+func byPosition(device string) bool {
+	return strings.HasPrefix(device, "/dev/") && !strings.HasPrefix(device, "/dev/disk/by-")
+}
+
+func renamed(device, name string) finding {
+	return finding{"the device name " + device, "it is now " + name + ", which holds on any disk"}
+}

@@ -1,0 +1,90 @@
+package scrub
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// rule finds one kind of thing by the files that it is kept in. With no edits and no refusal it removes them.
+type rule struct {
+	finding
+	// files are patterns, as for glob.
+	files string
+	// holding, if set, is a regular expression that a file must match. Here and in edits, ^ and $ match at each line.
+	holding string
+	// edits are pairs of a regular expression and its replacement.
+	edits []string
+	// refuse is for what cannot be taken out without breaking the rest.
+	refuse bool
+	// then is planned if the rule has taken something out.
+	then []plan.Change
+}
+
+// dropLines is a rule that takes out the lines which begin with a match.
+func dropLines(f finding, files, start string) rule {
+	line := `^[ \t]*(` + start + `).*\n?`
+	return rule{finding: f, files: files, holding: line, edits: []string{line, ""}}
+}
+
+func (s *scrubber) applyRules() error {
+	for _, r := range slices.Concat(loginRules, identityRules, networkRules, bootRules) {
+		if err := s.apply(r); err != nil {
+			return err
+		}
+		if s.files[r.finding] == nil {
+			continue
+		}
+		if err := s.tree.Apply(r.then...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *scrubber) apply(r rule) error {
+	if r.holding == "" {
+		for _, file := range s.glob(r.files) {
+			if err := s.remove(r.finding, file); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	holding := regexp.MustCompile("(?m)" + r.holding)
+	return s.eachText(r.files, func(file, text string) error {
+		matches := holding.FindAllString(text, -1)
+		if matches == nil {
+			return nil
+		}
+		f := r.finding
+		if f == fixedAddress {
+			f = fixedAddresses(matches...)
+		}
+		switch {
+		case r.refuse:
+			return refusal(file, f.what, "take it out there, or build from the vendor's image")
+		case r.edits == nil:
+			target, err := s.tree.Resolve(file)
+			if err == nil {
+				err = s.remove(f, target)
+			}
+			if err != nil {
+				return err
+			}
+			return s.tree.Apply(plan.Remove(file, why))
+		}
+		for edit := range slices.Chunk(r.edits, 2) {
+			text = regexp.MustCompile("(?m)"+edit[0]).ReplaceAllString(text, edit[1])
+		}
+		s.report(f, file)
+		return s.rewrite(file, text)
+	})
+}
+
+func refusal(file, what, next string) error {
+	return hint.With(fmt.Errorf("the base's %s has %s, which cannot go on every card", file, what), "%s", next)
+}
