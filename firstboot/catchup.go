@@ -24,7 +24,7 @@ func (n *node) tryAlone(ctx context.Context, c change) error {
 func (n *node) catchUp(ctx context.Context) error {
 	if on := n.trialStatus(); on != nil {
 		if on.Unattended && on.Sound {
-			return n.confirm(ctx)
+			n.onCard("confirm a change", n.confirm(ctx))
 		}
 		return nil
 	}

@@ -48,9 +48,9 @@ type restartCounter struct {
 func (r *restartCounter) Stop(context.Context, string) error   { r.count++; return nil }
 func (r *restartCounter) Launch(context.Context, string) error { r.count++; return nil }
 
-func serverCredential() *trust.Credential {
-	card, key := sure(sure(trust.NewClusterKey()).ImageCredential(config.RoleInit, 1)), sure(trust.NewKey())
-	return sure(card.Adopt(key, sure(sure(card.Found()).SignNode(key.Public(), "a", config.RoleServer))))
+func serverCredential(key trust.Key) (card, server *trust.Credential) {
+	card = sure(sure(trust.NewClusterKey()).ImageCredential(config.RoleInit, 1))
+	return card, sure(card.Adopt(key, sure(sure(card.Found()).SignNode(key.Public(), "a", config.RoleServer))))
 }
 
 // servingNode is one of three servers. Its API has passed the last probe, and has failed since.
@@ -62,8 +62,9 @@ func servingNode(t *testing.T, now *time.Time) (*node, *restartCounter) {
 	n, services := testNode(t, now), &restartCounter{}
 	sure(atomicfile.Write(n.k3s.AdminKubeconfig(), fmt.Appendf(nil, "{current-context: c, "+
 		"contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: %q}}]}", api.URL), 0o600))
-	n.Services, n.name, n.cred, n.member.Settings.Servers = services, "a", serverCredential(), 3
-	n.image, n.health.client = n.cred, sure(kube.Open(n.k3s.AdminKubeconfig()))
+	n.image, n.cred = serverCredential(sure(n.store.Key()))
+	n.Services, n.name, n.member.Chain, n.member.Settings.Servers = services, "a", string(n.cred.Chain()), 3
+	n.health.client = sure(kube.Open(n.k3s.AdminKubeconfig()))
 	n.health.desk, n.health.probed, n.health.watched = &admit.Desk{Client: n.health.client}, time.Now(), true
 	if err := n.k3s.SaveTokens(k3s.Tokens{Token: "old"}); err != nil {
 		t.Fatal(err)
@@ -129,7 +130,8 @@ func TestAVoterThatIsNotJoinedNeedsTheLockForANewToken(t *testing.T) {
 }
 
 func TestAFailedDownloadIsNotHiddenByTheNext(t *testing.T) {
-	cred, good := serverCredential(), revision.Sum([]byte("good"))
+	_, cred := serverCredential(sure(trust.NewKey()))
+	good := revision.Sum([]byte("good"))
 	s := &protocol.Server{Credential: func() *trust.Credential { return cred }}
 	protocol.FetchFile.Handle(s, func(_ context.Context, _ caller, f protocol.File, w io.Writer) error {
 		if f.Digest != good {
