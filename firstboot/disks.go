@@ -3,8 +3,12 @@
 package firstboot
 
 import (
+	"cmp"
 	"context"
 
+	"github.com/prole-image/prole-image/internal/firstboot/k3s"
+	"github.com/prole-image/prole-image/internal/firstboot/systemd"
+	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
@@ -21,7 +25,12 @@ func (n *node) mount(ctx context.Context) (err error) {
 // guard lets the pass go on only with sound storage, and then reads who the node is.
 func (n *node) guard(ctx context.Context) error {
 	if err := n.disks.Guard(); err != nil {
-		return n.halt(ctx, err)
+		cause := n.halt(ctx, err)
+		if !n.halted {
+			return cause
+		}
+		// A move that was cut short fails the guard, until it is finished.
+		return cmp.Or(n.mover().MovePaths(ctx, func() error { return nil }), cause)
 	}
 	n.halted = false
 	if !n.guarded {
@@ -38,7 +47,34 @@ func (n *node) guard(ctx context.Context) error {
 	return nil
 }
 
-func (n *node) checkDisk(context.Context) error { return n.disks.Health() }
+// checkDisk also brings to a healthy data disk what the card has of the cluster's data.
+func (n *node) checkDisk(ctx context.Context) error {
+	if err := n.disks.Health(); err != nil {
+		return err
+	}
+	return n.mover().MovePaths(ctx, func() error { return n.stopForMove(ctx) })
+}
+
+type mover interface {
+	MovePaths(ctx context.Context, quiesce func() error) error
+}
+
+func (n *node) mover() mover { return n.disks.(mover) }
+
+// stopForMove leaves it to the start step to bring k3s back.
+func (n *node) stopForMove(ctx context.Context) error {
+	state, err := n.Services.State(ctx, k3s.Unit(n.role()))
+	if err == nil && state == systemd.Active {
+		err = n.lockStop(ctx, "a move of its data")
+	}
+	if err != nil {
+		return err
+	}
+	n.health.disconnect()
+	n.progress = progress{state: protocol.StateStarting, step: "storage"}
+	n.publish()
+	return n.stopWorkloads(ctx)
+}
 
 // halt stops everything that could write where it must not, and returns cause.
 // A pulled disk stays mounted until then, so that writes fail and do not reach the card.

@@ -6,13 +6,17 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/network"
+	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/reason"
 )
@@ -80,6 +84,16 @@ func entryOf(m *manifest.Manifest, ids []string) (own config.Node) {
 func storageOf(m *manifest.Manifest, own config.Node) config.Storage {
 	s := *cmp.Or(own.Storage, &m.Storage)
 	s.AllowSD = s.AllowSD || m.Adopted() != nil && m.Adopted().AllowSD
+	keys := []config.K3sKeys{m.K3s.Server, m.K3s.Agent, own.K3s.Server, own.K3s.Agent}
+	if m.Adopted() != nil {
+		keys = append(keys, m.Adopted().Keys)
+	}
+	// Whichever server sets the volumes' path, it holds on every node.
+	for _, other := range m.Nodes {
+		const volumes = "default-local-storage-path"
+		keys = append(keys, config.K3sKeys{volumes: other.K3s.Server[volumes]})
+	}
+	s.Paths = slices.Concat(s.Paths, storage.K3sPaths(keys...))
 	return s
 }
 
@@ -93,23 +107,51 @@ func (n *node) identify(context.Context) error {
 		return err
 	}
 	// An entry that is matched by MAC may change the storage, so nothing is chosen before one is there.
-	if links, _ := network.HardwareLinks(n.Root); len(links) == 0 && n.own.Match == "" && (len(ids) == 0 || len(n.manifest.Nodes) > 0) {
+	links, _ := network.HardwareLinks(n.Root) // recognise has reported a failure
+	if len(links) == 0 && n.own.Match == "" && (len(ids) == 0 || len(n.manifest.Nodes) > 0) {
 		return reason.NoNetwork.Errorf("The machine has no network hardware yet.")
 	}
-	switch saved := n.read("/etc/hostname"); {
+	saved, err := n.readWhole("/etc/hostname")
+	switch saved = strings.TrimSpace(saved); {
 	case n.cred != nil:
 		return n.rename(n.cred.Name)
 	case n.manifest.InPlace != nil:
 		return n.rename(n.manifest.InPlace.Name)
+	case n.card.ClusterID != "" && err != nil:
+		n.onCard("read the host name", err) // the data disk has the name too
+		return nil
 	case n.card.ClusterID != "" && saved != "":
 		return n.rename(saved) // a member whose data disk is not mounted yet
 	case n.own.Name != "":
 		return n.rename(n.own.Name)
 	}
-	// Hardware with no number at all is named after its card.
-	ids = append(ids, n.read("/etc/machine-id"))
-	sum := sha256.Sum256([]byte(ids[0]))
+	sum := sha256.Sum256([]byte(n.uniqueID(ids, links)))
 	return n.rename(fmt.Sprintf("%.54s-%x", n.manifest.Cluster, sum[:4]))
+}
+
+// uniqueID is what a new machine's name is made from. A board's serial number is its own, but some makers give every
+// PC the same DMI numbers, so those count only with a permanent MAC address, or else with the card's machine ID.
+func (n *node) uniqueID(ids []string, links []network.Link) string {
+	if len(ids) > 0 && ids[0] == strings.ToLower(n.read(serialFiles[0])) {
+		return ids[0]
+	}
+	own := n.read("/etc/machine-id")
+	if i := slices.IndexFunc(links, func(l network.Link) bool { return l.MAC != nil }); i >= 0 {
+		own = links[i].MAC.String()
+	}
+	if len(ids) == 0 || ids[0] == own {
+		return own
+	}
+	return ids[0] + " " + own
+}
+
+// readWhole is for a file that is to be written again. Only one that does not exist is empty.
+func (n *node) readWhole(name string) (string, error) {
+	data, err := os.ReadFile(n.path(name))
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", nil
+	}
+	return string(data), err
 }
 
 func (n *node) rename(name string) error {
@@ -118,16 +160,19 @@ func (n *node) rename(name string) error {
 		return nil
 	}
 	if name != n.name {
-		hosts := withHostname(n.read("/etc/hosts"), name)
-		if _, err := atomicfile.Write(n.path("/etc/hosts"), []byte(hosts), 0o644); err != nil {
-			return err
-		}
-		if _, err := atomicfile.Write(n.path("/etc/hostname"), []byte(name+"\n"), 0o644); err != nil {
-			return err
-		}
+		n.onCard("save the host name", n.saveHostname(name))
 		n.name = name
 	}
 	return n.SetHostname(name)
+}
+
+func (n *node) saveHostname(name string) error {
+	hosts, err := n.readWhole("/etc/hosts")
+	if err == nil {
+		_, err = atomicfile.Write(n.path("/etc/hosts"), []byte(withHostname(strings.TrimSpace(hosts), name)), 0o644)
+	}
+	_, nameErr := atomicfile.Write(n.path("/etc/hostname"), []byte(name+"\n"), 0o644)
+	return errors.Join(err, nameErr)
 }
 
 // withHostname sets Debian's line for the machine's own name, which sudo looks up.

@@ -52,9 +52,8 @@ func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, con
 	if err := livefs.CopyTree(ctx, h.Run, n.path(from), n.path(to)); err != nil {
 		return hint.With(err, "the data is where it was; empty %s, and reboot", to)
 	}
-	line := fmt.Sprintf("%s\n%s %s none bind,nofail,x-systemd.requires-mounts-for=%[2]s 0 0\n", n.read("/etc/fstab"), to, from)
-	if _, err := atomicfile.Write(n.path("/etc/fstab"), []byte(line), 0o644); err != nil {
-		return err
+	if err := n.bindAtBoot(to, from); err != nil {
+		return hint.With(err, "the data is where it was; empty %s, and reboot", to)
 	}
 	if err := atomicfile.Rename(n.path(from), n.path(aside)); err != nil {
 		return err
@@ -66,8 +65,23 @@ func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, con
 	return h.Services.Reboot(ctx)
 }
 
+// bindAtBoot adds a line to fstab.
+func (n *node) bindAtBoot(source, target string) error {
+	fstab, err := n.readWhole("/etc/fstab")
+	if err != nil {
+		return err
+	}
+	const line = "%s\n%s %s none bind,nofail,x-systemd.requires-mounts-for=%[2]s 0 0\n"
+	_, err = atomicfile.Write(n.path("/etc/fstab"), fmt.Appendf(nil, line, strings.TrimSpace(fstab), source, target), 0o644)
+	return err
+}
+
 func (n *node) checkMove(ctx context.Context, from, to, aside string) error {
 	sys, err := blockdev.Read(n.Root)
+	if err != nil {
+		return err
+	}
+	atBoot, err := storage.MountsAtBoot(n.Root, sys.Holding(to).Mountpoint)
 	if err != nil {
 		return err
 	}
@@ -83,7 +97,7 @@ func (n *node) checkMove(ctx context.Context, from, to, aside string) error {
 		return fmt.Errorf("%s is a link, has a mount in it, or has been moved before", from)
 	case sys.Holding(to).Mountpoint == sys.Holding(from).Mountpoint:
 		return fmt.Errorf("%s is on the filesystem that the data is on", to)
-	case !storage.MountsAtBoot(n.Root, sys.Holding(to).Mountpoint):
+	case !atBoot:
 		return fmt.Errorf("%s is not in fstab, so the data would be missing after the reboot", sys.Holding(to).Mountpoint)
 	}
 	size, err := livefs.Size(ctx, n.path(from))

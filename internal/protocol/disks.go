@@ -1,5 +1,8 @@
 package protocol
 
+// OwnDataDisk is how Disk.Contents names a disk that holds a node of this cluster, in every release.
+const OwnDataDisk = "a data disk of this cluster"
+
 // Disk is one disk of a machine, as `claim` shows it.
 type Disk struct {
 	// Name is the kernel's, such as sda.
@@ -13,7 +16,9 @@ type Disk struct {
 	Contents string `json:"contents"`
 	// Refusal says why the disk cannot be claimed.
 	Refusal string `json:"refusal,omitempty"`
-	// Fingerprint changes when the disk is replugged or the signatures on it change.
+	// Caution is what to know before claiming the disk. With one, `claim --all` passes it over.
+	Caution string `json:"caution,omitempty"`
+	// Fingerprint changes when the disk is replugged, or the signatures or the list of files on it change.
 	Fingerprint string `json:"fingerprint"`
 }
 

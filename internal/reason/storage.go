@@ -15,6 +15,7 @@ const (
 	DataDiskFull       Code = "data-disk-full"
 	DataDiskSettling   Code = "data-disk-settling"
 	DataInTheWay       Code = "data-in-the-way"
+	DataNotMoved       Code = "data-not-moved"
 	MountMissing       Code = "mount-missing"
 	BootDiskUnwritable Code = "boot-disk-unwritable"
 	StateFromNewerNode Code = "state-too-new"
@@ -22,23 +23,28 @@ const (
 
 var storage = []Reason{
 	{DataOnSD, AreaStorage, "Data would be kept on an SD card, so k3s is not started.",
-		"Plug in a blank SSD or USB disk; the node goes on by itself. To accept the wear, set storage.allow-sd."},
+		"Plug in an SSD or a hard disk; a new node goes on by itself. To accept the wear, set storage.allow-sd. " +
+			"If the message names a path, put that on a disk, with its files."},
 	{DataOnRemovable, AreaStorage, "Data would be kept on removable USB media, which may be an SD card in a reader.",
-		"Use an SSD or a hard disk. To accept this medium, set storage.allow-sd."},
+		"Use an SSD or a hard disk. To erase a spare stick and keep the data there, run `prole-image claim NODE DISK`. " +
+			"If the stick holds this node's data already, set storage.allow-sd instead."},
 	{DataNotDurable, AreaStorage, "Data would be kept in memory, and lost at the next boot.",
 		"Put that path on a disk."},
 	{DataUnknownDevice, AreaStorage, "The device under a required path cannot be identified.",
 		"Put that path on a plain disk, LVM, LUKS, md or btrfs."},
 	{DataDiskMissing, AreaStorage, "This node's data disk is not there.",
-		"Check its cable and power; the node goes on by itself. If the disk is dead, flash the card again and fit a blank disk."},
+		"Check its cable and power; the node goes on by itself. Only if the disk is dead, fit another and run " +
+			"`prole-image claim NODE DISK`, which starts the node anew, without its volumes."},
 	{DataDiskChoice, AreaStorage, "The node will not choose a data disk by itself.",
-		"Run `prole-image claim NODE DISK` to erase and use one of them, or name one in storage.data."},
+		"Unplug any disk that you want to keep. Then `prole-image claim --all` erases and uses each waiting machine's " +
+			"one disk, and `prole-image claim NODE DISK` one of several."},
 	{DataDiskForeign, AreaStorage, "The data disk belongs to another cluster, and is left alone.",
-		"Fit this node's own disk, or run `prole-image claim NODE DISK` to erase this one."},
+		"To keep that node, flash the card with an image from its own prole.key. To erase it with its volumes, " +
+			"run `prole-image claim NODE DISK`."},
 	{DataDiskUnusable, AreaStorage, "The data disk cannot be formatted or mounted.",
 		"Check the disk, its cable and its power. A disk named in storage.data needs an ext4, xfs or btrfs filesystem."},
 	{DataDiskDamaged, AreaStorage, "The data disk's filesystem has faults that are not safe to repair unasked.",
-		"Log in and run fsck on the device; the node goes on by itself afterwards."},
+		"Copy the disk first if its data matters. Then log in and run fsck on it; the node goes on by itself afterwards."},
 	{DataDiskReadOnly, AreaStorage, "The data disk is read-only.",
 		"Look for I/O errors with `journalctl -k`, check the cable and power, and reboot."},
 	{DataDiskFull, AreaStorage, "The data disk is full.",
@@ -46,12 +52,14 @@ var storage = []Reason{
 	{DataDiskSettling, AreaStorage, "The node is giving slow disks time to appear before it chooses one.",
 		"Wait; the node goes on by itself."},
 	{DataInTheWay, AreaStorage, "Mounting the data disk would hide files that are already there.",
-		"Log in and move them away; the node goes on by itself."},
+		"Log in and move them to another directory; the node goes on by itself."},
+	{DataNotMoved, AreaStorage, "A directory of cluster data cannot be moved to the data disk yet. Nothing is lost.",
+		"Remove the cause that the message names. The node tries again within an hour, and at a reboot."},
 	{MountMissing, AreaStorage, "A required mount is missing.",
 		"Connect its disk or start its server; the node goes on by itself. Otherwise correct storage.mounts."},
 	{BootDiskUnwritable, AreaStorage, "The boot disk is read-only or full. The node runs on from its data disk.",
 		"Free some space on it. If it is read-only, the card is worn out: flash a new one, and the same node returns, " +
 			"unless its data is on that card too."},
 	{StateFromNewerNode, AreaStorage, "The node's stored state was written by a newer release, and is left alone.",
-		"Flash the card with an image from that release or a later one."},
+		"Run the program of that release or a later one. Flashing the card does that, but erases data that is on it."},
 }

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -73,6 +74,9 @@ func CopyTree(ctx context.Context, run program.Runner, from, to string) error {
 	return Compare(ctx, run, from, to)
 }
 
+// ErrDiffers is Compare's error for a copy that is not true.
+var ErrDiffers = errors.New("differs from it")
+
 // Compare is the second half of CopyTree.
 func Compare(ctx context.Context, run program.Runner, from, to string) error {
 	if _, err := run(ctx, "sync", "--file-system", to); err != nil {
@@ -84,7 +88,7 @@ func Compare(ctx context.Context, run program.Runner, from, to string) error {
 			return err
 		}
 		if got, err := describe(to + name); err != nil || got != want {
-			return fmt.Errorf("the copy of %s differs from it", from+name)
+			return fmt.Errorf("the copy of %s %w", from+name, ErrDiffers)
 		}
 		return nil
 	})

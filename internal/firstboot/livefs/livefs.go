@@ -110,34 +110,43 @@ func own(path string, c plan.Change) error {
 	return nil
 }
 
+// Describe returns the change that would make a path as it is now. A file's content stays where it is.
+func Describe(root, name string) (plan.Change, error) {
+	path := filepath.Join(root, name)
+	info, err := withOwner(os.Lstat(path))
+	if err != nil {
+		return plan.Change{}, err
+	}
+	c := plan.Change{Op: plan.OpWrite, Path: name, Mode: info.Mode() &^ fs.ModeType}
+	c.UID, c.GID = info.Sys().(plan.Owned).Owner()
+	switch {
+	case info.IsDir():
+		c.Op = plan.OpMkdir
+	case info.Mode()&fs.ModeSymlink != 0:
+		c.Op = plan.OpSymlink
+		c.Target, err = os.Readlink(path)
+	default:
+		c.Source = path
+	}
+	return c, err
+}
+
 // Keep returns the changes that will undo these, in order. It copies each file that they replace to its own path under dir.
 func Keep(root, dir string, changes []plan.Change) (undo []plan.Change, _ error) {
 	for _, c := range slices.Backward(changes) {
-		path := filepath.Join(root, c.Path)
-		info, err := withOwner(os.Lstat(path))
+		old, err := Describe(root, c.Path)
 		if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
 			undo = append(undo, plan.Remove(c.Path, ""))
 			continue
-		} else if err != nil {
-			return nil, err
 		}
-		old := plan.Change{Op: plan.OpWrite, Path: c.Path, Mode: info.Mode() &^ fs.ModeType}
-		old.UID, old.GID = info.Sys().(plan.Owned).Owner()
-		switch {
-		case info.IsDir():
-			old.Op = plan.OpMkdir
-		case info.Mode()&fs.ModeSymlink != 0:
-			old.Op = plan.OpSymlink
-			if old.Target, err = os.Readlink(path); err == nil {
-				err = Write(dir, old)
-			}
-		default:
-			old.Source = path
+		if err == nil && old.Op != plan.OpMkdir {
 			err = Write(dir, old)
-			old.Source = filepath.Join(dir, c.Path)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("keep a copy of %s: %w", c.Path, err)
+		}
+		if old.Source != "" {
+			old.Source = filepath.Join(dir, c.Path)
 		}
 		undo = append(undo, old)
 	}

@@ -5,6 +5,7 @@ package storage
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
@@ -41,7 +42,11 @@ func (a Adopted) Guard() error {
 	if err != nil {
 		return err
 	}
-	for _, dir := range a.dirs() {
+	further, err := a.configured(func(dir string) string { return dir })
+	if err != nil {
+		return err
+	}
+	for _, dir := range slices.Concat(a.dirs(), further, slices.DeleteFunc(slices.Clone(paths.VolumeDirs), a.absent)) {
 		if err := a.checkPath(sys, dir); err != nil {
 			return err
 		}
@@ -57,6 +62,9 @@ func (a Adopted) Health() error {
 	}
 	return a.checkRoom(sys, a.DataDir)
 }
+
+// MovePaths has no data disk to move anything to.
+func (Adopted) MovePaths(context.Context, func() error) error { return nil }
 
 // Release has nothing to take down.
 func (Adopted) Release(context.Context) error { return nil }

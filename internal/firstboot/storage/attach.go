@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
@@ -24,6 +25,10 @@ var dataFilesystems = map[string]struct{ use, peek string }{
 	"xfs":   {"noatime,nouuid", "norecovery,nouuid"}, // the dead mount of a pulled disk may still hold the UUID
 	"btrfs": {"noatime", "rescue=nologreplay"},
 }
+
+// fsckTimeout ends a check that has hung. A full one takes well under an hour on the disks of such machines, and one
+// that is ended is begun again, as after a power cut: e2fsck marks a filesystem clean only at its end.
+const fsckTimeout = 3 * time.Hour
 
 const peekDir = paths.RunDir + "/peek"
 
@@ -45,7 +50,8 @@ func (m *Manager) attach(ctx context.Context, sys *blockdev.System, card Card, v
 	if paths.DataLabel.MatchString(v.label) && v.label != m.label() {
 		return reason.DataDiskForeign.Errorf("%s was set up under another cluster key.", v.Path())
 	}
-	if err := m.judge(sys, v.Path(), sys.FollowDevice(v.Device)); err != nil {
+	err := m.judge(sys, v.Path(), sys.FollowDevice(v.Device))
+	if claimed := reason.Is(err, reason.DataOnRemovable) && isClaimedStick(v.uuid); err != nil && !claimed {
 		return err
 	}
 	if _, ok := dataFilesystems[v.fsType]; !ok || v.uuid == "" {
@@ -133,6 +139,8 @@ func (m *Manager) fsck(ctx context.Context, v volume) error {
 		return nil
 	}
 	const repaired, faultsLeft = 1 | 2, 4
+	ctx, cancel := context.WithTimeout(ctx, fsckTimeout)
+	defer cancel()
 	out, err := m.host.Run(ctx, "e2fsck", "-p", m.path(v.Path()))
 	switch status := exitStatus(err); {
 	case err == nil:

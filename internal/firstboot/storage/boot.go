@@ -12,8 +12,11 @@ import (
 // MountBoot has the boot partition mounted at dir, if the system means it to be. With nofail in fstab, systemd goes on
 // without a partition that udev is slow to report, and whatever is then written to dir lands on root.
 func (m *Manager) MountBoot(ctx context.Context, dir string) error {
-	if dir == "" || !MountsAtBoot(m.host.Root, dir) {
+	if dir == "" {
 		return nil
+	}
+	if atBoot, err := MountsAtBoot(m.host.Root, dir); !atBoot {
+		return err
 	}
 	sys, err := blockdev.Read(m.host.Root)
 	if err != nil {

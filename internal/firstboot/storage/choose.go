@@ -81,39 +81,67 @@ func (m *Manager) chooseForNewNode(ctx context.Context, sys *blockdev.System, di
 			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read, and may be this node's data disk: %v.", d.Name, d.unreadable)
 		}
 	}
-	rootRefused := m.judge(sys, "The root filesystem", sys.Follow(paths.CardDir))
-	if rootRefused == nil {
+	root := sys.Follow(paths.CardDir)
+	rootRefused := m.judge(sys, "The root filesystem", root)
+	if rootRefused == nil && (m.inPlace || !isOn(root, blockdev.SD, blockdev.Removable)) {
 		return nil, unsettled
 	}
 
-	var candidates, blank []disk
-	for _, d := range disks {
-		if d.IsDisk() && m.refusalOf(sys, d) == "" {
-			candidates = append(candidates, d)
-			if d.blank {
-				blank = append(blank, d)
-			}
-		}
-	}
+	m.inspect(ctx, sys, disks, true)
+	candidates := slices.DeleteFunc(slices.Clone(disks), func(d disk) bool {
+		return !d.IsDisk() || m.refusalOf(sys, d) != "" || isStick(sys, d) && !m.cfg.AllowSD
+	})
+	blank := bestBlank(sys, candidates)
 	switch {
+	case len(blank) == 0 && rootRefused == nil:
+		return nil, unsettled
 	case len(blank) == 1 && m.inPlace:
 	case len(blank) == 1 && unsettled != nil:
 		return nil, unsettled
 	case len(blank) == 1:
-		return m.format(ctx, blank[0])
+		m.inspect(ctx, sys, blank, false)
+		if !blank[0].blank {
+			return nil, reason.DataDiskSettling.Errorf("%s has just changed.", blank[0].Name)
+		}
+		return m.format(ctx, blank[0], false)
 	case len(candidates) == 0:
 		return nil, m.noCandidate(sys, disks, rootRefused)
 	case len(candidates) == 1 && paths.DataLabel.MatchString(candidates[0].label):
 		return nil, reason.DataDiskForeign.Errorf("The only disk is %s.", m.describe(candidates))
+	case len(candidates) == 1:
+		return nil, reason.DataDiskChoice.Errorf("The only disk is %s.", m.describe(candidates))
 	}
 	return nil, reason.DataDiskChoice.Errorf("The disks are %s.", m.describe(candidates))
+}
+
+// bestBlank returns the blank disks, less the sticks if there is any other.
+func bestBlank(sys *blockdev.System, disks []disk) []disk {
+	var sticks, others []disk
+	for _, d := range disks {
+		switch {
+		case !d.blank:
+		case isStick(sys, d):
+			sticks = append(sticks, d)
+		default:
+			others = append(others, d)
+		}
+	}
+	if len(others) > 0 {
+		return others
+	}
+	return sticks
+}
+
+// isStick also covers a card that is not the boot card.
+func isStick(sys *blockdev.System, d disk) bool {
+	return isOn(sys.FollowDevice(d.Device), blockdev.SD, blockdev.Removable)
 }
 
 // noCandidate explains a disk that was plugged in to no avail, or else why root will not do.
 func (m *Manager) noCandidate(sys *blockdev.System, disks []disk, rootRefused error) error {
 	root := reason.Of(rootRefused)
 	for _, d := range disks {
-		if d.IsDisk() && !m.cfg.AllowSD && unavailable(sys, d) == "" && isOn(sys.FollowDevice(d.Device), blockdev.Removable) {
+		if d.IsDisk() && m.refusalOf(sys, d) == "" {
 			return reason.DataOnRemovable.Errorf("%s is removable USB media. %s", m.describe([]disk{d}), root.Detail)
 		}
 	}
@@ -151,7 +179,8 @@ func (m *Manager) refusalOf(sys *blockdev.System, d disk) string {
 			return "storage.mounts names it for " + required.Path
 		}
 	}
-	if err := m.judge(sys, "its data", sys.FollowDevice(d.Device)); err != nil {
+	err := m.judge(sys, "its data", sys.FollowDevice(d.Device))
+	if err != nil && !reason.Is(err, reason.DataOnRemovable) {
 		return strings.TrimSuffix(reason.Of(err).Detail, ".")
 	}
 	return ""
@@ -159,6 +188,21 @@ func (m *Manager) refusalOf(sys *blockdev.System, d disk) string {
 
 // unavailable says why d is in use or cannot be written, or returns "".
 func unavailable(sys *blockdev.System, d disk) string {
+	switch why := inUse(sys, d); {
+	case why != "":
+		return why
+	case d.ReadOnly():
+		return "it is read-only"
+	case d.size < smallestDisk:
+		return "it is too small"
+	case d.unreadable != nil:
+		return "it cannot be read"
+	}
+	return ""
+}
+
+// inUse says how d is in use, or returns "".
+func inUse(sys *blockdev.System, d disk) string {
 	isThis := func(leaf blockdev.Leaf) bool { return leaf.Name == d.Name }
 	if slices.ContainsFunc(sys.Follow("/"), isThis) {
 		return "it holds the running system"
@@ -177,12 +221,6 @@ func unavailable(sys *blockdev.System, d disk) string {
 		return err.Error()
 	case slices.ContainsFunc(swaps, func(s blockdev.Swap) bool { return slices.ContainsFunc(s.Leaves, isThis) }):
 		return "it is in use as swap"
-	case d.ReadOnly():
-		return "it is read-only"
-	case d.size < smallestDisk:
-		return "it is too small"
-	case d.unreadable != nil:
-		return "it cannot be read"
 	}
 	return ""
 }

@@ -36,7 +36,7 @@ func TestTheOneBlankDiskIsFormatted(t *testing.T) {
 			if info, err := os.Stat(n.Path(paths.NodeDir)); err != nil || info.Mode().Perm() != 0o700 {
 				t.Errorf("the node's directory is %v (%v)", info, err)
 			}
-			if got := n.ran("chattr +i"); got != 1+len(paths.Binds) {
+			if got := n.ran("chattr +i"); got != 1+len(paths.Binds)+len(paths.VolumeDirs) {
 				t.Errorf("%d mount points were made immutable", got)
 			}
 			if n.checksum("sdz") != photos {
@@ -55,10 +55,13 @@ func TestNothingIsFormattedInDoubt(t *testing.T) {
 		code   reason.Code
 		detail string
 	}{
-		"two blank disks":    {func(n *node) { n.AddDisk("sdb", st.USB) }, reason.DataDiskChoice, "sda (Acme Disk, 0.1 GB, blank); sdb ("},
-		"someone's files":    {func(n *node) { n.mkfs("sda", "my photos") }, reason.DataDiskChoice, "ext4 labelled my photos"},
-		"a hostile label":    {func(n *node) { n.mkfs("sda", "\x1b[2J") }, reason.DataDiskChoice, `labelled \x1b[2J`},
-		"an empty GPT":       {func(n *node) { n.Tool("sgdisk", "-o", n.dev("sda")) }, reason.DataDiskChoice, "a gpt partition table"},
+		"two blank disks": {func(n *node) { n.AddDisk("sdb", st.USB) }, reason.DataDiskChoice, "sda (Acme Disk, 0.1 GB, blank); sdb ("},
+		"someone's files": {func(n *node) { n.mkfs("sda", "my photos") }, reason.DataDiskChoice, "ext4 labelled my photos"},
+		"a hostile label": {func(n *node) { n.mkfs("sda", "\x1b[2J") }, reason.DataDiskChoice, `labelled \x1b[2J`},
+		"a deleted partition": {func(n *node) {
+			n.Tool("sgdisk", "-o", n.dev("sda"))
+			n.poke(1<<20+1080, []byte{0x53, 0xef})
+		}, reason.DataDiskChoice, "a gpt partition table"},
 		"a partition":        {func(n *node) { n.AddPartition("sda", 1) }, reason.DataDiskChoice, "a partition"},
 		"data at the start":  {dataAt(3 << 20), reason.DataDiskChoice, "unknown kind"},
 		"data in the middle": {dataAt(42 << 20), reason.DataDiskChoice, "unknown kind"},
@@ -137,6 +140,9 @@ func TestRootIsUsedWhereItPasses(t *testing.T) {
 			n := newNode(t, name, bus)
 			n.configure(config.Storage{AllowSD: bus == st.SD})
 			n.AddDisk("sda", st.USB)
+			if bus == st.SD {
+				n.mkfs("sda", "photos")
+			}
 			want := "/dev/" + name + "p2"
 			if data := n.mustMount(); data != want || n.ran("mkfs") > 0 {
 				t.Errorf("got %+v after %q", data, n.Commands)

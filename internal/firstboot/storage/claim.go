@@ -34,6 +34,7 @@ func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, e
 	if err != nil {
 		return nil, err
 	}
+	m.inspect(ctx, sys, disks, false)
 	var list []protocol.Disk
 	for _, d := range disks {
 		if !d.IsDisk() {
@@ -46,6 +47,7 @@ func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, e
 		list = append(list, protocol.Disk{
 			Name: d.Name, Path: path, Model: d.Model(), Serial: d.Serial(), Size: d.size,
 			Contents: m.contents(d), Refusal: refusal(sys, card, disks, d), Fingerprint: d.fingerprint(),
+			Caution: m.caution(sys, d),
 		})
 	}
 	return list, nil
@@ -59,10 +61,27 @@ func (m *Manager) Claim(ctx context.Context, name, fingerprint string) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	d, err := m.shown(ctx, "claim", name, fingerprint, m.claimRefusal)
+	if err != nil {
+		return err
+	}
+	sys, err := blockdev.Read(m.host.Root)
 	if err == nil {
-		_, err = m.format(ctx, d)
+		_, err = m.format(ctx, d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
 	}
 	return err
+}
+
+// caution says what the operator should know before naming d, or returns "".
+func (m *Manager) caution(sys *blockdev.System, d disk) string {
+	switch {
+	case slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.label == m.label() }):
+		return "it holds a node of this cluster, with its volumes"
+	case d.wanted != "":
+		return d.wanted
+	case isStick(sys, d) && !m.cfg.AllowSD:
+		return "it is a stick or a card in a reader: k3s is slow on one and wears it out, and the node's data goes with it"
+	}
+	return ""
 }
 
 // shown finds the disk that the operator has agreed to erase.
@@ -75,6 +94,7 @@ func (m *Manager) shown(ctx context.Context, verb, name, fingerprint string, ref
 	if err != nil {
 		return disk{}, err
 	}
+	m.inspect(ctx, sys, disks, false)
 	i := slices.IndexFunc(disks, func(d disk) bool {
 		return d.IsDisk() && (d.Name == name || strings.HasPrefix(name, "/") && d.matches(sys, name))
 	})
@@ -121,9 +141,9 @@ func (m *Manager) wouldBeNamed(sys *blockdev.System, disks []disk, d disk) bool 
 
 func (d disk) fingerprint() string {
 	h := sha256.New()
-	fmt.Fprintf(h, "%q %q %d %q %t", d.Model(), d.Serial(), d.size, d.sequence, d.blank)
+	fmt.Fprintf(h, "%q %q %d %q %t", d.Model(), d.Serial(), d.size, d.sequence, d.zeroed)
 	for _, v := range d.volumes() {
-		fmt.Fprintf(h, " %q %q", v.Name, v.signature)
+		fmt.Fprintf(h, " %q %q %q", v.Name, v.signature, v.listing)
 	}
 	return fmt.Sprintf("%x", h.Sum(nil)[:16])
 }
@@ -132,32 +152,45 @@ func (m *Manager) contents(d disk) string {
 	if d.unreadable != nil {
 		return "unreadable"
 	}
-	if d.blank {
+	if d.blank || d.zeroed && d.wanted == "" {
 		return "blank"
 	}
 	var found []string
 	for _, v := range d.volumes() {
 		switch {
 		case v.label == m.label():
-			found = append(found, "a data disk of this cluster")
+			found = append(found, protocol.OwnDataDisk)
 		case paths.DataLabel.MatchString(v.label):
 			found = append(found, "a data disk of another cluster")
 		case v.label != "":
-			// A label is anyone's text, and is bound for a terminal.
-			found = append(found, v.fsType+" labelled "+strings.Trim(strconv.Quote(v.label), `"`))
+			found = append(found, v.fsType+" labelled "+printable(v.label)+v.listing.String())
 		case v.fsType != "":
-			found = append(found, v.fsType)
-		case v.Name != d.Name:
+			found = append(found, v.fsType+v.listing.String())
+		case v.Name != d.Name && !v.listing.empty:
 			found = append(found, "a partition of unknown contents")
 		}
 	}
 	switch {
-	case len(found) > 0:
-		return strings.Join(found, ", ")
+	case d.stray && len(d.parts) == 0:
+		found = append(found, "a "+d.table+" partition table, and data outside any partition")
+	case d.stray:
+		found = append(found, "data outside any partition")
+	case len(found) > 0, d.zeroed:
 	case d.table != "":
-		return "a " + d.table + " partition table"
+		found = append(found, "a "+d.table+" partition table")
+	default:
+		found = append(found, "data of an unknown kind")
 	}
-	return "data of an unknown kind"
+	if d.wanted != "" {
+		found = append(found, d.wanted)
+	}
+	return strings.Join(found, ", ")
+}
+
+// printable is for a label or a file's name, which is anyone's text and is bound for a terminal.
+func printable(text string) string {
+	quoted := strconv.Quote(fmt.Sprintf("%.60s", text))
+	return quoted[1 : len(quoted)-1]
 }
 
 // describe lists disks for a sentence: "sda (Acme SSD, 240.1 GB, blank)".

@@ -26,7 +26,7 @@ func TestClaimErasesOnlyTheDiskShown(t *testing.T) {
 
 	shown := n.listed("sda")
 	want := protocol.Disk{Name: "sda", Path: "/dev/disk/by-id/usb-Acme_S123", Model: "Acme Disk", Serial: "S123", Size: st.DiskSize,
-		Contents: "ext4 labelled photos", Fingerprint: shown.Fingerprint}
+		Contents: "ext4 labelled photos with 1 file, 1.5 kB: a.jpg", Fingerprint: shown.Fingerprint}
 	if shown != want {
 		t.Errorf("got %+v, want %+v", shown, want)
 	}
@@ -49,6 +49,7 @@ func TestClaimRefuses(t *testing.T) {
 		"a partition":  {func(*node) {}, "mmcblk0p1", "no such disk"},
 		"a typo":       {func(*node) {}, "/dev/sdx", "no such disk"},
 		"new contents": {func(n *node) { n.mkfs("sda", "photos") }, "sda", "no longer"},
+		"a file more":  {func(n *node) { n.Tool("debugfs", "-w", "-R", "symlink b a.jpg", n.dev("sda")) }, "sda", "no longer"},
 		"its twin":     {func(n *node) { n.Pull("sda"); n.AddDisk("sda", st.USB) }, "sda", "no longer"},
 		"mounted":      {func(n *node) { n.MountDevice("/mnt", n.AddPartition("sda", 1)) }, "sda", "sda1 is mounted at /mnt"},
 		"in LVM":       {func(n *node) { n.AddLayer("dm-0", "sda") }, "sda", "part of dm-0"},
@@ -57,15 +58,15 @@ func TestClaimRefuses(t *testing.T) {
 			n.AddBtrfs("u", "sda", "sdb")
 			n.Mount("/mnt", "0:40", "/", "btrfs /dev/sdb rw")
 		}, "sda", "mounted at /mnt"},
-		"removable":             {func(n *node) { n.Set("sda", "removable", "1") }, "sda", "removable"},
 		"not the named one":     {func(n *node) { n.configure(config.Storage{Data: "UUID=1"}) }, "sda", "storage.data names"},
 		"while data is mounted": {func(n *node) { n.AddDisk("sdb", st.USB); check(n.t, n.claim("sdb")); n.mustMount() }, "sda", "data is mounted"},
 		"while data is at hand": {func(n *node) { n.AddDisk("sdb", st.USB); check(n.t, n.claim("sdb")) }, "sda", "sdb is attached"},
-		"while data is on root": {func(n *node) { n.configure(config.Storage{AllowSD: true}); n.mustMount() }, "sda", "root filesystem"},
+		"while data is on root": {func(n *node) { n.Write(cardFile, `{"version":1,"onRoot":true}`) }, "sda", "root filesystem"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newPi(t)
 			n.AddDisk("sda", st.USB)
+			n.mkfs("sda", "music")
 			shown := n.listed("sda")
 			c.after(n)
 			before := n.snapshot("/")

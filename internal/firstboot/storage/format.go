@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -32,6 +33,12 @@ const (
 	smallestDisk = 64 << 20
 )
 
+// stickUUID begins the UUID of a stick that the operator has claimed. So the consent stays with
+// that filesystem alone, and a freshly flashed card sees it before it mounts anything.
+const stickUUID = "571c571c-571c"
+
+func isClaimedStick(uuid string) bool { return strings.HasPrefix(uuid, stickUUID) }
+
 func (f Format) filesystemSize() int64 { return (f.Size - spareTail) &^ (blockSize - 1) }
 
 func (f Format) stamp() []byte {
@@ -39,8 +46,11 @@ func (f Format) stamp() []byte {
 }
 
 // format erases d and makes it this node's data disk. The caller has decided that it may.
-func (m *Manager) format(ctx context.Context, d disk) (*volume, error) {
+func (m *Manager) format(ctx context.Context, d disk, asStick bool) (*volume, error) {
 	record := Format{Model: d.Model(), Serial: d.Serial(), Size: d.size, UUID: newUUID()}
+	if asStick {
+		record.UUID = stickUUID + record.UUID[len(stickUUID):]
+	}
 	if err := m.updateCard(func(c *Card) { c.Format = &record }); err != nil {
 		return nil, err
 	}
@@ -59,7 +69,7 @@ func (m *Manager) resumeFormat(ctx context.Context, sys *blockdev.System, disks 
 			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read: %v.", d.Name, d.unreadable)
 		}
 		alike = append(alike, d)
-		unfinished, err := m.unfinished(d, record)
+		unfinished, err := m.unfinished(ctx, d, record)
 		switch {
 		case err != nil:
 			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read: %v.", d.Name, err)
@@ -69,20 +79,23 @@ func (m *Manager) resumeFormat(ctx context.Context, sys *blockdev.System, disks 
 			return &d.volume, m.rememberData(record.UUID)
 		}
 	}
-	if len(alike) == 1 && alike[0].blank && m.refusalOf(sys, alike[0]) == "" {
+	if len(alike) == 1 && alike[0].zeroed && m.refusalOf(sys, alike[0]) == "" {
 		return m.finishFormat(ctx, alike[0], record)
 	}
 	return nil, nil
 }
 
 // unfinished reports whether d bears the record's stamp and has been put to no use since.
-func (m *Manager) unfinished(d disk, record Format) (bool, error) {
+func (m *Manager) unfinished(ctx context.Context, d disk, record Format) (bool, error) {
 	stamp, err := m.readAt(d.Device, record.filesystemSize(), int64(len(record.stamp())))
 	if err != nil || !bytes.Equal(stamp, record.stamp()) {
 		return false, err
 	}
 	if d.uuid != record.UUID {
-		return d.unsigned(), nil
+		// The partitions are wiped before their table, and any that is left must be as empty as the disk was.
+		return !slices.ContainsFunc(d.volumes(), func(v volume) bool {
+			return v.fsType != "" && !m.lookInto(ctx, v).empty
+		}), nil
 	}
 	// Another card may have taken the disk meanwhile. Any mount for writing sets s_mtime.
 	const mountTimeOffset = 1024 + 0x2c
@@ -99,8 +112,9 @@ func (m *Manager) finishFormat(ctx context.Context, d disk, record Format) (*vol
 	if err := m.makeFilesystem(ctx, d, record, label); err != nil {
 		return nil, reason.DataDiskUnusable.Errorf("Formatting %s failed: %v.", d.Name, err)
 	}
+	made := signature{fsType: "ext4", label: label, uuid: record.UUID}
 	// The record goes before the first mount, so it never names a disk that holds state.
-	return &volume{d.Device, signature{fsType: "ext4", label: label, uuid: record.UUID}}, m.rememberData(record.UUID)
+	return &volume{Device: d.Device, signature: made}, m.rememberData(record.UUID)
 }
 
 func (m *Manager) makeFilesystem(ctx context.Context, d disk, record Format, label string) error {

@@ -36,7 +36,7 @@ func (n *node) cutAt(moments int) (restore func() string) {
 			return err
 		}
 		err := do()
-		if strings.HasPrefix(command, "blkid") {
+		if strings.HasPrefix(command, "blkid") || strings.HasPrefix(command, "debugfs") {
 			return err // it changes nothing, so after is as good as before
 		}
 		if strings.HasPrefix(command, "mkfs") && moment("during "+command) != nil {
@@ -68,6 +68,14 @@ func TestInterruptedAnywhere(t *testing.T) {
 			n := newPi(t)
 			n.AddDisk("sda", st.USB)
 			n.Write(settingsDir+"/k3s/x.yaml", "")
+			return n
+		}, act: mount},
+		"an empty partition": {setUp: func(t *testing.T) *node {
+			n := newPi(t)
+			n.AddDisk("sda", st.USB)
+			n.poke(446, append([]byte{0, 0, 0, 0, 0x0c, 0, 0, 0, 0, 8, 0, 0, 0, 0xf8, 1}, make([]byte, 49)...))
+			n.poke(510, []byte{0x55, 0xaa})
+			n.Tool("mkfs.vfat", n.dev(n.AddPartition("sda", 1)))
 			return n
 		}, act: mount},
 		"root": {setUp: func(t *testing.T) *node { return newNode(t, "sda", st.SATA) }, act: mount},
@@ -166,7 +174,7 @@ func TestOnlyTheRecordedFormatIsRedone(t *testing.T) {
 	})
 	t.Run("formatted by its owner since", func(t *testing.T) {
 		n := cutAfterMkfs(t)
-		n.Tool("mkfs.ext4", "-q", "-F", "-E", "nodiscard", "-L", "photos", n.dev("sda"), "32M") // the stamp survives
+		n.mkfs("sda", "photos", "32M") // the stamp survives
 		n.mustRefuse(reason.DataDiskChoice, "photos")
 	})
 	t.Run("swapped for an encrypted twin", func(t *testing.T) {

@@ -27,6 +27,9 @@ func (m *Manager) Guard() error {
 	if err := m.checkMounts(sys, card); err != nil {
 		return err
 	}
+	if err := m.checkPaths(sys, card); err != nil {
+		return err
+	}
 	return m.checkDetours(sys)
 }
 
@@ -157,7 +160,7 @@ func (m *Manager) judge(sys *blockdev.System, what string, leaves []blockdev.Lea
 				return reason.DataOnSD.Errorf("%s is on the SD card %s.", what, name)
 			}
 		case blockdev.Removable:
-			if !m.cfg.AllowSD {
+			if !m.cfg.AllowSD && !m.runsOnClaimedStick(sys, leaf) {
 				return reason.DataOnRemovable.Errorf("%s is on the removable USB medium %s.", what, name)
 			}
 		case blockdev.Memory:
@@ -175,6 +178,13 @@ func (m *Manager) judge(sys *blockdev.System, what string, leaves []blockdev.Lea
 	return nil
 }
 
+// runsOnClaimedStick reports whether leaf is the data disk, and was claimed as a stick.
+func (m *Manager) runsOnClaimedStick(sys *blockdev.System, leaf blockdev.Leaf) bool {
+	card, _ := m.Card() // one that cannot be read has claimed nothing
+	_, mounted := sys.MountedAt(paths.DataMount)
+	return mounted && isClaimedStick(card.DataUUID) && sys.Follow(paths.DataMount)[0].Name == leaf.Name
+}
+
 func (m *Manager) isRequired(sys *blockdev.System, path string) bool {
 	return slices.ContainsFunc(m.cfg.Mounts, func(required config.Mount) bool {
 		resolved, err := sys.Resolve(required.Path)
@@ -185,7 +195,11 @@ func (m *Manager) isRequired(sys *blockdev.System, path string) bool {
 // pulled reports whether the data mount or a bind has outlived its disk.
 // systemd may have taken down some of them and not the others.
 func pulled(sys *blockdev.System) bool {
-	return dead(sys, paths.DataMount) || slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return dead(sys, b.Target) })
+	points := append(Bound(sys), paths.DataMount)
+	for _, b := range paths.Binds {
+		points = append(points, b.Target)
+	}
+	return slices.ContainsFunc(points, func(point string) bool { return dead(sys, point) })
 }
 
 func dead(sys *blockdev.System, path string) bool { return isOn(sys.Follow(path), blockdev.Gone) }

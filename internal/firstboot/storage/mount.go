@@ -3,6 +3,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,13 +30,13 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 		return "", err
 	}
 	if card.Format == nil && m.checkMounts(sys, card) == nil {
-		return dataDevice(sys), writeFailure(m.makeDirs())
+		return dataDevice(sys), cmp.Or(writeFailure(m.makeDirs()), m.mountPaths(ctx), m.mountAllRequired(ctx))
 	}
 	// The loop device of a look that was cut short would pass for a second disk.
 	if err := m.unmount(ctx, peekDir); err != nil {
 		return "", err
 	}
-	for _, step := range []func(context.Context) error{m.mountData, m.mountBinds, m.mountAllRequired} {
+	for _, step := range []func(context.Context) error{m.mountData, m.mountBinds, m.mountPaths, m.mountAllRequired} {
 		if err := step(ctx); err != nil {
 			return "", err
 		}
@@ -57,6 +58,11 @@ func (m *Manager) Release(ctx context.Context) error {
 	sys, err := blockdev.Read(m.host.Root)
 	if err != nil {
 		return err
+	}
+	for _, dir := range Bound(sys) {
+		if err := m.unmount(ctx, dir); err != nil {
+			return err
+		}
 	}
 	for _, b := range paths.Binds {
 		if _, ok := sys.MountedAt(b.Target); !ok {
@@ -125,11 +131,10 @@ func (m *Manager) prepare(sys *blockdev.System, card Card, uuid string) error {
 	if err := m.makeDirs(); err != nil {
 		return err
 	}
-	_, err := os.Stat(m.path(paths.DataMarker))
-	if firstMeeting := err != nil || card.DataUUID == "" && !card.OnRoot; firstMeeting {
-		if err := m.carrySettings(sys); err != nil {
-			return err
-		}
+	_, unmarked := os.Stat(m.path(paths.DataMarker))
+	firstMeeting := unmarked != nil || card.DataUUID == "" && !card.OnRoot
+	if err := m.carry(sys, firstMeeting); err != nil {
+		return err
 	}
 	return writeState(m, paths.DataMarker, marker{Version: stateVersion, Key: m.key, UUID: uuid})
 }
@@ -163,7 +168,10 @@ func (m *Manager) mountBinds(ctx context.Context) error {
 		if _, ok := sys.MountedAt(b.Target); ok {
 			continue
 		}
-		if err := m.prepareMountPoint(ctx, b.Target); err != nil {
+		if err := m.checkNothingHidden(b.Target); err != nil {
+			return err
+		}
+		if err := m.makeMountPoint(ctx, b.Target); err != nil {
 			return err
 		}
 		if err := m.host.StartUnit(ctx, b.Unit); err != nil {

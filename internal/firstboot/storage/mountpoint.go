@@ -14,28 +14,25 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 
-// settingsDir is the one bind target in which an image may bring files, such as drop-ins for k3s.
-const settingsDir = "/etc/rancher"
-
 // prepareMountPoint makes a directory ready to be mounted on, and refuses one whose files that would hide.
 func (m *Manager) prepareMountPoint(ctx context.Context, dir string) error {
-	files, err := m.filesIn(dir)
+	file, err := m.firstFile(dir, func(string) bool { return true })
 	if err != nil {
 		return err
 	}
-	if len(files) > 0 {
-		if files[0] == dir {
-			return reason.DataInTheWay.Errorf("%s is a link or a file, and has to be a directory.", dir)
-		}
-		if dir != settingsDir {
-			return reason.DataInTheWay.Errorf("%s holds files, such as %s.", dir, files[0])
-		}
-		m.host.Log.Info("the data disk's settings take the place of the card's", "hidden", files)
+	if file != "" && file != dir {
+		return reason.DataInTheWay.Errorf("%s holds files, such as %s.", dir, file)
+	}
+	return m.makeMountPoint(ctx, dir)
+}
+
+// makeMountPoint is prepareMountPoint for a directory whose files have been seen to.
+func (m *Manager) makeMountPoint(ctx context.Context, dir string) error {
+	if info, err := os.Lstat(m.path(dir)); err == nil && !info.IsDir() {
+		return reason.DataInTheWay.Errorf("%s is a link or a file, and has to be a directory.", dir)
 	}
 	if err := atomicfile.MkdirAll(m.path(dir), 0o755); err != nil {
 		return fmt.Errorf("make the mount point %s: %w", dir, err)
@@ -44,66 +41,29 @@ func (m *Manager) prepareMountPoint(ctx context.Context, dir string) error {
 	return nil
 }
 
-// filesIn lists what is at or under dir and is no directory. Outside settingsDir one is enough.
-func (m *Manager) filesIn(dir string) ([]string, error) {
-	var files []string
-	err := filepath.WalkDir(m.path(dir), func(path string, e fs.DirEntry, err error) error {
-		if err != nil || e.IsDir() {
-			return err
+// walk visits dir, if it exists, and what is under it, by the node's paths.
+func (m *Manager) walk(dir string, visit func(path string, e fs.DirEntry) error) error {
+	return filepath.WalkDir(m.path(dir), func(path string, e fs.DirEntry, err error) error {
+		switch {
+		case e == nil && errors.Is(err, fs.ErrNotExist):
+			return nil
+		case err != nil:
+			return fmt.Errorf("look into %s: %w", dir, err)
 		}
-		files = append(files, dir+strings.TrimPrefix(path, m.path(dir)))
-		if dir != settingsDir {
-			return fs.SkipAll
-		}
-		return nil
+		return visit(dir+strings.TrimPrefix(path, m.path(dir)), e)
 	})
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("look into %s: %w", dir, err)
-	}
-	return files, nil
 }
 
-// carrySettings copies the card's files in settingsDir to the data disk, where that has none of the name.
-func (m *Manager) carrySettings(sys *blockdev.System) error {
-	if _, mounted := sys.MountedAt(settingsDir); mounted {
-		return nil
-	}
-	files, err := m.filesIn(settingsDir)
-	if err != nil {
-		return err
-	}
-	for _, b := range paths.Binds {
-		for _, file := range files {
-			if name, ok := strings.CutPrefix(file, b.Target+"/"); ok {
-				if err := copyIfAbsent(m.path(file), m.path(filepath.Join(b.Source, name))); err != nil {
-					return fmt.Errorf("copy %s to the data disk: %w", file, err)
-				}
-			}
+// firstFile returns the first thing at or under dir that is no directory and counts, or "".
+func (m *Manager) firstFile(dir string, counts func(path string) bool) (file string, _ error) {
+	err := m.walk(dir, func(path string, e fs.DirEntry) error {
+		if e.IsDir() || !counts(path) {
+			return nil
 		}
-	}
-	return nil
-}
-
-func copyIfAbsent(from, to string) error {
-	if _, err := os.Lstat(to); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	info, err := os.Lstat(from)
-	if err != nil {
-		return err
-	}
-	if target, err := os.Readlink(from); err == nil {
-		return errors.Join(atomicfile.MkdirAll(filepath.Dir(to), 0o755), os.Symlink(target, to))
-	}
-	if !info.Mode().IsRegular() {
-		return nil // a socket or a pipe holds nothing
-	}
-	f, err := os.Open(from)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	return atomicfile.Copy(to, f, info.Mode().Perm())
+		file = path
+		return fs.SkipAll
+	})
+	return file, err
 }
 
 // setImmutable sets whether anything can be created in a bare mount point, so

@@ -113,7 +113,12 @@ func (n *node) guard() error { return New(Host{Root: n.Root}, n.cfg, n.key).Guar
 
 func (n *node) dev(name string) string { return n.Path("/dev/" + name) }
 
-func (n *node) mkfs(name, label string) { n.Tool("mkfs.ext4", "-q", "-F", "-L", label, n.dev(name)) }
+// mkfs makes a filesystem with one file on it.
+func (n *node) mkfs(name, label string, size ...string) {
+	tree := n.t.TempDir()
+	check(n.t, os.WriteFile(tree+"/a.jpg", make([]byte, 1500), 0o644))
+	n.Tool("mkfs.ext4", append([]string{"-q", "-F", "-E", "nodiscard", "-d", tree, "-L", label, n.dev(name)}, size...)...)
+}
 
 // poke writes to sda.
 func (n *node) poke(offset int64, data []byte) {

@@ -6,8 +6,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -44,29 +42,17 @@ func (m *Manager) FindRequired(ctx context.Context) error {
 	}
 	disks, err := m.survey(ctx, sys)
 	for _, required := range m.cfg.Mounts {
+		atBoot, readErr := MountsAtBoot(m.host.Root, required.Path)
+		err = cmp.Or(err, readErr)
 		switch _, mounted := sys.MountedAt(required.Path); {
 		case mounted || err != nil:
-		case required.Device == "" && !MountsAtBoot(m.host.Root, required.Path):
+		case required.Device == "" && !atBoot:
 			return fmt.Errorf("storage.mounts requires %s, which this machine does not mount; add it to its fstab, or give the machine its own storage under nodes", required.Path)
 		case isLocal(required.Device) && len(find(sys, disks, required.Device)) == 0:
 			return fmt.Errorf("storage.mounts requires %s, which this machine lacks; plug it in, or give the machine its own storage under nodes", required.Device)
 		}
 	}
 	return err
-}
-
-// MountsAtBoot reports whether the system at root has a line in fstab, or a unit, for a mount point.
-func MountsAtBoot(root, point string) bool {
-	if _, err := os.Stat(filepath.Join(root, "/etc/systemd/system", unit.UnitNamePathEscape(point)+".mount")); err == nil || point == "/" {
-		return true
-	}
-	fstab, _ := os.ReadFile(filepath.Join(root, "/etc/fstab")) // a system may have none
-	for line := range strings.Lines(string(fstab)) {
-		if f := strings.Fields(line); len(f) > 1 && f[0][0] != '#' && filepath.Clean(strings.ReplaceAll(f[1], `\040`, " ")) == point {
-			return true
-		}
-	}
-	return false
 }
 
 // mountRequired also replaces a mount whose disk was pulled.

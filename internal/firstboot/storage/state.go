@@ -17,8 +17,10 @@ import (
 )
 
 const (
-	cardFile     = paths.CardDir + "/card.json"
-	stateVersion = 1
+	cardFile = paths.CardDir + "/card.json"
+	// unsavedCardFile stands in for cardFile while the card takes no writes.
+	unsavedCardFile = paths.RunDir + "/card.json"
+	stateVersion    = 1
 )
 
 // Card is all that the card remembers.
@@ -51,7 +53,10 @@ type marker struct {
 
 // Card returns the card's memory, which is empty on a freshly flashed card.
 func (m *Manager) Card() (Card, error) {
-	card, err := readState[Card](m, cardFile)
+	card, err := readState[Card](m, unsavedCardFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		card, err = readState[Card](m, cardFile)
+	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return Card{}, nil
 	}
@@ -85,7 +90,21 @@ func (m *Manager) updateCard(change func(*Card)) error {
 	}
 	card.Version = stateVersion
 	change(&card)
-	return writeState(m, cardFile, card)
+	err = writeState(m, cardFile, card)
+	// Where the data is on the card, the node is lost with what the card forgets.
+	if Unwritable(err) && !card.OnRoot {
+		m.host.Log.Debug("the card takes no writes, so its record lasts for this boot", "error", err)
+		return writeState(m, unsavedCardFile, card)
+	}
+	if err != nil || m.absent(unsavedCardFile) {
+		return err
+	}
+	return os.Remove(m.path(unsavedCardFile))
+}
+
+// Unwritable reports whether a write failed because its disk is read-only, full or failing.
+func Unwritable(err error) bool {
+	return errors.Is(err, syscall.EROFS) || errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EIO)
 }
 
 // readMarker reads the marker at path, on the named device, and refuses another

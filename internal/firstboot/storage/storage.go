@@ -49,9 +49,12 @@ type Manager struct {
 	statfs  func(path string, st *syscall.Statfs_t) error
 
 	// mu is held by whatever changes the card, a disk or the mounts.
-	mu       sync.Mutex
-	settling settling
-	refused  refusal
+	mu         sync.Mutex
+	settling   settling
+	refused    refusal
+	failedMove failedMove
+	// listings holds a seen for each volume, by name.
+	listings sync.Map
 }
 
 // New returns the Manager for a node of the cluster whose key has this fingerprint.

@@ -3,7 +3,6 @@
 package storage
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"os"
@@ -22,12 +21,15 @@ type signature struct {
 	member              string
 	table, tableUUID    string
 	partUUID, partLabel string
+	partType            string
 }
 
 // volume is a whole device or a partition, with what is on it.
 type volume struct {
 	blockdev.Device
 	signature
+	// listing is set by inspect.
+	listing listing
 }
 
 // disk is a whole device, as a survey found it.
@@ -37,7 +39,12 @@ type disk struct {
 	// size and sequence are kept so that a swap of disks after the survey is noticed.
 	size     int64
 	sequence string
-	blank    bool
+	// zeroed is set for a disk with no signature, whose samples are all zeros.
+	zeroed bool
+	// The next three are set by inspect. stray is set where there is data outside the
+	// partitions, and wanted says where the system names the disk.
+	blank, stray bool
+	wanted       string
 	// unreadable is why the contents are not known.
 	unreadable error
 }
@@ -68,7 +75,7 @@ func (m *Manager) survey(ctx context.Context, sys *blockdev.System) ([]disk, err
 			d.parts = append(d.parts, v)
 		}
 		if d.IsDisk() && d.unsigned() {
-			d.blank, d.unreadable = m.allZeros(*d)
+			d.zeroed, d.unreadable = m.allZeros(device, 0, d.size)
 		}
 	}
 	return disks, ctx.Err()
@@ -95,7 +102,7 @@ func (m *Manager) probe(ctx context.Context, d blockdev.Device) (volume, error) 
 	fields := map[string]*string{
 		"ID_FS_TYPE": &v.fsType, "ID_FS_LABEL_ENC": &v.label, "ID_FS_UUID_ENC": &v.uuid, "ID_FS_UUID_SUB_ENC": &v.member,
 		"ID_PART_TABLE_TYPE": &v.table, "ID_PART_TABLE_UUID": &v.tableUUID,
-		"ID_PART_ENTRY_UUID": &v.partUUID, "ID_PART_ENTRY_NAME": &v.partLabel,
+		"ID_PART_ENTRY_UUID": &v.partUUID, "ID_PART_ENTRY_NAME": &v.partLabel, "ID_PART_ENTRY_TYPE": &v.partType,
 	}
 	for line := range strings.Lines(string(out)) {
 		key, value, _ := strings.Cut(strings.TrimSuffix(line, "\n"), "=")
@@ -108,28 +115,6 @@ func (m *Manager) probe(ctx context.Context, d blockdev.Device) (volume, error) 
 		}
 	}
 	return v, nil
-}
-
-// allZeros reads both ends of a disk and samples between them. Encrypted
-// volumes and filesystems that have lost their first sectors have no signature.
-func (m *Manager) allZeros(d disk) (bool, error) {
-	const end, sample, samples = 4 << 20, 64 << 10, 32
-	type span struct{ offset, length int64 }
-	spans := []span{{0, end}, {max(0, d.size-end), end}}
-	// Filesystems fill from the front, and keep copies of their superblocks at round offsets.
-	for offset := int64(end); offset < d.size; offset *= 2 {
-		spans = append(spans, span{offset, sample})
-	}
-	for i := range int64(samples) {
-		spans = append(spans, span{(d.size / samples * i) &^ (sample - 1), sample})
-	}
-	for _, s := range spans {
-		data, err := m.readAt(d.Device, s.offset, min(s.length, d.size-s.offset))
-		if err != nil || bytes.Count(data, []byte{0}) != len(data) {
-			return false, err
-		}
-	}
-	return true, nil
 }
 
 func (m *Manager) readAt(d blockdev.Device, offset, length int64) ([]byte, error) {

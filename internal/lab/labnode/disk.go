@@ -85,8 +85,13 @@ func (disk) SwapOffCard(context.Context) error       { return nil }
 func (disk) FindRequired(context.Context) error      { return nil }
 func (disk) Judge(string) error                      { return nil }
 
-func (disk) Targets(context.Context) ([]protocol.Disk, error) { return nil, nil }
+func (disk) MovePaths(context.Context, func() error) error { return nil }
 
-func (disk) Install(context.Context, string, string, manifest.Boot, func() error) error {
-	return errors.New("a lab node has no system to install")
+func (disk) Targets(context.Context) ([]protocol.Disk, error) {
+	return []protocol.Disk{{Name: "sdb", Path: "/dev/sdb", Model: "Lab target", Size: 8 << 30}}, nil
+}
+
+// Install fails at the copy, once the node has made ready for it.
+func (disk) Install(_ context.Context, _, _ string, _ manifest.Boot, quiesce func() error) error {
+	return errors.Join(quiesce(), errors.New("a lab node has no system to install"))
 }

@@ -116,6 +116,21 @@ func (d Device) Size() int64 {
 	return sectors * 512
 }
 
+// Start is a partition's offset on its disk, in bytes.
+func (d Device) Start() int64 {
+	sectors, _ := strconv.ParseInt(d.attr("start"), 10, 64)
+	return sectors * 512
+}
+
+// Written changes whenever d is written to.
+func (d Device) Written() string {
+	const sectorsWritten = 6
+	if counts := strings.Fields(d.attr("stat")); len(counts) > sectorsWritten {
+		return counts[sectorsWritten]
+	}
+	return ""
+}
+
 // ReadOnly reports whether the kernel refuses writes to d.
 func (d Device) ReadOnly() bool { return d.attr("ro") == "1" }
 

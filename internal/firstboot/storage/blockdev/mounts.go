@@ -95,6 +95,9 @@ func (s *System) MountedAt(path string) (Mount, bool) {
 	return m, m.Mountpoint == path && m.FSType != "autofs"
 }
 
+// Mounts lists the mount table.
+func (s *System) Mounts() []Mount { return s.mounts }
+
 // MountPointsUnder lists the mount points at or under a resolved path.
 func (s *System) MountPointsUnder(dir string) []string {
 	var points []string
@@ -191,6 +194,9 @@ func (s *System) Swaps() ([]Swap, error) {
 	}
 	return swaps, nil
 }
+
+// Unescape undoes the octal escapes of the kernel's tables and of fstab.
+func Unescape(field string) string { return unescaper.Replace(field) }
 
 // unescaper undoes the kernel's octal escapes in paths and option values.
 var unescaper = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\054`, ",", `\075`, "=", `\134`, `\`)

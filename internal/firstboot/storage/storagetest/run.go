@@ -115,7 +115,7 @@ func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []b
 	err = m.record(line, func() error {
 		last := strings.TrimPrefix(args[len(args)-1], m.Root)
 		switch name {
-		case "blkid", "wipefs", "mkfs.ext4", "e2fsck":
+		case "blkid", "wipefs", "mkfs.ext4", "e2fsck", "debugfs":
 			if !slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, m.Root+"/dev/") }) {
 				m.t.Fatalf("%s %q names no disk of the made-up machine", name, args)
 			}
@@ -124,11 +124,18 @@ func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []b
 				m.dropPartitions(filepath.Base(last))
 			}
 			return err
+		case "cp":
+			_, err = m.tool(ctx, name, args...)
+			return err
 		case "mount": // -t TYPE -o OPTIONS SOURCE POINT
+			if args[1] == "none" {
+				m.Bind(strings.TrimPrefix(args[4], m.Root), last)
+				return nil
+			}
 			return m.mountFiles(args[1], strings.TrimPrefix(args[4], m.Root), last)
 		case "umount":
 			m.Unmount(last)
-		case "chattr", "swapoff":
+		case "chattr", "swapoff", "sync":
 		default:
 			return fmt.Errorf("run %s: %w", name, exec.ErrNotFound)
 		}
