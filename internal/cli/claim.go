@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -19,29 +20,100 @@ const claimTimeout = 15 * time.Minute
 
 func claimCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "claim NODE DISK",
-		Short:   "Erase a disk of a waiting machine, and make it that node's data disk",
-		Example: "  prole-image claim prole-1a2b3c4d sda",
-		Args:    takes("NODE", "DISK"),
+		Use:   "claim NODE DISK",
+		Short: "Erase a disk of a waiting machine, and make it that node's data disk",
+		Long: `Erase a disk of a waiting machine, and make it that node's data disk.
+
+With --all in place of NODE and DISK, it takes the disk of every waiting machine
+that has just one, after one question that lists them. A stick is taken only
+if you name it.`,
+		Example: "  prole-image claim --all\n  prole-image claim prole-1a2b3c4d sda",
 	}
+	all := cmd.Flags().Bool("all", false, "claim the one disk of every waiting machine")
 	yes := cmd.Flags().BoolP("yes", "y", false, "erase without asking")
-	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
-		machine, disk, err := chooseDisk(ctx, ui, op, protocol.ListDisks, args[0], args[1], "cannot be claimed")
-		if err == nil {
-			err = ui.consent(ctx, *yes, "Erase it?")
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if *all {
+			return takes()(cmd, args)
 		}
+		return takes("NODE", "DISK")(cmd, args)
+	}
+	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
+		if *all {
+			return claimAll(ctx, ui, op, *yes)
+		}
+		machine, disk, err := chooseDisk(ctx, ui, op, protocol.ListDisks, args[0], args[1], "cannot be claimed")
 		if err != nil {
 			return err
 		}
-		ctx, cancel := context.WithTimeout(ctx, claimTimeout)
-		defer cancel()
-		if _, err := protocol.ClaimDisk.Call(ctx, op.Credential, machine, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint}); err != nil {
-			return fmt.Errorf("claim %s: %w", disk.Name, err)
+		if disk.Caution != "" {
+			ui.warn(protocol.Printable(disk.Caution))
+		}
+		if err := ui.consent(ctx, *yes, "Erase it?"); err != nil {
+			return err
+		}
+		if err := claim(ctx, op, machine, disk); err != nil {
+			return err
 		}
 		fmt.Fprintf(ui.stdout, "%s is now the data disk of %s.\n", args[1], args[0])
 		ui.next("the node goes on by itself; follow it with `prole-image status --watch`")
 		return nil
 	})
+}
+
+func claim(ctx context.Context, op *operator.Operator, machine protocol.Peer, disk protocol.Disk) error {
+	ctx, cancel := context.WithTimeout(ctx, claimTimeout)
+	defer cancel()
+	_, err := protocol.ClaimDisk.Call(ctx, op.Credential, machine, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
+	if err != nil {
+		return fmt.Errorf("claim %s: %w", disk.Name, err)
+	}
+	return nil
+}
+
+// claimAll fails if it leaves any machine waiting, after it has seen to all the others.
+func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) error {
+	listing, cancel := context.WithTimeout(ctx, claimTimeout)
+	defer cancel()
+	waiting, err := op.Candidates(listing)
+	if err != nil {
+		return err
+	}
+	if len(waiting) == 0 {
+		return hint.With(errors.New("no machine waits for a claim"), "see what they do wait for with `prole-image status`")
+	}
+	var lines []string
+	for _, c := range waiting {
+		name := protocol.Printable(c.Machine.Hello.Name)
+		if c.Err != nil {
+			ui.tell(fmt.Sprintf("%s is left out: %v.", name, c.Err))
+			continue
+		}
+		lines = append(lines, fmt.Sprintf("%s (%s): %s", name, c.Machine.Addr.Addr(), describeDisk(c.Disk)))
+	}
+	if len(lines) > 0 {
+		ui.say("This erases all of these disks:\n  %s", strings.Join(lines, "\n  "))
+		if err := ui.consent(ctx, yes, "Erase them?"); err != nil {
+			return err
+		}
+	}
+	var left []string
+	for _, c := range waiting {
+		name := protocol.Printable(c.Machine.Hello.Name)
+		if c.Err != nil {
+			left = append(left, name)
+		} else if err := claim(ctx, op, c.Machine, c.Disk); err != nil {
+			ui.tell(fmt.Sprintf("%s: %v", name, err))
+			left = append(left, name)
+		} else {
+			fmt.Fprintf(ui.stdout, "%s is now the data disk of %s.\n", protocol.Printable(c.Disk.Name), name)
+		}
+	}
+	if len(left) > 0 {
+		return hint.With(fmt.Errorf("no disk was claimed on %s", strings.Join(left, ", ")),
+			"see the disks with `prole-image status`, and name one with `prole-image claim NODE DISK`")
+	}
+	ui.next("the nodes go on by themselves; follow them with `prole-image status --watch`")
+	return nil
 }
 
 // chooseDisk finds a machine's disk, and says that it will be erased. cannot begins a refusal.

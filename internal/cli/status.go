@@ -80,6 +80,7 @@ func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operat
 			err = endErr
 		}
 	}()
+	var told string
 	for {
 		report, err := ask(ctx)
 		switch {
@@ -89,6 +90,9 @@ func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operat
 			return o.timedOut(last)
 		case err != nil && !errors.Is(err, operator.ErrNobody):
 			return err
+		case err != nil && err.Error() != operator.ErrNobody.Error() && err.Error() != told:
+			told = err.Error()
+			ui.warn(told + "; " + hint.Next(err))
 		}
 		last = &report
 		if err := view.show(report); err != nil || o.wait > 0 && report.Joined >= o.wait {
@@ -108,6 +112,8 @@ func (o statusOptions) timedOut(last *operator.Report) error {
 	next := "see what the others wait for with `prole-image status`, or give a longer --timeout"
 	if len(last.Machines) == 0 {
 		next = hint.Next(operator.ErrNobody)
+	} else if last.OnlyClaimsMissing(o.wait) != nil {
+		next = claimAllHint
 	}
 	return hint.With(fmt.Errorf("after %s, %d of %d machines have joined", o.timeout, last.Joined, o.wait), "%s", next)
 }

@@ -33,6 +33,8 @@ type countView struct {
 	ui *ui
 	statusOptions
 	joined int
+	// claims is what was last said of the machines that wait for one.
+	claims string
 }
 
 func (v *countView) show(r operator.Report) error {
@@ -40,8 +42,18 @@ func (v *countView) show(r operator.Report) error {
 		v.joined = r.Joined
 		v.ui.say("%d of %d machines have joined", r.Joined, v.wait)
 	}
+	var claims string
+	for _, s := range r.OnlyClaimsMissing(v.wait) {
+		claims += fmt.Sprintf("  %s: %s\n", s.Name, s.Reason.Message)
+	}
+	if claims != "" && claims != v.claims && r.Joined < v.wait {
+		v.claims = claims
+		v.ui.say("Only data disks are missing:\n%snext: %s, here after Ctrl-C or in another terminal", claims, claimAllHint)
+	}
 	return nil
 }
+
+const claimAllHint = "to erase and use those disks, run `prole-image claim --all`"
 
 func (v *countView) end(last *operator.Report) error {
 	if last == nil {

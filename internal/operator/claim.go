@@ -1,0 +1,93 @@
+package operator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// WaitsForClaim reports whether a machine has no data disk, and will not choose one by itself.
+// A member whose own disk is missing does not: that disk is the node, and may come back.
+func WaitsForClaim(s protocol.Status) bool {
+	return s.Reason != nil && (s.Reason.Code == reason.DataDiskChoice || s.Reason.Code == reason.DataDiskForeign)
+}
+
+// OnlyClaimsMissing returns the machines that wait for a claim, if with them and those
+// that only wait for a cluster, want machines would have joined.
+func (r Report) OnlyClaimsMissing(want int) (waiting []protocol.Status) {
+	coming := r.Joined
+	for _, m := range r.Machines {
+		switch {
+		case WaitsForClaim(m.Status):
+			waiting = append(waiting, m.Status)
+		case m.Reason != nil && slices.Contains(waitsForOthers, m.Reason.Code):
+			coming++
+		}
+	}
+	if coming+len(waiting) < want {
+		return nil
+	}
+	return waiting
+}
+
+var waitsForOthers = []reason.Code{reason.NoServer, reason.TooFewServers, reason.Electing}
+
+// Candidate is a machine that waits for a claim, with its one disk to claim, or else with why it has no such disk.
+type Candidate struct {
+	Machine protocol.Peer
+	Disk    protocol.Disk
+	Err     error
+}
+
+// Candidates asks every machine that waits for a claim for its disks.
+func (o *Operator) Candidates(ctx context.Context) ([]Candidate, error) {
+	peers, err := o.machines(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var all []Candidate
+	for i, status := range o.statuses(ctx, peers) {
+		if WaitsForClaim(status) {
+			all = append(all, Candidate{Machine: peers[i]})
+		}
+	}
+	var wg sync.WaitGroup
+	for i := range all {
+		wg.Go(func() {
+			c := &all[i]
+			disks, err := protocol.ListDisks.Call(ctx, o.Credential, c.Machine, protocol.None{})
+			if c.Err = err; err == nil {
+				c.Disk, c.Err = onlyCandidate(disks)
+			}
+		})
+	}
+	wg.Wait()
+	return all, ctx.Err()
+}
+
+// onlyCandidate never picks among several, nor on a machine that has a node of this cluster on a disk.
+func onlyCandidate(disks []protocol.Disk) (protocol.Disk, error) {
+	var candidates []protocol.Disk
+	var names []string
+	for _, d := range disks {
+		if strings.Contains(d.Contents, protocol.OwnDataDisk) {
+			return protocol.Disk{}, fmt.Errorf("%s is %s", d.Name, protocol.OwnDataDisk)
+		}
+		if d.Refusal == "" && d.Caution == "" {
+			candidates, names = append(candidates, d), append(names, d.Name)
+		}
+	}
+	switch len(candidates) {
+	case 0:
+		return protocol.Disk{}, errors.New("it has no disk to take without its being named")
+	case 1:
+		return candidates[0], nil
+	}
+	return protocol.Disk{}, fmt.Errorf("it has several disks: %s", strings.Join(names, ", "))
+}
