@@ -75,11 +75,13 @@ type node struct {
 
 	// Set by storage and guard. member and cred are nil until the machine has enrolled.
 	dataDisk string
-	guarded  bool
-	halted   bool
-	keyID    string
-	member   *state.Member
-	cred     *trust.Credential
+	// unmoved says why a directory of data is still on the boot disk.
+	unmoved error
+	guarded bool
+	halted  bool
+	keyID   string
+	member  *state.Member
+	cred    *trust.Credential
 
 	// cardErrs are the writes to the boot disk that have failed, by what they were for.
 	cardErrs map[string]error

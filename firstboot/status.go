@@ -127,6 +127,9 @@ func (n *node) warnings() (all []error) {
 	if err := n.health.renewalRefused; err != nil {
 		all = append(all, reason.RenewalWaiting.Errorf("Cause: %.300v.", err))
 	}
+	if n.unmoved != nil {
+		all = append(all, n.unmoved)
+	}
 	if n.link.Held {
 		all = append(all, reason.AddressHeld.Errorf("It is %s, and the MAC address %s.", n.link.Addr.Addr(), n.link.MAC))
 	}
