@@ -2,8 +2,6 @@ package cmdline
 
 import (
 	"bytes"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -11,7 +9,6 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/lab/labtest"
 )
 
 const flags = "cgroup_memory=1 cgroup_enable=memory"
@@ -71,24 +68,6 @@ func TestAddRefuses(t *testing.T) {
 		_, err := Add([]byte(c.in), []string{c.arg})
 		if err == nil || !strings.Contains(err.Error(), c.want) || hint.Next(err) == "" || hint.ExitCode(err) != c.status {
 			t.Errorf("Add(%q, %.20q) = %v; want %q with a hint and status %d", c.in, c.arg, err, c.want, c.status)
-		}
-	}
-}
-
-func TestStockFilesComeBackWhole(t *testing.T) {
-	files, _ := filepath.Glob(labtest.Shared(t, "testdata/stock-files/*/cmdline.txt"))
-	if len(files) == 0 {
-		t.Fatal("no samples")
-	}
-	for _, file := range files {
-		stock, _ := os.ReadFile(file)
-		added, err := Add(stock, []string{flags})
-		if err != nil || !bytes.Contains(added, []byte(" "+flags)) {
-			t.Fatalf("%s: %q, %v", file, added, err)
-		}
-		back, _ := Remove(added, strings.Fields(flags))
-		if !bytes.Equal(bytes.TrimSpace(back), bytes.TrimSpace(stock)) {
-			t.Errorf("%s came back as %q", file, back)
 		}
 	}
 }

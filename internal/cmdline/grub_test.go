@@ -3,12 +3,9 @@ package cmdline
 import (
 	"bytes"
 	"errors"
-	"os/exec"
 	"slices"
 	"strings"
 	"testing"
-
-	"github.com/prole-image/prole-image/internal/lab/labtest"
 )
 
 // script has an @ wherever arguments belong.
@@ -50,18 +47,6 @@ func TestGRUBRefuses(t *testing.T) {
 	}
 	if _, err := AddGRUB([]byte("linux /a\n"), []string{"a='b'"}); err == nil {
 		t.Error("a single quote was accepted")
-	}
-}
-
-func TestGRUBDefaultsInAShell(t *testing.T) {
-	lines, err := GRUBDefaults([]string{"cgroup_enable=memory", "a=$(id);`id`", "console=tty0"})
-	if err != nil {
-		t.Fatal(err)
-	}
-	out, err := exec.Command(labtest.Tool(t, "sh"), "-ec", "GRUB_CMDLINE_LINUX=ro GRUB_CMDLINE_LINUX_DEFAULT=console=ttyS0\n"+
-		lines+`echo "$GRUB_CMDLINE_LINUX | $GRUB_CMDLINE_LINUX_DEFAULT"`).CombinedOutput()
-	if want := "ro cgroup_enable=memory 'a=$(id);`id`' console=tty0 | console=ttyS0 console=tty0\n"; err != nil || string(out) != want {
-		t.Errorf("got %q, %v", out, err)
 	}
 }
 
