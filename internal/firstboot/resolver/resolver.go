@@ -73,7 +73,7 @@ func find(ctx context.Context, root string, run program.Runner) string {
 			return text
 		}
 	}
-	if _, err := os.Stat(filepath.Join(root, "/run/connman")); err != nil {
+	if _, err := os.Stat(filepath.Join(root, "/var/lib/connman")); err != nil {
 		return ""
 	}
 	return forPods(askConnman(ctx, run))

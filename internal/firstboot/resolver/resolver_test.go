@@ -33,10 +33,10 @@ func podsGet(t *testing.T, root string, files map[string]string) string {
 func TestPodsGetTheServersBehindAProxy(t *testing.T) {
 	const lan, proxy = "nameserver 192.0.2.53\n", "nameserver ::1\nnameserver 127.0.0.1\n"
 	for _, c := range []struct{ system, file, text, want string }{
-		{lan, "/run/connman/resolv.conf", lan, ""},
+		{lan, "/var/lib/connman/settings", "", ""},
 		{proxy, "/run/systemd/resolve/resolv.conf", lan, ""},
 		{proxy, "/etc/dnsmasq.conf", "#server=192.0.2.1\n", ""},
-		{proxy, "/run/connman/resolv.conf", proxy, lan + "search lan\n"},
+		{proxy, "/var/lib/connman/settings", "", lan + "search lan\n"},
 		{proxy + lan + "options ndots:2\n", "/etc/hosts", "", lan + "options ndots:2\n"},
 		{proxy, "/run/systemd/resolve/resolv.conf", lan + "nameserver fe80::1%2\nsearch lan\n", lan + "search lan\n"},
 		{proxy, "/run/NetworkManager/no-stub-resolv.conf", lan, lan},
