@@ -16,7 +16,6 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 )
 
 // before names what the stick keeps of how it booted.
@@ -81,12 +80,7 @@ func (j *Job) handOver(context.Context) error {
 		return j.stepAside()
 	}
 	for _, file := range j.boot.GrubFiles {
-		var on part
-		for _, p := range j.parts {
-			if p.mountPoint != "" && blockdev.Within(file, p.mountPoint) && len(p.mountPoint) > len(on.mountPoint) {
-				on = p
-			}
-		}
+		on := j.holding(file)
 		old, err := os.ReadFile(j.host.path(file))
 		if err == nil {
 			_, err = atomicfile.Write(j.host.path(file+"."+before), old, 0o600)

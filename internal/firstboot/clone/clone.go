@@ -25,7 +25,10 @@ import (
 	"github.com/prole-image/prole-image/internal/paths"
 )
 
-const workDir = paths.RunDir + "/install"
+const (
+	workDir      = paths.RunDir + "/install"
+	bootCodeSize = 440
+)
 
 // Host is the machine.
 type Host struct {
@@ -47,6 +50,7 @@ type Job struct {
 	boot           manifest.Boot
 	table          table
 	parts          []part
+	biosGrub       bool
 }
 
 // part is a partition of the source, and its copy.
@@ -95,13 +99,15 @@ func Plan(ctx context.Context, h Host, sys *blockdev.System, target blockdev.Dev
 	if len(j.parts) == 0 || j.parts[len(j.parts)-1].mountPoint != "/" {
 		return nil, errors.New("the root partition is not the last one, so it could not grow")
 	}
-	return j, nil
+	return j, j.findBIOSGrub()
 }
 
 // Run erases the target.
 func (j *Job) Run(ctx context.Context) (err error) {
 	defer func() { err = errors.Join(err, j.unmount(ctx)) }()
-	for _, step := range []func(context.Context) error{j.partition, j.fill, j.rename, j.unmount, j.check, j.copyBootCode, j.handOver} {
+	for _, step := range []func(context.Context) error{
+		j.partition, j.fill, j.rename, j.unmount, j.check, j.copyBootCode, j.installGrub, j.unmount, j.handOver,
+	} {
 		if err := step(ctx); err != nil {
 			return err
 		}
@@ -128,7 +134,7 @@ func (j *Job) fill(ctx context.Context) (err error) {
 }
 
 func (j *Job) copyFiles(ctx context.Context, p *part) error {
-	h, device, dir := j.host, j.host.path(p.copy), j.host.path(filepath.Join(workDir, filepath.Base(p.copy)))
+	h, device := j.host, j.host.path(p.copy)
 	mkfs, keep := []string{"mkfs.ext4", "-q", "-F", "-E", "nodiscard", device}, "--archive"
 	if p.old.Type == "vfat" {
 		mkfs, keep = []string{"mkfs.vfat", device}, "--recursive"
@@ -136,24 +142,35 @@ func (j *Job) copyFiles(ctx context.Context, p *part) error {
 			mkfs = slices.Insert(mkfs, 1, "-F", "32")
 		}
 	}
-	if err := errors.Join(atomicfile.MkdirAll(dir, 0o700), h.run(ctx, mkfs[0], mkfs[1:]...)); err != nil {
+	if err := h.run(ctx, mkfs[0], mkfs[1:]...); err != nil {
 		return err
 	}
-	if err := h.run(ctx, "mount", "-t", p.old.Type, device, dir); err != nil {
+	if err := j.mount(ctx, p); err != nil {
 		return err
 	}
-	p.dir = dir
 	// A bind shows what other mounts hide, such as the bare mount points, and nothing that is mounted.
 	view := h.path(filepath.Join(workDir, "source"))
 	if err := errors.Join(atomicfile.MkdirAll(view, 0o700), h.run(ctx, "mount", "--bind", "--make-private", h.path(p.mountPoint), view)); err != nil {
 		return err
 	}
-	err := h.run(ctx, "cp", keep, "--no-target-directory", view, dir)
+	err := h.run(ctx, "cp", keep, "--no-target-directory", view, p.dir)
 	// The system's own files change as it runs, so only the node's are compared.
 	if _, absent := os.Stat(view + paths.DataDir); err == nil && absent == nil {
-		err = livefs.Compare(ctx, h.Run, view+paths.DataMount, dir+paths.DataMount)
+		err = livefs.Compare(ctx, h.Run, view+paths.DataMount, p.dir+paths.DataMount)
 	}
 	return errors.Join(err, h.run(ctx, "umount", view))
+}
+
+func (j *Job) mount(ctx context.Context, p *part) error {
+	dir := j.host.path(filepath.Join(workDir, filepath.Base(p.copy)))
+	if err := atomicfile.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	if err := j.host.run(ctx, "mount", "-t", p.old.Type, j.host.path(p.copy), dir); err != nil {
+		return err
+	}
+	p.dir = dir
+	return nil
 }
 
 func (j *Job) unmount(ctx context.Context) (err error) {
@@ -171,7 +188,6 @@ func (j *Job) check(ctx context.Context) error {
 
 // copyBootCode copies what a BIOS runs: the start of the first sector, and under an MBR the gap before the first partition.
 func (j *Job) copyBootCode(context.Context) error {
-	const bootCodeSize = 440
 	if sector := j.table.SectorSize; j.table.Label == "dos" {
 		if err := j.copyBytes(j.source.Path(), j.target.Path(), sector, (j.parts[0].Start-1)*sector); err != nil {
 			return err
