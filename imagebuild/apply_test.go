@@ -22,7 +22,8 @@ func TestDay2AppliedAndFlashedAreAlike(t *testing.T) {
 	t.Parallel()
 	const (
 		key    = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB "
-		before = "version: 1\nuser: {ssh-keys: [" + key + "old]}\nkernel-args: [old=1]\nconfig-txt: [old=1]\nnetwork: {ignore: [old]}\nfiles: [{path: /etc/old/file, content: x}]\n" +
+		before = "version: 1\nuser: {ssh-keys: [" + key +
+			"old]}\nkernel-args: [old=1]\nconfig-txt: [old=1]\nnetwork: {ignore: [old]}\nfiles: [{path: /etc/old/file, content: x}]\n" +
 			"wifi: {ssid: old, password: hunter2hunter2, country: GB}\n"
 		after = "version: 1\nuser: {ssh-keys: [" + key + "new]}\nkernel-args: [new=1]\ntimezone: Europe/Oslo\nfiles: [{path: /etc/new/file, content: y}]\ndrain: {timeout: 1m}\n"
 	)

@@ -36,7 +36,8 @@ func debugfs(t *testing.T, image, script string) {
 
 // pastFiles are what a Raspberry Pi OS holds once someone has set it up.
 var pastFiles = map[string]string{
-	"/boot/firmware/user-data": "#cloud-config\nusers: [{name: pi, lock_passwd: false, passwd: SECRET}]\nssh_pwauth: true\n",
+	"/boot/firmware/user-data": "#cloud-config\nusers: [{name: pi, lock_passwd: false, passwd: SECRET}]\n" +
+		"ssh_pwauth: true\n",
 	"/boot/firmware/cmdline.txt": "root=/dev/sda2 rootwait systemd.unified_cgroup_hierarchy=0 overlayroot=tmpfs " +
 		"systemd.run=/boot/firstrun.sh systemd.run_success_action=reboot systemd.unit=kernel-command-line.target\n",
 	"/boot/firmware/firstrun.sh":                                "echo pi:SECRET | chpasswd\n",
@@ -80,7 +81,8 @@ func TestUsedBaseLosesItsPast(t *testing.T) {
 		}
 	}
 	after := contents(t, o.Output)
-	if got := after["/boot/firmware/cmdline.txt"]; got != "root=PARTUUID=0a1b2c3d-02 rootwait cgroup_memory=1 cgroup_enable=memory\n" {
+	const cmdline = "root=PARTUUID=0a1b2c3d-02 rootwait cgroup_memory=1 cgroup_enable=memory\n"
+	if got := after["/boot/firmware/cmdline.txt"]; got != cmdline {
 		t.Errorf("cmdline.txt is %q", got)
 	}
 	if after[manifest] == "" {
@@ -88,12 +90,15 @@ func TestUsedBaseLosesItsPast(t *testing.T) {
 	}
 
 	units := t.TempDir()
-	generate := exec.Command(labtest.Tool(t, "/usr/lib/systemd/system-generators/systemd-fstab-generator"), units, units, units)
-	generate.Env = []string{"SYSTEMD_FSTAB=" + w.write("fstab", []byte(after["/etc/fstab"])), "SYSTEMD_PROC_CMDLINE=", "SYSTEMD_LOG_TARGET=console"}
+	generate := exec.Command(labtest.Tool(t, "/usr/lib/systemd/system-generators/systemd-fstab-generator"), units,
+		units, units)
+	generate.Env = []string{"SYSTEMD_FSTAB=" + w.write("fstab", []byte(after["/etc/fstab"])), "SYSTEMD_PROC_CMDLINE=",
+		"SYSTEMD_LOG_TARGET=console"}
 	out, err := generate.CombinedOutput()
 	required, _ := filepath.Glob(units + "/*.requires/*")
 	wanted, _ := filepath.Glob(units + "/*.wants/mnt-*")
-	if got := strings.Join(required, " "); err != nil || len(wanted) != 2 || strings.Contains(got, "mnt-") || strings.Contains(got, ".swap") {
+	if got := strings.Join(required, " "); err != nil || len(wanted) != 2 || strings.Contains(got, "mnt-") ||
+		strings.Contains(got, ".swap") {
 		t.Errorf("systemd requires %q and wants %q: %v\n%s", required, wanted, err, out)
 	}
 }
@@ -118,7 +123,8 @@ func TestUnreplayedJournalGetsTheCommandThatRepairsIt(t *testing.T) {
 		w := newWorkspace(t, plainConfig)
 		base := w.path("pi's $card.img")
 		must(t, os.Rename(fixture.Build(t, fixture.RaspiOSTrixie), base))
-		debugfs(t, base, "journal_open\njournal_write -b 8000 "+w.write("block", make([]byte, 4096))+"\njournal_close\n")
+		debugfs(t, base, "journal_open\njournal_write -b 8000 "+w.write("block", make([]byte,
+			4096))+"\njournal_close\n")
 		if packed {
 			tool(t, "", "zstd", "-q1", "--rm", base)
 			base += ".zst"

@@ -36,9 +36,11 @@ func TestGRUBDefaultsInAShell(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	out, err := exec.Command(labtest.Tool(t, "sh"), "-ec", "GRUB_CMDLINE_LINUX=ro GRUB_CMDLINE_LINUX_DEFAULT=console=ttyS0\n"+
-		lines+`echo "$GRUB_CMDLINE_LINUX | $GRUB_CMDLINE_LINUX_DEFAULT"`).CombinedOutput()
-	if want := "ro cgroup_enable=memory 'a=$(id);`id`' console=tty0 | console=ttyS0 console=tty0\n"; err != nil || string(out) != want {
+	out, err := exec.Command(labtest.Tool(t, "sh"), "-ec",
+		"GRUB_CMDLINE_LINUX=ro GRUB_CMDLINE_LINUX_DEFAULT=console=ttyS0\n"+
+			lines+`echo "$GRUB_CMDLINE_LINUX | $GRUB_CMDLINE_LINUX_DEFAULT"`).CombinedOutput()
+	if want := "ro cgroup_enable=memory 'a=$(id);`id`' console=tty0 | console=ttyS0 console=tty0\n"; err != nil ||
+		string(out) != want {
 		t.Errorf("got %q, %v", out, err)
 	}
 }

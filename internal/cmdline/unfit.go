@@ -6,6 +6,8 @@ import (
 	"strings"
 )
 
+var overlayScript = regexp.MustCompile(`(?i)overlay|ro-root`)
+
 // Harm says why no node can run with an argument, or returns "".
 func Harm(arg string) string {
 	p := parse(arg)
@@ -15,7 +17,7 @@ func Harm(arg string) string {
 	}
 	switch key := strings.TrimPrefix(p.key, "rd."); {
 	case key == "systemd.volatile" && !off, key == "overlayroot" && p.value != "" && p.value != "disabled",
-		key == "boot" && p.value == "overlay":
+		key == "boot" && p.value == "overlay", key == "init" && overlayScript.MatchString(p.value):
 		return "would make a node forget, at each boot, what it has written to its root"
 	case key == "cgroup_disable" && slices.ContainsFunc(strings.Split(p.value, ","), needed):
 		return "turns off a cgroup controller that k3s needs"

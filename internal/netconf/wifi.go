@@ -61,7 +61,8 @@ const wifiAdvice = "use a base that has it, such as --base debian, or name it in
 
 // radioFirmware matches what the common makers' radios load.
 var radioFirmware = []string{
-	"brcm/brcmfmac*", "cypress/*", "iwlwifi-*", "intel/iwlwifi/*", "rtlwifi/*", "rtw8*/*", "ath*/*", "mediatek/*", "mt7*",
+	"brcm/brcmfmac*", "cypress/*", "iwlwifi-*", "intel/iwlwifi/*", "rtlwifi/*", "rtw8*/*", "ath*/*", "mediatek/*",
+	"mt7*",
 }
 
 const supplicantService = `[Unit]

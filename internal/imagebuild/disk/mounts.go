@@ -60,9 +60,11 @@ func (im *Image) findMounts() error {
 	}
 	for line := range strings.Lines(fstab) {
 		fields := strings.Fields(line)
-		// On a Pi that booted from its card, /dev/sda1 was a USB disk.
-		if len(fields) < 2 || !path.IsAbs(fields[1]) || devicePath.MatchString(fields[0]) && plugIn.MatchString(fields[1]) {
+		if len(fields) < 2 || !path.IsAbs(fields[1]) {
 			continue
+		}
+		if devicePath.MatchString(fields[0]) && plugIn.MatchString(fields[1]) {
+			continue // on a Pi that booted from its card, /dev/sda1 was a USB disk
 		}
 		if i := slices.IndexFunc(im.volumes, func(v *volume) bool { return v.isNamed(unescape(fields[0])) }); i >= 0 {
 			im.mount(im.volumes[i], unescape(fields[1]))

@@ -46,7 +46,8 @@ func TestConfigTxtSurvivesDebiansHookAndGoesAgain(t *testing.T) {
 		o.ConfigTxt = []string{"dtparam=pciex1"}
 		build(t, tree, o)
 		updated := generated + string(tree[debianCustom[1:]].Data)
-		if !strings.Contains(updated, "\ndtparam=pciex1\n") || updated != string(tree["boot/firmware/config.txt"].Data) {
+		if !strings.Contains(updated, "\ndtparam=pciex1\n") ||
+			updated != string(tree["boot/firmware/config.txt"].Data) {
 			t.Errorf("a kernel update writes\n%s", updated)
 		}
 		build(t, tree, options(t, "rpi4"))

@@ -107,7 +107,8 @@ func TestRefuseNode(t *testing.T) {
 	for _, base := range []files{
 		{"etc/machine-id": usedID},
 		{"etc/prole/node.yaml": "", "etc/machine-id": ""},
-		{"var/lib/rancher/k3s/server/manifests/a.yaml": "", "var/lib/rancher/k3s/agent/etc/containerd/config.toml.tmpl": ""},
+		{"var/lib/rancher/k3s/server/manifests/a.yaml": "",
+			"var/lib/rancher/k3s/agent/etc/containerd/config.toml.tmpl": ""},
 	} {
 		if err := RefuseNode(base.tree()); err != nil {
 			t.Errorf("%v: %v", base, err)

@@ -61,7 +61,8 @@ func RefuseNode(tree plan.Tree) error {
 
 // nodeFiles match what k3s and its like keep of one node. Manifests, templates and image archives are for all.
 var nodeFiles = strings.Fields(`etc/rancher/node/password etc/rancher/*/k3s.yaml etc/rancher/*/rke2.yaml
-	var/lib/rancher/*/server/*token var/lib/rancher/*/server/db var/lib/rancher/*/server/tls/* var/lib/rancher/*/server/cred/*
+	var/lib/rancher/*/server/*token var/lib/rancher/*/server/db
+	var/lib/rancher/*/server/tls/* var/lib/rancher/*/server/cred/*
 	var/lib/rancher/*/agent/*.key var/lib/rancher/*/agent/*.crt var/lib/rancher/*/agent/*.kubeconfig
 	var/lib/rancher/*/agent/etc/*load-balancer.json var/lib/rancher/*/agent/containerd/* var/lib/rancher/*/storage/*
 	var/lib/kubelet/pki/* var/lib/kubelet/pods/* etc/kubernetes/*.conf etc/kubernetes/pki/* var/lib/etcd/member

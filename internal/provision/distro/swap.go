@@ -19,7 +19,8 @@ func NoSwap(tree plan.Tree) (changes []plan.Change, warnings []string, err error
 		changes = append(changes, mask("dphys-swapfile.service", why))
 	}
 	if firstOf(tree, "/etc/rpi/swap.conf", "/etc/rpi/swap.conf.d", "/usr/lib/systemd/system-generators/rpi-swap-generator") != "" {
-		changes = append(changes, plan.Write("/etc/rpi/swap.conf.d/90-prole.conf", []byte("[Main]\nMechanism=zram\n"), why))
+		const zramOnly = "[Main]\nMechanism=zram\n"
+		changes = append(changes, plan.Write("/etc/rpi/swap.conf.d/90-prole.conf", []byte(zramOnly), why))
 	}
 	var files []string
 	if len(changes) > 0 {

@@ -13,7 +13,8 @@ var (
 var loginRules = []rule{
 	{finding: logins, files: `~/.ssh/authorized_keys* /etc/ssh/authorized_keys* /etc/dropbear/authorized_keys
 		FAT/userconf FAT/userconf.txt FAT/failed_userconf* /etc/security/opasswd`},
-	{finding: logins, files: "/etc/shadow?* /etc/passwd?* /var/backups/shadow* /var/backups/passwd*", holding: `:!?\$\w+\$`},
+	{finding: logins, files: "/etc/shadow?* /etc/passwd?* /var/backups/shadow* /var/backups/passwd*",
+		holding: `:!?\$\w+\$`},
 	dropLines(logins, "FAT/sysconf.txt", `root_(pw|authorized_key)[ \t]*=`),
 	dropLines(logins, "FAT/dietpi.txt /boot/dietpi.txt", `AUTO_SETUP_(GLOBAL_PASSWORD|SSH_PUBKEY)=`),
 	{finding: firstBoot, files: "FAT/firstrun.sh FAT/custom.toml FAT/rpi-preseed.toml FAT/armbian_first_run.txt"},
@@ -27,9 +28,9 @@ var identityRules = []rule{
 	{finding: identities, files: `/etc/ssh/ssh_host_* /etc/nvme/hostnqn /etc/nvme/hostid /etc/hostid
 		/var/lib/systemd/random-seed /var/lib/urandom/random-seed FAT/loader/random-seed
 		/var/lib/systemd/credential.secret /etc/udev/rules.d/70-persistent-net.rules /var/lib/bluetooth/*
-		/var/lib/NetworkManager/secret_key /var/lib/NetworkManager/*.lease* /var/lib/NetworkManager/no-auto-default.state
-		/var/lib/dhcpcd*/duid /var/lib/dhcpcd*/secret /var/lib/dhcpcd*/*.lease* /etc/dhcpcd.duid /etc/dhcpcd.secret
-		/var/lib/dhcp/*.leases /var/lib/connman/ethernet_*`},
+		/var/lib/NetworkManager/secret_key /var/lib/NetworkManager/*.lease*
+		/var/lib/NetworkManager/no-auto-default.state /var/lib/dhcp/*.leases
+		/var/lib/dhcpcd*/duid /var/lib/dhcpcd*/secret /var/lib/dhcpcd*/*.lease* /etc/dhcpcd.duid /etc/dhcpcd.secret`},
 	// Debian's open-iscsi makes a name when it finds this line.
 	{
 		finding: identities, files: "/etc/iscsi/initiatorname.iscsi", holding: "^InitiatorName=",
@@ -63,8 +64,9 @@ var identityRules = []rule{
 		`(export +|Environment="?)?K3S_(\w*TOKEN|URL|NODE_NAME|DATASTORE_)`),
 	{
 		finding: finding{what: "the token, name or address of a k3s node"}, refuse: true,
-		files:   "/etc/rancher/k3s/config.yaml /etc/rancher/k3s/config.yaml.d/*",
-		holding: `^[^#\n]*?(^|[\s{,"'])((agent-)?token|server|node-(name|ip|external-ip)|datastore-endpoint|vpn-auth)["']? *:`,
+		files: "/etc/rancher/k3s/config.yaml /etc/rancher/k3s/config.yaml.d/*",
+		holding: `^[^#\n]*?(^|[\s{,"'])` +
+			`((agent-)?token|server|node-(name|ip|external-ip)|datastore-endpoint|vpn-auth)["']? *:`,
 	},
 }
 

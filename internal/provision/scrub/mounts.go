@@ -13,7 +13,10 @@ import (
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 
-var forgetful = finding{"settings with which root would refuse or forget its writes", ""}
+var (
+	forgetful   = finding{"settings with which root would refuse or forget its writes", ""}
+	ownDataDisk = finding{"another place for k3s's data", "each node mounts its data disk there"}
+)
 
 var bootRules = []rule{
 	{
@@ -41,9 +44,27 @@ const (
 var mustLast = []string{"/etc/prole", "/usr/local/bin", "/home", paths.CardDir, "/var/lib/rancher", "/etc/rancher"}
 
 var (
-	noDevice     = []string{"proc", "sysfs", "devpts", "devtmpfs", "debugfs", "tmpfs", "ramfs", "hugetlbfs", "bpf", "swap"}
-	loginOptions = regexp.MustCompile(`(^|,)(pass(word)?|secret)=|://[^/]*:[^/]*@`)
+	noDevice     = strings.Fields("proc sysfs devpts devtmpfs debugfs tmpfs ramfs hugetlbfs bpf swap")
+	loginOptions = regexp.MustCompile(`(^|,)(pass(word)?|secret|cred(entials)?|secretfile)=|://[^/]*:[^/]*@`)
 )
+
+// keyFile matches the file that a line of fstab or crypttab takes its password from.
+var keyFile = regexp.MustCompile(`(?m)^[ \t]*[^#\s]\S*[ \t]+\S+[ \t]+` +
+	`(?:.*\b(?:cred|credentials|secretfile)=)?(/[^,\s]+)`)
+
+func (s *scrubber) keyFiles() error {
+	return s.eachText(fstab+" /etc/crypttab", func(_, text string) error {
+		for _, match := range keyFile.FindAllStringSubmatch(text, -1) {
+			if info, err := s.tree.Stat(draft.Name(match[1])); err != nil || !info.Mode().IsRegular() {
+				continue
+			}
+			if err := s.remove(finding{"keys and passwords for mounts", ""}, match[1]); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
 
 // mounts leaves fstab with no line that can stop the boot on another machine.
 func (s *scrubber) mounts() error {
@@ -79,7 +100,7 @@ func (s *scrubber) mount(file string, fields []string) ([]string, error) {
 	if s.Partition != nil {
 		name, same = s.Partition(point, device)
 	}
-	hides := func(dir string) bool { return strings.HasPrefix(dir+"/", point+"/") }
+	hides := func(dir string) bool { return within(dir, point) }
 	has := func(option string) bool { return slices.Contains(options, option) }
 	switch {
 	case name != "" || point == "/":
@@ -101,12 +122,17 @@ func (s *scrubber) mount(file string, fields []string) ([]string, error) {
 	case loginOptions.MatchString(fields[3]), loginOptions.MatchString(device):
 		s.report(finding{"the mount of " + point + ", with its password", "the config has storage.mounts"}, file)
 		return nil, nil
+	case slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return within(point, b.Target) }):
+		s.report(ownDataDisk, file)
+		return nil, nil
 	case slices.Contains(noDevice, kind), has("noauto"):
 	case slices.Contains([]string{"/usr", "/var", "/var/lib", "/etc"}, point):
-		return nil, refusal(file, point+" on "+device+", outside the image", "copy it into the root partition, and remove that line")
+		return nil, refusal(file, point+" on "+device+", outside the image",
+			"copy it into the root partition, and remove that line")
 	case !has("nofail"):
 		// A disk that every machine has, by its label, is still mounted.
-		s.report(finding{"the need for " + device + " at " + point, "it is marked nofail, so machines boot without it"}, file)
+		const advice = "it is marked nofail, so machines boot without it"
+		s.report(finding{"the need for " + device + " at " + point, advice}, file)
 		options = append(options, "nofail")
 	}
 	fields[3] = strings.Join(options, ",")
@@ -126,6 +152,24 @@ func (s *scrubber) remountRoot() error {
 	s.report(forgetful, fstab)
 	return s.tree.Apply(plan.Write(fstab, []byte(name+" / ext4 defaults 0 1\n"+text), why))
 }
+
+// dataLinks takes out the symlinks with which a machine kept k3s's directories on another disk.
+func (s *scrubber) dataLinks() error {
+	for _, bind := range paths.Binds {
+		target, notLink := s.tree.ReadLink(draft.Name(bind.Target))
+		if notLink == nil {
+			if entries, _ := s.tree.ReadDir(draft.Name(bind.Target)); len(entries) > 0 {
+				return refusal(bind.Target, "a symlink to "+target, "move that directory into its place")
+			}
+			if err := s.remove(ownDataDisk, bind.Target); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func within(file, dir string) bool { return strings.HasPrefix(file+"/", dir+"/") }
 
 // byPosition reports whether a device's name depends on the kind of disk, or on the order in which disks appear.
 func byPosition(device string) bool {

@@ -43,7 +43,7 @@ const (
 	section = `([ \t]*([^\[\s].*)?\n)*`
 )
 
-// networkRules turn a fixed address into DHCP rather than remove its file, which may also set up a bridge, bond or VLAN.
+// networkRules turn a fixed address into DHCP and keep its file, which may also set up a bridge, bond or VLAN.
 var networkRules = []rule{
 	{
 		finding: networkSecrets, files: nmProfiles,
@@ -51,23 +51,29 @@ var networkRules = []rule{
 	},
 	{finding: networkSecrets, files: connman, holding: indent + `\w*Passphrase` + equals},
 	{finding: networkSecrets, files: "/etc/hostapd/*.conf", holding: `^(wpa_passphrase|wpa_psk|sae_password)=`},
-	{finding: networkSecrets, files: "FAT/dietpi-wifi.txt /var/lib/dietpi/dietpi-wifi.db", holding: `^aWIFI_SSID.*='[^']`},
-	{finding: networkSecrets, files: `/var/lib/connman/wifi_* /var/lib/connman-vpn/* /var/lib/iwd/*.psk /var/lib/iwd/*.8021x
-		FAT/wpa_supplicant.conf`},
 	{
-		finding: networkSecrets, files: "/etc/wpa_supplicant/*.conf* /etc/wpa_supplicant.conf", holding: indent + `(network|cred)=\{`,
-		edits: []string{indent + `(network|cred)=\{(?s:.*?)(` + indent + `\}.*\n?|\z)`, ""},
+		finding: networkSecrets, files: "FAT/dietpi-wifi.txt /var/lib/dietpi/dietpi-wifi.db",
+		holding: `^aWIFI_SSID.*='[^']`,
+	},
+	{finding: networkSecrets, files: `/var/lib/connman/wifi_* /var/lib/connman-vpn/* FAT/wpa_supplicant.conf
+		/var/lib/iwd/*.psk /var/lib/iwd/*.8021x`},
+	{
+		finding: networkSecrets, files: "/etc/wpa_supplicant/*.conf* /etc/wpa_supplicant.conf",
+		holding: indent + `(network|cred)=\{`,
+		edits:   []string{indent + `(network|cred)=\{(?s:.*?)(` + indent + `\}.*\n?|\z)`, ""},
 	},
 	dropLines(networkSecrets, ifupdown, `(wpa|wireless)[-_](ssid|essid|psk|passphrase|password|key)`),
 	dropLines(networkSecrets, "/var/lib/connman/settings", `Tethering\.Passphrase`),
 
 	{
 		finding: fixedAddress, files: nmProfiles, holding: indent + `address(es)?\d*` + equals + `\S.*`,
-		edits: []string{indent + `(address(es)?\d*|gateway)` + equals + `.*\n?`, "", indent + "method" + equals + "manual", "method=auto"},
+		edits: []string{indent + `(address(es)?\d*|gateway)` + equals + `.*\n?`, "",
+			indent + "method" + equals + "manual", "method=auto"},
 	},
 	{
-		finding: fixedAddress, files: "/etc/dhcpcd.conf", holding: indent + `(static[ \t]+ip6?_address=|(inform|request)[ \t]+\d).*`,
-		edits: []string{indent + `(static[ \t]+(ip6?_address|routers)=|(inform|request)[ \t]+\d).*\n?`, ""},
+		finding: fixedAddress, files: "/etc/dhcpcd.conf",
+		holding: indent + `(static[ \t]+ip6?_address=|(inform|request)[ \t]+\d).*`,
+		edits:   []string{indent + `(static[ \t]+(ip6?_address|routers)=|(inform|request)[ \t]+\d).*\n?`, ""},
 	},
 	{
 		finding: fixedAddress, files: networkd, holding: indent + "Address" + equals + `[1-9a-fA-F].*`,
@@ -90,10 +96,16 @@ var networkRules = []rule{
 			indent + `(address|netmask|gateway|broadcast|network)[ \t].*\n?`, "",
 		},
 	},
+	{
+		finding: fixedAddress, files: "/var/lib/connman/ethernet_*/settings",
+		holding: `^IPv[46]\.method=(manual|fixed)(?s:.*?)local_address=.*`,
+	},
+	{finding: identities, files: "/var/lib/connman/ethernet_*"},
 	dropLines(fixedAddress, "FAT/dietpi.txt /boot/dietpi.txt", "AUTO_SETUP_NET_USESTATIC=1"),
 	{
 		finding: fixedAddress, refuse: true,
-		files:   ifupdown + " /etc/rc.local /etc/network/if-up.d/* /etc/systemd/system/*.service /etc/crontab /etc/cron.d/*",
+		files: ifupdown + " /etc/rc.local /etc/network/if-up.d/* /etc/systemd/system/*.service /etc/crontab" +
+			" /etc/cron.d/*",
 		holding: `^[^#\n]*\b(ip( -[46])? a(ddr|ddress)? (add|replace)|ifconfig \S+( inet)?) [1-9].*`,
 	},
 
@@ -101,7 +113,8 @@ var networkRules = []rule{
 	dropLines(fixedHardware, "/etc/dhcpcd.conf", `(clientid|duid)[ \t]+"?([[:xdigit:]]{2}:|[^\s#]*\d)`),
 	dropLines(fixedHardware, "/etc/dhcp/dhclient.conf", `send dhcp-client-identifier[ \t]+["[:xdigit:]]`),
 	dropLines(fixedHardware, ifupdown, `hwaddress[ \t]+(ether[ \t]+)?`+mac),
-	dropLines(fixedHardware, networkd+" /etc/systemd/networkd.conf /etc/systemd/networkd.conf.d/*", "DUIDRawData"+equals),
+	dropLines(fixedHardware, networkd+" /etc/systemd/networkd.conf /etc/systemd/networkd.conf.d/*",
+		"DUIDRawData"+equals),
 	dropLines(fixedHardware, "FAT/config.txt", "force_mac_address="),
 	{
 		finding: fixedHardware, files: networkd + " /etc/systemd/network/*.link /etc/systemd/network/*.netdev",

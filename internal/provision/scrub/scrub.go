@@ -38,7 +38,10 @@ func Base(tree *draft.Draft, o Options) (report []string, err error) {
 	if s.homes, err = account.Homes(tree); err != nil {
 		return nil, err
 	}
-	for _, step := range []func() error{s.applyRules, s.cloudInit, s.netplan, s.kernelArgs, s.mounts, s.remountRoot} {
+	steps := []func() error{
+		s.keyFiles, s.applyRules, s.cloudInit, s.netplan, s.kernelArgs, s.mounts, s.remountRoot, s.dataLinks,
+	}
+	for _, step := range steps {
 		if err := step(); err != nil {
 			return nil, err
 		}

@@ -108,7 +108,8 @@ func TestLoginsAndIdentitiesGo(t *testing.T) {
 		/var/lib/dhcp/dhclient.eth0.leases /var/lib/systemd/random-seed /etc/dropbear/dropbear_rsa_host_key
 		/var/lib/tailscale/tailscaled.state /var/lib/zerotier-one/identity.secret /etc/wireguard/wg0.conf
 		/var/lib/docker/engine-id /var/lib/cloud/instances/i-1/user-data.txt /var/log/installer/autoinstall-user-data
-		/var/lib/connman/wifi_1_managed_psk/settings /var/lib/connman/ethernet_1_cable/settings /var/lib/iwd/home.psk`) {
+		/var/lib/connman/wifi_1_managed_psk/settings /var/lib/connman/ethernet_1_cable/settings
+		/var/lib/iwd/home.psk`) {
 		edits = append(edits, edit{file, "SECRET", gone})
 	}
 	checkEdits(t, append(edits, []edit{
@@ -138,7 +139,8 @@ func TestSeedsKeepWhatSuitsAnyMachine(t *testing.T) {
 		"ubuntu_pro: {token: SECRET}\n",
 		"fs_setup: [{device: /dev/sda}]\n",
 	} {
-		for _, file := range []string{fat + "user-data", "/var/lib/cloud/seed/nocloud-net/user-data", "/etc/cloud/cloud.cfg.d/9.cfg"} {
+		for _, file := range []string{fat + "user-data", "/var/lib/cloud/seed/nocloud-net/user-data",
+			"/etc/cloud/cloud.cfg.d/9.cfg"} {
 			edits = append(edits, edit{file, head + text + rest, head + rest})
 		}
 	}
@@ -174,25 +176,35 @@ const (
 func TestFixedAddressesBecomeDHCP(t *testing.T) {
 	const network, interfaces = "/etc/systemd/network/10-a.network", "/etc/network/interfaces.d/eth0"
 	checkEdits(t, []edit{
-		{profile, "[ipv4]\nmethod=manual\naddress1=192.0.2.50/24,192.0.2.1\ndns=192.0.2.1;\n", "[ipv4]\nmethod=auto\ndns=192.0.2.1;\n"},
+		{profile, "[ipv4]\nmethod=manual\naddress1=192.0.2.50/24,192.0.2.1\ndns=192.0.2.1;\n",
+			"[ipv4]\nmethod=auto\ndns=192.0.2.1;\n"},
 		{profile, "[ipv6]\nmethod=auto\naddresses = 2001:db8::5/64", "[ipv6]\nmethod=auto\n"},
 		{profile, "[ethernet]\ncloned-mac-address=02:00:00:00:00:01\n", "[ethernet]\n"},
 		{profile, "[wifi-security]\npsk=SECRET\n", gone},
-		{"/etc/dhcpcd.conf", "clientid\ninterface eth0\n static ip_address=192.0.2.50/24\nstatic routers=192.0.2.1\n", "clientid\ninterface eth0\n"},
+		{"/etc/dhcpcd.conf", "clientid\ninterface eth0\n static ip_address=192.0.2.50/24\nstatic routers=192.0.2.1\n",
+			"clientid\ninterface eth0\n"},
 		{"/etc/dhcpcd.conf", "duid\ninform 192.0.2.50\nclientid 01:02:03\n", "duid\n"},
-		{network, "[Match]\nName=e*\n[Network]\nAddress=192.0.2.50/24\nGateway=192.0.2.1", "[Match]\nName=e*\n[Network]\n\n[Network]\nDHCP=yes\n"},
-		{network, "[Address]\nAddress=192.0.2.50/24\n\n[Route]\nGateway=192.0.2.1\n[Match]\nName=e*\n", "[Match]\nName=e*\n\n[Network]\nDHCP=yes\n"},
+		{network, "[Match]\nName=e*\n[Network]\nAddress=192.0.2.50/24\nGateway=192.0.2.1",
+			"[Match]\nName=e*\n[Network]\n\n[Network]\nDHCP=yes\n"},
+		{network, "[Address]\nAddress=192.0.2.50/24\n\n[Route]\nGateway=192.0.2.1\n[Match]\nName=e*\n",
+			"[Match]\nName=e*\n\n[Network]\nDHCP=yes\n"},
 		{
-			"/etc/systemd/network/1.link", "[Match]\nMACAddress=02:00:00:00:00:01\n[Link]\nName=a\nMACAddress=02:00:00:00:00:02\n",
+			"/etc/systemd/network/1.link",
+			"[Match]\nMACAddress=02:00:00:00:00:01\n[Link]\nName=a\nMACAddress=02:00:00:00:00:02\n",
 			"[Match]\nMACAddress=02:00:00:00:00:01\n[Link]\nName=a\n",
 		},
-		{interfaces, "iface eth0 inet static\n  address 192.0.2.50\n  netmask 255.0.0.0\n  wpa-psk SECRET\n", "iface eth0 inet dhcp\n"},
-		{"/var/lib/connman/a.config", "[service_a]\nIPv4 = 192.0.2.50/24/192.0.2.1\nIPv6=off\n", "[service_a]\nIPv6=off\n"},
+		{interfaces, "iface eth0 inet static\n  address 192.0.2.50\n  netmask 255.0.0.0\n  wpa-psk SECRET\n",
+			"iface eth0 inet dhcp\n"},
+		{"/var/lib/connman/a.config", "[service_a]\nIPv4 = 192.0.2.50/24/192.0.2.1\nIPv6=off\n",
+			"[service_a]\nIPv6=off\n"},
+		{"/var/lib/connman/ethernet_1_cable/settings", "IPv4.method=manual\nIPv4.local_address=192.0.2.50\n", gone},
 		{"/var/lib/connman/a.config", "[service_a]\nPassphrase=SECRET\n", gone},
-		{"/etc/wpa_supplicant/wpa_supplicant.conf", "country=GB\nnetwork={\n\tpsk=\"}SECRET\"\n}\nap_scan=1\n", "country=GB\nap_scan=1\n"},
+		{"/etc/wpa_supplicant/wpa_supplicant.conf", "country=GB\nnetwork={\n\tpsk=\"}SECRET\"\n}\nap_scan=1\n",
+			"country=GB\nap_scan=1\n"},
 		{"/etc/netplan/50-cloud-init.yaml", staticNetplan, dhcpNetplan},
 		{"/etc/cloud/cloud.cfg.d/90-installer-network.cfg", staticNetplan, dhcpNetplan},
-		{fat + "network-config", "config: [{subnets: [{type: static, address: 192.0.2.50/24}]}]\n", "config: [{subnets: [{type: dhcp}]}]\n"},
+		{fat + "network-config", "config: [{subnets: [{type: static, address: 192.0.2.50/24}]}]\n",
+			"config: [{subnets: [{type: dhcp}]}]\n"},
 	})
 }
 
@@ -211,16 +223,20 @@ func TestNetplanAcceptsTheResult(t *testing.T) {
 func TestKernelArguments(t *testing.T) {
 	var edits []edit
 	for _, args := range []string{
-		"ip=192.0.2.50::192.0.2.1:255.255.255.0::eth0:off", "systemd.unified_cgroup_hierarchy=0", "cgroup_disable=memory",
-		"systemd.unified_cgroup_hierarchy=false SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", "overlayroot=tmpfs", "boot=overlay",
-		"systemd.volatile=state", "resume=UUID=1 resume_offset=2", "smsc95xx.macaddr=02:00:00:00:00:01",
+		"ip=192.0.2.50::192.0.2.1:255.255.255.0::eth0:off", "systemd.unified_cgroup_hierarchy=0",
+		"cgroup_disable=memory",
+		"systemd.unified_cgroup_hierarchy=false SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", "overlayroot=tmpfs",
+		"boot=overlay",
+		"init=/sbin/overlayRoot.sh", "systemd.volatile=state", "resume=UUID=1 resume_offset=2",
+		"smsc95xx.macaddr=02:00:00:00:00:01",
 		"systemd.machine_id=SECRET", "systemd.set_credential=a:SECRET",
 		"systemd.run=/boot/firstrun.sh systemd.run_success_action=reboot systemd.unit=kernel-command-line.target",
 	} {
 		const kept = " ro ip=dhcp"
 		edits = append(edits,
 			edit{fat + "cmdline.txt", root + " " + args + kept + "\n", root + kept + "\n"},
-			edit{"/boot/grub/grub.cfg", "linux /k " + root + " " + args + kept + "\nlinux /other root=UUID=9\n", "linux /k " + root + kept + "\nlinux /other root=UUID=9\n"},
+			edit{"/boot/grub/grub.cfg", "linux /k " + root + " " + args + kept + "\nlinux /other root=UUID=9\n",
+				"linux /k " + root + kept + "\nlinux /other root=UUID=9\n"},
 			edit{
 				"/etc/default/grub", "GRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX " + args + "\"\n",
 				"GRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX" + strings.Repeat(" ", len(strings.Fields(args))) + "\"\n",
@@ -238,6 +254,7 @@ func TestNoMountStopsTheBoot(t *testing.T) {
 		{fstab, "UUID=9 / ext4 ro,errors=remount-ro 0 1\n", "PARTUUID=1-02 / ext4 rw,errors=remount-ro 0 1\n"},
 		{fstab, "/dev/mmcblk0p1 /boot/firmware vfat ro 0 2\n", "PARTUUID=1-01 /boot/firmware vfat rw 0 2\n"},
 		{fstab, "tmpfs /var tmpfs size=1G\ntmpfs /var/log tmpfs size=1G\n", "tmpfs /var/log tmpfs size=1G\n"},
+		{fstab, "LABEL=ssd /var/lib/rancher/k3s ext4 nofail\n", ""},
 		{fstab, "cgroup /sys/fs/cgroup cgroup defaults\n", ""},
 		{"/etc/crypttab", "# name device\nold UUID=9 none luks\n", "# name device\n"},
 		{"/etc/overlayroot.local.conf", "overlayroot=\"tmpfs:recurse=0\"\n", "overlayroot=\"disabled\"\n"},
@@ -260,6 +277,27 @@ func TestSecretsBehindSymlinksGo(t *testing.T) {
 	}
 }
 
+func TestLinksToAnotherDataDiskGo(t *testing.T) {
+	base := files{"/var/lib/rancher": "-> ../../mnt/ssd"}
+	if tree, _, err := scrubbed(t, base); err != nil || draft.Exists(tree, "/var/lib/rancher") {
+		t.Errorf("the link stays: %v", err)
+	}
+	base["/mnt/ssd/k3s/server/manifests/a.yaml"] = "x"
+	if _, _, err := scrubbed(t, base); err == nil || !strings.Contains(err.Error(), "/var/lib/rancher") {
+		t.Errorf("a link to files gets %v", err)
+	}
+}
+
+func TestKeysOfMountsGo(t *testing.T) {
+	tree, _, err := scrubbed(t, files{
+		fstab: "//nas/a /mnt/a cifs ro,credentials=/etc/nas,uid=1 0 0\n", "/etc/nas": "SECRET",
+		"/etc/crypttab": "a UUID=9 /root/key luks\nb UUID=8 /dev/urandom swap\n", "/root/key": "SECRET",
+	})
+	if err != nil || content(tree, "/etc/nas") != gone || content(tree, "/root/key") != gone {
+		t.Errorf("%v: %v", err, tree.Changes())
+	}
+}
+
 func TestRefusalsNameTheFile(t *testing.T) {
 	for _, c := range []struct{ file, text string }{
 		{fat + "cmdline.txt", "root=PARTUUID=9-09"},
@@ -273,7 +311,8 @@ func TestRefusalsNameTheFile(t *testing.T) {
 		{"/lib/systemd/libsystemd-shared-245.so", "x"},
 	} {
 		_, _, err := scrubbed(t, files{c.file: c.text})
-		if err == nil || !strings.Contains(err.Error(), c.file) || strings.Contains(err.Error(), "SECRET") || hint.Next(err) == "" {
+		if err == nil || !strings.Contains(err.Error(), c.file) || strings.Contains(err.Error(), "SECRET") ||
+			hint.Next(err) == "" {
 			t.Errorf("%s with %q: %v", c.file, c.text, err)
 		}
 	}
@@ -305,10 +344,12 @@ func TestStockFilesStay(t *testing.T) {
 	stock := os.DirFS(labtest.Shared(t, "testdata/stock-files"))
 	for pattern, file := range map[string]string{
 		"*/fstab": fstab, "*/config.txt": fat + "config.txt", "raspios-*/cmdline.txt": fat + "cmdline.txt",
-		"raspios-*/user-data": fat + "user-data", "*/meta-data": fat + "meta-data", "*/network-config": fat + "network-config",
+		"raspios-*/user-data": fat + "user-data", "*/meta-data": fat + "meta-data",
+		"*/network-config":      fat + "network-config",
 		"*/wpa_supplicant.conf": "/etc/wpa_supplicant/wpa_supplicant.conf", "*/dhcpcd.conf": "/etc/dhcpcd.conf",
 		"*/01_debian_cloud.cfg": "/etc/cloud/cloud.cfg.d/01.cfg", "*/*netplan*": "/etc/netplan/90.yaml",
-		"*/default-grub": "/etc/default/grub", "*/grub.d/*": "/etc/default/grub.d/1.cfg", "*/50-*": "/etc/default/grub.d/1.cfg",
+		"*/default-grub": "/etc/default/grub", "*/grub.d/*": "/etc/default/grub.d/1.cfg",
+		"*/50-*": "/etc/default/grub.d/1.cfg",
 	} {
 		names, _ := fs.Glob(stock, pattern)
 		if names == nil {
