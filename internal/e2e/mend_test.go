@@ -144,9 +144,8 @@ func rotateCA(t *testing.T, server *scenario.Native) {
 	}
 	cert, certErr := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	secret, keyErr := x509.MarshalECPrivateKey(key)
-	found, _ := filepath.Glob(server.Path("/var/lib/rancher/k3s/server/db/*/standin-bootstrap.json"))
-	if err := errors.Join(certErr, keyErr); err != nil || len(found) != 1 {
-		t.Fatal(err, found)
+	if err := errors.Join(certErr, keyErr); err != nil {
+		t.Fatal(err)
 	}
 	type file struct {
 		Timestamp time.Time
@@ -155,13 +154,12 @@ func rotateCA(t *testing.T, server *scenario.Native) {
 	data := fromJSON[struct {
 		PasswordDigest string
 		Files          map[string]file
-	}](t, found[0])
+	}](t, server.Path("/run/standin/bootstrap.json"))
 	data.Files["server-ca.crt"] = file{time.Now(), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert})}
 	data.Files["server-ca.key"] = file{time.Now(), pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: secret})}
-	// The stand-in has the CAs in its datastore, and a copy beside it.
 	tools, toolsErr := lab.ToolsDir()
 	_, putErr := server.Output(filepath.Join(tools, "bin/etcdctl"), "--endpoints=http://127.0.0.1:2399", "put", "/bootstrap/standin", toJSON(t, data))
-	if err := errors.Join(toolsErr, putErr, os.WriteFile(found[0], []byte(toJSON(t, data)), 0o600)); err != nil {
+	if err := errors.Join(toolsErr, putErr); err != nil {
 		t.Fatal(err)
 	}
 }

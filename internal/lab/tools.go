@@ -36,7 +36,7 @@ var (
 const embeddedModule = "internal/lab/standin/embedded"
 
 // embeddedPrograms names each of them by its place among the tools.
-var embeddedPrograms = []string{"bin/flanneld", "cni/flannel"}
+var embeddedPrograms = []string{"bin/kine", "bin/flanneld", "cni/flannel"}
 
 // iptablesScript runs the bundled iptables under the script's name, on a system that has none of its libraries.
 const iptablesScript = `#!/bin/sh

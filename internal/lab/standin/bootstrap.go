@@ -24,9 +24,8 @@ var bootstrapFiles = strings.Fields(`server-ca.crt server-ca.key client-ca.crt c
 	request-header-ca.crt request-header-ca.key etcd/server-ca.crt etcd/server-ca.key
 	etcd/peer-ca.crt etcd/peer-ca.key service.key`)
 
-// bootstrapData is those files, and which server password they belong to. It is
-// kept in the datastore's directory, so that it lives and dies with the data
-// and can be read before there is a quorum.
+// bootstrapData is those files, and which server password they belong to. A copy of
+// etcd's is kept in its directory, so that it can be read before there is a quorum.
 type bootstrapData struct {
 	PasswordDigest string
 	Files          map[string]bootstrapFile
@@ -38,7 +37,10 @@ type bootstrapFile struct {
 }
 
 func (s *server) bootstrapPath() string {
-	return filepath.Join(s.storeDir(), "standin-bootstrap.json")
+	if s.store == loneStore {
+		return s.path("/run/standin/bootstrap.json")
+	}
+	return s.data(etcdDir, "standin-bootstrap.json")
 }
 
 // loadBootstrap puts the cluster's CAs in place, from the server that this one
@@ -95,10 +97,10 @@ func (s *server) saveBootstrap() error {
 		data.Files[name] = bootstrapFile{Timestamp: time.Now(), Content: content}
 	}
 	text, err := json.Marshal(data)
-	if err := errors.Join(err, os.MkdirAll(s.storeDir(), 0o700)); err != nil {
+	if err := errors.Join(err, os.MkdirAll(filepath.Dir(s.bootstrapPath()), 0o700)); err != nil {
 		return err
 	}
-	return writeFile(s.bootstrapPath(), text, 0o600)
+	return writeDurably(s.bootstrapPath(), text)
 }
 
 // peer returns a client of the server that this one joins.

@@ -108,7 +108,7 @@ func TestChooseStore(t *testing.T) {
 		{url + "token: t", nil, joinedEtcd},
 		{url + "token: t\ncluster-init: true", nil, joinedEtcd},
 		{"cluster-init: true", nil, newEtcd},
-		{"cluster-init: true", []string{data + stateDB, data + loneDir + "/member/wal/0.wal"}, migratedEtcd},
+		{"cluster-init: true", []string{data + stateDB}, migratedEtcd},
 		{"", []string{data + etcdDir + "/name"}, loneStore},
 		{"", []string{wal}, resumedEtcd},
 		{url + "token: t", []string{wal, data + etcdDir + "/tombstone"}, joinedEtcd},
@@ -123,8 +123,8 @@ func TestChooseStore(t *testing.T) {
 			must(t, err)
 			s := &server{node: &node{host: h, cfg: cfg, ips: []netip.Addr{netip.MustParseAddr("192.0.2.2")}}}
 			must(t, s.readSettings(t.Context()))
-			if s.store != c.want || exists(s.data(stateDB)) != (c.want == loneStore) {
-				t.Errorf("store = %d, want %d; state.db exists: %v", s.store, c.want, exists(s.data(stateDB)))
+			if s.store != c.want {
+				t.Errorf("store = %d, want %d", s.store, c.want)
 			}
 		})
 	}

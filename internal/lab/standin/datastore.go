@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"strconv"
 	"time"
 )
@@ -17,7 +16,7 @@ import (
 type storeKind int
 
 const (
-	loneStore    storeKind = iota // in place of SQLite: a private etcd on loopback
+	loneStore    storeKind = iota // SQLite, through kine
 	newEtcd                       // the first member of a new cluster
 	joinedEtcd                    // a new member of an existing cluster
 	resumedEtcd                   // an existing member
@@ -26,30 +25,23 @@ const (
 
 const (
 	stateDB = "server/db/state.db"
-	loneDir = "server/db/standin-lone"
 	etcdDir = "server/db/etcd"
 )
 
-// loneUnserved marks a lone store that has yet to answer, and so holds nothing. An etcd that is killed between making
-// its log and writing to it has no voters for good. SQLite has no such moment, so that store is made again.
-const loneUnserved = loneDir + "/standin-unserved"
-
 func (k storeKind) clientURL() string {
 	if k == loneStore {
-		return "http://127.0.0.1:2399"
+		return "http://" + kineAddress
 	}
 	return "https://127.0.0.1:2379"
 }
 
-func (s *server) storeDir() string {
-	if s.store == loneStore {
-		return s.data(loneDir)
+// hasData reports whether the datastore has ever run. For SQLite, openSQLite has found out.
+func (s *server) hasData() bool {
+	if s.store == loneStore || s.store == migratedEtcd {
+		return exists(s.bootstrapPath())
 	}
-	return s.data(etcdDir)
+	return exists(s.data(etcdDir, "member/wal"))
 }
-
-// hasData reports whether the datastore has ever run.
-func (s *server) hasData() bool { return exists(filepath.Join(s.storeDir(), "member/wal")) }
 
 func (s *server) memberURL(port uint16) string {
 	return "https://" + netip.AddrPortFrom(s.ips[0], port).String()
@@ -63,17 +55,6 @@ func (s *server) chooseStore() (storeKind, error) {
 			return 0, err
 		}
 	}
-	// Whoever removes state.db means to remove the lone store.
-	if !exists(s.data(stateDB)) {
-		if err := os.RemoveAll(s.data(loneDir)); err != nil {
-			return 0, err
-		}
-	}
-	if exists(s.data(loneUnserved)) {
-		if err := os.RemoveAll(s.data(loneDir, "member")); err != nil {
-			return 0, err
-		}
-	}
 	url, clusterInit := s.cfg.text("server"), s.cfg.on("cluster-init")
 	switch {
 	case exists(s.data(etcdDir, "member/wal")):
@@ -82,60 +63,34 @@ func (s *server) chooseStore() (storeKind, error) {
 		return joinedEtcd, nil
 	case url != "" && clusterInit:
 		return 0, errors.New("token is required to join a cluster")
-	case clusterInit && exists(s.data(loneDir, "member/wal")):
-		logf("info", "Migrating content from sqlite to etcd")
-		return migratedEtcd, errors.Join(os.RemoveAll(s.data(etcdDir)), os.Rename(s.data(loneDir), s.data(etcdDir)),
-			os.Rename(s.data(stateDB), s.data(stateDB+".migrated")))
+	case clusterInit && exists(s.data(stateDB)):
+		return migratedEtcd, nil
 	case clusterInit:
 		return newEtcd, nil
-	case exists(s.data(stateDB)):
-		return loneStore, nil
 	}
-	return loneStore, writeFile(s.data(stateDB), emptySQLite(), 0o644)
-}
-
-// emptySQLite is a valid database of one page and no tables.
-func emptySQLite() []byte {
-	page := make([]byte, 4096)
-	copy(page, "SQLite format 3\x00\x10\x00\x01\x01\x00\x40\x20\x20")
-	page[31], page[47], page[59] = 1, 4, 1 // pages, schema format, UTF-8
-	page[100], page[105] = 0x0d, 0x10      // a table leaf whose cells start at its end
-	return page
+	return loneStore, nil
 }
 
 // startDatastore returns once etcd serves reads, which without a quorum is never.
 func (s *server) startDatastore(g *group) error {
-	args := []string{"--data-dir=" + s.storeDir(), "--log-level=warn", "--experimental-warning-apply-duration=10s"}
 	if s.store == loneStore {
-		if !s.hasData() {
-			if err := writeFile(s.data(loneUnserved), nil, 0o600); err != nil {
-				return err
-			}
-		}
-		const peer = "http://127.0.0.1:2400"
-		args = append(args, "--listen-client-urls="+s.store.clientURL(), "--advertise-client-urls="+s.store.clientURL(),
-			"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer,
-			"--heartbeat-interval=200", "--election-timeout=1000")
-	} else {
-		more, err := s.memberArgs(g)
-		if err != nil {
-			return err
-		}
-		args = append(args, more...)
+		return nil
 	}
+	args, err := s.memberArgs(g)
+	if err != nil {
+		return err
+	}
+	args = append(args, "--data-dir="+s.data(etcdDir), "--log-level=warn", "--experimental-warning-apply-duration=10s")
 	cmd := s.command(g.ctx, "etcd", args...)
 	cmd.Stderr = tombstoneWriter(s.data(etcdDir, "tombstone"))
 	g.spawn(g.ctx, cmd)
-	err := retry(g.ctx, 500*time.Millisecond, "info", "Waiting for etcd server to become available: ", func() error {
+	err = retry(g.ctx, 500*time.Millisecond, "info", "Waiting for etcd server to become available: ", func() error {
 		return s.etcd.post(g.ctx, "/v3/kv/range", struct {
 			Key []byte `json:"key"`
 		}{[]byte("health")}, nil)
 	})
 	if err != nil {
 		return err
-	}
-	if s.store == loneStore {
-		return os.RemoveAll(s.data(loneUnserved))
 	}
 	return s.checkMembership(g.ctx)
 }

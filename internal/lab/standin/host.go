@@ -124,18 +124,24 @@ func exists(path string) bool {
 	return err == nil
 }
 
-// writeFile replaces a file whole, so that a scenario's power cut finds faults
-// in the product and not in its test equipment.
+// writeFile is as careless as k3s: it writes in place, and syncs nothing.
 func writeFile(path string, data []byte, mode fs.FileMode) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}
-	f, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, mode)
+	return os.WriteFile(path, data, mode)
+}
+
+// writeDurably is for what k3s keeps in its datastore, which a power cut does not tear.
+func writeDurably(path string, data []byte) error {
+	if err := writeFile(path+".new", data, 0o600); err != nil {
+		return err
+	}
+	f, err := os.Open(path + ".new")
 	if err != nil {
 		return err
 	}
-	_, err = f.Write(data)
-	if err := errors.Join(err, f.Chmod(mode), f.Sync(), f.Close()); err != nil {
+	if err := errors.Join(f.Sync(), f.Close()); err != nil {
 		return err
 	}
 	return os.Rename(f.Name(), path)

@@ -1,13 +1,13 @@
 //go:build linux
 
 // Command standin takes the place of k3s in tests. It is as strict as k3s about
-// configuration, tokens, node passwords and etcd membership, and runs the real
-// etcd, Kubernetes components, containerd and flannel from a tools disk. It shares no
-// code with the product, so that it cannot agree with the product's mistakes.
+// configuration, tokens, node passwords and etcd membership, and as careless
+// about syncing its files. It runs the real etcd, kine, Kubernetes components,
+// containerd and flannel from a tools disk. It shares no code with the product,
+// so that it cannot agree with the product's mistakes.
 //
 //	standin server|agent [flags]
 //	standin kubectl|ctr [arguments]    also by a symbolic link of that name
-//	standin etcd-snapshot save --etcd-snapshot-dir DIR
 //	standin --version
 //
 // These variables select native mode, for network namespaces on the host:
@@ -20,7 +20,7 @@
 // the stand-in keeps its own Node Ready, and runs no pods.
 //
 // It has no kube-proxy, packaged add-ons, manifests directory or
-// scheduled snapshots. Settings that it could only pretend to honour are fatal.
+// snapshots of its own. Settings that it could only pretend to honour are fatal.
 package main
 
 import (
@@ -80,8 +80,6 @@ func run(ctx context.Context, argv []string) error {
 		return nil
 	case "kubectl", "ctr":
 		return h.execTool(command, argv[2:])
-	case "etcd-snapshot":
-		return saveSnapshot(ctx, h, argv[2:])
 	case "server", "agent":
 		return runNode(ctx, h, command == "server", argv[2:])
 	default:

@@ -3,7 +3,6 @@
 package main
 
 import (
-	"encoding/hex"
 	"fmt"
 	"os"
 	"strings"
@@ -158,25 +157,4 @@ func TestAgentAgainstRealAPIServer(t *testing.T) {
 
 	server.shows("node/server", "get", "nodes", "-l", controlPlaneLabel, "-o", "name")
 	server.start("server", "token: another").logs("encrypted with different token")
-}
-
-func TestLoneStoreThatWasCutAtItsFirstStart(t *testing.T) {
-	// What etcd 3.5 had written when it was killed: a checksum, its ids and an empty snapshot, but no member.
-	log, err := hex.DecodeString("040000000000008408041000000000001e0000000000008208011081fc94850b1a1408a7abb9a498" +
-		"f589c20b1081f380f5f1838cb10700000e00000000000082080510cddfc2fe041a04080010000000")
-	must(t, err)
-	lean := []string{"disable-scheduler: true", "disable-controller-manager: true", "disable-agent: true"}
-	s := newScene(t)
-	m, tools := s.machine("server"), s.tools
-
-	s.tools = t.TempDir()
-	m.start("server", lean...).logs("fatal.*etcd")
-	must(t, writeFile(m.path(dataDir, loneDir, "member/wal/0000000000000000-0000000000000000.wal"), log, 0o600))
-	must(t, writeFile(m.path(dataDir, loneDir, "member/snap/db"), nil, 0o600))
-
-	s.tools = tools
-	m.start("server", lean...).logs(running)
-	m.kubectl("create", "configmap", "kept")
-	m.start("server", lean...).logs(running)
-	m.kubectl("get", "configmap", "kept")
 }

@@ -21,6 +21,7 @@ var errOtherToken = errors.New("bootstrap data already found and encrypted with 
 type keyValue struct {
 	Key   []byte `json:"key"`
 	Value []byte `json:"value,omitempty"`
+	End   []byte `json:"range_end,omitempty"`
 }
 
 func (s *server) serverPassword() string { return *cmp.Or(s.rotated.Load(), &s.password) }
@@ -45,7 +46,7 @@ func (s *server) writeSeal(ctx context.Context, password string) error {
 	if text, err = json.Marshal(data); err != nil {
 		return err
 	}
-	if err := s.etcd.post(ctx, "/v3/kv/put", keyValue{[]byte(sealKey), text}, nil); err != nil {
+	if err := s.etcd.post(ctx, "/v3/kv/put", keyValue{Key: []byte(sealKey), Value: text}, nil); err != nil {
 		return err
 	}
 	return s.keepSeal(&data)
@@ -57,7 +58,7 @@ func (s *server) keepSeal(data *bootstrapData) error {
 	if old, _ := os.ReadFile(s.bootstrapPath()); err != nil || data == nil || bytes.Equal(old, text) {
 		return err
 	}
-	return writeFile(s.bootstrapPath(), text, 0o600)
+	return writeDurably(s.bootstrapPath(), text)
 }
 
 // followSeal does that for a token that is rotated on another member.

@@ -32,6 +32,7 @@ type server struct {
 
 	api, etcd  *client
 	memberName string
+	stopKine   func()
 	// sealedWith is the digest of the password that the data had when this server last ran.
 	sealedWith string
 	// rotated is the server password, once this server has been asked to change it.
@@ -60,13 +61,16 @@ func startServer(g *group, n *node) error {
 	s := &server{node: n}
 	for _, step := range []func() error{
 		func() error { return s.readSettings(g.ctx) },
+		func() error { return s.openSQLite(g) },
 		func() error { return s.loadBootstrap(g.ctx) },
 		func() error { return s.reconcile(g.ctx) },
 		s.issueCertificates,
 		s.saveBootstrap,
 		s.writeAdminKubeconfig,
+		func() error { return s.loadListenerCertificate(g.ctx) },
 		func() error { return s.listen(g) },
 		func() error { return s.startDatastore(g) },
+		func() error { return s.migrate(g.ctx) },
 		func() error { return s.checkSeal(g.ctx) },
 		s.writeTokens,
 		func() error { return s.startControlPlane(g) },
@@ -193,7 +197,9 @@ func (s *server) issueCertificates() error {
 	issue(s.clientCA, "client-admin", subject{name: "system:admin", groups: masters, usage: forClient})
 	own := issue(s.clientCA, "client-supervisor", subject{name: "system:k3s-supervisor", groups: masters, usage: forClient})
 	s.api = newClient("https://127.0.0.1:"+s.apiPort(), trusting(s.serverCA.bundle, own), apiTimeout)
-	s.etcd = s.etcdAt(s.store.clientURL())
+	if s.etcd = s.etcdAt(s.store.clientURL()); s.store == loneStore {
+		s.etcd = kineGateway
+	}
 	return failure
 }
 
@@ -212,7 +218,11 @@ func (s *server) writeTokens() error {
 	if s.agentPassword == s.serverPassword() {
 		return link("agent-token")
 	}
-	return writeFile(s.data("server/agent-token"), []byte(s.secureToken("node", s.agentPassword)+"\n"), 0o600)
+	own := s.data("server/agent-token")
+	if _, err := os.Readlink(own); err == nil {
+		_ = os.Remove(own) // the write would follow it
+	}
+	return writeFile(own, []byte(s.secureToken("node", s.agentPassword)+"\n"), 0o600)
 }
 
 // writeAdminKubeconfig only logs a bad mode or group, and leaves the file private.

@@ -3,9 +3,11 @@
 package main
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
+	"errors"
 	"io"
 	"log"
 	"net"
@@ -13,6 +15,7 @@ import (
 	"net/http/httputil"
 	"slices"
 	"strings"
+	"time"
 )
 
 // The API server believes these headers only from the front proxy's certificate.
@@ -20,6 +23,14 @@ const (
 	userHeader  = "X-Remote-User"
 	groupHeader = "X-Remote-Group"
 )
+
+// loadListenerCertificate keeps the file in which k3s caches its serving certificate. With a damaged one, k3s never serves.
+func (s *server) loadListenerCertificate(ctx context.Context) error {
+	return retry(ctx, 2*time.Second, "warning", "Failed to load dynamic-cert.json: ", func() error {
+		text, err := readOrCreate(s.tls("dynamic-cert.json"), `{"kind": "Secret"}`)
+		return errors.Join(err, json.Unmarshal([]byte(text), new(object)))
+	})
+}
 
 // listen serves k3s's own endpoints, and the Kubernetes API on every other path.
 func (s *server) listen(g *group) error {
