@@ -25,6 +25,12 @@ func (i Install) EtcdUnfinished() bool {
 
 // DropUnfinishedEtcd moves it out of k3s's way. Only the last is kept, or a k3s that fails again and again would fill the disk.
 func (i Install) DropUnfinishedEtcd() error {
+	// k3s renames SQLite's file once it has copied the objects, and only later stores the secrets.
+	if sqlite := i.path(serverDir, "db/state.db"); !i.HasSQLite() && i.exists(serverDir, "db/state.db.migrated") {
+		if err := atomicfile.Rename(sqlite+".migrated", sqlite); err != nil {
+			return err
+		}
+	}
 	last := i.Scratch("unfinished-etcd")
 	if err := os.RemoveAll(last); err != nil {
 		return err
