@@ -18,9 +18,13 @@ import (
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
+// stalledAfter ends a backup whose operator has gone without a word, and with it the copy on this node.
+const stalledAfter = time.Minute
+
 var errTransfer = errors.New("another backup or restore is under way on this node")
 
 func (n *node) serveBackups(s *protocol.Server) {
+	n.servePasswords(s)
 	protocol.TakeBackup.Handle(s, func(ctx context.Context, by trust.Holder, _ protocol.None, w io.Writer) error {
 		if !n.transfer.TryLock() {
 			return errTransfer
@@ -36,6 +40,13 @@ func (n *node) serveBackups(s *protocol.Server) {
 		}); err != nil {
 			return err
 		}
+		// A snapshot stops nothing, so the steps go on meanwhile.
+		if header.Etcd {
+			if err := n.snapshot(ctx, header, dir); err != nil {
+				return err
+			}
+		}
+		protocol.HangUpAfter(w, stalledAfter)
 		return backup.Write(w, header, dir, string(n.store.Revisions()))
 	})
 	protocol.Restore.Handle(s, func(ctx context.Context, by trust.Holder, r protocol.Restoring, content io.Reader) (none protocol.None, _ error) {
@@ -63,7 +74,7 @@ func (n *node) serveBackups(s *protocol.Server) {
 	})
 }
 
-// saveDatastore puts a consistent copy into dir. SQLite's is made while k3s is stopped; containers run on.
+// saveDatastore describes the backup, and copies SQLite into dir.
 func (n *node) saveDatastore(ctx context.Context, dir string) (h backup.Header, err error) {
 	if n.health.desk == nil {
 		return h, &reason.Blocked{Code: reason.ServerStarting}
@@ -86,10 +97,41 @@ func (n *node) saveDatastore(ctx context.Context, dir string) (h backup.Header, 
 		AgentToken: k3s.Password(n.k3s.Tokens().Agent), Identity: []byte(n.member.Identity), Settings: n.member.Settings, Trust: n.trustFor(n.cred.Holder),
 	}
 	if h.Etcd {
-		return h, n.k3s.Snapshot(ctx, dir)
+		return h, nil
 	}
-	if err := n.stopServer(ctx); err != nil {
-		return h, err
+	return h, n.copySQLite(ctx, dir)
+}
+
+// copySQLite stops k3s for the copy; containers run on. It starts k3s again itself, since the next pass may be blocked before that step.
+func (n *node) copySQLite(ctx context.Context, dir string) error {
+	err := n.stopServer(ctx)
+	if err == nil {
+		err = n.k3s.CopySQLite(dir)
 	}
-	return h, n.k3s.CopySQLite(dir)
+	return errors.Join(err, n.start(ctx))
+}
+
+func (n *node) snapshot(ctx context.Context, h backup.Header, dir string) error {
+	if err := n.k3s.Snapshot(ctx, dir); err != nil {
+		return err
+	}
+	if _, open := n.k3s.Rotation(); open || n.password() != k3s.Password(h.Trust.Token) {
+		return errors.New("the server token is being changed; run this again when that is done")
+	}
+	return nil
+}
+
+// dropLeftoverCopies removes the datastores that a backup or a restore has left when it was cut short.
+func (n *node) dropLeftoverCopies() {
+	n.try("remove leftover copies of the datastore", func() error {
+		if !n.transfer.TryLock() {
+			return errTransfer
+		}
+		defer n.transfer.Unlock()
+		err := errors.Join(os.RemoveAll(n.k3s.Scratch("backup")), os.RemoveAll(n.k3s.Scratch("upload")))
+		if !n.member.Restoring {
+			err = errors.Join(err, os.RemoveAll(n.k3s.Scratch("restore")))
+		}
+		return err
+	})
 }

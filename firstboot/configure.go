@@ -20,12 +20,7 @@ import (
 const choreImages = "copy the staged images"
 
 // configure puts in place all that k3s is started with.
-func (n *node) configure(ctx context.Context) (err error) {
-	defer func() {
-		if err != nil {
-			n.health.disconnect() // or it would go on enrolling others
-		}
-	}()
+func (n *node) configure(ctx context.Context) error {
 	if err := n.followFounding(); err != nil {
 		return err
 	}
@@ -50,6 +45,10 @@ func (n *node) configure(ctx context.Context) (err error) {
 	if err := n.writeK3sConfig(ctx); err != nil {
 		return err
 	}
+	if err := n.resetNodePassword(ctx); err != nil {
+		return err
+	}
+	n.dropLeftoverCopies()
 	return n.finishRestore(ctx)
 }
 
@@ -91,6 +90,9 @@ func (n *node) writeK3sConfig(ctx context.Context) (err error) {
 		return err
 	}
 	if err := n.once(choreImages, n.k3s.Unhide); err != nil {
+		return err
+	}
+	if err := n.repairTornFiles(); err != nil {
 		return err
 	}
 	c := n.k3sConfig(n.manifest, n.own, n.sharedKeys())

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
@@ -64,14 +65,15 @@ func (n *node) configureGuest(ctx context.Context) error {
 func (n *node) watchGuest(ctx context.Context) error {
 	err := n.probe(ctx)
 	if err == nil {
-		n.health.wasWell = true
+		n.health.wasWell, n.health.unwellSince = true, time.Time{}
 		return n.renew(ctx)
 	}
 	n.health.disconnect()
+	n.health.unwellSince = cmp.Or(n.health.unwellSince, n.Now())
 	if n.health.wasWell {
-		return &reason.Blocked{Code: reason.K3sUnhealthy}
+		return n.explainExits(ctx, reason.K3sUnhealthy)
 	}
-	return &reason.Blocked{Code: reason.K3sStarting}
+	return n.explainExits(ctx, reason.K3sStarting)
 }
 
 // adopt makes a member of a machine that was in the cluster before us. The first server makes the identity, and the others enrol with it.

@@ -26,10 +26,12 @@ const (
 	startingPatience = 15 * time.Minute
 	quorumPatience   = 5 * time.Minute
 	maxBackoff       = time.Hour
+	// exitsRecent is how long an exit of k3s explains why it does not answer.
+	exitsRecent = 2 * time.Minute
 )
 
 // mend decides what to do about a k3s that fails with cause, and returns the state to report.
-// It acts on what a proven server says and on files, never on a log line.
+// It acts on what a proven server or etcd says and on files, never on a log line.
 func (n *node) mend(ctx context.Context, cause error) error {
 	h := &n.health
 	unwell := n.Now().Sub(h.unwellSince)
@@ -58,6 +60,12 @@ func (n *node) mend(ctx context.Context, cause error) error {
 		patience, code = startingPatience, reason.K3sStarting
 	}
 	if unwell >= patience {
+		// With only its kubelet silent, a server still votes.
+		if h.desk != nil {
+			if err := n.lockStop(ctx, "a restart of k3s"); err != nil {
+				return code.Errorf("It is not restarted: %v.", err)
+			}
+		}
 		n.Log.Warn("k3s does not answer", "for", unwell.Round(time.Second), "error", cause)
 		h.restarts++
 		if tried, err := n.tryOtherToken(ctx); tried {
@@ -70,23 +78,42 @@ func (n *node) mend(ctx context.Context, cause error) error {
 			return err
 		}
 	}
-	return &reason.Blocked{Code: code}
+	return n.explainExits(ctx, code)
+}
+
+// explainExits returns code, unless k3s keeps exiting. Then its own error says more.
+func (n *node) explainExits(ctx context.Context, code reason.Code) error {
+	within := min(n.Now().Sub(n.health.unwellSince), exitsRecent)
+	switch exits := n.k3s.RecentExits(ctx, k3s.Unit(n.role()), within); {
+	case exits.Last == "":
+		return &reason.Blocked{Code: code}
+	// One exit is common, as when a server joins while another does.
+	case exits.Count == 1:
+		return code.Errorf("It has exited with: %s", exits.Last)
+	default:
+		return reason.K3sFailed.Errorf("Its error: %s", exits.Last)
+	}
 }
 
 // diagnoseServer returns nil if a restart is safe and nothing better is known.
 func (n *node) diagnoseServer(ctx context.Context, cause error) error {
 	if apierrors.IsNotFound(cause) && n.member.Registered {
-		// A kubelet registers only when it starts.
-		if err := n.amend(func(m *state.Member) { m.Registered = false }); err != nil {
+		// A kubelet registers only when it starts. The new Node may get another range for its pods, so none may live on.
+		n.health.disconnect()
+		if err := n.stopWorkloads(ctx); err != nil {
 			return err
 		}
-		if err := n.launch(ctx); err != nil {
+		if err := n.amend(func(m *state.Member) { m.Registered = false }); err != nil {
 			return err
 		}
 		return &reason.Blocked{Code: reason.NodeDeleted}
 	}
-	// The only member of etcd is its own quorum, and certificates that have run out are renewed only by a start.
-	if !n.usesEtcd() || !n.member.Registered || len(n.health.seats.Filled()) == 1 || !n.k3s.HasKubeletCertificate(n.Now()) {
+	// Certificates that have run out are renewed only by a start.
+	if !n.usesEtcd() || !n.member.Registered || !n.k3s.HasKubeletCertificate(n.Now()) {
+		return nil
+	}
+	// The only voter is its own quorum, and an etcd that does not answer is no part of any.
+	if voters, _ := n.k3s.EtcdVoters(ctx); voters <= 1 {
 		return nil
 	}
 	// Another server that serves has a quorum, which a server that does not answer is no part of.
@@ -129,7 +156,12 @@ func (n *node) diagnoseAgent(ctx context.Context, unwell time.Duration) error {
 	if err != nil {
 		return err
 	}
-	if err := n.stop(ctx, k3s.Unit(n.cred.Role)); err != nil {
+	if s.Registered {
+		err = n.stop(ctx, k3s.Unit(n.cred.Role))
+	} else {
+		err = n.stopWorkloads(ctx) // the new Node may get another range for its pods
+	}
+	if err != nil {
 		return err
 	}
 	if err := n.k3s.SetAsideAgent(n.Now()); err != nil {

@@ -86,7 +86,7 @@ func (n *node) beginRestore(ctx context.Context, r protocol.Restoring, h backup.
 		func() error { return atomicfile.Rename(filepath.Join(dir, backup.Datastore), staged) },
 		func() error { return n.k3s.SaveTokens(k3s.Tokens{Token: h.Trust.Token, Agent: h.AgentToken}) },
 		func() error { return n.k3s.ReplaceToken(h.Trust.Token) },
-		func() error { return n.takeTime(h.Time) },
+		func() error { return n.clockAtLeast(h.Time) },
 		func() error { return n.save(m) },
 	} {
 		if err := step(); err != nil {

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/prole-image/prole-image/internal/backup"
 	"github.com/prole-image/prole-image/internal/backup/seal"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
@@ -28,7 +29,8 @@ func backupCommand(ui *ui) *cobra.Command {
 
 The file is encrypted with age, to a passphrase or to public keys, and is read
 back before it is kept. A lone server stops k3s for the moment of the copy;
-containers run on. ` + noVolumes,
+containers run on. ` + noVolumes + `
+A FILE of - is standard output.`,
 		Example: `  prole-image backup homelab.age
   prole-image backup homelab.age --recipient "$(age-keygen -y key.txt)"`,
 		Args: takes("FILE"),
@@ -36,7 +38,11 @@ containers run on. ` + noVolumes,
 	recipients := cmd.Flags().StringArrayP("recipient", "r", nil, "encrypt to this public `KEY` of age, and not to a passphrase")
 	passphraseFile := passphraseFlag(cmd, "recipient")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
-		if exists(args[0]) {
+		piped := args[0] == "-"
+		switch {
+		case piped && isTerminal(ui.stdout):
+			return hint.Usage(hint.With(errors.New("a backup is not for a terminal"), "name a file, or pipe it into a program"))
+		case !piped && exists(args[0]):
 			return hint.With(fmt.Errorf("%s exists, and a backup replaces no file", args[0]), "name another")
 		}
 		var to seal.Lock
@@ -54,11 +60,19 @@ containers run on. ` + noVolumes,
 			return err
 		}
 		ui.tell("Taking a backup on " + server.Holder.Name)
-		header, err := op.Backup(ctx, server, args[0], to)
+		var header backup.Header
+		name, report := args[0], ui.stdout
+		if piped {
+			name, report = "The backup", ui.stderr
+			header, err = op.BackupTo(ctx, server, ui.stdout, to)
+		} else {
+			header, err = op.Backup(ctx, server, name, to)
+		}
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(ui.stdout, "%s holds cluster %.12s as of %s, and is verified.\n", args[0], server.Holder.ClusterID, header.Time.Local().Format(time.DateTime))
+		fmt.Fprintf(report, "%s holds cluster %.12s as of %s, and is verified.\n",
+			name, server.Holder.ClusterID, header.Time.Local().Format(time.DateTime))
 		ui.say(noVolumes)
 		ui.pin(op, server.Holder.ClusterID)
 		ui.next("keep it away from the cluster. A restore also needs the config and the cluster key")

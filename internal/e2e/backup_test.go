@@ -3,7 +3,10 @@
 package e2e
 
 import (
+	"bytes"
+	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -11,6 +14,7 @@ import (
 
 	"filippo.io/age"
 
+	"github.com/prole-image/prole-image/internal/backup"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/project"
@@ -30,7 +34,9 @@ func TestDay2RestoresSQLite(t *testing.T) {
 }
 
 func TestDay2RestoresEtcd(t *testing.T) {
-	s := newScene(t, leanServers)
+	s := newScene(t, `servers: 3
+k3s: {server: {disable-scheduler: true, etcd-snapshot-compress: true, etcd-snapshot-dir: /var/lib/rancher/snapshots,
+  etcd-snapshot-name: mine, etcd-snapshot-retention: 1, etcd-s3: true, etcd-s3-bucket: none}}`)
 	s.Patience = 5 * time.Minute
 	a, b, c := startServers(s)
 	identity, err := age.GenerateX25519Identity()
@@ -52,6 +58,61 @@ func TestDay2RestoresEtcd(t *testing.T) {
 	wantContains(t, "the ConfigMaps", s.MustKubectl("get", "configmaps", "-o", "name"), "before")
 }
 
+func TestDay2BackupIntoAPipeAndFromADeadServer(t *testing.T) {
+	s := newScene(t, "k3s: {server: {disable-scheduler: true, disable-controller-manager: true}}")
+	server := startServer(s)
+	identity, err := age.GenerateX25519Identity()
+	s.Must(err)
+	dir := s.Lab.Dir()
+	backUp := func(file string) *exec.Cmd {
+		cmd := s.Laptop.Command(s.Binary("./cmd/prole-image", "amd64"),
+			"backup", file, "--recipient", identity.Recipient().String(), "--config", s.Config)
+		cmd.Dir, cmd.Env = dir, append(os.Environ(), "TMPDIR="+dir)
+		return cmd
+	}
+
+	piped, err := backUp("-").Output()
+	s.Must(err)
+	plain, err := age.Decrypt(bytes.NewReader(piped), identity)
+	s.Must(err)
+	unpacked := s.Lab.Dir()
+	_, _, err = backup.Read(plain, unpacked)
+	s.Must(err)
+	database, _ := os.ReadFile(filepath.Join(unpacked, "datastore/state.db"))
+	log, _ := os.ReadFile(filepath.Join(unpacked, "datastore/state.db-wal"))
+	if !bytes.HasPrefix(database, []byte("SQLite format 3")) || !bytes.Contains(append(database, log...), []byte("/registry/minions/server")) {
+		t.Error("the backup holds no SQLite database with the Node in it")
+	}
+	s.AwaitJoined(server.Addr)
+
+	s.Say("the server loses its cable and its power in the midst of one")
+	const copied = "/var/lib/rancher/k3s/prole-backup"
+	// It is sparse, and keeps the server busy.
+	big := server.Path("/var/lib/rancher/k3s/server/db/zeros")
+	s.Must(errors.Join(os.WriteFile(big, nil, 0o600), os.Truncate(big, 200<<20)))
+	command := s.Lab.Start("backup", backUp("cut.age"))
+	for err = os.ErrNotExist; err != nil && command.Running(); _, err = os.Stat(server.Path(copied)) {
+		time.Sleep(time.Millisecond)
+	}
+	_, err = server.Output("ip", "link", "set", "eth0", "down")
+	s.Must(err)
+	server.PowerCut()
+	if err := command.Wait(time.Minute); err == nil || !strings.Contains(command.Log(), "has not answered") {
+		t.Errorf("the backup ends with %v: %s", err, command.Log())
+	}
+	if left, _ := os.ReadDir(dir); len(left) > 0 {
+		t.Errorf("the operator is left with %v", left)
+	}
+	_, err = server.Output("ip", "link", "set", "eth0", "up")
+	s.Must(err)
+	server.Move(server.Addr)
+	server.Start(fast...)
+	s.AwaitJoined(server.Addr)
+	if _, err := os.Stat(server.Path(copied)); err == nil {
+		t.Error("the copy stays on the server")
+	}
+}
+
 // restoreAfterLoss takes a backup, cuts the power of every server, and restores on a new machine, which it returns.
 func restoreAfterLoss(t *testing.T, s *scenario.Scene, servers []*scenario.Native, sealWith, openWith []string) *scenario.Native {
 	agent := s.Native("agent", config.RoleAgent)
@@ -63,7 +124,12 @@ func restoreAfterLoss(t *testing.T, s *scenario.Scene, servers []*scenario.Nativ
 	file := filepath.Join(s.Lab.Dir(), "backup.age")
 	wantContains(t, "backup", output(s, append([]string{"backup", file}, sealWith...)...), "is verified")
 	wantRefusal(t, s, "replaces no file", append([]string{"backup", file}, sealWith...)...)
-	s.AwaitJoined(servers[0].Addr)
+	for _, n := range servers {
+		s.AwaitJoined(n.Addr)
+		if left, _ := filepath.Glob(n.Path("/var/lib/rancher/k3s/prole-backup")); left != nil {
+			t.Errorf("a copy stays in %s", left)
+		}
+	}
 	s.MustKubectl("create", "configmap", "after")
 	whole := readFile(t, file)
 	if token := strings.TrimSpace(readFile(t, servers[0].Path("/etc/rancher/k3s/prole-token"))); strings.Contains(whole, token) || !strings.HasPrefix(whole, "age-encryption.org/v1") {

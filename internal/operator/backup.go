@@ -5,6 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
@@ -17,9 +20,6 @@ import (
 	"github.com/prole-image/prole-image/internal/trust"
 )
 
-// transferTimeout bounds the way of a datastore to or from a node.
-const transferTimeout = 2 * time.Hour
-
 // Backup writes a server's backup to path, encrypted. The file appears only once it has been read back whole.
 func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string, to seal.Lock) (backup.Header, error) {
 	f, err := atomicfile.Create(path, 0o600)
@@ -27,12 +27,13 @@ func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string
 		return backup.Header{}, err
 	}
 	defer f.Discard()
-	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
-	defer cancel()
-	content, err := protocol.TakeBackup.Open(ctx, o.Credential, server, protocol.None{})
-	if err == nil {
-		err = errors.Join(to.Seal(f, content), content.Close(), f.Sync())
-	}
+	err = o.transfer(ctx, server, func(ctx context.Context, watched func(io.Reader) io.Reader) error {
+		content, err := protocol.TakeBackup.Open(ctx, o.Credential, server, protocol.None{})
+		if err != nil {
+			return err
+		}
+		return errors.Join(to.Seal(f, watched(content)), content.Close(), f.Sync())
+	})
 	if err != nil {
 		return backup.Header{}, fmt.Errorf("take a backup on %s: %w", server.Holder.Name, err)
 	}
@@ -44,6 +45,28 @@ func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string
 		return backup.Header{}, fmt.Errorf("verify the backup: %w", err)
 	}
 	return saved.Header, f.Commit()
+}
+
+// BackupTo is Backup for a stream, which gets nothing of a backup that has not been read back whole.
+func (o *Operator) BackupTo(ctx context.Context, server protocol.Peer, w io.Writer, to seal.Lock) (backup.Header, error) {
+	dir, err := os.MkdirTemp("", "prole-backup")
+	if err != nil {
+		return backup.Header{}, err
+	}
+	defer os.RemoveAll(dir)
+	path := filepath.Join(dir, "backup.age")
+	header, err := o.Backup(ctx, server, path, to)
+	if err != nil {
+		return header, err
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return header, err
+	}
+	defer f.Close()
+	_ = os.RemoveAll(dir) // a closed pipe ends the program at once; Windows leaves it to the deferred call
+	_, err = io.Copy(w, f)
+	return header, err
 }
 
 // Saved is a backup that has been read to its end.
@@ -122,17 +145,18 @@ func (o *Operator) Restore(ctx context.Context, r Restoration) error {
 		return err
 	}
 	defer content.Close()
-	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
-	defer cancel()
 	// A new machine may have founded a cluster while the operator was asked.
 	target, status, err := o.findAgain(ctx, r.Target)
 	if err == nil && target.Hello.ID != r.Target.Hello.ID {
 		err = fmt.Errorf("another machine now answers as %s", status.Name)
 	}
-	if err == nil {
-		_, err = protocol.Restore.Send(ctx, o.Credential, target, r.request, content)
+	if err != nil {
+		return err
 	}
-	return err
+	return o.transfer(ctx, target, func(ctx context.Context, watched func(io.Reader) io.Reader) error {
+		_, err := protocol.Restore.Send(ctx, o.Credential, target, r.request, watched(content))
+		return err
+	})
 }
 
 // AwaitRestored waits until the machine serves the restored cluster.

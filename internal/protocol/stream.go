@@ -49,10 +49,17 @@ func (e Stream[Request]) Handle(s *Server, f func(context.Context, trust.Holder,
 type streamWriter struct {
 	w     http.ResponseWriter
 	begun bool
+	stall time.Duration
 }
+
+// HangUpAfter makes a write to a handler's w fail if the caller takes nothing for that long.
+func HangUpAfter(w io.Writer, stall time.Duration) { w.(*streamWriter).stall = stall }
 
 func (s *streamWriter) Write(p []byte) (int, error) {
 	s.begun = true
+	if s.stall > 0 {
+		_ = http.NewResponseController(s.w).SetWriteDeadline(time.Now().Add(s.stall)) // the write fails too
+	}
 	n, err := s.w.Write(p)
 	if err != nil {
 		return n, err

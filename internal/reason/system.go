@@ -7,6 +7,7 @@ const (
 	K3sMissing     Code = "k3s-missing"
 	K3sVersion     Code = "k3s-version"
 	K3sStarting    Code = "k3s-starting"
+	K3sFailed      Code = "k3s-failed"
 	K3sStopped     Code = "k3s-stopped"
 	K3sUnhealthy   Code = "k3s-unhealthy"
 	PackagesFailed Code = "packages-failed"
@@ -25,6 +26,9 @@ var system = []Reason{
 		"Give the node a way to the internet, or set k3s.version to the cluster's, build again and flash the card."},
 	{K3sStarting, AreaSystem, "k3s is starting.",
 		"Wait. If it lasts, read `prole-image logs NODE`."},
+	{K3sFailed, AreaSystem, "k3s exits each time that it starts.",
+		"Correct what its error names, most often a key under k3s, with `prole-image apply` or a new card. " +
+			"`prole-image logs NODE` has the rest."},
 	{K3sStopped, AreaSystem, "k3s was stopped by hand, and is left so.",
 		"Start it with systemctl, or reboot."},
 	{K3sUnhealthy, AreaSystem, "k3s does not answer.",

@@ -1,6 +1,7 @@
 package k3s
 
 import (
+	"archive/zip"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,12 @@ import (
 	"github.com/prole-image/prole-image/internal/paths"
 )
 
+const (
+	snapshotName = "etcd-snapshot"
+	// resetTimeout ends a restore that hangs, so that it is tried again.
+	resetTimeout = 15 * time.Minute
+)
+
 // Scratch is a directory of ours beside k3s's data, so that a rename reaches from one to the other.
 func (i Install) Scratch(name string) string { return i.path(DefaultDataDir, "prole-"+name) }
 
@@ -19,18 +26,6 @@ func (i Install) Scratch(name string) string { return i.path(DefaultDataDir, "pr
 func (i Install) asArgument(local string) string {
 	rel, _ := filepath.Rel(i.Root, local) // local is under Root
 	return "/" + rel
-}
-
-// Snapshot has a running k3s save etcd into dir.
-func (i Install) Snapshot(ctx context.Context, dir string) error {
-	// The config may send snapshots to S3, on which a backup must not depend.
-	_, err := i.Run(ctx, i.path(paths.K3sBinary), "etcd-snapshot", "save", "--name", "prole-backup", "--etcd-s3=false",
-		"--data-dir", i.asK3sSees(DefaultDataDir), "--etcd-snapshot-dir", i.asArgument(dir))
-	// k3s only logs a snapshot that fails.
-	if saved, _ := os.ReadDir(dir); err == nil && len(saved) == 0 {
-		return errors.New("k3s has saved no snapshot; `prole-image logs` of this server says why")
-	}
-	return err
 }
 
 // CopySQLite copies the database, with its write-ahead log, into dir. k3s must be stopped.
@@ -67,19 +62,50 @@ func (i Install) RestoreSQLite(dir string) error {
 // RestoreEtcd makes this server the one member of an etcd that has the snapshot in dir.
 // k3s's config and tokens must be in place, and name no other server.
 func (i Install) RestoreEtcd(ctx context.Context, dir string, now time.Time) error {
-	entries, err := os.ReadDir(dir)
-	if err != nil || len(entries) != 1 {
-		return fmt.Errorf("%s does not hold one snapshot", dir)
+	snapshot, err := i.plainSnapshot(dir)
+	defer os.RemoveAll(i.Scratch("unzipped"))
+	if err != nil {
+		return err
 	}
+	ctx, cancel := context.WithTimeout(ctx, resetTimeout)
+	defer cancel()
 	// What an earlier try has left would stop this one.
 	if err := i.setAside(now, serverDir, "server", []string{"db/etcd", "db/reset-flag", "tls", "cred"}); err != nil {
 		return err
 	}
 	// A config that sends snapshots to S3 would have k3s look for this one there.
 	_, err = i.Run(ctx, i.path(paths.K3sBinary), "server", "--cluster-reset", "--etcd-s3=false",
-		"--cluster-reset-restore-path="+i.asArgument(filepath.Join(dir, entries[0].Name())))
+		"--cluster-reset-restore-path="+i.asArgument(snapshot))
 	if err == nil && !i.HasEtcd() {
 		return errors.New("k3s has ended without a datastore")
 	}
 	return err
+}
+
+// plainSnapshot returns the one snapshot in dir, unzipped. A backup that `k3s etcd-snapshot` has
+// made may hold a compressed one, which some releases of k3s cannot restore by its absolute path.
+func (i Install) plainSnapshot(dir string) (string, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil || len(entries) != 1 {
+		return "", fmt.Errorf("%s does not hold one snapshot", dir)
+	}
+	file := filepath.Join(dir, entries[0].Name())
+	if filepath.Ext(file) != ".zip" {
+		return file, nil
+	}
+	archive, err := zip.OpenReader(file)
+	if err != nil {
+		return "", fmt.Errorf("unzip %s: %w", file, err)
+	}
+	defer archive.Close()
+	if len(archive.File) != 1 {
+		return "", fmt.Errorf("%s does not hold one snapshot", file)
+	}
+	content, err := archive.File[0].Open()
+	if err != nil {
+		return "", fmt.Errorf("unzip %s: %w", file, err)
+	}
+	defer content.Close()
+	plain := filepath.Join(i.Scratch("unzipped"), snapshotName)
+	return plain, atomicfile.Copy(plain, content, 0o600)
 }

@@ -211,8 +211,13 @@ func TestABackupIsWholeAndNamesNoMachine(t *testing.T) {
 	if entries, _ := os.ReadDir(i.Scratch("backup")); len(entries) != 2 {
 		t.Errorf("it holds %v", entries)
 	}
-	i.Run = func(context.Context, string, ...string) ([]byte, error) { return nil, nil }
-	if i.Snapshot(t.Context(), i.Scratch("snapshot")) == nil {
-		t.Error("a snapshot that left no file counts as saved")
+}
+
+func TestAMoveIntoEtcdThatIsCutShortKeepsSQLite(t *testing.T) {
+	i := newInstall(t)
+	put(t, i, serverDir+"/db/etcd/member/wal/0.wal", "", 0)
+	put(t, i, serverDir+"/db/state.db.migrated", "the cluster", 0)
+	if err := i.DropUnfinishedEtcd(); err != nil || i.HasEtcd() || i.readLine(serverDir, "db/state.db") != "the cluster" {
+		t.Errorf("k3s would begin with nothing (%v)", err)
 	}
 }

@@ -36,3 +36,12 @@ func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
 	}
 	return err
 }
+
+// launching begins the line that is logged when the node starts a unit.
+const launching = "labnode: launching "
+
+// k3sJournal plays journalctl for k3s's unit, since the node last started that.
+func k3sJournal() ([]byte, error) {
+	log, err := os.ReadFile("/proc/self/fd/2")
+	return log[max(0, bytes.LastIndex(log, []byte(launching+"k3s"))):], err
+}

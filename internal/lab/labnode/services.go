@@ -80,6 +80,7 @@ func (s *services) Launch(_ context.Context, unit string) error {
 		(*s.restart.Load())()
 		return nil
 	}
+	fmt.Fprintln(os.Stderr, launching+unit)
 	s.unit(unit).restart(unit, func(ctx context.Context) error {
 		switch unit {
 		case units.Tailscaled:
@@ -154,7 +155,11 @@ func (u *service) restart(name string, run func(context.Context) error) {
 	go func() {
 		defer close(stopped)
 		for ctx.Err() == nil {
-			fmt.Fprintln(os.Stderr, "labnode:", name, "ended:", run(ctx))
+			err := run(ctx)
+			fmt.Fprintln(os.Stderr, "labnode:", name, "ended:", err)
+			if ctx.Err() == nil {
+				fmt.Fprintf(os.Stderr, "%s: Main process exited, %v\n%[1]s: Scheduled restart job.\n", name, err)
+			}
 			select {
 			case <-ctx.Done():
 			case <-time.After(time.Second):
