@@ -106,6 +106,8 @@ func (n *node) specOf(r revision.Revision) (s provision.Spec, err error) {
 	return s, err
 }
 
+const reflash = "remove the node, copy off any volumes that are on its boot disk, and flash that"
+
 // refuseChange names a setting that cannot change on this node while it is a member.
 func (n *node) refuseChange(cfg *config.Config, next *manifest.Manifest, own config.Node) error {
 	address, _ := netip.ParsePrefix(own.Address) // zero if there is none
@@ -116,13 +118,13 @@ func (n *node) refuseChange(cfg *config.Config, next *manifest.Manifest, own con
 	case (cfg.Tailscale != nil) != n.usesTailnet() || n.usesTailnet() && cfg.Tailscale.ControlURL != n.manifest.Tailscale.ControlURL:
 		return errors.New("a cluster cannot move onto a tailnet, off it or to another, since every address would change")
 	case own.Name != n.own.Name && own.Name != "" && own.Name != n.name:
-		return fmt.Errorf("a Node cannot be renamed to %s; remove it, and flash its card", own.Name)
+		return fmt.Errorf("a Node cannot be renamed to %s; "+reflash, own.Name)
 	case own.Role != n.own.Role && own.Role != "" && own.Role != n.cred.Role:
-		return fmt.Errorf("a member cannot change its role to %s; remove it, and flash its card", own.Role)
+		return fmt.Errorf("a member cannot change its role to %s; "+reflash, own.Role)
 	case n.usesEtcd() && !n.usesTailnet() && address.IsValid() && address.Addr() != n.member.Address:
-		return fmt.Errorf("etcd knows this server as %s, so it cannot move to %s; remove it, and flash its card", n.member.Address, address.Addr())
+		return fmt.Errorf("etcd knows this server as %s, so it cannot move to %s; "+reflash, n.member.Address, address.Addr())
 	case is != was && n.manifest.Adopted() == nil:
-		return fmt.Errorf("storage.data cannot change from %s to %s, since that disk is the node; remove the node, and flash its card", was, is)
+		return fmt.Errorf("storage.data cannot change from %s to %s, since that disk is the node; "+reflash, was, is)
 	}
 	return nil
 }

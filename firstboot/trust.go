@@ -69,7 +69,7 @@ func (n *node) learn(t protocol.Trust) error {
 // revoke ends operators on this machine. The card has them too, for when the data disk is missing.
 func (n *node) revoke(names ...string) error {
 	all := union(n.trusted().RevokedOperators, names)
-	if len(all) == 0 {
+	if len(all) == 0 && n.cardErrs[choreKnown] == nil {
 		return nil
 	}
 	// It holds from now on, and is written wherever it can be, even if one place fails.
@@ -77,9 +77,9 @@ func (n *node) revoke(names ...string) error {
 	err := n.saveKnown()
 	n.onCard(choreKnown, err)
 	switch {
-	case n.member == nil || !n.guarded:
-		return err
-	case slices.Equal(all, n.member.Trust.RevokedOperators):
+	case (n.member == nil || !n.guarded) && len(names) > 0:
+		return err // the operator must hear that it will not outlast a reboot
+	case n.member == nil, !n.guarded, slices.Equal(all, n.member.Trust.RevokedOperators):
 		return nil
 	}
 	return n.amend(func(m *state.Member) { m.Trust.RevokedOperators = all })

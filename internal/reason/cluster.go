@@ -52,7 +52,7 @@ var cluster = []Reason{
 	{NeedsApproval, AreaCluster, "The node waits for the operator's approval.",
 		"Run `prole-image approve NODE`."},
 	{Revoked, AreaCluster, "The image on this card has been revoked.",
-		"Build the image again, and flash the card with it."},
+		"Build the image again, and flash the card with it. If the card holds volumes too, copy those off first."},
 	{NameTaken, AreaCluster, "The cluster knows this name with another key, as after a lost data disk.",
 		"If that node's data disk still works, fit it. If this machine replaces the node, run " +
 			"`prole-image approve NODE`. Otherwise give it another name under nodes."},
