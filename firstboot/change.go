@@ -82,6 +82,9 @@ func (n *node) specOf(r revision.Revision) (s provision.Spec, err error) {
 	if s.Config, err = r.Config.Open(func(digest string) string { return store.Path(revision.Digest(digest)) }); err != nil {
 		return s, err
 	}
+	if !n.isServer() {
+		s.Config = manifest.ForRole(s.Config, s.Node.Role) // a revision of the first release has the servers' settings
+	}
 	if binary := r.Binaries[n.manifest.Arch]; binary != "" {
 		s.Payload = append(s.Payload, plan.Change{Op: plan.OpWrite, Path: paths.NodeBinary, Source: store.Path(binary), Mode: 0o755})
 	}
@@ -214,6 +217,8 @@ func (n *node) planRestarts(c *change, next *manifest.Manifest, own config.Node)
 	mounts := storageOf(next, own).Mounts
 	// A mount that fails stops k3s, and a manager that restarts may take the link down.
 	c.Disrupts = c.Disrupts || !slices.Equal(mounts, storageOf(n.manifest, n.own).Mounts) || changes(manager.Reads)
+	// The pods are stopped while a new data directory is moved.
+	c.Disrupts = c.Disrupts || !slices.Equal(storageOf(next, own).Paths, storageOf(n.manifest, n.own).Paths)
 	j.Reboot = changes(netconf.ReadAtBoot) || slices.ContainsFunc(storageOf(n.manifest, n.own).Mounts, func(m config.Mount) bool { return !slices.Contains(mounts, m) })
 	return err
 }

@@ -3,12 +3,12 @@
 package firstboot
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 
+	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/firstboot/trial"
 	"github.com/prole-image/prole-image/internal/paths"
@@ -37,9 +37,12 @@ func (n *node) applySettings(ctx context.Context) (err error) {
 	if err := n.trustOntoCard(); err != nil || onTrial || n.member == nil {
 		return err
 	}
-	if n.manifest.AgentsOnly && n.isServer() {
-		// The card is as new as no revision of the servers', so the node catches up.
-		n.known.Revision, n.contact.behind = 0, cmp.Or(n.contact.behind, errAgentsCard)
+	if n.isServer() && (n.manifest.AgentsOnly || n.manifest.Role == config.RoleAgent) {
+		// The card is as new as no revision of the servers', so the node takes the last one again.
+		n.try("take a server's settings", func() error {
+			n.known.Revision, n.contact.behind = 0, errAgentsCard
+			return nil
+		})
 	}
 	// A power cut may have come between the end of a change and the deletion of what it replaced.
 	n.try("delete old settings", func() error {

@@ -44,6 +44,9 @@ it, or when the server has a new address. With addons.vip it uses the virtual IP
 			return err
 		}
 		login.Context = cmp.Or(*name, login.Context)
+		if *path != "" {
+			op.Project.IgnoreSecrets(ui.stderr, *path)
+		}
 		if !*toStdout {
 			return mergeLogin(ctx, ui, login, *path)
 		}

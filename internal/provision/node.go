@@ -74,7 +74,11 @@ func (p *planner) units() []plan.Change {
 }
 
 func (p *planner) manifest() *manifest.Manifest {
-	m, cfg := p.Node, manifest.ForRole(p.Config, p.Node.Role)
+	m, cfg := p.Node, p.Config
+	// A running node is given a config that is cut to its role already, and that may not be its card's.
+	if p.Target == Image {
+		cfg = manifest.ForRole(cfg, m.Role)
+	}
 	m.Version, m.Board, m.Boot, m.NetworkManager = manifest.Version, p.Board.Name, p.boot, string(p.manager)
 	m.Cluster, m.Servers, m.Join, m.Peers, m.External = cfg.Cluster, cfg.Servers, cfg.Join, cfg.Peers, cfg.External
 	m.Network, m.Packages, m.Storage, m.Drain, m.Nodes = cfg.Network, cfg.Packages, cfg.Storage, cfg.Drain, cfg.Nodes
