@@ -154,5 +154,3 @@ func (n *node) stepClock(t time.Time) error {
 	}
 	return nil
 }
-
-func (n *node) takeTime(t time.Time) error { return n.clockAtLeast(t) }
