@@ -47,7 +47,7 @@ func (j *job) findAside() (*aside, error) {
 	}
 	p := &picker{job: j}
 	p.addContent(j.rancher(datastoreDir), j.snapshots()...)
-	p.addContent(j.rancher(serverDir), j.rancher(datastoreDir))
+	p.addAllButSetUp(j.rancher(serverDir), j.rancher(datastoreDir))
 	earlier, err := j.list(j.onData(asideDir), j.onData(asideDraft))
 	if err := errors.Join(p.err, err); err != nil {
 		return nil, err

@@ -29,12 +29,16 @@ type job struct {
 	// uuid is the data filesystem's. It is empty where that is root.
 	uuid string
 	// binds holds, by target, the directories that k3s has on the data disk.
-	binds    map[string]bind
+	binds map[string]bind
+	// moved lists those of them that are not k3s's own, and hold volumes.
+	moved    []paths.Bind
 	required []config.Mount
 	// hasTailscale says that the image brought one.
 	hasTailscale bool
 	// spared holds the paths that no deletion may enter.
 	spared map[string]bool
+	// setUp lists those of them that came with the config or the base.
+	setUp []string
 	// busy lists the mounts that could not be unmounted.
 	busy []string
 }
@@ -51,7 +55,7 @@ type bind struct {
 // look changes nothing, and refuses a machine that a reset would leave half a member.
 func (m Machine) look(opts Options) (*job, error) {
 	j := &job{Machine: m, Options: opts, binds: map[string]bind{}, spared: map[string]bool{}}
-	for _, step := range []func() error{j.findRoot, j.findRequired, j.findDisk, j.findBinds, j.checkPlain} {
+	for _, step := range []func() error{j.findRoot, j.findRequired, j.findDisk, j.findBinds, j.checkPlain, j.findSetUp} {
 		if err := step(); err != nil {
 			return nil, orHint(err, "nothing was changed; run this as root, on a node whose disks can be read")
 		}
@@ -86,7 +90,7 @@ func (j *job) findRequired() error {
 	}
 	m, err := manifest.Parse(data)
 	if err != nil {
-		return hint.With(err, "flash the card again, and then reset it")
+		return hint.With(err, "run the prole-firstboot of the release that wrote it; flashing the card would erase any data on that")
 	}
 	j.required, j.hasTailscale = m.Storage.Mounts, m.Tailscale != nil
 	for _, node := range m.Nodes {
@@ -129,7 +133,10 @@ func (j *job) findBinds() error {
 	if err != nil {
 		return err
 	}
-	for _, b := range paths.Binds {
+	if j.moved, err = storage.Moved(j.Root); err != nil {
+		return err
+	}
+	for _, b := range slices.Concat(paths.Binds, j.moved) {
 		source, target := j.resolve(b.Source), j.resolve(b.Target)
 		switch {
 		case j.isLink(source) || j.isLink(target):

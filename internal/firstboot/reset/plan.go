@@ -103,6 +103,7 @@ func (p *planner) data(context.Context) error {
 	p.note(membership, "the cluster identity and node key", p.onData(memberFile), p.onData(paths.NodeDir).join("node.key"))
 	p.note(membership, "k3s's config, tokens and node password", p.settings("k3s"), p.settings("node"))
 	p.note(kept, "local-path volumes", p.rancher(volumesDir))
+	p.note(kept, "further directories on the data disk", p.volumes()...)
 	p.note(kept, "etcd snapshots", p.snapshots()[0])
 	p.note(kept, "what was set aside earlier", p.onData(asideDir), p.rancher(agentAsideDir))
 	return nil
@@ -167,6 +168,9 @@ func (p *planner) programs(context.Context) error {
 	if p.hasDisk && !p.EraseData {
 		p.plan.KeptAt = fmt.Sprintf("The kept data will be under %s, with the volumes in %s.",
 			paths.DataDir, filepath.Join(p.binds[rancherBind].onDisk, volumesDir))
+		if len(p.volumes()) > 0 {
+			p.plan.KeptAt += " The further directories will be in " + paths.MovedDir + "."
+		}
 		if p.uuid != "" {
 			p.plan.KeptAt += fmt.Sprintf(" After a reboot, reach it with `mount UUID=%s %s`.", p.uuid, paths.DataMount)
 		}

@@ -62,6 +62,17 @@ func (j *job) snapshots() (places []place) {
 	return places
 }
 
+// volumes lists the further directories of the data disk that hold anything.
+func (j *job) volumes() (places []place) {
+	for _, b := range j.moved {
+		dir := place{j.binds[b.Target].live, "."}
+		if found, err := j.list(dir); len(found) > 0 || err != nil {
+			places = append(places, dir)
+		}
+	}
+	return places
+}
+
 // lasting is what the node's directory has that is no part of a membership.
 func (j *job) lasting() []place {
 	node := j.onData(paths.NodeDir)
@@ -126,6 +137,9 @@ func (p *picker) pickFromDisk() {
 			p.add(dir.join(asideRancher)) // each datastore before its identity
 		}
 		p.add(p.onData(asideDir))
+		for _, dir := range p.volumes() {
+			p.addContent(dir)
+		}
 	}
 	if p.Uninstall {
 		p.add(p.rancher(agentDir))

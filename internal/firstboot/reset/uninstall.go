@@ -5,6 +5,7 @@ package reset
 import (
 	"context"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -65,7 +66,7 @@ func (j *job) uninstall(ctx context.Context) error {
 // unlockMountPoints clears the flag with which package storage keeps writes off the card.
 func (j *job) unlockMountPoints(ctx context.Context) error {
 	points := []string{paths.DataMount}
-	for _, b := range paths.Binds {
+	for _, b := range slices.Concat(paths.Binds, j.moved) {
 		points = append(points, b.Target)
 	}
 	for _, required := range j.required {
@@ -99,10 +100,11 @@ func clearImmutable(d *os.File) error {
 
 // unmountBinds leaves a bind that has a mount under it.
 func (j *job) unmountBinds(ctx context.Context) error {
-	for _, b := range j.binds {
+	for _, target := range slices.Backward(slices.Sorted(maps.Keys(j.binds))) {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
+		b := j.binds[target]
 		if !b.mounted {
 			continue
 		}

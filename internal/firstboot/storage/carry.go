@@ -38,10 +38,18 @@ var nodeState = regexp.MustCompile(`^(` + strings.Join([]string{
 	`/var/log/pods`,
 }, "|") + `)(/|$)`)
 
+// IsNodeState reports whether a path holds what belongs to one node, and no image may replace.
+func IsNodeState(path string) bool { return nodeState.MatchString(path) }
+
 // checkNothingHidden refuses to bind over a datastore, or over the k3s of a machine's owner.
 func (m *Manager) checkNothingHidden(dir string) error {
+	built, err := record.Read(livefs.Tree(m.host.Root))
+	if err != nil {
+		built = record.New() // which only makes more files count
+	}
 	file, err := m.firstFile(dir, func(path string) bool {
-		return blockdev.Within(path, datastoreDir) || m.inPlace && dir != settingsDir && nodeState.MatchString(path)
+		_, configured := built.Files[path]
+		return blockdev.Within(path, datastoreDir) || m.inPlace && dir != settingsDir && IsNodeState(path) && !configured
 	})
 	if file != "" {
 		return reason.DataInTheWay.Errorf("%s holds the data of another k3s, such as %s.", dir, file)
@@ -53,7 +61,10 @@ func (m *Manager) checkNothingHidden(dir string) error {
 // copy, for a later disk. From then on `apply` writes through the binds, so that copy is never looked at again.
 func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 	built, err := record.Read(livefs.Tree(m.host.Root))
-	if err != nil {
+	if err != nil && !firstMeeting {
+		m.host.Log.Warn("cannot read the card's list of files, which the data disk has already", "error", err)
+		return nil
+	} else if err != nil {
 		return err
 	}
 	moved, err := Moved(m.host.Root)
@@ -62,7 +73,7 @@ func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 	}
 	binds, planned := slices.Concat(paths.Binds, moved), record.New()
 	for _, file := range built.Paths() {
-		if onDisk := sourceIn(binds, file); onDisk != file && !nodeState.MatchString(file) {
+		if onDisk := sourceIn(binds, file); onDisk != file && !IsNodeState(file) {
 			planned.Files[onDisk] = built.Files[file]
 		}
 	}
@@ -98,7 +109,7 @@ func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 func (m *Manager) carryTree(b paths.Bind, built *record.Record) error {
 	return m.walk(b.Target, func(file string, e fs.DirEntry) error {
 		_, configured := built.Files[file]
-		isState, to := nodeState.MatchString(file), b.Source+strings.TrimPrefix(file, b.Target)
+		isState, to := IsNodeState(file), b.Source+strings.TrimPrefix(file, b.Target)
 		switch {
 		case isState && !configured && !e.IsDir(), !e.IsDir() && !e.Type().IsRegular() && e.Type() != fs.ModeSymlink:
 			return nil

@@ -62,6 +62,9 @@ func (m *Manager) movePaths(ctx context.Context, quiesce func() error) error {
 	if err != nil {
 		return err
 	}
+	if m.checkData(sys, card) != nil {
+		return nil //nolint:nilerr // Mount reports a disk that has just gone
+	}
 	todo, err := m.furthers(sys, card)
 	todo = slices.DeleteFunc(todo, func(f further) bool {
 		return f.placing < unmoved || f.placing == unmoved && (m.absent(f.Target) || m.programOnTrial())
@@ -94,6 +97,9 @@ func (m *Manager) movePaths(ctx context.Context, quiesce func() error) error {
 func (m *Manager) checkRoomFor(ctx context.Context, f further) error {
 	if err := os.RemoveAll(m.path(arriving)); err != nil || f.placing == unbound {
 		return err // most likely the disk has that copy already
+	}
+	if _, err := os.ReadDir(m.path(f.Target)); err != nil {
+		return err
 	}
 	size, err := livefs.Size(ctx, m.path(f.Target))
 	return cmp.Or(err, livefs.CheckRoom(m.path(paths.DataDir), size))
@@ -163,17 +169,19 @@ func (m *Manager) emptyOut(ctx context.Context, dir string) error {
 // dataOnCard returns a file that the card has in a directory of the data disk's, or "".
 // The config's files, which carry has copied, are deleted if they are all that is there.
 func (m *Manager) dataOnCard(ctx context.Context, f further) (string, error) {
+	file, err := m.firstFile(f.Target, func(string) bool { return true })
+	if file == "" {
+		return "", err
+	}
 	built, err := record.Read(livefs.Tree(m.host.Root))
 	if err != nil {
 		return "", err
 	}
-	var carried []string
-	file, err := m.firstFile(f.Target, func(path string) bool {
+	file, err = m.firstFile(f.Target, func(path string) bool {
 		_, configured := built.Files[path]
-		carried = append(carried, path)
 		return !configured || m.absent(sourceIn([]paths.Bind{f.Bind}, path))
 	})
-	if file != "" || err != nil || len(carried) == 0 {
+	if file != "" || err != nil {
 		return file, err
 	}
 	if err := m.emptyOut(ctx, f.Target); !Unwritable(err) {
