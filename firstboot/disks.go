@@ -26,11 +26,11 @@ func (n *node) mount(ctx context.Context) (err error) {
 func (n *node) guard(ctx context.Context) error {
 	if err := n.disks.Guard(); err != nil {
 		cause := n.halt(ctx, err)
-		if !n.halted {
+		if !n.halted || !reason.Is(cause, reason.MountMissing) {
 			return cause
 		}
 		// A move that was cut short fails the guard, until it is finished.
-		return cmp.Or(n.mover().MovePaths(ctx, func() error { return nil }), cause)
+		return cmp.Or(n.disks.MovePaths(ctx, func() error { return nil }), cause)
 	}
 	n.halted = false
 	if !n.guarded {
@@ -52,14 +52,13 @@ func (n *node) checkDisk(ctx context.Context) error {
 	if err := n.disks.Health(); err != nil {
 		return err
 	}
-	return n.mover().MovePaths(ctx, func() error { return n.stopForMove(ctx) })
+	// The node runs on as it has, and the guard blocks it if that is not safe.
+	n.unmoved = n.disks.MovePaths(ctx, func() error { return n.stopForMove(ctx) })
+	if n.unmoved != nil && n.disks.Guard() != nil {
+		return n.unmoved
+	}
+	return nil
 }
-
-type mover interface {
-	MovePaths(ctx context.Context, quiesce func() error) error
-}
-
-func (n *node) mover() mover { return n.disks.(mover) }
 
 // stopForMove leaves it to the start step to bring k3s back.
 func (n *node) stopForMove(ctx context.Context) error {

@@ -3,9 +3,12 @@ package cli
 import (
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/reason"
 )
 
 // statusView shows the reports of a watch or a wait.
@@ -35,12 +38,20 @@ type countView struct {
 	joined int
 	// claims is what was last said of the machines that wait for one.
 	claims string
+	warned bool
 }
 
 func (v *countView) show(r operator.Report) error {
 	if r.Joined != v.joined {
 		v.joined = r.Joined
 		v.ui.say("%d of %d machines have joined", r.Joined, v.wait)
+	}
+	notPinned := func(p protocol.Problem) bool { return p.Code == reason.NotPinned }
+	for _, m := range r.Machines {
+		if !v.warned && slices.ContainsFunc(m.Warnings, notPinned) {
+			v.warned = true
+			v.ui.warn(m.Name + " is of another cluster than the lock names, and does not count; see `prole-image status`")
+		}
 	}
 	var claims string
 	for _, s := range r.OnlyClaimsMissing(v.wait) {

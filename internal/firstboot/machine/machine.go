@@ -61,6 +61,7 @@ type Services interface {
 // Storage is the node's disks; see package storage.
 type Storage interface {
 	Mount(ctx context.Context) (device string, err error)
+	MovePaths(ctx context.Context, quiesce func() error) error
 	Guard() error
 	Health() error
 	Release(ctx context.Context) error
