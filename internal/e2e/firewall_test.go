@@ -56,7 +56,7 @@ func TestOperateStatusBehindAFirewall(t *testing.T) {
 
 	s.Say("a question that may not leave is reported")
 	firewall("table inet t { chain output { type filter hook output priority 0; udp dport 5353 drop; }; }")
+	output(s, "status", "--peer", node.Addr.String())
+	node.PowerCut() // or its last announcement may yet be heard
 	wantRefusal(t, s, "refuses to send an mDNS question on eth0: operation not permitted", "status")
-	_, err := s.CLI("status", "--peer", node.Addr.String())
-	s.Must(err)
 }
