@@ -162,7 +162,8 @@ func (l *responderLink) start(iface net.Interface) (err error) {
 			context.AfterFunc(ctx, func() { _ = conn.Close() })
 		}
 	}
-	if l.server, err = mdns.NewServer(&mdns.Config{Zone: l, Iface: &iface, Logger: log.New(io.Discard, "", 0)}); err != nil {
+	if l.server, err = mdns.NewServer(&mdns.Config{Zone: l, Iface: &iface,
+		Logger: log.New(io.Discard, "", 0)}); err != nil {
 		stop()
 		return err
 	}
@@ -195,6 +196,7 @@ func announcement(service *mdns.MDNSService) []byte {
 	records := service.Records(dns.Question{Name: serviceName, Qtype: dns.TypePTR})
 	// The host's own name is left to the system's responder, which would see a conflict.
 	records = slices.DeleteFunc(records, func(rr dns.RR) bool { return rr.Header().Name == service.HostName })
-	packet, _ := (&dns.Msg{MsgHdr: dns.MsgHdr{Response: true, Authoritative: true}, Answer: records}).Pack() // a host name is a valid label
+	msg := dns.Msg{MsgHdr: dns.MsgHdr{Response: true, Authoritative: true}, Answer: records}
+	packet, _ := msg.Pack() // a host name is a valid label
 	return packet
 }

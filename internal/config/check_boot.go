@@ -29,7 +29,8 @@ func (l *loader) kernelArgs(given []string) []string {
 			if problem := kernelArgProblem(arg); problem != "" {
 				l.fault(key, quote(arg)+" "+problem, "remove it")
 			} else if what := cmdline.Identity(arg); what != "" {
-				l.fault(key, quote(arg)+" "+everyMachine+what, "remove it; a machine's name and address go under `nodes`")
+				l.fault(key, quote(arg)+" "+everyMachine+what,
+					"remove it; a machine's name and address go under `nodes`")
 			}
 		}
 		args = append(args, tokens...)
@@ -75,9 +76,11 @@ func (l *loader) checkConfigTxt(lines []string) {
 			l.fault(key, fmt.Sprintf("has %d characters, and the firmware reads %d", len(line), maxConfigTxtLine),
 				"move an overlay's last parameters to a dtparam= line after it")
 		case !l.matches(form, line):
-			l.fault(key, quote(line)+" is not a line of config.txt", `write it like dtparam=pciex1, or a filter like "[pi5]"`)
+			l.fault(key, quote(line)+" is not a line of config.txt",
+				`write it like dtparam=pciex1, or a filter like "[pi5]"`)
 		case name == "cmdline", name == "os_prefix":
-			l.fault(key, quote(line)+" would boot without the kernel arguments that k3s needs", "remove it, and use kernel-args")
+			l.fault(key, quote(line)+" would boot without the kernel arguments that k3s needs",
+				"remove it, and use kernel-args")
 		case name == "arm_64bit" && value == "0":
 			l.fault(key, quote(line)+" asks for a 32-bit kernel, which cannot run the system", "remove it")
 		case name == "force_mac_address":

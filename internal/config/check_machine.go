@@ -83,7 +83,8 @@ func (l *loader) checkMachineValues(c *Config) {
 	seen := map[string]string{}
 	for i, n := range c.Nodes {
 		key := item("nodes", i)
-		for _, v := range slices.Concat(machineValues(key+".k3s.server", n.K3s.Server), machineValues(key+".k3s.agent", n.K3s.Agent)) {
+		for _, v := range slices.Concat(machineValues(key+".k3s.server", n.K3s.Server),
+			machineValues(key+".k3s.agent", n.K3s.Agent)) {
 			// Machines behind one router do share an external address.
 			if first, ok := seen[v.flag+v.value]; !ok {
 				seen[v.flag+v.value] = key

@@ -33,7 +33,8 @@ func TestOneMachinesValueIsRefusedForARole(t *testing.T) {
 		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'node-ip: 192.0.2.10'}":  "files[0]: node-ip would",
 		"nodes: [&a {match: aaaa, k3s: {agent: {node-ip: 192.0.2.10}}}, {<<: *a, match: bbbb}]": "the same for nodes[0]",
 	} {
-		if _, err := Parse([]byte(text), "prole.yaml"); len(faultsOf(t, err)) != 1 || !strings.Contains(err.Error(), want) {
+		if _, err := Parse([]byte(text), "prole.yaml"); len(faultsOf(t, err)) != 1 ||
+			!strings.Contains(err.Error(), want) {
 			t.Errorf("%s\ngot %v\nwant %q", text, err, want)
 		}
 	}

@@ -107,7 +107,8 @@ func partFault(mediaType, text string) *yamldoc.Fault {
 	switch {
 	case body == "":
 	case mediaType == "":
-		return &yamldoc.Fault{Line: line, Message: "does not begin with #cloud-config or #!, so cloud-init would ignore it",
+		return &yamldoc.Fault{Line: line,
+			Message: "does not begin with #cloud-config or #!, so cloud-init would ignore it",
 			Fix: "make #cloud-config its first line, with no space in it; a script begins with #!/bin/sh, " +
 				"and a MIME archive with a MIME-Version header"}
 	case mediaType == "text/cloud-config":
@@ -116,7 +117,8 @@ func partFault(mediaType, text string) *yamldoc.Fault {
 		return cloudYAMLFault(text, yaml.SequenceNode, "a list of parts")
 	case mediaType == "text/cloud-config-jsonp":
 		if json.Unmarshal([]byte(strings.TrimPrefix(body, "#cloud-config-jsonp")), new([]json.RawMessage)) != nil {
-			return &yamldoc.Fault{Line: line, Message: "is not a JSON patch", Fix: "write a list of operations, in JSON"}
+			return &yamldoc.Fault{Line: line, Message: "is not a JSON patch",
+				Fix: "write a list of operations, in JSON"}
 		}
 	case mediaType == "text/jinja2":
 		// What a template becomes is known only on the node.
@@ -151,7 +153,8 @@ func cloudYAMLFault(text string, kind yaml.Kind, what string) *yamldoc.Fault {
 		return nil
 	}
 	if len(docs) > 1 {
-		return &yamldoc.Fault{Line: docs[1].Line, Message: "has a second YAML document", Fix: "remove the --- above this line"}
+		return &yamldoc.Fault{Line: docs[1].Line, Message: "has a second YAML document",
+			Fix: "remove the --- above this line"}
 	}
 	anchors := map[string]bool{}
 	for n := range yamldoc.Nodes(docs[0]) {
@@ -162,9 +165,11 @@ func cloudYAMLFault(text string, kind yaml.Kind, what string) *yamldoc.Fault {
 			upToTab, _, _ := strings.Cut(before[len(before)-1], tab)
 			return tabAt(n.Line + strings.Count(upToTab, "\n"))
 		case n.Style&yaml.TaggedStyle != 0 && !strings.HasPrefix(n.Tag, "!!"):
-			return &yamldoc.Fault{Line: n.Line, Message: "has a value that begins with !, which YAML reads as a tag", Fix: quoteIt}
+			return &yamldoc.Fault{Line: n.Line, Message: "has a value that begins with !, which YAML reads as a tag",
+				Fix: quoteIt}
 		case anchors[n.Anchor]:
-			return &yamldoc.Fault{Line: n.Line, Message: "sets an anchor for the second time", Fix: "rename one of the two"}
+			return &yamldoc.Fault{Line: n.Line, Message: "sets an anchor for the second time",
+				Fix: "rename one of the two"}
 		case n.Kind == yaml.MappingNode && len(n.Content) > 0 && len(n.Content[0].Content) > 0:
 			return &yamldoc.Fault{Line: n.Line, Message: "has a key that is not a plain word",
 				Fix: quoteIt + "; a template has `## template: jinja` as its first line"}
@@ -180,7 +185,8 @@ func cloudYAMLFault(text string, kind yaml.Kind, what string) *yamldoc.Fault {
 func mimeFault(err error) *yamldoc.Fault {
 	// The library's message may quote a line.
 	cause, _, _ := strings.Cut(err.Error(), ":")
-	return &yamldoc.Fault{Message: "is a damaged MIME archive: " + cause, Fix: "make it with `cloud-init devel make-mime`"}
+	return &yamldoc.Fault{Message: "is a damaged MIME archive: " + cause,
+		Fix: "make it with `cloud-init devel make-mime`"}
 }
 
 // mimeWalk goes through the parts of a MIME archive.

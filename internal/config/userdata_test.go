@@ -31,7 +31,8 @@ func gzipped(text string) string {
 
 // archiveOf takes each part as its headers, an empty line and its content.
 func archiveOf(parts ...string) string {
-	return "Content-Type: multipart/mixed; boundary=\"b\"\nMIME-Version: 1.0\n\n--b\n" + strings.Join(parts, "\n--b\n") + "\n--b--\n"
+	return "Content-Type: multipart/mixed; boundary=\"b\"\nMIME-Version: 1.0\n\n--b\n" + strings.Join(parts,
+		"\n--b\n") + "\n--b--\n"
 }
 
 func inBase64(mediaType, content string) string {
@@ -68,7 +69,8 @@ func TestUserDataAsEditorsSaveIt(t *testing.T) {
 	for _, clean := range []string{cloudConfig, shellScript, archiveOf("\n" + shellScript)} {
 		crlf := strings.ReplaceAll(clean, "\n", "\r\n")
 		utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(crlf)
-		for _, saved := range []string{"\ufeff" + clean, crlf, strings.ReplaceAll(clean, "\n", "\r"), utf16, gzipped(crlf)} {
+		for _, saved := range []string{"\ufeff" + clean, crlf, strings.ReplaceAll(clean, "\n", "\r"), utf16,
+			gzipped(crlf)} {
 			if c, err := withUserData(t, saved); err != nil || string(c.CloudInit.Content) != clean {
 				t.Errorf("%q does not become %q: %v", saved, clean, err)
 			}
@@ -108,11 +110,13 @@ var ignoredUserData = map[string]string{
 func TestUserDataThatCloudInitWouldIgnoreIsRefused(t *testing.T) {
 	for content, want := range ignoredUserData {
 		_, err := withUserData(t, content)
-		if err == nil || len(faultsOf(t, err)) != 1 || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+		if err == nil || len(faultsOf(t, err)) != 1 || !strings.Contains(err.Error(), want) ||
+			strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%q\ngot %v\nwant one fault with %q", content, err, want)
 		}
 	}
-	if _, err := withUserData(t, gzipped(cloudConfig+strings.Repeat("\n", maxUserData))); err == nil || !strings.Contains(err.Error(), "16 MiB") {
+	if _, err := withUserData(t, gzipped(cloudConfig+strings.Repeat("\n", maxUserData))); err == nil ||
+		!strings.Contains(err.Error(), "16 MiB") {
 		t.Errorf("past the limit: %v", err)
 	}
 }

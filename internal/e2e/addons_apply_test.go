@@ -101,7 +101,8 @@ func TestAddonsFollowApply(t *testing.T) {
 
 	s.Say("a new password brings no new Job, and none is waited for")
 	change(remote + "values-files: values.yaml, username: me, password: y")
-	s.AwaitKubectl("the password is the new one", "eyJhdXRocyI6eyJyZWdpc3RyeS5pbnZhbGlkIjp7ImF1dGgiOiJiV1U2ZVE9PSJ9fX0=",
+	s.AwaitKubectl("the password is the new one",
+		"eyJhdXRocyI6eyJyZWdpc3RyeS5pbnZhbGlkIjp7ImF1dGgiOiJiV1U2ZVE9PSJ9fX0=",
 		"-n", "kube-system", "get", "secret/web-chart-login", "-o", "jsonpath={.data.*}")
 	s.awaitAddon("charts/web", addonReady)
 }

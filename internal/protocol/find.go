@@ -59,7 +59,8 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 		g.work.Go(func() {
 			ctx, cancel := context.WithTimeout(ctx, round)
 			defer cancel()
-			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly, Multicast: s.Multicast}
+			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly,
+				Multicast: s.Multicast}
 			if err := query.Ask(ctx, s.Interfaces, g.follow); err != nil && s.Unsent != nil {
 				s.Unsent(err)
 			}

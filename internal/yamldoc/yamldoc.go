@@ -102,7 +102,8 @@ func (r *Reader) measure(n *yaml.Node, depth, alias int, total *size) *Fault {
 		return &Fault{line, r.tooDeep(), "flatten it, and check that no alias is inside its own anchor"}
 	}
 	if r.exceeds(*total) || alias > 0 && r.exceeds(r.aliased) {
-		return &Fault{line, "is past " + r.sizeLimit() + ", counting each alias in full", "use fewer values and aliases"}
+		return &Fault{line, "is past " + r.sizeLimit() + ", counting each alias in full",
+			"use fewer values and aliases"}
 	}
 	for _, child := range n.Content {
 		if fault := r.measure(child, depth+1, alias, total); fault != nil {
@@ -154,7 +155,8 @@ func (l Limits) syntax(text string, err error) *Fault {
 	switch indent := strings.TrimSuffix(line, strings.TrimLeftFunc(line, unicode.IsSpace)); {
 	case strings.Contains(message, "unknown anchor"):
 		// The parser quotes the name, which may be a password that begins with a star.
-		f.Message, f.Fix = "is not valid YAML: a value that begins with * names no anchor", "put quotes around the value"
+		f.Message = "is not valid YAML: a value that begins with * names no anchor"
+		f.Fix = "put quotes around the value"
 	case strings.Contains(message, "max depth"):
 		f.Message, f.Fix = l.tooDeep(), "flatten it"
 	case strings.Contains(message, "UTF-8"), strings.Contains(message, "control characters"):

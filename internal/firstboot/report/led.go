@@ -57,7 +57,8 @@ func (l *led) run(dir, trigger string, blinks int) {
 	defer set("trigger", trigger)
 	set("trigger", "none")
 	// The light is on for the even steps.
-	steps := slices.Concat([]time.Duration{long}, slices.Repeat([]time.Duration{blink}, 2*blinks), []time.Duration{pause})
+	steps := slices.Concat([]time.Duration{long}, slices.Repeat([]time.Duration{blink}, 2*blinks),
+		[]time.Duration{pause})
 	for i := 0; ; i = (i + 1) % len(steps) {
 		set("brightness", strconv.Itoa(1-i%2))
 		select {

@@ -160,7 +160,8 @@ func readChartFile(reader *yamldoc.Reader, name string, file io.Reader) (found d
 		return found, hint.With(fmt.Errorf("has a fault in %.200q: %w", name, fault), "%s", fault.Fix)
 	}
 	if path.Base(name) == "Chart.yaml" && yaml.Unmarshal([]byte(text), &found) != nil {
-		return found, hint.With(fmt.Errorf("has a value of the wrong type in %.200q", name), "check it with `helm lint`")
+		return found, hint.With(fmt.Errorf("has a value of the wrong type in %.200q", name),
+			"check it with `helm lint`")
 	}
 	return found, nil
 }

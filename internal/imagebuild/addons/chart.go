@@ -66,7 +66,8 @@ func (r *renderer) chart(ctx context.Context, c config.Chart) (objects []addonfi
 			key := fmt.Sprintf("%03d.yaml", i)
 			from.Keys, files[key] = append(from.Keys, key), p.values(file)
 			if size += len(files[key]); size > corev1.MaxSecretSize {
-				p.fault(file, 0, "takes the chart's files of values past a Secret's limit of 1 MiB", "make them smaller")
+				p.fault(file, 0, "takes the chart's files of values past a Secret's limit of 1 MiB",
+					"make them smaller")
 				break
 			}
 		}
@@ -76,9 +77,10 @@ func (r *renderer) chart(ctx context.Context, c config.Chart) (objects []addonfi
 		r.Warnings = append(r.Warnings, p.warnings...)
 		objects, spec.ValuesSecrets = append(objects, secret(metav1.NamespaceSystem, from.Name, corev1.SecretTypeOpaque, files)), []valuesSecret{from}
 	}
-	chart := withSpec(addonfile.Ref{APIVersion: "helm.cattle.io/v1", Kind: "HelmChart", Namespace: metav1.NamespaceSystem, Name: c.Name}, spec)
+	chart := withSpec(addonfile.Ref{APIVersion: "helm.cattle.io/v1", Kind: "HelmChart",
+		Namespace: metav1.NamespaceSystem, Name: c.Name}, spec)
 	if len(chart.Body) > maxObject {
-		return nil, hint.Usage(hint.With(errors.New("with its values it is larger than the 1.5 MiB that Kubernetes stores"),
+		return nil, hint.Usage(hint.With(errors.New("with its values it is past the 1.5 MiB that Kubernetes stores"),
 			"move values to values-files, or make them smaller"))
 	}
 	return append(objects, chart), nil

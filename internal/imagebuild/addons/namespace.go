@@ -13,8 +13,10 @@ const clusterKinds = `Namespace Node PersistentVolume ` + kindCRD + ` APIService
 	ClusterRole.rbac.authorization.k8s.io ClusterRoleBinding.rbac.authorization.k8s.io
 	StorageClass.storage.k8s.io CSIDriver.storage.k8s.io IngressClass.networking.k8s.io
 	PriorityClass.scheduling.k8s.io RuntimeClass.node.k8s.io
-	MutatingWebhookConfiguration.admissionregistration.k8s.io ValidatingWebhookConfiguration.admissionregistration.k8s.io
-	ValidatingAdmissionPolicy.admissionregistration.k8s.io ValidatingAdmissionPolicyBinding.admissionregistration.k8s.io`
+	MutatingWebhookConfiguration.admissionregistration.k8s.io
+	ValidatingWebhookConfiguration.admissionregistration.k8s.io
+	ValidatingAdmissionPolicy.admissionregistration.k8s.io
+	ValidatingAdmissionPolicyBinding.admissionregistration.k8s.io`
 
 // place gives the parser's namespace to an object that names none, as `kubectl -n` does: by where it is
 // sent, and not in its body. So the API has the last word on a kind that is not known here.
@@ -29,7 +31,8 @@ func (p *parser) place(o addonfile.Object) addonfile.Object {
 	if kind == kindCRD && json.Unmarshal(o.Body, &crd) == nil && crd.Spec.Scope == "Cluster" {
 		p.clusterKinds = append(p.clusterKinds, crd.Spec.Names.Kind+"."+crd.Spec.Group)
 	}
-	if o.Namespace == "" && !slices.Contains(p.clusterKinds, kind) && !slices.Contains(strings.Fields(clusterKinds), kind) {
+	if o.Namespace == "" && !slices.Contains(p.clusterKinds, kind) &&
+		!slices.Contains(strings.Fields(clusterKinds), kind) {
 		o.Namespace = p.namespace
 	}
 	return o

@@ -62,7 +62,8 @@ var inlineDocument = regexp.MustCompile(`(?m)^---[ \t]+\S`)
 func (p *parser) parse(file string, data []byte) (objects []addonfile.Object) {
 	for _, d := range p.documents(file, config.PlainText(data)) {
 		if at := inlineDocument.FindStringIndex(d.text); at != nil {
-			p.fault(file, d.line+strings.Count(d.text[:at[0]], "\n"), "has text behind ---", "begin the document on the next line")
+			p.fault(file, d.line+strings.Count(d.text[:at[0]], "\n"), "has text behind ---",
+				"begin the document on the next line")
 			continue
 		}
 		nodes := p.read(file, d)
@@ -115,7 +116,8 @@ func (p *parser) objects(file string, line int, body []byte) (objects []addonfil
 		p.fault(file, line, "is encrypted with SOPS", "let Flux apply it, with addons.flux.sops-age-key")
 	case strings.HasSuffix(o.Kind, "List") && ref.Name == "":
 		for _, item := range o.Items {
-			objects = append(objects, p.objects(file, line, withKind(item, o.APIVersion, strings.TrimSuffix(o.Kind, "List")))...)
+			objects = append(objects,
+				p.objects(file, line, withKind(item, o.APIVersion, strings.TrimSuffix(o.Kind, "List")))...)
 		}
 	case ref.Name == "":
 		p.fault(file, line, "has a "+o.Kind+" without metadata.name", "add it; generateName would make another object at each try")
@@ -133,7 +135,8 @@ func (p *parser) objects(file string, line int, body []byte) (objects []addonfil
 // withKind gives an item the kind of its list, as the API leaves it out of the lists that it returns.
 func withKind(item json.RawMessage, apiVersion, kind string) []byte {
 	var keys map[string]json.RawMessage
-	if kind == "" || json.Unmarshal(item, &keys) != nil || keys == nil || keys["kind"] != nil || keys["apiVersion"] != nil {
+	if kind == "" || json.Unmarshal(item, &keys) != nil || keys == nil || keys["kind"] != nil ||
+		keys["apiVersion"] != nil {
 		return item
 	}
 	keys["apiVersion"], _ = json.Marshal(apiVersion) // text and JSON are always encoded

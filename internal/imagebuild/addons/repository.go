@@ -61,7 +61,8 @@ func (r *renderer) lookUp(ctx context.Context, c config.Chart) (release, error) 
 	if err != nil {
 		return release{}, hint.With(err, "check its repo, which is the URL that `helm repo add` takes, and the network")
 	}
-	reader := yamldoc.Reader{Limits: yamldoc.Limits{Depth: yamldoc.Standard.Depth, Values: maxIndexValues, Text: maxFile}}
+	reader := yamldoc.Reader{Limits: yamldoc.Limits{Depth: yamldoc.Standard.Depth, Values: maxIndexValues,
+		Text: maxFile}}
 	docs, fault := reader.Read(config.PlainText(data))
 	if fault != nil {
 		return release{}, hint.With(fmt.Errorf("%s is not a chart repository; in its index.yaml, %w", c.Repo, fault),

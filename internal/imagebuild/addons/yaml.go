@@ -87,7 +87,8 @@ func (p *parser) read(file string, d document) []*yaml.Node {
 	for _, n := range nodes {
 		for key := range repeatedKeys(n) {
 			p.warnings = append(p.warnings,
-				fmt.Sprintf("%s:%d sets a key for the second time, so the first value is lost", file, d.line+key.Line-1))
+				fmt.Sprintf("%s:%d sets a key for the second time, so the first value is lost", file,
+					d.line+key.Line-1))
 			break
 		}
 	}

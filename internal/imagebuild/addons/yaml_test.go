@@ -51,13 +51,15 @@ func TestWhatHelmTakesIsTaken(t *testing.T) {
 	w.write("elsewhere/Chart.yaml", "{name: db, version: 1.0.0}")
 	must(t, os.Symlink("../../elsewhere", filepath.Join(w.dir, "chart/charts/store")))
 	values := w.render(Options{}).chart(t, "a").Values
-	if got := string((&parser{}).toJSON("", document{1, values})); got != `{"base":{"a":1,"b":2},"mine":{"a":1,"b":3}}` {
+	if got := string((&parser{}).toJSON("",
+		document{1, values})); got != `{"base":{"a":1,"b":2},"mine":{"a":1,"b":3}}` {
 		t.Errorf("Helm would read %s from:\n%s", got, values)
 	}
 }
 
 func TestAnEntryNamesItsNamespace(t *testing.T) {
-	w := newWorkspace(t, "addons: {manifests: [{source: a.yaml, namespace: one}, {source: a.yaml, namespace: two}, b.yaml]}")
+	w := newWorkspace(t,
+		"addons: {manifests: [{source: a.yaml, namespace: one}, {source: a.yaml, namespace: two}, b.yaml]}")
 	w.write("a.yaml", configMap+`---
 {apiVersion: v1, kind: Secret, metadata: {name: a, namespace: other}}
 ---
@@ -69,7 +71,8 @@ func TestAnEntryNamesItsNamespace(t *testing.T) {
 {apiVersion: a.test/v1, kind: X, metadata: {name: a}}`)
 	w.write("b.yaml", configMap+"---\n{apiVersion: v1, kind: Namespace, metadata: {name: two, labels: {a: b}}}")
 	r := w.render(Options{})
-	for _, name := range []string{"ConfigMap one/a", "ConfigMap two/a", "ConfigMap a", "Secret other/a", "ClusterRole a",
+	for _, name := range []string{"ConfigMap one/a", "ConfigMap two/a", "ConfigMap a", "Secret other/a",
+		"ClusterRole a",
 		"CustomResourceDefinition xs.a.test", "X a", "Namespace one", "Namespace two"} {
 		wantContains(t, r.bodies[name], `"name":`)
 	}
@@ -112,7 +115,8 @@ func TestYAMLPastALimitIsRefusedBeforeItIsExpanded(t *testing.T) {
 		refused("charts: {name: a, chart: chart}", "chart/Chart.yaml", text, "counting each alias in full")
 	}
 	refused("charts: {name: a, chart: chart, values-files: [a.yaml, a.yaml]}", "a.yaml", aliases(600_000, 0), "1 MiB")
-	refused("charts: {name: a, chart: chart, values: {"+strings.Replace(aliases(100_000, 20), "\n", ", ", 1)+"}}", "a.yaml", "", "1.5 MiB")
+	refused("charts: {name: a, chart: chart, values: {"+strings.Replace(aliases(100_000, 20), "\n", ", ", 1)+"}}",
+		"a.yaml", "", "1.5 MiB")
 	for want, text := range map[string]string{
 		"counting each alias": strings.Repeat("---\n"+mapHead+aliases(1000, 1000), 1000),
 		"1,000,000 values":    mapHead + "x: [" + strings.Repeat("1,", 4_000_000) + "]",

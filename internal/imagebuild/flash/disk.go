@@ -101,7 +101,8 @@ func (d Disk) refusal(image *Image) error {
 	case d.sectorSize > sector:
 		return refuse("use another disk or enclosure", "has sectors of %d bytes, and the image is partitioned for %d", d.sectorSize, sector)
 	case d.Size < image.Least:
-		return refuse("use a larger one", "is too small: it holds %d bytes, and the image needs %d", d.Size, image.Least)
+		return refuse("use a larger one", "is too small: it holds %d bytes, and the image needs %d", d.Size,
+			image.Least)
 	}
 	return nil
 }

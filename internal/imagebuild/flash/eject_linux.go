@@ -44,7 +44,7 @@ func (b blockDevice) Release(flashed bool) (err error) {
 		err = fmt.Errorf("it could not be ejected, so see that nothing has mounted it before you pull it: %w", err)
 	}
 	if flashed {
-		// The kernel then shows the new partitions. It does not for every kind of device, and the image is there regardless.
+		// The kernel then shows the new partitions. Not every kind of device does, and no harm comes of that.
 		_ = unix.IoctlSetInt(int(b.Fd()), unix.BLKRRPART, 0)
 	}
 	return errors.Join(err, b.Close())
