@@ -3,6 +3,7 @@
 package livefs
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/sha256"
@@ -109,9 +110,35 @@ func describe(path string) (string, error) {
 		}
 		defer f.Close()
 		_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) // where the cache cannot be dropped, it is read
-		if _, err := io.Copy(sum, f); err != nil {
+		if err := hashData(sum, f, info.Size()); err != nil {
 			return "", err
 		}
 	}
 	return fmt.Sprintf("%v %d %d %q %x", info.Mode(), uid, gid, target, sum.Sum(nil)), nil
+}
+
+// hashData writes a file's size, and each piece that is not all zeros with its place. So holes need not be read,
+// and a volume's replica may be little else, and two files with the same bytes agree wherever their holes are.
+func hashData(sum io.Writer, f *os.File, size int64) error {
+	const pieceSize = 256 << 10
+	fmt.Fprintln(sum, size)
+	piece := make([]byte, min(pieceSize, size))
+	for at := int64(0); at < size; at += pieceSize {
+		data, err := f.Seek(at, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		at = data / pieceSize * pieceSize
+		n, err := f.ReadAt(piece, at)
+		if err != nil && err != io.EOF {
+			return err
+		}
+		if bytes.Count(piece[:n], []byte{0}) < n {
+			fmt.Fprintln(sum, at)
+			_, _ = sum.Write(piece[:n]) // a hash never fails
+		}
+	}
+	return nil
 }
