@@ -25,12 +25,14 @@ const sharedUUID = "12345678-1234-5678-90ab-cddeefaabbcc"
 // machineWith has one network interface, and files given as paths and contents in turn.
 func machineWith(t *testing.T, mac string, files ...string) *node {
 	n := &node{manifest: &manifest.Manifest{Cluster: "prole"}}
-	n.Host = machine.Host{Root: t.TempDir(), Log: slog.New(slog.DiscardHandler), SetHostname: func(string) error { return nil }}
+	n.Host = machine.Host{Root: t.TempDir(), Log: slog.New(slog.DiscardHandler),
+		SetHostname: func(string) error { return nil }}
 	n.disks = storage.New(storage.Host{Root: n.Root}, config.Storage{}, "")
 	const link = "/sys/class/net/eth0/"
 	for file := range slices.Chunk(append(files, link+"address", mac, link+"type", "1", link+"device", ""), 2) {
 		path := n.path(file[0])
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(file[1]), 0o644)); err != nil {
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755),
+			os.WriteFile(path, []byte(file[1]), 0o644)); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -51,7 +53,8 @@ func TestMachinesThatShareADMINumberGetDifferentNames(t *testing.T) {
 		name := func(mac, id string) string {
 			return nameOf(t, machineWith(t, mac, file, sharedUUID, "/etc/machine-id", id))
 		}
-		if first := name(one, "a"); first == name(two, "a") || first != name(one, "reflashed") || name("", "a") == name("", "b") {
+		if first := name(one, "a"); first == name(two, "a") || first != name(one, "reflashed") ||
+			name("", "a") == name("", "b") {
 			t.Errorf("by %s, the names are %s, %s and %s", file, first, name(two, "a"), name(one, "reflashed"))
 		}
 	}
@@ -69,7 +72,8 @@ func TestMachinesThatShareADMINumberGetDifferentNames(t *testing.T) {
 	listed := machineWith(t, one, serialFiles[1], sharedUUID)
 	listed.manifest.Nodes = []config.Node{{Match: sharedUUID, Name: "attic"}}
 	ids, _ := listed.hardwareIDs()
-	if kept, given := nameOf(t, member), entryOf(listed.manifest, ids).Name; kept != "prole-0a1b2c3d" || given != "attic" {
+	kept, given := nameOf(t, member), entryOf(listed.manifest, ids).Name
+	if kept != "prole-0a1b2c3d" || given != "attic" {
 		t.Errorf("a member is named %s, and a listed machine %s", kept, given)
 	}
 }
@@ -107,7 +111,8 @@ func TestK3sSettingsNameDirectoriesForTheDataDisk(t *testing.T) {
 	m.Nodes = []config.Node{{K3s: config.K3sSettings{Server: config.K3sKeys{
 		"default-local-storage-path": config.Scalar("/opt/volumes"), "etcd-snapshot-dir": config.Scalar("/not/ours"),
 	}}}}
-	own := config.Node{K3s: config.K3sSettings{Agent: config.K3sKeys{"kubelet-arg+": config.List("root-dir=/srv/kubelet")}}}
+	own := config.Node{K3s: config.K3sSettings{
+		Agent: config.K3sKeys{"kubelet-arg+": config.List("root-dir=/srv/kubelet")}}}
 	want := []string{"/srv/db", "/backups", "/srv/kubelet", "/opt/volumes"}
 	if got := storageOf(m, own).Paths; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)

@@ -153,7 +153,11 @@ func (n *node) findBootDir() string {
 
 // inspect finds the machine's name, and the k3s that it may run.
 func (n *node) inspect(spec provision.Spec) (found adopt.Found, err error) {
-	if text := n.read(foundFile); text != "" {
+	text, err := n.readWhole(foundFile)
+	if err != nil {
+		return found, err
+	}
+	if text != "" {
 		err = yaml.Unmarshal([]byte(text), &found)
 		return found, err
 	}

@@ -72,7 +72,8 @@ func (n *node) bindAtBoot(source, target string) error {
 		return err
 	}
 	const line = "%s\n%s %s none bind,nofail,x-systemd.requires-mounts-for=%[2]s 0 0\n"
-	_, err = atomicfile.Write(n.path("/etc/fstab"), fmt.Appendf(nil, line, strings.TrimSpace(fstab), source, target), 0o644)
+	text := fmt.Appendf(nil, line, strings.TrimSpace(fstab), source, target)
+	_, err = atomicfile.Write(n.path("/etc/fstab"), text, 0o644)
 	return err
 }
 

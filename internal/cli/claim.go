@@ -63,7 +63,8 @@ if you name it.`,
 func claim(ctx context.Context, op *operator.Operator, machine protocol.Peer, disk protocol.Disk) error {
 	ctx, cancel := context.WithTimeout(ctx, claimTimeout)
 	defer cancel()
-	_, err := protocol.ClaimDisk.Call(ctx, op.Credential, machine, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
+	_, err := protocol.ClaimDisk.Call(ctx, op.Credential, machine,
+		protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
 	if err != nil {
 		return fmt.Errorf("claim %s: %w", disk.Name, err)
 	}
@@ -79,7 +80,8 @@ func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) erro
 		return err
 	}
 	if len(waiting) == 0 {
-		return hint.With(errors.New("no machine waits for a claim"), "see what they do wait for with `prole-image status`")
+		return hint.With(errors.New("no machine waits for a claim"),
+			"see what they do wait for with `prole-image status`")
 	}
 	var lines []string
 	for _, c := range waiting {

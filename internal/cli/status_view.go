@@ -50,7 +50,8 @@ func (v *countView) show(r operator.Report) error {
 	for _, m := range r.Machines {
 		if !v.warned && slices.ContainsFunc(m.Warnings, notPinned) {
 			v.warned = true
-			v.ui.warn(m.Name + " is of another cluster than the lock names, and does not count; see `prole-image status`")
+			v.ui.warn(m.Name + " is of another cluster than the lock names, and does not count; " +
+				"see `prole-image status`")
 		}
 	}
 	var claims string
@@ -59,7 +60,8 @@ func (v *countView) show(r operator.Report) error {
 	}
 	if claims != "" && claims != v.claims && r.Joined < v.wait {
 		v.claims = claims
-		v.ui.say("Only data disks are missing:\n%snext: %s, here after Ctrl-C or in another terminal", claims, claimAllHint)
+		v.ui.say("Only data disks are missing:\n%snext: %s, here after Ctrl-C or in another terminal",
+			claims, claimAllHint)
 	}
 	return nil
 }

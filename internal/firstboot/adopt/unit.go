@@ -56,7 +56,11 @@ func readUnit(root, name string) (c command, _ error) {
 				}
 			case o.Name == "EnvironmentFile":
 				path := strings.NewReplacer("%n", name, "%N", strings.TrimSuffix(name, ".service")).Replace(strings.TrimPrefix(o.Value, "-"))
-				if text, _ := os.ReadFile(filepath.Join(root, path)); len(text) > 0 { // as a rule it is optional
+				text, err := os.ReadFile(filepath.Join(root, path))
+				if err != nil && !os.IsNotExist(err) { // as a rule it is optional
+					return c, err
+				}
+				if len(text) > 0 {
 					c.variablesIn[path] = strings.TrimSuffix(string(text), "\n") + "\n"
 					c.variables += c.variablesIn[path]
 				}

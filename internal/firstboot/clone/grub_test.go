@@ -23,7 +23,8 @@ func TestGrubIsInstalledForTheCopysOwnBootDirectory(t *testing.T) {
 			return nil, nil
 		}
 		j := Job{host: Host{root, run}, target: blockdev.Device{Name: "sda"}, biosGrub: true, parts: []part{
-			{copy: "/dev/sda14"}, {mountPoint: point, copy: "/dev/sda15", old: ext4}, {mountPoint: "/", copy: "/dev/sda1", old: ext4},
+			{copy: "/dev/sda14"}, {mountPoint: point, copy: "/dev/sda15", old: ext4},
+			{mountPoint: "/", copy: "/dev/sda1", old: ext4},
 		}}
 		want[1] = "grub-install --target=i386-pc --boot-directory=" + want[1] + " /dev/sda"
 		if err := j.installGrub(t.Context()); err != nil || !slices.Equal(ran, want) {

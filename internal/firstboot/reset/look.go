@@ -55,7 +55,8 @@ type bind struct {
 // look changes nothing, and refuses a machine that a reset would leave half a member.
 func (m Machine) look(opts Options) (*job, error) {
 	j := &job{Machine: m, Options: opts, binds: map[string]bind{}, spared: map[string]bool{}}
-	for _, step := range []func() error{j.findRoot, j.findRequired, j.findDisk, j.findBinds, j.checkPlain, j.findSetUp} {
+	steps := []func() error{j.findRoot, j.findRequired, j.findDisk, j.findBinds, j.checkPlain, j.findSetUp}
+	for _, step := range steps {
 		if err := step(); err != nil {
 			return nil, orHint(err, "nothing was changed; run this as root, on a node whose disks can be read")
 		}
@@ -90,7 +91,8 @@ func (j *job) findRequired() error {
 	}
 	m, err := manifest.Parse(data)
 	if err != nil {
-		return hint.With(err, "run the prole-firstboot of the release that wrote it; flashing the card would erase any data on that")
+		return hint.With(err, "run the prole-firstboot of the release that wrote it; "+
+			"flashing the card would erase any data on that")
 	}
 	j.required, j.hasTailscale = m.Storage.Mounts, m.Tailscale != nil
 	for _, node := range m.Nodes {

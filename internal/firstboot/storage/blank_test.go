@@ -73,7 +73,10 @@ func TestOneFileKeepsADiskAsItIsUntilItIsClaimed(t *testing.T) {
 	for format, put := range map[string]func(n *node, file string){
 		"FAT":  func(n *node, file string) { n.Tool("mcopy", "-i", n.dev("sda1"), file, "::Thesis.txt") },
 		"NTFS": func(n *node, file string) { n.Tool("ntfscp", n.dev("sda1"), file, "Thesis.txt") },
-		"ext4": func(n *node, file string) { n.Tool("debugfs", "-w", "-R", "write "+file+" Thesis.txt", n.dev("sda1")) },
+		"ext4": func(n *node, file string) {
+			n.Tool("debugfs", "-w", "-R",
+				"write "+file+" Thesis.txt", n.dev("sda1"))
+		},
 	} {
 		t.Run(format, func(t *testing.T) {
 			n := newPi(t)
@@ -102,7 +105,8 @@ func TestAnEmptyDiskThatIsSpokenForIsNotBlank(t *testing.T) {
 	t.Parallel()
 	fstab := func(device string) func(*node) {
 		return func(n *node) {
-			n.Write("/etc/fstab", strings.ReplaceAll(device, "$", n.UUID("sda1"))+" /mnt/my\\040disk auto nofail 0 0\r\n")
+			n.Write("/etc/fstab",
+				strings.ReplaceAll(device, "$", n.UUID("sda1"))+" /mnt/my\\040disk auto nofail 0 0\r\n")
 		}
 	}
 	const named = "/etc/fstab names it for /mnt/my disk"

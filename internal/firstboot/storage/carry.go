@@ -49,7 +49,8 @@ func (m *Manager) checkNothingHidden(dir string) error {
 	}
 	file, err := m.firstFile(dir, func(path string) bool {
 		_, configured := built.Files[path]
-		return blockdev.Within(path, datastoreDir) || m.inPlace && dir != settingsDir && IsNodeState(path) && !configured
+		return blockdev.Within(path, datastoreDir) ||
+			m.inPlace && dir != settingsDir && IsNodeState(path) && !configured
 	})
 	if file != "" {
 		return reason.DataInTheWay.Errorf("%s holds the data of another k3s, such as %s.", dir, file)
@@ -109,13 +110,14 @@ func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 func (m *Manager) carryTree(b paths.Bind, built *record.Record) error {
 	return m.walk(b.Target, func(file string, e fs.DirEntry) error {
 		_, configured := built.Files[file]
+		inside := func(path string) bool { return blockdev.Within(path, file) }
 		isState, to := IsNodeState(file), b.Source+strings.TrimPrefix(file, b.Target)
 		switch {
 		case isState && !configured && !e.IsDir(), !e.IsDir() && !e.Type().IsRegular() && e.Type() != fs.ModeSymlink:
 			return nil
 		case b.Unit == "" && !configured && !e.IsDir():
 			return nil // it is data, for MovePaths
-		case isState && e.IsDir() && !slices.ContainsFunc(built.Paths(), func(p string) bool { return blockdev.Within(p, file) }):
+		case isState && e.IsDir() && !slices.ContainsFunc(built.Paths(), inside):
 			return fs.SkipDir
 		case !m.absent(to) && (!configured || isState || e.IsDir()):
 			return nil

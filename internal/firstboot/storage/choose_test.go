@@ -55,8 +55,10 @@ func TestNothingIsFormattedInDoubt(t *testing.T) {
 		code   reason.Code
 		detail string
 	}{
-		"two blank disks": {func(n *node) { n.AddDisk("sdb", st.USB) }, reason.DataDiskChoice, "sda (Acme Disk, 0.1 GB, blank); sdb ("},
-		"someone's files": {func(n *node) { n.mkfs("sda", "my photos") }, reason.DataDiskChoice, "ext4 labelled my photos"},
+		"two blank disks": {func(n *node) { n.AddDisk("sdb", st.USB) }, reason.DataDiskChoice,
+			"sda (Acme Disk, 0.1 GB, blank); sdb ("},
+		"someone's files": {func(n *node) { n.mkfs("sda", "my photos") },
+			reason.DataDiskChoice, "ext4 labelled my photos"},
 		"a hostile label": {func(n *node) { n.mkfs("sda", "\x1b[2J") }, reason.DataDiskChoice, `labelled \x1b[2J`},
 		"a deleted partition": {func(n *node) {
 			n.Tool("sgdisk", "-o", n.dev("sda"))

@@ -79,7 +79,7 @@ func (m *Manager) caution(sys *blockdev.System, d disk) string {
 	case d.wanted != "":
 		return d.wanted
 	case isStick(sys, d):
-		return "it is a stick or a card in a reader: k3s is slow on one and wears it out, and the node's data goes with it"
+		return "it is a stick or a card in a reader: k3s is slow on one and wears it out, which loses the node"
 	}
 	return ""
 }

@@ -49,10 +49,11 @@ func TestClaimRefuses(t *testing.T) {
 		"a partition":  {func(*node) {}, "mmcblk0p1", "no such disk"},
 		"a typo":       {func(*node) {}, "/dev/sdx", "no such disk"},
 		"new contents": {func(n *node) { n.mkfs("sda", "photos") }, "sda", "no longer"},
-		"a file more":  {func(n *node) { n.Tool("debugfs", "-w", "-R", "symlink b a.jpg", n.dev("sda")) }, "sda", "no longer"},
-		"its twin":     {func(n *node) { n.Pull("sda"); n.AddDisk("sda", st.USB) }, "sda", "no longer"},
-		"mounted":      {func(n *node) { n.MountDevice("/mnt", n.AddPartition("sda", 1)) }, "sda", "sda1 is mounted at /mnt"},
-		"in LVM":       {func(n *node) { n.AddLayer("dm-0", "sda") }, "sda", "part of dm-0"},
+		"a file more": {func(n *node) { n.Tool("debugfs", "-w", "-R", "symlink b a.jpg", n.dev("sda")) },
+			"sda", "no longer"},
+		"its twin": {func(n *node) { n.Pull("sda"); n.AddDisk("sda", st.USB) }, "sda", "no longer"},
+		"mounted":  {func(n *node) { n.MountDevice("/mnt", n.AddPartition("sda", 1)) }, "sda", "sda1 is mounted at /mnt"},
+		"in LVM":   {func(n *node) { n.AddLayer("dm-0", "sda") }, "sda", "part of dm-0"},
 		"in a mounted btrfs": {func(n *node) {
 			n.AddDisk("sdb", st.USB)
 			n.AddBtrfs("u", "sda", "sdb")
@@ -61,7 +62,8 @@ func TestClaimRefuses(t *testing.T) {
 		"not the named one":     {func(n *node) { n.configure(config.Storage{Data: "UUID=1"}) }, "sda", "storage.data names"},
 		"while data is mounted": {func(n *node) { n.AddDisk("sdb", st.USB); check(n.t, n.claim("sdb")); n.mustMount() }, "sda", "data is mounted"},
 		"while data is at hand": {func(n *node) { n.AddDisk("sdb", st.USB); check(n.t, n.claim("sdb")) }, "sda", "sdb is attached"},
-		"while data is on root": {func(n *node) { n.Write(cardFile, `{"version":1,"onRoot":true}`) }, "sda", "root filesystem"},
+		"while data is on root": {func(n *node) { n.Write(cardFile, `{"version":1,"onRoot":true}`) },
+			"sda", "root filesystem"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newPi(t)

@@ -26,7 +26,8 @@ func systemMounts(root string) (mounts []systemMount, _ error) {
 	}
 	for line := range strings.Lines(string(fstab)) {
 		if f := strings.Fields(line); len(f) > 1 && f[0][0] != '#' {
-			mounts = append(mounts, systemMount{blockdev.Unescape(f[0]), filepath.Clean(blockdev.Unescape(f[1])), "/etc/fstab"})
+			point := filepath.Clean(blockdev.Unescape(f[1]))
+			mounts = append(mounts, systemMount{blockdev.Unescape(f[0]), point, "/etc/fstab"})
 		}
 	}
 	const unitDir = "/etc/systemd/system/"
@@ -42,7 +43,8 @@ func systemMounts(root string) (mounts []systemMount, _ error) {
 		}
 		for line := range strings.Lines(string(text)) {
 			if key, what, _ := strings.Cut(line, "="); strings.TrimSpace(key) == "What" {
-				mounts = append(mounts, systemMount{strings.TrimSpace(what), unit.UnitNamePathUnescape(name), unitDir + e.Name()})
+				point := unit.UnitNamePathUnescape(name)
+				mounts = append(mounts, systemMount{strings.TrimSpace(what), point, unitDir + e.Name()})
 			}
 		}
 	}

@@ -117,7 +117,8 @@ func (n *node) dev(name string) string { return n.Path("/dev/" + name) }
 func (n *node) mkfs(name, label string, size ...string) {
 	tree := n.t.TempDir()
 	check(n.t, os.WriteFile(tree+"/a.jpg", make([]byte, 1500), 0o644))
-	n.Tool("mkfs.ext4", append([]string{"-q", "-F", "-E", "nodiscard", "-d", tree, "-L", label, n.dev(name)}, size...)...)
+	n.Tool("mkfs.ext4",
+		append([]string{"-q", "-F", "-E", "nodiscard", "-d", tree, "-L", label, n.dev(name)}, size...)...)
 }
 
 // poke writes to sda.

@@ -57,11 +57,24 @@ func (m *Manager) configured(at func(path string) string) ([]string, error) {
 		if err != nil {
 			return nil, err
 		}
-		var keys config.K3sKeys
-		_ = yaml.Unmarshal(text, &keys) // k3s refuses such a file, in its own words
-		dirs = append(dirs, K3sPaths(keys)...)
+		dirs = append(dirs, K3sPaths(settingsIn(text)...)...)
 	}
 	return dirs, nil
+}
+
+// settingsIn reads a drop-in key by key, since k3s accepts a key twice. What cannot be read is for k3s to refuse.
+func settingsIn(dropIn []byte) (settings []config.K3sKeys) {
+	var document yaml.Node
+	if yaml.Unmarshal(dropIn, &document) != nil || len(document.Content) == 0 {
+		return nil
+	}
+	for pair := range slices.Chunk(document.Content[0].Content, 2) {
+		var value config.K3sValue
+		if len(pair) == 2 && pair[1].Decode(&value) == nil {
+			settings = append(settings, config.K3sKeys{pair[0].Value: value})
+		}
+	}
+	return settings
 }
 
 func bindOf(dir string) paths.Bind {
@@ -263,7 +276,8 @@ func (m *Manager) giveWay(ctx context.Context, sys *blockdev.System, f further) 
 		if file, err := m.firstFile(f.Source, func(string) bool { return true }); err != nil {
 			return err
 		} else if file != "" {
-			return reason.DataInTheWay.Errorf("The mount at %s would hide the data disk's %s, which is in %s.", f.under, f.Target, f.Source)
+			return reason.DataInTheWay.Errorf("The mount at %s would hide the data disk's %s, which is in %s.",
+				f.under, f.Target, f.Source)
 		}
 		if slices.Contains(Bound(sys), f.Target) && m.checkBind(sys, f.Bind) == nil {
 			if err := m.unmount(ctx, f.Target); err != nil {
@@ -288,7 +302,8 @@ func (m *Manager) bind(ctx context.Context, b paths.Bind) error {
 		return err
 	}
 	// The options are those of the binds' units.
-	if err := m.run(ctx, "mount", "-t", "none", "-o", "bind,private,shared", m.path(b.Source), m.path(b.Target)); err != nil {
+	err := m.run(ctx, "mount", "-t", "none", "-o", "bind,private,shared", m.path(b.Source), m.path(b.Target))
+	if err != nil {
 		return fmt.Errorf("bind %s to the data disk: %w", b.Target, err)
 	}
 	return nil

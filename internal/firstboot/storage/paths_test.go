@@ -102,7 +102,8 @@ func TestEveryDirectoryOfDataIsOnTheDataDisk(t *testing.T) {
 	}), "/srv/link/db", "/data", "/data/inner", k3sDir+"/storage")})
 	n.mustSettle(0)
 	dirs := append([]string{
-		"/opt/volumes", "/backups", "/opt/my kubelet", "/srv/kubelet", "/srv/link/db", "/data/inner", k3sDir + "/storage",
+		"/opt/volumes", "/backups", "/opt/my kubelet", "/srv/kubelet", "/srv/link/db", "/data/inner",
+		k3sDir + "/storage",
 	}, paths.VolumeDirs...)
 	for _, dir := range dirs {
 		n.wantOn("sda", dir)
@@ -116,6 +117,21 @@ func TestEveryDirectoryOfDataIsOnTheDataDisk(t *testing.T) {
 	n.mustSettle(0)
 	for _, dir := range dirs {
 		n.wantOn("sda", dir)
+	}
+}
+
+func TestADropInIsReadHoweverItWasSaved(t *testing.T) {
+	t.Parallel()
+	const plain = "etcd-snapshot-dir: /backups\n"
+	for name, text := range map[string]string{
+		"UTF-16":            "\xff\xfe" + strings.Join(strings.Split(plain, ""), "\x00") + "\x00",
+		"quoted, with CRLF": "---\r\n\"etcd-snapshot-dir\": '/backups/' # mine\r\n",
+		"a key twice":       "debug: true\ndebug: true\n" + plain,
+		"beside a map":      "odd: {a: b}\nempty:\n" + plain,
+	} {
+		if got := K3sPaths(settingsIn([]byte(text))...); !slices.Equal(got, []string{"/backups"}) {
+			t.Errorf("%s: got %q", name, got)
+		}
 	}
 }
 
@@ -315,7 +331,8 @@ func TestTheImagesFilesAreThereWhenK3sStarts(t *testing.T) {
 	n.Plug("sda", st.USB, first.takeOut())
 	n.mustSettle(0)
 	for file, want := range map[string]string{
-		manifestDir + "/a.yaml": "2", longhorn + "/seed": "2", manifestDir + "/edited.yaml": "edited", ca: "1", password: "own",
+		manifestDir + "/a.yaml": "2", longhorn + "/seed": "2", manifestDir + "/edited.yaml": "edited",
+		ca: "1", password: "own",
 	} {
 		n.wantFile(n.onDisk(file), want)
 	}
@@ -349,7 +366,8 @@ func TestACardThatTakesNoWritesBlocksNoMember(t *testing.T) {
 		n.reboot()
 		check(t, os.Remove(n.Path(cardFile)))
 		atomicfile.Interrupt = func(path string) error {
-			if path = strings.TrimPrefix(path, n.Root); blockdev.Within(path, paths.DataMount) || blockdev.Within(path, "/run") {
+			path = strings.TrimPrefix(path, n.Root)
+			if blockdev.Within(path, paths.DataMount) || blockdev.Within(path, "/run") {
 				return nil
 			}
 			return failure
@@ -363,7 +381,8 @@ func TestACardThatTakesNoWritesBlocksNoMember(t *testing.T) {
 		atomicfile.Interrupt = nil
 		check(t, n.mgr.RememberCluster("c1"))
 		n.wantAbsent(unsavedCardFile)
-		if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
+		card, err := n.mgr.Card()
+		if err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
 			t.Errorf("the card holds %+v (%v)", card, err)
 		}
 	}

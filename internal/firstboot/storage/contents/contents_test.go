@@ -101,7 +101,8 @@ func (m image) fill(names ...string) {
 // mounted is the one way to put directories on exFAT and NTFS.
 func (m image) mounted(use func(dir string)) {
 	driver := map[string]string{"exfat": "mount.exfat-fuse", "ntfs": "ntfs-3g"}[m.fsType]
-	if _, err := exec.LookPath(driver); err != nil || exec.Command("losetup", "--find").Run() != nil || os.Geteuid() != 0 {
+	if _, err := exec.LookPath(driver); err != nil || exec.Command("losetup", "--find").Run() != nil ||
+		os.Geteuid() != 0 {
 		m.t.Skipf("this needs root, loop devices and %s", driver)
 	}
 	loop, dir := m.tool("losetup", "--find", "--show", m.file), m.t.TempDir()
@@ -183,7 +184,8 @@ func TestWhatCanBeHadBackCounts(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			m := newImage(t, kind)
 			names := []string{
-				"$RECYCLE.BIN/S-1-5-21-7/$R1.jpg", ".Trashes/501/a.jpg", ".Trash-1000/files/a.jpg", "FOUND.000/FILE0000.CHK",
+				"$RECYCLE.BIN/S-1-5-21-7/$R1.jpg", ".Trashes/501/a.jpg", ".Trash-1000/files/a.jpg",
+				"FOUND.000/FILE0000.CHK",
 				"lost+found/#12", "System Volume Information/{3808876b-c176}", ".hidden", "a/.fseventsd/notes",
 			}
 			m.fill(names...)
@@ -213,7 +215,8 @@ func TestDoubtIsNeverEmptiness(t *testing.T) {
 		"ext4's journal": {"ext4", func(m image) {
 			m.tool("debugfs", "-w", "-R", "feature needs_recovery", m.file)
 		}, errUnflushed},
-		"a check that is due": {"NTFS", func(m image) { m.tool("ntfsresize", "-ff", "-s", "30M", m.file) }, errUnflushed},
+		"a check that is due": {"NTFS", func(m image) { m.tool("ntfsresize", "-ff", "-s", "30M", m.file) },
+			errUnflushed},
 		"NTFS's journal": {"NTFS", func(m image) {
 			page := binary.LittleEndian.AppendUint16(append([]byte("RSTR"), make([]byte, 20)...), 48)
 			m.patch(strings.Repeat("\xff", 1<<16), 0, append(page, make([]byte, 100)...)...)
