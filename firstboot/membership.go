@@ -13,7 +13,6 @@ import (
 	"github.com/prole-image/prole-image/internal/firstboot/state"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
-	"github.com/prole-image/prole-image/units"
 )
 
 // How often a member talks to the others.
@@ -165,7 +164,7 @@ func (n *node) vouch(ctx context.Context) error {
 		return nil
 	}
 	n.Log.Warn("joining etcd again, as this server was taken out of it and still has its seat")
-	if err := n.stop(ctx, units.K3sServer); err != nil {
+	if err := n.stopWorkloads(ctx); err != nil { // its new Node may get another range for pods
 		return err
 	}
 	return n.k3s.SetAsideEtcd(n.Now())
