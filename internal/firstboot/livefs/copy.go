@@ -132,7 +132,7 @@ func hashData(sum io.Writer, f *os.File, size int64) error {
 		}
 		at = data / pieceSize * pieceSize
 		n, err := f.ReadAt(piece, at)
-		if err != nil && err != io.EOF {
+		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
 		if bytes.Count(piece[:n], []byte{0}) < n {

@@ -159,7 +159,7 @@ func (m *Manager) furthers(sys *blockdev.System, card Card) (all []further, _ er
 	slices.Sort(dirs)
 	bound := Bound(sys)
 	for _, dir := range slices.Compact(dirs) {
-		f := further{Bind: bindOf(dir), named: isNamed[dir]}
+		f := further{Bind: bindOf(dir), placing: judged, named: isNamed[dir]}
 		covers := func(parent further) bool { return parent.placing >= unmoved && blockdev.Within(dir, parent.Target) }
 		_, mounted := sys.MountedAt(dir)
 		switch owner := slices.IndexFunc(owners, func(point string) bool { return blockdev.Within(dir, point) }); {

@@ -5,6 +5,7 @@ package contents
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"io"
 	"unicode/utf16"
 )
@@ -27,7 +28,7 @@ func (s source) read(offset, length int64) (block, error) {
 	}
 	b := make(block, length)
 	_, err := s.ReadAt(b, offset)
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		err = errDamaged
 	}
 	return b, err
