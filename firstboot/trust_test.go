@@ -32,7 +32,8 @@ func TestACardThatMissesARevocationOnlyWarns(t *testing.T) {
 	if err := os.RemoveAll(n.path(paths.Known)); err != nil {
 		t.Fatal(err)
 	}
-	if err := n.applySettings(t.Context()); err != nil || len(n.cardErrs) > 0 || !strings.Contains(n.read(paths.Known), "guest") {
+	err := n.applySettings(t.Context())
+	if err != nil || len(n.cardErrs) > 0 || !strings.Contains(n.read(paths.Known), "guest") {
 		t.Errorf("with a sound card the step gives %v, and the warnings are %v", err, n.cardErrs)
 	}
 }

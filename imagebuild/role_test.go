@@ -50,7 +50,8 @@ nodes: [{match: abcd1234, k3s: {server: {etcd-s3-access-key: hunter2-one}}}]`)
 	defer f.Close()
 	spec, err := bundle.Read(f, t.TempDir())
 	must(t, err)
-	if all, own := spec.Config.K3s.Server, spec.Config.Nodes[0].K3s.Server; len(all) != 1 || len(own)+len(spec.Node.K3s.Server) > 0 {
+	all, own := spec.Config.K3s.Server, spec.Config.Nodes[0].K3s.Server
+	if len(all) != 1 || len(own)+len(spec.Node.K3s.Server) > 0 {
 		t.Errorf("the agent's bundle has the server keys %v and %v", all, own)
 	}
 }

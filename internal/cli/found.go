@@ -41,7 +41,8 @@ machines of a new image found no other by themselves.`,
 		if len(f.Datastores) > 0 {
 			ui.warn("the datastore may be intact on " + strings.Join(f.Datastores, ", "))
 		} else if len(f.Lost) > 0 {
-			ui.say("A server that is only off still has it: power that on instead. A backup comes back with `prole-image restore`.")
+			ui.say("A server that is only off still has it: power that on instead. " +
+				"A backup comes back with `prole-image restore`.")
 		}
 		if len(f.Members) > 0 {
 			ui.tell("These members answer, and will join the new one: " + strings.Join(f.Members, ", "))

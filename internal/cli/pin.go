@@ -29,7 +29,8 @@ two answer, or when blank machines have founded a new one in its place.`,
 		}
 		was, id := op.Lock.ClusterID, p.Holder.ClusterID
 		if id == "" {
-			return hint.With(fmt.Errorf("%s has joined no cluster", args[0]), "name one that `prole-image status` shows as joined")
+			return hint.With(fmt.Errorf("%s has joined no cluster", args[0]),
+				"name one that `prole-image status` shows as joined")
 		}
 		op.Lock.ClusterID = id
 		if err := op.Lock.Save(); err != nil {

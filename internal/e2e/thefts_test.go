@@ -147,7 +147,8 @@ func stealDataDisk(t *testing.T, s *scenario.Scene, server *scenario.Native) {
 
 	s.Say("a server writes the policy for a removal that has none, as those of the first release")
 	s.MustKubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "prole-removed-nodes")
-	s.AwaitKubectl("the policy is back", "prole-removed-nodes", "get", "validatingadmissionpolicy", "-o", "jsonpath={..metadata.name}")
+	s.AwaitKubectl("the policy is back", "prole-removed-nodes",
+		"get", "validatingadmissionpolicy", "-o", "jsonpath={..metadata.name}")
 
 	s.Say("the name goes to a new disk")
 	s.Configure(lean + "\nnodes: [{match: heir, name: agent}]")
@@ -184,7 +185,8 @@ func holding(n *scenario.Native, text string) (files []string) {
 }
 
 func TestDay2ApplyTakesServersSecretsOffAgents(t *testing.T) {
-	settings := "k3s: {server: {disable-scheduler: true, etcd-s3-secret-key: hunter2-all}}\naddons: {manifests: mine.yaml}" +
+	settings := "k3s: {server: {disable-scheduler: true, etcd-s3-secret-key: hunter2-all}}\n" +
+		"addons: {manifests: mine.yaml}" +
 		named("server, k3s: {server: {etcd-s3-access-key: hunter2-own}}", "awake, labels: {a: b}", "late")
 	s := newScene(t, lean)
 	s.Patience = 4 * time.Minute
@@ -228,7 +230,8 @@ func TestDay2ApplyTakesServersSecretsOffAgents(t *testing.T) {
 		}
 	}
 	s.AwaitKubectl("the agent has its new label", "c", "get", "node/awake", "-o", "jsonpath={.metadata.labels.a}")
-	wantContains(t, "the server's k3s config", readFile(t, server.Path("/etc/rancher/k3s/config.yaml")), "hunter2-all", "hunter2-own")
+	wantContains(t, "the server's k3s config", readFile(t, server.Path("/etc/rancher/k3s/config.yaml")),
+		"hunter2-all", "hunter2-own")
 	wantContains(t, "a second apply", output(s, "apply", "--dry-run"), "server, awake, late:\n  nothing to change")
 	servers := toJSON(t, protocol.File{Digest: fromJSON[state.Member](t, server.Path(memberFile)).Applied.Digest})
 	answer, err := post(awake.DialContext, memberCredential(s, awake), server.Addr, "/v1/apply/fetch", servers)

@@ -82,7 +82,8 @@ func (l *Login) keepName(files []*file) {
 // one that has any of l's comes first. The rest is the rule of `kubectl config`.
 func (l *Login) choose(files []*file) int {
 	if i := slices.IndexFunc(files, func(f *file) bool {
-		return f.config.Contexts[l.Context] != nil || f.config.Clusters[l.clusterName] != nil || f.config.AuthInfos[l.userName()] != nil
+		return f.config.Contexts[l.Context] != nil || f.config.Clusters[l.clusterName] != nil ||
+			f.config.AuthInfos[l.userName()] != nil
 	}); i >= 0 {
 		return i
 	}

@@ -29,7 +29,8 @@ func TestStatusOffersFoundOnlyWhereNoDiskHasTheCluster(t *testing.T) {
 		code reason.Code
 	}
 	server := func(code reason.Code) machine { return machine{memberOf("ours", config.RoleServer), code} }
-	agent, blank := machine{memberOf("ours", config.RoleAgent), reason.NoServer}, machine{cardOf("ours", true), reason.NoServer}
+	agent := machine{memberOf("ours", config.RoleAgent), reason.NoServer}
+	blank := machine{cardOf("ours", true), reason.NoServer}
 	for name, tc := range map[string]struct {
 		servers  int
 		machines []machine
@@ -48,7 +49,8 @@ func TestStatusOffersFoundOnlyWhereNoDiskHasTheCluster(t *testing.T) {
 		entries := make([]Entry, len(tc.machines))
 		for i, m := range tc.machines {
 			// As a node of the first release says it.
-			peers, entries[i].Reason = append(peers, m.Peer), &protocol.Problem{Code: m.code, Next: "Run `prole-image found NODE`."}
+			peers = append(peers, m.Peer)
+			entries[i].Reason = &protocol.Problem{Code: m.code, Next: "Run `prole-image found NODE`."}
 		}
 		advise(entries, peers, "ours", tc.servers)
 		var all string
@@ -71,7 +73,8 @@ func TestAHealthyServersWarningDoesNotNameIt(t *testing.T) {
 }
 
 func TestOnlyAClusterThatIsAloneIsPinnedOrUsed(t *testing.T) {
-	ours, agent, spare := memberOf("ours", config.RoleServer), memberOf("ours", config.RoleAgent), memberOf("spare", config.RoleServer)
+	ours, agent := memberOf("ours", config.RoleServer), memberOf("ours", config.RoleAgent)
+	spare := memberOf("spare", config.RoleServer)
 	heir := memberOf("heir", config.RoleServer)
 	heir.Holder.Replaces = "older ours"
 	for name, tc := range map[string]struct {
@@ -88,7 +91,8 @@ func TestOnlyAClusterThatIsAloneIsPinnedOrUsed(t *testing.T) {
 	} {
 		o := Operator{Lock: &lock.Lock{ClusterID: tc.pinned}}
 		server, err := o.serverAmong(tc.peers)
-		if pins := clusterToPin(tc.peers, tc.pinned); pins != tc.pins || server.Holder.ClusterID != tc.use || (err == nil) != (tc.use != "") {
+		pins := clusterToPin(tc.peers, tc.pinned)
+		if pins != tc.pins || server.Holder.ClusterID != tc.use || (err == nil) != (tc.use != "") {
 			t.Errorf("%s: pins %q, and uses %q (%v)", name, pins, server.Holder.ClusterID, err)
 		}
 	}

@@ -129,7 +129,8 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 		return err
 	}
 	a.files, a.content = files, content.Digest()
-	a.turn = protocol.Turn{RevisionRef: protocol.RevisionRef{Number: r.Number, Digest: files.Add(forServers)}, After: a.History.Issued}
+	ref := protocol.RevisionRef{Number: r.Number, Digest: files.Add(forServers)}
+	a.turn = protocol.Turn{RevisionRef: ref, After: a.History.Issued}
 	agents := files.Add(forAgents)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)

@@ -70,7 +70,8 @@ func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f
 		lose(p.Hello.ClusterID)
 	}
 	if len(f.Datastores) > 0 && !force {
-		err := fmt.Errorf("the cluster is not lost while the disk of %s may hold its datastore", strings.Join(f.Datastores, " or "))
+		err := fmt.Errorf("the cluster is not lost while the disk of %s may hold its datastore",
+			strings.Join(f.Datastores, " or "))
 		return f, hint.With(err, "do what `prole-image status` says; or, to give up its workloads and secrets, add --force")
 	}
 	// Machines that slept through an earlier founding still pin the cluster before it.

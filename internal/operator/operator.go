@@ -114,7 +114,8 @@ func (o *Operator) serverAmong(all []protocol.Peer) (protocol.Peer, error) {
 	case len(peers) == 0 && other >= 0:
 		h := all[other].Holder
 		err := fmt.Errorf("no server of cluster %.12s is up; %s serves another, %.12s", o.Lock.ClusterID, h.Name, h.ClusterID)
-		return protocol.Peer{}, hint.With(err, "power your servers on; or, to work with the other, run `prole-image pin` with that name")
+		return protocol.Peer{}, hint.With(err,
+			"power your servers on; or, to work with the other, run `prole-image pin` with that name")
 	case len(peers) == 0 && o.Lock.ClusterID != "":
 		return protocol.Peer{}, hint.With(fmt.Errorf("no server of cluster %.12s is up", o.Lock.ClusterID),
 			"power its servers on, and see why with `prole-image status`")

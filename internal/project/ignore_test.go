@@ -65,7 +65,8 @@ func TestGitTakesNoSecret(t *testing.T) {
 			var log strings.Builder
 			p.IgnoreSecrets(&log, at("out/my [1].raw"))
 			text, err := os.ReadFile(at(ignoreFile))
-			if err != nil || log.Len() > 0 || !strings.HasPrefix(string(text), own) || strings.Contains(string(text), "elsewhere") {
+			if err != nil || log.Len() > 0 || !strings.HasPrefix(string(text), own) ||
+				strings.Contains(string(text), "elsewhere") {
 				t.Errorf("a second run says %q, and leaves %q (%v)", log.String(), text, err)
 			}
 		})

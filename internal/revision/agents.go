@@ -58,7 +58,7 @@ func (s Store) ForAgents(d Digest) (Digest, error) {
 	return d, nil
 }
 
-// DropServers deletes, whatever their age, the revisions with servers' settings and all add-ons, but for the revision keep.
+// DropServers deletes, whatever their age, the revisions with servers' settings and their add-ons, except keep.
 func (s Store) DropServers(keep Digest) (err error) {
 	entries, _ := os.ReadDir(string(s)) // absent where `apply` was never run
 	remove := func(d Digest) {

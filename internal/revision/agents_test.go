@@ -34,12 +34,14 @@ func put(t *testing.T, s Store, data []byte) Digest {
 
 func TestAgentsGetARevisionWithoutServersSettings(t *testing.T) {
 	s := Store(t.TempDir())
-	servers, agents, err := Revision{Number: 3, Content: Content{Config: []byte(withSecrets), Addons: "a"}}.SignByRole(owner)
+	r := Revision{Number: 3, Content: Content{Config: []byte(withSecrets), Addons: "a"}}
+	servers, agents, err := r.SignByRole(owner)
 	if err != nil {
 		t.Fatal(err)
 	}
 	whole, part := must(s.Read(put(t, s, servers))), must(s.Read(put(t, s, agents)))
-	if bytes.Contains(part.Config, []byte("hunter2")) || part.Addons != "" || part.Number != 3 || string(whole.Config) != withSecrets {
+	if bytes.Contains(part.Config, []byte("hunter2")) || part.Addons != "" || part.Number != 3 ||
+		string(whole.Config) != withSecrets {
 		t.Errorf("agents get %s and the add-ons %q; servers get %s", part.Config, part.Addons, whole.Config)
 	}
 	for _, kept := range []string{"10.52.0.0/16", "v=2", "disk: ssd"} {
