@@ -72,7 +72,7 @@ put /etc/initramfs-tools/hooks/resize 755 <<'END'
 #!/bin/sh
 [ "$1" != prereqs ] || exit 0
 . /usr/share/initramfs-tools/hook-functions
-for program in sfdisk partx lsblk sed od; do copy_exec "$(command -v $program)" /usr/lib/resize/; done
+for program in sfdisk partx lsblk mount sed od; do copy_exec "$(command -v $program)" /usr/lib/resize/; done
 END
 put /etc/initramfs-tools/scripts/local-bottom/resize 755 <<'END'
 #!/bin/sh
@@ -87,9 +87,9 @@ id=${id# }
 echo ', +' | $bin/sfdisk --quiet --force --no-reread --no-tell-kernel -N 2 "$disk"
 $bin/sfdisk --quiet --no-reread --no-tell-kernel --disk-id "$disk" "0x$id"
 $bin/partx --update --nr 2 "$disk"
-mount -o remount,rw "$rootmnt"
+$bin/mount -o remount,rw "$rootmnt"
 $bin/sed -i "s/0a1b2c3d/$id/g; s/ resize//" "$rootmnt/etc/fstab" "$rootmnt/etc/default/grub" "$rootmnt/boot/grub/grub.cfg"
-mount -o remount,ro "$rootmnt"
+$bin/mount -o remount,ro "$rootmnt"
 END
 put /usr/lib/systemd/system/rpi-resize.service <<END
 [Unit]
