@@ -38,13 +38,26 @@ func (p pair) both() []scenario.Member { return []scenario.Member{p.server, p.ag
 func TestFirstbootOnOurDebian(t *testing.T) {
 	p := formPair(t, newScene(t, withManifest), "debian", lab.VMConfig{})
 	p.restartNetwork("connman")
+	p.AwaitTalk(p.server, p.agent)
 	p.reboot(t)
+
+	p.Say("the same restart without our blacklist, to show that the check can fail")
+	for _, m := range p.both() {
+		p.Run(m.VM, "sed -i /^NetworkInterfaceBlacklist/d /etc/connman/main.conf")
+	}
+	p.restartNetwork("connman")
+	said, err := p.Talk(p.agent, p.server)
+	if err == nil {
+		t.Errorf("connman has left the pods' network whole: %s", said)
+	}
+	p.Say("%v\n%s", err, p.Run(p.agent.VM, "ip -br address; ip route"))
 }
 
 func TestFirstbootLikeDebianCloud(t *testing.T) {
 	s := newScene(t, withManifest)
 	p := formPair(t, s, vendorLike(s, lab.LikeDebianCloud), lab.VMConfig{Machine: lab.UEFI, NoSerialPort: true})
 	p.restartNetwork("systemd-networkd")
+	p.AwaitTalk(p.server, p.agent)
 	// A kernel update ends in this, and the machine must still boot.
 	s.Run(p.agent.VM, "update-grub")
 	p.reboot(t)
@@ -54,6 +67,7 @@ func TestFirstbootLikeRaspiOS(t *testing.T) {
 	s := newScene(t, withManifest)
 	p := formPair(t, s, vendorLike(s, lab.LikeRaspiOS), lab.VMConfig{})
 	p.restartNetwork("NetworkManager")
+	p.AwaitTalk(p.server, p.agent)
 	p.reboot(t)
 }
 
@@ -107,13 +121,12 @@ func formPair(t *testing.T, s *scenario.Scene, base string, other lab.VMConfig) 
 
 	for i, vm := range vms {
 		wantHealthySystem(t, s, vm)
-		wantContains(t, vm.Name+"'s root", s.Run(vm, "df -BG --output=size /"), "8G")
-		wantContains(t, vm.Name+"'s route to the other's pods", s.Run(vm, "ip route"), "dev flannel.1")
-		wantContains(t, "a pod's resolv.conf", s.Run(vm, scenario.InPod("cat /etc/resolv.conf")),
-			fmt.Sprint("nameserver ", s.LAN.Addr))
-		wantContains(t, "a pod's lookup", s.Run(vm, scenario.InPod("nslookup -type=a "+lab.RouterName)),
+		wantOutput(t, vm, "df -BG --output=size /", "8G")
+		wantOutput(t, vm, "ip route", "dev flannel.1")
+		wantOutput(t, vm, scenario.InPod("cat /etc/resolv.conf"), fmt.Sprint("nameserver ", s.LAN.Addr))
+		wantOutput(t, vm, scenario.InPod("nslookup -type=a "+lab.RouterName),
 			fmt.Sprint(lab.RouterName, "\nAddress: ", s.LAN.Addr))
-		s.Run(vm, scenario.InPod("sh -c 'echo replica >/volume/first'"))
+		wantOutput(t, vm, scenario.InPod("sh -c 'echo replica | tee /volume/first'"), "replica")
 		wantOnDisk(t, s, vm, disks[i], map[string]string{scenario.Volume + "/first": "replica", manifestPath: manifestText})
 	}
 	const identity = "cat /etc/machine-id /etc/ssh/ssh_host_ed25519_key.pub"
@@ -125,15 +138,20 @@ func formPair(t *testing.T, s *scenario.Scene, base string, other lab.VMConfig) 
 	return p
 }
 
+// wantOutput lets the scenario go on after a failure, since its boots are dear.
+func wantOutput(t *testing.T, vm *lab.VM, command, want string) {
+	t.Helper()
+	if got, err := vm.Run(command); err != nil || !strings.Contains(got, want) {
+		t.Errorf("on %s, %s printed %q, want %q (%v)", vm.Name, command, got, want, err)
+	}
+}
+
 // wantOnDisk checks what files hold, and that the kernel has them on a disk.
 func wantOnDisk(t *testing.T, s *scenario.Scene, vm *lab.VM, disk *lab.Disk, files map[string]string) {
 	t.Helper()
 	device := s.Run(vm, "realpath /dev/disk/by-id/*"+disk.Serial+"*")
 	for path, content := range files {
-		got := s.Run(vm, fmt.Sprintf("findmnt -nvo source --target %[1]s | tail -n1; cat %[1]s", path))
-		if want := device + "\n" + content; got != want {
-			t.Errorf("on %s, the device and the content of %s are %q, want %q", vm.Name, path, got, want)
-		}
+		wantOutput(t, vm, fmt.Sprintf("findmnt -nvo source --target %[1]s | tail -n1; cat %[1]s", path), device+"\n"+content)
 	}
 }
 
@@ -147,7 +165,6 @@ func (p pair) restartNetwork(unit string) {
 	for _, m := range p.both() {
 		p.AwaitRun(m.VM, unit+" has restarted on "+m.Node, "rm -v "+once, once)
 	}
-	p.AwaitTalk(p.server, p.agent)
 }
 
 // reboot reboots both machines at once, as after an update.
@@ -162,7 +179,7 @@ func (p pair) reboot(t *testing.T) {
 	p.AwaitTalk(p.server, p.agent)
 	for _, m := range p.both() {
 		wantHealthySystem(t, p.Scene, m.VM)
-		wantContains(t, "the pod's volume", p.Run(m.VM, scenario.InPod("cat /volume/first")), "replica")
+		wantOutput(t, m.VM, scenario.InPod("cat /volume/first"), "replica")
 	}
 }
 

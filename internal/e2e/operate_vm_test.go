@@ -14,8 +14,7 @@ import (
 
 func TestOperateBootedMachine(t *testing.T) {
 	s := newScene(t, "")
-	data := s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})
-	runTool(t, "mkfs.ext4", "-q", "-L", "photos", data.Path)
+	data := s.Lab.ShopDisk(lab.DiskConfig{}, lab.ExFAT, "photos", map[string][]byte{"cat.jpg": []byte("a cat")})
 	vm := s.Boot(lab.VMConfig{Name: "server", Image: s.Build("x86", config.RoleInit), MemoryMiB: 2048, Disks: []*lab.Disk{data}})
 	name := s.AwaitBlocked(vm.Addr, reason.DataDiskChoice).Name
 	me := newLaptop(t, s)
@@ -26,7 +25,7 @@ func TestOperateBootedMachine(t *testing.T) {
 
 	s.Say("claim frees it")
 	follow := me.follow(name)
-	me.run(0, "claim", name, s.Run(vm, "realpath /dev/disk/by-id/usb-*"+data.Serial+"*"), "--yes")
+	me.run(0, "claim", name, s.Run(vm, "realpath /dev/disk/by-id/usb-*"+data.Serial+"*:0"), "--yes")
 	me.await(follow, "an operator claims a disk")
 	// k3s's unit had logged nothing when the following began.
 	me.await(follow, ` k3s\[`)
