@@ -218,6 +218,14 @@ func TestFirstbootKeepsAUsersFileAndInstallsUnderBIOS(t *testing.T) {
 		t.Errorf("it was:\n%s\nand is:\n%s", joined, m)
 	}
 	wantHealthySystem(t, s, alone)
+
+	s.Say("k3s exits at its start")
+	const dropIn = "/etc/rancher/k3s/config.yaml.d/typo.yaml"
+	s.Must(alone.Put(dropIn, []byte("no-such-flag: 1\n"), 0o600))
+	s.Run(alone, "systemctl restart --no-block k3s-agent")
+	wantContains(t, "the reason", s.AwaitBlocked(alone.Addr, reason.K3sFailed).Reason.Message, "no-such-flag")
+	s.Run(alone, "rm "+dropIn)
+	s.AwaitJoined(alone.Addr)
 }
 
 func TestFirstbootMovesWhatTheFirstReleaseLeftOnTheCard(t *testing.T) {
