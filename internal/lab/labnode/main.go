@@ -59,6 +59,8 @@ func main() {
 			case name == "systemctl":
 				fmt.Fprintln(os.Stderr, "labnode: systemctl", args)
 				return nil, nil
+			case name == "journalctl":
+				return k3sJournal()
 			case name == "modprobe":
 				return nil, nil
 			case name == filepath.Join(*root, paths.Tailscale):
