@@ -24,7 +24,6 @@ const stalledAfter = time.Minute
 var errTransfer = errors.New("another backup or restore is under way on this node")
 
 func (n *node) serveBackups(s *protocol.Server) {
-	n.servePasswords(s)
 	protocol.TakeBackup.Handle(s, func(ctx context.Context, by trust.Holder, _ protocol.None, w io.Writer) error {
 		if !n.transfer.TryLock() {
 			return errTransfer

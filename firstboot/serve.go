@@ -98,6 +98,7 @@ func (n *node) server() *protocol.Server {
 	n.serveApply(s)
 	n.serveTrust(s)
 	n.serveBackups(s)
+	n.servePasswords(s)
 	return s
 }
 

@@ -6,12 +6,15 @@ import (
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -22,30 +25,31 @@ import (
 	"github.com/prole-image/prole-image/internal/atomicfile"
 )
 
-// The few fields of etcd's rpc.proto that are needed, which spare the node etcd's client and all that it links.
-const (
-	snapshotBlob    protowire.Number = 3
-	listedMembers   protowire.Number = 2
-	memberIsLearner protowire.Number = 5
-)
+// snapshotBlob is the one field of etcd's rpc.proto that is read, which spares the node etcd's client and all that it links.
+const snapshotBlob protowire.Number = 3
 
 // snapshotTimeout is for a datastore of etcd's greatest size, on a slow disk.
 const snapshotTimeout = 15 * time.Minute
 
 var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
-// callEtcd calls a method of the member at an address with an encoded request, and passes on each encoded answer.
-func (i Install) callEtcd(ctx context.Context, member netip.Addr, method string, request []byte, each func([]byte) error) error {
-	ca, err := os.ReadFile(i.Authority("etcd/server-ca.crt"))
+func (i Install) etcdTLS(authority, client string) (*tls.Config, error) {
+	ca, err := os.ReadFile(i.Authority("etcd/" + authority + ".crt"))
 	if err != nil {
-		return err
+		return nil, err
 	}
-	pair, err := tls.LoadX509KeyPair(i.Authority("etcd/client.crt"), i.Authority("etcd/client.key"))
-	if err != nil {
-		return err
-	}
+	pair, err := tls.LoadX509KeyPair(i.Authority("etcd/"+client+".crt"), i.Authority("etcd/"+client+".key"))
 	config := &tls.Config{RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{pair}}
 	config.RootCAs.AppendCertsFromPEM(ca)
+	return config, err
+}
+
+// callEtcd calls a method of the member at an address with an encoded request, and passes on each encoded answer.
+func (i Install) callEtcd(ctx context.Context, member netip.Addr, method string, request []byte, each func([]byte) error) error {
+	config, err := i.etcdTLS("server-ca", "client")
+	if err != nil {
+		return err
+	}
 	conn, err := grpc.NewClient("passthrough:///"+netip.AddrPortFrom(member, 2379).String(),
 		grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithNoProxy())
 	if err != nil {
@@ -74,36 +78,41 @@ func (i Install) callEtcd(ctx context.Context, member netip.Addr, method string,
 	}
 }
 
-// fields returns the values that a field has in a message which gRPC has found well formed.
-func fields(message []byte, want protowire.Number) (values [][]byte) {
+// bytesField returns a field of an encoded message, or nil.
+func bytesField(message []byte, want protowire.Number) []byte {
 	for {
-		number, kind, length := protowire.ConsumeField(message)
+		number, _, length := protowire.ConsumeField(message)
 		if length < 0 {
-			return values
+			return nil
 		}
-		if value := message[protowire.SizeTag(number):length]; number == want {
-			if kind == protowire.BytesType {
-				value, _ = protowire.ConsumeBytes(value)
-			}
-			values = append(values, value)
+		if number == want {
+			value, _ := protowire.ConsumeBytes(message[protowire.SizeTag(number):])
+			return value
 		}
 		message = message[length:]
 	}
 }
 
-// EtcdVoters counts the voting members that this server's own etcd knows of. It needs neither k3s's API nor a quorum.
-func (i Install) EtcdVoters(ctx context.Context) (voters int, err error) {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
-	defer cancel()
-	err = i.callEtcd(ctx, loopback, "Cluster/MemberList", nil, func(list []byte) error {
-		for _, member := range fields(list, listedMembers) {
-			if fields(member, memberIsLearner) == nil {
-				voters++
-			}
-		}
-		return nil
-	})
-	return voters, err
+// EtcdVoters counts the voting members that this server's own etcd knows of.
+// It asks on the port for peers, since an etcd that has started without a quorum answers no client.
+func (i Install) EtcdVoters(ctx context.Context) (int, error) {
+	config, err := i.etcdTLS("peer-ca", "peer-server-client")
+	if err != nil {
+		return 0, err
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://127.0.0.1:2380/members", nil)
+	if err != nil {
+		return 0, err
+	}
+	client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}}
+	answer, err := client.Do(req)
+	if err != nil {
+		return 0, err
+	}
+	defer answer.Body.Close()
+	var members []EtcdMember
+	err = json.NewDecoder(answer.Body).Decode(&members)
+	return len(slices.DeleteFunc(members, func(m EtcdMember) bool { return m.IsLearner })), err
 }
 
 // Snapshot saves this server's etcd into dir, in the form that k3s restores. It asks etcd itself, since the settings
@@ -121,7 +130,7 @@ func (i Install) Snapshot(ctx context.Context, dir string) error {
 	var last []byte
 	err = i.callEtcd(ctx, loopback, "Maintenance/Snapshot", nil, func(piece []byte) error {
 		sum.Write(last)
-		last = bytes.Join(fields(piece, snapshotBlob), nil)
+		last = bytesField(piece, snapshotBlob)
 		_, err := f.Write(last)
 		return err
 	})

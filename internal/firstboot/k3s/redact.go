@@ -15,7 +15,7 @@ import (
 const (
 	redacted = "[redacted]"
 	// secretName ends the name of a key, flag or variable whose value is a secret.
-	secretName = `(?i:token|password|passwd|auth|(?:secret|access|join|auth|api)[-_]?key)`
+	secretName = `(?i:token|secret|password|passwd|auth|(?:secret|access|join|auth|api)[-_]?key)`
 )
 
 var (

@@ -109,7 +109,7 @@ func (s *server) memberArgs(g *group) (args []string, err error) {
 	return append([]string{
 		"--name=" + s.memberName, "--initial-cluster=" + cluster, "--initial-cluster-state=" + state,
 		"--listen-client-urls=" + s.store.clientURL() + "," + s.memberURL(2379), "--advertise-client-urls=" + s.memberURL(2379),
-		"--listen-peer-urls=" + s.memberURL(2380), "--initial-advertise-peer-urls=" + s.memberURL(2380),
+		"--listen-peer-urls=https://127.0.0.1:2380," + s.memberURL(2380), "--initial-advertise-peer-urls=" + s.memberURL(2380),
 		"--client-cert-auth", "--trusted-ca-file=" + s.tls("etcd/server-ca.crt"),
 		"--cert-file=" + s.tls("etcd/server-client.crt"), "--key-file=" + s.tls("etcd/server-client.key"),
 		"--peer-client-cert-auth", "--peer-trusted-ca-file=" + s.tls("etcd/peer-ca.crt"),
