@@ -168,6 +168,10 @@ func (i Install) HasOwnRegistries() bool {
 
 func (i Install) writeRegistries(r config.Registries, content []byte) error {
 	path, wanted := i.path(registriesFile), len(r.Mirrors)+len(r.Configs) > 0
+	// One that cannot be read may be the user's.
+	if _, err := os.ReadFile(path); err != nil && !os.IsNotExist(err) {
+		return err
+	}
 	switch own := i.HasOwnRegistries(); {
 	case own && wanted:
 		if err := atomicfile.Rename(path, i.path(KeptRegistries)); err != nil {

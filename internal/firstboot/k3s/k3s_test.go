@@ -221,3 +221,13 @@ func TestAMoveIntoEtcdThatIsCutShortKeepsSQLite(t *testing.T) {
 		t.Errorf("k3s would begin with nothing (%v)", err)
 	}
 }
+
+func TestRegistriesThatCannotBeReadAreKept(t *testing.T) {
+	i := newInstall(t)
+	if err := os.MkdirAll(i.path(registriesFile), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := i.Write(Config{}); err == nil || !i.exists(registriesFile) {
+		t.Errorf("it is gone, or no error is given: %v", err)
+	}
+}
