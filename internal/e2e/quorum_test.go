@@ -5,7 +5,6 @@ package e2e
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
-	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )
@@ -22,7 +20,7 @@ import (
 func TestLifecycleKeepsTheQuorum(t *testing.T) {
 	nodes := named("alpha", "bravo", "charlie")
 	s := newScene(t, leanServers+nodes)
-	s.Patience = 5 * time.Minute
+	s.Patience = 3 * time.Minute
 	a := s.Native("alpha", config.RoleInit).Provision()
 	b, c := s.Native("bravo", config.RoleServer).Provision(), s.Native("charlie", config.RoleServer).Provision()
 	for _, n := range []*scenario.Native{a, b, c} {
@@ -59,9 +57,8 @@ func TestLifecycleKeepsTheQuorum(t *testing.T) {
 	s.AwaitKubectl("the lock is free", "{}", lock...)
 
 	s.Say("a server is blocked before it looks at k3s, which then dies")
-	c.Put(paths.TrialDir+"/journal.json", "damaged")
-	s.AwaitBlocked(c.Addr, reason.StepFailed)
-	s.Must(os.Rename(c.Path(paths.K3sBinary), c.Path(paths.K3sBinary+".lost")))
+	c.Put("/etc/rancher/k3s/prole-token", "")
+	s.AwaitBlocked(c.Addr, reason.TokenDrift)
 	c.SignalK3s(syscall.SIGTERM)
 	s.Await("its etcd is gone", func() error {
 		if conn, err := s.Laptop.DialContext(t.Context(), "tcp", c.Addr.String()+":2379"); err == nil {
