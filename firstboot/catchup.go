@@ -41,7 +41,8 @@ func (n *node) catchUp(ctx context.Context) error {
 		}
 	}
 	wanted := contact.current.Number
-	if wanted <= n.known.Revision || undone != nil && undone.Number >= wanted || !n.due(contact.triedToTake, time.Minute) {
+	tried := undone != nil && undone.Number >= wanted
+	if wanted <= n.known.Revision || tried || !n.due(contact.triedToTake, time.Minute) {
 		return nil
 	}
 	// The node is sound without it.
@@ -61,7 +62,8 @@ func (n *node) take(ctx context.Context, ref protocol.RevisionRef) error {
 	case err != nil:
 		return err
 	case len(c.Lacks) > 0:
-		servers := slices.DeleteFunc(slices.Collect(n.servers(ctx)), func(p protocol.Peer) bool { return !n.canServe(p) })
+		servers := slices.Collect(n.servers(ctx))
+		servers = slices.DeleteFunc(servers, func(p protocol.Peer) bool { return !n.canServe(p) })
 		done, cred, store := make(chan error, 1), n.cred, n.store.Revisions()
 		go func() { done <- fetch(background, cred, servers, store, c.Lacks) }()
 		n.fetching = done
@@ -81,7 +83,9 @@ func (n *node) take(ctx context.Context, ref protocol.RevisionRef) error {
 }
 
 // fetch gets each file from the first server that has it.
-func fetch(ctx context.Context, cred *trust.Credential, servers []protocol.Peer, store revision.Store, files []revision.Digest) error {
+func fetch(ctx context.Context, cred *trust.Credential, servers []protocol.Peer,
+	store revision.Store, files []revision.Digest,
+) error {
 	ctx, cancel := context.WithTimeout(ctx, copyTimeout)
 	defer cancel()
 	for _, digest := range files {

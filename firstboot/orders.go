@@ -91,7 +91,8 @@ func (n *node) serveOrders(s *protocol.Server) {
 	})
 	protocol.Install.Handle(s, func(ctx context.Context, c caller, claim protocol.Claim) (none, error) {
 		n.Log.Warn("an operator moves the system to another disk", "operator", c.Name, "disk", claim.Disk)
-		return none{}, n.obeyWithin(ctx, installTimeout, func(ctx context.Context) error { return n.moveTo(ctx, claim) })
+		install := func(ctx context.Context) error { return n.moveTo(ctx, claim) }
+		return none{}, n.obeyWithin(ctx, installTimeout, install)
 	})
 }
 

@@ -85,7 +85,7 @@ func (n *node) stopServer(ctx context.Context) error {
 	return n.stop(ctx, units.K3sServer)
 }
 
-// stopWorkloads stops k3s in either role, then the containers that it leaves running, and then the units that those needed.
+// stopWorkloads stops k3s in either role, then the containers that it leaves, and then the units they needed.
 func (n *node) stopWorkloads(ctx context.Context, others ...string) error {
 	return errors.Join(n.stop(ctx, units.K3sServer, units.K3sAgent), n.stopPods(ctx), n.stop(ctx, others...))
 }

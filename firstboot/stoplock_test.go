@@ -109,7 +109,8 @@ func TestRenewalWaitsForTheLock(t *testing.T) {
 	key := ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
 	template := &x509.Certificate{NotAfter: now.Add(20 * 24 * time.Hour)}
 	der := sure(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
-	sure(atomicfile.Write(n.k3s.Authority("client-admin.crt"), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), 0o600))
+	text := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
+	sure(atomicfile.Write(n.k3s.Authority("client-admin.crt"), text, 0o600))
 
 	if err := n.renew(t.Context()); err != nil || services.count > 0 || !n.warnsOf(reason.RenewalWaiting) {
 		t.Errorf("with no answer: %v, %d restarts, and the warnings %v", err, services.count, n.warnings())
@@ -148,7 +149,8 @@ func TestAFailedDownloadIsNotHiddenByTheNext(t *testing.T) {
 	if err == nil || !strings.Contains(err.Error(), "input/output error") {
 		t.Errorf("got %v", err)
 	}
-	if err := fetch(t.Context(), cred, servers, store, []revision.Digest{good}); err != nil || len(store.Lacks(good)) > 0 {
+	err = fetch(t.Context(), cred, servers, store, []revision.Digest{good})
+	if err != nil || len(store.Lacks(good)) > 0 {
 		t.Errorf("the good file alone: %v", err)
 	}
 }

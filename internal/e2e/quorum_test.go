@@ -70,7 +70,8 @@ func TestLifecycleKeepsTheQuorum(t *testing.T) {
 	pids := func() string { return readFile(t, a.Path("/run/k3s.pid")) + " " + readFile(t, b.Path("/run/k3s.pid")) }
 	before := pids()
 	stops := [][]string{
-		{"reboot", "bravo"}, {"apply", "bravo", "--yes"}, {"token", "rotate", "--yes"}, {"install", "bravo", "sdb", "--yes"},
+		{"reboot", "bravo"}, {"apply", "bravo", "--yes"},
+		{"token", "rotate", "--yes"}, {"install", "bravo", "sdb", "--yes"},
 	}
 	for _, command := range slices.Concat(stops, [][]string{{"remove", "bravo", "--yes", "--force"}}) {
 		wantRefusal(t, s, "would lose its quorum, as charlie is down", command...)

@@ -52,13 +52,14 @@ func Without(voters []Voter, name string) (loss Loss, down []string) {
 	return Breaks, down
 }
 
-// MayStop reports why etcd cannot do without a server for a while. The only server may stop, as nothing else can be done.
+// MayStop reports why etcd cannot do without a server for a while. The only server may always stop.
 func MayStop(voters []Voter, name string) error {
 	switch loss, down := Without(voters, name); {
 	case loss == Spare, loss == Last:
 		return nil
 	case len(down) == 0:
-		return hint.With(fmt.Errorf("without %s etcd would lose its quorum, as it has two voters", name), "add a third server")
+		return hint.With(fmt.Errorf("without %s etcd would lose its quorum, as it has two voters", name),
+			"add a third server")
 	default:
 		return hint.With(noQuorum(name, down), "bring %s back first", down[0])
 	}

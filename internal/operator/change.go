@@ -35,7 +35,11 @@ func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
 	patience := how.Patience
 	a.turn.For = patience + undoMargin
 	if err := a.onServer(ctx, patience, protocol.ClaimApply); err != nil {
-		return hint.With(fmt.Errorf("nothing was changed: %w", err), "agree with the other operator, and run this again")
+		next := "see how the servers are with `prole-image status`"
+		if protocol.Refused(err) {
+			next = "agree with the other operator"
+		}
+		return hint.With(fmt.Errorf("nothing was changed: %w", err), "%s, and run this again", next)
 	}
 	defer func() {
 		if err != nil {
@@ -105,7 +109,8 @@ func (a *Applying) change(t Target, how Rolling) task {
 		}
 		call, cancel := context.WithTimeout(ctx, time.Minute)
 		defer cancel()
-		_, err := protocol.TryApply.Call(call, o.Credential, t.peer, protocol.Applying{Digest: t.revision, Patience: how.Patience})
+		order := protocol.Applying{Digest: t.revision, Patience: how.Patience}
+		_, err := protocol.TryApply.Call(call, o.Credential, t.peer, order)
 		// A change of the network may take the answer with it.
 		if _, cut := errors.AsType[*net.OpError](err); t.Preview.Empty() || !cut && call.Err() == nil {
 			return failed(err)

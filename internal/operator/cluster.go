@@ -106,7 +106,8 @@ func (o *Operator) awaitSound(ctx context.Context, clusterID, name string, patie
 		c, err := o.look(ctx, clusterID)
 		return cmp.Or(err, c.sound(name))
 	}); err != nil {
-		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, patience, err), "see how it is with `prole-image status`")
+		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, patience, err),
+			"see how it is with `prole-image status`")
 	}
 	return nil
 }

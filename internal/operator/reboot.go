@@ -89,7 +89,9 @@ func (o *Operator) reboot(ctx context.Context, p protocol.Peer, how Rolling, bac
 	}, nil
 }
 
-func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protocol.Status, how Rolling, back backCheck) error {
+func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protocol.Status,
+	how Rolling, back backCheck,
+) error {
 	name, began := p.Hello.Name, time.Now()
 	ctx, cancel := context.WithTimeout(ctx, how.Patience)
 	defer cancel()
@@ -124,7 +126,8 @@ func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.D
 			how.Tell("Draining, and copying the system. This takes minutes.")
 			ctx, cancel := context.WithTimeout(ctx, how.Patience)
 			defer cancel()
-			_, err := protocol.Install.Call(ctx, o.Credential, p, protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
+			claim := protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint}
+			_, err := protocol.Install.Call(ctx, o.Credential, p, claim)
 			// On a tailnet the machine is out of reach from when it begins.
 			if _, cut := errors.AsType[*net.OpError](err); cut && o.tailnet {
 				return nil

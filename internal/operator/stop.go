@@ -30,7 +30,7 @@ func (o *Operator) MayUpgrade(ctx context.Context, clusterID, version string) er
 	return err
 }
 
-// lockStop must pass before a machine's k3s is stopped. It reports whether that took the lock, which only a server needs.
+// lockStop must pass before a machine's k3s is stopped. It reports whether that took the lock.
 func (o *Operator) lockStop(ctx context.Context, p protocol.Peer, stop protocol.Stop) (locked bool, _ error) {
 	if p.Hello.ClusterID == "" || p.Holder.Kind == trust.KindNode && !p.Holder.IsServer() {
 		return false, nil
@@ -60,7 +60,8 @@ func (o *Operator) decideStop(ctx context.Context, c cluster, err error, p proto
 		err = hint.With(fmt.Errorf("no server says whether etcd can do without %s: %w", stop.Server, err),
 			"see why with `prole-image status`")
 	}
-	return locked, hint.With(err, "%s; or add --force, though the API may be down until %s is back", hint.Next(err), stop.Server)
+	return locked, hint.With(err, "%s; or add --force, though the API may be down until %s is back",
+		hint.Next(err), stop.Server)
 }
 
 // askToStop takes the first decision that a server gives. Where none of them has the lock's call, it decides itself.
@@ -115,7 +116,8 @@ func (o *Operator) unlockStop(ctx context.Context, p protocol.Peer) {
 	_ = until(ctx, func() error {
 		c, err := o.look(ctx, p.Hello.ClusterID)
 		for _, server := range c.serving() {
-			if _, err = protocol.UnlockStop.Call(ctx, o.Credential, server, protocol.Stop{Server: p.Hello.Name}); err == nil {
+			_, err = protocol.UnlockStop.Call(ctx, o.Credential, server, protocol.Stop{Server: p.Hello.Name})
+			if err == nil {
 				break
 			}
 		}

@@ -33,7 +33,8 @@ func serversOf(t *testing.T, kinds ...serverKind) (*Operator, cluster) {
 	key := must(trust.NewClusterKey())
 	card := must(key.ImageCredential(config.RoleInit, 1))
 	identity := must(card.Found())
-	o := &Operator{Credential: must(key.OperatorCredential()), Project: &project.Project{Config: &config.Config{Servers: len(kinds)}}}
+	o := &Operator{Credential: must(key.OperatorCredential())}
+	o.Project = &project.Project{Config: &config.Config{Servers: len(kinds)}}
 	c := cluster{id: identity.ID()}
 	for i, kind := range kinds {
 		name, own := string(rune('a'+i)), must(trust.NewKey())
@@ -51,13 +52,16 @@ func serversOf(t *testing.T, kinds ...serverKind) (*Operator, cluster) {
 		}
 		listener := must(net.Listen("tcp", "127.0.0.1:0"))
 		go func() { _ = s.Serve(t.Context(), listener) }()
-		c.peers = append(c.peers, must(protocol.Greet(t.Context(), o.Credential, listener.Addr().(*net.TCPAddr).AddrPort())))
+		addr := listener.Addr().(*net.TCPAddr).AddrPort()
+		c.peers = append(c.peers, must(protocol.Greet(t.Context(), o.Credential, addr)))
 		c.members = append(c.members, protocol.Member{Name: name, Role: config.RoleServer, Ready: true, Voter: true})
 	}
 	return o, c
 }
 
-func answerWith[Request, Response any](s *protocol.Server, e protocol.Endpoint[Request, Response], resp Response, fail bool) {
+func answerWith[Request, Response any](s *protocol.Server, e protocol.Endpoint[Request, Response],
+	resp Response, fail bool,
+) {
 	e.Handle(s, func(context.Context, trust.Holder, Request) (Response, error) {
 		if fail {
 			return resp, errors.New("its API is down")
@@ -98,7 +102,8 @@ func TestWhoDecidesAStop(t *testing.T) {
 		switch {
 		case locked != tc.locked || (err == nil) != (tc.refusal == ""):
 			t.Errorf("%s: locked is %t, with %v", name, locked, err)
-		case err != nil && (!strings.Contains(err.Error(), tc.refusal) || !strings.Contains(hint.Next(err), "; or add --force")):
+		case err == nil:
+		case !strings.Contains(err.Error(), tc.refusal), !strings.Contains(hint.Next(err), "; or add --force"):
 			t.Errorf("%s: got %q, and then %q", name, err, hint.Next(err))
 		}
 	}

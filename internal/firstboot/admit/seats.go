@@ -99,7 +99,8 @@ func (d *Desk) spareSeat(seats election.Seats, name string, role config.Role) (i
 	if i := slices.IndexFunc(seats, election.Seat.Vacant); i >= 0 || role != config.RoleServer {
 		return i, nil
 	}
-	return -1, fmt.Errorf("each of the %d seats has a server; to replace a dead one, run `prole-image remove` for it first", len(seats))
+	return -1, fmt.Errorf("each of the %d seats has a server; "+
+		"to replace a dead one, run `prole-image remove` for it first", len(seats))
 }
 
 // oldestK3s is the version that no other node may be newer than.

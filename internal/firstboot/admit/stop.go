@@ -55,7 +55,8 @@ func (d *Desk) lockRemoval(ctx context.Context, caller trust.Holder, r protocol.
 	if _, err := d.PlanRemoval(ctx, caller, r); err != nil {
 		return err
 	}
-	answer, err := d.lock(ctx, caller, protocol.Stop{Server: r.Name, Why: "its removal", For: removalFor}, election.MayRemove)
+	stop := protocol.Stop{Server: r.Name, Why: "its removal", For: removalFor}
+	answer, err := d.lock(ctx, caller, stop, election.MayRemove)
 	if err != nil {
 		return err
 	}
@@ -68,7 +69,8 @@ func (d *Desk) lockIsFree(ctx context.Context, caller trust.Holder, name string,
 	if err != nil || !slices.Contains(voters, election.Voter{Name: name, Up: true}) {
 		return err
 	}
-	return inOneLine(protocol.NewStopAnswer(r.Value.admits(stopLock{Server: name, By: caller.Name, Taken: now()}, voters)))
+	refusal := r.Value.admits(stopLock{Server: name, By: caller.Name, Taken: now()}, voters)
+	return inOneLine(protocol.NewStopAnswer(refusal))
 }
 
 // inOneLine is for a call that has no field for the next step.
@@ -87,7 +89,8 @@ func (d *Desk) votes(ctx context.Context, name string) (bool, error) {
 }
 
 // lock asks etcd only after it has read the lock, so a server that has had it meanwhile makes the swap fail.
-func (d *Desk) lock(ctx context.Context, caller trust.Holder, s protocol.Stop, rule func([]election.Voter, string) error,
+func (d *Desk) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
+	rule func([]election.Voter, string) error,
 ) (answer protocol.StopAnswer, err error) {
 	_, err = update(ctx, d.Client, stopLockName, func(l *stopLock) error {
 		members, err := d.etcdMembers(ctx)

@@ -69,7 +69,8 @@ func (api *configMapAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_ = json.NewEncoder(w).Encode(held)
 	case r.Method == http.MethodGet || !strings.Contains(r.URL.Path, "/configmaps"):
 		w.WriteHeader(http.StatusNotFound)
-	case json.NewDecoder(r.Body).Decode(&object) != nil || object.ResourceVersion != api.stored[object.Name].ResourceVersion:
+	case json.NewDecoder(r.Body).Decode(&object) != nil,
+		object.ResourceVersion != api.stored[object.Name].ResourceVersion:
 		w.WriteHeader(http.StatusConflict)
 	default:
 		api.version++
@@ -218,7 +219,8 @@ func TestRemovalTakesTheLock(t *testing.T) {
 
 	d = deskOf(t, "ABC")
 	wantOutcome(t, "a removal", remove(d, "b"), "")
-	wantOutcome(t, "a reboot during it", askToStop(t, d, "ada", protocol.Stop{Server: "a"}), "b has the lock for its removal")
+	wantOutcome(t, "a reboot during it", askToStop(t, d, "ada", protocol.Stop{Server: "a"}),
+		"b has the lock for its removal")
 	wantOutcome(t, "one of two", remove(deskOf(t, "AB"), "b"), "")
 	wantOutcome(t, "beside a dead one", remove(deskOf(t, "ABc"), "b"), "as c is down")
 }
@@ -227,8 +229,11 @@ func TestRemovalTakesTheLock(t *testing.T) {
 func TestApprovalTakesNoWorkingServerOutOfEtcd(t *testing.T) {
 	for name, want := range map[string]string{"new": "run `prole-image remove`", "b": "still votes in etcd"} {
 		d := deskOf(t, "ABC")
-		store(t, d.Client, nodeRecordName(name), func(n *nodeRecord) { n.Waiting = &applicant{Key: "key", Role: config.RoleServer} })
-		wantOutcome(t, name, d.Approve(t.Context(), protocol.Applicant{Name: name, Key: "key", Role: config.RoleServer}), want)
+		store(t, d.Client, nodeRecordName(name), func(n *nodeRecord) {
+			n.Waiting = &applicant{Key: "key", Role: config.RoleServer}
+		})
+		shown := protocol.Applicant{Name: name, Key: "key", Role: config.RoleServer}
+		wantOutcome(t, name, d.Approve(t.Context(), shown), want)
 		if cluster, err := d.cluster(t.Context()); err != nil || cluster.Seats[0].Key+cluster.Seats[1].Key != "oldold" {
 			t.Errorf("%s: the seats are %v (%v)", name, cluster.Seats, err)
 		}
