@@ -50,10 +50,10 @@ type Runtime struct {
 func (r Runtime) Stop(ctx context.Context, limit time.Duration) error {
 	if len(r.processes(podGroups)) > 0 {
 		if err := r.stopInOrder(ctx, limit); err != nil {
-			r.Log.Warn("stopping all containers at once, as containerd does not answer", "error", err)
+			// containerd has gone with its disk, or k3s has another runtime.
+			r.Log.Warn("stopping all containers at once", "cause", err)
+			r.terminate(ctx, min(limit, defaultGrace))
 		}
-		// By now only the sandboxes are left, unless containerd has gone with its disk or k3s has another runtime.
-		r.terminate(ctx, min(limit, defaultGrace))
 	}
 	return r.kill()
 }
@@ -88,6 +88,9 @@ func (r Runtime) stopInOrder(ctx context.Context, limit time.Duration) error {
 		if ctx.Err() != nil || time.Now().After(deadline) {
 			return errors.Join(context.Cause(ctx), fmt.Errorf("list the containers: %w", err))
 		}
+	}
+	if len(pods) == 0 {
+		return errors.New("containerd knows of none that runs")
 	}
 	for _, group := range inOrder(pods) {
 		var stopping sync.WaitGroup
