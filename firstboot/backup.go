@@ -101,7 +101,8 @@ func (n *node) saveDatastore(ctx context.Context, dir string) (h backup.Header, 
 	return h, n.copySQLite(ctx, dir)
 }
 
-// copySQLite stops k3s for the copy; containers run on. It starts k3s again itself, since the next pass may be blocked before that step.
+// copySQLite stops k3s for the copy; containers run on.
+// It starts k3s again itself, since the next pass may be blocked before that step.
 func (n *node) copySQLite(ctx context.Context, dir string) error {
 	err := n.stopServer(ctx)
 	if err == nil {

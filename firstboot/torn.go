@@ -46,17 +46,17 @@ func (n *node) resetNodePassword(ctx context.Context) error {
 		_, refused = protocol.ForgetPassword.Call(ctx, n.cred, server, none{})
 	}
 	if refused != nil {
-		// The cluster may never have seen the lost one, so k3s gets its chance.
 		n.try("reset the node password", func() error { return refused })
-		return nil
+		return nil //nolint:nilerr // the cluster may never have seen the lost one, so k3s gets its chance
 	}
 	n.Log.Info("the cluster has forgotten the node password that was lost")
 	return n.k3s.NodePasswordForgotten()
 }
 
 func (n *node) servePasswords(s *protocol.Server) {
-	protocol.ForgetPassword.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, _ none) (none, error) {
-		n.Log.Warn("a node has lost its password", "node", c.Name)
-		return none{}, desk.ForgetPassword(ctx, c)
-	}))
+	protocol.ForgetPassword.Handle(s, with(n.viewDesk,
+		func(ctx context.Context, desk *admit.Desk, c caller, _ none) (none, error) {
+			n.Log.Warn("a node has lost its password", "node", c.Name)
+			return none{}, desk.ForgetPassword(ctx, c)
+		}))
 }

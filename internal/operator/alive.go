@@ -19,12 +19,14 @@ const (
 
 // transfer runs f, and ends it when p falls silent. A machine that loses its power closes no connection, and TCP takes
 // minutes to notice. f reads its data through watched, so that a link too busy for greetings counts as alive.
-func (o *Operator) transfer(ctx context.Context, p protocol.Peer, f func(ctx context.Context, watched func(io.Reader) io.Reader) error) error {
+func (o *Operator) transfer(ctx context.Context, p protocol.Peer,
+	f func(ctx context.Context, watched func(io.Reader) io.Reader) error) error {
 	ctx, stop := context.WithTimeout(ctx, transferTimeout)
 	defer stop()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	silent := hint.With(fmt.Errorf("it has not answered for %v", silenceLimit), "check its power and its cable, and run this again")
+	silent := hint.With(fmt.Errorf("it has not answered for %v", silenceLimit),
+		"check its power and its cable, and run this again")
 	timer := time.AfterFunc(silenceLimit, func() { cancel(silent) })
 	defer timer.Stop()
 	go func() {

@@ -25,7 +25,7 @@ import (
 	"github.com/prole-image/prole-image/internal/atomicfile"
 )
 
-// snapshotBlob is the one field of etcd's rpc.proto that is read, which spares the node etcd's client and all that it links.
+// snapshotBlob is the one field of etcd's rpc.proto that is read, which spares the node etcd's client.
 const snapshotBlob protowire.Number = 3
 
 // snapshotTimeout is for a datastore of etcd's greatest size, on a slow disk.
@@ -45,7 +45,8 @@ func (i Install) etcdTLS(authority, client string) (*tls.Config, error) {
 }
 
 // callEtcd calls a method of the member at an address with an encoded request, and passes on each encoded answer.
-func (i Install) callEtcd(ctx context.Context, member netip.Addr, method string, request []byte, each func([]byte) error) error {
+func (i Install) callEtcd(ctx context.Context, member netip.Addr, method string, request []byte,
+	each func([]byte) error) error {
 	config, err := i.etcdTLS("server-ca", "client")
 	if err != nil {
 		return err
@@ -104,7 +105,8 @@ func (i Install) EtcdVoters(ctx context.Context) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}}
+	transport := &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}
+	client := http.Client{Timeout: 10 * time.Second, Transport: transport}
 	answer, err := client.Do(req)
 	if err != nil {
 		return 0, err

@@ -106,7 +106,7 @@ func syncFile(name string) error {
 	return errors.Join(f.Sync(), f.Close())
 }
 
-// dropEmptyCNIState removes the records of pods that say nothing. The kubelet would fail for ever to take those pods down.
+// dropEmptyCNIState removes the empty records of pods, which the kubelet would fail for ever to take down.
 func (i Install) dropEmptyCNIState() {
 	for _, pattern := range []string{"flannel/*", "results/*", "networks/*/*[.:]*"} {
 		files, _ := filepath.Glob(i.path("/var/lib/cni", pattern)) // the patterns are valid

@@ -76,7 +76,8 @@ func (a *agent) startFlannel(g *group) error {
 		"--subnet-file="+a.path("/run/flannel/subnet.env"), "--ipv6-masq="+a.shared["flannel-ipv6-masq"])
 	cmd.Env = append(cmd.Env, "NODE_NAME="+a.name)
 	g.parts.Go(func() {
-		if retry(g.ctx, 2*time.Second, "info", "Waiting to start flannel: ", func() error { return a.checkPodCIDR(g.ctx) }) == nil {
+		check := func() error { return a.checkPodCIDR(g.ctx) }
+		if retry(g.ctx, 2*time.Second, "info", "Waiting to start flannel: ", check) == nil {
 			g.spawn(g.ctx, cmd)
 		}
 	})

@@ -22,7 +22,8 @@ func (m *machine) sandbox() (pid string) {
 		"CNI_COMMAND=ADD", "CNI_CONTAINERID=pod", "CNI_IFNAME=eth0", "CNI_NETNS=/proc/" + pid + "/ns/net",
 		"CNI_PATH=" + m.tools + "/cni",
 	}
-	cmd.Stdin = strings.NewReader(`{"subnetFile": "` + m.path("/run/flannel/subnet.env") + `", "dataDir": "` + m.path("/cni") + `"}`)
+	cmd.Stdin = strings.NewReader(`{"subnetFile": "` + m.path("/run/flannel/subnet.env") +
+		`", "dataDir": "` + m.path("/cni") + `"}`)
 	if out, err := cmd.CombinedOutput(); err != nil {
 		m.t.Fatalf("%v: %s", err, out)
 	}

@@ -43,7 +43,8 @@ func (s *server) migrate(ctx context.Context) error {
 	}
 	logf("info", "Migrating content from sqlite to etcd")
 	var all struct{ Kvs []keyValue }
-	if err := kineGateway.post(ctx, "/v3/kv/range", keyValue{Key: []byte("/registry/"), End: []byte("/registry0")}, &all); err != nil {
+	objects := keyValue{Key: []byte("/registry/"), End: []byte("/registry0")}
+	if err := kineGateway.post(ctx, "/v3/kv/range", objects, &all); err != nil {
 		return err
 	}
 	for _, kv := range all.Kvs {
