@@ -97,7 +97,7 @@ func TestUsedBaseLosesItsPast(t *testing.T) {
 	out, err := generate.CombinedOutput()
 	required, _ := filepath.Glob(units + "/*.requires/*")
 	wanted, _ := filepath.Glob(units + "/*.wants/mnt-*")
-	if got := strings.Join(required, " "); err != nil || len(wanted) != 2 || strings.Contains(got, "mnt-") ||
+	if got := strings.Join(required, " "); err != nil || len(wanted) != 1 || strings.Contains(got, "mnt-") ||
 		strings.Contains(got, ".swap") {
 		t.Errorf("systemd requires %q and wants %q: %v\n%s", required, wanted, err, out)
 	}

@@ -162,9 +162,17 @@ func (p *planner) machineID() ([]plan.Change, error) {
 
 // scrub changes the draft itself, since each of its rules reads what those before it left.
 func (p *planner) scrub() ([]plan.Change, error) {
-	report, err := scrub.Base(p.tree, scrub.Options{
-		Board: p.Board, BootDir: p.boot.Dir, KernelArgs: p.Config.KernelArgs, Partition: p.Partition,
-	})
+	o := scrub.Options{Board: p.Board, BootDir: p.boot.Dir, KernelArgs: p.Config.KernelArgs, Partition: p.Partition}
+	mounts := p.Config.Storage.Mounts
+	for _, n := range p.Config.Nodes {
+		if n.Storage != nil {
+			mounts = slices.Concat(mounts, n.Storage.Mounts)
+		}
+	}
+	for _, m := range mounts {
+		o.Required = append(o.Required, m.Path)
+	}
+	report, err := scrub.Base(p.tree, o)
 	p.warn(report...)
 	return nil, err
 }

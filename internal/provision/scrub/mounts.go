@@ -45,6 +45,8 @@ var mustLast = []string{"/etc/prole", "/usr/local/bin", "/home", paths.CardDir, 
 
 var (
 	noDevice     = strings.Fields("proc sysfs devpts devtmpfs debugfs tmpfs ramfs hugetlbfs bpf swap")
+	plugged      = regexp.MustCompile(`^/dev/([sv]d[a-z]|nvme\d|mmcblk\d)`)
+	oneDisk      = regexp.MustCompile(`^((PART)?UUID=|/dev/disk/by-(id|uuid|partuuid)/)`)
 	loginOptions = regexp.MustCompile(`(^|,)(pass(word)?|secret|cred(entials)?|secretfile)=|://[^/]*:[^/]*@`)
 )
 
@@ -125,11 +127,16 @@ func (s *scrubber) mount(file string, fields []string) ([]string, error) {
 	case slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return within(point, b.Target) }):
 		s.report(ownDataDisk, file)
 		return nil, nil
-	case slices.Contains(noDevice, kind), has("noauto"):
-	case slices.Contains([]string{"/usr", "/var", "/var/lib", "/etc"}, point):
+	case slices.Contains(noDevice, kind):
+	case !has("noauto") && slices.Contains([]string{"/usr", "/var", "/var/lib", "/etc"}, point):
 		return nil, refusal(file, point+" on "+device+", outside the image",
 			"copy it into the root partition, and remove that line")
-	case !has("nofail"):
+	case !slices.Contains(s.Required, point) &&
+		(plugged.MatchString(device) || oneDisk.MatchString(device) && slices.ContainsFunc(paths.VolumeDirs, hides)):
+		// The first would mount whatever disk a machine has, and the guard would wait for the second.
+		s.report(finding{"the mount of " + device + " at " + point, "the config has storage.mounts"}, file)
+		return nil, nil
+	case !has("nofail") && !has("noauto"):
 		// A disk that every machine has, by its label, is still mounted.
 		const advice = "it is marked nofail, so machines boot without it"
 		s.report(finding{"the need for " + device + " at " + point, advice}, file)

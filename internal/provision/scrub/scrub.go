@@ -27,6 +27,8 @@ type Options struct {
 	BootDir string
 	// KernelArgs are the config's.
 	KernelArgs []string
+	// Required are the paths of its storage.mounts.
+	Required []string
 	// Partition is nil for a tree that is on no disk.
 	Partition Partition
 }
