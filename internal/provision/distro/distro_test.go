@@ -98,6 +98,9 @@ func TestRefuseNode(t *testing.T) {
 		{"var/lib/rancher/k3s/storage/pvc-1/data": ""},
 		{"var/lib/rancher/rke2/server/node-token": ""},
 		{"etc/kubernetes/kubelet.conf": ""},
+		{"var/lib/rook/rook-ceph/client.admin.keyring": ""},
+		{"var/openebs/local/pvc-1/data": ""},
+		{"var/lib/longhorn/replicas/pvc-1/volume.meta": ""},
 		{"etc/prole/node.yaml": "", "etc/machine-id": usedID},
 	} {
 		if RefuseNode(base.tree()) == nil {

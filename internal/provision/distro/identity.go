@@ -66,7 +66,8 @@ var nodeFiles = strings.Fields(`etc/rancher/node/password etc/rancher/*/k3s.yaml
 	var/lib/rancher/*/agent/*.key var/lib/rancher/*/agent/*.crt var/lib/rancher/*/agent/*.kubeconfig
 	var/lib/rancher/*/agent/etc/*load-balancer.json var/lib/rancher/*/agent/containerd/* var/lib/rancher/*/storage/*
 	var/lib/kubelet/pki/* var/lib/kubelet/pods/* etc/kubernetes/*.conf etc/kubernetes/pki/* var/lib/etcd/member
-	var/lib/k0s/pki/* var/snap/microk8s/*/credentials/* var/lib/longhorn/longhorn-disk.cfg`)
+	var/lib/k0s/pki/* var/snap/microk8s/*/credentials/* var/lib/longhorn/longhorn-disk.cfg
+	var/lib/longhorn/replicas/* var/lib/rook/*/* var/openebs/*/* var/local/openebs/*/*`)
 
 func nodeState(tree plan.Tree) (found string, err error) {
 	for _, pattern := range nodeFiles {

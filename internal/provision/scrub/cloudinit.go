@@ -45,7 +45,7 @@ func (s *scrubber) cloudInit() error {
 		other := script || strings.Contains(first, "boothook") || strings.Contains(first, "archive") ||
 			strings.HasPrefix(first, "Content-Type:") || strings.HasPrefix(first, "MIME-Version:")
 		switch {
-		case packed, other && private.MatchString(text):
+		case packed, strings.HasPrefix(first, "#include"), other && private.MatchString(text):
 			s.report(finding{"user-data that may set logins, tokens or addresses", seedAdvice}, file)
 			return s.rewrite(file, cloudConfig+"\n{}\n")
 		case other:

@@ -17,6 +17,7 @@ var loginRules = []rule{
 		holding: `:!?\$\w+\$`},
 	dropLines(logins, "FAT/sysconf.txt", `root_(pw|authorized_key)[ \t]*=`),
 	dropLines(logins, "FAT/dietpi.txt /boot/dietpi.txt", `AUTO_SETUP_(GLOBAL_PASSWORD|SSH_PUBKEY)=`),
+	dropLines(firstBoot, "/root/.not_logged_in_yet", "PRESET_"), // Armbian's
 	{finding: firstBoot, files: "FAT/firstrun.sh FAT/custom.toml FAT/rpi-preseed.toml FAT/armbian_first_run.txt"},
 	{finding: personal, files: "~/.ssh/*", holding: "PRIVATE KEY"},
 	{finding: personal, files: `~/.ssh/id_* ~/.*_history ~/.netrc ~/.git-credentials ~/.smbcredentials ~/.pgpass
@@ -52,7 +53,7 @@ var identityRules = []rule{
 		/var/lib/ubuntu-advantage/private/* /var/lib/netdata/cloud.d/* /var/lib/netdata/registry/*.id
 		~/.config/com.raspberrypi.connect/* ~/.config/syncthing/* ~/.local/state/syncthing/* /etc/krb5.keytab
 		/etc/letsencrypt/accounts/* /etc/letsencrypt/archive/* /etc/letsencrypt/keys/* /etc/letsencrypt/live/*
-		/etc/cryptsetup-keys.d/* /etc/credstore.encrypted/*`},
+		/etc/cryptsetup-keys.d/* /etc/credstore.encrypted/* /etc/apt/auth.conf.d/90ubuntu-advantage`},
 	{finding: tokens, files: "/etc/openvpn/* /etc/openvpn/*/*", holding: "PRIVATE KEY|OpenVPN Static key"},
 	{finding: tokens, files: "/etc/systemd/network/*.netdev", holding: `^[ \t]*PrivateKey(File)?[ \t]*=`},
 	{finding: tokens, files: "/etc/systemd/system/cloudflared.service", holding: "--token"},
@@ -61,12 +62,16 @@ var identityRules = []rule{
 	// k3s's installer keeps its arguments in the unit, and its variables beside it.
 	{finding: tokens, files: "/etc/systemd/system/k3s*.service", holding: `token|--server|--node-(name|ip)`},
 	dropLines(tokens, "/etc/systemd/system/k3s*.service.env /etc/default/k3s* /etc/systemd/system/k3s*.service.d/*",
-		`(export +|Environment="?)?K3S_(\w*TOKEN|URL|NODE_NAME|DATASTORE_)`),
+		`(export +|Environment="?)?K3S_(\w*TOKEN|URL|NODE_NAME|DATASTORE_|DATA_DIR)`),
 	{
-		finding: finding{what: "the token, name or address of a k3s node"}, refuse: true,
-		files: "/etc/rancher/k3s/config.yaml /etc/rancher/k3s/config.yaml.d/*",
+		finding: finding{"k3s's settings, which each node writes anew", "the config has k3s.server and k3s.agent"},
+		files:   "/etc/rancher/k3s/config.yaml",
+	},
+	{
+		finding: finding{what: "the token, name, address or data-dir of a k3s node"}, refuse: true,
+		files: "/etc/rancher/k3s/config.yaml.d/*",
 		holding: `^[^#\n]*?(^|[\s{,"'])` +
-			`((agent-)?token|server|node-(name|ip|external-ip)|datastore-endpoint|vpn-auth)["']? *:`,
+			`((agent-)?token|server|node-(name|ip|external-ip)|data-dir|datastore-endpoint|vpn-auth)["']? *:`,
 	},
 }
 

@@ -105,8 +105,9 @@ var networkRules = []rule{
 	{
 		finding: fixedAddress, refuse: true,
 		files: ifupdown + " /etc/rc.local /etc/network/if-up.d/* /etc/systemd/system/*.service /etc/crontab" +
-			" /etc/cron.d/*",
-		holding: `^[^#\n]*\b(ip( -[46])? a(ddr|ddress)? (add|replace)|ifconfig \S+( inet)?) [1-9].*`,
+			" /etc/cron.d/* /etc/NetworkManager/dispatcher.d/* /etc/networkd-dispatcher/*/* /etc/dhcpcd.*-hook",
+		holding: `^[^#\n]*\b(ip( -[46])? a(ddr|ddress)? (add|replace)( dev \S+)?|ifconfig \S+( inet)?|` +
+			`nmcli .*(ipv[46]\.addr\w*|ip[46])) ["']?[1-9].*`,
 	},
 
 	dropLines(fixedHardware, nmProfiles, `(cloned-mac-address|dhcp-client-id|dhcp-duid)`+equals+`[[:xdigit:]]{2}[:;]`),

@@ -53,7 +53,9 @@ func scrubbed(t *testing.T, more files) (*draft.Draft, string, error) {
 		t.Fatal(err)
 	}
 	tree := draft.New(base)
-	report, err := Base(tree, Options{Board: board, BootDir: "/boot/firmware", Partition: partition})
+	report, err := Base(tree, Options{
+		Board: board, BootDir: "/boot/firmware", Partition: partition, Required: []string{"/mnt/required"},
+	})
 	return tree, strings.Join(report, "\n"), err
 }
 
@@ -119,6 +121,10 @@ func TestLoginsAndIdentitiesGo(t *testing.T) {
 		{fat + "sysconf.txt", "#root_pw=x\nroot_pw=SECRET\nother=1\n", "#root_pw=x\nother=1\n"},
 		{fat + "dietpi.txt", "AUTO_SETUP_GLOBAL_PASSWORD=SECRET\nA=1\n", "A=1\n"},
 		{"/etc/systemd/system/k3s-agent.service.env", "K3S_TOKEN='SECRET'\nK3S_URL=x\nNO_PROXY=a\n", "NO_PROXY=a\n"},
+		{"/etc/default/k3s", "K3S_DATA_DIR=/mnt/ssd\nNO_PROXY=a\n", "NO_PROXY=a\n"},
+		{"/etc/rancher/k3s/config.yaml", "token: SECRET\ndisable: [traefik]\n", gone},
+		{"/root/.not_logged_in_yet", "PRESET_ROOT_PASSWORD=SECRET\nPRESET_NET_WIFI_KEY=SECRET\n", ""},
+		{"/etc/apt/auth.conf.d/90ubuntu-advantage", "machine a login bearer password SECRET\n", gone},
 		{"/etc/systemd/system/k3s.service", "ExecStart=k3s server \\\n '--token' 'SECRET'\n", gone},
 	}...))
 }
@@ -146,6 +152,7 @@ func TestSeedsKeepWhatSuitsAnyMachine(t *testing.T) {
 	}
 	checkEdits(t, append(edits, []edit{
 		{fat + "user-data", "#!/bin/sh\ntailscale up --authkey SECRET\n", head + "{}\n"},
+		{fat + "user-data", "#include\nhttps://example.com/SECRET\n", head + "{}\n"},
 		{fat + "user-data", head + "users: [&u pi]\nfinal_message: *u\n", head + "final_message: pi\n"},
 		{fat + "meta-data", "instance-id: a\npublic-keys: [SECRET]\n", "instance-id: a\n"},
 		{
@@ -248,7 +255,12 @@ func TestKernelArguments(t *testing.T) {
 func TestNoMountStopsTheBoot(t *testing.T) {
 	checkEdits(t, []edit{
 		{fstab, "UUID=9 /mnt/old ext4 defaults 0 2\n", "UUID=9 /mnt/old ext4 defaults,nofail 0 2\n"},
-		{fstab, "/dev/sda1\t/mnt/usb\\040disk", "/dev/sda1 /mnt/usb\\040disk auto defaults,nofail\n"},
+		{fstab, "LABEL=a\t/mnt/usb\\040disk", "LABEL=a /mnt/usb\\040disk auto defaults,nofail\n"},
+		// These would mount a disk that nobody has claimed, keep it from being claimed, or block the node.
+		{fstab, "/dev/sda1 /mnt/usb auto nofail\n/dev/nvme0n1p1 /data ext4 noauto\n/dev/sdb /b ext4\n", ""},
+		{fstab, "UUID=9 /var/lib/longhorn ext4\nPARTUUID=9 /var/local ext4 nofail\n", ""},
+		{fstab, "LABEL=a /var/lib/longhorn ext4\n", "LABEL=a /var/lib/longhorn ext4 defaults,nofail\n"},
+		{fstab, "/dev/sda1 /mnt/required ext4\n", "/dev/sda1 /mnt/required ext4 defaults,nofail\n"},
 		{fstab, "/mnt/old/a /srv none bind\n", "/mnt/old/a /srv none bind,nofail\n"},
 		{fstab, "# kept\n//nas/a /mnt/a cifs user=a,password=SECRET 0 0\n", "# kept\n"},
 		{fstab, "UUID=9 / ext4 ro,errors=remount-ro 0 1\n", "PARTUUID=1-02 / ext4 rw,errors=remount-ro 0 1\n"},
@@ -305,7 +317,10 @@ func TestRefusalsNameTheFile(t *testing.T) {
 		{"/boot/grub/grub.cfg", "linux /k root=/dev/mapper/vg-root"},
 		{fstab, "UUID=9 /var ext4 defaults 0 2"},
 		{"/etc/rc.local", "/sbin/ip addr add 192.0.2.50/24 dev eth0\n"},
-		{"/etc/rancher/k3s/config.yaml", "token: SECRET\n"},
+		{"/etc/NetworkManager/dispatcher.d/50-a", "ip address add dev eth0 192.0.2.50/24\n"},
+		{"/etc/networkd-dispatcher/routable.d/a", "nmcli con mod a ipv4.addresses 192.0.2.50/24\n"},
+		{"/etc/rancher/k3s/config.yaml.d/a.yaml", "token: SECRET\n"},
+		{"/etc/rancher/k3s/config.yaml.d/a.yaml", "data-dir: /mnt/ssd/k3s\n"},
 		{"/etc/rancher/k3s/config.yaml.d/a.yaml", `{"node-ip": "192.0.2.50"}`},
 		{fat + "user-data", "#cloud-config\n\tpassword: SECRET\n"},
 		{"/lib/systemd/libsystemd-shared-245.so", "x"},
