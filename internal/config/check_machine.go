@@ -111,6 +111,8 @@ func (l *loader) checkMachineFile(key string, f File) {
 	switch {
 	case f.Path == "/etc/machine-id", f.Path == "/var/lib/dbus/machine-id", f.Path == "/etc/rancher/node/password":
 		l.fault(key+".path", quote(f.Path)+" "+everyMachine+"identity", "remove it; each node makes its own")
+	case f.Path == "/etc/rancher/k3s/config.yaml":
+		l.fault(key+".path", quote(f.Path)+" is written by prole-image", "put its keys under k3s.server and k3s.agent")
 	case path.Dir(f.Path) == "/etc/rancher/k3s/config.yaml.d":
 		data := []byte(f.Content)
 		if f.Source != "" {
@@ -124,6 +126,11 @@ func (l *loader) checkMachineFile(key string, f File) {
 				values[i].key = key
 			}
 			l.refuseForAll(values, "k3s.server or k3s.agent")
+			for _, name := range []string{"data-dir", "node-name"} {
+				if _, ok := keys[name]; ok {
+					l.fault(key, name+" is set by prole-image", ownedKey(name))
+				}
+			}
 		}
 	}
 }

@@ -31,6 +31,9 @@ func TestOneMachinesValueIsRefusedForARole(t *testing.T) {
 		"files: {path: /etc/machine-id, content: a}":             "same identity",
 
 		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'node-ip: 192.0.2.10'}":  "files[0]: node-ip would",
+		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'data-dir: /opt/k3s'}":   "storage.data",
+		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'node-name: pi'}":        "under `nodes`",
+		"files: {path: /etc/rancher/k3s/config.yaml, content: 'secrets-encryption: true'}":      "k3s.server",
 		"nodes: [&a {match: aaaa, k3s: {agent: {node-ip: 192.0.2.10}}}, {<<: *a, match: bbbb}]": "the same for nodes[0]",
 	} {
 		if _, err := Parse([]byte(text), "prole.yaml"); len(faultsOf(t, err)) != 1 ||
