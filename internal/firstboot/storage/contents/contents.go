@@ -37,9 +37,10 @@ var (
 // lost+found or among Windows's restore points can be had back, and so counts.
 var litter = regexp.MustCompile(`(?is)^(` + strings.Join([]string{
 	`System Volume Information/(IndexerVolumeGuid|WPSettings\.dat|tracking\.log|MountPointManagerRemoteDatabase)`,
-	`System Volume Information/(Chkdsk|EfaSIDat)/.*`,
+	`System Volume Information/(Chkdsk/Chkdsk\d+\.log|EfaSIDat/SYMEFA\.DB)`,
 	`(\$RECYCLE\.BIN|RECYCLER)/([^/]+/)?desktop\.ini`,
-	`\.(Spotlight-V100|fseventsd)/.*`,
+	`\.Spotlight-V100/(Store-V\d/.*|VolumeConfiguration\.plist)`,
+	`\.fseventsd/(fseventsd-uuid|no_log|[[:xdigit:]]{16})`,
 	`\._(\.|\.Trashes|\.TemporaryItems|\.fseventsd|\.Spotlight-V100|\.apdisk)?`,
 	`\.(Trashes|TemporaryItems)/\._[^/]+`,
 	`\.apdisk|\.metadata_never_index|\.com\.apple\.timemachine\.donotpresent|\.Trash-\d+/directorysizes`,

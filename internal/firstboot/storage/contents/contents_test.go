@@ -157,7 +157,9 @@ func TestWhatSystemsLeaveIsNoFile(t *testing.T) {
 		}
 		m.fill("System Volume Information/IndexerVolumeGuid", "System Volume Information/WPSettings.dat",
 			"$RECYCLE.BIN/S-1-5-21-7/desktop.ini", ".fseventsd/fseventsd-uuid", ".Spotlight-V100/Store-V2/A/store.db",
-			".Trashes/501/", "._.Trashes", ".DS_Store", ".Trash-1000/files/", "LOST.DIR/")
+			".Trashes/501/", "._.Trashes", ".DS_Store", ".Trash-1000/files/", "LOST.DIR/",
+			".fseventsd/00000000001a0b79", ".Spotlight-V100/VolumeConfiguration.plist",
+			"System Volume Information/Chkdsk/Chkdsk20260101120000.log")
 		if s, err := m.read(); err != nil || s.Files > 0 {
 			t.Errorf("after use: %+v, %v", s, err)
 		}
@@ -187,6 +189,7 @@ func TestWhatCanBeHadBackCounts(t *testing.T) {
 				"$RECYCLE.BIN/S-1-5-21-7/$R1.jpg", ".Trashes/501/a.jpg", ".Trash-1000/files/a.jpg",
 				"FOUND.000/FILE0000.CHK",
 				"lost+found/#12", "System Volume Information/{3808876b-c176}", ".hidden", "a/.fseventsd/notes",
+				".fseventsd/a.jpg", ".Spotlight-V100/a.jpg", "System Volume Information/Chkdsk/a.jpg",
 			}
 			m.fill(names...)
 			if s, err := m.read(); err != nil || s.Files != len(names) {
