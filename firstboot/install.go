@@ -25,6 +25,7 @@ import (
 	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/firstboot/livefs"
 	"github.com/prole-image/prole-image/internal/firstboot/machine"
+	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/netconf"
@@ -180,15 +181,35 @@ func (n *node) inspect(spec provision.Spec) (found adopt.Found, err error) {
 	case n.k3s.HasEtcd() && spec.Config.Servers == 1:
 		return found, hint.With(errors.New("this server runs etcd, and the config has servers: 1"), "set servers to 3 or 5, and make the bundle again")
 	}
-	disks := n.Storage(config.Storage{}, "", &found.InPlace)
-	for _, dir := range []string{a.DataDir, "/var/lib/kubelet"} {
+	a.AllowSD, err = n.needsAllowSD(spec.Config, &found.InPlace)
+	return found, err
+}
+
+// needsAllowSD judges every directory that the guard will, which would otherwise stop a k3s that has been running.
+func (n *node) needsAllowSD(cfg *config.Config, inPlace *manifest.InPlace) (needs bool, _ error) {
+	ids, err := n.hardwareIDs()
+	if err != nil {
+		return false, err
+	}
+	m := &manifest.Manifest{Storage: cfg.Storage, Nodes: cfg.Nodes, InPlace: inPlace}
+	m.K3s.Server, m.K3s.Agent = cfg.K3s.Server, cfg.K3s.Agent
+	own := storageOf(m, entryOf(m, ids))
+	own.AllowSD = false
+	dirs, err := storage.Adopted{
+		Manager: storage.New(storage.Host{Root: n.Root}, own, ""), DataDir: inPlace.Adopted.DataDir,
+	}.Dirs()
+	if err != nil {
+		return false, err
+	}
+	disks := n.Storage(own, "", inPlace)
+	for _, dir := range dirs {
 		if err := disks.Judge(dir); reason.Is(err, reason.DataOnSD) || reason.Is(err, reason.DataOnRemovable) {
-			a.AllowSD = true
+			needs = true
 		} else if err != nil {
-			return found, err
+			return false, err
 		}
 	}
-	return found, nil
+	return needs, nil
 }
 
 func describeInstall(out io.Writer, found adopt.Found, files []protocol.FileChange, warnings []string) {

@@ -20,7 +20,12 @@ type Adopted struct {
 	DataDir string
 }
 
-func (a Adopted) dirs() []string { return []string{a.DataDir, "/var/lib/kubelet"} }
+// Dirs lists where the machine keeps cluster data. It uses nothing of the host but Root.
+func (a Adopted) Dirs() ([]string, error) {
+	named, err := a.configured(func(dir string) string { return dir })
+	volumes := slices.DeleteFunc(slices.Clone(paths.VolumeDirs), a.absent)
+	return slices.Concat([]string{a.DataDir, "/var/lib/kubelet"}, named, volumes), err
+}
 
 // Mount makes the required mounts.
 func (a Adopted) Mount(ctx context.Context) (device string, _ error) {
@@ -42,11 +47,11 @@ func (a Adopted) Guard() error {
 	if err != nil {
 		return err
 	}
-	further, err := a.configured(func(dir string) string { return dir })
+	dirs, err := a.Dirs()
 	if err != nil {
 		return err
 	}
-	for _, dir := range slices.Concat(a.dirs(), further, slices.DeleteFunc(slices.Clone(paths.VolumeDirs), a.absent)) {
+	for _, dir := range dirs {
 		if err := a.checkPath(sys, dir); err != nil {
 			return err
 		}

@@ -1,0 +1,53 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"testing"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/firstboot/machine"
+	"github.com/prole-image/prole-image/internal/firstboot/storage"
+	"github.com/prole-image/prole-image/internal/firstboot/storage/storagetest"
+	"github.com/prole-image/prole-image/internal/manifest"
+)
+
+func TestAnAdoptedMachinePassesItsGuard(t *testing.T) {
+	snapshots := config.K3sKeys{"etcd-snapshot-dir": config.Scalar("/backups")}
+	for name, c := range map[string]struct {
+		file, text      string
+		its, configured config.K3sKeys
+		needs           bool
+	}{
+		"all on the disk": {file: "/opt/other"},
+		"Longhorn":        {file: "/var/lib/longhorn/replicas/a", needs: true},
+		"its own key":     {file: "/opt/other", its: snapshots, needs: true},
+		"the config's":    {file: "/opt/other", configured: snapshots, needs: true},
+		"a drop-in":       {file: "/etc/rancher/k3s/config.yaml.d/a.yaml", text: "etcd-snapshot-dir: /b", needs: true},
+	} {
+		pi := storagetest.New(t, "mmcblk0", storagetest.SD)
+		pi.AddDisk("sda", storagetest.USB)
+		pi.MountDevice("/srv/k3s", "sda")
+		pi.MountDevice("/var/lib/kubelet", "sda")
+		pi.Write(c.file, c.text)
+		pi.Write("/sys/class/net/lo/type", "772")
+		n := &node{Host: machine.Host{Root: pi.Root}}
+		n.Storage = func(cfg config.Storage, _ string, in *manifest.InPlace) machine.Storage {
+			disks := storage.New(storage.Host{Root: pi.Root}, cfg, "")
+			return storage.Adopted{Manager: disks, DataDir: in.Adopted.DataDir}
+		}
+		found := &manifest.Adopted{DataDir: "/srv/k3s", Keys: c.its}
+		m := &manifest.Manifest{InPlace: &manifest.InPlace{Adopted: found}}
+		cfg := &config.Config{}
+		cfg.K3s.Server, m.K3s.Server = c.configured, c.configured
+
+		needs, err := n.needsAllowSD(cfg, m.InPlace)
+		if err != nil || needs != c.needs {
+			t.Errorf("%s: got %t, %v", name, needs, err)
+		}
+		found.AllowSD = needs
+		if err := n.Storage(storageOf(m, config.Node{}), "", m.InPlace).Guard(); err != nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
