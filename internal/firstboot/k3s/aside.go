@@ -33,10 +33,11 @@ func (i Install) SetAsideSnapshots(at time.Time) error {
 	return i.setAside(at, serverDir, "server", []string{"db/snapshots"})
 }
 
-// SetAsideCluster moves away all that ties k3s to its cluster. Volumes, snapshots and
-// the user's manifests stay. After an interruption it is called again with the same time.
+// SetAsideCluster moves away all that ties k3s to its cluster. Volumes, snapshots and the user's files, such as
+// manifests or an audit policy, stay. After an interruption it is called again with the same time.
 func (i Install) SetAsideCluster(at time.Time) error {
-	if err := i.setAside(at, serverDir, "server", []string{"db/*", "*"}, "db", "db/snapshots", "manifests", "static"); err != nil {
+	state := []string{"db/*", "tls", "tls-[0-9]*", "cred", "etc", "*-token", "token"}
+	if err := i.setAside(at, serverDir, "server", state, "db/snapshots"); err != nil {
 		return err
 	}
 	if err := i.SetAsideAgent(at); err != nil {

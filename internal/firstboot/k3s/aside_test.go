@@ -17,6 +17,7 @@ func TestSetAsideClusterLosesNothingWhereverItIsCut(t *testing.T) {
 		serverDir + "/token": "server/token", agentDir + "/client-kubelet.crt": "client-kubelet.crt", tokenFile: "prole-token",
 	}
 	kept := []string{serverDir + "/db/snapshots/last", serverDir + "/manifests/mine.yaml", agentDir + "/images/pause.tar", "/var/lib/rancher/k3s/storage/volume"}
+	kept = append(kept, serverDir+"/psa.yaml", serverDir+"/static/charts/mine.tgz")
 	for cut, finished := 1, false; !finished; cut++ {
 		i, at := Install{Root: t.TempDir()}, time.Now()
 		where := map[string]string{}
