@@ -33,7 +33,8 @@ var remade = []struct {
 	whole    func([]byte) bool
 }{
 	{"agent/*.crt agent/*.key server/tls/*.crt server/tls/*.key server/tls/*/*.crt server/tls/*/*.key", wholePEM},
-	{"agent/etc/k3s-*.json server/tls/dynamic-cert.json server/cred/*.json", json.Valid},
+	{"agent/etc/k3s-*.json server/tls/dynamic-cert.json server/cred/encryption-config.json", json.Valid},
+	{"server/cred/encryption-state.json", notBlank}, // for all its name, it is a word and a hash
 	{"agent/*.kubeconfig server/cred/*.kubeconfig server/cred/ipsec.psk server/db/etcd/name", notBlank},
 	{"server/cred/passwd", wholeLines},
 }

@@ -54,6 +54,7 @@ func TestOnlyTornFilesAreSetAside(t *testing.T) {
 	}
 	put(t, i, "/var/lib/cni/flannel/2", "{}", 0)
 	cni["flannel/2"] = true
+	put(t, i, DefaultDataDir+"/server/cred/encryption-state.json", "start-"+strings.Repeat("1a", 32), 0)
 	if torn, err := i.SetAsideTorn(time.Now()); err != nil || torn != nil || !i.exists(DefaultDataDir, programs, programsWhole) {
 		t.Errorf("of whole files, %q are set aside (%v)", torn, err)
 	}
