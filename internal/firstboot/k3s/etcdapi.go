@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/netip"
 	"os"
@@ -33,6 +34,16 @@ const snapshotTimeout = 15 * time.Minute
 
 var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
+// dialEtcd also tries ::1 for the loopback address, where k3s has etcd listen if the first service-cidr is of IPv6.
+func dialEtcd(ctx context.Context, address string) (net.Conn, error) {
+	var dialer net.Dialer
+	conn, err := dialer.DialContext(ctx, "tcp", address)
+	if host, port, _ := net.SplitHostPort(address); err != nil && host == loopback.String() {
+		return dialer.DialContext(ctx, "tcp", net.JoinHostPort("::1", port))
+	}
+	return conn, err
+}
+
 func (i Install) etcdTLS(authority, client string) (*tls.Config, error) {
 	ca, err := os.ReadFile(i.Authority("etcd/" + authority + ".crt"))
 	if err != nil {
@@ -52,7 +63,7 @@ func (i Install) callEtcd(ctx context.Context, member netip.Addr, method string,
 		return err
 	}
 	conn, err := grpc.NewClient("passthrough:///"+netip.AddrPortFrom(member, 2379).String(),
-		grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithNoProxy())
+		grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithContextDialer(dialEtcd))
 	if err != nil {
 		return err
 	}
@@ -105,7 +116,8 @@ func (i Install) EtcdVoters(ctx context.Context) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	transport := &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}
+	transport := &http.Transport{TLSClientConfig: config, DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) { return dialEtcd(ctx, address) }}
 	client := http.Client{Timeout: 10 * time.Second, Transport: transport}
 	answer, err := client.Do(req)
 	if err != nil {
