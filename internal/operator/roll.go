@@ -2,7 +2,9 @@ package operator
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/protocol"
@@ -45,7 +47,9 @@ func (o *Operator) roll(ctx context.Context, how Rolling, names []string, plan f
 func (o *Operator) do(ctx context.Context, how Rolling, t task) (err error) {
 	var locked bool
 	if t.down > 0 {
-		if locked, err = o.lockStop(ctx, t.peer, protocol.Stop{Why: t.why, For: t.down, Force: how.Force}); err != nil {
+		stop := protocol.Stop{Why: t.why, For: t.down, Force: how.Force}
+		locked, err = awaitLock(ctx, how, func() (bool, error) { return o.lockStop(ctx, t.peer, stop) })
+		if err != nil {
 			return err
 		}
 	}
@@ -58,4 +62,20 @@ func (o *Operator) do(ctx context.Context, how Rolling, t task) (err error) {
 		o.unlockStop(ctx, t.peer)
 	}
 	return err
+}
+
+// awaitLock outwaits a stop that another server makes by itself, as one may when it has just been changed.
+func awaitLock(ctx context.Context, how Rolling, lock func() (bool, error)) (locked bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, how.Patience)
+	defer cancel()
+	var once sync.Once
+	_ = until(ctx, func() error {
+		locked, err = lock()
+		if !errors.As(err, new(protocol.PassingRefusal)) {
+			return nil
+		}
+		once.Do(func() { how.Tell("Waiting for a server that restarts by itself") })
+		return err
+	})
+	return locked, err
 }

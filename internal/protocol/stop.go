@@ -36,7 +36,12 @@ type StopAnswer struct {
 	// Refusal says why not, and Next what would change that.
 	Refusal string `json:"refusal,omitempty"`
 	Next    string `json:"next,omitempty"`
+	// Passing is true while another server has taken the lock by itself, which it gives back once it is healthy.
+	Passing bool `json:"passing,omitempty"`
 }
+
+// PassingRefusal is the error of a StopAnswer that is Passing.
+type PassingRefusal struct{ error }
 
 // NewStopAnswer grants a stop unless there is a refusal.
 func NewStopAnswer(refusal error) StopAnswer {
@@ -51,7 +56,11 @@ func (a StopAnswer) Err() error {
 	if a.Granted {
 		return nil
 	}
-	return hint.With(errors.New(a.Refusal), "%s", a.Next)
+	err := errors.New(a.Refusal)
+	if a.Passing {
+		err = PassingRefusal{err}
+	}
+	return hint.With(err, "%s", a.Next)
 }
 
 // MayStopK3s reports whether the change needs the lock. A new node binary does: it plans again, and may restart k3s.

@@ -1,6 +1,7 @@
 package admit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,12 +27,13 @@ type stopLock struct {
 	For    time.Duration `json:"for,omitempty"`
 }
 
-// admits reports why the lock cannot go to wanted. Its holder may renew it.
+// admits reports why the lock cannot go to wanted. Its holder may renew it, and an operator may take over
+// one that the server has taken by itself.
 func (l stopLock) admits(wanted stopLock, voters []election.Voter) error {
 	// A lock from a clock that was far ahead has expired too.
 	age := wanted.Taken.Sub(l.Taken)
 	votes := slices.ContainsFunc(voters, func(v election.Voter) bool { return v.Name == l.Server })
-	if age.Abs() >= l.For || !votes || l.Server == wanted.Server && l.By == wanted.By {
+	if age.Abs() >= l.For || !votes || l.Server == wanted.Server && (l.By == wanted.By || l.By == l.Server) {
 		return nil
 	}
 	return hint.With(fmt.Errorf("one server stops at a time, and %s has the lock for %s by %s", l.Server, l.Why, l.By),
@@ -98,14 +100,13 @@ func (d *Desk) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
 			return err
 		}
 		wanted := stopLock{Server: s.Server, By: caller.Name, Why: s.Why, Taken: now(), For: s.For}
-		var refusal error
+		var unsafe, held error
 		if !s.Force {
 			voters := d.voters(ctx, members)
-			if refusal = rule(voters, s.Server); refusal == nil {
-				refusal = l.admits(wanted, voters)
-			}
+			unsafe, held = rule(voters, s.Server), l.admits(wanted, voters)
 		}
-		answer = protocol.NewStopAnswer(refusal)
+		answer = protocol.NewStopAnswer(cmp.Or(unsafe, held))
+		answer.Passing = held != nil && l.By == l.Server
 		if !answer.Granted || s.DryRun || len(members) == 0 {
 			return errUnchanged
 		}

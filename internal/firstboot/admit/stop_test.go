@@ -188,6 +188,25 @@ func TestWhatEndsTheLock(t *testing.T) {
 	}
 }
 
+func TestALockThatAServerHasTakenByItself(t *testing.T) {
+	for _, etcd := range []letterEtcd{"ABC", "aBC"} {
+		d := deskOf(t, etcd)
+		store(t, d.Client, stopLockName, func(l *stopLock) {
+			*l = stopLock{Server: "a", By: "a", Taken: now(), For: time.Hour}
+		})
+		ask := func(server string, want protocol.StopAnswer) {
+			t.Helper()
+			got, err := d.LockStop(t.Context(), operatorNamed("ada"), protocol.Stop{Server: server, For: time.Hour})
+			if err != nil || got.Granted != want.Granted || got.Passing != want.Passing {
+				t.Errorf("%s, for %s: got %+v (%v)", etcd, server, got, err)
+			}
+		}
+		ask("b", protocol.StopAnswer{Passing: true})
+		ask("a", protocol.StopAnswer{Granted: true})
+		ask("b", protocol.StopAnswer{})
+	}
+}
+
 func TestAMemberAsksOnlyForItsOwnStop(t *testing.T) {
 	d := deskOf(t, "ABC")
 	for _, tc := range []struct {
