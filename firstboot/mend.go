@@ -60,8 +60,7 @@ func (n *node) mend(ctx context.Context, cause error) error {
 		patience, code = startingPatience, reason.K3sStarting
 	}
 	if unwell >= patience {
-		// With only its kubelet silent, a server still votes.
-		if h.desk != nil {
+		if n.othersCountOnIt(ctx) {
 			if err := n.lockStop(ctx, "a restart of k3s"); err != nil {
 				return code.Errorf("It is not restarted: %v.", err)
 			}
@@ -79,6 +78,19 @@ func (n *node) mend(ctx context.Context, cause error) error {
 		}
 	}
 	return n.explainExits(ctx, code)
+}
+
+// othersCountOnIt reports whether a failing server may still vote for a cluster that works: with only its kubelet
+// silent, or only its API server hung.
+func (n *node) othersCountOnIt(ctx context.Context) bool {
+	if n.health.desk != nil {
+		return true
+	}
+	if !n.usesEtcd() || n.k3s.CheckEtcd(ctx, n.member.Address) != nil {
+		return false
+	}
+	_, err := n.findServer(ctx)
+	return err == nil
 }
 
 // explainExits returns code, unless k3s keeps exiting. Then its own error says more.
@@ -116,7 +128,7 @@ func (n *node) diagnoseServer(ctx context.Context, cause error) error {
 	if voters, _ := n.k3s.EtcdVoters(ctx); voters <= 1 {
 		return nil
 	}
-	// Another server that serves has a quorum, which a server that does not answer is no part of.
+	// Another server that serves shows that there is a quorum.
 	if _, err := n.findServer(ctx); err == nil {
 		return nil
 	}

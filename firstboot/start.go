@@ -5,6 +5,7 @@ package firstboot
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
@@ -47,6 +48,10 @@ func (n *node) mayStart(role config.Role) error {
 // that someone stopped by hand, as for a restore, is left stopped.
 func (n *node) start(ctx context.Context) error {
 	if n.read(launchedWith) == n.digest {
+		n.health.restartRefused = nil
+		return nil
+	}
+	if !n.mayRestart(ctx) {
 		return nil
 	}
 	if err := n.launch(ctx); err != nil {
@@ -54,6 +59,19 @@ func (n *node) start(ctx context.Context) error {
 	}
 	_, err := atomicfile.Write(n.path(launchedWith), []byte(n.digest), 0o600)
 	return err
+}
+
+// mayRestart is for a working server whose config has changed without `apply`, as
+// that of every server does at once when the LAN gets a new IPv6 prefix.
+func (n *node) mayRestart(ctx context.Context) bool {
+	h := &n.health
+	if h.desk == nil || n.read(launchedWith) == "" {
+		return true
+	}
+	if h.restartRefused == nil || n.due(h.restartAsked, time.Minute) {
+		h.restartRefused, h.restartAsked = n.lockStop(ctx, "a new address"), n.Now()
+	}
+	return h.restartRefused == nil
 }
 
 func (n *node) launch(ctx context.Context) error {

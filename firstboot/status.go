@@ -127,6 +127,9 @@ func (n *node) warnings() (all []error) {
 	if err := n.health.renewalRefused; err != nil {
 		all = append(all, reason.RenewalWaiting.Errorf("Cause: %.300v.", err))
 	}
+	if err := n.health.restartRefused; err != nil {
+		all = append(all, reason.RestartWaiting.Errorf("Cause: %.300v.", err))
+	}
 	if n.unmoved != nil {
 		all = append(all, n.unmoved)
 	}

@@ -55,7 +55,8 @@ type health struct {
 
 	certificatesSeen time.Time
 	// These say why k3s could not be restarted when that was last due.
-	renewalRefused, tokenRefused error
+	renewalRefused, tokenRefused, restartRefused error
+	restartAsked                                 time.Time
 
 	downloadErr error
 	downloadAt  time.Time

@@ -25,6 +25,7 @@ const (
 	ClockSkew      Code = "clock-skew"
 	TokenBehind    Code = "token-behind"
 	RenewalWaiting Code = "renewal-waiting"
+	RestartWaiting Code = "restart-waiting"
 
 	ChangeOnTrial Code = "change-on-trial"
 	ChangeUndone  Code = "change-undone"
@@ -94,6 +95,9 @@ var cluster = []Reason{
 		"Bring the other servers up; it goes on by itself. With only two, run `prole-image token rotate --force`."},
 	{RenewalWaiting, AreaCluster,
 		"k3s's certificates will soon run out, and this server may not restart k3s to renew them.",
+		"Bring the other servers up; it goes on by itself. With only two, run `prole-image reboot NODE --force`."},
+	{RestartWaiting, AreaCluster,
+		"An address of this server has changed, and it may not restart k3s to take the new one.",
 		"Bring the other servers up; it goes on by itself. With only two, run `prole-image reboot NODE --force`."},
 	{ChangeOnTrial, AreaCluster,
 		"A change of `apply` is on trial on this node. Unless it is confirmed in time, the node undoes it.",
