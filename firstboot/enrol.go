@@ -31,9 +31,10 @@ func (n *node) enrol(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := errors.Join(n.rename(n.cred.Name), n.endAdoption()); err != nil {
+	if err := n.rename(n.cred.Name); err != nil {
 		return err
 	}
+	n.onCard("end the adoption", n.endAdoption())
 	if n.card.ClusterID != n.cred.ClusterID {
 		n.onCard("note the cluster", n.disks.RememberCluster(n.cred.ClusterID))
 	}

@@ -65,7 +65,7 @@ func (i Install) SyncBinary(ctx context.Context, flashed string, verify bool) (r
 		return i.sync(ctx, "", verify)
 	}
 	if restored, err = i.sync(ctx, flashed, verify); err == nil && sameStamp(i.path(paths.K3sBinary), i.path(keptBinary)) {
-		_, err = atomicfile.Write(i.path(cardInUse), nil, 0o644)
+		_, _ = atomicfile.Write(i.path(cardInUse), nil, 0o644) // a card that takes no write takes no upgrade either
 	}
 	return restored, err
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/http"
 	"os"
 	"strings"
@@ -34,10 +33,11 @@ func (i Install) Rotation() (r Rotation, open bool) {
 
 // EndRotation forgets the token that is not in use.
 func (i Install) EndRotation() error {
-	if err := os.Remove(i.path(rotationFile)); !errors.Is(err, fs.ErrNotExist) {
-		return err
+	// On a read-only filesystem, even the removal of an absent file fails.
+	if !i.exists(rotationFile) {
+		return nil
 	}
-	return nil
+	return os.Remove(i.path(rotationFile))
 }
 
 // Reseal has this server's k3s seal the cluster's secrets with a password, as
