@@ -13,6 +13,7 @@ import (
 	mathrand "math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -34,12 +35,16 @@ func TestANewAddressRestartsAServerOnlyUnderTheLock(t *testing.T) {
 	n, services := servingNode(t, &now)
 	sure(atomicfile.Write(n.path(launchedWith), []byte("old"), 0o600))
 	n.digest = "new"
+	sure(atomicfile.Write(n.path("/var/lib/rancher/k3s/server/db/etcd/member/wal/0.wal"), nil, 0o600))
 	if err := n.start(t.Context()); err != nil || services.count > 0 || !n.warnsOf(reason.RestartWaiting) {
 		t.Errorf("with no answer: %v, %d restarts, and the warnings %v", err, services.count, n.warnings())
 	}
-	now, n.member.Settings.Servers = now.Add(time.Minute), 1
-	if err := n.start(t.Context()); err != nil || services.count != 1 || n.warnsOf(reason.RestartWaiting) {
-		t.Errorf("as the only server: %v, %d restarts, and the warnings %v", err, services.count, n.warnings())
+	if err := os.RemoveAll(n.path("/var/lib/rancher/k3s/server/db/etcd")); err != nil {
+		t.Fatal(err)
+	}
+	err := errors.Join(n.start(t.Context()), n.start(t.Context()))
+	if err != nil || services.count != 1 || n.warnsOf(reason.RestartWaiting) {
+		t.Errorf("before its move into etcd: %v, %d restarts, and the warnings %v", err, services.count, n.warnings())
 	}
 }
 

@@ -65,7 +65,8 @@ func (n *node) start(ctx context.Context) error {
 // that of every server does at once when the LAN gets a new IPv6 prefix.
 func (n *node) mayRestart(ctx context.Context) bool {
 	h := &n.health
-	if h.desk == nil || n.read(launchedWith) == "" {
+	// A lone server that is about to move into etcd has none to ask yet.
+	if h.desk == nil || n.read(launchedWith) == "" || !n.k3s.HasEtcd() {
 		return true
 	}
 	if h.restartRefused == nil || n.due(h.restartAsked, time.Minute) {
