@@ -34,7 +34,10 @@ func (n *Native) Provision() *Native {
 	s.Must(err)
 	board, err := boards.Lookup("x86")
 	s.Must(err)
-	result, err := provision.Plan(livefs.Tree(n.root), provision.Spec{
+	// A build sees no data disk, which a reflashed node has in the same directory.
+	card := &Native{Host: n.Host, scene: s, root: s.Lab.Dir()}
+	card.putSystem()
+	result, err := provision.Plan(livefs.Tree(card.root), provision.Spec{
 		Config: p.Config, Board: board, Node: manifest.Manifest{ClusterID: p.Lock.ClusterID, Role: n.role, Arch: "amd64"},
 		Payload: []plan.Change{
 			{Op: plan.OpWrite, Path: paths.NodeBinary, Source: s.Binary("./cmd/prole-firstboot", "amd64"), Mode: 0o755},
