@@ -34,7 +34,7 @@ func runTool(t *testing.T, name string, args ...string) string {
 
 func checksum(t *testing.T, d *lab.Disk) string {
 	t.Helper()
-	return runTool(t, "sha256sum", d.Path)
+	return runTool(t, "cksum", d.Path) // a hash of some gigabytes would take a minute
 }
 
 // cardFiles lists what the card itself holds below the data's mount points, which a bind of root alone lays bare.
