@@ -17,7 +17,9 @@ import (
 const (
 	manifestPath = "/var/lib/rancher/k3s/server/manifests/mine.yaml"
 	manifestText = "{apiVersion: v1, kind: ConfigMap, metadata: {name: mine, namespace: default}}"
-	withManifest = "files: [{path: " + manifestPath + ", content: '" + manifestText + "'}]"
+	// emulated spares an emulated CPU work that has no bearing on the scenarios: Go's short sleeps above all.
+	emulated     = "kernel-args: [highres=off, mitigations=off, init_on_alloc=0]\n"
+	withManifest = emulated + "files: [{path: " + manifestPath + ", content: '" + manifestText + "'}]"
 )
 
 // makersFiles are what a Samsung T7 comes with.
@@ -185,7 +187,7 @@ func (p pair) reboot(t *testing.T) {
 
 func TestFirstbootKeepsAUsersFileAndInstallsUnderBIOS(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, "")
+	s := newScene(t, emulated)
 	internal := s.Lab.ShopDisk(lab.DiskConfig{Bus: lab.Virtio, Size: 5 * lab.GiB}, lab.NTFS, "Windows",
 		map[string][]byte{"thesis.txt": []byte("the only copy")})
 	before := checksum(t, internal)
@@ -230,7 +232,7 @@ func TestFirstbootKeepsAUsersFileAndInstallsUnderBIOS(t *testing.T) {
 
 func TestFirstbootMovesWhatTheFirstReleaseLeftOnTheCard(t *testing.T) {
 	t.Parallel()
-	s := newScene(t, "")
+	s := newScene(t, emulated)
 	data := s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})
 	vm := s.Boot(lab.VMConfig{
 		Name: "agent", Image: s.BuildFirstRelease(config.RoleAgent), CardBus: lab.USB, CardSize: 4 * lab.GiB, Disks: []*lab.Disk{data},

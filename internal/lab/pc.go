@@ -21,8 +21,9 @@ const (
 	hotplugBus = "hotplug"
 	ovmfDir    = "/usr/share/OVMF"
 	// emulatedCPU has the AES and SHA instructions, with which Go's TLS and hashes run
-	// several times faster than on qemu64. A fifth level of page tables would only cost.
-	emulatedCPU = "max,la57=off,svm=off"
+	// several times faster than on qemu64. A fifth level of page tables would only cost,
+	// and the "fast" string instructions are emulated a byte at a time.
+	emulatedCPU = "max,la57=off,svm=off,erms=off,fsrm=off,fsrs=off,fsrc=off,fzrm=off"
 )
 
 // pcArgs describes an x86 machine, without its network cards and data disks.
