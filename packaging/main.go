@@ -96,7 +96,7 @@ func (r *release) gather() error {
 	if err != nil {
 		return err
 	}
-	for _, name := range append(docs, "README.md", "LICENSE") {
+	for _, name := range append(docs, "README.md", "CHANGELOG.md", "LICENSE") {
 		if r.files[filepath.ToSlash(name)], err = os.ReadFile(name); err != nil {
 			return hint.With(err, "run `make dist` in the top directory")
 		}

@@ -27,7 +27,7 @@ func manual(t *testing.T) map[string]string {
 	}
 	names, _ := filepath.Glob(filepath.Join(root, "docs", "*.md"))
 	pages := map[string]string{}
-	for _, name := range append(names, filepath.Join(root, "README.md")) {
+	for _, name := range append(names, filepath.Join(root, "README.md"), filepath.Join(root, "CHANGELOG.md")) {
 		text, err := os.ReadFile(name)
 		if err != nil {
 			t.Fatal(err)

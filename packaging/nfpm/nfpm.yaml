@@ -24,4 +24,5 @@ contents:
   - {expand: true, src: "${STAGE}/LICENSE", dst: /usr/share/doc/prole-image/copyright}
   - {expand: true, src: "${STAGE}/THIRD-PARTY-LICENSES", dst: /usr/share/doc/prole-image/}
   - {expand: true, src: "${STAGE}/README.md", dst: /usr/share/doc/prole-image/}
+  - {expand: true, src: "${STAGE}/CHANGELOG.md", dst: /usr/share/doc/prole-image/}
   - {expand: true, src: "${STAGE}/docs/*", dst: /usr/share/doc/prole-image/docs/}
