@@ -79,6 +79,17 @@ func (l *loader) checkK3sKeys(section string, keys K3sKeys, role Role, newKeys [
 				l.checkK3sItem(key, name, value.Items[i])
 			}
 			keys[written] = value
+			l.checkEtcdDirs(key, K3sKeys{written: value})
+		}
+	}
+}
+
+// checkEtcdDirs refuses what would hide etcd from k3s, which knows a member by db/etcd/member/wal, and restores there.
+func (l *loader) checkEtcdDirs(key string, keys K3sKeys) {
+	for _, flag := range []string{"data-dir", "wal-dir"} {
+		if keys.Flag("etcd-arg", flag) != nil {
+			l.fault(key, "sets etcd's "+flag+", but k3s looks for etcd's files only in its own directory",
+				"remove it; that directory is on the data disk")
 		}
 	}
 }
@@ -156,6 +167,17 @@ func serverList(server K3sKeys, name string) (key string, list []string) {
 		name += "+"
 	}
 	return "k3s.server." + name, commaItems(server[name].Items...)
+}
+
+// Flag returns the values that a key such as kubelet-arg gives to one flag.
+func (k K3sKeys) Flag(key, flag string) (values []string) {
+	for _, arg := range slices.Concat(k[key].Items, k[key+"+"].Items) {
+		name, value, _ := strings.Cut(strings.TrimLeft(arg, "-"), "=")
+		if strings.ReplaceAll(name, "_", "-") == flag {
+			values = append(values, value)
+		}
+	}
+	return values
 }
 
 // Pods returns the pods' ranges, by a server's keys.

@@ -126,6 +126,7 @@ func (l *loader) checkMachineFile(key string, f File) {
 				values[i].key = key
 			}
 			l.refuseForAll(values, "k3s.server or k3s.agent")
+			l.checkEtcdDirs(key, keys)
 			for _, name := range []string{"data-dir", "node-name"} {
 				if _, ok := keys[name]; ok {
 					l.fault(key, name+" is set by prole-image", ownedKey(name))

@@ -43,6 +43,19 @@ func TestOneMachinesValueIsRefusedForARole(t *testing.T) {
 	}
 }
 
+func TestEtcdStaysWhereK3sLooksForIt(t *testing.T) {
+	for _, text := range []string{
+		"k3s: {server: {etcd-arg: [quota-backend-bytes=1, wal-dir=/wal]}}",
+		node("k3s: {server: {etcd-arg+: --data-dir=/etcd}}"),
+		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'etcd-arg: [--wal-dir=/wal]'}",
+	} {
+		_, err := Parse([]byte(text), "prole.yaml")
+		if len(faultsOf(t, err)) != 1 || !strings.Contains(err.Error(), "-dir, but k3s looks for etcd's files") {
+			t.Errorf("%s: got %v", text, err)
+		}
+	}
+}
+
 func TestWhatSuitsEveryMachineIsAcceptedForARole(t *testing.T) {
 	mustParse(t, "k3s: {server: {node-ip: 192.0.2.10}}") // there is only one server
 	mustParse(t, `servers: 3
