@@ -55,17 +55,24 @@ var keyFile = regexp.MustCompile(`(?m)^[ \t]*[^#\s]\S*[ \t]+\S+[ \t]+` +
 	`(?:.*\b(?:cred|credentials|secretfile)=)?(/[^,\s]+)`)
 
 func (s *scrubber) keyFiles() error {
-	return s.eachText(fstab+" /etc/crypttab", func(_, text string) error {
-		for _, match := range keyFile.FindAllStringSubmatch(text, -1) {
-			if info, err := s.tree.Stat(draft.Name(match[1])); err != nil || !info.Mode().IsRegular() {
-				continue
-			}
-			if err := s.remove(finding{"keys and passwords for mounts", ""}, match[1]); err != nil {
-				return err
-			}
+	return s.eachText(fstab+" /etc/crypttab", func(_, text string) error { return s.removeKeys(text) })
+}
+
+func (s *scrubber) removeKeys(lines string) error {
+	for _, match := range keyFile.FindAllStringSubmatch(lines, -1) {
+		if err := s.removeFile(finding{"keys and passwords for mounts", ""}, match[1]); err != nil {
+			return err
 		}
-		return nil
-	})
+	}
+	return nil
+}
+
+// removeFile leaves anything but a regular file alone.
+func (s *scrubber) removeFile(f finding, file string) error {
+	if info, err := s.tree.Stat(draft.Name(file)); err == nil && info.Mode().IsRegular() {
+		return s.remove(f, file)
+	}
+	return nil
 }
 
 // mounts leaves fstab with no line that can stop the boot on another machine.

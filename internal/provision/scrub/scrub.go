@@ -41,7 +41,8 @@ func Base(tree *draft.Draft, o Options) (report []string, err error) {
 		return nil, err
 	}
 	steps := []func() error{
-		s.keyFiles, s.applyRules, s.cloudInit, s.netplan, s.kernelArgs, s.mounts, s.remountRoot, s.dataLinks,
+		s.keyFiles, s.applyRules, s.cloudInit, s.netplan, s.kernelArgs, s.mounts, s.mountUnits, s.swapUnits,
+		s.remountRoot, s.dataLinks,
 	}
 	for _, step := range steps {
 		if err := step(); err != nil {

@@ -384,3 +384,37 @@ func TestStockFilesStay(t *testing.T) {
 		t.Errorf("Ubuntu's user-data, with its default password, became\n%s", got)
 	}
 }
+
+func TestMountUnitsFareAsTheirLinesOfFstab(t *testing.T) {
+	const dir, wants = "/etc/systemd/system/", "/etc/systemd/system/multi-user.target.wants/"
+	const old = "[Mount]\nWhat=UUID=9\nWhere=/mnt/old\n"
+	checkEdits(t, []edit{
+		{dir + "mnt-usb.mount", "[Mount]\n#What=LABEL=a\nWhat = /dev/sda1\nWhere=/mnt/usb\n", gone},
+		{dir + "var-lib-rancher.mount", "[Mount]\nWhat=LABEL=ssd\nWhere=/var/lib/rancher\n", gone},
+		{dir + "nas.mount", "[Mount]\nWhat=//nas/a\nWhere=/nas\nOptions=password=SECRET\n", gone},
+		{dir + "mnt-old.mount", old, old + "\n[Mount]\nWhat=UUID=9\nOptions=defaults,nofail\n"},
+		{dir + "dev-sda2.swap", "[Swap]\nWhat=/dev/sda2\n", gone},
+	})
+	going := files{
+		dir + `a\x2db.mount`:     "[Mount]\nWhat=/dev/sda1\nWhere=/a-b\n",
+		dir + `a\x2db.automount`: "[Automount]\nWhere=/a-b\n", wants + `a\x2db.automount`: `-> ../a\x2db.automount`,
+		dir + "swapfile.swap": "[Swap]\nWhat=/swapfile\n", wants + "swapfile.swap": "-> ../swapfile.swap",
+		dir + "nas.mount": "[Mount]\nWhat=//nas/a\nWhere=/nas\nType=cifs\nOptions=credentials=/etc/nas\n",
+		"/swapfile":       "x", "/etc/nas": "SECRET",
+	}
+	base := files{
+		dir + "dev-zram0.swap": "[Swap]\nWhat=/dev/zram0\n", dir + "masked.mount": "-> /dev/null",
+		dir + "tmp.mount":      "[Mount]\nWhat=tmpfs\nWhere=/tmp\nType=tmpfs\n",
+		dir + "snap-a-1.mount": "[Mount]\nWhat=/var/lib/snapd/snaps/a_1.snap\nWhere=/snap/a/1\nType=squashfs\n",
+	}
+	maps.Copy(base, going)
+	tree, report, err := scrubbed(t, base)
+	if err != nil || len(tree.Changes()) != len(going) {
+		t.Fatalf("got %v, the changes %v and the report %q", err, tree.Changes(), report)
+	}
+	for file := range going {
+		if _, err := tree.Lstat(file[1:]); err == nil {
+			t.Errorf("%s is there", file)
+		}
+	}
+}

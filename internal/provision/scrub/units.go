@@ -1,0 +1,72 @@
+package scrub
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// unitDirs leaves out that of the packages, whose units are for any machine.
+const unitDirs = "/etc/systemd/system/ /usr/local/lib/systemd/system/ "
+
+// inUnitDirs is for glob.
+func inUnitDirs(pattern string) string { return strings.ReplaceAll(unitDirs, " ", pattern+" ") }
+
+// setting returns the last value that a unit gives to key, which is the one that holds.
+func setting(unit, key string) (value string) {
+	assignment := regexp.MustCompile(`(?m)` + indent + key + `[ \t]*=(.*)`)
+	for _, match := range assignment.FindAllStringSubmatch(unit, -1) {
+		value = strings.TrimSpace(match[len(match)-1])
+	}
+	return value
+}
+
+// mountUnits judges each unit as the line of fstab that says the same.
+func (s *scrubber) mountUnits() error {
+	return s.eachText(inUnitDirs("*.mount"), func(file, text string) error {
+		what, where := setting(text, "What"), setting(text, "Where")
+		if !path.IsAbs(where) || strings.HasSuffix(what, ".snap") { // a snap is in the image, and its unit is snapd's
+			return nil
+		}
+		fields := []string{what, where, setting(text, "Type"), cmp.Or(setting(text, "Options"), "defaults")}
+		if err := s.removeKeys(strings.Join(fields, " ")); err != nil {
+			return err
+		}
+		switch mended, err := s.mount(file, slices.Clone(fields)); {
+		case err != nil || slices.Equal(mended, fields):
+			return err
+		case mended != nil:
+			return s.rewrite(file, fmt.Sprintf("%s\n[Mount]\nWhat=%s\nOptions=%s\n", text, mended[0], mended[3]))
+		}
+		return s.removeUnits(file, strings.TrimSuffix(file, ".mount")+".automount")
+	})
+}
+
+func (s *scrubber) swapUnits() error {
+	return s.eachText(inUnitDirs("*.swap"), func(file, text string) error {
+		what := setting(text, "What")
+		if strings.HasPrefix(what, "/dev/zram") {
+			return nil
+		}
+		swap := finding{"swap on " + what, ""}
+		s.report(swap, file)
+		return cmp.Or(s.removeFile(swap, what), s.removeUnits(file))
+	})
+}
+
+// removeUnits also takes out the links that enable them.
+func (s *scrubber) removeUnits(files ...string) error {
+	for _, file := range s.glob(inUnitDirs("*") + inUnitDirs("*.wants/*")) {
+		if slices.ContainsFunc(files, func(unit string) bool { return path.Base(unit) == path.Base(file) }) {
+			if err := s.tree.Apply(plan.Remove(file, why)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
