@@ -78,10 +78,16 @@ func (n *node) stopForMove(ctx context.Context) error {
 // halt stops everything that could write where it must not, and returns cause.
 // A pulled disk stays mounted until then, so that writes fail and do not reach the card.
 func (n *node) halt(ctx context.Context, cause error) error {
+	justStarted := !n.guarded && !n.halted
 	n.guarded = false
 	n.health.disconnect()
 	if reason.Is(cause, reason.StepFailed) {
 		return cause // a passing fault of ours is no reason to stop the workloads
+	}
+	if justStarted {
+		if undone := n.undoNewProgram(ctx, cause); undone {
+			return cause
+		}
 	}
 	if !n.halted {
 		if err := n.stopWorkloads(ctx); err != nil {

@@ -7,15 +7,18 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/firstboot/state"
+	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/firstboot/trial"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/units"
 )
 
@@ -98,6 +101,33 @@ func Undo(ctx context.Context, h machine.Host) error {
 	return errors.Join(takeEffect(ctx, h, j), h.Services.Launch(ctx, units.Firstboot))
 }
 
+// undoNewProgram takes back a change whose program refuses, from its start, the storage that the former one has just
+// been running pods on. They run on: the former program returns, and stops them itself if the fault is a new one.
+func (n *node) undoNewProgram(ctx context.Context, refusal error) (undone bool) {
+	if j := n.trial; !j.Open() || !j.NewBinary || j.Boots[0] != n.bootID() {
+		return false
+	}
+	blocked := reason.Of(refusal)
+	why := fmt.Sprintf("this release would stop its pods with %s. %s", blocked.Code, blocked.Detail)
+	switch blocked.Code {
+	case reason.DataOnSD, reason.DataOnRemovable:
+		why += " Put that on a disk, or add `storage: {allow-sd: true}` to the config."
+	case reason.DataUnknownDevice:
+		why += " For a network share, add `storage: {mounts: [{path: ITS-MOUNT-POINT}]}` to the config."
+	}
+	j, err := trial.Card(n.Root).TakeBack(why)
+	if err != nil || j == nil {
+		n.Log.Warn("cannot undo the change", "error", err)
+		return false
+	}
+	n.Log.Warn("undid a change", "revision", j.Number, "as", why)
+	if err := takeEffect(ctx, n.Host, j); err != nil {
+		n.Log.Warn("k3s may not take its former files", "error", err)
+	}
+	n.ending = restarting
+	return true
+}
+
 func (n *node) trialStatus() *protocol.Trial {
 	switch j, p := n.trial, n.progress; {
 	case j != nil:
@@ -129,6 +159,12 @@ func (n *node) finishTrial(ctx context.Context) error {
 		case j.State == trial.Undone:
 			return n.amend(func(m *state.Member) { m.Undone, m.Replan = &protocol.Undone{Number: j.Number, Why: j.Why}, false })
 		}
+		var changed []string
+		for _, old := range slices.Backward(j.Undo) {
+			changed = append(changed, old.Path)
+		}
+		n.onCard("update its copy of k3s's files",
+			storage.UpdateCard(ctx, storage.Host{Root: n.Root, Run: n.Run, Log: n.Log}, changed))
 		return n.record(ctx, j)
 	})
 	if err == nil {

@@ -59,7 +59,7 @@ func (m *Manager) checkNothingHidden(dir string) error {
 }
 
 // carry gives the data disk what the card has under the binds' targets, when the two first meet. The card keeps its
-// copy, for a later disk. From then on `apply` writes through the binds, so that copy is never looked at again.
+// copy, for a later disk. From then on `apply` writes through the binds, and UpdateCard has that copy follow.
 func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 	built, err := record.Read(livefs.Tree(m.host.Root))
 	if err != nil && !firstMeeting {

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -26,17 +27,22 @@ import (
 // Beside k3s's own directories, the data disk holds those of storage.paths, of K3sPaths and of paths.VolumeDirs. One
 // that it has is bound for good, whatever a later config says, or dropping a line would hide the volumes there.
 
+var sqliteFile = regexp.MustCompile(`^sqlite://(?:file:)?(/[^?]*)`)
+
 // K3sPaths lists the directories for data that k3s's settings name.
 func K3sPaths(layers ...config.K3sKeys) (dirs []string) {
 	for _, keys := range layers {
 		named := slices.Concat(keys["default-local-storage-path"].Items, keys["etcd-snapshot-dir"].Items)
-		for _, arg := range slices.Concat(keys["kubelet-arg"].Items, keys["kubelet-arg+"].Items) {
-			if dir, ok := strings.CutPrefix(strings.TrimLeft(arg, "-"), "root-dir="); ok {
-				named = append(named, dir)
+		for _, endpoint := range keys["datastore-endpoint"].Items {
+			// A relative path is within k3s's own directory.
+			if file := sqliteFile.FindStringSubmatch(endpoint); file != nil {
+				named = append(named, filepath.Dir(file[1]))
 			}
 		}
-		for _, dir := range slices.DeleteFunc(named, func(dir string) bool { return dir == "" }) {
-			dirs = append(dirs, filepath.Join("/", dir)) // k3s runs in /
+		for _, dir := range slices.Concat(named, keys.Flag("kubelet-arg", "root-dir")) {
+			if dir != "" {
+				dirs = append(dirs, filepath.Join("/", dir)) // k3s runs in /
+			}
 		}
 	}
 	return dirs
@@ -44,8 +50,13 @@ func K3sPaths(layers ...config.K3sKeys) (dirs []string) {
 
 // configured lists the directories that the config or a drop-in of k3s names. at says where a path can be read.
 func (m *Manager) configured(at func(path string) string) ([]string, error) {
-	dirs, dropIns := slices.Clone(m.cfg.Paths), m.path(at(settingsDir+"/k3s/config.yaml.d"))
-	entries, err := os.ReadDir(dropIns)
+	settings, err := ReadSettings(m.path(at(settingsDir + "/k3s/config.yaml.d")))
+	return slices.Concat(m.cfg.Paths, K3sPaths(settings...)), err
+}
+
+// ReadSettings reads the YAML files in a directory of k3s's settings, if it exists.
+func ReadSettings(dir string) (settings []config.K3sKeys, _ error) {
+	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -53,13 +64,13 @@ func (m *Manager) configured(at func(path string) string) ([]string, error) {
 		if ext := strings.ToLower(filepath.Ext(e.Name())); e.IsDir() || ext != ".yaml" && ext != ".yml" {
 			continue
 		}
-		text, err := os.ReadFile(filepath.Join(dropIns, e.Name()))
+		text, err := os.ReadFile(filepath.Join(dir, e.Name()))
 		if err != nil {
 			return nil, err
 		}
-		dirs = append(dirs, K3sPaths(settingsIn(text)...)...)
+		settings = append(settings, settingsIn(text)...)
 	}
-	return dirs, nil
+	return settings, nil
 }
 
 // settingsIn reads a drop-in key by key, since k3s accepts a key twice. What cannot be read is for k3s to refuse.

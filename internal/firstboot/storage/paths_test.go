@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/firstboot/livefs"
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 	st "github.com/prole-image/prole-image/internal/firstboot/storage/storagetest"
+	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/draft"
@@ -98,12 +99,13 @@ func TestEveryDirectoryOfDataIsOnTheDataDisk(t *testing.T) {
 	n.build(settingsDir+"/k3s/config.yaml.d/mine.yaml", "\ufeffkubelet-arg+:\r\n- --root-dir=/srv/kubelet\r\n")
 	n.configure(config.Storage{Paths: append(K3sPaths(config.K3sKeys{
 		"default-local-storage-path": config.Scalar("/opt/volumes/"), "etcd-snapshot-dir": config.Scalar("backups"),
-		"kubelet-arg": config.List("v=2", "root-dir=/opt/my kubelet"),
+		"kubelet-arg":        config.List("v=2", "root-dir=/opt/my kubelet"),
+		"datastore-endpoint": config.Scalar("sqlite://file:/opt/sql/k3s.db?_journal=WAL&a=/b"),
 	}), "/srv/link/db", "/data", "/data/inner", k3sDir+"/storage")})
 	n.mustSettle(0)
 	dirs := append([]string{
 		"/opt/volumes", "/backups", "/opt/my kubelet", "/srv/kubelet", "/srv/link/db", "/data/inner",
-		k3sDir + "/storage",
+		k3sDir + "/storage", "/opt/sql",
 	}, paths.VolumeDirs...)
 	for _, dir := range dirs {
 		n.wantOn("sda", dir)
@@ -338,6 +340,35 @@ func TestTheImagesFilesAreThereWhenK3sStarts(t *testing.T) {
 	}
 	n.wantAbsent(n.onDisk(manifestDir + "/dropped.yaml"))
 	n.wantAbsent(n.onDisk(profile))
+}
+
+func TestAReplacementDiskGetsTheFilesAsApplied(t *testing.T) {
+	t.Parallel()
+	const changed, dropped = manifestDir + "/a.yaml", manifestDir + "/dropped.yaml"
+	const added, password = settingsDir + "/k3s/config.yaml.d/new.yaml", settingsDir + "/node/password"
+	n := newPi(t)
+	n.AddDisk("sda", st.USB)
+	n.build(changed, "1", dropped, "1")
+	n.mustSettle(0)
+	for _, file := range []string{changed, added, password} {
+		n.Write(n.onDisk(file), "2")
+	}
+	check(t, os.Remove(n.Path(n.onDisk(dropped))))
+	err := UpdateCard(t.Context(), n.mgr.host, []string{"/etc/motd", changed, dropped, added, password})
+	if errors.Is(err, syscall.EPERM) {
+		labtest.Lacking(t, "the right to mount")
+	}
+	check(t, err)
+
+	n.takeOut()
+	n.AddDisk("sdb", st.USB)
+	check(t, n.claim("sdb"))
+	n.mustMount()
+	n.wantOn("sdb", changed)
+	n.wantFile(n.onDisk(changed), "2")
+	n.wantFile(n.onDisk(added), "2")
+	n.wantAbsent(n.onDisk(dropped))
+	n.wantAbsent(password)
 }
 
 // The first release had met its disk, and blocked on the file.
