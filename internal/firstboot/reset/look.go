@@ -33,6 +33,8 @@ type job struct {
 	// moved lists those of them that are not k3s's own, and hold volumes.
 	moved    []paths.Bind
 	required []config.Mount
+	// kubelets lists the directories that a root-dir gives the kubelet.
+	kubelets []string
 	// hasTailscale says that the image brought one.
 	hasTailscale bool
 	// spared holds the paths that no deletion may enter.
@@ -55,7 +57,9 @@ type bind struct {
 // look changes nothing, and refuses a machine that a reset would leave half a member.
 func (m Machine) look(opts Options) (*job, error) {
 	j := &job{Machine: m, Options: opts, binds: map[string]bind{}, spared: map[string]bool{}}
-	steps := []func() error{j.findRoot, j.findRequired, j.findDisk, j.findBinds, j.checkPlain, j.findSetUp}
+	steps := []func() error{
+		j.findRoot, j.findRequired, j.findDisk, j.findBinds, j.checkPlain, j.findSetUp, j.findKubelets,
+	}
 	for _, step := range steps {
 		if err := step(); err != nil {
 			return nil, orHint(err, "nothing was changed; run this as root, on a node whose disks can be read")
@@ -151,6 +155,31 @@ func (j *job) findBinds() error {
 			j.binds[b.Target] = bind{live: source, onDisk: source}
 		default: // a disk that was laid out with no binds
 			j.binds[b.Target] = bind{live: target, onDisk: target}
+		}
+	}
+	return nil
+}
+
+// findKubelets goes by k3s's own settings, which are this machine's alone.
+func (j *job) findKubelets() error {
+	if !j.hasDisk {
+		return nil
+	}
+	for _, dir := range []string{"k3s", "k3s/config.yaml.d"} {
+		settings, err := storage.ReadSettings(j.host(j.settings(dir).String()))
+		if err != nil {
+			return err
+		}
+		for _, keys := range settings {
+			for _, root := range keys.Flag("kubelet-arg", "root-dir") {
+				root = filepath.Dir(j.resolve(filepath.Join("/", root, "pods")))
+				for target, b := range j.binds {
+					if blockdev.Within(root, target) {
+						root = rebase(root, target, b.live)
+					}
+				}
+				j.kubelets = append(j.kubelets, root)
+			}
 		}
 	}
 	return nil

@@ -65,8 +65,10 @@ func (t mountTable) points() []string {
 func (j *job) workloads(table mountTable) mountTable {
 	prefixes := []string{j.resolve(runDir) + "/", j.resolve(netnsDir + "/" + netnsPrefix)}
 	if j.hasDisk {
-		kubelet := j.binds[kubeletBind].live
-		prefixes = append(prefixes, kubelet+"/pods/", kubelet+"/plugins/", j.rancher(agentDir).String()+"/containerd/tmpmounts/")
+		prefixes = append(prefixes, j.rancher(agentDir).String()+"/containerd/tmpmounts/")
+		for _, kubelet := range append([]string{j.binds[kubeletBind].live}, j.kubelets...) {
+			prefixes = append(prefixes, kubelet+"/pods/", kubelet+"/plugins/")
+		}
 	}
 	return table.where(func(path string) bool {
 		return !j.spared[path] && slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(path, p) })
@@ -78,6 +80,9 @@ func (j *job) inside(table mountTable) mountTable {
 	dirs := []string{j.resolve(runDir)}
 	for _, b := range j.binds {
 		dirs = append(dirs, b.live)
+	}
+	for _, kubelet := range j.kubelets {
+		dirs = append(dirs, kubelet+"/pods", kubelet+"/plugins")
 	}
 	return table.where(func(path string) bool {
 		return slices.ContainsFunc(dirs, func(dir string) bool { return strings.HasPrefix(path, dir+"/") })

@@ -79,6 +79,9 @@ func (p *planner) state(context.Context) error {
 		p.note(&p.plan.Goes, "containers, pulled images and k3s's own files", p.rancher(agentDir), p.rancher(unpackedDir), p.whole(runDir))
 		p.note(&p.plan.Goes, "pods' emptyDir volumes and logs", place{p.binds[kubeletBind].live, "."}, place{p.binds[podLogsBind].live, "."})
 	}
+	for _, kubelet := range p.kubelets {
+		p.note(&p.plan.Goes, "pods' emptyDir volumes, and the kubelet's other files in", place{kubelet, "."})
+	}
 	return nil
 }
 

@@ -51,3 +51,29 @@ func TestAResetKeepsTheSetUpAndTheFurtherVolumes(t *testing.T) {
 		m.sameFiles(after)
 	})
 }
+
+func TestAResetClearsAKubeletsOwnDirectory(t *testing.T) {
+	forEveryOption(t, func(t *testing.T, opts Options) {
+		m := newMachine(t)
+		const bound, owners, volume = "/srv/kubelet", "/mnt/ssd", "/mnt/nas/table"
+		m.mountPoint(bound)
+		m.bind(paths.MovedDir+"/srv-kubelet", bound)
+		m.tmpfs(owners)
+		m.link("/ssd", owners)
+		m.put("/etc/rancher/k3s/config.yaml", "kubelet-arg: [root-dir="+bound+"]")
+		m.put("/etc/rancher/k3s/config.yaml.d/a.yaml", "kubelet-arg+: --root-dir=/ssd/")
+		m.tmpfs(owners + "/pki/mine")
+		kept := []string{volume, owners + "/photos/1.jpg", owners + "/pki/mine/key"}
+		m.write(kept...)
+		for _, root := range []string{bound, owners} {
+			m.bind("/mnt/nas", root+"/pods/1/volumes/nfs")
+			m.bind("/mnt/nas", root+"/plugins/csi/global")
+			m.write(root+"/pods/1/volumes/empty/scratch", root+"/cpu_manager_state")
+		}
+		m.reset(opts)
+		m.intact(kept...)
+		for _, root := range []string{bound, paths.MovedDir + "/srv-kubelet", owners} {
+			m.gone(root+"/pods", root+"/plugins", root+"/cpu_manager_state")
+		}
+	})
+}

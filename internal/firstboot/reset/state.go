@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/firstboot/storage"
 	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/paths"
 )
@@ -128,6 +129,12 @@ func (j *job) deleteState(ctx context.Context) error {
 }
 
 func (p *picker) pickFromDisk() {
+	// These go before the settings that name them. Such a directory may hold its owner's files too.
+	for _, kubelet := range p.kubelets {
+		p.addSome(place{kubelet, "."}, func(path string) bool {
+			return storage.IsNodeState(rebase(path, kubelet, kubeletBind))
+		})
+	}
 	p.add(p.settings("k3s"), p.settings("node"))
 	if p.EraseData {
 		p.add(p.rancher(serverDir), p.rancher(volumesDir), p.rancher(agentAsideDir))
