@@ -162,3 +162,16 @@ func TestFilesLeaveConfigTxtToItsKey(t *testing.T) {
 		}
 	}
 }
+
+func TestFilesMayHoldAManifestForK3s(t *testing.T) {
+	t.Parallel()
+	const manifest = "/var/lib/rancher/k3s/server/manifests/a.yaml"
+	w := newWorkspace(t, plainConfig+"files: [{path: "+manifest+", content: 'kind: Namespace'}]\n")
+	o := w.local(fixture.RaspiOSTrixie, fixture.Build(t, fixture.RaspiOSTrixie), "out.img")
+	if said := strings.Join(w.build(o).Warnings, "\n"); strings.Contains(said, manifest) {
+		t.Errorf("the build warns: %s", said)
+	}
+	if contents(t, o.Output)[manifest] == "" {
+		t.Error("the image lacks the manifest")
+	}
+}
