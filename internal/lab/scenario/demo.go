@@ -39,9 +39,11 @@ func (s *Scene) Demo() Demo {
 	s.Must(err)
 	s.Say("prole-image status\n%s", status)
 	s.Say("kubectl get nodes -o wide\n%s", s.MustKubectl("get", "nodes", "-o", "wide"))
-	if os.Getenv(K3sEnv) == "" { // the pods' image comes with the stand-in
-		s.ServeEverywhere()
-		s.AwaitTalk(Member{d.Server, d.ServerName}, Member{d.Agent, d.AgentName})
+	if os.Getenv(K3sEnv) != "" {
+		s.Say("no pods are tried: their image comes with the stand-in, and the lab reaches no registry")
+		return d
 	}
+	s.ServeEverywhere()
+	s.AwaitTalk(Member{d.Server, d.ServerName}, Member{d.Agent, d.AgentName})
 	return d
 }
