@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"fmt"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -129,7 +128,9 @@ func formPair(t *testing.T, s *scenario.Scene, base string, other lab.VMConfig) 
 		wantOutput(t, vm, scenario.InPod("nslookup -type=a "+lab.RouterName),
 			fmt.Sprint(lab.RouterName, "\nAddress: ", s.LAN.Addr))
 		wantOutput(t, vm, scenario.InPod("sh -c 'echo replica | tee /volume/first'"), "replica")
-		wantOnDisk(t, s, vm, disks[i], map[string]string{scenario.Volume + "/first": "replica", manifestPath: manifestText})
+		wantOnDisk(t, s, vm, disks[i], map[string]string{
+			scenario.Volume + "/first": "replica", manifestPath: manifestText,
+		})
 	}
 	const identity = "cat /etc/machine-id /etc/ssh/ssh_host_ed25519_key.pub"
 	for line := range strings.Lines(s.Run(p.server.VM, identity)) {
@@ -153,7 +154,8 @@ func wantOnDisk(t *testing.T, s *scenario.Scene, vm *lab.VM, disk *lab.Disk, fil
 	t.Helper()
 	device := s.Run(vm, "realpath /dev/disk/by-id/*"+disk.Serial+"*")
 	for path, content := range files {
-		wantOutput(t, vm, fmt.Sprintf("findmnt -nvo source --target %[1]s | tail -n1; cat %[1]s", path), device+"\n"+content)
+		command := fmt.Sprintf("findmnt -nvo source --target %[1]s | tail -n1; cat %[1]s", path)
+		wantOutput(t, vm, command, device+"\n"+content)
 	}
 }
 
@@ -162,7 +164,8 @@ func (p pair) restartNetwork(unit string) {
 	p.T.Helper()
 	const once = "/run/lab-restarted"
 	for _, m := range p.both() {
-		p.Run(m.VM, "systemctl is-active "+unit+" && systemd-run sh -c 'systemctl restart "+unit+" && sleep 20 && touch "+once+"'")
+		p.Run(m.VM, "systemctl is-active "+unit)
+		p.Run(m.VM, fmt.Sprintf("systemd-run sh -c 'systemctl restart %s && sleep 20 && touch %s'", unit, once))
 	}
 	for _, m := range p.both() {
 		p.AwaitRun(m.VM, unit+" has restarted on "+m.Node, "rm -v "+once, once)
@@ -214,7 +217,9 @@ func TestFirstbootKeepsAUsersFileAndInstallsUnderBIOS(t *testing.T) {
 	vm.PowerCut()
 
 	s.Say("the same machine without the stick")
-	alone := s.Boot(lab.VMConfig{Name: "alone", Image: internal.Path, CardBus: lab.Virtio, NoTools: true, MemoryMiB: 1024})
+	alone := s.Boot(lab.VMConfig{
+		Name: "alone", Image: internal.Path, CardBus: lab.Virtio, NoTools: true, MemoryMiB: 1024,
+	})
 	s.ExpectBoots(1, alone)
 	if m := s.AwaitJoined(alone.Addr); m.Key != joined.Key || m.Name != joined.Name {
 		t.Errorf("it was:\n%s\nand is:\n%s", joined, m)
@@ -235,7 +240,8 @@ func TestFirstbootMovesWhatTheFirstReleaseLeftOnTheCard(t *testing.T) {
 	s := newScene(t, emulated)
 	data := s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})
 	vm := s.Boot(lab.VMConfig{
-		Name: "agent", Image: s.BuildFirstRelease(config.RoleAgent), CardBus: lab.USB, CardSize: 4 * lab.GiB, Disks: []*lab.Disk{data},
+		Name: "agent", Image: s.BuildFirstRelease(config.RoleAgent),
+		CardBus: lab.USB, CardSize: 4 * lab.GiB, Disks: []*lab.Disk{data},
 	})
 	startServer(s)
 	name := s.AwaitJoined(vm.Addr).Name
@@ -254,7 +260,7 @@ func TestFirstbootMovesWhatTheFirstReleaseLeftOnTheCard(t *testing.T) {
 	wantOnDisk(t, s, vm, data, map[string]string{
 		scenario.Volume + "/old": "old", scenario.Volume + "/new": "new", manifestPath: manifestText,
 	})
-	hidden := "mkdir /run/card && mount --bind --make-private / /run/card && ls -A " + filepath.Join("/run/card", scenario.Volume)
+	hidden := "mkdir /run/card && mount --bind --make-private / /run/card && ls -A /run/card" + scenario.Volume
 	if left := s.Run(vm, hidden); left != "" {
 		t.Errorf("the mount hides these on the card:\n%s", left)
 	}

@@ -153,8 +153,10 @@ func (s *Scene) buildWith(programs, board string, role config.Role, args ...stri
 	}
 	image := filepath.Join(s.Lab.Dir(), fmt.Sprintf("%s-%s.img", board, role))
 	// Outside the LAN, since the first build of a base needs Debian's archive.
-	cmd := exec.Command(filepath.Join(programs, "prole-image"), append([]string{"build", "--config", s.Config, "--board", board,
-		"--role", string(role), "--base", cmp.Or(base, "debian"), "--k3s", cmp.Or(k3s, s.Binary(StandIn, arch)), "-o", image}, args...)...)
+	cmd := exec.Command(filepath.Join(programs, "prole-image"), append([]string{
+		"build", "--config", s.Config, "--board", board, "--role", string(role), "--base", cmp.Or(base, "debian"),
+		"--k3s", cmp.Or(k3s, s.Binary(StandIn, arch)), "-o", image,
+	}, args...)...)
 	cmd.Env = slices.Concat(os.Environ(), s.BuildEnv, []string{"PROLE_NODE_BINARIES=" + programs})
 	if out, err := cmd.CombinedOutput(); err != nil {
 		s.T.Fatalf("prole-image build: %v\n%s", err, out)

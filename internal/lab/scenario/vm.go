@@ -44,7 +44,8 @@ func (s *Scene) ExpectBoots(n int, vms ...*lab.VM) {
 	}
 }
 
-var failedBoot = regexp.MustCompile(`.*(Kernel panic|grub rescue>|\(initramfs\)|emergency mode|sulogin|No bootable device).*`)
+var failedBoot = regexp.MustCompile(
+	`.*(Kernel panic|grub rescue>|\(initramfs\)|emergency mode|sulogin|No bootable device).*`)
 
 func (s *Scene) checkBoots() error {
 	for vm, n := range s.boots {
