@@ -82,6 +82,9 @@ func Install(ctx context.Context, h machine.Host, file string, dryRun bool, out 
 	if dryRun {
 		return nil
 	}
+	if err := n.lockStopByHand(ctx, "an install"); err != nil {
+		return fmt.Errorf("k3s cannot be restarted now: %w", err)
+	}
 	if err := n.writeInstall(found, result.Changes); err != nil {
 		return hint.With(err, "run this again; %s has what was replaced", replacedDir)
 	}

@@ -86,7 +86,7 @@ func (n *node) othersCountOnIt(ctx context.Context) bool {
 	if n.health.desk != nil {
 		return true
 	}
-	if !n.usesEtcd() || n.k3s.CheckEtcd(ctx, n.member.Address) != nil {
+	if !n.usesEtcd() || n.k3s.CheckOwnEtcd(ctx) != nil {
 		return false
 	}
 	_, err := n.findServer(ctx)
@@ -125,7 +125,7 @@ func (n *node) diagnoseServer(ctx context.Context, cause error) error {
 		return nil
 	}
 	// The only voter is its own quorum, and an etcd that does not answer is no part of any.
-	if voters, _ := n.k3s.EtcdVoters(ctx); voters <= 1 {
+	if voters, _ := n.k3s.EtcdVoters(ctx); len(voters) <= 1 {
 		return nil
 	}
 	// Another server that serves shows that there is a quorum.

@@ -43,6 +43,10 @@ func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, con
 	if err := confirm(); err != nil {
 		return err
 	}
+	n.name = n.nodeName()
+	if err := n.lockStopByHand(ctx, "a move of its data"); err != nil {
+		return fmt.Errorf("nothing was moved: %w", err)
+	}
 	if err := drainIfRunning(ctx, h, n.role()); err != nil {
 		return hint.With(err, "nothing was moved; run this again")
 	}

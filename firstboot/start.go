@@ -48,7 +48,7 @@ func (n *node) mayStart(role config.Role) error {
 // that someone stopped by hand, as for a restore, is left stopped.
 func (n *node) start(ctx context.Context) error {
 	if n.read(launchedWith) == n.digest {
-		n.health.restartRefused = nil
+		n.health.restartRefused, n.health.undone = nil, false
 		return nil
 	}
 	if !n.mayRestart(ctx) {
@@ -65,8 +65,17 @@ func (n *node) start(ctx context.Context) error {
 // that of every server does at once when the LAN gets a new IPv6 prefix.
 func (n *node) mayRestart(ctx context.Context) bool {
 	h := &n.health
+	switch {
 	// A lone server that is about to move into etcd has none to ask yet.
-	if h.desk == nil || n.read(launchedWith) == "" || !n.k3s.HasEtcd() {
+	case n.read(launchedWith) == "" || !n.k3s.HasEtcd() || n.guest():
+		return true
+	// The lock that was taken for a change covers its trial and its undoing.
+	case h.desk == nil && (n.trial != nil || h.undone):
+		return true
+	// The program has just started, or the link is just back: the next step learns how k3s is.
+	case h.desk == nil && !h.watched:
+		return false
+	case !n.othersCountOnIt(ctx):
 		return true
 	}
 	if h.restartRefused == nil || n.due(h.restartAsked, time.Minute) {

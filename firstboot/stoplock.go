@@ -3,12 +3,14 @@
 package firstboot
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/protocol"
 )
 
@@ -31,12 +33,32 @@ func (n *node) lockStop(ctx context.Context, why string) error {
 	if n.role() != config.RoleServer || !n.usesEtcd() && !n.k3s.HasEtcd() {
 		return nil
 	}
-	n.health.unlocked = false
 	answer, err := n.askToStop(ctx, protocol.Stop{Server: n.name, Why: why, For: ownStopFor + n.manifest.Drain.Timeout})
 	if err != nil {
 		return fmt.Errorf("no server says whether etcd can do without this one: %w", err)
 	}
+	// After a refusal the lock may be an operator's, for a stop of this server that is still to come.
+	if answer.Granted {
+		n.health.unlocked = false
+	}
 	return answer.Err()
+}
+
+// lockStopByHand is lockStop for a command on the machine. One that is no member yet has only the rule to go by.
+func (n *node) lockStopByHand(ctx context.Context, why string) error {
+	if !n.k3s.HasEtcd() || n.k3s.CheckOwnEtcd(ctx) != nil {
+		return nil //nolint:nilerr // the stop of a dead k3s needs no lock
+	}
+	voters, err := n.k3s.EtcdVoters(ctx)
+	switch {
+	case err != nil, len(voters) == 1:
+	case n.member == nil:
+		err = admit.MayStopOne(ctx, n.k3s, voters)
+	default:
+		err = n.lockStop(ctx, why)
+	}
+	return hint.With(err, "%s; or run `systemctl stop k3s` first, though the API may be down until this server is back",
+		cmp.Or(hint.Next(err), "try again"))
 }
 
 func (n *node) askToStop(ctx context.Context, stop protocol.Stop) (protocol.StopAnswer, error) {

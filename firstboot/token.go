@@ -133,7 +133,7 @@ func (n *node) takeToken(ctx context.Context, s protocol.Standing) error {
 func (n *node) mayTakeToken(ctx context.Context) error {
 	switch {
 	// The server that told of the token has a quorum, so one whose etcd serves no read is no part of it.
-	case n.health.desk == nil && n.k3s.CheckEtcd(ctx, n.member.Address) != nil:
+	case n.health.desk == nil && n.k3s.CheckOwnEtcd(ctx) != nil:
 		return nil //nolint:nilerr // the stop of a dead k3s needs no lock
 	case !n.health.watched:
 		return errors.New("this server is blocked before the step that would start k3s again")

@@ -168,7 +168,7 @@ func (n *node) finishTrial(ctx context.Context) error {
 		return n.record(ctx, j)
 	})
 	if err == nil {
-		n.trial = nil
+		n.trial, n.health.undone = nil, j.State == trial.Undone
 	}
 	return err
 }

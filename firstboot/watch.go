@@ -52,6 +52,8 @@ type health struct {
 	watched bool
 	// unlocked is true once the lock on stops is known not to be left over from this server's last.
 	unlocked bool
+	// undone is true from the undoing of a change until k3s runs with its former config.
+	undone bool
 
 	certificatesSeen time.Time
 	// These say why k3s could not be restarted when that was last due.

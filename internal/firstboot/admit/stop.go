@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/election"
+	"github.com/prole-image/prole-image/internal/firstboot/k3s"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/trust"
@@ -46,6 +47,20 @@ func (d *Desk) LockStop(ctx context.Context, caller trust.Holder, s protocol.Sto
 		return protocol.StopAnswer{}, err
 	}
 	return d.lock(ctx, caller, s, election.MayStop)
+}
+
+// MayStopOne is the rule for a working server that has no desk to ask. It is the same for each that is up.
+func MayStopOne(ctx context.Context, etcd Etcd, listed []k3s.EtcdMember) error {
+	const self = "this server"
+	var members []etcdMember
+	for _, m := range listed {
+		members = append(members, etcdMember{m, m.Name})
+	}
+	voters := (&Desk{Etcd: etcd}).voters(ctx, members)
+	if i := slices.IndexFunc(voters, func(v election.Voter) bool { return v.Up }); i >= 0 {
+		voters[i].Name = self
+	}
+	return election.MayStop(voters, self)
 }
 
 // lockRemoval takes the lock for a server that votes. It ends when that is out of etcd.

@@ -105,28 +105,28 @@ func bytesField(message []byte, want protowire.Number) []byte {
 	}
 }
 
-// EtcdVoters counts the voting members that this server's own etcd knows of.
+// EtcdVoters lists the voting members that this server's own etcd knows of.
 // It asks on the port for peers, since an etcd that has started without a quorum answers no client.
-func (i Install) EtcdVoters(ctx context.Context) (int, error) {
+func (i Install) EtcdVoters(ctx context.Context) ([]EtcdMember, error) {
 	config, err := i.etcdTLS("peer-ca", "peer-server-client")
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://127.0.0.1:2380/members", nil)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	transport := &http.Transport{TLSClientConfig: config, DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) { return dialEtcd(ctx, address) }}
 	client := http.Client{Timeout: 10 * time.Second, Transport: transport}
 	answer, err := client.Do(req)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	defer answer.Body.Close()
 	var members []EtcdMember
 	err = json.NewDecoder(answer.Body).Decode(&members)
-	return len(slices.DeleteFunc(members, func(m EtcdMember) bool { return m.IsLearner })), err
+	return slices.DeleteFunc(members, func(m EtcdMember) bool { return m.IsLearner }), err
 }
 
 // Snapshot saves this server's etcd into dir, in the form that k3s restores. It asks etcd itself, since the settings

@@ -18,3 +18,6 @@ func (i Install) CheckEtcd(ctx context.Context, member netip.Addr) error {
 	defer cancel()
 	return i.callEtcd(ctx, member, "KV/Range", []byte(healthRead), func([]byte) error { return nil })
 }
+
+// CheckOwnEtcd asks this server's member on the loopback address, which it has whatever its node-ip is.
+func (i Install) CheckOwnEtcd(ctx context.Context) error { return i.CheckEtcd(ctx, loopback) }
