@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/formats"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/protocol"
@@ -38,6 +39,12 @@ func revive(t *testing.T, recording string) {
 	fresh, agent := s.Native("fresh", config.RoleAuto), s.Native("agent", config.RoleAgent)
 	s.Must(formats.Unpack(recording, "card", fresh.Path("/")))
 	s.Must(formats.Unpack(recording, "agent", agent.Path("/")))
+	if filepath.Base(recording) == "v1" {
+		// Its datastore is what that release's stand-in had in place of SQLite, which only that one can read.
+		programs, err := lab.FirstRelease()
+		s.Must(err)
+		s.Must(os.WriteFile(fresh.Path(paths.K3sBinary), []byte(readFile(t, filepath.Join(programs, "standin"))), 0o755))
+	}
 	agent.Start("-speed", "3")
 	s.AwaitStatus(agent.Addr, "answers", func(protocol.Status) bool { return true })
 	fresh.Start("-speed", "2")

@@ -10,10 +10,10 @@ import (
 // firstRelease is the commit whose nodes, images and projects every later one must take over.
 const firstRelease = "2f56e17"
 
-// FirstRelease returns a directory with that release's prole-image and prole-firstboot-amd64,
+// FirstRelease returns a directory with that release's prole-image, prole-firstboot-amd64 and standin,
 // which are built from the repository's history.
 func FirstRelease() (string, error) {
-	return cached("release-"+firstRelease, func(dir string) error {
+	return cached("programs-"+firstRelease, func(dir string) error {
 		root, err := repoRoot()
 		if err != nil {
 			return err
@@ -22,7 +22,7 @@ func FirstRelease() (string, error) {
 			git archive --output "$2/src/all.tar" "$1"
 			cd "$2/src"
 			tar xf all.tar
-			go build -o ../prole-image ./cmd/prole-image
+			go build -o .. ./cmd/prole-image ./internal/lab/standin
 			go build -o ../prole-firstboot-amd64 ./cmd/prole-firstboot
 			rm -r "$2/src"`, "sh", firstRelease, dir)
 		cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")
