@@ -149,6 +149,7 @@ func TestDay2EndsOperatorsAndKeys(t *testing.T) {
 	}
 	const seal = "/var/lib/rancher/k3s/server/db/etcd/standin-bootstrap.json"
 	before, sealedBefore := token(a), readFile(t, a.Path(seal))
+	s.AwaitJoined(c.Addr) // one that is still starting takes the token later
 	mustCLI(s, "token", "rotate", "--yes")
 	if after := token(a); after == before || token(b) != after || token(c) != after || strings.Contains(a.Process.Log()+b.Process.Log(), after) {
 		t.Fatal("the servers do not share a new token, or have logged it")

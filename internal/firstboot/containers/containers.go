@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"path/filepath"
 	"sync"
 	"time"
@@ -66,7 +67,9 @@ func (r Runtime) stopInOrder(ctx context.Context, limit time.Duration) error {
 	// k3s's containerd has ended with it. Without one, a container would also block on writing its log.
 	running.Go(func() {
 		in := func(name string) string { return filepath.Join(r.DataDir, name) }
-		_, err := r.Run(ctx, in("data/current/bin/containerd"), "--log-level", "error",
+		// As under k3s, it and its shims find runc by PATH.
+		bin := in("data/current/bin")
+		_, err := r.Run(ctx, "env", "PATH="+bin+":"+os.Getenv("PATH"), bin+"/containerd", "--log-level", "error",
 			"-c", in("agent/etc/containerd/config.toml"), "--root", in("agent/containerd"),
 			"-a", filepath.Join(r.Root, socket), "--state", filepath.Join(r.Root, stateDir))
 		cancel(errors.Join(errors.New("containerd has ended"), err))
