@@ -4,22 +4,12 @@ package firstboot
 
 import (
 	"context"
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
-	mathrand "math/rand/v2"
 	"net"
-	"net/netip"
 	"os"
 	"strings"
 	"testing"
 	"time"
-
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
@@ -52,32 +42,12 @@ func (*restartCounter) State(context.Context, string) (systemd.State, error) {
 	return systemd.Active, nil
 }
 
-// serveEtcd answers every call, on a loopback address of its own that becomes the node's.
-func serveEtcd(t *testing.T, n *node) *grpc.Server {
-	n.member.Address = netip.AddrFrom4([4]byte{127, 77, mathrand.N[byte](255), 1})
-	listener := sure(net.Listen("tcp", netip.AddrPortFrom(n.member.Address, 2379).String()))
-	key := ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
-	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{n.member.Address.AsSlice()}}
-	der := sure(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
-	both := append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}),
-		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: sure(x509.MarshalPKCS8PrivateKey(key))})...)
-	for _, name := range []string{"server-ca.crt", "client.crt", "client.key"} {
-		sure(atomicfile.Write(n.k3s.Authority("etcd/"+name), both, 0o600))
-	}
-	etcd := grpc.NewServer(grpc.Creds(credentials.NewServerTLSFromCert(new(sure(tls.X509KeyPair(both, both))))),
-		grpc.UnknownServiceHandler(func(any, grpc.ServerStream) error { return nil }))
-	go func() { _ = etcd.Serve(listener) }()
-	t.Cleanup(etcd.Stop)
-	return etcd
-}
-
 func TestAHungServerWhoseEtcdVotesIsRestartedOnlyUnderTheLock(t *testing.T) {
 	now := time.Now()
 	n, services := servingNode(t, &now)
 	n.health.disconnect()
 	n.health.wasWell, n.health.unwellSince = true, now.Add(-hungAfter)
 	sure(atomicfile.Write(n.path(paths.K3sBinary), []byte("k3s version v1.36.4+k3s1"), 0o755))
-	etcd := serveEtcd(t, n)
 
 	identity, key := sure(n.image.Found()), sure(trust.NewKey())
 	signed := func(key trust.Key, name string) *trust.Credential {
@@ -98,10 +68,12 @@ func TestAHungServerWhoseEtcdVotesIsRestartedOnlyUnderTheLock(t *testing.T) {
 	n.manifest.Network.Ignore = []string{""} // every interface, so that no mDNS leaves this machine
 
 	hung := errors.New("the API does not answer")
-	if err := n.mend(t.Context(), hung); services.count > 0 || !strings.Contains(err.Error(), "c is down") {
-		t.Errorf("while its etcd votes: %v, and %d restarts", err, services.count)
-	}
-	etcd.Stop()
+	t.Run("while its etcd votes", func(t *testing.T) {
+		runEtcd(t, n, "ABc")
+		if err := n.mend(t.Context(), hung); services.count > 0 || !strings.Contains(err.Error(), "c is down") {
+			t.Errorf("got %v, and %d restarts", err, services.count)
+		}
+	})
 	if err := n.mend(t.Context(), hung); services.count != 1 {
 		t.Errorf("once its etcd is dead: %v, and %d restarts", err, services.count)
 	}

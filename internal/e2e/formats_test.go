@@ -43,7 +43,9 @@ func revive(t *testing.T, recording string) {
 		// Its datastore is what that release's stand-in had in place of SQLite, which only that one can read.
 		programs, err := lab.FirstRelease()
 		s.Must(err)
-		s.Must(os.WriteFile(fresh.Path(paths.K3sBinary), []byte(readFile(t, filepath.Join(programs, "standin"))), 0o755))
+		standin := []byte(readFile(t, filepath.Join(programs, "standin")))
+		s.Must(os.WriteFile(fresh.Path(paths.K3sBinary), standin, 0o755))
+		s.Must(os.WriteFile(agent.Path(paths.K3sBinary), standin, 0o755))
 	}
 	agent.Start("-speed", "3")
 	s.AwaitStatus(agent.Addr, "answers", func(protocol.Status) bool { return true })
