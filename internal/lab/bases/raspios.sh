@@ -67,7 +67,8 @@ ExecStart=sleep infinity
 WantedBy=multi-user.target
 END
 
-# At the first boot the initramfs grows root's partition and gives the card another disk ID. systemd grows the filesystem.
+# At the first boot the initramfs grows root's partition and gives the card another disk ID.
+# systemd grows the filesystem.
 put /etc/initramfs-tools/hooks/resize 755 <<'END'
 #!/bin/sh
 [ "$1" != prereqs ] || exit 0
@@ -88,7 +89,8 @@ echo ', +' | $bin/sfdisk --quiet --force --no-reread --no-tell-kernel -N 2 "$dis
 $bin/sfdisk --quiet --no-reread --no-tell-kernel --disk-id "$disk" "0x$id"
 $bin/partx --update --nr 2 "$disk"
 $bin/mount -o remount,rw "$rootmnt"
-$bin/sed -i "s/0a1b2c3d/$id/g; s/ resize//" "$rootmnt/etc/fstab" "$rootmnt/etc/default/grub" "$rootmnt/boot/grub/grub.cfg"
+$bin/sed -i "s/0a1b2c3d/$id/g; s/ resize//" \
+	"$rootmnt/etc/fstab" "$rootmnt/etc/default/grub" "$rootmnt/boot/grub/grub.cfg"
 $bin/mount -o remount,ro "$rootmnt"
 END
 put /usr/lib/systemd/system/rpi-resize.service <<END
