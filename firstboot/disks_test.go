@@ -69,7 +69,7 @@ func TestANewProgramThatRefusesTheStorageIsUndoneWithThePodsRunning(t *testing.T
 		}
 		undone := j.State == trial.Undone && n.read(paths.NodeBinary) == "old" && n.ending == restarting
 		if want := c.advice != ""; undone != want || (services.stops == 0) != want ||
-			want && !(strings.Contains(j.Why, c.dir) && strings.Contains(j.Why, c.advice)) {
+			want && (!strings.Contains(j.Why, c.dir) || !strings.Contains(j.Why, c.advice)) {
 			t.Errorf("%s: %d stops, and the trial is %s: %q", name, services.stops, j.State, j.Why)
 		}
 	}
