@@ -82,6 +82,22 @@ func TestDay2TheftsEndWithTheirRemedies(t *testing.T) {
 		me.wantKubectl("node/server", "get", "node/server", "-o", "name")
 		awaitForbidden(s, "the kubeconfig of "+theft.file, theirs)
 	}
+	stealServerDisk(t, s, server)
+}
+
+func stealServerDisk(t *testing.T, s *scenario.Scene, stolen *scenario.Native) {
+	s.Say("the server's data disk is stolen, and its owner makes a new cluster with a new key")
+	stolen.PowerCut()
+	anew := scenario.On(t, s.Lab, s.LAN, lean)
+	server := anew.Native("anew", config.RoleInit)
+	server.Start(fast...)
+	anew.AwaitJoined(server.Addr)
+	if answer, err := post(s.Laptop.DialContext, memberCredential(s, stolen), server.Addr, "/v1/hello", "{}"); err == nil {
+		t.Errorf("the stolen node key is answered: %s", answer)
+	}
+	admin := stolen.Path("/etc/rancher/k3s/k3s.yaml")
+	_, err := s.Laptop.Kubectl(admin, "get", "secrets", "--server=https://"+server.Addr.String()+":6443", "--insecure-skip-tls-verify")
+	wantContains(t, "the answer to the stolen administrator's certificate", fmt.Sprint(err), "logged in")
 }
 
 func stealKubeconfig(t *testing.T, s *scenario.Scene) {
