@@ -10,6 +10,7 @@ import (
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/trust"
 )
 
 func day(n int) time.Time { return time.Date(2027, 1, 1+n, 0, 0, 0, 0, time.UTC) }
@@ -150,7 +151,7 @@ func TestBackupMovesOnlyAnUnsetClockAndOnlyForwards(t *testing.T) {
 		{day(100), day(50), day(100)}, {day(100), day(3000), day(100)}, {time.Time{}, day(50), day(50)}, {time.Time{}, day(-5), day(0)},
 	} {
 		n := newClockedNode(t, config.RoleServer)
-		n.member = nil
+		n.member, n.cred, n.image = nil, nil, &trust.Credential{} // it has never enrolled
 		n.boot(tc.rtc)
 		if err := n.clockAtLeast(tc.backup); err != nil {
 			t.Fatal(err)

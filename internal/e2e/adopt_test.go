@@ -102,6 +102,11 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 	adopt(worker)
 	s.AwaitBlocked(worker.Addr, reason.NotAdopted)
 	s.AwaitReady("worker")
+	s.Say("one of two voters is adopted only once its owner has stopped its k3s")
+	if _, err := first.Firstboot("install", file); err == nil || !strings.Contains(err.Error(), "two voters") {
+		t.Fatalf("with its k3s running: %v", err)
+	}
+	first.PowerCut()
 	adopt(first)
 	cluster := s.AwaitJoined(first.Addr).ClusterID
 	s.AwaitJoined(worker.Addr)
