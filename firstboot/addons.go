@@ -10,7 +10,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/firstboot/addons"
+	"github.com/prole-image/prole-image/internal/node/addons"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

@@ -5,7 +5,7 @@ package firstboot
 import (
 	"context"
 
-	"github.com/prole-image/prole-image/internal/firstboot/network"
+	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

@@ -11,8 +11,8 @@ import (
 	"os"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/firstboot/addons"
-	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/node/addons"
+	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
 	"github.com/prole-image/prole-image/internal/trust"

@@ -6,8 +6,8 @@ import (
 	"cmp"
 	"context"
 
-	"github.com/prole-image/prole-image/internal/firstboot/k3s"
-	"github.com/prole-image/prole-image/internal/firstboot/systemd"
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/systemd"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 )

@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
-	"github.com/prole-image/prole-image/internal/firstboot/storage"
-	"github.com/prole-image/prole-image/internal/firstboot/storage/storagetest"
-	"github.com/prole-image/prole-image/internal/firstboot/trial"
+	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/storage"
+	"github.com/prole-image/prole-image/internal/node/storage/storagetest"
+	"github.com/prole-image/prole-image/internal/node/trial"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
 )

@@ -6,8 +6,8 @@ import (
 	"context"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
-	"github.com/prole-image/prole-image/internal/kube"
+	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/units"
 )
 

@@ -6,10 +6,10 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
-	"github.com/prole-image/prole-image/internal/firstboot/storage"
-	"github.com/prole-image/prole-image/internal/firstboot/storage/storagetest"
 	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/storage"
+	"github.com/prole-image/prole-image/internal/node/storage/storagetest"
 )
 
 func TestAnAdoptedMachinePassesItsGuard(t *testing.T) {

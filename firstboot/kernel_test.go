@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
+	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

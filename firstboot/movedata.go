@@ -15,11 +15,11 @@ import (
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/firstboot/livefs"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
-	"github.com/prole-image/prole-image/internal/firstboot/storage"
-	"github.com/prole-image/prole-image/internal/firstboot/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/storage"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 )
 
 // MoveData moves an adopted k3s's data into to, an empty directory on another disk, and reboots. The data keeps its

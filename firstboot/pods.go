@@ -9,9 +9,9 @@ import (
 	"net/netip"
 	"syscall"
 
-	"github.com/prole-image/prole-image/internal/firstboot/containers"
-	"github.com/prole-image/prole-image/internal/firstboot/k3s"
-	"github.com/prole-image/prole-image/internal/firstboot/network"
+	"github.com/prole-image/prole-image/internal/node/containers"
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/paths"
 )
 

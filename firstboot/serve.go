@@ -7,9 +7,9 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/firstboot/admit"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
-	"github.com/prole-image/prole-image/internal/firstboot/upgrade"
+	"github.com/prole-image/prole-image/internal/node/admit"
+	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/upgrade"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"

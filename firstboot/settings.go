@@ -9,8 +9,8 @@ import (
 	"os"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/firstboot/state"
-	"github.com/prole-image/prole-image/internal/firstboot/trial"
+	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/node/trial"
 	"github.com/prole-image/prole-image/internal/paths"
 )
 

@@ -5,8 +5,8 @@ package firstboot
 import (
 	"time"
 
-	"github.com/prole-image/prole-image/internal/firstboot/admit"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
+	"github.com/prole-image/prole-image/internal/node/admit"
+	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"

@@ -9,8 +9,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/firstboot/network"
-	"github.com/prole-image/prole-image/internal/firstboot/tailscaled"
+	"github.com/prole-image/prole-image/internal/node/network"
+	"github.com/prole-image/prole-image/internal/node/tailscaled"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"

@@ -6,7 +6,7 @@ import (
 	"context"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/firstboot/admit"
+	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/protocol"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/firstboot/state"
+	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/paths"
 )
 

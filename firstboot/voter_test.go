@@ -17,9 +17,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/firstboot/k3s"
-	"github.com/prole-image/prole-image/internal/firstboot/trial"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/trial"
 	"github.com/prole-image/prole-image/internal/protocol"
 )
 

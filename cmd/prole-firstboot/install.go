@@ -13,8 +13,8 @@ import (
 	"syscall"
 
 	"github.com/prole-image/prole-image/firstboot"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/node/machine"
 )
 
 // oneArgument reads a command line of one argument and one switch, in either order.

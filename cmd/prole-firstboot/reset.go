@@ -11,8 +11,8 @@ import (
 	"os"
 
 	"github.com/prole-image/prole-image/firstboot"
-	"github.com/prole-image/prole-image/internal/firstboot/machine"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/node/machine"
 )
 
 func reset(ctx context.Context, host machine.Host, args []string) error {

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/firstboot/livefs"
 	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/project"

@@ -1,0 +1,127 @@
+package addons
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/prole-image/prole-image/internal/addonfile"
+	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
+)
+
+const (
+	// chunkSize is well below a Secret's limit, since a chunk is in memory several times over.
+	chunkSize = 256 << 10
+	chunkKey  = "chunk"
+	// chunkLabel holds the ID of the bundle that a chunk is of.
+	chunkLabel = "prole-addons"
+)
+
+func digest(chunk []byte) string { return fmt.Sprintf("%.12x", sha256.Sum256(chunk)) }
+
+func chunkRef(id, digest string) kube.Ref {
+	return kube.Ref{APIVersion: "v1", Resource: "secrets", Namespace: metav1.NamespaceSystem, Name: fmt.Sprintf("%s-%.8s-%s", recordName, id, digest)}
+}
+
+// readIndex returns nil for a card without add-ons.
+func readIndex(path string) (*addonfile.Index, error) {
+	f, err := os.Open(path)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	r, err := addonfile.Open(f)
+	if err != nil {
+		return nil, err
+	}
+	return new(r.Index), nil
+}
+
+// store makes the card's bundle the cluster's, in place of old, unless another server is quicker.
+// The record comes last, so it names only chunks that are there.
+func store(ctx context.Context, client *kube.Client, path string, index *addonfile.Index, old *record) (*record, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	r := &record{ID: index.ID, VIP: index.VIP, object: old.object}
+	for {
+		chunk, err := io.ReadAll(io.LimitReader(f, chunkSize))
+		if err != nil {
+			return nil, err
+		}
+		if len(chunk) == 0 {
+			break
+		}
+		sum := digest(chunk)
+		err = client.CreateSecret(ctx, &corev1.Secret{
+			ObjectMeta: metav1.ObjectMeta{Name: chunkRef(r.ID, sum).Name, Labels: map[string]string{chunkLabel: r.ID}},
+			Immutable:  new(true), Data: map[string][]byte{chunkKey: chunk},
+		})
+		if err != nil && !apierrors.IsAlreadyExists(err) {
+			return nil, fmt.Errorf("store the add-ons: %w", err)
+		}
+		r.Chunks = append(r.Chunks, sum)
+	}
+	for _, a := range index.Addons {
+		p := progress{Addon: protocol.Addon{Name: a.Name, State: protocol.AddonPending}, Digest: a.Digest}
+		if before := old.find(a.Name); before != nil && before.Digest == a.Digest {
+			p = *before
+		} else if before != nil {
+			p.Update, p.Jobs = true, before.Jobs
+		}
+		r.Addons = append(r.Addons, p)
+	}
+	return r, r.swap(ctx, client)
+}
+
+// sweep deletes the chunks of every bundle but the cluster's.
+func (r *record) sweep(ctx context.Context, client *kube.Client) error {
+	return client.Delete(ctx, kube.Ref{APIVersion: "v1", Resource: "secrets", Namespace: metav1.NamespaceSystem,
+		Selector: chunkLabel + "," + chunkLabel + "!=" + r.ID})
+}
+
+// open reads the cluster's bundle, a chunk at a time.
+func (r *record) open(ctx context.Context, client *kube.Client) (*addonfile.Reader, error) {
+	return addonfile.Open(&chunks{left: r.Chunks, get: func(sum string) ([]byte, error) {
+		ref := chunkRef(r.ID, sum)
+		secret, err := kube.Get[corev1.Secret](ctx, client, ref)
+		if err == nil && digest(secret.Data[chunkKey]) != sum {
+			err = fmt.Errorf("the Secret %s has been replaced", ref.Name)
+		}
+		return secret.Data[chunkKey], err
+	}})
+}
+
+type chunks struct {
+	get    func(digest string) ([]byte, error)
+	left   []string
+	unread []byte
+}
+
+func (c *chunks) Read(p []byte) (int, error) {
+	if len(c.unread) == 0 {
+		if len(c.left) == 0 {
+			return 0, io.EOF
+		}
+		chunk, err := c.get(c.left[0])
+		if err != nil {
+			return 0, err
+		}
+		c.unread, c.left = chunk, c.left[1:]
+	}
+	n := copy(p, c.unread)
+	c.unread = c.unread[n:]
+	return n, nil
+}

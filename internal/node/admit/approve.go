@@ -1,0 +1,89 @@
+package admit
+
+import (
+	"context"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/election"
+	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
+)
+
+// Applicant describes the machine that waits under a name.
+func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant, err error) {
+	if err := checkName(name); err != nil {
+		return a, err
+	}
+	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(name))
+	if err != nil {
+		return a, err
+	}
+	waiting := rec.Value.Waiting
+	if waiting == nil {
+		return a, fmt.Errorf("no machine waits for approval under the name %s", name)
+	}
+	node, err := d.node(ctx, name)
+	if err != nil {
+		return a, err
+	}
+	if node != nil && kube.Holds(node, corev1.NodeReady) {
+		return a, fmt.Errorf("the Node %s is Ready, so another machine seems to be using the name; "+
+			"if that one has only just been powered off, try again in a minute", name)
+	}
+	cluster, err := d.cluster(ctx)
+	if err != nil {
+		return a, err
+	}
+	if cluster.Leaving == name {
+		return a, unfinished(name)
+	}
+	if i := cluster.Seats.Index(name); i >= 0 && cluster.Seats[i].Address.IsValid() && d.Up(ctx, name, cluster.Seats[i].Address) {
+		return a, fmt.Errorf("the server %s is up at %s, so another machine is using the name", name, cluster.Seats[i].Address)
+	}
+	// Approval takes the name out of etcd, which is safe for the quorum only with a member that is down.
+	if votes, err := d.votes(ctx, name); err != nil {
+		return a, err
+	} else if votes {
+		return a, fmt.Errorf("the server %s still votes in etcd, so another machine is using the name", name)
+	}
+	seat, err := d.spareSeat(cluster.Seats, name, waiting.Role)
+	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Seats) < d.Settings.Servers
+	return protocol.Applicant{
+		Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves,
+		NewKey: rec.Value.Key != "" && rec.Value.Key != waiting.Key,
+	}, err
+}
+
+// Approve gives the name to the applicant that the operator was shown, and to no later one.
+func (d *Desk) Approve(ctx context.Context, shown protocol.Applicant) error {
+	a, err := d.Applicant(ctx, shown.Name)
+	if err != nil {
+		return err
+	}
+	if a.Key != shown.Key || a.Role != shown.Role {
+		return fmt.Errorf("another machine has since asked for the name %s; nothing was changed", shown.Name)
+	}
+	if err := d.expel(ctx, a.Name, false); err != nil {
+		return err
+	}
+	role := a.Role
+	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
+		i, err := d.spareSeat(c.Seats, a.Name, a.Role)
+		switch {
+		case err != nil:
+			return err
+		case i < 0:
+			role = a.Role
+			c.vacate(a.Name) // an agent has taken a server's name
+			return nil
+		}
+		role, c.Seats[i] = config.RoleServer, election.Seat{Name: a.Name, Key: a.Key, Taken: now()}
+		return nil
+	}); err != nil {
+		return err
+	}
+	return retry(ctx, func() error { return d.bind(ctx, a.Name, a.Key, role) })
+}

@@ -1,0 +1,165 @@
+package admit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/election"
+	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// maxLoosePods keeps a plan readable.
+const maxLoosePods = 50
+
+// PlanRemoval says what the removal of a node means, or why it must not be.
+func (d *Desk) PlanRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (protocol.RemovalPlan, error) {
+	cluster, err := d.cluster(ctx)
+	if err != nil {
+		return protocol.RemovalPlan{}, err
+	}
+	return d.planRemoval(ctx, cluster, caller, r.Name)
+}
+
+func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) (plan protocol.RemovalPlan, err error) {
+	if err := d.mayRemove(ctx, cluster, caller, name); err != nil {
+		return plan, err
+	}
+	plan.Role = config.RoleAgent
+	etcd, err := d.etcdMembers(ctx)
+	if err != nil {
+		return plan, err
+	}
+	if cluster.Seats.Filled().Index(name) >= 0 || slices.ContainsFunc(etcd, named(name)) {
+		voters := d.voters(ctx, etcd)
+		// One that is down adds nothing to the quorum, and may be what holds the other removal up.
+		if cluster.Leaving != "" && cluster.Leaving != name && slices.Contains(voters, election.Voter{Name: name, Up: true}) {
+			return plan, unfinished(cluster.Leaving)
+		}
+		if err := election.MayRemove(voters, name); err != nil {
+			return plan, err
+		}
+		if err := d.lockIsFree(ctx, caller, name, voters); err != nil {
+			return plan, err
+		}
+		loss, _ := election.Without(voters, name)
+		plan.Role, plan.Needed = config.RoleServer, loss == election.Needed
+		plan.Voters = len(slices.DeleteFunc(voters, func(v election.Voter) bool { return v.Name == name }))
+	}
+	pods, err := d.Client.PodsOn(ctx, name)
+	for _, pod := range pods {
+		running := pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed
+		if metav1.GetControllerOf(&pod) == nil && running && len(plan.LoosePods) < maxLoosePods {
+			plan.LoosePods = append(plan.LoosePods, pod.Namespace+"/"+pod.Name)
+		}
+	}
+	return plan, err
+}
+
+// mayRemove lets the operator remove any node that the cluster knows, and a member only itself.
+func (d *Desk) mayRemove(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(name))
+	if err != nil {
+		return err
+	}
+	node, err := d.node(ctx, name)
+	unknown := node == nil && rec.Value.Key == "" && cluster.Seats.Filled().Index(name) < 0
+	switch {
+	case err != nil:
+		return err
+	case caller.Kind == trust.KindOperator && unknown && !rec.Value.Removed:
+		return fmt.Errorf("the cluster has no node named %s; `prole-image status` lists them", name)
+	case caller.Kind == trust.KindOperator:
+		return nil
+	// A member that has left already may ask again.
+	case caller.ClusterID != d.Identity.ID() || caller.Name != name || rec.Value.Key != caller.KeyID && !unknown:
+		return errors.New("a member may remove only itself")
+	}
+	return nil
+}
+
+func unfinished(name string) error {
+	return fmt.Errorf("the removal of %[1]s is not finished; run `prole-image remove %[1]s` again", name)
+}
+
+// BeginRemoval bars a node from enrolling. Only one working server at a time gets so far,
+// since two removals that are each safe can break the quorum together.
+func (d *Desk) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (plan protocol.RemovalPlan, err error) {
+	if err := d.lockRemoval(ctx, caller, r); err != nil {
+		return plan, err
+	}
+	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) (err error) {
+		if plan, err = d.planRemoval(ctx, *c, caller, r.Name); plan.Role == config.RoleServer && c.Leaving == "" {
+			c.Leaving = r.Name
+		}
+		return err
+	}); err != nil {
+		return plan, err
+	}
+	if caller.Kind != trust.KindOperator {
+		return plan, nil // it leaves of its own will, and may come back
+	}
+	return plan, d.bar(ctx, r.Name)
+}
+
+func (d *Desk) bar(ctx context.Context, name string) error {
+	if _, err := update(ctx, d.Client, nodeRecordName(name), func(n *nodeRecord) error {
+		if !n.Removed {
+			n.Removed, n.Waiting = true, nil
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
+	return errors.Join(d.endTokens(ctx, name), d.RefuseRemoved(ctx))
+}
+
+func (d *Desk) endTokens(ctx context.Context, name string) error {
+	return d.Client.Delete(ctx, kube.Ref{APIVersion: "v1", Resource: "secrets", Namespace: metav1.NamespaceSystem, Selector: tokenLabel + "=" + name})
+}
+
+// FinishRemoval takes a node out of etcd and the API, and frees its seat.
+func (d *Desk) FinishRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
+	// Servers may have gone down since it began.
+	if _, err := d.BeginRemoval(ctx, caller, r); err != nil {
+		return err
+	}
+	if err := d.expel(ctx, r.Name, r.Force); err != nil {
+		return err
+	}
+	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
+		c.vacate(r.Name)
+		return nil
+	}); err != nil || caller.Kind == trust.KindOperator {
+		return err
+	}
+	if err := d.endTokens(ctx, r.Name); err != nil {
+		return err
+	}
+	// The name is free for the machine's next key, unless the operator has removed it too.
+	_, err := update(ctx, d.Client, nodeRecordName(r.Name), func(n *nodeRecord) error {
+		*n = nodeRecord{Removed: n.Removed, Former: n.Former}
+		return nil
+	})
+	return err
+}
+
+// vacate leaves the seat of this name, if there is one, for the operator to give away.
+func (c *clusterRecord) vacate(name string) {
+	if i := c.Seats.Index(name); i >= 0 {
+		c.Seats[i] = election.Seat{Name: name}
+	}
+	if c.Leaving == name {
+		c.Leaving = ""
+	}
+}

@@ -1,0 +1,260 @@
+package admit
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/election"
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/trust"
+)
+
+// letterEtcd has a member for each letter. A capital is one that is up. With none, it does not answer.
+type letterEtcd string
+
+func (e letterEtcd) EtcdMembers(context.Context) (members []k3s.EtcdMember, _ error) {
+	if e == "" {
+		return nil, errors.New("no answer")
+	}
+	for i, name := range strings.ToLower(string(e)) {
+		url := fmt.Sprintf("https://192.0.2.%d:2380", i)
+		members = append(members, k3s.EtcdMember{Name: string(name) + "-1a2b3c4d", PeerURLs: []string{url}})
+	}
+	return members, nil
+}
+
+func (e letterEtcd) CheckEtcd(_ context.Context, member netip.Addr) error {
+	if e[member.As4()[3]] >= 'a' {
+		return errors.New("no answer")
+	}
+	return nil
+}
+
+// configMapAPI keeps ConfigMaps by compare-and-swap. It has no Nodes and no pods.
+type configMapAPI struct {
+	mu      sync.Mutex
+	stored  map[string]corev1.ConfigMap
+	version int
+}
+
+func (api *configMapAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	api.mu.Lock()
+	defer api.mu.Unlock()
+	w.Header().Set("Content-Type", "application/json")
+	name := path.Base(r.URL.Path)
+	held, found := api.stored[name]
+	var object corev1.ConfigMap
+	switch {
+	case name == "nodes" || name == "pods":
+		fmt.Fprint(w, "{}")
+	case r.Method == http.MethodGet && found:
+		_ = json.NewEncoder(w).Encode(held)
+	case r.Method == http.MethodGet || !strings.Contains(r.URL.Path, "/configmaps"):
+		w.WriteHeader(http.StatusNotFound)
+	case json.NewDecoder(r.Body).Decode(&object) != nil,
+		object.ResourceVersion != api.stored[object.Name].ResourceVersion:
+		w.WriteHeader(http.StatusConflict)
+	default:
+		api.version++
+		object.ResourceVersion = fmt.Sprint(api.version)
+		api.stored[object.Name] = object
+		_ = json.NewEncoder(w).Encode(object)
+	}
+}
+
+// deskOf is a server of a cluster in which each member of etcd has had a seat for a day.
+func deskOf(t *testing.T, etcd letterEtcd) *Desk {
+	server := httptest.NewServer(&configMapAPI{stored: map[string]corev1.ConfigMap{}})
+	t.Cleanup(server.Close)
+	file := filepath.Join(t.TempDir(), "kubeconfig")
+	text := fmt.Sprintf("{current-context: c, contexts: [{name: c, context: {cluster: c}}], "+
+		"clusters: [{name: c, cluster: {server: %q}}]}", server.URL)
+	if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	client, err := kube.Open(file)
+	if err != nil {
+		t.Fatal(err)
+	}
+	store(t, client, clusterRecordName, func(c *clusterRecord) {
+		for _, name := range strings.Split(strings.ToLower(string(etcd)), "") {
+			c.Seats = append(c.Seats, election.Seat{Name: name, Key: "old", Taken: now().Add(-24 * time.Hour)})
+		}
+	})
+	return &Desk{Client: client, Etcd: etcd, Settings: protocol.Settings{Servers: max(3, len(etcd))}}
+}
+
+func store[T any](t *testing.T, client *kube.Client, name string, change func(*T)) {
+	t.Helper()
+	if _, err := update(t.Context(), client, name, func(value *T) error { change(value); return nil }); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func operatorNamed(name string) trust.Holder {
+	return trust.Holder{Kind: trust.KindOperator, Name: name}
+}
+
+func askToStop(t *testing.T, d *Desk, operator string, s protocol.Stop) error {
+	s.Why, s.For = "a reboot", time.Hour
+	answer, err := d.LockStop(t.Context(), operatorNamed(operator), s)
+	if err != nil {
+		return err
+	}
+	return answer.Err()
+}
+
+// wantOutcome takes "" for success.
+func wantOutcome(t *testing.T, what string, err error, want string) {
+	t.Helper()
+	if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+		t.Errorf("%s: got %v, want %q", what, err, want)
+	}
+}
+
+func TestTheLockGoesByEtcd(t *testing.T) {
+	for etcd, want := range map[letterEtcd]string{
+		"A": "", "ABC": "", "aBC": "", "AB": "two voters", "ABc": "as c is down", "": "no answer",
+	} {
+		wantOutcome(t, string(etcd), askToStop(t, deskOf(t, etcd), "ada", protocol.Stop{Server: "a"}), want)
+	}
+	wantOutcome(t, "by force", askToStop(t, deskOf(t, "AB"), "ada", protocol.Stop{Server: "a", Force: true}), "")
+}
+
+func TestOneOfManyGetsTheLock(t *testing.T) {
+	d := deskOf(t, "ABCDE")
+	for range 20 {
+		var granted atomic.Int32
+		var asked sync.WaitGroup
+		for _, server := range "abcde" {
+			asked.Go(func() {
+				if askToStop(t, d, "owner", protocol.Stop{Server: string(server)}) == nil {
+					granted.Add(1)
+				}
+			})
+		}
+		if asked.Wait(); granted.Load() != 1 {
+			t.Fatalf("%d servers may stop at once", granted.Load())
+		}
+		store(t, d.Client, stopLockName, func(l *stopLock) { *l = stopLock{} })
+	}
+}
+
+func TestWhatEndsTheLock(t *testing.T) {
+	const held = "a has the lock for a reboot by ada"
+	a, b := protocol.Stop{Server: "a"}, protocol.Stop{Server: "b"}
+	shift := func(by time.Duration) func(*Desk) error {
+		return func(d *Desk) error {
+			store(t, d.Client, stopLockName, func(l *stopLock) { l.Taken = l.Taken.Add(by) })
+			return nil
+		}
+	}
+	for name, tc := range map[string]struct {
+		event func(*Desk) error
+		want  string
+	}{
+		"half its time":      {shift(-30 * time.Minute), held},
+		"its time":           {shift(-time.Hour), ""},
+		"a clock far ahead":  {shift(5 * 365 * 24 * time.Hour), ""},
+		"its renewal":        {func(d *Desk) error { return askToStop(t, d, "ada", a) }, held},
+		"its return":         {func(d *Desk) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), a) }, ""},
+		"another's return":   {func(d *Desk) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), b) }, held},
+		"the server's going": {func(d *Desk) error { d.Etcd = letterEtcd("BCD"); return nil }, ""},
+	} {
+		d := deskOf(t, "ABC")
+		wantOutcome(t, "a dry run", askToStop(t, d, "bob", protocol.Stop{Server: "c", DryRun: true}), "")
+		if err := errors.Join(askToStop(t, d, "ada", a), tc.event(d)); err != nil {
+			t.Fatal(err)
+		}
+		wantOutcome(t, "after "+name, askToStop(t, d, "ada", b), tc.want)
+	}
+}
+
+func TestALockThatAServerHasTakenByItself(t *testing.T) {
+	for _, etcd := range []letterEtcd{"ABC", "aBC"} {
+		d := deskOf(t, etcd)
+		store(t, d.Client, stopLockName, func(l *stopLock) {
+			*l = stopLock{Server: "a", By: "a", Taken: now(), For: time.Hour}
+		})
+		ask := func(server string, want protocol.StopAnswer) {
+			t.Helper()
+			got, err := d.LockStop(t.Context(), operatorNamed("ada"), protocol.Stop{Server: server, For: time.Hour})
+			if err != nil || got.Granted != want.Granted || got.Passing != want.Passing {
+				t.Errorf("%s, for %s: got %+v (%v)", etcd, server, got, err)
+			}
+		}
+		ask("b", protocol.StopAnswer{Passing: true})
+		ask("a", protocol.StopAnswer{Granted: true})
+		ask("b", protocol.StopAnswer{})
+	}
+}
+
+func TestAMemberAsksOnlyForItsOwnStop(t *testing.T) {
+	d := deskOf(t, "ABC")
+	for _, tc := range []struct {
+		role config.Role
+		stop protocol.Stop
+	}{
+		{config.RoleAgent, protocol.Stop{Server: "a"}},
+		{config.RoleServer, protocol.Stop{Server: "b"}},
+		{config.RoleServer, protocol.Stop{Server: "a", Force: true}},
+	} {
+		member := trust.Holder{Kind: trust.KindNode, Role: tc.role, Name: "a"}
+		_, err := d.LockStop(t.Context(), member, tc.stop)
+		wantOutcome(t, "lock", err, "only for its own")
+		wantOutcome(t, "unlock", d.UnlockStop(t.Context(), member, tc.stop), "only for its own")
+	}
+}
+
+func TestRemovalTakesTheLock(t *testing.T) {
+	remove := func(d *Desk, name string) error {
+		return d.lockRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: name})
+	}
+	d := deskOf(t, "ABCDe")
+	wantOutcome(t, "a reboot", askToStop(t, d, "ada", protocol.Stop{Server: "a"}), "")
+	_, err := d.PlanRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
+	wantOutcome(t, "the plan of a removal during it", err, "a has the lock")
+	_, err = d.BeginRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
+	wantOutcome(t, "a removal during it", err, "a has the lock")
+	wantOutcome(t, "that of a dead server", remove(d, "e"), "")
+
+	d = deskOf(t, "ABC")
+	wantOutcome(t, "a removal", remove(d, "b"), "")
+	wantOutcome(t, "a reboot during it", askToStop(t, d, "ada", protocol.Stop{Server: "a"}),
+		"b has the lock for its removal")
+	wantOutcome(t, "one of two", remove(deskOf(t, "AB"), "b"), "")
+	wantOutcome(t, "beside a dead one", remove(deskOf(t, "ABc"), "b"), "as c is down")
+}
+
+// No server has a Node here, as after `kubectl delete node`.
+func TestApprovalTakesNoWorkingServerOutOfEtcd(t *testing.T) {
+	for name, want := range map[string]string{"new": "run `prole-image remove`", "b": "still votes in etcd"} {
+		d := deskOf(t, "ABC")
+		store(t, d.Client, nodeRecordName(name), func(n *nodeRecord) {
+			n.Waiting = &applicant{Key: "key", Role: config.RoleServer}
+		})
+		shown := protocol.Applicant{Name: name, Key: "key", Role: config.RoleServer}
+		wantOutcome(t, name, d.Approve(t.Context(), shown), want)
+		if cluster, err := d.cluster(t.Context()); err != nil || cluster.Seats[0].Key+cluster.Seats[1].Key != "oldold" {
+			t.Errorf("%s: the seats are %v (%v)", name, cluster.Seats, err)
+		}
+	}
+}

@@ -1,0 +1,162 @@
+//go:build linux
+
+// Package adopt reads how k3s's installer script, or Ansible, has set k3s up on a machine.
+package adopt
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// Found is zero for a machine that runs no k3s.
+type Found struct {
+	manifest.InPlace
+	Tokens k3s.Tokens
+	// Unit is set if k3s runs under another name than ours would, and Retire then takes that unit away.
+	Unit   string
+	Retire []plan.Change
+}
+
+const (
+	unitDir    = "/etc/systemd/system"
+	configFile = "/etc/rancher/k3s/config.yaml"
+)
+
+// environment maps the variables that matter here to their flags. The others stay in the unit's file of variables, which our unit reads too.
+var environment = map[string]string{
+	"K3S_URL": "server", "K3S_TOKEN": "token", "K3S_TOKEN_FILE": "token-file", "K3S_DATA_DIR": "data-dir",
+	"K3S_CONFIG_FILE": "config", "K3S_DATASTORE_ENDPOINT": "datastore-endpoint", "K3S_KUBECONFIG_OUTPUT": "write-kubeconfig",
+}
+
+// unsupported are the keys with which k3s is not what a node can look after.
+var unsupported = []string{
+	"config", "datastore-endpoint", "disable-agent", "disable-apiserver", "disable-etcd", "rootless", "docker",
+	"https-listen-port", "write-kubeconfig", "vpn-auth", "vpn-auth-file", "cluster-reset",
+}
+
+// harmless are values of those that change nothing.
+var harmless = []string{"false", "6443", configFile, "/etc/rancher/k3s/k3s.yaml"}
+
+// taken are the keys that the node sets itself, to what it finds.
+var taken = []string{"server", "token", "token-file", "agent-token", "agent-token-file", "data-dir", "node-name", "with-node-id", "cluster-init"}
+
+// Find changes nothing.
+func Find(k k3s.Install) (f Found, err error) {
+	name, err := enabledUnit(k.Root)
+	if name == "" {
+		return f, err
+	}
+	if f, err = read(k, name); err != nil {
+		return f, hint.With(fmt.Errorf("the k3s of %s cannot be adopted: %w", name, err), "nothing was changed; mend that, or uninstall k3s and run this again")
+	}
+	return f, nil
+}
+
+// enabledUnit finds the one unit of k3s, and refuses one that is installed and switched off.
+func enabledUnit(root string) (string, error) {
+	installed, _ := filepath.Glob(filepath.Join(root, unitDir, "k3s*.service")) // the pattern is valid
+	enabled := slices.DeleteFunc(slices.Clone(installed), func(file string) bool {
+		_, err := os.Lstat(filepath.Join(root, unitDir, "multi-user.target.wants", filepath.Base(file)))
+		return err != nil
+	})
+	switch {
+	case len(enabled) == 1:
+		return filepath.Base(enabled[0]), nil
+	case len(installed) == 0:
+		return "", nil
+	}
+	return "", hint.With(fmt.Errorf("%s has %d units of k3s, and %d are enabled", unitDir, len(installed), len(enabled)),
+		"enable the one that is to be adopted, or uninstall k3s")
+}
+
+func read(k k3s.Install, name string) (f Found, err error) {
+	u, err := readUnit(k.Root, name)
+	if err != nil {
+		return f, err
+	}
+	main, err := readKeys(filepath.Join(k.Root, configFile))
+	if err != nil {
+		return f, err
+	}
+	all, dropIns := k3s.Merge(u.env, main), []string(nil)
+	for _, pattern := range []string{"*.yaml", "*.yml"} {
+		files, _ := filepath.Glob(filepath.Join(k.Root, configFile+".d", pattern)) // the pattern is valid
+		dropIns = append(dropIns, files...)
+	}
+	for _, file := range slices.Sorted(slices.Values(dropIns)) {
+		keys, err := readKeys(file)
+		if err != nil {
+			return f, err
+		}
+		// The arguments go into config.yaml, and a drop-in overrules that.
+		for key := range keys {
+			if _, clash := u.args[key]; clash || u.args[key+"+"].List {
+				return f, fmt.Errorf("both its command line and %s set %s", filepath.Base(file), key)
+			}
+		}
+		all = k3s.Merge(all, keys)
+	}
+	all = k3s.Merge(all, u.args)
+	text := func(key string) string { return strings.Join(all[key].Items, ",") }
+	for _, key := range unsupported {
+		if value := text(key); value != "" && !slices.Contains(harmless, value) {
+			return f, fmt.Errorf("it is run with %s", key)
+		}
+	}
+
+	a := &manifest.Adopted{Role: u.role, DataDir: filepath.Clean(cmp.Or(text("data-dir"), k3s.DefaultDataDir)), URL: text("server"), Keys: k3s.Merge(main, u.args)}
+	maps.DeleteFunc(a.Keys, func(key string, _ config.K3sValue) bool { return slices.Contains(taken, key) })
+	k.DataDir, f.Adopted = a.DataDir, a
+	if f.Name, err = k.NodeName(); err != nil {
+		return f, fmt.Errorf("it has never joined a cluster: %w", err)
+	}
+	if f.Tokens.Token = text("token"); u.role == config.RoleServer {
+		a.Shared, f.Tokens = k3s.Shared(all), k.DataTokens()
+		f.Tokens.Agent = cmp.Or(f.Tokens.Agent, f.Tokens.Token)
+	} else if file := text("token-file"); file != "" {
+		data, _ := os.ReadFile(filepath.Join(k.Root, file)) // reported below
+		f.Tokens.Token = strings.TrimSpace(string(data))
+	}
+	switch {
+	case f.Tokens.Token == "":
+		return f, errors.New("its token cannot be found")
+	case u.role == config.RoleServer && !k.HasDatastore():
+		return f, fmt.Errorf("%s holds no datastore", a.DataDir)
+	case u.role == config.RoleAgent && a.URL == "":
+		return f, errors.New("it names no server")
+	}
+	if ours := k3s.Unit(u.role); name != ours {
+		f.Unit, f.Retire = name, []plan.Change{plan.Remove(unitDir+"/multi-user.target.wants/"+name, ""), plan.Remove(unitDir+"/"+name, "")}
+	}
+	if ours := unitDir + "/" + k3s.Unit(u.role) + ".env"; u.variables != u.variablesIn[ours] {
+		f.Retire = append(f.Retire, plan.WriteSecret(ours, []byte(u.variables), ""))
+	}
+	return f, nil
+}
+
+// readKeys gives none for a file that is not there.
+func readKeys(file string) (keys config.K3sKeys, _ error) {
+	data, err := os.ReadFile(file)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	if err == nil && yaml.Unmarshal(data, &keys) != nil {
+		err = fmt.Errorf("%s is not YAML of k3s's keys", file) // the parser's message may quote a token
+	}
+	return keys, err
+}

@@ -1,0 +1,147 @@
+//go:build linux
+
+// Package containers stops the containers that outlive k3s, as their kubelet would: each with its
+// preStop hook, its stop signal and its grace period. It asks only the container runtime, so it
+// works with the API down, and the pods stay as they are for the kubelet's next start.
+package containers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/prole-image/prole-image/internal/node/program"
+)
+
+const (
+	stateDir = "/run/k3s/containerd"
+	socket   = stateDir + "/containerd.sock"
+	// defaultGrace is Kubernetes's, for a container whose own cannot be learnt.
+	defaultGrace = 30 * time.Second
+	// leastGrace is what the kubelet leaves a container whose hook has used up its time.
+	leastGrace = 2 * time.Second
+	// startTimeout is for containerd to find its containers again.
+	startTimeout = time.Minute
+	// callTimeout is for a call to the runtime, beyond the time that it is told to wait, and for a sync.
+	callTimeout = 15 * time.Second
+)
+
+// Runtime is the containerd of the k3s at Root.
+type Runtime struct {
+	Root string
+	// DataDir is k3s's, with Root before it.
+	DataDir string
+	Run     program.Runner
+	Log     *slog.Logger
+	// Sync flushes every filesystem.
+	Sync func()
+}
+
+// Stop ends every container, and gives none more than limit. Call it once k3s has stopped, or the kubelet starts them again.
+func (r Runtime) Stop(ctx context.Context, limit time.Duration) error {
+	if len(r.processes(podGroups)) > 0 {
+		if err := r.stopInOrder(ctx, limit); err != nil {
+			// containerd has gone with its disk, or k3s has another runtime.
+			r.Log.Warn("stopping all containers at once", "cause", err)
+			r.terminate(ctx, min(limit, defaultGrace))
+		}
+	}
+	return r.kill()
+}
+
+func (r Runtime) stopInOrder(ctx context.Context, limit time.Duration) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer cancel(nil)
+	// k3s's containerd has ended with it. Without one, a container would also block on writing its log.
+	running.Go(func() {
+		in := func(name string) string { return filepath.Join(r.DataDir, name) }
+		// As under k3s, it and its shims find runc by PATH.
+		bin := in("data/current/bin")
+		_, err := r.Run(ctx, "env", "PATH="+bin+":"+os.Getenv("PATH"), bin+"/containerd", "--log-level", "error",
+			"-c", in("agent/etc/containerd/config.toml"), "--root", in("agent/containerd"),
+			"-a", filepath.Join(r.Root, socket), "--state", filepath.Join(r.Root, stateDir))
+		cancel(errors.Join(errors.New("containerd has ended"), err))
+	})
+	conn, err := grpc.NewClient("unix://"+filepath.Join(r.Root, socket), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: poll, MaxDelay: poll}, MinConnectTimeout: callTimeout}))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	client := cri.NewRuntimeServiceClient(conn)
+
+	var pods []*pod
+	for deadline := time.Now().Add(startTimeout); ; time.Sleep(poll) {
+		pods, err = listPods(ctx, client)
+		if err == nil {
+			break
+		}
+		if ctx.Err() != nil || time.Now().After(deadline) {
+			return errors.Join(context.Cause(ctx), fmt.Errorf("list the containers: %w", err))
+		}
+	}
+	if len(pods) == 0 {
+		return errors.New("containerd knows of none that runs")
+	}
+	for _, group := range inOrder(pods) {
+		var stopping sync.WaitGroup
+		for _, p := range group {
+			for _, c := range p.containers {
+				stopping.Go(func() { r.stop(ctx, client, p, c, limit) })
+			}
+		}
+		stopping.Wait()
+		if len(group) > 0 {
+			r.flush()
+		}
+	}
+	return context.Cause(ctx)
+}
+
+func (r Runtime) stop(ctx context.Context, client cri.RuntimeServiceClient, p *pod, c *cri.Container, limit time.Duration) {
+	log := r.Log.With("pod", p.Metadata.GetNamespace()+"/"+p.Metadata.GetName(), "container", c.Metadata.GetName())
+	grace := gracePeriod(c)
+	if grace > limit {
+		log.Warn("drain.timeout shortens its grace period", "from", grace, "to", limit)
+		grace = limit
+	}
+	deadline := time.Now().Add(grace)
+	if err := preStop(ctx, client, c, deadline); err != nil {
+		log.Warn("its preStop hook has failed", "error", err)
+	}
+	left := max(time.Until(deadline), leastGrace).Round(time.Second)
+	ctx, cancel := context.WithTimeout(ctx, left+callTimeout)
+	defer cancel()
+	if _, err := client.StopContainer(ctx, &cri.StopContainerRequest{ContainerId: c.Id, Timeout: int64(left.Seconds())}); err != nil {
+		log.Warn("cannot stop a container", "error", err)
+		return
+	}
+	log.Info("stopped")
+}
+
+// flush gets what a group has written to its volumes before the pods that serve them go. A sync cannot be
+// interrupted, so one that hangs on a dead file server is left behind.
+func (r Runtime) flush() {
+	done := make(chan struct{})
+	go func() {
+		r.Sync()
+		close(done)
+	}()
+	select {
+	case <-done:
+	case <-time.After(callTimeout):
+		r.Log.Warn("a filesystem does not finish its sync")
+	}
+}

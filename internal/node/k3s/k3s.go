@@ -1,0 +1,81 @@
+// Package k3s knows where k3s keeps things, and writes what it is started with.
+package k3s
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/units"
+)
+
+// Port is where a server's supervisor and API listen.
+const Port = 6443
+
+// DefaultDataDir is where k3s keeps its data, unless it was adopted with another directory.
+const DefaultDataDir = "/var/lib/rancher/k3s"
+
+// k3s's default paths, and our two token files beside its config.
+const (
+	configFile     = "/etc/rancher/k3s/config.yaml"
+	registriesFile = "/etc/rancher/k3s/registries.yaml"
+	tokenFile      = "/etc/rancher/k3s/prole-token"
+	agentTokenFile = "/etc/rancher/k3s/prole-agent-token"
+	adminConfig    = "/etc/rancher/k3s/k3s.yaml"
+	agentDir       = DefaultDataDir + "/agent"
+	serverDir      = DefaultDataDir + "/server"
+)
+
+// Install is the k3s of the system at Root.
+type Install struct {
+	Root string
+	// DataDir, if set, takes the place of DefaultDataDir.
+	DataDir string
+	Run     program.Runner
+}
+
+func (i Install) path(elem ...string) string { return filepath.Join(i.Root, i.asK3sSees(elem...)) }
+
+func (i Install) asK3sSees(elem ...string) string {
+	name := filepath.Join(elem...)
+	if rest, ok := strings.CutPrefix(name, DefaultDataDir); ok && i.DataDir != "" {
+		return i.DataDir + rest
+	}
+	return name
+}
+
+// Authority returns the path of a file among a server's certificate authorities.
+func (i Install) Authority(name string) string { return i.path(serverDir, "tls", name) }
+
+func (i Install) exists(elem ...string) bool {
+	_, err := os.Stat(i.path(elem...))
+	return err == nil
+}
+
+// Unit returns the service that runs k3s in a role.
+func Unit(role config.Role) string {
+	if role == config.RoleServer {
+		return units.K3sServer
+	}
+	return units.K3sAgent
+}
+
+// AdminKubeconfig exists only on servers.
+func (i Install) AdminKubeconfig() string { return i.path(adminConfig) }
+
+// KubeletKubeconfig works only while k3s runs.
+func (i Install) KubeletKubeconfig() string { return i.path(agentDir, "kubelet.kubeconfig") }
+
+// HasDatastore reports whether a server would resume a cluster rather than start one.
+func (i Install) HasDatastore() bool { return i.HasEtcd() || i.HasSQLite() }
+
+// HasSQLite reports whether there is a SQLite datastore that has not been moved into etcd.
+func (i Install) HasSQLite() bool { return i.exists(serverDir, "db/state.db") }
+
+// HasEtcd reports whether that datastore is etcd.
+func (i Install) HasEtcd() bool { return i.exists(serverDir, "db/etcd/member/wal") }
+
+// LeftEtcd reports whether this member was removed, so that k3s's next start would set its datastore aside.
+func (i Install) LeftEtcd() bool { return i.exists(serverDir, "db/etcd/tombstone") }

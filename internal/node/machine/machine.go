@@ -1,0 +1,142 @@
+//go:build linux
+
+// Package machine is all that the node's program acts on, so that the lab can put a directory in its place.
+package machine
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"math"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sys/unix"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/internal/node/storage"
+	"github.com/prole-image/prole-image/internal/node/systemd"
+	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/units"
+)
+
+// Host is everything of the machine that the steps act on, except its network,
+// which a test replaces with a namespace.
+type Host struct {
+	Root     string
+	Log      *slog.Logger
+	Run      program.Runner
+	Services Services
+	// Storage is asked once the machine knows which of the config's nodes it is.
+	Storage func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage
+	Now     func() time.Time
+	// After times the pause between passes.
+	After    func(time.Duration) <-chan time.Time
+	SetClock func(time.Time) error
+	// RTC reads the hardware clock, and is zero without one. Synchronized reports whether NTP keeps the time.
+	RTC          func() time.Time
+	Synchronized func() bool
+	SetHostname  func(string) error
+	// Notify sets the line that `systemctl status` shows.
+	Notify func(string)
+	// Journal writes the log of our units and k3s's.
+	Journal func(context.Context, protocol.LogQuery, io.Writer) error
+}
+
+// Services is the service manager; see package systemd.
+type Services interface {
+	Launch(ctx context.Context, unit string) error
+	Stop(ctx context.Context, unit string) error
+	State(ctx context.Context, unit string) (systemd.State, error)
+	Reboot(ctx context.Context) error
+	ShuttingDown(ctx context.Context) (bool, error)
+}
+
+// Storage is the node's disks; see package storage.
+type Storage interface {
+	Mount(ctx context.Context) (device string, err error)
+	MovePaths(ctx context.Context, quiesce func() error) error
+	Guard() error
+	Health() error
+	Release(ctx context.Context) error
+	MountBoot(ctx context.Context, dir string) error
+	SwapOffCard(ctx context.Context) error
+	Disks(ctx context.Context) ([]protocol.Disk, error)
+	Claim(ctx context.Context, disk, fingerprint string) error
+	Targets(ctx context.Context) ([]protocol.Disk, error)
+	Install(ctx context.Context, disk, fingerprint string, boot manifest.Boot, quiesce func() error) error
+	Judge(dir string) error
+	FindRequired(ctx context.Context) error
+	Card() (storage.Card, error)
+	RememberCluster(id string) error
+}
+
+// System returns the machine that this process runs on.
+func System(log *slog.Logger) Host {
+	services := &systemd.Manager{}
+	return Host{
+		Root: "/", Log: log, Run: program.Run, Services: services, Now: time.Now, After: time.After,
+		Storage: func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage {
+			disks := storage.New(storage.Host{
+				Root: "/", Run: program.Run, StartUnit: services.Start, StopUnit: services.Stop, Log: log, Now: time.Now,
+			}, cfg, keyFingerprint)
+			switch {
+			case inPlace == nil:
+				return disks
+			case inPlace.Adopted == nil:
+				return disks.InPlace()
+			}
+			return storage.Adopted{Manager: disks.InPlace(), DataDir: inPlace.Adopted.DataDir}
+		},
+		Journal:  readJournal,
+		SetClock: setSystemClock, RTC: readRTC, Synchronized: synchronized,
+		SetHostname: func(name string) error {
+			if old, _ := os.Hostname(); old == name {
+				return nil
+			}
+			return unix.Sethostname([]byte(name))
+		},
+		Notify: func(line string) { _, _ = daemon.SdNotify(false, "STATUS="+line) }, // only a courtesy
+	}
+}
+
+func synchronized() bool {
+	state, err := unix.Adjtimex(&unix.Timex{})
+	return err == nil && state != unix.TIME_ERROR
+}
+
+func readRTC() time.Time {
+	text, _ := os.ReadFile("/sys/class/rtc/rtc0/since_epoch") // one that has lost its time may refuse
+	seconds, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	if err != nil {
+		return time.Time{}
+	}
+	return time.Unix(seconds, 0)
+}
+
+// setSystemClock leaves a clock alone that NTP keeps, which is better than any peer's.
+func setSystemClock(t time.Time) error {
+	if synchronized() {
+		return nil
+	}
+	tv := unix.NsecToTimeval(t.UnixNano())
+	return unix.Settimeofday(&tv)
+}
+
+func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
+	args := []string{"--no-pager", "--quiet", "--no-hostname", "--output=short-iso", fmt.Sprintf("--lines=%d", min(q.Lines, math.MaxInt32))}
+	// A pattern would match only the units that have logged already.
+	for _, unit := range []string{units.Firstboot, units.Drain, units.HostKeys, units.Undo, units.K3sServer, units.K3sAgent, units.Tailscaled} {
+		args = append(args, "--unit="+unit)
+	}
+	if q.Follow {
+		args = append(args, "--follow")
+	}
+	return program.RunTo(ctx, w, "journalctl", args...)
+}

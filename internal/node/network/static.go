@@ -1,0 +1,100 @@
+//go:build linux
+
+package network
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/plan"
+)
+
+// reloadOwed exists from the first changed file until the manager has been told.
+// It need not outlast the boot, because a manager that starts reads its files.
+const reloadOwed = paths.RunDir + "/network-reload"
+
+// StaticLink picks the interface for node's static address from HardwareLinks:
+// of those that cfg allows, the one whose MAC the node is matched by, else the first.
+func StaticLink(hardware []Link, cfg config.Network, node config.Node) (Link, error) {
+	allowed := slices.DeleteFunc(slices.Clone(hardware), func(l Link) bool { return !l.is(cfg.Interface) || ignored(l.Name, cfg.Ignore) })
+	if len(allowed) == 0 {
+		return Link{}, noLink(cfg.Interface)
+	}
+	return allowed[max(0, slices.IndexFunc(allowed, func(l Link) bool { return node.Matches(l.MAC.String()) }))], nil
+}
+
+// ApplyStatic has the network manager put node's address on link, which need not
+// be up. For a node without one it takes away what an earlier boot set, and link
+// may be zero. When nothing has changed it writes nothing and runs nothing.
+func ApplyStatic(ctx context.Context, root string, run program.Runner,
+	manager netconf.Manager, link Link, node config.Node, wifi *config.WiFi,
+) error {
+	root = filepath.Join("/", root)
+	changes, commands, err := PlanStatic(root, os.DirFS(root).(plan.Tree), manager, link, node, wifi)
+	if err != nil {
+		return err
+	}
+	owed := filepath.Join(root, reloadOwed)
+	for _, c := range changes {
+		if err := apply(filepath.Join(root, c.Path), c, owed); err != nil {
+			return fmt.Errorf("set the static address: %w", err)
+		}
+	}
+	if readText(owed) == "" {
+		return nil
+	}
+	for _, command := range commands {
+		if out, err := run(ctx, command[0], command[1:]...); err != nil {
+			return fmt.Errorf("run %s: %w: %s", strings.Join(command, " "), err, bytes.TrimSpace(out))
+		}
+	}
+	return os.Remove(owed)
+}
+
+// PlanStatic returns what ApplyStatic would write into a tree, and run.
+func PlanStatic(root string, tree plan.Tree, manager netconf.Manager, link Link, node config.Node, wifi *config.WiFi) ([]plan.Change, [][]string, error) {
+	static, err := staticAddress(root, link, node)
+	if err != nil {
+		return nil, nil, fmt.Errorf("read the static address of %s: %w", node.Match, err)
+	}
+	return netconf.Static(tree, manager, static, wifi)
+}
+
+func apply(path string, c plan.Change, owed string) error {
+	if old, err := os.ReadFile(path); err == nil && c.Op == plan.OpWrite && bytes.Equal(old, c.Data) {
+		return nil
+	}
+	if _, err := atomicfile.Write(owed, []byte(c.Path), 0o644); err != nil {
+		return err
+	}
+	if c.Op == plan.OpRemove {
+		return errors.Join(os.Remove(path), atomicfile.SyncDir(filepath.Dir(path)))
+	}
+	_, err := atomicfile.Write(path, c.Data, c.Mode)
+	return err
+}
+
+func staticAddress(root string, link Link, node config.Node) (netconf.StaticAddress, error) {
+	s := netconf.StaticAddress{Interface: link.Name, MAC: link.MAC, Wireless: link.Wireless, DNS: make([]netip.Addr, len(node.DNS))}
+	if s.MAC == nil {
+		s.MAC = currentMAC(root, link.Name)
+	}
+	// Empty text leaves the zero value.
+	errs := []error{s.Address.UnmarshalText([]byte(node.Address)), s.Gateway.UnmarshalText([]byte(node.Gateway))}
+	for i, server := range node.DNS {
+		errs = append(errs, s.DNS[i].UnmarshalText([]byte(server)))
+	}
+	return s, errors.Join(errs...)
+}

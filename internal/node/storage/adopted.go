@@ -1,0 +1,89 @@
+//go:build linux
+
+package storage
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/paths"
+)
+
+// Adopted is the storage of a machine that ran k3s before. Its data stays where it
+// is, with no data disk and no binds; only the required mounts are made.
+type Adopted struct {
+	*Manager
+	// DataDir is k3s's.
+	DataDir string
+}
+
+// Dirs lists where the machine keeps cluster data. It uses nothing of the host but Root.
+func (a Adopted) Dirs() ([]string, error) {
+	named, err := a.configured(func(dir string) string { return dir })
+	volumes := slices.DeleteFunc(slices.Clone(paths.VolumeDirs), a.absent)
+	return slices.Concat([]string{a.DataDir, "/var/lib/kubelet"}, named, volumes), err
+}
+
+// Mount makes the required mounts.
+func (a Adopted) Mount(ctx context.Context) (device string, _ error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if err := errors.Join(atomicfile.MkdirAll(a.path(paths.NodeDir), 0o700), a.mountAllRequired(ctx)); err != nil {
+		return "", err
+	}
+	sys, err := blockdev.Read(a.host.Root)
+	if err != nil {
+		return "", err
+	}
+	return deviceName(sys, holding(sys, a.DataDir)), nil
+}
+
+// Guard reports why k3s may not run, or nil.
+func (a Adopted) Guard() error {
+	sys, err := blockdev.Read(a.host.Root)
+	if err != nil {
+		return err
+	}
+	dirs, err := a.Dirs()
+	if err != nil {
+		return err
+	}
+	for _, dir := range dirs {
+		if err := a.checkPath(sys, dir); err != nil {
+			return err
+		}
+	}
+	return a.checkRequired(sys)
+}
+
+// Health reports a disk that is read-only or full.
+func (a Adopted) Health() error {
+	sys, err := blockdev.Read(a.host.Root)
+	if err != nil {
+		return err
+	}
+	return a.checkRoom(sys, a.DataDir)
+}
+
+// MovePaths has no data disk to move anything to.
+func (Adopted) MovePaths(context.Context, func() error) error { return nil }
+
+// Release has nothing to take down.
+func (Adopted) Release(context.Context) error { return nil }
+
+// Claim is refused.
+func (Adopted) Claim(context.Context, string, string) error {
+	return errors.New("an adopted machine has no data disk of ours; mount a disk yourself, and run `prole-firstboot move-data DIR` on it")
+}
+
+// Judge refuses a directory on a medium that may not hold data.
+func (m *Manager) Judge(dir string) error {
+	sys, err := blockdev.Read(m.host.Root)
+	if err != nil {
+		return err
+	}
+	return m.checkPath(sys, dir)
+}

@@ -1,0 +1,183 @@
+//go:build linux
+
+package storage
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// dataFilesystems gives, for each type that may hold the data, the options to
+// use it with and the options that keep it from replaying its journal.
+var dataFilesystems = map[string]struct{ use, peek string }{
+	"ext4":  {"noatime,errors=remount-ro", "noload"},
+	"xfs":   {"noatime,nouuid", "norecovery,nouuid"}, // the dead mount of a pulled disk may still hold the UUID
+	"btrfs": {"noatime", "rescue=nologreplay"},
+}
+
+// fsckTimeout ends a check that has hung. A full one takes well under an hour on the disks of such machines, and one
+// that is ended is begun again, as after a power cut: e2fsck marks a filesystem clean only at its end.
+const fsckTimeout = 3 * time.Hour
+
+const peekDir = paths.RunDir + "/peek"
+
+// refusal is a verdict that took a check or a mount to reach. It stands until
+// the disk changes, which leaves the disk free for its owner to run fsck on.
+type refusal struct {
+	state string
+	err   error
+}
+
+// attach mounts v at paths.DataMount, unless it turns out not to be this node's to use.
+func (m *Manager) attach(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
+	if mount, ok := sys.MountedAt(paths.DataMount); ok {
+		if devices, _ := sys.DevicesOf(mount); !slices.Contains(devices, v.Device) {
+			return reason.DataDiskMissing.Errorf("%s is mounted at %s in place of %s.", deviceName(sys, mount), paths.DataMount, v.Path())
+		}
+		return m.keepIfOurs(ctx, v)
+	}
+	if paths.DataLabel.MatchString(v.label) && v.label != m.label() {
+		return reason.DataDiskForeign.Errorf("%s was set up under another cluster key.", v.Path())
+	}
+	err := m.judge(sys, v.Path(), sys.FollowDevice(v.Device))
+	if claimed := reason.Is(err, reason.DataOnRemovable) && isClaimedStick(v.uuid); err != nil && !claimed {
+		return err
+	}
+	if _, ok := dataFilesystems[v.fsType]; !ok || v.uuid == "" {
+		return reason.DataDiskUnusable.Errorf("%s holds no ext4, xfs or btrfs filesystem with a UUID.", v.Path())
+	}
+	if v.ReadOnly() {
+		return reason.DataDiskReadOnly.Errorf("%s is write-protected.", v.Path())
+	}
+	return m.unlessRefused(v, func() error { return m.checkAndMount(ctx, sys, card, v) })
+}
+
+// unlessRefused calls try, unless v is just as it was when it was last refused.
+func (m *Manager) unlessRefused(v volume, try func() error) error {
+	if m.refused.err != nil && m.refused.state == m.stateOf(v) {
+		return m.refused.err
+	}
+	err := try()
+	if disowned(err) || reason.Is(err, reason.DataDiskDamaged) {
+		m.refused = refusal{m.stateOf(v), err}
+	}
+	return err
+}
+
+func (m *Manager) checkAndMount(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
+	if err := m.prepareMountPoint(ctx, paths.DataMount); err != nil {
+		return err
+	}
+	defer m.keepUdevOff(ctx, v.Device)()
+	// A filesystem that is mounted elsewhere has been written to already, and cannot be checked.
+	if len(sys.MountPointsOf(v.Device)) == 0 {
+		if v.label != m.label() && v.uuid != card.DataUUID {
+			if err := m.peek(ctx, v); err != nil {
+				return err
+			}
+		}
+		if err := m.fsck(ctx, v); err != nil {
+			return err
+		}
+	}
+	if err := m.run(ctx, "mount", "-t", v.fsType, "-o", dataFilesystems[v.fsType].use, m.path(v.Path()), m.path(paths.DataMount)); err != nil {
+		return reason.DataDiskUnusable.Errorf("Mounting %s failed: %v.", v.Path(), err)
+	}
+	m.host.Log.Info("mounted the data disk", "device", v.Path(), "uuid", v.uuid)
+	return m.keepIfOurs(ctx, v)
+}
+
+// keepIfOurs unmounts the data disk again if its marker says to leave it alone.
+func (m *Manager) keepIfOurs(ctx context.Context, v volume) error {
+	_, err := m.readMarker(paths.DataMarker, v.Path())
+	if disowned(err) {
+		if err := m.unmount(ctx, paths.DataMount); err != nil {
+			return err
+		}
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+func disowned(err error) bool {
+	return reason.Is(err, reason.DataDiskForeign) || reason.Is(err, reason.StateFromNewerNode)
+}
+
+// peek reads the marker of a filesystem whose label does not say whose it is.
+// A read-only mount alone still tidies orphaned files; a read-only loop device lets nothing through.
+func (m *Manager) peek(ctx context.Context, v volume) error {
+	if err := atomicfile.MkdirAll(m.path(peekDir), 0o700); err != nil {
+		return err
+	}
+	if err := m.run(ctx, "mount", "-t", v.fsType, "-o", "ro,loop,"+dataFilesystems[v.fsType].peek, m.path(v.Path()), m.path(peekDir)); err != nil {
+		return reason.DataDiskUnusable.Errorf("Mounting %s read-only failed: %v.", v.Path(), err)
+	}
+	_, verdict := m.readMarker(peekDir+strings.TrimPrefix(paths.DataMarker, paths.DataMount), v.Path())
+	if err := m.unmount(ctx, peekDir); err != nil || errors.Is(verdict, fs.ErrNotExist) {
+		return err
+	}
+	return verdict
+}
+
+// fsck makes the repairs that are safe unasked, and returns at once for a clean
+// filesystem. xfs and btrfs do the same by themselves as they are mounted.
+func (m *Manager) fsck(ctx context.Context, v volume) error {
+	if v.fsType != "ext4" {
+		return nil
+	}
+	const repaired, faultsLeft = 1 | 2, 4
+	ctx, cancel := context.WithTimeout(ctx, fsckTimeout)
+	defer cancel()
+	out, err := m.host.Run(ctx, "e2fsck", "-p", m.path(v.Path()))
+	switch status := exitStatus(err); {
+	case err == nil:
+	case status > 0 && status&^repaired == 0:
+		m.host.Log.Warn("repaired a filesystem", "device", v.Path(), "e2fsck", string(out))
+	case status > 0 && status&faultsLeft != 0:
+		m.host.Log.Error("a filesystem needs repair", "device", v.Path(), "e2fsck", string(out))
+		return reason.DataDiskDamaged.Errorf("Run `e2fsck -f %s`.", v.Path())
+	default:
+		return reason.DataDiskUnusable.Errorf("Checking %s failed: %v.", v.Path(), err)
+	}
+	return nil
+}
+
+// stateOf changes when v is replugged or its superblock is written.
+func (m *Manager) stateOf(v volume) string {
+	const pastSuperblocks = 128 << 10
+	head, err := m.readAt(v.Device, 0, pastSuperblocks)
+	return fmt.Sprintf("%s %s %x %v", v.Name, v.Sequence(), sha256.Sum256(head), err)
+}
+
+// unmount takes away everything that is mounted at path, with the mounts under it.
+// It is lazy because a dead disk or a dead server would never let go, and it does not look at the path.
+func (m *Manager) unmount(ctx context.Context, path string) error {
+	const deepestStack = 16
+	for range deepestStack {
+		sys, err := blockdev.Read(m.host.Root)
+		if err != nil {
+			return err
+		}
+		mount, ok := sys.MountedAt(path)
+		if !ok {
+			return nil
+		}
+		if err := m.run(ctx, "umount", "--lazy", "--no-canonicalize", m.path(mount.Mountpoint)); err != nil {
+			return fmt.Errorf("unmount %s: %w", path, err)
+		}
+	}
+	return fmt.Errorf("unmount %s: it is still mounted", path)
+}

@@ -1,0 +1,177 @@
+//go:build linux
+
+package storage
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/provision/record"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+const (
+	settingsDir = "/etc/rancher"
+	// carriedFile is a record of the files that a config has put on the data disk, by their paths there.
+	carriedFile = paths.DataDir + "/files.json"
+)
+
+// nodeState matches what k3s, the kubelet and we make for one node, as against what sets them up.
+var nodeState = regexp.MustCompile(`^(` + strings.Join([]string{
+	k3sDir + `/server/(db|tls|cred|[^/]*token)`,
+	k3sDir + `/agent/(containerd|[^/]*\.(crt|key|kubeconfig)|etc/k3s-[^/]*\.json)`,
+	k3sDir + `/data`,
+	settingsDir + `/(node|k3s/(k3s\.yaml|prole-[^/]*))`,
+	`/var/lib/kubelet/(pods|pki|plugins|plugins_registry|device-plugins|pod-resources|[^/]*_state)`,
+	`/var/log/pods`,
+}, "|") + `)(/|$)`)
+
+// IsNodeState reports whether a path holds what belongs to one node, and no image may replace.
+func IsNodeState(path string) bool { return nodeState.MatchString(path) }
+
+// checkNothingHidden refuses to bind over a datastore, or over the k3s of a machine's owner.
+func (m *Manager) checkNothingHidden(dir string) error {
+	built, err := record.Read(livefs.Tree(m.host.Root))
+	if err != nil {
+		built = record.New() // which only makes more files count
+	}
+	file, err := m.firstFile(dir, func(path string) bool {
+		_, configured := built.Files[path]
+		return blockdev.Within(path, datastoreDir) ||
+			m.inPlace && dir != settingsDir && IsNodeState(path) && !configured
+	})
+	if file != "" {
+		return reason.DataInTheWay.Errorf("%s holds the data of another k3s, such as %s.", dir, file)
+	}
+	return err
+}
+
+// carry gives the data disk what the card has under the binds' targets, when the two first meet. The card keeps its
+// copy, for a later disk. From then on `apply` writes through the binds, and UpdateCard has that copy follow.
+func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
+	built, err := record.Read(livefs.Tree(m.host.Root))
+	if err != nil && !firstMeeting {
+		m.host.Log.Warn("cannot read the card's list of files, which the data disk has already", "error", err)
+		return nil
+	} else if err != nil {
+		return err
+	}
+	moved, err := Moved(m.host.Root)
+	if err != nil {
+		return err
+	}
+	binds, planned := slices.Concat(paths.Binds, moved), record.New()
+	for _, file := range built.Paths() {
+		if onDisk := sourceIn(binds, file); onDisk != file && !IsNodeState(file) {
+			planned.Files[onDisk] = built.Files[file]
+		}
+	}
+	if firstMeeting {
+		if err := m.dropFormerFiles(planned); err != nil {
+			return err
+		}
+	}
+	for _, b := range binds {
+		entries, _ := os.ReadDir(m.path(b.Source)) // the copy reports a failure
+		if _, mounted := sys.MountedAt(b.Target); mounted || !firstMeeting && len(entries) > 0 {
+			continue
+		}
+		if err := m.carryTree(b, built); err != nil {
+			return fmt.Errorf("copy %s to the data disk: %w", b.Target, err)
+		}
+	}
+	if len(planned.Files) == 0 && m.absent(carriedFile) {
+		return nil
+	}
+	text, err := json.Marshal(planned)
+	if err == nil {
+		_, err = atomicfile.Write(m.path(carriedFile), text, 0o600)
+	}
+	if Unwritable(err) {
+		return nil // k3s must start, to clear a full disk; the next boot writes it
+	}
+	return err
+}
+
+// carryTree lets the config's files replace the disk's, and adds the base's where the disk has none. The node's state
+// is never replaced, and is added to only by the config, as with a CA of the user's own.
+func (m *Manager) carryTree(b paths.Bind, built *record.Record) error {
+	return m.walk(b.Target, func(file string, e fs.DirEntry) error {
+		_, configured := built.Files[file]
+		inside := func(path string) bool { return blockdev.Within(path, file) }
+		isState, to := IsNodeState(file), b.Source+strings.TrimPrefix(file, b.Target)
+		switch {
+		case isState && !configured && !e.IsDir(), !e.IsDir() && !e.Type().IsRegular() && e.Type() != fs.ModeSymlink:
+			return nil
+		case b.Unit == "" && !configured && !e.IsDir():
+			return nil // it is data, for MovePaths
+		case isState && e.IsDir() && !slices.ContainsFunc(built.Paths(), inside):
+			return fs.SkipDir
+		case !m.absent(to) && (!configured || isState || e.IsDir()):
+			return nil
+		}
+		c, err := livefs.Describe(m.host.Root, file)
+		if err != nil {
+			return err
+		}
+		c.Path = to
+		return livefs.Write(m.host.Root, c)
+	})
+}
+
+// dropFormerFiles takes away what an earlier card's config had and this one has not, unless it has been changed since.
+func (m *Manager) dropFormerFiles(planned *record.Record) error {
+	text, err := os.ReadFile(m.path(carriedFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	former, tree := record.New(), draft.New(livefs.Tree(m.host.Root))
+	if err == nil {
+		err = json.Unmarshal(text, former)
+	}
+	if err != nil {
+		return fmt.Errorf("read %s: %w", carriedFile, err)
+	}
+	for file := range planned.Files {
+		delete(former.Files, file)
+	}
+	if _, err := former.Undo(tree); err != nil {
+		return err
+	}
+	for _, c := range tree.Changes() {
+		if blockdev.Within(c.Path, paths.DataDir) && c.Op != plan.OpMkdir {
+			if err := livefs.Write(m.host.Root, c); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// sourceIn returns where the data disk has a path, or the path itself if no bind covers it. The last bind wins.
+func sourceIn(binds []paths.Bind, path string) string {
+	for _, b := range slices.Backward(binds) {
+		if blockdev.Within(path, b.Target) {
+			return b.Source + strings.TrimPrefix(path, b.Target)
+		}
+	}
+	return path
+}
+
+// absent reports true only for a path that is surely not there.
+func (m *Manager) absent(path string) bool {
+	_, err := os.Lstat(m.path(path))
+	return errors.Is(err, fs.ErrNotExist)
+}

@@ -1,0 +1,226 @@
+//go:build linux
+
+package storage
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+const (
+	// settleTime is how long the set of disks must stay the same before a new
+	// node takes root or formats, so that its old disk does not lose by being slow.
+	settleTime = 10 * time.Second
+	// spinUpTime replaces it while the kernel is waiting for a disk to get ready.
+	spinUpTime = 2 * time.Minute
+)
+
+// settling is a set of disks, and when it was first seen.
+type settling struct {
+	disks string
+	since time.Time
+}
+
+// choose returns the filesystem that is to hold the data, after making it if
+// that is allowed. It returns nil where that is the root filesystem.
+func (m *Manager) choose(ctx context.Context, sys *blockdev.System, card Card) (*volume, error) {
+	if card.OnRoot {
+		return nil, nil
+	}
+	disks, err := m.survey(ctx, sys)
+	if err != nil {
+		return nil, err
+	}
+	if card.Format != nil {
+		if v, err := m.resumeFormat(ctx, sys, disks, *card.Format); v != nil || err != nil {
+			return v, err
+		}
+	}
+	switch {
+	case card.DataUUID != "":
+		return only(find(sys, disks, "UUID="+card.DataUUID), "this node's UUID", missing(card))
+	case m.cfg.Data != config.DataAuto:
+		return only(find(sys, disks, m.cfg.Data), m.cfg.Data,
+			reason.DataDiskMissing.Errorf("Waiting for %s, which storage.data names.", m.cfg.Data))
+	}
+	return m.chooseForNewNode(ctx, sys, disks)
+}
+
+// only returns the one volume found, and never picks among several.
+func only(found []volume, mark string, none error) (*volume, error) {
+	switch len(found) {
+	case 0:
+		return nil, none
+	case 1:
+		return &found[0], nil
+	}
+	return nil, reason.DataDiskChoice.Errorf("%s each have %s; unplug all but one.", volumeNames(found), mark)
+}
+
+func (m *Manager) chooseForNewNode(ctx context.Context, sys *blockdev.System, disks []disk) (*volume, error) {
+	unsettled := m.settle(sys, disks)
+	if _, mounted := sys.MountedAt(paths.DataMount); !mounted {
+		if _, err := os.Stat(m.path(paths.DataMarker)); err == nil {
+			return nil, nil // root was chosen, and the power failed before that was noted
+		}
+	}
+	if ours := find(sys, disks, "LABEL="+m.label()); len(ours) > 0 {
+		return only(ours, "a node of this cluster on them", nil)
+	}
+	for _, d := range disks {
+		if d.IsDisk() && d.unreadable != nil {
+			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read, and may be this node's data disk: %v.", d.Name, d.unreadable)
+		}
+	}
+	root := sys.Follow(paths.CardDir)
+	rootRefused := m.judge(sys, "The root filesystem", root)
+	if rootRefused == nil && (m.inPlace || !isOn(root, blockdev.SD, blockdev.Removable)) {
+		return nil, unsettled
+	}
+
+	m.inspect(ctx, sys, disks, true)
+	candidates := slices.DeleteFunc(slices.Clone(disks), func(d disk) bool {
+		return !d.IsDisk() || m.refusalOf(sys, d) != "" || isStick(sys, d) && !m.cfg.AllowSD
+	})
+	blank := bestBlank(sys, candidates)
+	switch {
+	case len(blank) == 0 && rootRefused == nil:
+		return nil, unsettled
+	case len(blank) == 1 && m.inPlace:
+	case len(blank) == 1 && unsettled != nil:
+		return nil, unsettled
+	case len(blank) == 1:
+		m.inspect(ctx, sys, blank, false)
+		if !blank[0].blank {
+			return nil, reason.DataDiskSettling.Errorf("%s has just changed.", blank[0].Name)
+		}
+		return m.format(ctx, blank[0], false)
+	case len(candidates) == 0:
+		return nil, m.noCandidate(sys, disks, rootRefused)
+	case len(candidates) == 1 && paths.DataLabel.MatchString(candidates[0].label):
+		return nil, reason.DataDiskForeign.Errorf("The only disk is %s.", m.describe(candidates))
+	case len(candidates) == 1:
+		return nil, reason.DataDiskChoice.Errorf("The only disk is %s.", m.describe(candidates))
+	}
+	return nil, reason.DataDiskChoice.Errorf("The disks are %s.", m.describe(candidates))
+}
+
+// bestBlank returns the blank disks, less the sticks if there is any other.
+func bestBlank(sys *blockdev.System, disks []disk) []disk {
+	var sticks, others []disk
+	for _, d := range disks {
+		switch {
+		case !d.blank:
+		case isStick(sys, d):
+			sticks = append(sticks, d)
+		default:
+			others = append(others, d)
+		}
+	}
+	if len(others) > 0 {
+		return others
+	}
+	return sticks
+}
+
+// isStick also covers a card that is not the boot card.
+func isStick(sys *blockdev.System, d disk) bool {
+	return isOn(sys.FollowDevice(d.Device), blockdev.SD, blockdev.Removable)
+}
+
+// noCandidate explains a disk that was plugged in to no avail, or else why root will not do.
+func (m *Manager) noCandidate(sys *blockdev.System, disks []disk, rootRefused error) error {
+	root := reason.Of(rootRefused)
+	for _, d := range disks {
+		if d.IsDisk() && m.refusalOf(sys, d) == "" {
+			return reason.DataOnRemovable.Errorf("%s is removable USB media. %s", m.describe([]disk{d}), root.Detail)
+		}
+	}
+	return root.Code.Errorf("%s There is no other disk to use.", root.Detail)
+}
+
+// settle notes the set of disks, and returns an error until it has stayed the same for long enough.
+func (m *Manager) settle(sys *blockdev.System, disks []disk) error {
+	wait := settleTime
+	if sys.SpinningUp() {
+		wait = spinUpTime
+	}
+	set := wait.String()
+	for _, d := range disks {
+		set += " " + d.fingerprint()
+	}
+	// Sub uses the monotonic readings, so setting the clock does not cut the wait short.
+	now := m.host.Now()
+	if set != m.settling.disks || now.Before(m.settling.since) {
+		m.settling = settling{set, now}
+	}
+	if now.Sub(m.settling.since) < wait {
+		return reason.DataDiskSettling.Errorf("This node's old data disk, if it has one, may still appear.")
+	}
+	return nil
+}
+
+// refusalOf says why d may not be formatted whatever it holds, or returns "".
+func (m *Manager) refusalOf(sys *blockdev.System, d disk) string {
+	if why := unavailable(sys, d); why != "" {
+		return why
+	}
+	for _, required := range m.cfg.Mounts {
+		if slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.matches(sys, required.Device) }) {
+			return "storage.mounts names it for " + required.Path
+		}
+	}
+	err := m.judge(sys, "its data", sys.FollowDevice(d.Device))
+	if err != nil && !reason.Is(err, reason.DataOnRemovable) {
+		return strings.TrimSuffix(reason.Of(err).Detail, ".")
+	}
+	return ""
+}
+
+// unavailable says why d is in use or cannot be written, or returns "".
+func unavailable(sys *blockdev.System, d disk) string {
+	switch why := inUse(sys, d); {
+	case why != "":
+		return why
+	case d.ReadOnly():
+		return "it is read-only"
+	case d.size < smallestDisk:
+		return "it is too small"
+	case d.unreadable != nil:
+		return "it cannot be read"
+	}
+	return ""
+}
+
+// inUse says how d is in use, or returns "".
+func inUse(sys *blockdev.System, d disk) string {
+	isThis := func(leaf blockdev.Leaf) bool { return leaf.Name == d.Name }
+	if slices.ContainsFunc(sys.Follow("/"), isThis) {
+		return "it holds the running system"
+	}
+	for _, v := range d.volumes() {
+		if points := sys.MountPointsOf(v.Device); len(points) > 0 {
+			return fmt.Sprintf("%s is mounted at %s", v.Name, points[0])
+		}
+		if holders := v.Holders(); len(holders) > 0 {
+			return fmt.Sprintf("%s is part of %s", v.Name, holders[0])
+		}
+	}
+	swaps, err := sys.Swaps()
+	switch {
+	case err != nil:
+		return err.Error()
+	case slices.ContainsFunc(swaps, func(s blockdev.Swap) bool { return slices.ContainsFunc(s.Leaves, isThis) }):
+		return "it is in use as swap"
+	}
+	return ""
+}

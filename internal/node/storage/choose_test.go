@@ -1,0 +1,266 @@
+//go:build linux
+
+package storage
+
+import (
+	"errors"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/config"
+	st "github.com/prole-image/prole-image/internal/node/storage/storagetest"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+func TestTheOneBlankDiskIsFormatted(t *testing.T) {
+	t.Parallel()
+	for name, bus := range map[string]st.Bus{"sda": st.USB, "vda": st.Virtio, "nvme0n1": st.NVMe, "mmcblk1": st.EMMC} {
+		t.Run(name, func(t *testing.T) {
+			n := newPi(t)
+			n.AddDisk(name, bus)
+			n.AddDisk("sdz", st.SATA)
+			n.mkfs("sdz", "photos")
+			photos := n.checksum("sdz")
+
+			data := n.mustMount()
+			if want := "/dev/" + name; data != want {
+				t.Errorf("got %+v, want %+v", data, want)
+			}
+			n.Tool("e2fsck", "-fn", n.dev(name))
+			if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, DataUUID: n.UUID(name)}) {
+				t.Errorf("the card holds %+v (%v)", card, err)
+			}
+			if info, err := os.Stat(n.Path(paths.NodeDir)); err != nil || info.Mode().Perm() != 0o700 {
+				t.Errorf("the node's directory is %v (%v)", info, err)
+			}
+			if got := n.ran("chattr +i"); got != 1+len(paths.Binds)+len(paths.VolumeDirs) {
+				t.Errorf("%d mount points were made immutable", got)
+			}
+			if n.checksum("sdz") != photos {
+				t.Error("the other disk was changed")
+			}
+		})
+	}
+}
+
+func TestNothingIsFormattedInDoubt(t *testing.T) {
+	t.Parallel()
+	dataAt := func(offset int64) func(*node) { return func(n *node) { n.poke(offset, []byte{1}) } }
+	set := func(attribute, value string) func(*node) { return func(n *node) { n.Set("sda", attribute, value) } }
+	for name, c := range map[string]struct {
+		setUp  func(*node)
+		code   reason.Code
+		detail string
+	}{
+		"two blank disks": {func(n *node) { n.AddDisk("sdb", st.USB) }, reason.DataDiskChoice,
+			"sda (Acme Disk, 0.1 GB, blank); sdb ("},
+		"someone's files": {func(n *node) { n.mkfs("sda", "my photos") },
+			reason.DataDiskChoice, "ext4 labelled my photos"},
+		"a hostile label": {func(n *node) { n.mkfs("sda", "\x1b[2J") }, reason.DataDiskChoice, `labelled \x1b[2J`},
+		"a deleted partition": {func(n *node) {
+			n.Tool("sgdisk", "-o", n.dev("sda"))
+			n.poke(1<<20+1080, []byte{0x53, 0xef})
+		}, reason.DataDiskChoice, "a gpt partition table"},
+		"a partition":        {func(n *node) { n.AddPartition("sda", 1) }, reason.DataDiskChoice, "a partition"},
+		"data at the start":  {dataAt(3 << 20), reason.DataDiskChoice, "unknown kind"},
+		"data in the middle": {dataAt(42 << 20), reason.DataDiskChoice, "unknown kind"},
+		"data at the end":    {dataAt(st.DiskSize - 1), reason.DataDiskChoice, "unknown kind"},
+		"another cluster's":  {func(n *node) { n.mkfs("sda", "prole-0123456789") }, reason.DataDiskForeign, "sda"},
+		"a card in a reader": {set("removable", "1"), reason.DataOnRemovable, "sda"},
+		"a reader that lies": {set("device/model", "SD/MMC"), reason.DataOnRemovable, "sda"},
+		"read-only":          {set("ro", "1"), reason.DataOnSD, "SD card mmcblk0"},
+		"an empty slot":      {set("size", "0"), reason.DataOnSD, "SD card mmcblk0"},
+		"tiny":               {set("size", "2048"), reason.DataOnSD, "SD card mmcblk0"},
+		"offline":            {set("device/state", "offline"), reason.DataOnSD, "SD card mmcblk0"},
+		"mounted":            {func(n *node) { n.MountDevice("/mnt", "sda") }, reason.DataOnSD, "no other disk"},
+		"under plain dm":     {func(n *node) { n.AddLayer("dm-0", "sda") }, reason.DataOnSD, "no other disk"},
+		"swap":               {func(n *node) { n.Write("/proc/swaps", "Filename\n/dev/sda partition 1 0 -2\n") }, reason.DataOnSD, "no other disk"},
+		"wanted for a mount": {func(n *node) {
+			n.configure(config.Storage{Mounts: []config.Mount{{Path: "/mnt", Device: "/dev/sda"}}})
+		}, reason.DataOnSD, "no other disk"},
+		"beside an unreadable disk": {func(n *node) {
+			n.AddDisk("sdb", st.USB)
+			check(n.t, os.Truncate(n.dev("sdb"), 0))
+		}, reason.DataDiskUnusable, "sdb"},
+		"blkid fails": {func(n *node) {
+			n.Around = func(string, func() error) error { return errors.New("killed") }
+		}, reason.DataDiskUnusable, "killed"},
+		"two disks of this cluster": {func(n *node) {
+			n.AddDisk("sdb", st.USB)
+			n.mkfs("sda", n.mgr.label())
+			n.mkfs("sdb", n.mgr.label())
+		}, reason.DataDiskChoice, "sda and sdb"},
+		"beside our write-protected disk": {func(n *node) {
+			n.AddDisk("sdb", st.USB)
+			n.mkfs("sdb", n.mgr.label())
+			n.Set("sdb", "ro", "1")
+		}, reason.DataDiskReadOnly, "sdb"},
+		"named in the config": {func(n *node) { n.configure(config.Storage{Data: "/dev/sda"}) }, reason.DataDiskUnusable, "/dev/sda"},
+		"the named one is late": {func(n *node) {
+			n.configure(config.Storage{Data: "LABEL=k3s"})
+		}, reason.DataDiskMissing, "LABEL=k3s"},
+		"a card from a newer release": {func(n *node) {
+			n.Write(cardFile, `{"version":2,"dataUUID":["a","b"]}`)
+		}, reason.StateFromNewerNode, cardFile},
+		"a garbled card": {func(n *node) { n.Write(cardFile, "{}") }, reason.StepFailed, cardFile},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newPi(t)
+			n.AddDisk("sda", st.USB)
+			c.setUp(n)
+			n.mustRefuse(c.code, c.detail)
+		})
+	}
+}
+
+func TestWhatIsNoDiskIsNoCandidate(t *testing.T) {
+	t.Parallel()
+	n := newPi(t)
+	for name, bus := range map[string]st.Bus{
+		"mmcblk1boot0": st.EMMC, "mmcblk1rpmb": st.EMMC, "mmcblk2": st.SD, "zram0": st.Virtual, "ram0": st.Virtual,
+		"sr0": st.SATA, "nvme0c0n1": st.NVMe, "sdi": st.ISCSI, "vda": st.Virtio,
+	} {
+		n.AddDisk(name, bus)
+	}
+	n.AddLoop("loop0", "/var/file")
+	n.Set("vda", "ro", "1")
+	n.mustRefuse(reason.DataOnSD, "SD card mmcblk0")
+
+	n.AddDisk("sda", st.USB)
+	if data := n.mustMount(); data != "/dev/sda" {
+		t.Errorf("took %s", data)
+	}
+}
+
+func TestRootIsUsedWhereItPasses(t *testing.T) {
+	t.Parallel()
+	for name, bus := range map[string]st.Bus{"nvme0n1": st.NVMe, "mmcblk0": st.EMMC, "mmcblk1": st.SD} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, name, bus)
+			n.configure(config.Storage{AllowSD: bus == st.SD})
+			n.AddDisk("sda", st.USB)
+			if bus == st.SD {
+				n.mkfs("sda", "photos")
+			}
+			want := "/dev/" + name + "p2"
+			if data := n.mustMount(); data != want || n.ran("mkfs") > 0 {
+				t.Errorf("got %+v after %q", data, n.Commands)
+			}
+			// A data disk that turns up later does not take the node over.
+			n.mkfs("sda", n.mgr.label())
+			n.reboot()
+			if data := n.mustMount(); data != want {
+				t.Errorf("after a reboot, got %+v", data)
+			}
+		})
+	}
+}
+
+func TestAReflashedCardFindsItsSlowDisk(t *testing.T) {
+	t.Parallel()
+	for name, bus := range map[string]st.Bus{"before a blank disk": st.SD, "before root": st.EMMC} {
+		t.Run(name, func(t *testing.T) {
+			old := runningPi(t).takeOut()
+			n := newNode(t, "mmcblk0", bus)
+			wait := func(d time.Duration) {
+				t.Helper()
+				n.Clock = n.Clock.Add(d)
+				_, err := n.mgr.Mount(t.Context())
+				wantCode(t, err, reason.DataDiskSettling)
+			}
+			n.AddDisk("sda", st.USB)
+			wait(0)
+			wait(settleTime - time.Second)
+			n.AddDisk("sdc", st.USB) // each change starts the wait again
+			n.mkfs("sdc", "photos")
+			wait(2 * time.Second)
+			n.Write("/sys/class/scsi_disk/9:0:0:0/device/state", "running\n")
+			wait(0)
+			wait(3 * settleTime)
+
+			n.Plug("sdb", st.USB, old)
+			if data := n.mustMount(); data != "/dev/sdb" || n.ran("mkfs") > 0 {
+				t.Errorf("got %+v after %q", data, n.Commands)
+			}
+			n.wantFile(nodeFile, "pi1")
+		})
+	}
+}
+
+func TestARememberedDiskIsWaitedFor(t *testing.T) {
+	t.Parallel()
+	n := runningPi(t)
+	check(t, n.mgr.RememberCluster("c1"))
+	uuid := n.UUID("sda")
+	own := n.takeOut()
+	n.AddDisk("sda", st.USB)
+	n.Plug("sdb", st.USB, runningPi(t).takeOut())
+	n.mustRefuse(reason.DataDiskMissing, uuid)
+	if card, err := n.mgr.Card(); err != nil || card.ClusterID != "c1" {
+		t.Errorf("the card holds %+v (%v)", card, err)
+	}
+
+	n.Plug("sdc", st.USB, own)
+	n.AddDisk("sdd", st.USB)
+	n.Tool("mkfs.ext4", "-q", "-U", uuid, n.dev("sdd"))
+	n.mustRefuse(reason.DataDiskChoice, "sdc and sdd")
+
+	n.Pull("sdd")
+	if data := n.mustMount(); data != "/dev/sdc" {
+		t.Errorf("took %s", data)
+	}
+}
+
+func TestANamedDiskIsMountedAsItIs(t *testing.T) {
+	t.Parallel()
+	const uuid = "0b0e7d5e-1111-4222-8333-444444444444"
+	for _, spec := range []string{"LABEL=my disk", "UUID=" + strings.ToUpper(uuid), "/dev/disk/by-id/usb-Acme-part1"} {
+		t.Run(spec, func(t *testing.T) {
+			n := newPi(t)
+			n.configure(config.Storage{Data: spec})
+			n.AddDisk("sda", st.USB)
+			n.AddDisk("sdb", st.USB)
+			n.Tool("mkfs.ext4", "-q", "-L", "my disk", "-U", uuid, n.dev(n.AddPartition("sdb", 1)))
+			n.Symlink("../../sdb1", "/dev/disk/by-id/usb-Acme-part1")
+			if data := n.mustMount(); data != "/dev/sdb1" || n.UUID("sdb1") != uuid || n.ran("mkfs")+n.ran("wipefs") > 0 {
+				t.Errorf("got %+v after %q", data, n.Commands)
+			}
+		})
+	}
+}
+
+func TestAnotherClustersDiskIsLeftAloneEvenIfNamed(t *testing.T) {
+	t.Parallel()
+	for name, label := range map[string]string{"formatted by its node": "", "formatted by its owner": "k3s"} {
+		t.Run(name, func(t *testing.T) {
+			theirs := newPi(t)
+			theirs.key = theirKey
+			theirs.configure(config.Storage{})
+			theirs.AddDisk("sda", st.USB)
+			if label != "" {
+				theirs.mkfs("sda", label)
+				theirs.configure(config.Storage{Data: "LABEL=" + label})
+			}
+			theirs.mustMount()
+
+			n := newPi(t)
+			n.configure(config.Storage{Data: "/dev/sda"})
+			n.Plug("sda", st.USB, theirs.takeOut())
+			n.mustRefuse(reason.DataDiskForeign, "/dev/sda")
+			if n.ran("e2fsck") > 0 || n.ran("mount") != n.ran("mount -t ext4 -o ro,loop,noload ") || n.ran("mount") > 1 || len(n.MountPoints()) > 1 {
+				t.Errorf("ran %q, and left %q", n.Commands, n.MountPoints())
+			}
+		})
+	}
+}
+
+func TestARunningMachinesBlankDiskIsNotFormatted(t *testing.T) {
+	t.Parallel()
+	n := newPi(t)
+	n.AddDisk("sda", st.USB)
+	n.mgr.inPlace = true
+	n.mustRefuse(reason.DataDiskChoice, "sda")
+}

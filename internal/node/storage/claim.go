@@ -1,0 +1,204 @@
+//go:build linux
+
+package storage
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
+)
+
+// Disks lists the machine's disks, without writing to any.
+func (m *Manager) Disks(ctx context.Context) ([]protocol.Disk, error) {
+	return m.list(ctx, m.claimRefusal)
+}
+
+// A refuser says why d cannot be erased for some purpose, or returns "".
+type refuser func(sys *blockdev.System, card Card, disks []disk, d disk) string
+
+func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, error) {
+	sys, card, err := m.look()
+	if err != nil {
+		return nil, err
+	}
+	disks, err := m.survey(ctx, sys)
+	if err != nil {
+		return nil, err
+	}
+	m.inspect(ctx, sys, disks, false)
+	var list []protocol.Disk
+	for _, d := range disks {
+		if !d.IsDisk() {
+			continue
+		}
+		path := d.Path()
+		if id := sys.Link("by-id", d.Device); id != "" {
+			path = "/dev/disk/by-id/" + id
+		}
+		list = append(list, protocol.Disk{
+			Name: d.Name, Path: path, Model: d.Model(), Serial: d.Serial(), Size: d.size,
+			Contents: m.contents(d), Refusal: refusal(sys, card, disks, d), Fingerprint: d.fingerprint(),
+			Caution: m.caution(sys, d),
+		})
+	}
+	return list, nil
+}
+
+// Claim erases a disk, given by name or path, and makes it this node's data
+// disk, provided that it still has the fingerprint that Disks gave. The next
+// Mount mounts it. If Claim is cut short while old signatures remain on the
+// disk, the disk has to be claimed again; after that point Mount finishes the job.
+func (m *Manager) Claim(ctx context.Context, name, fingerprint string) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	d, err := m.shown(ctx, "claim", name, fingerprint, m.claimRefusal)
+	if err != nil {
+		return err
+	}
+	sys, err := blockdev.Read(m.host.Root)
+	if err == nil {
+		_, err = m.format(ctx, d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
+	}
+	return err
+}
+
+// caution says what the operator should know before naming d, or returns "".
+func (m *Manager) caution(sys *blockdev.System, d disk) string {
+	switch {
+	case slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.label == m.label() }):
+		return "it holds a node of this cluster, with its volumes"
+	case d.wanted != "":
+		return d.wanted
+	case isStick(sys, d):
+		return "it is a stick or a card in a reader: k3s is slow on one and wears it out, which loses the node"
+	}
+	return ""
+}
+
+// shown finds the disk that the operator has agreed to erase.
+func (m *Manager) shown(ctx context.Context, verb, name, fingerprint string, refusal refuser) (disk, error) {
+	sys, card, err := m.look()
+	if err != nil {
+		return disk{}, err
+	}
+	disks, err := m.survey(ctx, sys)
+	if err != nil {
+		return disk{}, err
+	}
+	m.inspect(ctx, sys, disks, false)
+	i := slices.IndexFunc(disks, func(d disk) bool {
+		return d.IsDisk() && (d.Name == name || strings.HasPrefix(name, "/") && d.matches(sys, name))
+	})
+	if i < 0 {
+		return disk{}, hint.With(fmt.Errorf("%s %s: this node has no such disk", verb, name), "Name a whole disk from the node's list.")
+	}
+	if why := refusal(sys, card, disks, disks[i]); why != "" {
+		return disk{}, fmt.Errorf("%s %s: %s", verb, name, why)
+	}
+	if disks[i].fingerprint() != fingerprint {
+		return disk{}, hint.With(fmt.Errorf("%s %s: it is no longer what was shown, so nothing was erased", verb, name), "Run it again to see what it holds now.")
+	}
+	return disks[i], nil
+}
+
+func (m *Manager) claimRefusal(sys *blockdev.System, card Card, disks []disk, d disk) string {
+	if why := m.refusalOf(sys, d); why != "" {
+		return why
+	}
+	if card.OnRoot {
+		return "this node's data is on its root filesystem"
+	}
+	if mount, ok := sys.MountedAt(paths.DataMount); ok && !dead(sys, paths.DataMount) {
+		return "this node's data is mounted from " + deviceName(sys, mount)
+	}
+	own := "UUID=" + card.DataUUID
+	if found := find(sys, disks, own); len(found) > 0 && len(find(sys, []disk{d}, own)) == 0 {
+		return fmt.Sprintf("this node's data disk %s is attached; unplug it first", volumeNames(found))
+	}
+	if !m.wouldBeNamed(sys, disks, d) {
+		return fmt.Sprintf("storage.data names %s, so a freshly flashed card would not find this disk", m.cfg.Data)
+	}
+	return ""
+}
+
+// wouldBeNamed reports whether storage.data would lead to d, and only to d, once it is formatted.
+func (m *Manager) wouldBeNamed(sys *blockdev.System, disks []disk, d disk) bool {
+	if label, ok := strings.CutPrefix(m.cfg.Data, "LABEL="); ok {
+		const longestLabel = 16
+		return len(label) <= longestLabel && len(find(sys, disks, m.cfg.Data)) == len(find(sys, []disk{d}, m.cfg.Data))
+	}
+	return m.cfg.Data == config.DataAuto || strings.HasPrefix(m.cfg.Data, "/") && d.matches(sys, m.cfg.Data)
+}
+
+func (d disk) fingerprint() string {
+	h := sha256.New()
+	fmt.Fprintf(h, "%q %q %d %q %t", d.Model(), d.Serial(), d.size, d.sequence, d.zeroed)
+	for _, v := range d.volumes() {
+		fmt.Fprintf(h, " %q %q %q", v.Name, v.signature, v.listing)
+	}
+	return fmt.Sprintf("%x", h.Sum(nil)[:16])
+}
+
+func (m *Manager) contents(d disk) string {
+	if d.unreadable != nil {
+		return "unreadable"
+	}
+	if d.blank || d.zeroed && d.wanted == "" {
+		return "blank"
+	}
+	var found []string
+	for _, v := range d.volumes() {
+		switch {
+		case v.label == m.label():
+			found = append(found, protocol.OwnDataDisk)
+		case paths.DataLabel.MatchString(v.label):
+			found = append(found, "a data disk of another cluster")
+		case v.label != "":
+			found = append(found, v.fsType+" labelled "+printable(v.label)+v.listing.String())
+		case v.fsType != "":
+			found = append(found, v.fsType+v.listing.String())
+		case v.Name != d.Name && !v.listing.empty:
+			found = append(found, "a partition of unknown contents")
+		}
+	}
+	switch {
+	case d.stray && len(d.parts) == 0:
+		found = append(found, "a "+d.table+" partition table, and data outside any partition")
+	case d.stray:
+		found = append(found, "data outside any partition")
+	case len(found) > 0, d.zeroed:
+	case d.table != "":
+		found = append(found, "a "+d.table+" partition table")
+	default:
+		found = append(found, "data of an unknown kind")
+	}
+	if d.wanted != "" {
+		found = append(found, d.wanted)
+	}
+	return strings.Join(found, ", ")
+}
+
+// printable is for a label or a file's name, which is anyone's text and is bound for a terminal.
+func printable(text string) string {
+	quoted := strconv.Quote(fmt.Sprintf("%.60s", text))
+	return quoted[1 : len(quoted)-1]
+}
+
+// describe lists disks for a sentence: "sda (Acme SSD, 240.1 GB, blank)".
+func (m *Manager) describe(disks []disk) string {
+	list := make([]string, len(disks))
+	for i, d := range disks {
+		facts := fmt.Sprintf("%s, %.1f GB, %s", d.Model(), float64(d.size)/1e9, m.contents(d))
+		list[i] = fmt.Sprintf("%s (%s)", d.Name, strings.TrimPrefix(facts, ", "))
+	}
+	return strings.Join(list, "; ")
+}

@@ -1,0 +1,182 @@
+//go:build linux
+
+package storage
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// A data disk is one ext4 filesystem with no partition table. That makes the
+// format a single step, with no partition to wait for, and it survives a move
+// between USB enclosures that report different sector sizes, which GPT does not.
+//
+// The filesystem ends a little before the disk does. While a format is under
+// way, a stamp there names it, because model and serial number prove little:
+// virtual disks may have neither, and cheap USB bridges all have the same.
+const (
+	blockSize    = 4096
+	spareTail    = 1 << 20
+	smallestDisk = 64 << 20
+)
+
+// stickUUID begins the UUID of a stick that the operator has claimed. So the consent stays with
+// that filesystem alone, and a freshly flashed card sees it before it mounts anything.
+const stickUUID = "571c571c-571c"
+
+func isClaimedStick(uuid string) bool { return strings.HasPrefix(uuid, stickUUID) }
+
+func (f Format) filesystemSize() int64 { return (f.Size - spareTail) &^ (blockSize - 1) }
+
+func (f Format) stamp() []byte {
+	return []byte("prole-image is formatting this disk as " + f.UUID + "\n")
+}
+
+// format erases d and makes it this node's data disk. The caller has decided that it may.
+func (m *Manager) format(ctx context.Context, d disk, asStick bool) (*volume, error) {
+	record := Format{Model: d.Model(), Serial: d.Serial(), Size: d.size, UUID: newUUID()}
+	if asStick {
+		record.UUID = stickUUID + record.UUID[len(stickUUID):]
+	}
+	if err := m.updateCard(func(c *Card) { c.Format = &record }); err != nil {
+		return nil, err
+	}
+	return m.finishFormat(ctx, d, record)
+}
+
+// resumeFormat ends the format that the card records. It returns nil, and
+// leaves the disks alone, unless one of them is beyond doubt that format's.
+func (m *Manager) resumeFormat(ctx context.Context, sys *blockdev.System, disks []disk, record Format) (*volume, error) {
+	var alike []disk
+	for _, d := range disks {
+		if !d.IsDisk() || d.size != record.Size || d.Model() != record.Model || d.Serial() != record.Serial {
+			continue
+		}
+		if d.unreadable != nil {
+			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read: %v.", d.Name, d.unreadable)
+		}
+		alike = append(alike, d)
+		unfinished, err := m.unfinished(ctx, d, record)
+		switch {
+		case err != nil:
+			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read: %v.", d.Name, err)
+		case unfinished && m.refusalOf(sys, d) == "":
+			return m.finishFormat(ctx, d, record)
+		case d.uuid == record.UUID:
+			return &d.volume, m.rememberData(record.UUID)
+		}
+	}
+	if len(alike) == 1 && alike[0].zeroed && m.refusalOf(sys, alike[0]) == "" {
+		return m.finishFormat(ctx, alike[0], record)
+	}
+	return nil, nil
+}
+
+// unfinished reports whether d bears the record's stamp and has been put to no use since.
+func (m *Manager) unfinished(ctx context.Context, d disk, record Format) (bool, error) {
+	stamp, err := m.readAt(d.Device, record.filesystemSize(), int64(len(record.stamp())))
+	if err != nil || !bytes.Equal(stamp, record.stamp()) {
+		return false, err
+	}
+	if d.uuid != record.UUID {
+		// The partitions are wiped before their table, and any that is left must be as empty as the disk was.
+		return !slices.ContainsFunc(d.volumes(), func(v volume) bool {
+			return v.fsType != "" && !m.lookInto(ctx, v).empty
+		}), nil
+	}
+	// Another card may have taken the disk meanwhile. Any mount for writing sets s_mtime.
+	const mountTimeOffset = 1024 + 0x2c
+	mountTime, err := m.readAt(d.Device, mountTimeOffset, 4)
+	return bytes.Equal(mountTime, make([]byte, 4)), err
+}
+
+func (m *Manager) finishFormat(ctx context.Context, d disk, record Format) (*volume, error) {
+	m.host.Log.Info("formatting the data disk", "disk", m.describe([]disk{d}), "uuid", record.UUID)
+	label := m.label()
+	if named, ok := strings.CutPrefix(m.cfg.Data, "LABEL="); ok {
+		label = strings.Trim(named, `"`) // or a freshly flashed card would not find the disk
+	}
+	if err := m.makeFilesystem(ctx, d, record, label); err != nil {
+		return nil, reason.DataDiskUnusable.Errorf("Formatting %s failed: %v.", d.Name, err)
+	}
+	made := signature{fsType: "ext4", label: label, uuid: record.UUID}
+	// The record goes before the first mount, so it never names a disk that holds state.
+	return &volume{Device: d.Device, signature: made}, m.rememberData(record.UUID)
+}
+
+func (m *Manager) makeFilesystem(ctx context.Context, d disk, record Format, label string) error {
+	defer m.keepUdevOff(ctx, d.Device)()
+	if err := m.writeTail(d, record, record.stamp()); err != nil {
+		return err
+	}
+	// Partitions go first: they vanish with the table.
+	for _, v := range append(d.volumes()[1:], d.volume) {
+		if v.fsType == "" && v.Name != d.Name {
+			continue
+		}
+		if err := m.run(ctx, "wipefs", "--all", "--quiet", m.path(v.Path())); err != nil {
+			return err
+		}
+	}
+	// Zeroing the tables, and discarding, take minutes on a big USB disk, and some bridges hang on a discard.
+	err := m.run(ctx, "mkfs.ext4", "-q", "-b", strconv.Itoa(blockSize), "-m", "1", "-e", "remount-ro",
+		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-L", label, "-U", record.UUID,
+		m.path(d.Path()), strconv.FormatInt(record.filesystemSize()/blockSize, 10))
+	if err != nil {
+		return err
+	}
+	return m.writeTail(d, record, nil)
+}
+
+// keepUdevOff takes the lock that udev honours. Without it, udev answers each
+// write by reading the partition table again, and the next program may find the
+// disk busy or a partition gone. That only costs a retry, so failing to lock is no error.
+func (m *Manager) keepUdevOff(ctx context.Context, d blockdev.Device) (unlock func()) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	lock := flock.New(m.path(d.Path()), flock.SetFlag(os.O_RDONLY))
+	if _, err := lock.TryLockContext(ctx, 50*time.Millisecond); err != nil {
+		m.host.Log.Warn("cannot lock a disk against udev", "device", d.Path(), "error", err)
+	}
+	return func() { _ = lock.Close() }
+}
+
+// writeTail fills the space after the filesystem with stamp and then zeros, which also ends any backup GPT.
+func (m *Manager) writeTail(d disk, record Format, stamp []byte) error {
+	// With O_EXCL the kernel refuses a disk that anything has mounted or claimed, in any namespace.
+	f, err := os.OpenFile(m.path(d.Path()), os.O_WRONLY|os.O_EXCL, 0)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if d.Sequence() != d.sequence || d.Size() != d.size {
+		return errors.New("another disk has taken its name")
+	}
+	tail := make([]byte, record.Size-record.filesystemSize())
+	copy(tail, stamp)
+	if _, err := f.WriteAt(tail, record.filesystemSize()); err != nil {
+		return err
+	}
+	return f.Sync()
+}
+
+// newUUID returns a random (version 4) UUID.
+func newUUID() string {
+	b := make([]byte, 16)
+	_, _ = rand.Read(b) // documented never to fail
+	b[6], b[8] = b[6]&0x0f|0x40, b[8]&0x3f|0x80
+	return fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
+}

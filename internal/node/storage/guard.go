@@ -1,0 +1,231 @@
+//go:build linux
+
+package storage
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/reason"
+)
+
+// Guard reports why k3s may not run, or nil. It only reads, starts no program,
+// and needs no earlier call in the same process.
+func (m *Manager) Guard() error {
+	sys, card, err := m.look()
+	if err != nil {
+		return err
+	}
+	if err := m.checkMounts(sys, card); err != nil {
+		return err
+	}
+	if err := m.checkPaths(sys, card); err != nil {
+		return err
+	}
+	return m.checkDetours(sys)
+}
+
+// Health reports a data disk that is missing, read-only or full. It writes nothing.
+func (m *Manager) Health() error {
+	sys, card, err := m.look()
+	if err != nil {
+		return err
+	}
+	if err := m.checkData(sys, card); err != nil {
+		return err
+	}
+	return m.checkRoom(sys, paths.DataMount)
+}
+
+func (m *Manager) checkRoom(sys *blockdev.System, dir string) error {
+	mount := holding(sys, dir)
+	device := deviceName(sys, mount)
+	if mount.ReadOnly() {
+		return reason.DataDiskReadOnly.Errorf("%s takes no writes.", device)
+	}
+	var st syscall.Statfs_t
+	if err := m.statfs(m.path(dir), &st); err != nil {
+		return fmt.Errorf("read the free space of %s: %w", device, err)
+	}
+	// Writes begin to fail a little before either count reaches zero.
+	const fewBytes, fewInodes = 32 << 20, 64
+	if st.Bavail < min(fewBytes/uint64(st.Bsize), st.Blocks/50) {
+		return reason.DataDiskFull.Errorf("%s has no space left.", device)
+	}
+	// btrfs has no fixed number of inodes, and reports none.
+	if st.Files > 0 && st.Ffree < fewInodes {
+		return reason.DataDiskFull.Errorf("%s has no inodes left.", device)
+	}
+	return nil
+}
+
+func (m *Manager) look() (*blockdev.System, Card, error) {
+	card, err := m.Card()
+	if err != nil {
+		return nil, card, err
+	}
+	sys, err := blockdev.Read(m.host.Root)
+	return sys, card, err
+}
+
+// checkMounts checks everything that Mount puts in place.
+func (m *Manager) checkMounts(sys *blockdev.System, card Card) error {
+	if err := m.checkData(sys, card); err != nil {
+		return err
+	}
+	for _, b := range paths.Binds {
+		if err := m.checkBind(sys, b); err != nil {
+			return err
+		}
+	}
+	return m.checkRequired(sys)
+}
+
+func (m *Manager) checkRequired(sys *blockdev.System) error {
+	for _, required := range m.cfg.Mounts {
+		if _, ok := sys.MountedAt(required.Path); !ok {
+			return reason.MountMissing.Errorf("Nothing is mounted at %s.", required.Path)
+		}
+		if err := m.checkPath(sys, required.Path); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkData checks that paths.DataMount is the filesystem that the card remembers.
+func (m *Manager) checkData(sys *blockdev.System, card Card) error {
+	if card.DataUUID == "" && !card.OnRoot {
+		if err := m.judge(sys, "The root filesystem", sys.Follow(paths.CardDir)); err != nil {
+			return err
+		}
+		return missing(card)
+	}
+	if _, mounted := sys.MountedAt(paths.DataMount); !mounted && !card.OnRoot || pulled(sys) {
+		return missing(card)
+	}
+	if err := m.checkPath(sys, paths.DataMount); err != nil {
+		return err
+	}
+	mark, err := m.readMarker(paths.DataMarker, deviceName(sys, holding(sys, paths.DataMount)))
+	if errors.Is(err, fs.ErrNotExist) || err == nil && mark.UUID != card.DataUUID {
+		return missing(card)
+	}
+	return err
+}
+
+func (m *Manager) checkBind(sys *blockdev.System, b paths.Bind) error {
+	got, ok := sys.MountedAt(b.Target)
+	if !ok {
+		return reason.MountMissing.Errorf("%s is not mounted from the data disk.", b.Target)
+	}
+	if err := m.checkPath(sys, b.Target); err != nil {
+		return err
+	}
+	dir, err := sys.Resolve(paths.DataMount)
+	if err != nil {
+		return err
+	}
+	data := sys.Holding(dir)
+	want := filepath.Join(data.Root, strings.TrimPrefix(dir, data.Mountpoint), strings.TrimPrefix(b.Source, paths.DataMount))
+	if got.Major != data.Major || got.Minor != data.Minor || got.Root != want {
+		return reason.MountMissing.Errorf("%s should be %s, but is %s of %s.", b.Target, b.Source, got.Root, deviceName(sys, got))
+	}
+	return nil
+}
+
+func (m *Manager) checkPath(sys *blockdev.System, path string) error {
+	return m.judge(sys, path, sys.Follow(path))
+}
+
+// judge is the device check: it refuses what, unless every one of its leaves may hold data.
+func (m *Manager) judge(sys *blockdev.System, what string, leaves []blockdev.Leaf) error {
+	for _, leaf := range leaves {
+		name := leaf.Name
+		if len(leaf.Via) > 0 {
+			name += ", through " + strings.Join(leaf.Via, " and ")
+		}
+		switch leaf.Medium {
+		case blockdev.Fixed:
+		case blockdev.SD:
+			if !m.cfg.AllowSD {
+				return reason.DataOnSD.Errorf("%s is on the SD card %s.", what, name)
+			}
+		case blockdev.Removable:
+			if !m.cfg.AllowSD && !m.runsOnClaimedStick(sys, leaf) {
+				return reason.DataOnRemovable.Errorf("%s is on the removable USB medium %s.", what, name)
+			}
+		case blockdev.Memory:
+			return reason.DataNotDurable.Errorf("%s is on %s.", what, name)
+		case blockdev.Network:
+			if !m.isRequired(sys, leaf.MountPoint) && !m.isRequired(sys, what) {
+				return reason.DataUnknownDevice.Errorf("%s is on the network (%s), and storage.mounts does not list it.", what, name)
+			}
+		case blockdev.Gone:
+			return reason.MountMissing.Errorf("%s is on %s, which has gone.", what, name)
+		default:
+			return reason.DataUnknownDevice.Errorf("%s is on %s.", what, name)
+		}
+	}
+	return nil
+}
+
+// runsOnClaimedStick reports whether leaf is the data disk, and was claimed as a stick.
+func (m *Manager) runsOnClaimedStick(sys *blockdev.System, leaf blockdev.Leaf) bool {
+	card, _ := m.Card() // one that cannot be read has claimed nothing
+	_, mounted := sys.MountedAt(paths.DataMount)
+	return mounted && isClaimedStick(card.DataUUID) && sys.Follow(paths.DataMount)[0].Name == leaf.Name
+}
+
+func (m *Manager) isRequired(sys *blockdev.System, path string) bool {
+	return slices.ContainsFunc(m.cfg.Mounts, func(required config.Mount) bool {
+		resolved, err := sys.Resolve(required.Path)
+		return required.Path == path || err == nil && resolved == path
+	})
+}
+
+// pulled reports whether the data mount or a bind has outlived its disk.
+// systemd may have taken down some of them and not the others.
+func pulled(sys *blockdev.System) bool {
+	points := append(Bound(sys), paths.DataMount)
+	for _, b := range paths.Binds {
+		points = append(points, b.Target)
+	}
+	return slices.ContainsFunc(points, func(point string) bool { return dead(sys, point) })
+}
+
+func dead(sys *blockdev.System, path string) bool { return isOn(sys.Follow(path), blockdev.Gone) }
+
+func isOn(leaves []blockdev.Leaf, media ...blockdev.Medium) bool {
+	return slices.ContainsFunc(leaves, func(l blockdev.Leaf) bool { return slices.Contains(media, l.Medium) })
+}
+
+// missing has one detail from the moment a disk is pulled until it is back.
+func missing(card Card) error {
+	if card.DataUUID == "" {
+		return reason.DataDiskMissing.Errorf("No data disk is set up at %s.", paths.DataMount)
+	}
+	return reason.DataDiskMissing.Errorf("Waiting for the filesystem with UUID %s.", card.DataUUID)
+}
+
+// holding returns the mount that path is on, after links.
+func holding(sys *blockdev.System, path string) blockdev.Mount {
+	mount, _ := sys.MountedAt(path)
+	return mount
+}
+
+// deviceName gives the true name of what is mounted, where the table may say /dev/root.
+func deviceName(sys *blockdev.System, mount blockdev.Mount) string {
+	if devices, _ := sys.DevicesOf(mount); len(devices) > 0 {
+		return devices[0].Path()
+	}
+	return mount.Source
+}

@@ -1,0 +1,187 @@
+//go:build linux
+
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/node/clone"
+	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/protocol"
+)
+
+// vacated holds a verified copy of the data disk, on root, until it takes the disk's place.
+const vacated = paths.CardDir + "/vacated"
+
+// Targets is Disks, with the reasons for which Install would refuse each.
+func (m *Manager) Targets(ctx context.Context) ([]protocol.Disk, error) {
+	return m.list(ctx, func(sys *blockdev.System, card Card, _ []disk, d disk) string {
+		return m.installRefusal(ctx, sys, card, d)
+	})
+}
+
+func holdsData(card Card, d disk) bool {
+	return card.DataUUID != "" && slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.uuid == card.DataUUID })
+}
+
+func (m *Manager) installRefusal(ctx context.Context, sys *blockdev.System, card Card, d disk) string {
+	root := sys.Follow("/")
+	switch {
+	case m.inPlace:
+		return "this machine's system is its owner's, and was not flashed"
+	case len(root) != 1 || len(root[0].Via) > 0:
+		return "the running system is not on a plain partition"
+	case root[0].Medium == blockdev.Fixed && !strings.Contains(sys.Link("by-path", m.rootDevice(sys)), "-usb"):
+		return "the running system is on an internal disk already"
+	case isOn(sys.FollowDevice(d.Device), blockdev.SD, blockdev.Removable) && !holdsData(card, d):
+		return "it is a card or a stick itself"
+	}
+	need, err := m.used("/")
+	if err != nil {
+		return err.Error()
+	}
+	if !holdsData(card, d) {
+		if why := m.refusalOf(sys, d); why != "" {
+			return why
+		}
+	} else {
+		if len(d.parts) > 1 || m.checkData(sys, card) != nil || sys.Holding(paths.DataMount).Root != "/" {
+			return "it holds this node's data, and is not mounted whole or has other partitions"
+		}
+		data, err := livefs.Size(ctx, m.path(paths.DataMount))
+		if err == nil {
+			stale, _ := livefs.Size(ctx, m.path(vacated)) // what an interrupted try has left is deleted first
+			need -= stale
+			err = livefs.CheckRoom(m.path(paths.CardDir), data-stale)
+		}
+		if err != nil {
+			return "it holds this node's data, which must wait on the stick meanwhile: " + err.Error()
+		}
+		need += data
+	}
+	const bootAndSpare = 1 << 30
+	if d.size < need+bootAndSpare {
+		return fmt.Sprintf("it is too small: the system needs %d MiB", (need+bootAndSpare)>>20)
+	}
+	return ""
+}
+
+func (m *Manager) rootDevice(sys *blockdev.System) (root blockdev.Device) {
+	if devices, _ := sys.DevicesOf(holding(sys, "/")); len(devices) > 0 {
+		root = devices[0]
+	}
+	return root
+}
+
+func (m *Manager) used(dir string) (int64, error) {
+	var st syscall.Statfs_t
+	err := m.statfs(m.path(dir), &st)
+	return int64(st.Blocks-st.Bfree) * int64(st.Bsize), err //nolint:unconvert // Bsize has 32 bits on arm
+}
+
+// Install erases a disk, copies the running system onto it, and has the stick hand over to it from then on. If that
+// disk is the data disk, the data moves to the stick first, and so comes along. quiesce stops all that writes data.
+// Until the very last step the stick boots as before, with all of the node on it or on its data disk.
+func (m *Manager) Install(ctx context.Context, name, fingerprint string, boot manifest.Boot, quiesce func() error) error {
+	d, err := m.shown(ctx, "install on", name, fingerprint, func(sys *blockdev.System, card Card, _ []disk, d disk) string {
+		return m.installRefusal(ctx, sys, card, d)
+	})
+	if err != nil {
+		return err
+	}
+	if err := m.MountBoot(ctx, boot.Dir); err != nil {
+		return err
+	}
+	sys, card, err := m.look()
+	if err != nil {
+		return err
+	}
+	job, err := clone.Plan(ctx, clone.Host{Root: m.host.Root, Run: m.host.Run}, sys, d.Device, boot)
+	if err != nil {
+		return fmt.Errorf("install on %s: %w", name, err)
+	}
+	if err := quiesce(); err != nil {
+		return err
+	}
+	if holdsData(card, d) {
+		if err := m.vacate(ctx, sys); err != nil {
+			return fmt.Errorf("move the node's data off %s: %w", name, err)
+		}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := m.awaitUnused(ctx, d); err != nil {
+		return err
+	}
+	m.host.Log.Warn("copying the system", "to", m.describe([]disk{d}))
+	return job.Run(ctx)
+}
+
+// vacate makes root the data disk, with a verified copy of the old one.
+func (m *Manager) vacate(ctx context.Context, sys *blockdev.System) error {
+	if err := os.RemoveAll(m.path(vacated)); err != nil {
+		return err
+	}
+	if err := livefs.CopyTree(ctx, m.host.Run, m.path(paths.DataMount), m.path(vacated)); err != nil {
+		return errors.Join(err, os.RemoveAll(m.path(vacated)))
+	}
+	if err := writeState(m, vacated+strings.TrimPrefix(paths.DataMarker, paths.DataMount), marker{Version: stateVersion, Key: m.key}); err != nil {
+		return err
+	}
+	// The roots of containers that were killed still hold the disk.
+	for _, point := range sys.MountPointsUnder("/run/k3s") {
+		if err := m.unmount(ctx, point); err != nil {
+			return err
+		}
+	}
+	if err := m.Release(ctx); err != nil {
+		return err
+	}
+	if err := m.rememberData(""); err != nil {
+		return err
+	}
+	return m.finishVacating(ctx)
+}
+
+// finishVacating is called only once the card says that root is the data disk.
+func (m *Manager) finishVacating(ctx context.Context) error {
+	if card, err := m.Card(); err != nil || !card.OnRoot {
+		return err
+	}
+	if _, err := os.Stat(m.path(vacated)); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	m.setImmutable(ctx, paths.DataMount, false)
+	if err := os.Remove(m.path(paths.DataMount)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return atomicfile.Rename(m.path(vacated), m.path(paths.DataMount))
+}
+
+// awaitUnused waits for the kernel to let go of a disk, which after a lazy unmount takes a moment.
+func (m *Manager) awaitUnused(ctx context.Context, d disk) error {
+	for tries := 0; ; tries++ {
+		f, err := os.OpenFile(m.path(d.Path()), os.O_RDONLY|os.O_EXCL, 0)
+		switch {
+		case err == nil && (d.Sequence() != d.sequence || d.Size() != d.size):
+			return errors.Join(errors.New("another disk has taken the name "+d.Name), f.Close())
+		case err == nil:
+			return f.Close()
+		case tries == 60 || ctx.Err() != nil:
+			return fmt.Errorf("%s is still in use; reboot the machine, and install again: %w", d.Name, err)
+		}
+		time.Sleep(time.Second)
+	}
+}

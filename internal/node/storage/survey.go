@@ -1,0 +1,179 @@
+//go:build linux
+
+package storage
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+)
+
+// signature is what blkid finds on a device.
+type signature struct {
+	fsType, label, uuid string
+	// member tells apart the devices of one btrfs filesystem.
+	member              string
+	table, tableUUID    string
+	partUUID, partLabel string
+	partType            string
+}
+
+// volume is a whole device or a partition, with what is on it.
+type volume struct {
+	blockdev.Device
+	signature
+	// listing is set by inspect.
+	listing listing
+}
+
+// disk is a whole device, as a survey found it.
+type disk struct {
+	volume
+	parts []volume
+	// size and sequence are kept so that a swap of disks after the survey is noticed.
+	size     int64
+	sequence string
+	// zeroed is set for a disk with no signature, whose samples are all zeros.
+	zeroed bool
+	// The next three are set by inspect. stray is set where there is data outside the
+	// partitions, and wanted says where the system names the disk.
+	blank, stray bool
+	wanted       string
+	// unreadable is why the contents are not known.
+	unreadable error
+}
+
+func (d disk) volumes() []volume { return append([]volume{d.volume}, d.parts...) }
+
+// unsigned reports whether the disk was read and showed no filesystem and no partition.
+func (d disk) unsigned() bool {
+	return d.unreadable == nil && d.signature == signature{} && len(d.parts) == 0
+}
+
+// survey reads every device, and writes to none.
+func (m *Manager) survey(ctx context.Context, sys *blockdev.System) ([]disk, error) {
+	devices, err := sys.Devices()
+	if err != nil {
+		return nil, err
+	}
+	disks := make([]disk, len(devices))
+	for i, device := range devices {
+		d := &disks[i]
+		d.size, d.sequence = device.Size(), device.Sequence()
+		d.volume, d.unreadable = m.probe(ctx, device)
+		for _, part := range device.Partitions() {
+			v, err := m.probe(ctx, part)
+			if err != nil {
+				d.unreadable = err
+			}
+			d.parts = append(d.parts, v)
+		}
+		if d.IsDisk() && d.unsigned() {
+			d.zeroed, d.unreadable = m.allZeros(device, 0, d.size)
+		}
+	}
+	return disks, ctx.Err()
+}
+
+// probe asks blkid about the device itself, since udev's links lag behind and hide duplicates.
+func (m *Manager) probe(ctx context.Context, d blockdev.Device) (volume, error) {
+	const nothingFound, ambivalent = 2, 8
+	v := volume{Device: d}
+	// blkid also says "nothing found" of a device that it cannot read.
+	if _, err := m.readAt(d, 0, 512); err != nil {
+		return v, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	out, err := m.host.Run(ctx, "blkid", "-p", "-o", "udev", m.path(d.Path()))
+	if exitStatus(err) == ambivalent {
+		v.fsType = "several filesystems' signatures"
+		return v, nil
+	}
+	if err != nil && exitStatus(err) != nothingFound {
+		return v, fmt.Errorf("probe %s: %w", d.Path(), err)
+	}
+	fields := map[string]*string{
+		"ID_FS_TYPE": &v.fsType, "ID_FS_LABEL_ENC": &v.label, "ID_FS_UUID_ENC": &v.uuid, "ID_FS_UUID_SUB_ENC": &v.member,
+		"ID_PART_TABLE_TYPE": &v.table, "ID_PART_TABLE_UUID": &v.tableUUID,
+		"ID_PART_ENTRY_UUID": &v.partUUID, "ID_PART_ENTRY_NAME": &v.partLabel, "ID_PART_ENTRY_TYPE": &v.partType,
+	}
+	for line := range strings.Lines(string(out)) {
+		key, value, _ := strings.Cut(strings.TrimSuffix(line, "\n"), "=")
+		if field := fields[key]; field != nil {
+			// Unsafe bytes come as \xNN, which Go spells alike.
+			if plain, err := strconv.Unquote(`"` + value + `"`); err == nil {
+				value = plain
+			}
+			*field = value
+		}
+	}
+	return v, nil
+}
+
+func (m *Manager) readAt(d blockdev.Device, offset, length int64) ([]byte, error) {
+	f, err := os.Open(m.path(d.Path()))
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	data := make([]byte, length)
+	if _, err := f.ReadAt(data, offset); err != nil {
+		return nil, fmt.Errorf("read %s: %w", d.Path(), err)
+	}
+	return data, nil
+}
+
+// find returns the volumes that spec names: LABEL=, UUID=, PARTUUID=, PARTLABEL= or a path.
+// A btrfs filesystem on several devices counts once.
+func find(sys *blockdev.System, disks []disk, spec string) []volume {
+	var found []volume
+	for _, d := range disks {
+		for _, v := range d.volumes() {
+			sibling := slices.ContainsFunc(found, func(f volume) bool {
+				return v.fsType == "btrfs" && f.uuid == v.uuid && f.member != v.member
+			})
+			if v.matches(sys, spec) && !sibling {
+				found = append(found, v)
+			}
+		}
+	}
+	return found
+}
+
+func (v volume) matches(sys *blockdev.System, spec string) bool {
+	if strings.HasPrefix(spec, "/") {
+		d, ok := sys.ByPath(spec)
+		return ok && d.Name == v.Name
+	}
+	key, want, _ := strings.Cut(spec, "=")
+	// The members of an array may carry its label.
+	if want = strings.Trim(want, `"`); want == "" || len(v.Holders()) > 0 {
+		return false
+	}
+	switch key {
+	case "LABEL":
+		return v.label == want
+	case "UUID":
+		return strings.EqualFold(v.uuid, want)
+	case "PARTLABEL":
+		return v.partLabel == want
+	case "PARTUUID":
+		return strings.EqualFold(v.partUUID, want)
+	}
+	return false
+}
+
+func volumeNames(volumes []volume) string {
+	names := make([]string, len(volumes))
+	for i, v := range volumes {
+		names[i] = v.Name
+	}
+	return strings.Join(names, " and ")
+}

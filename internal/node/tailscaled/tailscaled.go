@@ -1,0 +1,100 @@
+// Package tailscaled talks to the node's own Tailscale daemon.
+package tailscaled
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/tailnet"
+)
+
+const (
+	statusTimeout = 10 * time.Second
+	// loginTimeout only ends our wait. The daemon goes on trying.
+	loginTimeout = 15 * time.Second
+	maxRefusal   = 200
+)
+
+// Daemon is the tailscaled of the system under Root.
+type Daemon struct {
+	Root string
+	Run  program.Runner
+}
+
+func (d Daemon) path(name string) string { return filepath.Join(d.Root, name) }
+
+// Status asks over the socket, since starting the command at every pass would keep a small board busy.
+func (d Daemon) Status(ctx context.Context) (tailnet.Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://local-tailscaled.sock/localapi/v0/status", nil)
+	if err != nil {
+		return tailnet.Status{}, err
+	}
+	answer, err := (&http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", d.path(paths.TailscaleSocket))
+	}}).RoundTrip(request)
+	if err != nil {
+		return tailnet.Status{}, err
+	}
+	defer answer.Body.Close()
+	if answer.StatusCode != http.StatusOK {
+		return tailnet.Status{}, fmt.Errorf("tailscaled answered with status %d", answer.StatusCode)
+	}
+	s, err := tailnet.ReadStatus(answer.Body)
+	// A daemon whose stored login is refused at its start never says that it needs another.
+	if s.BackendState == tailnet.NoState && Refused(s) {
+		s.BackendState = tailnet.NeedsLogin
+	}
+	return s, err
+}
+
+// Key returns the auth key, or "" if there is none.
+func (d Daemon) Key() string {
+	data, _ := os.ReadFile(d.path(paths.TailscaleKey)) // Login reports a file that cannot be read
+	return strings.TrimSpace(string(data))
+}
+
+// Login logs the machine in with the auth key. It returns the control server's words if that refuses.
+func (d Daemon) Login(ctx context.Context, hostname, controlURL string) (refusal string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, loginTimeout+statusTimeout)
+	defer cancel()
+	// With the tailnet's resolver in resolv.conf, pods would lose DNS whenever the daemon stops.
+	// On a base with no iptables, the daemon writes firewall rules that k3s's own iptables cannot read.
+	args := []string{"--socket=" + d.path(paths.TailscaleSocket), "up", "--reset", "--accept-dns=false", "--netfilter-mode=off",
+		"--auth-key=file:" + d.path(paths.TailscaleKey), "--hostname=" + hostname, "--timeout=" + loginTimeout.String()}
+	if controlURL != "" {
+		args = append(args, "--login-server="+controlURL)
+	}
+	if _, err = d.Run(ctx, d.path(paths.Tailscale), args...); err == nil {
+		return "", nil
+	}
+	text := err.Error()
+	if key := d.Key(); key != "" {
+		text = strings.ReplaceAll(text, key, "(the key)")
+	}
+	if _, words, refused := strings.Cut(text, "backend error: "); refused {
+		return strings.ToValidUTF8(words[:min(len(words), maxRefusal)], ""), nil
+	}
+	return "", fmt.Errorf("log in to the tailnet: %s", text)
+}
+
+var refusedLogin = regexp.MustCompile(`register request: http 4|last login error was: .*(auth ?key|invalid key)`)
+
+// Refused reports whether a control server has turned the daemon's own login down:
+// by an HTTP status, for want of a key, or by asking for a browser.
+func Refused(s tailnet.Status) bool {
+	return s.AuthURL != "" || slices.ContainsFunc(s.Health, func(line string) bool {
+		return refusedLogin.MatchString(line)
+	})
+}

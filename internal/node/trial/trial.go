@@ -1,0 +1,195 @@
+//go:build linux
+
+// Package trial changes a running node's files so that the change can be taken back.
+//
+// Before the first write it keeps the old files and the old node binary on the card, with
+// a journal. That binary then watches, across reboots, and undoes what is not confirmed in time.
+package trial
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/protocol"
+)
+
+const journalFile = paths.TrialDir + "/journal.json"
+
+// State is how far a trial has come.
+type State string
+
+// The states. The last two are final, and last until the node has recorded the outcome.
+const (
+	Writing   State = "writing"
+	Trying    State = "trying"
+	Confirmed State = "confirmed"
+	Undone    State = "undone"
+)
+
+// Journal is one trial. The node binaries from before and after the change both read and write it, so fields may only be added.
+type Journal struct {
+	protocol.RevisionRef
+	State State `json:"state"`
+	// Why is set with Undone.
+	Why        string        `json:"why,omitempty"`
+	Patience   time.Duration `json:"patience"`
+	Unattended bool          `json:"unattended,omitempty"`
+	// Settings are a server's, as the revision has them.
+	Settings  protocol.Settings `json:"settings,omitzero"`
+	NewBinary bool              `json:"newBinary,omitempty"`
+
+	// Commands make services read the files, after the change and after its undoing.
+	Commands   [][]string `json:"commands,omitempty"`
+	RestartK3s bool       `json:"restartK3s,omitempty"`
+	Reboot     bool       `json:"reboot,omitempty"`
+	// OneBoot is true if the boot loader has the new kernel arguments for one boot only.
+	OneBoot bool `json:"oneBoot,omitempty"`
+	// Boots are the IDs of those that the trial has seen, the one that began it first.
+	Boots []string `json:"boots"`
+
+	Undo []plan.Change `json:"undo"`
+	// Later are written at the confirmation.
+	Later []plan.Change `json:"later,omitempty"`
+}
+
+// Open reports whether there is a trial, and it has no outcome yet.
+func (j *Journal) Open() bool { return j != nil && (j.State == Writing || j.State == Trying) }
+
+// Card is the system that a trial is on, by its root.
+type Card string
+
+func (c Card) path(name string) string { return filepath.Join(string(c), name) }
+
+// Read returns nil if there is no trial.
+func (c Card) Read() (*Journal, error) {
+	data, err := os.ReadFile(c.path(journalFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var j Journal
+	if err == nil {
+		err = json.Unmarshal(data, &j)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read %s: %w", journalFile, err)
+	}
+	return &j, nil
+}
+
+func (c Card) save(j *Journal) error {
+	data, err := json.Marshal(j)
+	if err == nil {
+		_, err = atomicfile.Write(c.path(journalFile), data, 0o600)
+	}
+	return err
+}
+
+// update changes an open trial's journal. The lock keeps a confirmation and an undoing from both succeeding.
+func (c Card) update(change func(*Journal) error) (*Journal, error) {
+	lock := flock.New(c.path(paths.CardDir + "/trial.lock"))
+	if err := lock.Lock(); err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	j, err := c.Read()
+	if !j.Open() {
+		return j, err
+	}
+	if err := change(j); err != nil {
+		return nil, err
+	}
+	return j, c.save(j)
+}
+
+// Prepare keeps all that is needed to undo the changes. The caller then starts the watch, and calls Write.
+func (c Card) Prepare(j *Journal, changes []plan.Change) (err error) {
+	dir := c.path(paths.TrialDir)
+	if err := errors.Join(os.RemoveAll(dir), atomicfile.MkdirAll(dir, 0o700)); err != nil {
+		return err
+	}
+	if j.Undo, err = livefs.Keep(string(c), filepath.Join(dir, "old"), changes); err != nil {
+		return err
+	}
+	watcher := plan.Change{Op: plan.OpWrite, Path: path.Join(paths.TrialDir, path.Base(paths.NodeBinary)), Source: c.path(paths.NodeBinary), Mode: 0o700}
+	// A link spares the card. A change replaces the name, never the file.
+	if os.Link(watcher.Source, c.path(watcher.Path)) != nil {
+		if err := livefs.Write(string(c), watcher); err != nil {
+			return err
+		}
+	}
+	j.State = Writing
+	return c.save(j)
+}
+
+// Write makes the changes.
+func (c Card) Write(changes []plan.Change) (*Journal, error) {
+	return c.update(func(j *Journal) error {
+		j.State = Trying
+		return c.writeAll(changes)
+	})
+}
+
+func (c Card) writeAll(changes []plan.Change) error {
+	for _, change := range changes {
+		if err := livefs.Write(string(c), change); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Confirm keeps the change, unless it has been undone. The journal says which.
+func (c Card) Confirm() (*Journal, error) {
+	return c.update(func(j *Journal) error {
+		j.State = Confirmed
+		return nil
+	})
+}
+
+// TakeBack puts the card's old files back, unless the change has been confirmed. Those
+// of the data disk, which may not be mounted, are left to Finish.
+func (c Card) TakeBack(why string) (*Journal, error) {
+	return c.update(func(j *Journal) error {
+		j.State, j.Why = Undone, why
+		var failed error
+		for _, old := range j.Undo {
+			if !slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return strings.HasPrefix(old.Path, b.Target+"/") }) {
+				failed = errors.Join(failed, livefs.Write(string(c), old))
+			}
+		}
+		return failed
+	})
+}
+
+// Finish writes what the outcome still asks for, has it recorded, and ends the trial. It may be repeated.
+func (c Card) Finish(j *Journal, record func() error) error {
+	changes := j.Later
+	if j.State == Undone {
+		changes = j.Undo
+	}
+	if err := c.writeAll(changes); err != nil {
+		return err
+	}
+	if err := record(); err != nil {
+		return err
+	}
+	// The journal goes first, since it is nothing without the files.
+	if err := livefs.Write(string(c), plan.Remove(journalFile, "")); err != nil {
+		return err
+	}
+	return os.RemoveAll(c.path(paths.TrialDir))
+}
