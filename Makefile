@@ -45,5 +45,5 @@ dist: nodes
 nodes:
 	@for arch in $(NODE_ARCHES); do \
 		echo "prole-firstboot for $$arch" && \
-		GOOS=linux GOARCH=$$arch $(GO_BUILD) -buildvcs=false -ldflags '-s -w' -o internal/nodebin/bin/prole-firstboot-$$arch ./cmd/prole-firstboot || exit; \
+		GOOS=linux GOARCH=$$arch $(GO_BUILD) -buildvcs=false -ldflags '-s -w' -o internal/image/nodebin/bin/prole-firstboot-$$arch ./cmd/prole-firstboot || exit; \
 	done

@@ -26,7 +26,7 @@ func goList(t *testing.T, args ...string) []string {
 func TestImportRules(t *testing.T) {
 	for from, forbidden := range map[string][]string{
 		"cmd/prole-image":     {module + "firstboot", module + "internal/node", module + "internal/lab", "k8s.io/client-go/kubernetes"},
-		"cmd/prole-firstboot": {module + "imagebuild", module + "internal/imagebuild", module + "internal/lab", "k8s.io/client-go/kubernetes"},
+		"cmd/prole-firstboot": {module + "imagebuild", module + "internal/image", module + "internal/lab", "k8s.io/client-go/kubernetes"},
 		// The stand-in shares no code with the product, or it would agree with its mistakes.
 		"internal/lab/standin": {module},
 	} {

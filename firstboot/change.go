@@ -16,7 +16,6 @@ import (
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/manifest"
-	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/node/addons"
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/livefs"
@@ -26,6 +25,7 @@ import (
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/provision"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/revision"
 )
 

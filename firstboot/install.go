@@ -19,11 +19,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/bundle"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/manifest"
-	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/node/adopt"
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/livefs"
@@ -33,6 +31,8 @@ import (
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/provision"
+	"github.com/prole-image/prole-image/internal/provision/bundle"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/units"
 )

@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/cmdline"
 	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

@@ -11,9 +11,9 @@ import (
 
 	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/imagebuild/addons"
+	"github.com/prole-image/prole-image/internal/image/addons"
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )

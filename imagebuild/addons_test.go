@@ -9,7 +9,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/imagebuild/addons"
+	"github.com/prole-image/prole-image/internal/image/addons"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/project"

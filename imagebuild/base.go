@@ -10,9 +10,9 @@ import (
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/base"
-	"github.com/prole-image/prole-image/internal/imagebuild/debian"
-	"github.com/prole-image/prole-image/internal/imagebuild/disk"
+	"github.com/prole-image/prole-image/internal/image/base"
+	"github.com/prole-image/prole-image/internal/image/debian"
+	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/provision/distro"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/bundle"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/provision/bundle"
 )
 
 // Bundle writes what `prole-firstboot install` needs to make a running machine a node.

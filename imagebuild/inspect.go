@@ -12,14 +12,14 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/imagebuild/base"
+	"github.com/prole-image/prole-image/internal/image/base"
 	"github.com/prole-image/prole-image/internal/manifest"
-	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/account"
 	"github.com/prole-image/prole-image/internal/provision/distro"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/provision/record"
 	"github.com/prole-image/prole-image/internal/trust"
 )

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/imagebuild/airgap"
+	"github.com/prole-image/prole-image/internal/image/airgap"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"

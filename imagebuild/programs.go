@@ -12,8 +12,8 @@ import (
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/filesum"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/image/nodebin"
 	"github.com/prole-image/prole-image/internal/k3srelease"
-	"github.com/prole-image/prole-image/internal/nodebin"
 )
 
 // K3sAtBoot leaves each node to download and verify k3s.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/tailscale"
+	"github.com/prole-image/prole-image/internal/image/tailscale"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"

@@ -13,9 +13,9 @@ import (
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/image/nodebin"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/site"
-	"github.com/prole-image/prole-image/internal/nodebin"
 	"github.com/prole-image/prole-image/internal/project"
 )
 

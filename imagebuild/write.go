@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/imagebuild/output"
+	"github.com/prole-image/prole-image/internal/image/output"
 )
 
 // createOutput comes first, so that nobody waits for a download to learn that it cannot be written.

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/imagebuild/flash/flashtest"
+	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 )
 

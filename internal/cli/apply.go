@@ -11,11 +11,11 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/addons"
-	"github.com/prole-image/prole-image/internal/lock"
-	"github.com/prole-image/prole-image/internal/nodebin"
+	"github.com/prole-image/prole-image/internal/image/addons"
+	"github.com/prole-image/prole-image/internal/image/nodebin"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/revision"
 )

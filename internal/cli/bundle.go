@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/imagebuild"
-	"github.com/prole-image/prole-image/internal/bundle"
+	"github.com/prole-image/prole-image/internal/provision/bundle"
 )
 
 func bundleCommand(ui *ui) *cobra.Command {

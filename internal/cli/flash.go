@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/flash"
+	"github.com/prole-image/prole-image/internal/image/flash"
 )
 
 const flashHelp = `Write an image to cards or disks, and read it back to verify it.

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/flash"
+	"github.com/prole-image/prole-image/internal/image/flash"
 )
 
 // offerDisks lists the removable disks. With an image named that is bad usage,

@@ -8,7 +8,7 @@ import (
 	"github.com/vbauerster/mpb/v8/decor"
 
 	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/imagebuild/flash"
+	"github.com/prole-image/prole-image/internal/image/flash"
 )
 
 // longestBarName leaves room for the bar on 80 columns.

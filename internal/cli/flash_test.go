@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/flash"
+	"github.com/prole-image/prole-image/internal/image/flash"
 )
 
 func TestDiskListCannotBeForgedByALabel(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/addons"
+	"github.com/prole-image/prole-image/internal/image/addons"
 )
 
 func validateCommand(ui *ui) *cobra.Command {

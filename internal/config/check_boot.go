@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/cmdline"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
 )
 
 // everyMachine is the fault of a value that is one machine's, where one image gives it to all.

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/imagebuild/addons"
+	"github.com/prole-image/prole-image/internal/image/addons"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/lab/site"

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/imagebuild/flash/flashtest"
+	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/terminal"

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/imagebuild/flash/flashtest"
+	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 )

@@ -35,7 +35,7 @@ func TestOperateInstall(t *testing.T) {
 	outputIn(t, repo, "make", "dist", "PLATFORMS=linux-"+runtime.GOARCH)
 	dist := filepath.Join(repo, "dist")
 	wantContains(t, "sha256sum", outputIn(t, dist, "sha256sum", "--check", "--strict", "SHA256SUMS"), releaseName+".tar.gz: OK", releaseName+".deb: OK")
-	nodeBinary := readFile(t, filepath.Join(repo, "internal/nodebin/bin/prole-firstboot-arm64"))
+	nodeBinary := readFile(t, filepath.Join(repo, "internal/image/nodebin/bin/prole-firstboot-arm64"))
 
 	t.Run("archive", func(t *testing.T) {
 		user := newNewcomer(t)

@@ -17,7 +17,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
-	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
 // Pinned returns a file of the release that the lock pins for asked, a version or

@@ -12,7 +12,7 @@ import (
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/site"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
 const older, newer = "v1.36.4+k3s1", "v1.36.5+k3s1"

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"

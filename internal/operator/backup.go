@@ -14,7 +14,7 @@ import (
 	"github.com/prole-image/prole-image/internal/backup"
 	"github.com/prole-image/prole-image/internal/backup/seal"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/protocol"
 	"github.com/prole-image/prole-image/internal/reason"
 	"github.com/prole-image/prole-image/internal/trust"

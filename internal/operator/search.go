@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/tailnet"
 	"github.com/prole-image/prole-image/internal/trust"
 )

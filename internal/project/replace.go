@@ -7,7 +7,7 @@ import (
 	"os"
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/trust"
 )
 

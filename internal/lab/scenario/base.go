@@ -15,14 +15,14 @@ import (
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/imagebuild/base"
-	"github.com/prole-image/prole-image/internal/imagebuild/debian"
-	"github.com/prole-image/prole-image/internal/imagebuild/disk"
+	"github.com/prole-image/prole-image/internal/image/base"
+	"github.com/prole-image/prole-image/internal/image/debian"
+	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/lab"
-	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/account"
 	"github.com/prole-image/prole-image/internal/provision/distro"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 )
 
 const unitDir = "/etc/systemd/system/"

@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/netconf"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/reason"
 )
 

@@ -15,10 +15,10 @@ import (
 
 	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/netconf"
 	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 )
 
 // reloadOwed exists from the first changed file until the manager has been told.

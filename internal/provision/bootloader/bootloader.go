@@ -14,10 +14,10 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/cmdline"
 	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/disk"
+	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 )

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/prole-image/prole-image/internal/cmdline"
 	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 

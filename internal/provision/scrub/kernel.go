@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/cmdline"
 	"github.com/prole-image/prole-image/internal/provision/bootloader"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 )
 

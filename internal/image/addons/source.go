@@ -12,7 +12,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
 // maxFile bounds a manifest, a chart or a repository's index.

@@ -5,8 +5,8 @@ import (
 	"io"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/imagebuild/disk"
-	"github.com/prole-image/prole-image/internal/imagebuild/ext4"
+	"github.com/prole-image/prole-image/internal/image/disk"
+	"github.com/prole-image/prole-image/internal/image/ext4"
 	"github.com/prole-image/prole-image/internal/paths"
 )
 

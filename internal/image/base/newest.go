@@ -15,7 +15,7 @@ import (
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
 // maxReleases bounds the walk back past releases that lack the image: one still

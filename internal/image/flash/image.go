@@ -10,8 +10,8 @@ import (
 
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/base"
-	"github.com/prole-image/prole-image/internal/imagebuild/disk"
+	"github.com/prole-image/prole-image/internal/image/base"
+	"github.com/prole-image/prole-image/internal/image/disk"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"github.com/prole-image/prole-image/internal/imagebuild/flash/flashtest"
+	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 )
 

@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/ext4"
-	"github.com/prole-image/prole-image/internal/imagebuild/fat"
+	"github.com/prole-image/prole-image/internal/image/ext4"
+	"github.com/prole-image/prole-image/internal/image/fat"
 	"github.com/prole-image/prole-image/internal/plan"
 )
 

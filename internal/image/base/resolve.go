@@ -15,7 +15,7 @@ import (
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/lock"
+	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
 // Options is what Resolve works with. All of it is required.

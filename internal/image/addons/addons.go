@@ -9,8 +9,8 @@ import (
 	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/lock"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
 // Options says what to render, and with which means.

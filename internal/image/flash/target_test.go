@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/prole-image/prole-image/internal/imagebuild/flash/flashtest"
+	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/paths"
 )

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/cmdline"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
 )
 
 func TestStockFilesComeBackWhole(t *testing.T) {

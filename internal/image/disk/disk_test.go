@@ -13,7 +13,7 @@ import (
 	"testing/fstest"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/ext4"
+	"github.com/prole-image/prole-image/internal/image/ext4"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 )

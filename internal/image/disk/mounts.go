@@ -10,8 +10,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/cmdline"
 	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
 )
 
 // findRoot picks the ext4 filesystem that holds a system.

@@ -12,9 +12,9 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/imagebuild/disk"
-	"github.com/prole-image/prole-image/internal/imagebuild/flash/flashtest"
-	"github.com/prole-image/prole-image/internal/imagebuild/output"
+	"github.com/prole-image/prole-image/internal/image/disk"
+	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
+	"github.com/prole-image/prole-image/internal/image/output"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 )
 
