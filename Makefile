@@ -28,7 +28,7 @@ e2e:
 	@scripts/e2e $(GROUP)
 
 bench:
-	@scripts/lab go test -tags e2e -v -timeout 2h -run '^$$' -bench . -benchtime 1x ./internal/bench
+	@scripts/lab go test -tags e2e -v -timeout 2h -run '^$$' -bench . -benchtime 1x ./internal/lab/bench
 
 lint:
 	@scripts/lint

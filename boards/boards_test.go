@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 func TestEveryEntryIsComplete(t *testing.T) {

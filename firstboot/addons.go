@@ -8,10 +8,10 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/addons"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // The pause between looks at the add-ons.

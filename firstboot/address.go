@@ -6,7 +6,7 @@ import (
 	"context"
 
 	"github.com/prole-image/prole-image/internal/node/network"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // keepAddress takes back the address by which etcd knows this server, if a new

@@ -13,9 +13,9 @@ import (
 
 	"github.com/prole-image/prole-image/internal/node/addons"
 	"github.com/prole-image/prole-image/internal/node/admit"
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/revision"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/revision"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // serveApply answers the calls of `apply`.

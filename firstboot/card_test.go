@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
 )
 
 func TestAnAdoptedServerNeedsNoWriteToItsBootDisk(t *testing.T) {

@@ -10,9 +10,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/revision"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/revision"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 func (n *node) tryAlone(ctx context.Context, c change) error {

@@ -7,10 +7,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/reason"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 func day(n int) time.Time { return time.Date(2027, 1, 1+n, 0, 0, 0, 0, time.UTC) }

@@ -14,7 +14,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/machine"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // stubborn is a service manager that stops nothing, and reboots only when asked for the third time.

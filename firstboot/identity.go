@@ -13,12 +13,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/node/storage"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // serialFiles are where firmware gives a machine a number, best first.

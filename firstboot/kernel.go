@@ -10,10 +10,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // rebootMark names the boot that asked for our one reboot. It stays until the controllers are back.

@@ -12,7 +12,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/containers"
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/network"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // vipFile holds the cluster's virtual IP once this server has seen it, for when the API can no longer be asked.

@@ -8,10 +8,10 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/trial"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 var errAgentsCard = errors.New("this server's card has only an agent's settings")

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/node/admit"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // repairTornFiles undoes, before k3s is started, what a power cut or a pulled disk has done to the files that it wrote.

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/state"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 func TestACardThatMissesARevocationOnlyWarns(t *testing.T) {

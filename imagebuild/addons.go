@@ -8,11 +8,11 @@ import (
 	"io/fs"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/image/addons"
-	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // renderAddons comes before the base, whose download takes far longer than finding a fault here.

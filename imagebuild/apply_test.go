@@ -9,12 +9,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
-	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/node/livefs"
-	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/provision"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // A node that `apply` has changed must have the files of one that was flashed with the new config, on every layout.

@@ -8,11 +8,11 @@ import (
 	"os"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/base"
 	"github.com/prole-image/prole-image/internal/image/debian"
 	"github.com/prole-image/prole-image/internal/image/disk"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/distro"
 )
 

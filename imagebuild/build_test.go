@@ -16,10 +16,10 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
-	"github.com/prole-image/prole-image/internal/manifest"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/plan"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // fullConfig uses all that can be dropped again. Each of its secrets holds the word SECRET.

@@ -9,11 +9,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/filesum"
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/nodebin"
-	"github.com/prole-image/prole-image/internal/k3srelease"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/filesum"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/k3srelease"
 )
 
 // K3sAtBoot leaves each node to download and verify k3s.

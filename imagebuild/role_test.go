@@ -6,12 +6,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/provision/bundle"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 func TestAnAgentsImageAndBundleHoldNoServersSettings(t *testing.T) {

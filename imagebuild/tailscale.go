@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/tailscale"
-	"github.com/prole-image/prole-image/internal/manifest"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // tailscalePrograms is zero for a config without Tailscale.

@@ -9,9 +9,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // Where the partitions of fixture.RaspiOSTrixie begin.

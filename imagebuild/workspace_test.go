@@ -11,12 +11,12 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/image/nodebin"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/site"
+	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 const (

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/image/output"
+	"github.com/prole-image/prole-image/internal/lib/download"
 )
 
 // createOutput comes first, so that nobody waits for a download to learn that it cannot be written.

@@ -8,7 +8,7 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 )
 
 // nfpmDir holds the package's description, and the module that pins nfpm.

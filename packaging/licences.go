@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 var licenceFile = regexp.MustCompile(`(?i)^((un)?licen[cs]e|copying|notice)`)

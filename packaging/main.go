@@ -21,7 +21,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/cli"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

@@ -25,7 +25,7 @@ func TestDpkgOrdersVersionsAsTheyWereMade(t *testing.T) {
 	}
 }
 
-// The .tar.gz and the .deb are installed and run in internal/e2e.
+// The .tar.gz and the .deb are installed and run in internal/lab/e2e.
 func TestZipUnpacks(t *testing.T) {
 	unzip, dir := labtest.Tool(t, "unzip"), t.TempDir()
 	files := tree{"prole-image.exe": []byte("MZ"), "docs/node.md": []byte(strings.Repeat("text\n", 100))}

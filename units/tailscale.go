@@ -3,8 +3,8 @@ package units
 import (
 	"net/netip"
 
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Tailscaled has the name of Tailscale's own unit, so that it replaces one that the base has.

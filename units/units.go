@@ -9,8 +9,8 @@ import (
 	"text/template"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // The units of k3s, under the names that its installer gives them.

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // consent asks, unless yes is set. From then on a lost SSH connection does not leave the work half done.

@@ -11,7 +11,7 @@ import (
 	"os"
 
 	"github.com/prole-image/prole-image/firstboot"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/machine"
 )
 

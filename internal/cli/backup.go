@@ -12,11 +12,11 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/prole-image/prole-image/internal/backup"
-	"github.com/prole-image/prole-image/internal/backup/seal"
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/shared/backup"
+	"github.com/prole-image/prole-image/internal/shared/backup/seal"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 const noVolumes = "Volumes are not in it: back those up by their own means."

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/lib/download"
 )
 
 func cacheCommand(ui *ui) *cobra.Command {

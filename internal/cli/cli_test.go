@@ -12,10 +12,10 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/image/nodebin"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/site"
+	"github.com/prole-image/prole-image/internal/lib/download"
 )
 
 func TestMain(m *testing.M) {

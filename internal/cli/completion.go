@@ -12,8 +12,8 @@ import (
 
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/imagebuild"
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // completionTimeout is how long Tab waits for machines to answer.

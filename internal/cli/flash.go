@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/flash"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const flashHelp = `Write an image to cards or disks, and read it back to verify it.

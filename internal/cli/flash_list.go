@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/flash"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // offerDisks lists the removable disks. With an image named that is bad usage,

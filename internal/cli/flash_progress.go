@@ -7,8 +7,8 @@ import (
 	"github.com/vbauerster/mpb/v8"
 	"github.com/vbauerster/mpb/v8/decor"
 
-	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/image/flash"
+	"github.com/prole-image/prole-image/internal/lib/download"
 )
 
 // longestBarName leaves room for the bar on 80 columns.

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/flash"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 func TestDiskListCannotBeForgedByALabel(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"github.com/vbauerster/mpb/v8"
 	"github.com/vbauerster/mpb/v8/decor"
 
-	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/lib/download"
 )
 
 // plainInterval is how often a long transfer shows life in a log.

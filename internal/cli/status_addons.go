@@ -5,8 +5,8 @@ import (
 
 	"github.com/mattn/go-runewidth"
 
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 var addonColors = map[protocol.AddonState]int{protocol.AddonReady: green, protocol.AddonWaiting: yellow, protocol.AddonFailed: red}

@@ -5,8 +5,8 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/operator"
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 func TestAWaitSaysOnceThatAnotherClusterDoesNotCount(t *testing.T) {

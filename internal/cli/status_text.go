@@ -9,9 +9,9 @@ import (
 	"github.com/mattn/go-runewidth"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/operator"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 func (u *ui) printStatus(r operator.Report, asJSON bool) error {

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/operator"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // A node is so after an apply that was killed before it confirmed the change.

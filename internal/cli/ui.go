@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // ui is how a command talks to whoever runs it.

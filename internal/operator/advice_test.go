@@ -4,11 +4,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/project/lock"
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/reason"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 func memberOf(cluster string, role config.Role) (p protocol.Peer) {

@@ -8,8 +8,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // undoMargin is how long after its deadline a node may take to be back with the old settings.

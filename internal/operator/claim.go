@@ -8,8 +8,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // WaitsForClaim reports whether a machine has no data disk, and will not choose one by itself.

@@ -3,7 +3,7 @@ package operator
 import (
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 func TestClaimAllTakesOnlyADiskThatIsBeyondDoubt(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // RebootAll reboots every member, servers first, and stops at the first that does not return.

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // Rolling says how a command goes from machine to machine.

@@ -11,11 +11,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/netconf"
-	"github.com/prole-image/prole-image/internal/tailnet"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/tailnet"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // rosterTimeout bounds the asking for a roster, and then the greeting of its

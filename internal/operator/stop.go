@@ -8,12 +8,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/election"
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/reason"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/election"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // unlockTimeout bounds the return of a lock. If no server hears it, the one that was stopped returns it, or it expires.

@@ -10,7 +10,7 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/tailnet"
+	"github.com/prole-image/prole-image/internal/shared/tailnet"
 )
 
 const tailscaleTimeout = 5 * time.Second

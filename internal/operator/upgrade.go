@@ -8,8 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // Upgrade starts an upgrade at a server and follows it to its end. It fails when no node has moved for patience.

@@ -10,7 +10,7 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // DeployKeyFile is the SSH key that build makes for Flux, where the config gives none.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 func TestOutlineNeedsOnlyTheConfigAndTheKey(t *testing.T) {

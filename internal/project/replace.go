@@ -6,9 +6,9 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/project/lock"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // NextKeyPath is where a new cluster key waits until the cluster has taken it.

@@ -8,10 +8,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/filesum"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/filesum"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/provision/record"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // differing drops the changes that would leave tree as it is. The record alone is no reason to write.

@@ -6,11 +6,11 @@ import (
 	"io"
 	"net/netip"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/project/lock"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // Options says what to render, and with which means.

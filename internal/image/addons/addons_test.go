@@ -12,7 +12,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 const configMap = "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}\n"

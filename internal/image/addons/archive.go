@@ -16,9 +16,9 @@ import (
 
 	"sigs.k8s.io/yaml"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/yamldoc"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/yamldoc"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // maxChart is the largest archive that fits, in base64, into the ConfigMap to which k3s copies it.

@@ -4,9 +4,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // Check reports, as *config.Faults, what is wrong with the keys and local files that

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
 )
 
 // clusterKinds are the usual kinds of Kubernetes that have no namespace.

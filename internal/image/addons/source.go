@@ -10,8 +10,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/project/lock"
 )
 

@@ -8,7 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
 )
 
 // head begins every object that is made here.

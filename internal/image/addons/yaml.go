@@ -12,7 +12,7 @@ import (
 	"gopkg.in/yaml.v3"
 	kubeyaml "sigs.k8s.io/yaml"
 
-	"github.com/prole-image/prole-image/internal/yamldoc"
+	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
 // maxDocuments bounds the documents of one file.

@@ -11,9 +11,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // image is mostly zeros, with data across block boundaries, with two equal and

@@ -6,8 +6,8 @@ import (
 	"io"
 	"os"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/sparse"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // copyRaw copies a raw image into the empty dst: by sharing its blocks where the

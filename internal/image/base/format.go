@@ -13,8 +13,8 @@ import (
 	"runtime"
 	"sync"
 
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

@@ -17,7 +17,7 @@ import (
 	qcow2log "github.com/lima-vm/go-qcow2reader/log"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

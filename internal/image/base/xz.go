@@ -15,7 +15,7 @@ import (
 	"github.com/mikelolasagasti/xz"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"io"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // An xz file is one or more streams, each a header, blocks, an index of the

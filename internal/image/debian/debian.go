@@ -17,8 +17,8 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const suite = "trixie"

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // emulator is a qemu-user program and the ELF header that selects it, in binfmt_misc's notation.

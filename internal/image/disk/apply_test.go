@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/fixture"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 var now = time.Date(2025, 3, 4, 5, 6, 8, 0, time.UTC)

@@ -13,10 +13,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/ext4"
 	"github.com/prole-image/prole-image/internal/image/fat"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Image is a disk image. It is not safe for concurrent use.

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // tree is the plan.Tree of an image.

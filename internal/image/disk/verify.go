@@ -10,9 +10,9 @@ import (
 	"path"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/ext4"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Verify opens the image afresh and reads back every change that a later one

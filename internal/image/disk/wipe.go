@@ -5,7 +5,7 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/prole-image/prole-image/internal/sparse"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // swapHeader is the part of a swap partition that says what it is.

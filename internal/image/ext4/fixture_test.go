@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 var (

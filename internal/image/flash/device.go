@@ -9,7 +9,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

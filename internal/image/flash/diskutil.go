@@ -11,7 +11,7 @@ import (
 
 	"howett.net/plist"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // diskutil gets macOS's view of its disks from the program of that name. It is

@@ -11,11 +11,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
 	"github.com/prole-image/prole-image/internal/image/output"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

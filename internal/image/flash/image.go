@@ -8,10 +8,10 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/base"
 	"github.com/prole-image/prole-image/internal/image/disk"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // job is the flashing of one target.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // Target is a disk that has passed every check. Nothing else can mount it until it is closed.

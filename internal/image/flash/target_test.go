@@ -14,7 +14,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/image/flash/flashtest"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // attempt goes as far as it is let, so that a missing refusal shows on the target too.

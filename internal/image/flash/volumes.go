@@ -7,7 +7,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/image/ext4"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // Volume is a partition of a target, or, with the number 0, a filesystem that fills it.

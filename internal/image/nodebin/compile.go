@@ -16,7 +16,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/download"
+	"github.com/prole-image/prole-image/internal/lib/download"
 )
 
 const command = "./cmd/prole-firstboot"

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 func TestFromADirectory(t *testing.T) {

@@ -18,7 +18,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // Side files are named after the whole output name. That is the first place

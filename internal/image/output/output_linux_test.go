@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 func TestPrivateAndSparse(t *testing.T) {

@@ -4,7 +4,7 @@ import (
 	"os"
 	"sort"
 
-	"github.com/prole-image/prole-image/internal/sparse"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // source reads the raw image without touching its holes.

@@ -10,7 +10,7 @@ import (
 	"os"
 	"path"
 
-	"github.com/prole-image/prole-image/internal/k3srelease"
+	"github.com/prole-image/prole-image/internal/shared/k3srelease"
 )
 
 // maxUnpacked bounds all that is read from an archive.

@@ -8,10 +8,10 @@ import (
 	"fmt"
 	"regexp"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/download"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/project/lock"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 const (

@@ -23,10 +23,10 @@ import (
 
 	"github.com/rogpeppe/go-internal/txtar"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
 	"github.com/prole-image/prole-image/internal/lab"
-	"github.com/prole-image/prole-image/internal/protocol"
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // A recording's two files. The archive has a directory each for the project, a fresh card, a server, an agent and the wire.

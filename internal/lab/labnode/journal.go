@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // readJournal plays journalctl from the file that this process and its k3s both log to.

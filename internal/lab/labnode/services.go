@@ -16,10 +16,10 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/firstboot"
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/node/systemd"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/units"
 )
 

@@ -6,7 +6,7 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // FixedKey returns the same key in every process, as the workers of a fuzzer need.

@@ -13,16 +13,16 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/download"
 	"github.com/prole-image/prole-image/internal/image/base"
 	"github.com/prole-image/prole-image/internal/image/debian"
 	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/lab"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/provision/account"
 	"github.com/prole-image/prole-image/internal/provision/distro"
 	"github.com/prole-image/prole-image/internal/provision/netconf"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 const unitDir = "/etc/systemd/system/"

@@ -5,8 +5,8 @@ package scenario
 import (
 	"os"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/lab"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // Demo is the main job: two x86 machines, each booted from an SD card with a

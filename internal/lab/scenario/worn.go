@@ -7,7 +7,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // StartReadOnly is Start on a card that takes no more writes. The mounts are in a namespace of the node's own.

@@ -8,8 +8,8 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
 )
 
 func locate(ctx context.Context, client *kube.Client, r addonfile.Ref) (kube.Ref, error) {

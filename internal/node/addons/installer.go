@@ -11,9 +11,9 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/prole-image/prole-image/internal/addonfile"
 	"github.com/prole-image/prole-image/internal/node/kube"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // The lease passes on when the record has stood still for leaseTime. Each server

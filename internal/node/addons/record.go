@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/prole-image/prole-image/internal/node/kube"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // History returns the cluster's record of `apply`.

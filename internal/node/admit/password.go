@@ -3,7 +3,7 @@ package admit
 import (
 	"context"
 
-	"github.com/prole-image/prole-image/internal/trust"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // ForgetPassword is for a member that has lost its node password. Its key proves the name in that one's place.

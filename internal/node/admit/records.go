@@ -11,10 +11,10 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/election"
 	"github.com/prole-image/prole-image/internal/node/kube"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/election"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // clusterRecord lists the servers. A seat stays filled when its server dies.

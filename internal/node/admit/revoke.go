@@ -3,7 +3,7 @@ package admit
 import (
 	"context"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // Revoke ends image credentials on every server. Nothing brings one back.

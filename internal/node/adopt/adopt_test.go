@@ -15,10 +15,10 @@ import (
 	"testing"
 	"unicode/utf8"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/livefs"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 const unitPath = unitDir + "/k3s-agent.service"

@@ -14,8 +14,8 @@ import (
 
 	"github.com/coreos/go-systemd/v22/unit"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // command is how a unit runs k3s.

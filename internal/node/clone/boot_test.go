@@ -8,9 +8,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/node/livefs"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 func TestRenamedReplacesWholeNamesOnly(t *testing.T) {

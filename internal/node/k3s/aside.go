@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 )
 
 // Aside is the directory for what is moved out of k3s's way at one time. Nothing in it is ever deleted.

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 )
 
 func TestSetAsideClusterLosesNothingWhereverItIsCut(t *testing.T) {

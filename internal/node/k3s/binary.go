@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/filesum"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/filesum"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // keptBinary is the last-run k3s, on the data disk, with its checksum beside it.

@@ -6,7 +6,7 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 )
 
 // bootstrapKey begins the key under which k3s stores the cluster's secrets, once a new etcd is up.

@@ -6,8 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/units"
 )
 

@@ -12,7 +12,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 const kubeletPrefix = "system:node:"

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 )
 
 const rotationFile = tokenFile + ".rotation"

@@ -11,8 +11,8 @@ import (
 	"os"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // Tokens are what k3s is started with. An agent has only Token.

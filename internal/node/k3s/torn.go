@@ -12,8 +12,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/filesum"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/filesum"
 )
 
 // k3s syncs none of the files that it writes, and trusts any that exists. A power cut in the half

@@ -14,8 +14,8 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Tree returns the files under root, with their owners. Read it through a draft, which keeps links inside root.

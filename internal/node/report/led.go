@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // The rhythm: one long flash, as many short ones as the reason's area has, then a pause. The firmware's own

@@ -11,7 +11,7 @@ import (
 
 	"github.com/coreos/go-systemd/v22/journal"
 
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // logHandler writes "message key=value" lines. The journal adds the time itself.

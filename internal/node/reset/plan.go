@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // Plan is what Apply would do to the machine as it is now, a line for each thing.

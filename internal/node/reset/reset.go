@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/program"
 )
 

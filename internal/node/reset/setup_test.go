@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/paths"
 	"github.com/prole-image/prole-image/internal/provision/record"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 func TestAResetKeepsTheSetUpAndTheFurtherVolumes(t *testing.T) {

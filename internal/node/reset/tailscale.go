@@ -5,7 +5,7 @@ package reset
 import (
 	"context"
 
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/units"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/units"
 )
 

@@ -14,9 +14,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/program"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // File is the resolv.conf that ForPods writes. The kubelet reads it anew for each pod.

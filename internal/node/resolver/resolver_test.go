@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 )
 
 const services = `{"type":"a(oa{sv})","data":[[["/net/connman/service/ethernet_020000000001_cable",{

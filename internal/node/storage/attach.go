@@ -12,10 +12,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // dataFilesystems gives, for each type that may hold the data, the options to

@@ -14,7 +14,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/node/storage/contents"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // reservedType marks the partition that Windows puts first on a GPT disk, and leaves without a filesystem.

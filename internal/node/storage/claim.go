@@ -10,11 +10,11 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // Disks lists the machine's disks, without writing to any.

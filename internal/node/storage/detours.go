@@ -13,7 +13,7 @@ import (
 	"syscall"
 
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 const (

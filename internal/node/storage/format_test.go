@@ -7,10 +7,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	st "github.com/prole-image/prole-image/internal/node/storage/storagetest"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 var errPowerCut = errors.New("power cut")

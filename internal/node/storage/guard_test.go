@@ -6,10 +6,10 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/config"
 	st "github.com/prole-image/prole-image/internal/node/storage/storagetest"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // mountedPi is runningPi's mounts and files alone, which is all that the guard looks at.

@@ -13,13 +13,13 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/manifest"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/clone"
 	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // vacated holds a verified copy of the data disk, on root, until it takes the disk's place.

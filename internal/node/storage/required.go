@@ -12,9 +12,9 @@ import (
 
 	"github.com/coreos/go-systemd/v22/unit"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/reason"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 // mountPatience bounds one attempt at a mount that depends on a server or on systemd.

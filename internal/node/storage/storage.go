@@ -18,8 +18,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/config"
 	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // Host is the machine.

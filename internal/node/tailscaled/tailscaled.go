@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/program"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/tailnet"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/tailnet"
 )
 
 const (

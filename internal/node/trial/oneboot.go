@@ -10,10 +10,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/manifest"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // bootMark shows that the kernel was started with the arguments on trial. The dot makes the kernel and systemd pass over it.

@@ -20,11 +20,11 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/livefs"
-	"github.com/prole-image/prole-image/internal/paths"
-	"github.com/prole-image/prole-image/internal/plan"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 const journalFile = paths.TrialDir + "/journal.json"

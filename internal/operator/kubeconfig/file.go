@@ -18,9 +18,9 @@ import (
 	apiv1 "k8s.io/client-go/tools/clientcmd/api/v1"
 	kubeyaml "sigs.k8s.io/yaml"
 
-	"github.com/prole-image/prole-image/internal/atomicfile"
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/yamldoc"
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
 const elsewhere = "name another file with --kubeconfig, or use --print"

@@ -20,8 +20,8 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/protocol"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 func must[T any](value T, err error) T {

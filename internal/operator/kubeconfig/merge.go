@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // Paths returns the files that kubectl reads, in its order: those in KUBECONFIG, or else ~/.kube/config.

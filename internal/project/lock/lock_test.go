@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const sample = header + `version: 1

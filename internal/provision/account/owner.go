@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Owner is an account of the image, with a group.

@@ -8,9 +8,9 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // The fields that are used, by their position in a row.

@@ -4,8 +4,8 @@ import (
 	"path"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/plan"
-	"github.com/prole-image/prole-image/internal/textblock"
+	"github.com/prole-image/prole-image/internal/lib/textblock"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 const configTxtBlock = "config-txt"

@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 func TestConfigTxtReachesEveryModel(t *testing.T) {

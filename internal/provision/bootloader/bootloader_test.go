@@ -12,10 +12,10 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const (

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // filterKind groups config.txt's [filters]. One replaces the last of its own

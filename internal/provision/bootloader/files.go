@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // CheckReplace refuses to have a file replaced that a plan edits, on this board or another: one config serves all.

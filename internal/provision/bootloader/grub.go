@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // grubDropIn sorts after the vendors' files, some of which assign rather than append.

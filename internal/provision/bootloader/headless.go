@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // headlessDropIn sorts before grubDropIn, so that a console in kernel-args has the last word.

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // features are what k3s needs of a kernel. One without a module name can only be built in.

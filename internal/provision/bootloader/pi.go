@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Debian's raspi-firmware writes cmdline.txt and config.txt anew at each kernel update, and ends

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // The kernel silently cuts its command line at these lengths, and the Pi's

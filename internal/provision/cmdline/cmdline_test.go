@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/prole-image/prole-image/internal/hint"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 const flags = "cgroup_memory=1 cgroup_enable=memory"

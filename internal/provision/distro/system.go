@@ -6,9 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Name returns what the system calls itself, or "".

@@ -4,8 +4,8 @@
 package distro
 
 import (
-	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 const unitDir = "/etc/systemd/system/"

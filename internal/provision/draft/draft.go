@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Draft is a plan.Tree as it will be once its changes are written.

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // maxLinks is Linux's own limit on symlinks in one lookup.

@@ -1,8 +1,8 @@
 package netconf
 
 import (
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/textblock"
+	"github.com/prole-image/prole-image/internal/lib/textblock"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // dhcpcd has no drop-ins, so our settings are marked blocks in its one file.

@@ -12,11 +12,11 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/hint"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
-	"github.com/prole-image/prole-image/internal/plan"
-	"github.com/prole-image/prole-image/internal/textblock"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/textblock"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // awkward has every character that means something to one of the formats.

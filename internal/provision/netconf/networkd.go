@@ -3,8 +3,8 @@ package netconf
 import (
 	"fmt"
 
-	"github.com/prole-image/prole-image/internal/config"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // An interface gets the first file that matches it, by name across all

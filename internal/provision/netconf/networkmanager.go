@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // NetworkManager ignores a profile that anyone but root can read.

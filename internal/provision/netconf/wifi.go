@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/config"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 const (

@@ -13,9 +13,9 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Path is where an image keeps its record. It quotes replaced files, so it is root-only.

@@ -6,9 +6,9 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // built returns a tree after a recorded build, ready for the next one.

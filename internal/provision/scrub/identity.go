@@ -1,6 +1,6 @@
 package scrub
 
-import "github.com/prole-image/prole-image/internal/plan"
+import "github.com/prole-image/prole-image/internal/shared/plan"
 
 var (
 	logins     = finding{"logins", "the config's user says who may log in"}

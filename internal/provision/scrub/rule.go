@@ -5,8 +5,8 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/hint"
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // rule finds one kind of thing by the files that it is kept in. With no edits and no refusal it removes them.

@@ -11,9 +11,9 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/boards"
-	"github.com/prole-image/prole-image/internal/plan"
 	"github.com/prole-image/prole-image/internal/provision/account"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // Partition returns a name for the image's partition at mountPoint that holds on any disk, or "" if

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/plan"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 // unitDirs leaves out that of the packages, whose units are for any machine.

@@ -8,7 +8,7 @@ import (
 
 	"gopkg.in/yaml.v3"
 
-	"github.com/prole-image/prole-image/internal/yamldoc"
+	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
 var comment = regexp.MustCompile(`(?m)^[ \t]*#.*`)

@@ -14,7 +14,7 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
-	"github.com/prole-image/prole-image/internal/paths"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 type mount struct {

@@ -1,0 +1,108 @@
+//go:build linux && e2e
+
+package e2e
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/prole-image/prole-image/internal/lab"
+	"github.com/prole-image/prole-image/internal/lab/fixture"
+	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+)
+
+func TestJoinImagesAreSound(t *testing.T) {
+	for _, board := range []string{"x86", "rpi4"} {
+		t.Run(board, func(t *testing.T) {
+			image := newScene(t, "").Build(board, config.RoleAuto)
+			fixture.Fsck(t, image)
+			out, err := exec.Command(labtest.Tool(t, "systemd-analyze"), "verify", "--man=no", "--root", fixture.Extract(t, image),
+				"prole-firstboot.service", "prole-drain.service", "prole-hostkeys.service", "k3s.service", "k3s-agent.service").CombinedOutput()
+			if err != nil {
+				t.Errorf("systemd-analyze verify: %v\n%s", err, out)
+			}
+		})
+	}
+}
+
+func TestJoinDemo(t *testing.T) {
+	s := newScene(t, "")
+	d := s.Demo()
+	// Only a real kubelet has a container runtime to report.
+	runtimes := s.MustKubectl("get", "nodes", "-o", "jsonpath={.items[*].status.nodeInfo.containerRuntimeVersion}")
+	if strings.Count(runtimes, "containerd://") != 2 {
+		t.Errorf("the Nodes' runtimes are %q", runtimes)
+	}
+	for _, vm := range []*lab.VM{d.Server, d.Agent} {
+		wantHealthySystem(t, s, vm)
+		wantContains(t, vm.Name+"'s disks", s.Run(vm, "cat /sys/block/mmcblk0/device/type; findmnt -nvo source /; findmnt -nvo source /var/lib/rancher"),
+			"SD\n/dev/mmcblk0p3\n/dev/sda")
+	}
+	if identity := "cat /etc/machine-id"; s.Run(d.Server, identity) == s.Run(d.Agent, identity) {
+		t.Error("both machines have one machine ID")
+	}
+}
+
+func TestJoinPi4(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, "kernel-args: [lab.marker=1]")
+	pi := s.Boot(lab.VMConfig{Name: "pi", Machine: lab.Pi4, Image: s.Build("rpi4", config.RoleAgent)})
+	s.Server()
+
+	blocked := s.AwaitBlocked(pi.Addr, reason.DataOnSD)
+	wantContains(t, "the reason", blocked.Reason.Message, "SD card mmcblk")
+	_, err := pi.WaitConsole(0, `is blocked \(data-on-sd\).\n.*SD card mmcblk`, consolePatience)
+	s.Must(err)
+	for _, command := range []string{
+		"prole-firstboot status", "systemctl status prole-firstboot", "journalctl -u prole-firstboot",
+		"cat /etc/issue.d/prole.issue", "cat /boot/firmware/prole-status.txt",
+	} {
+		wantContains(t, command, s.Run(pi, command), "data-on-sd", "SD card mmcblk")
+	}
+	wantContains(t, "the kernel's command line", s.Run(pi, "cat /proc/cmdline"), "lab.marker=1")
+	wantContains(t, "k3s", s.Run(pi, "systemctl show -P ActiveState k3s-agent; ls -A /var/lib/rancher; echo end"), "inactive\nend")
+
+	pi.Plug(s.Lab.Disk(lab.DiskConfig{}))
+	name := s.AwaitJoined(pi.Addr).Name
+	s.AwaitKubectl("the Pi's Node is there", "arm64", "get", "node", name, "-o", "jsonpath={.status.nodeInfo.architecture}")
+	wantContains(t, "the file on the boot partition", s.Run(pi, "cat /boot/firmware/prole-status.txt"), "has joined")
+	wantHealthySystem(t, s, pi)
+}
+
+func TestJoinRebootDrains(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, "")
+	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.Virtio})
+	s.Server()
+	name := s.AwaitJoined(vm.Addr).Name
+	s.AwaitReady(name)
+	// The pod needs five seconds to say farewell, which it gets only from an eviction that is waited for.
+	s.Deploy("web", name, "/var/lib/rancher/web", "trap 'sleep 5; echo farewell >>/host/log; exit' TERM; while :; do sleep 1; done")
+	node, pod := nodeUID(s, name), s.AwaitPod("web")
+
+	s.Reboot(vm)
+	if got := s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}"); got != "true" {
+		t.Errorf("while the machine boots, unschedulable is %q", got)
+	}
+	if left := s.MustKubectl("get", "pods", "--field-selector", "spec.nodeName="+name, "-o", "name"); left != "" {
+		t.Errorf("the node went down with %s", left)
+	}
+	s.AwaitReady(name)
+	if nodeUID(s, name) != node || s.AwaitPod("web") == pod {
+		t.Error("it is another Node, or the same pod")
+	}
+	wantContains(t, "the pod's log", s.Run(vm, "cat /var/lib/rancher/web/log"), "farewell")
+	wantInOrder(t, "the last boot's journal", s.Run(vm, "journalctl -b -1 -o cat -u prole-drain -u k3s-agent"),
+		"cordoned", "evicted", "drained", "Stopping k3s-agent.service")
+	wantHealthySystem(t, s, vm)
+
+	pod = s.AwaitPod("web")
+	s.Run(vm, "systemctl restart prole-drain prole-firstboot; systemctl stop k3s-agent")
+	if s.AwaitPod("web") != pod || s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}") != "" {
+		t.Error("stopping the units drained the node")
+	}
+	wantContains(t, "the containers", s.Run(vm, "pgrep -fa 'echo [f]arewell'"), "trap")
+}

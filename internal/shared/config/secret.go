@@ -1,0 +1,71 @@
+package config
+
+import (
+	"fmt"
+	"os"
+	"strings"
+
+	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/yamldoc"
+)
+
+// secret returns a plain value, or what {file: PATH} or {env: NAME} holds.
+// No fault here shows the value.
+func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
+	const forms = "write the value in quotes, or {file: PATH}, or {env: NAME}"
+	if yamldoc.IsNull(n) {
+		l.refuse(key, "has no value", forms)
+		return ""
+	}
+	if n.Kind == yaml.ScalarNode {
+		return n.Value
+	}
+	var from, name string
+	if n.Kind == yaml.MappingNode && len(n.Content) == 2 && !yamldoc.IsNull(yamldoc.Resolve(n.Content[1])) {
+		from, name = n.Content[0].Value, yamldoc.Resolve(n.Content[1]).Value
+	}
+	var value string
+	switch {
+	case l.outline:
+		l.unread[key] = true
+	case l.secretText > maxText:
+		l.refuse(key, "is past the limit of 16 MiB for all values from files and the environment", "give large files as files[].source")
+	case from == "env" && name != "":
+		if !l.matches(`^[A-Za-z_][A-Za-z0-9_]*$`, name) {
+			l.refuse(key, "does not name an environment variable", "write {env: NAME}, with no $")
+		} else if value = os.Getenv(name); value == "" {
+			l.refuse(key, fmt.Sprintf("the environment variable %s is not set, or is empty", name), "export it before running prole-image")
+		}
+	case from == "file" && name != "":
+		value = l.secretFile(key, name, verbatim)
+	default:
+		l.refuse(key, "is neither text nor a reference to it", forms)
+	}
+	l.secretText += len(value)
+	return value
+}
+
+func (l *loader) secretFile(key, name string, verbatim bool) string {
+	path := l.localFile(key, name)
+	if path == "" {
+		return ""
+	}
+	data, err := readBounded(path, maxFileSize)
+	switch {
+	case err != nil:
+		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)), "check the file's permissions")
+		return ""
+	case len(data) > maxFileSize:
+		l.refuse(key, quote(path)+" is larger than the limit of 1 MiB", "check the path; give a large file as files[].source")
+		return ""
+	case verbatim:
+		return string(data)
+	}
+	value := strings.TrimRight(PlainText(data), "\n")
+	if value == "" {
+		l.refuse(key, quote(path)+" is empty", "put the value into it")
+	}
+	return value
+}

@@ -1,0 +1,196 @@
+// Package election decides whether a machine founds a cluster, and who gets a
+// server's seat. It is a pure state machine: the caller reports what it hears,
+// and what time it is.
+//
+// A LAN cannot give consensus, so founding is the last resort. Every candidate
+// listens for a whole window; any member vetoes; and of those who hear each
+// other only the first in one fixed order goes ahead.
+package election
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/shared/config"
+)
+
+// Machine is what the decision needs to know about a machine.
+type Machine struct {
+	// ID is unique among machines, and stays the same across their restarts.
+	ID   string      `json:"id"`
+	Role config.Role `json:"role"`
+	// MayFound is true if its image may found a cluster and its role may be a server.
+	MayFound bool `json:"mayFound,omitempty"`
+	// ClusterID is set on a member, even one that has lost its data disk, and by an image that pins one.
+	ClusterID string `json:"clusterID,omitempty"`
+	// Ready is true once a machine has passed the storage guard.
+	Ready  bool `json:"ready,omitempty"`
+	Wired  bool `json:"wired,omitempty"`
+	Static bool `json:"static,omitempty"`
+}
+
+// Verdict is what a candidate is to do now.
+type Verdict int
+
+// The verdicts. All but Found mean: go on listening.
+const (
+	Listen Verdict = iota // the window is still open
+	Vetoed                // a cluster exists
+	Defer                 // another machine goes first
+	TooFew                // fewer than a majority of the servers are there
+	Found
+)
+
+// Decision is a verdict with the machine that caused it, or the count that fell short.
+type Decision struct {
+	Verdict    Verdict
+	Because    Machine
+	Have, Need int
+}
+
+// The times of an election.
+const (
+	// Window is how long a candidate listens before it may found.
+	Window = 15 * time.Second
+	// Memory is how long a silent candidate keeps its place. It covers a reboot,
+	// since the candidate may have founded just before. A member is never forgotten.
+	Memory = 3 * time.Minute
+	// present is how recently a machine must have been heard to count as there.
+	present = 10 * time.Second
+	// clusterMemory keeps one round of lost packets from hiding a second cluster.
+	clusterMemory = 30 * time.Second
+	// doubtPatience bounds how long Doubt keeps the window open, since anyone on the LAN can cause it.
+	doubtPatience = 2 * time.Minute
+	// seatPatience bounds the wait for better candidates, which may be stuck.
+	seatPatience = 10 * time.Minute
+)
+
+type sighting struct {
+	Machine
+	at time.Time
+}
+
+// Election is one machine's view. The zero value has heard nothing.
+type Election struct {
+	since time.Time
+	heard map[string]sighting
+	doubt bool
+	// offered is when a server with free seats was first heard.
+	offered time.Time
+	// clusters holds when a member of each was last heard.
+	clusters map[string]time.Time
+}
+
+// Doubt tells the election that in this round a machine answered mDNS and then
+// fell silent. It may be a member behind a bad link, so the round settles nothing.
+func (e *Election) Doubt() { e.doubt = true }
+
+// Deaf tells the election that the machine cannot hear just now, so the window must start again.
+func (e *Election) Deaf() { e.since = time.Time{} }
+
+// Hear records a machine that has proved that it stems from the cluster key.
+func (e *Election) Hear(m Machine, now time.Time) {
+	if e.heard == nil {
+		e.heard = map[string]sighting{}
+	}
+	e.heard[m.ID] = sighting{m, now}
+}
+
+// Clusters records those of which a round has heard members, and returns all that were heard lately, in order.
+func (e *Election) Clusters(heard []string, now time.Time) []string {
+	if e.clusters == nil {
+		e.clusters = map[string]time.Time{}
+	}
+	for _, id := range heard {
+		e.clusters[id] = now
+	}
+	maps.DeleteFunc(e.clusters, func(_ string, at time.Time) bool { return now.Sub(at).Abs() >= clusterMemory })
+	return slices.Sorted(maps.Keys(e.clusters))
+}
+
+// Decide is called after each round of listening, by a machine that may found.
+// The first call opens the window.
+func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
+	if e.since.IsZero() {
+		e.since = now
+	}
+	doubt := e.doubt && now.Sub(e.since) < doubtPatience
+	e.doubt = false
+	others := e.others(self)
+	if i := slices.IndexFunc(others, func(s sighting) bool { return s.ClusterID != "" }); i >= 0 {
+		return Decision{Verdict: Vetoed, Because: others[i].Machine}
+	}
+	if now.Sub(e.since) < Window {
+		return Decision{Verdict: Listen}
+	}
+	have := 1
+	for _, s := range others {
+		// An init machine was chosen by its owner, so it is waited for even while blocked.
+		standing := s.MayFound && (s.Ready || s.Role == config.RoleInit && self.Role != config.RoleInit)
+		if standing && now.Sub(s.at) < Memory && compare(s.Machine, self) < 0 {
+			return Decision{Verdict: Defer, Because: s.Machine}
+		}
+		if s.Ready && s.Role.MayServe() && now.Sub(s.at) < present {
+			have++
+		}
+	}
+	if need := servers/2 + 1; have < need && self.Role != config.RoleInit {
+		return Decision{Verdict: TooFew, Have: have, Need: need}
+	}
+	if doubt {
+		return Decision{Verdict: Listen}
+	}
+	return Decision{Verdict: Found}
+}
+
+// Yields reports whether self is to leave a cluster's free seats to machines that suit them better.
+func (e *Election) Yields(self Machine, freeSeats int, now time.Time) bool {
+	if e.offered.IsZero() {
+		e.offered = now
+	}
+	return self.Role == config.RoleAuto && freeSeats > 0 && e.Ahead(self, now) >= freeSeats && now.Sub(e.offered) < seatPatience
+}
+
+// Ahead counts the machines that want a seat now and have a better claim than self.
+func (e *Election) Ahead(self Machine, now time.Time) int {
+	n := 0
+	for _, s := range e.others(self) {
+		if s.ClusterID == "" && s.Ready && s.Role.MayServe() && now.Sub(s.at) < present && compare(s.Machine, self) < 0 {
+			n++
+		}
+	}
+	return n
+}
+
+// others returns everyone heard but self, best first.
+func (e *Election) others(self Machine) []sighting {
+	var all []sighting
+	for _, s := range e.heard {
+		if s.ID != self.ID {
+			all = append(all, s)
+		}
+	}
+	slices.SortFunc(all, func(a, b sighting) int { return compare(a.Machine, b.Machine) })
+	return all
+}
+
+// compare puts chosen servers first, then wired ones, then those with a fixed address.
+func compare(a, b Machine) int {
+	first := func(a, b bool) int {
+		switch {
+		case a == b:
+			return 0
+		case a:
+			return -1
+		}
+		return 1
+	}
+	return cmp.Or(
+		first(a.Role == config.RoleInit, b.Role == config.RoleInit),
+		first(a.Role == config.RoleServer, b.Role == config.RoleServer),
+		first(a.Wired, b.Wired),
+		first(a.Static, b.Static),
+		cmp.Compare(a.ID, b.ID))
+}

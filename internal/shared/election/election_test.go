@@ -1,0 +1,126 @@
+package election
+
+import (
+	"testing"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/shared/config"
+)
+
+var epoch = time.Unix(1e9, 0)
+
+func auto(id string) Machine {
+	return Machine{ID: id, Role: config.RoleAuto, MayFound: true, Ready: true}
+}
+
+func with(m Machine, change func(*Machine)) Machine {
+	change(&m)
+	return m
+}
+
+func TestDecide(t *testing.T) {
+	self := auto("m")
+	for name, tc := range map[string]struct {
+		self    Machine
+		servers int
+		heard   []Machine
+		want    Verdict
+	}{
+		"alone":                       {self, 1, nil, Found},
+		"its own echo":                {self, 3, []Machine{self}, TooFew},
+		"first in order":              {self, 1, []Machine{auto("z")}, Found},
+		"second in order":             {self, 1, []Machine{auto("a")}, Defer},
+		"wired goes first":            {self, 1, []Machine{with(auto("z"), func(m *Machine) { m.Wired = true })}, Defer},
+		"a fixed address goes first":  {self, 1, []Machine{with(auto("z"), func(m *Machine) { m.Static = true })}, Defer},
+		"a blocked one is passed":     {self, 1, []Machine{with(auto("a"), func(m *Machine) { m.Ready = false })}, Found},
+		"a blocked init is awaited":   {self, 1, []Machine{{ID: "z", Role: config.RoleInit, MayFound: true}}, Defer},
+		"a blocked agent vetoes":      {self, 1, []Machine{{ID: "z", Role: config.RoleAgent, ClusterID: "c"}}, Vetoed},
+		"a member vetoes init":        {with(self, func(m *Machine) { m.Role = config.RoleInit }), 1, []Machine{{ID: "z", ClusterID: "c"}}, Vetoed},
+		"a majority":                  {self, 3, []Machine{auto("z")}, Found},
+		"a minority":                  {self, 5, []Machine{auto("z")}, TooFew},
+		"agents make no majority":     {self, 3, []Machine{{ID: "z", Role: config.RoleAgent, Ready: true}}, TooFew},
+		"servers do, without a claim": {self, 3, []Machine{{ID: "a", Role: config.RoleServer, Ready: true}}, Found},
+	} {
+		var e Election
+		if got := e.Decide(tc.self, tc.servers, epoch).Verdict; got != Listen {
+			t.Errorf("%s: the first verdict is %d", name, got)
+		}
+		for _, m := range tc.heard {
+			e.Hear(m, epoch.Add(Window))
+		}
+		if got := e.Decide(tc.self, tc.servers, epoch.Add(Window)).Verdict; got != tc.want {
+			t.Errorf("%s: the verdict is %d, want %d", name, got, tc.want)
+		}
+	}
+}
+
+func TestTime(t *testing.T) {
+	var e Election
+	verdict := func(after time.Duration) Verdict { return e.Decide(auto("m"), 1, epoch.Add(after)).Verdict }
+	verdict(0)
+	e.Deaf()
+	if verdict(Window) != Listen || verdict(2*Window-time.Second) != Listen || verdict(2*Window) != Found {
+		t.Error("a lost link does not start the window again")
+	}
+	e.Hear(auto("a"), epoch)
+	if verdict(Memory-time.Second) != Defer || verdict(Memory) != Found {
+		t.Error("a silent candidate does not keep its place for just so long")
+	}
+	e.Hear(Machine{ID: "b", ClusterID: "c"}, epoch)
+	if verdict(1000*time.Hour) != Vetoed {
+		t.Error("a member was forgotten")
+	}
+}
+
+func TestDoubtDelaysFoundingButCannotPreventIt(t *testing.T) {
+	var e Election
+	verdict := func(after time.Duration, doubt bool) Verdict {
+		if doubt {
+			e.Doubt()
+		}
+		return e.Decide(auto("m"), 1, epoch.Add(after)).Verdict
+	}
+	verdict(0, false)
+	if verdict(Window, true) != Listen || verdict(Window, false) != Found || verdict(doubtPatience, true) != Found {
+		t.Error("doubt does not last for just its round, and just so long")
+	}
+}
+
+func TestClaim(t *testing.T) {
+	a, b, gone := Seat{Name: "a", Key: "A", Taken: epoch}, Seat{Name: "b", Key: "B", Taken: epoch}, Seat{Name: "gone"}
+	self := Seat{Name: "m", Key: "M"}
+	for name, tc := range map[string]struct {
+		seats  Seats
+		voters []string
+		after  time.Duration
+		want   Outcome
+		grows  bool
+	}{
+		"a free seat":               {Seats{a}, []string{"a"}, 0, Seated, true},
+		"its own seat again":        {Seats{a, self, b}, nil, 0, Seated, false},
+		"one at a time":             {Seats{a, b}, []string{"a"}, JoinPatience - time.Second, Queued, false},
+		"one that never came":       {Seats{a, b}, []string{"a"}, JoinPatience, Seated, true},
+		"a dead server keeps it":    {Seats{a, b, {Name: "c", Key: "C"}}, []string{"a", "b"}, JoinPatience, Full, false},
+		"its name with another key": {Seats{{Name: "m", Key: "old"}}, nil, 0, Contested, false},
+		"a removed server's seat":   {Seats{a, b, gone}, []string{"a", "b"}, 0, Vacancy, false},
+		"its own, after a removal":  {Seats{a, {Name: "m"}}, []string{"a"}, 0, Vacancy, false},
+		"a free one beside that":    {Seats{a, gone}, []string{"a"}, 0, Seated, true},
+	} {
+		after, got, _ := tc.seats.Claim(self, 3, tc.voters, epoch.Add(tc.after))
+		if got != tc.want || len(after) > len(tc.seats) != tc.grows {
+			t.Errorf("%s: the outcome is %d with the seats %v, want %d", name, got, after, tc.want)
+		}
+	}
+}
+
+func TestASecondClusterOutlastsARoundOfLostPackets(t *testing.T) {
+	var e Election
+	now := time.Unix(1e9, 0)
+	e.Clusters([]string{"b", "a"}, now)
+	if got := e.Clusters([]string{"b"}, now.Add(5*time.Second)); len(got) != 2 {
+		t.Errorf("a round later there are %q", got)
+	}
+	if got := e.Clusters([]string{"b"}, now.Add(time.Minute)); len(got) != 1 || got[0] != "b" {
+		t.Errorf("a minute later there are %q", got)
+	}
+}

@@ -1,0 +1,150 @@
+// Package k3srelease finds, checks and fetches the files of a k3s release.
+package k3srelease
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"path"
+	"regexp"
+
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+)
+
+const (
+	channelsURL = "https://update.k3s.io/v1-release/channels/"
+	releasesURL = "https://github.com/k3s-io/k3s/releases"
+
+	defaultChannel = "stable"
+	maxAssetSize   = 2 << 30
+)
+
+// Kind is one of the files that a release has for each architecture.
+type Kind int
+
+// The kinds of file.
+const (
+	Binary Kind = iota
+	Airgap      // the archive of the container images that k3s itself runs
+)
+
+var binaryNames = map[string]string{"amd64": "k3s", "arm64": "k3s-arm64", "arm": "k3s-armhf"}
+
+var channelPattern = regexp.MustCompile(`^(stable|latest|testing|v\d+\.\d+(-testing)?)$`)
+
+// Check returns a usage error unless asked is a version, a channel or "". It makes no request.
+func Check(asked string) error {
+	if asked == "" || channelPattern.MatchString(asked) {
+		return nil
+	}
+	_, err := ParseVersion(asked)
+	return hint.Usage(hint.With(err, "%s (or name a channel: stable, latest, or one such as v1.36)", hint.Next(err)))
+}
+
+// Resolve returns the release that a version or a channel stands for; "" is the
+// stable channel. Only a channel costs a request.
+func Resolve(ctx context.Context, client *download.Client, asked string) (Version, error) {
+	if err := Check(asked); err != nil {
+		return Version{}, err
+	}
+	if asked = cmp.Or(asked, defaultChannel); !channelPattern.MatchString(asked) {
+		return ParseVersion(asked)
+	}
+	to, err := client.Location(ctx, channelsURL+asked)
+	if errors.Is(err, download.ErrNotFound) {
+		err = hint.With(err, "use stable, or a channel that %s lists", channelsURL)
+	}
+	if err != nil {
+		return Version{}, fmt.Errorf("resolve k3s channel %s: %w", asked, err)
+	}
+	v, err := ParseVersion(path.Base(to.Path))
+	if err != nil {
+		err = fmt.Errorf("resolve k3s channel %s: it leads to %s, which is not a release", asked, download.Redact(to.String()))
+		return Version{}, hint.With(err, "a login page may be answering in the site's place; or name a version instead")
+	}
+	return v, nil
+}
+
+// Asset is one file of a release.
+type Asset struct {
+	Version Version
+	Name    string
+	URL     string
+	Sum     download.Sum
+
+	kind Kind
+}
+
+// NewAsset returns a file whose checksum is known already, without any request.
+func NewAsset(v Version, arch string, kind Kind, sum string) (Asset, error) {
+	a, err := locate(v, arch, kind)
+	if err != nil {
+		return Asset{}, err
+	}
+	if a.Sum, err = download.ParseSum(sum); err != nil {
+		return Asset{}, fmt.Errorf("checksum of %s: %w", a.Name, err)
+	}
+	return a, nil
+}
+
+// Lookup returns a file with the checksum that the release publishes for it.
+func Lookup(ctx context.Context, client *download.Client, v Version, arch string, kind Kind) (Asset, error) {
+	a, err := locate(v, arch, kind)
+	if err != nil {
+		return Asset{}, err
+	}
+	list := "sha256sum-" + arch + ".txt"
+	sums, err := client.Sums(ctx, assetURL(v, list))
+	if errors.Is(err, download.ErrNotFound) {
+		err = hint.With(err, "choose a version from %s", releasesURL)
+	}
+	if err != nil {
+		return Asset{}, fmt.Errorf("find k3s %s for %s: %w", v, arch, err)
+	}
+	if a.Sum = sums[a.Name]; a.Sum == "" {
+		err := fmt.Errorf("find k3s %s for %s: %s has no checksum for %s", v, arch, list, a.Name)
+		return Asset{}, hint.With(err, "choose another version, or use a local file")
+	}
+	return a, nil
+}
+
+func locate(v Version, arch string, kind Kind) (Asset, error) {
+	name, ok := binaryNames[arch]
+	if !ok {
+		return Asset{}, fmt.Errorf("k3s is released for amd64, arm64 and arm, not for %q", arch)
+	}
+	if kind == Airgap {
+		name = "k3s-airgap-images-" + arch + ".tar.zst"
+	}
+	return Asset{Version: v, Name: name, URL: assetURL(v, name), kind: kind}, nil
+}
+
+func assetURL(v Version, name string) string {
+	return releasesURL + "/download/" + url.QueryEscape(v.String()) + "/" + name
+}
+
+// SHA256 returns the checksum in hexadecimal.
+func (a Asset) SHA256() string { return a.Sum.Hex() }
+
+// Cached returns the file's path in the cache, downloading it if need be.
+func (a Asset) Cached(ctx context.Context, client *download.Client, cache *download.Cache) (string, error) {
+	path, _, err := cache.Fetch(ctx, client, a.file())
+	return path, err
+}
+
+// Save makes dest hold the file, whole and checked or not at all. A binary is made executable.
+func (a Asset) Save(ctx context.Context, client *download.Client, dest string) error {
+	perm := fs.FileMode(0o644)
+	if a.kind == Binary {
+		perm = 0o755
+	}
+	return client.Save(ctx, a.file(), dest, perm)
+}
+
+func (a Asset) file() download.File {
+	return download.File{URL: a.URL, Sum: a.Sum, Limit: maxAssetSize}
+}

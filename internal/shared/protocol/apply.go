@@ -1,0 +1,122 @@
+package protocol
+
+import (
+	"time"
+
+	"github.com/prole-image/prole-image/internal/shared/revision"
+)
+
+// The calls of `apply` to each member.
+var (
+	PutFile = Upload[File, None]{"/v1/apply/file"}
+	// PreviewApply changes nothing. It fails for a revision that the node refuses.
+	PreviewApply = Endpoint[Applying, Preview]{"/v1/apply/preview", operators}
+	// TryApply makes the change, which the node undoes unless ConfirmApply follows in time.
+	TryApply     = Endpoint[Applying, None]{"/v1/apply/try", operators}
+	ConfirmApply = Endpoint[Trial, None]{"/v1/apply/confirm", operators}
+)
+
+// The calls of `apply` that servers answer.
+var (
+	GetHistory = Endpoint[None, History]{"/v1/apply/history", operators}
+	// ClaimApply takes, or renews, the right to change the cluster.
+	ClaimApply = Endpoint[Turn, None]{"/v1/apply/claim", operators}
+	EndApply   = Endpoint[Turn, None]{"/v1/apply/end", operators}
+	// FetchFile gives a member that was off a file of the cluster's revision.
+	FetchFile = Stream[File]{"/v1/apply/fetch", members}
+)
+
+// File names a revision, or a file that one needs.
+type File struct {
+	Digest revision.Digest `json:"digest"`
+}
+
+// RevisionRef names a revision.
+type RevisionRef struct {
+	Number int             `json:"number"`
+	Digest revision.Digest `json:"digest"`
+}
+
+// History is the cluster's record of `apply`.
+type History struct {
+	// Current is the last revision that reached every node that was up. Content is the digest of its content.
+	Current RevisionRef     `json:"current,omitzero"`
+	Content revision.Digest `json:"content,omitempty"`
+	// Issued is the last revision that was begun, By its operator, and At the time.
+	Issued RevisionRef `json:"issued,omitzero"`
+	By     string      `json:"by,omitempty"`
+	At     time.Time   `json:"at,omitzero"`
+	// Until is when that operator's turn ends, if it is not renewed.
+	Until time.Time `json:"until,omitzero"`
+}
+
+// Turn is one run of `apply`.
+type Turn struct {
+	RevisionRef
+	// After is History.Issued as the operator saw it.
+	After RevisionRef `json:"after,omitzero"`
+	// For is how long a claim holds.
+	For time.Duration `json:"for,omitempty"`
+	// Content, at the end, makes the revision the cluster's. It is empty for a run that has not reached every node that is up.
+	Content revision.Digest `json:"content,omitempty"`
+}
+
+// Applying gives a node a revision.
+type Applying struct {
+	Digest revision.Digest `json:"digest"`
+	// Patience is how long the node may take to be healthy and confirmed.
+	Patience time.Duration `json:"patience,omitempty"`
+}
+
+// Preview is what a revision would do to one node. It holds no secret.
+type Preview struct {
+	// Lacks are files that must be sent first. With any, the rest is empty.
+	Lacks []revision.Digest `json:"lacks,omitempty"`
+	Files []FileChange      `json:"files,omitempty"`
+	// Cluster says, on a server, what changes for all.
+	Cluster []string `json:"cluster,omitempty"`
+	// Restarts names services.
+	Restarts []string `json:"restarts,omitempty"`
+	Reboot   bool     `json:"reboot,omitempty"`
+	// Disrupts is true if k3s will be down for a while.
+	Disrupts bool `json:"disrupts,omitempty"`
+	// Irreversible says what the node cannot undo.
+	Irreversible []string `json:"irreversible,omitempty"`
+	Warnings     []string `json:"warnings,omitempty"`
+}
+
+// Empty reports whether nothing would change.
+func (p Preview) Empty() bool { return len(p.Files)+len(p.Cluster) == 0 }
+
+// Edit is what happens to a path.
+type Edit string
+
+// The edits.
+const (
+	EditAdd    Edit = "add"
+	EditChange Edit = "change"
+	EditRemove Edit = "remove"
+)
+
+// FileChange is one changed path.
+type FileChange struct {
+	Path string `json:"path"`
+	What Edit   `json:"what"`
+	// Lines are those that go and come, each after - or +. A file that may hold a secret has none.
+	Lines []string `json:"lines,omitempty"`
+}
+
+// Trial is a change that is not confirmed yet.
+type Trial struct {
+	Number int `json:"number"`
+	// Sound is true once the node has been healthy with it for a while.
+	Sound bool `json:"sound,omitempty"`
+	// Unattended is true for one that the node has begun, and will confirm, by itself.
+	Unattended bool `json:"unattended,omitempty"`
+}
+
+// Undone is a change that a node has taken back.
+type Undone struct {
+	Number int    `json:"number"`
+	Why    string `json:"why"`
+}

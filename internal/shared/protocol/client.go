@@ -1,0 +1,155 @@
+package protocol
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+// Peer is a machine that has proved that it stems from the cluster key.
+type Peer struct {
+	Addr netip.AddrPort
+	// Holder comes from its certificate. Hello is only its word.
+	Holder trust.Holder
+	Hello  Hello
+}
+
+// Serves reports whether p is a proven server that can enrol now. If clusterID is not
+// empty it must be of that cluster, or of one that the operator has founded in its place.
+func (p Peer) Serves(clusterID string) bool {
+	return p.Holder.IsServer() && p.Hello.Serving && (clusterID == "" || p.Holder.ClusterID == clusterID || p.Holder.Succeeds(clusterID))
+}
+
+const (
+	helloTimeout = 8 * time.Second
+	// callTimeout bounds a call whose context has no deadline of its own.
+	callTimeout = 45 * time.Second
+	maxBody     = 256 << 10
+)
+
+// Greet asks the machine at addr who it is.
+func Greet(ctx context.Context, cred *trust.Credential, addr netip.AddrPort) (Peer, error) {
+	ctx, cancel := context.WithTimeout(ctx, helloTimeout)
+	defer cancel()
+	p := Peer{Addr: addr}
+	var err error
+	p.Hello, err = SayHello.call(ctx, cred, addr, None{}, func(h trust.Holder) error {
+		if h.Kind != trust.KindImage && h.Kind != trust.KindNode {
+			return fmt.Errorf("%s is no machine", addr)
+		}
+		p.Holder = h
+		return nil
+	})
+	if p.Holder.Kind == trust.KindNode {
+		// Where the certificate speaks, the peer's word does not count.
+		p.Hello.Name, p.Hello.Role, p.Hello.ClusterID = p.Holder.Name, p.Holder.Role, p.Holder.ClusterID
+	}
+	return p, err
+}
+
+// Call makes the call to p. It sends nothing unless p still shows the key that it was greeted with.
+func (e Endpoint[Request, Response]) Call(ctx context.Context, cred *trust.Credential, p Peer, req Request) (Response, error) {
+	if _, ok := ctx.Deadline(); !ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, callTimeout)
+		defer cancel()
+	}
+	return e.call(ctx, cred, p.Addr, req, p.unchanged)
+}
+
+func (p Peer) unchanged(h trust.Holder) error {
+	if h != p.Holder {
+		return fmt.Errorf("the machine at %s has changed its certificate", p.Addr.Addr())
+	}
+	return nil
+}
+
+func (e Endpoint[Request, Response]) call(ctx context.Context, cred *trust.Credential, addr netip.AddrPort,
+	req Request, accept func(trust.Holder) error) (resp Response, err error) {
+	answer, err := post(ctx, cred, addr, e.path, req, nil, accept) //nolint:bodyclose // decode closes it
+	if err != nil {
+		return resp, err
+	}
+	return decode[Response](answer, addr)
+}
+
+func decode[Response any](answer *http.Response, addr netip.AddrPort) (resp Response, err error) {
+	defer answer.Body.Close()
+	if err := json.NewDecoder(io.LimitReader(answer.Body, maxBody)).Decode(&resp); err != nil {
+		return resp, fmt.Errorf("read the answer of %s: %w", addr, err)
+	}
+	return resp, nil
+}
+
+// post sends req, and after it more if that is not nil. It returns the answer, unless that is a refusal. Closing its body hangs up.
+func post[Request any](ctx context.Context, cred *trust.Credential, addr netip.AddrPort, path string,
+	req Request, more io.Reader, accept func(trust.Holder) error) (*http.Response, error) {
+	text, err := json.Marshal(req)
+	if err != nil {
+		return nil, err
+	}
+	var body io.Reader = bytes.NewReader(text)
+	if more != nil {
+		body = io.MultiReader(bytes.NewReader(append(text, '\n')), more)
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "https://prole"+path, body)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := (&tls.Dialer{Config: cred.TLSConfig(accept)}).DialContext(ctx, "tcp", addr.String())
+	if err != nil {
+		return nil, err
+	}
+	// One connection for one call: no proxy, no redirect, and nothing kept.
+	transport := &http.Transport{
+		DialTLSContext:         func(context.Context, string, string) (net.Conn, error) { return conn, nil },
+		DisableKeepAlives:      true,
+		DisableCompression:     true,
+		MaxResponseHeaderBytes: maxHeader,
+	}
+	answer, err := transport.RoundTrip(request)
+	if err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("call %s: %w", addr, err)
+	}
+	if answer.StatusCode == http.StatusOK {
+		return answer, nil
+	}
+	defer answer.Body.Close()
+	if answer.StatusCode == http.StatusNotFound {
+		return nil, fmt.Errorf("call %s at %s: %w", path, addr, ErrUnknownCall)
+	}
+	var r refusal
+	if json.NewDecoder(io.LimitReader(answer.Body, maxBody)).Decode(&r) != nil {
+		return nil, fmt.Errorf("%s answered with status %d", addr, answer.StatusCode)
+	}
+	return nil, refusedError{r.err()}
+}
+
+// ErrUnknownCall is the answer of a machine whose release is older than the call.
+var ErrUnknownCall = errors.New("the machine has an older release; `prole-image apply` brings it this one")
+
+type refusedError struct{ error }
+
+func (e refusedError) Unwrap() error { return e.error }
+
+// Refused tells the failure that a machine has answered with from a call whose outcome is not known.
+func Refused(err error) bool { return errors.As(err, new(refusedError)) }
+
+func (r refusal) err() error {
+	if r.Code != "" {
+		return &reason.Blocked{Code: r.Code, Detail: r.Detail}
+	}
+	return errors.New(r.Detail)
+}

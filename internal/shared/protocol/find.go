@@ -1,0 +1,138 @@
+package protocol
+
+import (
+	"context"
+	"errors"
+	"iter"
+	"net"
+	"net/netip"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/prole-image/prole-image/discovery"
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+// Search is one round of looking for the machines of a cluster key.
+type Search struct {
+	Credential *trust.Credential
+	// Interfaces are queried by mDNS.
+	Interfaces []net.Interface
+	// Known are addresses or DNS names, with or without a port, that are tried without mDNS.
+	Known []string
+	// ServersOnly skips the machines that do not claim to be servers.
+	ServersOnly bool
+	// Multicast is as in a discovery.Query.
+	Multicast bool
+	// Unsent, if set, is called before the search ends if the system has refused to send its mDNS questions.
+	Unsent func(error)
+	// Silent, if set, is called from any goroutine for a machine that answered mDNS and then did not greet in time.
+	Silent func()
+}
+
+const (
+	// round is how long mDNS is queried. Greetings under way may take longer.
+	round = 2500 * time.Millisecond
+	// headStart lets a search that wants only one server end before the others
+	// are greeted, and lets IPv4, which k3s needs, answer before IPv6.
+	headStart = 300 * time.Millisecond
+	// False answers can cost no more than this many connections.
+	maxLeads        = 1024
+	maxLeadsPerAddr = 4
+)
+
+// Peers yields each machine as soon as it has proved itself, once for each of
+// its addresses. All are greeted at the same time, so one that stalls delays no other.
+func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
+	return func(yield func(Peer) bool) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		g := &greeter{Search: s, ctx: ctx, peers: make(chan Peer), tried: map[netip.AddrPort]bool{}, perAddr: map[netip.Addr]int{}}
+		for _, known := range s.Known {
+			g.work.Go(func() {
+				for _, addr := range resolve(ctx, known) {
+					g.greet(addr, 0, nil)
+				}
+			})
+		}
+		g.work.Go(func() {
+			ctx, cancel := context.WithTimeout(ctx, round)
+			defer cancel()
+			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly,
+				Multicast: s.Multicast}
+			if err := query.Ask(ctx, s.Interfaces, g.follow); err != nil && s.Unsent != nil {
+				s.Unsent(err)
+			}
+		})
+		go func() {
+			g.work.Wait()
+			close(g.peers)
+		}()
+		for p := range g.peers {
+			if !yield(p) {
+				return
+			}
+		}
+	}
+}
+
+type greeter struct {
+	Search
+	ctx   context.Context
+	work  sync.WaitGroup
+	peers chan Peer
+
+	mu      sync.Mutex
+	tried   map[netip.AddrPort]bool
+	perAddr map[netip.Addr]int
+}
+
+func (g *greeter) follow(l discovery.Lead) {
+	delay := headStart
+	if l.Server && l.Addr.Addr().Is4() {
+		delay = 0
+	}
+	g.greet(l.Addr, delay, g.Silent)
+}
+
+func (g *greeter) greet(addr netip.AddrPort, delay time.Duration, silent func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.tried[addr] || len(g.tried) >= maxLeads || g.perAddr[addr.Addr()] >= maxLeadsPerAddr {
+		return
+	}
+	g.tried[addr] = true
+	g.perAddr[addr.Addr()]++
+	g.work.Go(func() {
+		select {
+		case <-g.ctx.Done():
+			return
+		case <-time.After(delay):
+		}
+		switch p, err := Greet(g.ctx, g.Credential, addr); {
+		case err == nil:
+			select {
+			case g.peers <- p:
+			case <-g.ctx.Done():
+			}
+		case silent != nil && errors.Is(err, context.DeadlineExceeded):
+			silent()
+		}
+	})
+}
+
+func resolve(ctx context.Context, known string) (addrs []netip.AddrPort) {
+	host, port := known, uint64(Port)
+	if h, p, err := net.SplitHostPort(known); err == nil {
+		host = h
+		port, _ = strconv.ParseUint(p, 10, 16) // port 0 answers nobody
+	}
+	ctx, cancel := context.WithTimeout(ctx, helloTimeout)
+	defer cancel()
+	ips, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host) // an unknown name is a machine that is not there
+	for _, ip := range ips {
+		addrs = append(addrs, netip.AddrPortFrom(ip.Unmap(), uint16(port)))
+	}
+	return addrs
+}

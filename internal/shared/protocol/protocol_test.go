@@ -1,0 +1,75 @@
+package protocol
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+// serve answers on loopback with cred, and says that it is a server whatever it is.
+func serve(t *testing.T, cred *trust.Credential) netip.AddrPort {
+	s := &Server{Credential: func() *trust.Credential { return cred }, Revoked: func(name string) bool { return name == "former" }}
+	SayHello.Handle(s, func(context.Context, trust.Holder, None) (hello Hello, _ error) {
+		hello.Name, hello.Role, hello.Serving = "claimed", config.RoleServer, true
+		return hello, nil
+	})
+	ClaimDisk.Handle(s, func(context.Context, trust.Holder, Claim) (None, error) { return None{}, nil })
+	Enrol.Handle(s, func(context.Context, trust.Holder, Enrolment) (Grant, error) {
+		return Grant{}, reason.NoSeat.Errorf("All three.")
+	})
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	go func() { _ = s.Serve(t.Context(), listener) }()
+	return listener.Addr().(*net.TCPAddr).AddrPort()
+}
+
+func TestCertificatesDecide(t *testing.T) {
+	key := must(trust.NewClusterKey())
+	card, operator := must(key.ImageCredential(config.RoleInit, 1)), must(key.OperatorCredential())
+	identity := must(card.Found())
+	member := func(role config.Role) *trust.Credential {
+		own := must(trust.NewKey())
+		return must(card.Adopt(own, must(identity.SignNode(own.Public(), "proven", role))))
+	}
+	server, agent := member(config.RoleServer), member(config.RoleAgent)
+
+	for name, cred := range map[string]*trust.Credential{"an agent": agent, "a card": card} {
+		if must(Greet(t.Context(), card, serve(t, cred))).Serves("") {
+			t.Errorf("%s passes for a server", name)
+		}
+	}
+	p := must(Greet(t.Context(), card, serve(t, server)))
+	if !p.Serves(identity.ID()) || p.Serves("another") || p.Hello.Name != "proven" {
+		t.Errorf("the server is taken for %+v", p)
+	}
+	for _, cred := range []*trust.Credential{card, agent, server, operator, must(key.AddOperator("former"))} {
+		if _, err := ClaimDisk.Call(t.Context(), cred, p, Claim{}); (err == nil) != (cred == operator) {
+			t.Errorf("a claim by %s: %v", cred.Kind, err)
+		}
+	}
+
+	_, err := Enrol.Call(t.Context(), card, p, Enrolment{})
+	if blocked, ok := errors.AsType[*reason.Blocked](err); !ok || *blocked != (reason.Blocked{Code: reason.NoSeat, Detail: "All three."}) {
+		t.Errorf("a refusal arrives as %v", err)
+	}
+	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{CSR: make([]byte, maxRequest)}); err == nil || reason.Is(err, reason.NoSeat) {
+		t.Errorf("an oversized request: %v", err)
+	}
+	p.Addr = serve(t, agent)
+	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{}); err == nil || !strings.Contains(err.Error(), "changed its certificate") {
+		t.Errorf("a call to a machine that has been swapped: %v", err)
+	}
+}

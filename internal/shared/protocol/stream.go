@@ -1,0 +1,114 @@
+package protocol
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/netip"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+// Stream is a call whose answer is bytes of any length, which arrive as they are written.
+type Stream[Request any] struct {
+	path    string
+	callers []trust.Kind
+}
+
+const (
+	// failureTrailer carries the refusal of a handler that had begun to answer.
+	failureTrailer = "Prole-Failure"
+	// maxFailure keeps that trailer, in characters, within what net/http reads.
+	maxFailure = 500
+)
+
+// Handle makes s answer e with f, for the kinds of caller that e admits. The context ends when the caller hangs up.
+//
+// The first write, even an empty one, lets Open return. An error before it comes from Open, and one after it from Read.
+func (e Stream[Request]) Handle(s *Server, f func(context.Context, trust.Holder, Request, io.Writer) error) {
+	route(s, e.path, e.callers, func(ctx context.Context, holder trust.Holder, req Request, w http.ResponseWriter) {
+		w.Header().Set("Content-Type", "application/octet-stream")
+		out := &streamWriter{w: w}
+		switch err := f(ctx, holder, req, out); {
+		case err == nil:
+		case !out.begun:
+			refuse(w, err)
+		default:
+			r := newRefusal(err)
+			r.Detail = Printable(fmt.Sprintf("%.*s", maxFailure, r.Detail))
+			failure, _ := json.Marshal(r) // two strings
+			w.Header().Set(http.TrailerPrefix+failureTrailer, string(failure))
+		}
+	})
+}
+
+type streamWriter struct {
+	w     http.ResponseWriter
+	begun bool
+	stall time.Duration
+}
+
+// HangUpAfter makes a write to a handler's w fail if the caller takes nothing for that long.
+func HangUpAfter(w io.Writer, stall time.Duration) { w.(*streamWriter).stall = stall }
+
+func (s *streamWriter) Write(p []byte) (int, error) {
+	s.begun = true
+	if s.stall > 0 {
+		_ = http.NewResponseController(s.w).SetWriteDeadline(time.Now().Add(s.stall)) // the write fails too
+	}
+	n, err := s.w.Write(p)
+	if err != nil {
+		return n, err
+	}
+	return n, http.NewResponseController(s.w).Flush()
+}
+
+// Open makes the call to p. It sends nothing unless p still shows the key that it was greeted with.
+// The reader gives io.EOF only after a whole answer. Closing it, or the end of ctx, hangs up.
+//
+// Without a deadline in ctx the answer must begin within the time of an ordinary call, and may then last for ever.
+func (e Stream[Request]) Open(ctx context.Context, cred *trust.Credential, p Peer, req Request) (io.ReadCloser, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	if _, ok := ctx.Deadline(); !ok {
+		defer time.AfterFunc(callTimeout, func() { cancel(context.DeadlineExceeded) }).Stop()
+	}
+	answer, err := post(ctx, cred, p.Addr, e.path, req, nil, p.unchanged) //nolint:bodyclose // the reader closes it
+	if err != nil {
+		cancel(nil)
+		return nil, err
+	}
+	return &streamReader{answer, p.Addr, cancel}, nil
+}
+
+type streamReader struct {
+	answer *http.Response
+	from   netip.AddrPort
+	cancel context.CancelCauseFunc
+}
+
+func (s *streamReader) Read(p []byte) (int, error) {
+	n, err := s.answer.Body.Read(p)
+	if errors.Is(err, io.EOF) {
+		failure := s.answer.Trailer.Get(failureTrailer)
+		if failure == "" {
+			return n, io.EOF
+		}
+		var r refusal
+		if err = json.Unmarshal([]byte(failure), &r); err == nil {
+			return n, r.err()
+		}
+	}
+	if err != nil {
+		return n, fmt.Errorf("read the answer of %s: %w", s.from, err)
+	}
+	return n, nil
+}
+
+func (s *streamReader) Close() error {
+	defer s.cancel(nil)
+	return s.answer.Body.Close()
+}

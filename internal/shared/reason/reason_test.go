@@ -1,0 +1,84 @@
+package reason
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+var update = flag.Bool("update", false, "rewrite the troubleshooting page")
+
+const page = "../../../docs/troubleshooting.md"
+
+// tables is the page from its first area on.
+func tables() string {
+	var text strings.Builder
+	for area, name := range []string{AreaNetwork: "Network", AreaStorage: "Storage", AreaCluster: "Cluster", AreaSystem: "System"} {
+		if name == "" {
+			continue
+		}
+		fmt.Fprintf(&text, "\n## %s: 1 long flash, %d short\n\n| Code | Meaning | Next step |\n|---|---|---|\n", name, area)
+		for _, r := range Table {
+			if r.Area == Area(area) {
+				fmt.Fprintf(&text, "| `%s` | %s | %s |\n", r.Code, r.Sentence, r.Next)
+			}
+		}
+	}
+	return text.String()
+}
+
+func TestTroubleshootingPageIsCurrent(t *testing.T) {
+	data, err := os.ReadFile(page)
+	if err != nil {
+		t.Fatal(err)
+	}
+	intro, _, _ := strings.Cut(string(data), "\n## Network")
+	if *update {
+		err = os.WriteFile(page, []byte(intro+tables()), 0o644)
+	} else if string(data) != intro+tables() {
+		err = errors.New("the page is stale: run go test ./internal/shared/reason -update")
+	}
+	if err != nil {
+		t.Error(err)
+	}
+}
+
+func TestEveryCodeHasOneRow(t *testing.T) {
+	var source []byte
+	for _, area := range []string{"network", "storage", "cluster", "system"} {
+		text, err := os.ReadFile(area + ".go")
+		if err != nil {
+			t.Fatal(err)
+		}
+		source = append(source, text...)
+	}
+	rows := map[Code]int{}
+	for _, r := range Table {
+		rows[r.Code]++
+		if !strings.HasSuffix(r.Sentence, ".") || !strings.HasSuffix(r.Next, ".") {
+			t.Errorf("%s lacks a sentence or a next step", r.Code)
+		}
+	}
+	declared := regexp.MustCompile(`Code = "(.*)"`).FindAllStringSubmatch(string(source), -1)
+	for _, match := range declared {
+		if n := rows[Code(match[1])]; n != 1 {
+			t.Errorf("%s has %d rows", match[1], n)
+		}
+	}
+	if len(declared) != len(Table) {
+		t.Errorf("%d codes for %d rows", len(declared), len(Table))
+	}
+}
+
+func TestCodesSurviveWrapping(t *testing.T) {
+	if !Is(fmt.Errorf("mount: %w", DataOnSD.Errorf("x")), DataOnSD) || Of(errors.New("x")).Code != StepFailed || Is(nil, StepFailed) {
+		t.Error("an error got the wrong code")
+	}
+	if Code("from-a-newer-node").Reason().Next == "" {
+		t.Error("an unknown code has no next step")
+	}
+}

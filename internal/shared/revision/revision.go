@@ -1,0 +1,109 @@
+// Package revision is what `apply` gives to nodes: a config that an operator has
+// signed, and the files that it names by their digests.
+package revision
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+const version = 1
+
+// Revision is one state of a cluster's config.
+type Revision struct {
+	Version   int    `json:"version"`
+	Number    int    `json:"number"`
+	ClusterID string `json:"clusterID"`
+	Content
+}
+
+// Content is the same for two revisions that would change the same.
+type Content struct {
+	// Config has a digest for the source of each extra file. Files lists those.
+	Config config.Portable `json:"config"`
+	Files  []Digest        `json:"files,omitempty"`
+	// Binaries are the node binary, by architecture.
+	Binaries map[string]Digest `json:"binaries,omitempty"`
+	// Addons is the bundle, which only servers are given.
+	Addons Digest `json:"addons,omitempty"`
+	// Agents is the same revision without what only servers need, if there is such. AgentsOnly is true in that one.
+	Agents     Digest `json:"agents,omitempty"`
+	AgentsOnly bool   `json:"agentsOnly,omitempty"`
+}
+
+// Digest identifies the content.
+func (c Content) Digest() Digest {
+	text, _ := json.Marshal(c) // bytes and strings
+	return Sum(text)
+}
+
+// Needs lists the files that a node must have. A server keeps all, for the nodes that are off.
+func (c Content) Needs(arch string, server bool) []Digest {
+	needs := append(slices.Clone(c.Files), c.Binaries[arch])
+	if server {
+		needs = append(slices.AppendSeq(needs, maps.Values(c.Binaries)), c.Addons)
+	}
+	slices.Sort(needs)
+	return slices.DeleteFunc(slices.Compact(needs), func(d Digest) bool { return d == "" })
+}
+
+type signed struct {
+	Revision  []byte          `json:"revision"`
+	Signature trust.Signature `json:"signature"`
+}
+
+// Sign returns the file that holds r.
+func (r Revision) Sign(operator *trust.Credential) ([]byte, error) {
+	r.Version = version
+	text, err := json.Marshal(r)
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(signed{text, operator.Sign(trust.ForRevision, text)})
+}
+
+func (s Store) read(d Digest) (r Revision, file signed, err error) {
+	data, err := os.ReadFile(s.Path(d))
+	if err == nil && Sum(data) != d {
+		err = errors.New("its file is damaged")
+	}
+	if err == nil {
+		err = errors.Join(json.Unmarshal(data, &file), json.Unmarshal(file.Revision, &r))
+	}
+	if err == nil && r.Version != version {
+		err = fmt.Errorf("it has version %d, and this node reads version %d", r.Version, version)
+	}
+	if err != nil {
+		return r, file, fmt.Errorf("read revision %.12s: %w", d, err)
+	}
+	return r, file, nil
+}
+
+// Read returns a revision whose signature was checked when the node first took it.
+func (s Store) Read(d Digest) (Revision, error) {
+	r, _, err := s.read(d)
+	return r, err
+}
+
+// Verify returns a revision for the cluster of a member, and the operator who has signed it.
+func (s Store) Verify(d Digest, member *trust.Credential) (Revision, trust.Holder, error) {
+	r, file, err := s.read(d)
+	if err != nil {
+		return r, trust.Holder{}, err
+	}
+	signer, err := member.Signer(trust.ForRevision, file.Revision, file.Signature)
+	if err == nil && r.ClusterID != member.ClusterID {
+		err = errors.New("it is for another cluster")
+	}
+	if err != nil {
+		return Revision{}, trust.Holder{}, fmt.Errorf("check revision %d: %w", r.Number, err)
+	}
+	return r, signer, nil
+}

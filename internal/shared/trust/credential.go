@@ -1,0 +1,186 @@
+package trust
+
+import (
+	"bytes"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/prole-image/prole-image/internal/shared/config"
+)
+
+// Credential is a private key with its chain up to the cluster key's certificate.
+type Credential struct {
+	Holder
+	key   Key
+	chain []*x509.Certificate
+}
+
+func newCredential(key Key, chain []*x509.Certificate, root *x509.Certificate) (*Credential, error) {
+	h, err := verify(chain, root)
+	if err != nil {
+		return nil, err
+	}
+	if h.KeyID != key.Fingerprint() {
+		return nil, errors.New("the certificate is for another key")
+	}
+	return &Credential{h, key, slices.Concat(chain[:len(chain)-1], []*x509.Certificate{root})}, nil
+}
+
+// ParseCredential reads what PEM wrote.
+func ParseCredential(data []byte) (*Credential, error) {
+	key, err := ParseKey(data)
+	if err != nil {
+		return nil, err
+	}
+	chain, err := parseChain(data)
+	if err != nil {
+		return nil, err
+	}
+	return newCredential(key, chain, chain[len(chain)-1])
+}
+
+// PEM returns the private key followed by the chain.
+func (c *Credential) PEM() []byte { return append(c.key.PEM(), encodeChain(c.chain)...) }
+
+// KeyFingerprint is the fingerprint of the cluster key that c stems from.
+func (c *Credential) KeyFingerprint() string {
+	return Fingerprint(c.root().PublicKey.(ed25519.PublicKey))
+}
+
+func (c *Credential) root() *x509.Certificate { return c.chain[len(c.chain)-1] }
+
+func (c *Credential) signChain(h Holder, key ed25519.PublicKey) ([]*x509.Certificate, error) {
+	cert, err := sign(h, key, c.chain[0], c.key.private)
+	if err != nil {
+		return nil, err
+	}
+	return append([]*x509.Certificate{cert}, c.chain...), nil
+}
+
+func (c *Credential) issue(h Holder, key Key) (*Credential, error) {
+	chain, err := c.signChain(h, key.Public())
+	if err != nil {
+		return nil, err
+	}
+	return newCredential(key, chain, c.root())
+}
+
+// Adopt joins a key with the chain that a server signed for it, provided that
+// the chain stems from the same cluster key as c.
+func (c *Credential) Adopt(key Key, chainPEM []byte) (*Credential, error) {
+	chain, err := parseChain(chainPEM)
+	if err != nil {
+		return nil, err
+	}
+	return newCredential(key, chain, c.root())
+}
+
+// Identity is the key that makes a cluster what it is. Only servers hold it.
+type Identity struct{ cred *Credential }
+
+// Found makes the identity of a new cluster. c must be an image that may found one.
+func (c *Credential) Found() (*Identity, error) {
+	if c.Kind != KindImage || !c.Role.MayFound() {
+		return nil, fmt.Errorf("an image of role %s may not found a cluster", c.Role)
+	}
+	key, err := NewKey()
+	if err != nil {
+		return nil, err
+	}
+	cred, err := c.issue(Holder{Kind: kindIdentity}, key)
+	if err != nil {
+		return nil, err
+	}
+	return &Identity{cred}, nil
+}
+
+// ParseIdentity reads what Identity.PEM wrote.
+func ParseIdentity(data []byte) (*Identity, error) {
+	cred, err := ParseCredential(data)
+	if err != nil {
+		return nil, err
+	}
+	if cred.Kind != kindIdentity {
+		return nil, fmt.Errorf("found a certificate for %s in place of a cluster identity", cred.Kind)
+	}
+	return &Identity{cred}, nil
+}
+
+// PEM returns the private key followed by the chain.
+func (i *Identity) PEM() []byte { return i.cred.PEM() }
+
+// ID is the cluster ID.
+func (i *Identity) ID() string { return i.cred.ClusterID }
+
+// SignNode returns the chain, in PEM, that makes the holder of key the node of that name and role.
+func (i *Identity) SignNode(key ed25519.PublicKey, name string, role config.Role) ([]byte, error) {
+	chain, err := i.cred.signChain(Holder{Kind: KindNode, Name: name, Role: role}, key)
+	return encodeChain(chain), err
+}
+
+// Request returns a certificate request, in DER, which proves that its sender holds k.
+// It names the cluster, so that a false one cannot pass it on to the true one.
+func (k Key) Request(clusterID string) ([]byte, error) {
+	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: clusterID}}, k.private)
+}
+
+// ParseRequest checks a certificate request to this cluster, and returns its key.
+func ParseRequest(der []byte, clusterID string) (ed25519.PublicKey, error) {
+	csr, err := x509.ParseCertificateRequest(der)
+	if err == nil {
+		err = csr.CheckSignature()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("bad certificate request: %w", err)
+	}
+	if csr.Subject.CommonName != clusterID {
+		return nil, errors.New("bad certificate request: it was made for another cluster")
+	}
+	key, ok := csr.PublicKey.(ed25519.PublicKey)
+	if !ok {
+		return nil, errors.New("bad certificate request: not an Ed25519 key")
+	}
+	return key, nil
+}
+
+// blocks decodes PEM, also after an editor has added a byte order mark.
+func blocks(data []byte) (all []*pem.Block) {
+	data = bytes.TrimPrefix(data, []byte("\xef\xbb\xbf"))
+	for {
+		var block *pem.Block
+		if block, data = pem.Decode(data); block == nil {
+			return all
+		}
+		all = append(all, block)
+	}
+}
+
+func parseChain(data []byte) (chain []*x509.Certificate, err error) {
+	for _, block := range blocks(data) {
+		if block.Type != "CERTIFICATE" {
+			continue
+		}
+		cert, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return nil, fmt.Errorf("a certificate is damaged: %w", err)
+		}
+		chain = append(chain, cert)
+	}
+	if chain == nil {
+		return nil, errors.New("no PEM block CERTIFICATE found")
+	}
+	return chain, nil
+}
+
+func encodeChain(chain []*x509.Certificate) (out []byte) {
+	for _, cert := range chain {
+		out = append(out, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
+	}
+	return out
+}
