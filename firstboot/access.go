@@ -31,7 +31,7 @@ func (n *node) serveAccess(s *protocol.Server) {
 		}
 		return n.Journal(ctx, q, w)
 	})
-	protocol.GrantAccess.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c trust.Holder, req protocol.AccessRequest) (protocol.Access, error) {
+	protocol.GrantAccess.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c trust.Holder, req protocol.AccessRequest) (protocol.Access, error) {
 		access, err := desk.GrantAccess(ctx, c, req, n.Now())
 		if err == nil {
 			access.VIP = n.viewAddons().VIP

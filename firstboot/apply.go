@@ -41,26 +41,26 @@ func (n *node) serveApply(s *protocol.Server) {
 				return err
 			}
 			n.Log.Info("an operator applies a revision", "operator", by.Name, "number", c.journal.Number)
-			c.journal.Patience = a.Patience
+			c.journal.Timeout = a.Timeout
 			return n.tryChange(ctx, c)
 		})
 	})
 	protocol.ConfirmApply.Handle(s, func(ctx context.Context, _ caller, t protocol.Trial) (none, error) {
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
-			if on := n.trialStatus(); on == nil || on.Number != t.Number || !on.Sound {
+			if on := n.trialStatus(); on == nil || on.Number != t.Number || !on.Healthy {
 				return fmt.Errorf("revision %d is not on trial here, or the node is not healthy", t.Number)
 			}
 			return n.confirm(ctx)
 		})
 	})
 
-	protocol.GetHistory.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) (protocol.History, error) {
+	protocol.GetHistory.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, _ caller, _ none) (protocol.History, error) {
 		return desk.History(ctx)
 	}))
-	protocol.ClaimApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, by caller, t protocol.Turn) (none, error) {
+	protocol.ClaimApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, by caller, t protocol.ApplyLock) (none, error) {
 		return none{}, desk.ClaimApply(ctx, by.Name, t)
 	}))
-	protocol.EndApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, t protocol.Turn) (none, error) {
+	protocol.EndApply.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, _ caller, t protocol.ApplyLock) (none, error) {
 		if t.Content == "" {
 			return none{}, desk.EndApply(ctx, t)
 		}

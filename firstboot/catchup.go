@@ -16,14 +16,14 @@ import (
 )
 
 func (n *node) tryAlone(ctx context.Context, c change) error {
-	c.journal.Unattended, c.journal.Patience = true, unattendedPatience
+	c.journal.Unattended, c.journal.Timeout = true, unattendedPatience
 	return n.tryChange(ctx, c)
 }
 
 // catchUp takes a revision that the node has missed, and confirms it once the node is healthy with it.
 func (n *node) catchUp(ctx context.Context) error {
 	if on := n.trialStatus(); on != nil {
-		if on.Unattended && on.Sound {
+		if on.Unattended && on.Healthy {
 			n.onCard("confirm a change", n.confirm(ctx))
 		}
 		return nil

@@ -155,7 +155,7 @@ func (n *node) discover(ctx context.Context) error {
 		if n.canServe(p) {
 			// With seats free, the round is finished, to learn who else wants one.
 			n.chosen = &p
-			if p.Hello.FreeSeats == 0 || self.Role != config.RoleAuto && !self.MayFound {
+			if p.Hello.FreeSlots == 0 || self.Role != config.RoleAuto && !self.MayFound {
 				if !unbound {
 					break
 				}
@@ -169,7 +169,7 @@ func (n *node) discover(ctx context.Context) error {
 		}
 	}
 	switch {
-	case n.chosen != nil && n.manifest.Join == config.JoinOpen && n.election.Yields(self, n.chosen.Hello.FreeSeats, n.Now()):
+	case n.chosen != nil && n.manifest.Join == config.JoinOpen && n.election.Yields(self, n.chosen.Hello.FreeSlots, n.Now()):
 		return reason.ServerStarting.Errorf("Other machines take the free seats first.")
 	case n.chosen != nil:
 		return nil

@@ -28,7 +28,7 @@ func FuzzGrant(f *testing.F) {
 	}
 	n, key, asked := &node{image: card}, labtest.FixedKey(2), protocol.Enrolment{Name: "pi", Role: config.RoleAgent}
 	for _, who := range []protocol.Enrolment{asked, {Name: "other", Role: config.RoleAgent}, {Name: "pi", Role: config.RoleServer}} {
-		g := protocol.Grant{Token: k3s.Secure("hash", "id.secret"), Standing: protocol.Standing{URL: "https://192.0.2.1:6443", CAHash: "hash"}}
+		g := protocol.Grant{Token: k3s.Secure("hash", "id.secret"), CheckInResponse: protocol.CheckInResponse{URL: "https://192.0.2.1:6443", CAHash: "hash"}}
 		g.Chain, _ = identity.SignNode(key.Public(), who.Name, who.Role)
 		if err := n.checkGrant(g, key, asked, identity.ID()); (err == nil) != (who.Name == asked.Name && who.Role == asked.Role) {
 			f.Fatalf("a grant for %+v: %v", who, err)

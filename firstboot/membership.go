@@ -82,7 +82,7 @@ func (n *node) survey(ctx context.Context, checkIn bool) {
 	}
 }
 
-func (n *node) wishes() protocol.Wishes {
+func (n *node) wishes() protocol.CheckInRequest {
 	roles := map[string]string{}
 	if !n.isServer() {
 		roles[k3s.RolePrefix+"worker"] = "true"
@@ -92,7 +92,7 @@ func (n *node) wishes() protocol.Wishes {
 			roles[key] = value
 		}
 	}
-	return protocol.Wishes{Roles: roles, Own: protocol.Marks{Labels: n.own.Labels, Taints: n.own.Taints}, Applied: n.member.Applied.Digest, Match: n.own.Match}
+	return protocol.CheckInRequest{Roles: roles, Own: protocol.LabelsAndTaints{Labels: n.own.Labels, Taints: n.own.Taints}, Applied: n.member.Applied.Digest, Match: n.own.Match}
 }
 
 // checkIn is for a node whose k3s is sound.
@@ -112,14 +112,14 @@ func (n *node) checkIn(ctx context.Context) error {
 }
 
 // standing asks another machine, a proven server, how this one stands.
-func (n *node) standing(ctx context.Context) (server protocol.Peer, s protocol.Standing, err error) {
+func (n *node) standing(ctx context.Context) (server protocol.Peer, s protocol.CheckInResponse, err error) {
 	if server, err = n.findServer(ctx); err == nil {
 		s, err = n.checkInWith(ctx, server)
 	}
 	return server, s, err
 }
 
-func (n *node) checkInWith(ctx context.Context, server protocol.Peer) (protocol.Standing, error) {
+func (n *node) checkInWith(ctx context.Context, server protocol.Peer) (protocol.CheckInResponse, error) {
 	s, err := protocol.CheckIn.Call(ctx, n.cred, server, n.wishes())
 	if err := n.heed(s, err); err != nil {
 		return s, err
@@ -129,7 +129,7 @@ func (n *node) checkInWith(ctx context.Context, server protocol.Peer) (protocol.
 }
 
 // heed takes from the answer to a check-in where the servers are, or that this node has been removed.
-func (n *node) heed(s protocol.Standing, err error) error {
+func (n *node) heed(s protocol.CheckInResponse, err error) error {
 	switch {
 	case reason.Is(err, reason.Removed):
 		n.contact.dismissed = "it has been removed"

@@ -73,7 +73,7 @@ func (n *node) serveOrders(s *protocol.Server) {
 			return n.Services.Stop(ctx, k3s.Unit(n.role()))
 		})
 	})
-	protocol.Park.Handle(s, func(ctx context.Context, c caller, _ none) (none, error) {
+	protocol.Leave.Handle(s, func(ctx context.Context, c caller, _ none) (none, error) {
 		return none{}, n.obey(ctx, func(ctx context.Context) error {
 			if n.member == nil {
 				return nil

@@ -46,46 +46,46 @@ func (n *node) server() *protocol.Server {
 		return none{}, disks.Claim(context.WithoutCancel(ctx), claim.Disk, claim.Fingerprint)
 	}))
 
-	protocol.Enrol.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, req protocol.Enrolment) (protocol.Grant, error) {
+	protocol.Enrol.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c caller, req protocol.Enrolment) (protocol.Grant, error) {
 		grant, err := desk.Enrol(ctx, c, req)
 		if err == nil {
 			n.Log.Info("admitted", "node", req.Name, "server", grant.Server != nil)
 		}
 		return grant, err
 	}))
-	protocol.CheckIn.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, want protocol.Wishes) (protocol.Standing, error) {
+	protocol.CheckIn.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c caller, want protocol.CheckInRequest) (protocol.CheckInResponse, error) {
 		standing, err := desk.CheckIn(ctx, c, want)
 		standing.Trust = n.trustFor(c)
 		return standing, err
 	}))
-	protocol.ListMembers.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) ([]protocol.Member, error) {
+	protocol.ListMembers.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, _ caller, _ none) ([]protocol.Member, error) {
 		return desk.Members(ctx)
 	}))
-	protocol.GetApproval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, a protocol.Applicant) (protocol.Applicant, error) {
+	protocol.GetApproval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, _ caller, a protocol.Applicant) (protocol.Applicant, error) {
 		return desk.Applicant(ctx, a.Name)
 	}))
-	protocol.Approve.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, a protocol.Applicant) (none, error) {
+	protocol.Approve.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c caller, a protocol.Applicant) (none, error) {
 		n.Log.Info("an operator approves a node", "operator", c.Name, "node", a.Name)
 		return none{}, desk.Approve(ctx, a)
 	}))
-	protocol.Revoke.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Revocation) (protocol.Revocation, error) {
+	protocol.Revoke.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c caller, r protocol.Revocation) (protocol.Revocation, error) {
 		n.Log.Warn("an operator revokes images", "operator", c.Name, "generation", r.Generation)
 		return desk.Revoke(ctx, r)
 	}))
-	protocol.PlanRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Removal) (protocol.RemovalPlan, error) {
+	protocol.PlanRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c caller, r protocol.Removal) (protocol.RemovalPlan, error) {
 		return desk.PlanRemoval(ctx, c, r)
 	}))
-	protocol.BeginRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Removal) (protocol.RemovalPlan, error) {
+	protocol.BeginRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c caller, r protocol.Removal) (protocol.RemovalPlan, error) {
 		return desk.BeginRemoval(ctx, c, r)
 	}))
-	protocol.FinishRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, c caller, r protocol.Removal) (none, error) {
+	protocol.FinishRemoval.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c caller, r protocol.Removal) (none, error) {
 		err := desk.FinishRemoval(ctx, c, r)
 		if err == nil {
 			n.Log.Warn("removed a node", "node", r.Name, "by", c.Name)
 		}
 		return none{}, err
 	}))
-	protocol.StartUpgrade.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, u protocol.Upgrade) (protocol.UpgradePlan, error) {
+	protocol.StartUpgrade.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, _ caller, u protocol.Upgrade) (protocol.UpgradePlan, error) {
 		members, err := desk.Members(ctx)
 		if err != nil {
 			return protocol.UpgradePlan{}, err
@@ -121,7 +121,7 @@ func (n *node) viewDisks() (machine.Storage, error) {
 	return nil, errors.New("the node has only just started; try again")
 }
 
-func (n *node) viewDesk() (*admit.Desk, error) {
+func (n *node) viewDesk() (*admit.Server, error) {
 	if v := n.view.Load(); v.serving() {
 		return v.desk, nil
 	}

@@ -36,7 +36,7 @@ type view struct {
 	status protocol.Status
 	hello  protocol.Hello
 	cred   *trust.Credential
-	desk   *admit.Desk
+	desk   *admit.Server
 	disks  machine.Storage
 	trust  protocol.Trust
 	// probed is when desk last worked.
@@ -101,7 +101,7 @@ func (n *node) publish() {
 		hello.Trust = n.trustDigest()
 	}
 	if desk := n.health.desk; desk != nil {
-		hello.FreeSeats = max(0, desk.Settings.Servers-len(n.health.seats))
+		hello.FreeSlots = max(0, desk.Settings.Servers-len(n.health.seats))
 	}
 	n.view.Store(&view{
 		status: s, hello: hello, cred: n.credential(), disks: n.disks, trust: n.trusted(),
@@ -137,7 +137,7 @@ func (n *node) warnings() (all []error) {
 		all = append(all, reason.AddressHeld.Errorf("It is %s, and the MAC address %s.", n.link.Addr.Addr(), n.link.MAC))
 	}
 	if desk, have := n.health.desk, len(n.health.seats.Filled()); desk != nil && have < desk.Settings.Servers {
-		all = append(all, reason.SeatsEmpty.Errorf("It has %d of %d.", have, desk.Settings.Servers))
+		all = append(all, reason.SlotsEmpty.Errorf("It has %d of %d.", have, desk.Settings.Servers))
 	}
 	if err := n.packagesErr.Load(); err != nil {
 		all = append(all, *err)

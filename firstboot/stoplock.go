@@ -19,11 +19,11 @@ const ownStopFor = unattendedPatience + 5*time.Minute
 
 func (n *node) serveStopLock(s *protocol.Server) {
 	protocol.LockStop.Handle(s, with(n.viewDesk,
-		func(ctx context.Context, desk *admit.Desk, by caller, stop protocol.Stop) (protocol.StopAnswer, error) {
+		func(ctx context.Context, desk *admit.Server, by caller, stop protocol.Stop) (protocol.StopAnswer, error) {
 			return desk.LockStop(ctx, by, stop)
 		}))
 	protocol.UnlockStop.Handle(s, with(n.viewDesk,
-		func(ctx context.Context, desk *admit.Desk, by caller, stop protocol.Stop) (none, error) {
+		func(ctx context.Context, desk *admit.Server, by caller, stop protocol.Stop) (none, error) {
 			return none{}, desk.UnlockStop(ctx, by, stop)
 		}))
 }

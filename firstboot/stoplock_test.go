@@ -65,7 +65,7 @@ func servingNode(t *testing.T, now *time.Time) (*node, *restartCounter) {
 	n.image, n.cred = serverCredential(sure(n.store.Key()))
 	n.Services, n.name, n.member.Chain, n.member.Settings.Servers = services, "a", string(n.cred.Chain()), 3
 	n.health.client = sure(kube.Open(n.k3s.AdminKubeconfig()))
-	n.health.desk, n.health.probed, n.health.watched = &admit.Desk{Client: n.health.client}, time.Now(), true
+	n.health.desk, n.health.probed, n.health.watched = &admit.Server{Client: n.health.client}, time.Now(), true
 	if err := n.k3s.SaveTokens(k3s.Tokens{Token: "old"}); err != nil {
 		t.Fatal(err)
 	}
@@ -95,7 +95,7 @@ func TestABlockedServerDoesNotServe(t *testing.T) {
 
 func TestServingEndsWhileTheStepsAreHeldUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		v := view{desk: &admit.Desk{}, probed: time.Now()}
+		v := view{desk: &admit.Server{}, probed: time.Now()}
 		before := v.serving()
 		if time.Sleep(time.Minute); !before || v.serving() {
 			t.Errorf("serving is %t after the probe, and %t a minute later", before, v.serving())
@@ -124,7 +124,7 @@ func TestRenewalWaitsForTheLock(t *testing.T) {
 func TestAVoterThatIsNotJoinedNeedsTheLockForANewToken(t *testing.T) {
 	n, services := servingNode(t, new(time.Now()))
 	n.progress = progress{state: protocol.StateBlocked, err: errors.New("the data disk is full")}
-	err := n.takeToken(t.Context(), protocol.Standing{Trust: protocol.Trust{Token: "new", Rotations: 1}})
+	err := n.takeToken(t.Context(), protocol.CheckInResponse{Trust: protocol.Trust{Token: "new", Rotations: 1}})
 	if err != nil || services.count > 0 || n.password() != "old" || !n.warnsOf(reason.TokenBehind) {
 		t.Errorf("got %v, %d stops, the token %q and the warnings %v", err, services.count, n.password(), n.warnings())
 	}

@@ -95,7 +95,7 @@ func (n *node) endRotation(number int) error {
 }
 
 // takeToken takes a newer server token from another server's answer to a check-in.
-func (n *node) takeToken(ctx context.Context, s protocol.Standing) error {
+func (n *node) takeToken(ctx context.Context, s protocol.CheckInResponse) error {
 	t, c := s.Trust, &n.contact
 	if !n.isServer() || t.Token == "" || t.Rotations <= n.member.Trust.Rotations {
 		return nil

@@ -55,7 +55,7 @@ func (n *node) resetNodePassword(ctx context.Context) error {
 
 func (n *node) servePasswords(s *protocol.Server) {
 	protocol.ForgetPassword.Handle(s, with(n.viewDesk,
-		func(ctx context.Context, desk *admit.Desk, c caller, _ none) (none, error) {
+		func(ctx context.Context, desk *admit.Server, c caller, _ none) (none, error) {
 			n.Log.Warn("a node has lost its password", "node", c.Name)
 			return none{}, desk.ForgetPassword(ctx, c)
 		}))

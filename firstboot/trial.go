@@ -57,7 +57,7 @@ func (n *node) tryChange(ctx context.Context, c change) error {
 		_, undoErr := card.TakeBack(fmt.Sprintf("it could not be written: %.300v", err))
 		return errors.Join(err, undoErr)
 	}
-	n.Log.Info("trying a change", "revision", j.Number, "files", len(c.Files), "for", j.Patience)
+	n.Log.Info("trying a change", "revision", j.Number, "files", len(c.Files), "for", j.Timeout)
 	if n.ending = restarting; j.Reboot {
 		n.ending = rebooting
 		n.rebootSoon(ctx)
@@ -132,7 +132,7 @@ func (n *node) trialStatus() *protocol.Trial {
 	switch j, p := n.trial, n.progress; {
 	case j != nil:
 		sound := j.State == trial.Trying && n.ending == 0 && j.Runs(n.boot()) && p.state == protocol.StateJoined && n.due(p.since, soundAfter)
-		return &protocol.Trial{Number: j.Number, Sound: sound, Unattended: j.Unattended}
+		return &protocol.Trial{Number: j.Number, Healthy: sound, Unattended: j.Unattended}
 	case n.membership().Replan:
 		return &protocol.Trial{Number: n.member.Applied.Number, Unattended: true}
 	}

@@ -118,11 +118,11 @@ func (n *node) serveTrust(s *protocol.Server) {
 		n.Log.Warn("an operator is revoked", "name", o.Name)
 		return none{}, n.obey(ctx, func(ctx context.Context) error { return errors.Join(n.revoke(o.Name), n.endAccess(ctx)) })
 	})
-	protocol.GetIdentity.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, _ caller, _ none) (protocol.IdentityKey, error) {
+	protocol.GetIdentity.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, _ caller, _ none) (protocol.IdentityKey, error) {
 		ended, err := desk.Revoke(ctx, protocol.Revocation{})
 		return protocol.IdentityKey{Key: n.view.Load().cred.IdentityKey(), Generation: ended.Generation + 1}, err
 	}))
-	protocol.ReplaceKey.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Desk, by caller, h trust.Handover) (none, error) {
+	protocol.ReplaceKey.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, by caller, h trust.Handover) (none, error) {
 		if !isOwner(by) && by != n.view.Load().cred.Holder {
 			return none{}, errNotOwner
 		}
@@ -135,7 +135,7 @@ func (n *node) serveTrust(s *protocol.Server) {
 		}
 		return none{}, err
 	}))
-	protocol.RotateToken.Handle(s, with(n.viewDesk, func(ctx context.Context, _ *admit.Desk, by caller, _ none) (none, error) {
+	protocol.RotateToken.Handle(s, with(n.viewDesk, func(ctx context.Context, _ *admit.Server, by caller, _ none) (none, error) {
 		n.Log.Warn("an operator rotates the server token", "operator", by.Name)
 		return none{}, n.obey(ctx, n.rotateToken)
 	}))

@@ -37,9 +37,9 @@ type health struct {
 	// object is this machine's Node, as of this pass.
 	object *corev1.Node
 	// desk is set while this server can enrol others. probed is when it last worked, by the monotonic clock.
-	desk   *admit.Desk
+	desk   *admit.Server
 	probed time.Time
-	seats  election.Seats
+	seats  election.Slots
 	// accessEnded is the trustDigest that the API has been brought in line with. A restored datastore has not.
 	accessEnded string
 
@@ -173,7 +173,7 @@ func (n *node) kubeconfig() string {
 
 func (n *node) openDesk(ctx context.Context) (err error) {
 	h := &n.health
-	desk := &admit.Desk{Client: h.client, Settings: n.member.Settings, K3s: n.k3s, Address: n.link.Addr.Addr(), K3sVersion: n.k3sVersion,
+	desk := &admit.Server{Client: h.client, Settings: n.member.Settings, K3s: n.k3s, Address: n.link.Addr.Addr(), K3sVersion: n.k3sVersion,
 		Etcd: n.k3s, Restored: n.member.Restored, Revisions: n.store.Revisions()}
 	if h.desk != nil {
 		desk.Identity = h.desk.Identity
@@ -194,7 +194,7 @@ func (n *node) openDesk(ctx context.Context) (err error) {
 	if err := n.endAccess(ctx); err != nil {
 		return err
 	}
-	return n.heed(protocol.Standing{Servers: seats.Addresses()}, nil)
+	return n.heed(protocol.CheckInResponse{Servers: seats.Addresses()}, nil)
 }
 
 func (n *node) uncordon(ctx context.Context) error {

@@ -43,7 +43,7 @@ func applyCommand(ui *ui) *cobra.Command {
 	overwrite := flags.Bool("overwrite", false, "replace changes that another copy of the config has applied")
 	how := rollingFlags(cmd, ui, 10*time.Minute, "how long a node may take to be healthy, before it undoes the change")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
-		if how.Patience < time.Minute {
+		if how.Timeout < time.Minute {
 			return hint.Usage(hint.With(errors.New("no node can show that it is healthy in under a minute"), "give a longer --timeout"))
 		}
 		if op.Project.Config, err = config.Load(op.Project.ConfigPath); err != nil {

@@ -10,7 +10,7 @@ import (
 
 // A node is so after an apply that was killed before it confirmed the change.
 func TestStatusShowsAChangeOnTrial(t *testing.T) {
-	status := protocol.Status{Name: "pi", State: protocol.StateJoined, Trial: &protocol.Trial{Number: 7, Sound: true}}
+	status := protocol.Status{Name: "pi", State: protocol.StateJoined, Trial: &protocol.Trial{Number: 7, Healthy: true}}
 	text := strings.Join(statusLayout{}.lines(operator.Report{Machines: []operator.Entry{{Status: status}}}), "\n")
 	for _, want := range []string{"joined, on trial", "pi: change-on-trial", "revision 7"} {
 		if !strings.Contains(text, want) {

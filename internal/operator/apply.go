@@ -33,7 +33,7 @@ type Applying struct {
 	cluster cluster
 	// whole is false for a run that is for one node.
 	whole   bool
-	turn    protocol.Turn
+	turn    protocol.ApplyLock
 	content revision.Digest
 	files   Files
 }
@@ -130,7 +130,7 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 	}
 	a.files, a.content = files, content.Digest()
 	ref := protocol.RevisionRef{Number: r.Number, Digest: files.Add(forServers)}
-	a.turn = protocol.Turn{RevisionRef: ref, After: a.History.Issued}
+	a.turn = protocol.ApplyLock{RevisionRef: ref, After: a.History.Issued}
 	agents := files.Add(forAgents)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)

@@ -32,7 +32,7 @@ func (t Target) stops() bool { return !t.Preview.Empty() && t.Preview.MayStopK3s
 
 // Run changes one node after another, and stops at the first that fails.
 func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
-	patience := how.Patience
+	patience := how.Timeout
 	a.turn.For = patience + undoMargin
 	if err := a.onServer(ctx, patience, protocol.ClaimApply); err != nil {
 		next := "see how the servers are with `prole-image status`"
@@ -67,7 +67,7 @@ func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
 }
 
 // onServer waits until a server is up, and makes a call about the turn to the first that takes it.
-func (a *Applying) onServer(ctx context.Context, patience time.Duration, call protocol.Endpoint[protocol.Turn, protocol.None]) error {
+func (a *Applying) onServer(ctx context.Context, patience time.Duration, call protocol.Endpoint[protocol.ApplyLock, protocol.None]) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	if _, err := call.Call(ctx, a.op.Credential, a.cluster.server, a.turn); err == nil {
@@ -91,7 +91,7 @@ func (a *Applying) onServer(ctx context.Context, patience time.Duration, call pr
 }
 
 func (a *Applying) change(t Target, how Rolling) task {
-	o, began, wait := a.op, time.Now(), how.Patience+undoMargin
+	o, began, wait := a.op, time.Now(), how.Timeout+undoMargin
 	if t.Preview.Reboot {
 		wait += o.Project.Config.Drain.Timeout + undoMargin
 	}
@@ -109,7 +109,7 @@ func (a *Applying) change(t Target, how Rolling) task {
 		}
 		call, cancel := context.WithTimeout(ctx, time.Minute)
 		defer cancel()
-		order := protocol.Applying{Digest: t.revision, Patience: how.Patience}
+		order := protocol.Applying{Digest: t.revision, Timeout: how.Timeout}
 		_, err := protocol.TryApply.Call(call, o.Credential, t.peer, order)
 		// A change of the network may take the answer with it.
 		if _, cut := errors.AsType[*net.OpError](err); t.Preview.Empty() || !cut && call.Err() == nil {
@@ -123,7 +123,7 @@ func (a *Applying) change(t Target, how Rolling) task {
 		}
 		err := a.follow(ctx, t, wait)
 		if err == nil && t.peer.Holder.IsServer() {
-			err = o.awaitSound(ctx, a.ClusterID(), t.Name, how.Patience)
+			err = o.awaitSound(ctx, a.ClusterID(), t.Name, how.Timeout)
 		}
 		if err == nil {
 			how.Tell(fmt.Sprintf("%s is healthy with it after %v", t.Name, time.Since(began).Round(time.Second)))
@@ -148,7 +148,7 @@ func (a *Applying) follow(ctx context.Context, t Target, wait time.Duration) err
 		case s.Undone != nil && s.Undone.Number == number:
 			undone = errors.New("it has undone the change, as " + s.Undone.Why)
 			return nil
-		case s.Trial != nil && s.Trial.Sound && !s.Trial.Unattended:
+		case s.Trial != nil && s.Trial.Healthy && !s.Trial.Unattended:
 			_, err := protocol.ConfirmApply.Call(ctx, a.op.Credential, p, protocol.Trial{Number: number})
 			return cmp.Or(err, errors.New("it has only just been confirmed"))
 		case s.Trial == nil && s.Revision == number && s.State == protocol.StateJoined:

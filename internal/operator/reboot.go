@@ -77,7 +77,7 @@ func (o *Operator) reboot(ctx context.Context, p protocol.Peer, how Rolling, bac
 	}
 	return task{
 		// The drain goes on if the wait is given up.
-		peer: p, why: "a reboot", down: o.Project.Config.Drain.Timeout + undoMargin + how.Patience,
+		peer: p, why: "a reboot", down: o.Project.Config.Drain.Timeout + undoMargin + how.Timeout,
 		begin: func(ctx context.Context) error {
 			how.Tell("Rebooting " + name)
 			if _, err := protocol.Reboot.Call(ctx, o.Credential, p, protocol.None{}); err != nil {
@@ -93,7 +93,7 @@ func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protoc
 	how Rolling, back backCheck,
 ) error {
 	name, began := p.Hello.Name, time.Now()
-	ctx, cancel := context.WithTimeout(ctx, how.Patience)
+	ctx, cancel := context.WithTimeout(ctx, how.Timeout)
 	defer cancel()
 	if err := until(ctx, func() error {
 		_, s, err := o.findAgain(ctx, p)
@@ -102,7 +102,7 @@ func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protoc
 		}
 		return back(ctx, s)
 	}); err != nil {
-		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, how.Patience, err), "see how it is with `prole-image status`")
+		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, how.Timeout, err), "see how it is with `prole-image status`")
 	}
 	how.Tell(fmt.Sprintf("%s is back after %v", name, time.Since(began).Round(time.Second)))
 	return nil
@@ -121,10 +121,10 @@ func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.D
 		return nil
 	}
 	return o.do(ctx, how, task{
-		peer: p, why: "an install", down: o.Project.Config.Drain.Timeout + 2*how.Patience,
+		peer: p, why: "an install", down: o.Project.Config.Drain.Timeout + 2*how.Timeout,
 		begin: func(ctx context.Context) error {
 			how.Tell("Draining, and copying the system. This takes minutes.")
-			ctx, cancel := context.WithTimeout(ctx, how.Patience)
+			ctx, cancel := context.WithTimeout(ctx, how.Timeout)
 			defer cancel()
 			claim := protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint}
 			_, err := protocol.Install.Call(ctx, o.Credential, p, claim)

@@ -103,7 +103,7 @@ func (o *Operator) Remove(ctx context.Context, r Removal, tell func(string)) (er
 		return hint.With(err, next, r.Name)
 	}
 	// Only now: while it was a member, a reboot could still have given its vote back.
-	order(protocol.Park, "Parking")
+	order(protocol.Leave, "Parking")
 	return nil
 }
 

@@ -12,8 +12,8 @@ import (
 
 // Rolling says how a command goes from machine to machine.
 type Rolling struct {
-	// Patience is how long each may take to be healthy again.
-	Patience time.Duration
+	// Timeout is how long each may take to be healthy again.
+	Timeout time.Duration
 	// Force stops a server whatever becomes of etcd's quorum.
 	Force bool
 	Tell  func(string)
@@ -66,7 +66,7 @@ func (o *Operator) do(ctx context.Context, how Rolling, t task) (err error) {
 
 // awaitLock outwaits a stop that another server makes by itself, as one may when it has just been changed.
 func awaitLock(ctx context.Context, how Rolling, lock func() (bool, error)) (locked bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, how.Patience)
+	ctx, cancel := context.WithTimeout(ctx, how.Timeout)
 	defer cancel()
 	var once sync.Once
 	_ = until(ctx, func() error {

@@ -19,7 +19,7 @@ func TestACommandOutwaitsOnlyAServersOwnStop(t *testing.T) {
 		"any other is refused": {false, time.Minute, false},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			began, how := time.Now(), Rolling{Patience: 10 * time.Minute, Tell: func(string) {}}
+			began, how := time.Now(), Rolling{Timeout: 10 * time.Minute, Tell: func(string) {}}
 			locked, err := awaitLock(t.Context(), how, func() (bool, error) {
 				answer := protocol.StopAnswer{Granted: time.Since(began) > tc.lasts, Passing: tc.passing}
 				return answer.Granted, answer.Err()

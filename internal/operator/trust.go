@@ -125,7 +125,7 @@ func (o *Operator) RotateToken(ctx context.Context, how Rolling) (missed []strin
 		}
 		p := *c.machine(name)
 		return task{
-			peer: p, why: "a new token", down: orderTimeout + how.Patience,
+			peer: p, why: "a new token", down: orderTimeout + how.Timeout,
 			begin: func(ctx context.Context) error {
 				how.Tell("Restarting k3s on " + name + " with the new token")
 				ctx, cancel := context.WithTimeout(ctx, orderTimeout)
@@ -133,7 +133,7 @@ func (o *Operator) RotateToken(ctx context.Context, how Rolling) (missed []strin
 				_, err := order.Call(ctx, o.Credential, p, protocol.None{})
 				return err
 			},
-			await: func(ctx context.Context) error { return o.awaitSound(ctx, c.id, name, how.Patience) },
+			await: func(ctx context.Context) error { return o.awaitSound(ctx, c.id, name, how.Timeout) },
 		}, c.sound(name)
 	})
 }

@@ -54,14 +54,14 @@ func enrol(s *scenario.Scene, name string, count int) (began time.Time, tokens [
 		n := s.Native(fmt.Sprint(name, "-", i), config.RoleAgent)
 		s.Must(os.Remove(n.Path(paths.K3sBinary)))
 		n.Start("-gate", gate.Path(), "-pause", "2s")
-		_, err := n.Process.WaitLog("at the gate", s.Patience)
+		_, err := n.Process.WaitLog("at the gate", s.Timeout)
 		s.Must(err)
 		nodes = append(nodes, n)
 	}
 	s.Must(gate.Unlock())
 	var starts []time.Time
 	for _, n := range nodes {
-		match, err := n.Process.WaitLog(`at (\d+) .*discover[\s\S]*enrolled`, s.Patience)
+		match, err := n.Process.WaitLog(`at (\d+) .*discover[\s\S]*enrolled`, s.Timeout)
 		s.Must(err)
 		micros, _ := strconv.ParseInt(match[1], 10, 64)
 		// The membership is written last, after the token.

@@ -36,7 +36,7 @@ const noControllers = "disable-scheduler: true, disable-controller-manager: true
 func newAddonScene(t *testing.T) *addonScene {
 	crds := labtest.Shared(t, "testdata/crds")
 	s := &addonScene{newScene(t, ""), t, site.New(t), crds}
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	s.site.Calico("v3.32.1", crds)
 	s.site.Flux("v2.9.5", crds)
 	return s

@@ -39,7 +39,7 @@ func makeBundle(s *scenario.Scene) string {
 
 func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 	s := newScene(t, "servers: 3")
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	theirs := func(name, unit, command string, args ...string) *scenario.Native {
 		n := s.Native(name, config.RoleAuto).Unmanage()
 		args = append(args, "--node-name", name)

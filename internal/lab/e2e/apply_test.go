@@ -65,7 +65,7 @@ func awaitRevision(s *scenario.Scene, n *scenario.Native, number int) {
 
 func TestDay2ApplyReachesEveryNode(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}"+named("server", "awake, labels: {old: x}, taints: [old:NoSchedule]", "late"))
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	server, up, late := s.Native("server", config.RoleInit).Provision(), s.Native("awake", config.RoleAgent).Provision(), s.Native("late", config.RoleAgent).Provision()
 	nodes := []*scenario.Native{server, up, late}
 	server.Start("-speed", "3")

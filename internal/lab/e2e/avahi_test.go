@@ -27,7 +27,7 @@ func startAvahi(s *scenario.Scene, h *lab.Host, command ...string) *lab.Process 
 	s.Must(err)
 	p := s.Lab.Start("avahi-"+h.Name, h.Command("unshare",
 		append([]string{"--mount", "sh", "-ec", avahiScript, "sh", filepath.Join(cache, "avahi"), "avahi-" + h.Name}, command...)...))
-	_, err = p.WaitLog("Server startup complete", s.Patience)
+	_, err = p.WaitLog("Server startup complete", s.Timeout)
 	s.Must(err)
 	return p
 }
@@ -41,9 +41,9 @@ func TestClusterIsResolvedByAvahi(t *testing.T) {
 	resolved := fmt.Sprintf(`(?m)^=;eth0;IPv4;pi[^;]*;_prole._tcp;local;[^;]+;%s;%d;.*`, node.Addr, protocol.Port)
 	early := startAvahi(s, s.LAN.Host("early"), browse...)
 	node.Start()
-	_, err := early.WaitLog(resolved, s.Patience)
+	_, err := early.WaitLog(resolved, s.Timeout)
 	s.Must(err)
-	line, err := startAvahi(s, s.LAN.Host("late"), browse...).WaitLog(resolved, s.Patience)
+	line, err := startAvahi(s, s.LAN.Host("late"), browse...).WaitLog(resolved, s.Timeout)
 	s.Must(err)
 	s.Say("avahi-browse: %s", line[0])
 	s.AwaitStatus(node.Addr, "answers the laptop", func(protocol.Status) bool { return true })

@@ -21,7 +21,7 @@ func awaitJoinedWith(s *scenario.Scene, n *scenario.Native, warning reason.Code)
 
 func TestStorageMembersRunOnReadOnlyCards(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	server, agent := startServer(s), s.Native("agent", config.RoleAgent)
 	agent.Start()
 	s.AwaitJoined(agent.Addr)

@@ -32,7 +32,7 @@ func TestClusterOfBootedMachines(t *testing.T) {
 		}
 		return m.Name
 	}
-	s.Patience *= 2 // the first that is waited for may be the last to get its seat
+	s.Timeout *= 2 // the first that is waited for may be the last to get its seat
 	var names []string
 	for _, vm := range servers {
 		names = append(names, wantMember(vm, config.RoleServer))

@@ -15,11 +15,11 @@ import (
 
 func TestClusterIsFoundedDespiteAPowerCut(t *testing.T) {
 	s := newScene(t, leanServers)
-	s.Patience = 3 * time.Minute
+	s.Timeout = 3 * time.Minute
 	a := s.Native("a", config.RoleInit)
 	a.Start(fast...)
 	install := k3s.Install{Root: a.Path("/")}
-	for deadline := time.Now().Add(s.Patience); !install.HasEtcd() && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(s.Timeout); !install.HasEtcd() && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
 	}
 	a.PowerCut()
@@ -40,7 +40,7 @@ func TestClusterIsFoundedDespiteAPowerCut(t *testing.T) {
 func TestDay2RotationSurvivesAPowerCut(t *testing.T) {
 	const configured, inData, rotation = "/etc/rancher/k3s/prole-token", "/var/lib/rancher/k3s/server/token", "/etc/rancher/k3s/prole-token.rotation"
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Patience = 5 * time.Minute
+	s.Timeout = 5 * time.Minute
 	server := s.Native("server", config.RoleInit)
 	server.Start(fast...)
 	s.AwaitJoined(server.Addr)

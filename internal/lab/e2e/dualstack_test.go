@@ -12,7 +12,7 @@ import (
 
 func TestClusterOfTwoIPFamilies(t *testing.T) {
 	s := newScene(t, `k3s: {server: {disable-scheduler: true, cluster-cidr: "10.42.0.0/16,fd00:42::/56", service-cidr: "10.43.0.0/16,fd00:43::/112"}}`)
-	s.Patience = 3 * time.Minute
+	s.Timeout = 3 * time.Minute
 	server := s.Native("server", config.RoleInit)
 	server.Start(fast...)
 	s.AwaitBlocked(server.Addr, reason.AddressUnfit)

@@ -30,7 +30,7 @@ func TestDay2RevivesRecordedClusters(t *testing.T) {
 
 func revive(t *testing.T, recording string) {
 	s := newScene(t, "")
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	recording, err := filepath.Abs(recording)
 	s.Must(err)
 	project, wire := filepath.Dir(s.Config), s.Lab.Dir()

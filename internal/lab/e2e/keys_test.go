@@ -63,7 +63,7 @@ func awaitAnswers(s *scenario.Scene, whom, config string, want ...string) {
 
 func TestDay2EndsOperatorsAndKeys(t *testing.T) {
 	s := newScene(t, leanServers)
-	s.Patience = 5 * time.Minute
+	s.Timeout = 5 * time.Minute
 	a, b, c := startServers(s)
 	agent, late := s.Native("agent", config.RoleAgent), s.Native("late", config.RoleAgent)
 	for _, n := range []*scenario.Native{agent, late} {

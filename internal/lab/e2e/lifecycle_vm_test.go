@@ -113,7 +113,7 @@ func TestLifecycleDrainsABootedMachine(t *testing.T) {
 	s.Say("the cordon outlasts that, and the power button, which drains")
 	s.MustKubectl("delete", "pdb", "held")
 	vm.PowerButton()
-	s.Must(vm.WaitOff(scenario.Patience))
+	s.Must(vm.WaitOff(scenario.Timeout))
 	if strings.Contains(vm.Console(0), "Waiting for process") {
 		t.Error("a shutdown has waited for a leftover container or shim")
 	}

@@ -45,14 +45,14 @@ func startServer(s *scenario.Scene) *scenario.Native {
 
 func awaitLog(s *scenario.Scene, n *scenario.Native, pattern string) {
 	s.T.Helper()
-	_, err := n.Process.WaitLog(pattern, s.Patience)
+	_, err := n.Process.WaitLog(pattern, s.Timeout)
 	s.Must(err)
 }
 
 // Each fault must be named as itself, and mended with nothing done on the agent.
 func TestStorageJoinFaultsMend(t *testing.T) {
 	s := newScene(t, "")
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	server, agent := startServer(s), s.Native("agent", config.RoleAgent)
 	var mended []string
 	mends := func(code reason.Code) {
@@ -255,7 +255,7 @@ func TestStorageCutAtEveryWrite(t *testing.T) {
 		cuts := filepath.Join(s.Lab.Dir(), "cuts")
 		for joined := false; !joined; {
 			n.Start("-speed", "30", "-pause", "100ms", "-cuts", cuts)
-			_, err := n.Process.WaitLog("joined as", scenario.Patience)
+			_, err := n.Process.WaitLog("joined as", scenario.Timeout)
 			if joined = err == nil; joined {
 				break
 			}

@@ -47,7 +47,7 @@ func TestOperateStatusWithoutMulticast(t *testing.T) {
 	s.Say("a member goes silent")
 	follow := me.follow(agent.Name, peer)
 	agent.PowerCut()
-	if follow.Wait(s.Patience) == nil {
+	if follow.Wait(s.Timeout) == nil {
 		t.Error("a log that is cut off ends as if it were whole")
 	}
 	wantContains(t, "a log that is cut off", follow.Log(), "error: read the journal", "next: ")

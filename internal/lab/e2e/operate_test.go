@@ -97,14 +97,14 @@ func (l laptop) follow(args ...string) *lab.Process {
 
 func (l laptop) await(p *lab.Process, pattern string) {
 	l.t.Helper()
-	_, err := p.WaitLog(pattern, l.scene.Patience)
+	_, err := p.WaitLog(pattern, l.scene.Timeout)
 	l.scene.Must(err)
 }
 
 func (l laptop) interrupt(p *lab.Process) {
 	l.t.Helper()
 	l.scene.Must(p.Signal(os.Interrupt))
-	l.scene.Must(p.Wait(l.scene.Patience))
+	l.scene.Must(p.Wait(l.scene.Timeout))
 }
 
 func TestOperateFromABlockedNodeToKubectl(t *testing.T) {
@@ -140,7 +140,7 @@ func TestOperateFromABlockedNodeToKubectl(t *testing.T) {
 	me.wantKubectl("node/server", "get", "nodes", "-o", "name")
 	me.wantKubectl(`prole:operator:owner ["system:authenticated"]`, "auth", "whoami", "-o", "jsonpath={.status.userInfo.username} {.status.userInfo.groups}")
 	me.wantKubectl(`clusterrolebinding.rbac.authorization.k8s.io/prole:operator:owner`, "delete", "clusterrolebinding", "prole:operator:owner", "--wait=false", "-o", "name")
-	s.Must(lab.Eventually(s.Patience, func() error {
+	s.Must(lab.Eventually(s.Timeout, func() error {
 		if _, err := me.kubectl("get", "nodes"); err == nil || !strings.Contains(err.Error(), "Forbidden") {
 			return fmt.Errorf("without the binding, kubectl gives %w", err)
 		}

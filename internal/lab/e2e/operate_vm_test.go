@@ -31,7 +31,7 @@ func TestOperateBootedMachine(t *testing.T) {
 	me.await(follow, ` k3s\[`)
 	me.interrupt(follow)
 	s.AwaitRun(vm, "journalctl has ended with its reader", "pgrep -x journalctl || echo none", "none")
-	me.run(0, "status", "--wait", "1", "--timeout", scenario.Patience.String())
+	me.run(0, "status", "--wait", "1", "--timeout", scenario.Timeout.String())
 
 	s.Say("kubeconfig makes kubectl work")
 	s.AwaitJoined(vm.Addr)

@@ -44,7 +44,7 @@ func TestLifecycleRemovesServers(t *testing.T) {
 	}
 	a.AwaitEtcd("a", "b")
 	wantGone(t, s, "c")
-	awaitWarning(s, a, reason.SeatsEmpty)
+	awaitWarning(s, a, reason.SlotsEmpty)
 
 	s.Say("it comes back, with the server token, and a new machine comes too")
 	d := s.Native("d", config.RoleAuto)

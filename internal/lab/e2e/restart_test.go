@@ -18,7 +18,7 @@ import (
 func TestStorageK3sThatExitsOrHangs(t *testing.T) {
 	const dropIn = "/etc/rancher/k3s/config.yaml.d/mine.yaml"
 	s := newScene(t, leanServers)
-	s.Patience = 3 * time.Minute
+	s.Timeout = 3 * time.Minute
 	server := s.Native("server", config.RoleInit)
 	server.Put(dropIn, "etcd-s3-secret-key: hush-hush\nflannel-backend: hush-hush\n")
 	server.Start(fast...)
@@ -52,17 +52,17 @@ func TestStorageNodeThatRegistersAgainKeepsNoPod(t *testing.T) {
 		procs := n.Path("/sys/fs/cgroup/kubepods.slice/pod/cgroup.procs")
 		s.Must(os.MkdirAll(filepath.Dir(procs), 0o755))
 		pod := s.Lab.Start(n.Name+"-pod", n.Command("sh", "-c", `sleep 600 & echo $! >"$0"; echo listed; wait; rm "$0"`, procs))
-		_, err := pod.WaitLog("listed", s.Patience)
+		_, err := pod.WaitLog("listed", s.Timeout)
 		s.Must(err)
 		s.MustKubectl("delete", "node", n.Name)
-		s.Must(pod.Wait(s.Patience))
+		s.Must(pod.Wait(s.Timeout))
 		s.AwaitReady(n.Name)
 	}
 }
 
 func TestClusterServerThatStartsWithoutAQuorumIsLeftRunning(t *testing.T) {
 	s := newScene(t, leanServers)
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	a, b, c := startServers(s)
 	for _, n := range []*scenario.Native{a, b, c} {
 		n.PowerCut()

@@ -211,7 +211,7 @@ func TestStorageSurvivesPowerCutsAndAReflash(t *testing.T) {
 // hurry waits for a moment that passes too quickly for Await.
 func hurry(s *scenario.Scene, what string, now func() bool) {
 	s.T.Helper()
-	for deadline := time.Now().Add(scenario.Patience); !now(); time.Sleep(2 * time.Millisecond) {
+	for deadline := time.Now().Add(scenario.Timeout); !now(); time.Sleep(2 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			s.Must(errors.New("it never happened that " + what))
 		}

@@ -47,7 +47,7 @@ func TestStorageClockAndCgroups(t *testing.T) {
 	s.Say("now the reboot does not help")
 	s.Run(vm, "rm /etc/systemd/system/prole-firstboot.service.d/lab.conf; "+lose)
 	s.Reboot(vm)
-	s.Must(vm.WaitBoot(5, scenario.Patience))
+	s.Must(vm.WaitBoot(5, scenario.Timeout))
 	if blocked := s.AwaitBlocked(vm.Addr, reason.CgroupsMissing); vm.Boots() != 5 || strings.Contains(blocked.Reason.Message, "reboots") {
 		t.Errorf("in boot %d the status is %s", vm.Boots(), blocked)
 	}

@@ -47,7 +47,7 @@ func memberCredential(s *scenario.Scene, n *scenario.Native) *trust.Credential {
 // The rows of the table of thefts in docs/security.md, each with its remedy.
 func TestDay2TheftsEndWithTheirRemedies(t *testing.T) {
 	s := newScene(t, lean)
-	s.Patience = 3 * time.Minute
+	s.Timeout = 3 * time.Minute
 	server := startServer(s)
 	stealKubeconfig(t, s)
 	stealDataDisk(t, s, server)
@@ -205,7 +205,7 @@ func TestDay2ApplyTakesServersSecretsOffAgents(t *testing.T) {
 		"addons: {manifests: mine.yaml}" +
 		named("server, k3s: {server: {etcd-s3-access-key: hunter2-own}}", "awake, labels: {a: b}", "late")
 	s := newScene(t, lean)
-	s.Patience = 4 * time.Minute
+	s.Timeout = 4 * time.Minute
 	mine := filepath.Join(filepath.Dir(s.Config), "mine.yaml")
 	s.Must(os.WriteFile(mine, []byte("{apiVersion: v1, kind: ConfigMap, metadata: {name: mine}}"), 0o644))
 	s.Configure(settings)

@@ -34,7 +34,7 @@ func tear(s *scenario.Scene, n *scenario.Native, share float64) {
 
 func TestStorageTornFilesOfK3s(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Patience = 3 * time.Minute
+	s.Timeout = 3 * time.Minute
 	server, agent := startServer(s), s.Native("agent", config.RoleAgent)
 	agent.Start(fast...)
 	s.AwaitJoined(agent.Addr)

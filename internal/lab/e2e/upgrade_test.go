@@ -61,16 +61,16 @@ func TestLifecycleUpgrades(t *testing.T) {
 	}
 
 	cli := s.Lab.Start("upgrade", s.Laptop.Command(s.Binary("./cmd/prole-image", "amd64"), "upgrade", newerK3s, "--yes", "--config", s.Config))
-	_, err := cli.WaitLog("Upgrading the servers", s.Patience)
+	_, err := cli.WaitLog("Upgrading the servers", s.Timeout)
 	s.Must(err)
 	for _, n := range []*scenario.Native{server, agent} {
 		n.Carry(newerK3s)
 		n.SignalK3s(syscall.SIGTERM)
 		awaitVersion(s, n, newerK3s)
-		_, err = cli.WaitLog(n.Name+" runs", s.Patience)
+		_, err = cli.WaitLog(n.Name+" runs", s.Timeout)
 		s.Must(err)
 	}
-	s.Must(cli.Wait(s.Patience))
+	s.Must(cli.Wait(s.Timeout))
 	wantInOrder(t, "the progress", cli.Log(), "server runs "+newerK3s+" (1 of 2)", "agent runs", "Every node runs")
 
 	s.Say("cards that are older than the servers, and one that can get nothing")

@@ -134,7 +134,7 @@ func (n *Native) newBoot() {
 }
 
 // Drain does what the drain unit does at shutdown.
-func (n *Native) Drain() error { return n.run(n.Name+"-drain", "drain").Wait(Patience) }
+func (n *Native) Drain() error { return n.run(n.Name+"-drain", "drain").Wait(Timeout) }
 
 // Reset does what `prole-firstboot reset --yes` does, but for stopping the node's services. Its error has what was said.
 func (n *Native) Reset() error {
@@ -145,7 +145,7 @@ func (n *Native) Reset() error {
 // Firstboot runs a command of the node's program to its end, and returns what it printed.
 func (n *Native) Firstboot(args ...string) (string, error) {
 	p := n.run(n.Name+"-"+args[0], args...)
-	if err := p.Wait(Patience); err != nil {
+	if err := p.Wait(Timeout); err != nil {
 		return "", fmt.Errorf("%w: %s", err, p.Log())
 	}
 	return p.Log(), nil

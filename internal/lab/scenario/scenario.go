@@ -25,8 +25,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// Patience bounds any one wait. An emulated server takes minutes to come up.
-const Patience = 15 * time.Minute
+// Timeout bounds any one wait. An emulated server takes minutes to come up.
+const Timeout = 15 * time.Minute
 
 // K3sEnv names a real amd64 k3s to put into the images in place of the stand-in.
 const K3sEnv = "K3S_BINARY"
@@ -46,8 +46,8 @@ type Scene struct {
 	BuildEnv []string
 	// NodeBinary, if set, is what `apply` gives to nodes in place of the real one.
 	NodeBinary string
-	// Patience bounds each Await.
-	Patience time.Duration
+	// Timeout bounds each Await.
+	Timeout time.Duration
 	// kubectl runs the real kubectl as the administrator, once a server is known.
 	kubectl func(args ...string) (string, error)
 	start   time.Time
@@ -64,7 +64,7 @@ func New(t lab.T, settings string) *Scene {
 // On is New on a LAN that exists. Each call makes another cluster key.
 func On(t lab.T, l *lab.Lab, lan *lab.LAN, settings string) *Scene {
 	dir := l.Dir()
-	s := &Scene{T: t, Lab: l, LAN: lan, Laptop: lan.Host("laptop-" + filepath.Base(dir)), Config: filepath.Join(dir, project.DefaultConfig), Patience: Patience, start: time.Now()}
+	s := &Scene{T: t, Lab: l, LAN: lan, Laptop: lan.Host("laptop-" + filepath.Base(dir)), Config: filepath.Join(dir, project.DefaultConfig), Timeout: Timeout, start: time.Now()}
 	s.Configure(settings)
 	p, err := project.Start(s.Config, nil)
 	s.Must(err)
@@ -95,7 +95,7 @@ func (s *Scene) Say(format string, args ...any) {
 // Await waits until check passes, and ends the run if it never does.
 func (s *Scene) Await(what string, check func() error) {
 	s.T.Helper()
-	for deadline := time.Now().Add(s.Patience); ; {
+	for deadline := time.Now().Add(s.Timeout); ; {
 		err := lab.Eventually(time.Minute, check)
 		if err != nil {
 			s.Must(s.checkBoots())
@@ -242,7 +242,7 @@ func (s *Scene) Server() {
 // UseVM makes Kubectl talk to a server that is a VM, with the kubeconfig that its user may read.
 func (s *Scene) UseVM(vm *lab.VM) {
 	s.T.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()
 	text, err := vm.RunContext(ctx, "runuser -u "+lab.DefaultUser+" -- cat /etc/rancher/k3s/k3s.yaml", nil)
 	s.Must(err)

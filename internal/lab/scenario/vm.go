@@ -62,7 +62,7 @@ func (s *Scene) checkBoots() error {
 // Run runs a command as root in a guest that is up, and ends the run if it fails.
 func (s *Scene) Run(vm *lab.VM, command string) string {
 	s.T.Helper()
-	s.Must(vm.WaitSSH(Patience))
+	s.Must(vm.WaitSSH(Timeout))
 	out, err := vm.Run(command)
 	if err != nil {
 		s.T.Fatalf("%v\n%s", err, out)
@@ -85,8 +85,8 @@ func (s *Scene) AwaitRun(vm *lab.VM, what, command, want string) {
 // Reboot reboots a guest in an orderly way, and waits until its next boot has begun.
 func (s *Scene) Reboot(vm *lab.VM) {
 	s.T.Helper()
-	s.Must(vm.WaitSSH(Patience))
-	s.Must(vm.Reboot(Patience))
+	s.Must(vm.WaitSSH(Timeout))
+	s.Must(vm.Reboot(Timeout))
 	s.Say("%s has rebooted", vm.Name)
 }
 

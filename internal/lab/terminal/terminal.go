@@ -31,8 +31,8 @@ const (
 
 // Terminal is a running program and its screen.
 type Terminal struct {
-	// Patience bounds each Await and Wait.
-	Patience time.Duration
+	// Timeout bounds each Await and Wait.
+	Timeout time.Duration
 
 	t      testing.TB
 	cmd    *exec.Cmd
@@ -56,7 +56,7 @@ func Start(t testing.TB, cmd *exec.Cmd) *Terminal {
 		t.Fatalf("start %s in a terminal: %v", cmd.Path, err)
 	}
 	term := &Terminal{
-		Patience: 2 * time.Minute, t: t, cmd: cmd, pty: master, ended: make(chan struct{}),
+		Timeout: 2 * time.Minute, t: t, cmd: cmd, pty: master, ended: make(chan struct{}),
 		screen: vt10x.New(vt10x.WithSize(Columns, Rows), vt10x.WithWriter(master)),
 	}
 	go func() {
@@ -108,7 +108,7 @@ func (term *Terminal) Screen() string {
 // test if the program exits first.
 func (term *Terminal) Await(text string) string {
 	term.t.Helper()
-	deadline := time.After(term.Patience)
+	deadline := time.After(term.Timeout)
 	for ended := false; ; {
 		screen := term.Screen()
 		if strings.Contains(screen, text) {
@@ -132,7 +132,7 @@ func (term *Terminal) Wait() int {
 	term.t.Helper()
 	select {
 	case <-term.ended:
-	case <-time.After(term.Patience):
+	case <-time.After(term.Timeout):
 		term.t.Fatalf("the program does not end:\n%s", term.Screen())
 	}
 	return term.cmd.ProcessState.ExitCode()

@@ -25,8 +25,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// Desk admits nodes on behalf of one running server.
-type Desk struct {
+// Server admits nodes on behalf of one running server.
+type Server struct {
 	Client   *kube.Client
 	Identity *trust.Identity
 	Settings protocol.Settings
@@ -43,7 +43,7 @@ type Desk struct {
 	Up func(ctx context.Context, name string, at netip.Addr) bool
 }
 
-func (d *Desk) bind(ctx context.Context, name, key string, role config.Role) error {
+func (d *Server) bind(ctx context.Context, name, key string, role config.Role) error {
 	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(name))
 	if err != nil {
 		return err
@@ -57,7 +57,7 @@ func (d *Desk) bind(ctx context.Context, name, key string, role config.Role) err
 }
 
 // Enrol answers a card that wants to join, or a member that needs a fresh token.
-func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enrolment) (g protocol.Grant, err error) {
+func (d *Server) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enrolment) (g protocol.Grant, err error) {
 	key, err := trust.ParseRequest(req.CSR, d.Identity.ID())
 	if err != nil {
 		return g, err
@@ -88,7 +88,7 @@ func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enro
 	if err := d.letIn(ctx, who.Name); err != nil {
 		return g, err
 	}
-	if g.Standing, _, err = d.standing(ctx, cluster, who.Name); err != nil {
+	if g.CheckInResponse, _, err = d.standing(ctx, cluster, who.Name); err != nil {
 		return g, err
 	}
 	if g.Chain, err = d.Identity.SignNode(key, who.Name, role); err != nil {
@@ -105,7 +105,7 @@ func (d *Desk) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enro
 }
 
 // permit checks a request against the caller's certificate alone.
-func (d *Desk) permit(caller trust.Holder, who holder, role config.Role) error {
+func (d *Server) permit(caller trust.Holder, who holder, role config.Role) error {
 	switch {
 	case checkName(who.Name) != nil:
 		return checkName(who.Name)
@@ -129,7 +129,7 @@ func checkName(name string) error {
 }
 
 // decide gives who its name and role, or records that it waits for the operator.
-func (d *Desk) decide(ctx context.Context, who holder, wanted config.Role) (config.Role, error) {
+func (d *Server) decide(ctx context.Context, who holder, wanted config.Role) (config.Role, error) {
 	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(who.Name))
 	if err != nil {
 		return "", err
@@ -194,7 +194,7 @@ func (d *Desk) decide(ctx context.Context, who holder, wanted config.Role) (conf
 
 // taken reports whether a name is still someone else's. An agent's name is free
 // again once its Node has been deleted and its last token has run out; a server's never is.
-func (d *Desk) taken(ctx context.Context, name string, rec nodeRecord) (bool, error) {
+func (d *Server) taken(ctx context.Context, name string, rec nodeRecord) (bool, error) {
 	if rec.Key != "" && (rec.Role != config.RoleAgent || time.Since(rec.Granted) < tokenLife) {
 		return true, nil
 	}
@@ -203,7 +203,7 @@ func (d *Desk) taken(ctx context.Context, name string, rec nodeRecord) (bool, er
 }
 
 // node returns nil for a Node that does not exist.
-func (d *Desk) node(ctx context.Context, name string) (*corev1.Node, error) {
+func (d *Server) node(ctx context.Context, name string) (*corev1.Node, error) {
 	node, err := d.Client.Node(ctx, name)
 	if apierrors.IsNotFound(err) {
 		return nil, nil
@@ -213,15 +213,15 @@ func (d *Desk) node(ctx context.Context, name string) (*corev1.Node, error) {
 	return node, nil
 }
 
-func (d *Desk) standing(ctx context.Context, cluster clusterRecord, name string) (protocol.Standing, *corev1.Node, error) {
+func (d *Server) standing(ctx context.Context, cluster clusterRecord, name string) (protocol.CheckInResponse, *corev1.Node, error) {
 	hash, err := d.K3s.CAHash()
 	if err != nil {
-		return protocol.Standing{}, nil, err
+		return protocol.CheckInResponse{}, nil, err
 	}
 	node, err := d.node(ctx, name)
-	return protocol.Standing{
+	return protocol.CheckInResponse{
 		URL: "https://" + netip.AddrPortFrom(d.Address, k3s.Port).String(), CAHash: hash,
-		K3sVersion: d.oldestK3s(cluster.Seats), Registered: node != nil, Time: time.Now(), Servers: cluster.Seats.Addresses(),
+		K3sVersion: d.oldestK3s(cluster.Slots), Registered: node != nil, Time: time.Now(), Servers: cluster.Slots.Addresses(),
 		Revision: cluster.History.Current,
 	}, node, err
 }

@@ -24,7 +24,7 @@ func FuzzEnrolment(f *testing.F) {
 		}
 		public, err := trust.ParseRequest(req.CSR, "ours")
 		who = holder{req.Name, trust.Fingerprint(public)}
-		return req, who, err == nil && new(Desk).permit(card, who, req.Role) == nil
+		return req, who, err == nil && new(Server).permit(card, who, req.Role) == nil
 	}
 	for i, req := range []protocol.Enrolment{{Name: "pi", Role: config.RoleAgent}, {Name: "pi", Role: config.RoleAuto}, {Name: "../pi", Role: config.RoleAgent}} {
 		req.CSR = csr
@@ -51,7 +51,7 @@ func TestAMemberEnrolsOnlyAsItself(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	desk := new(Desk)
+	desk := new(Server)
 	if desk.Identity, err = card.Found(); err != nil {
 		t.Fatal(err)
 	}

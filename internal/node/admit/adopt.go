@@ -20,14 +20,14 @@ const unadopted = "unadopted"
 // That server gives every other one a seat, so that no new card takes it.
 func Inherit(ctx context.Context, client *kube.Client, name, key string) (first bool, _ error) {
 	cluster, err := update(ctx, client, clusterRecordName, func(c *clusterRecord) error {
-		if len(c.Seats) > 0 {
+		if len(c.Slots) > 0 {
 			return nil
 		}
 		nodes, err := kube.Get[corev1.NodeList](ctx, client, nodeRef(""))
-		c.Adopter, c.Seats = key, election.Seats{{Name: name, Key: key}}
+		c.Adopter, c.Slots = key, election.Slots{{Name: name, Key: key}}
 		for _, node := range nodes.Items {
 			if memberOf(&node).Role == config.RoleServer && node.Name != name {
-				c.Seats = append(c.Seats, election.Seat{Name: node.Name, Key: unadopted})
+				c.Slots = append(c.Slots, election.Seat{Name: node.Name, Key: unadopted})
 			}
 		}
 		return err
@@ -35,11 +35,11 @@ func Inherit(ctx context.Context, client *kube.Client, name, key string) (first 
 	if err != nil || cluster.Adopter != key {
 		return false, err
 	}
-	return true, (&Desk{Client: client}).bind(ctx, name, key, config.RoleServer)
+	return true, (&Server{Client: client}).bind(ctx, name, key, config.RoleServer)
 }
 
 // adopt gives a name to the machine that already runs its Node. Nobody need approve what is in the cluster.
-func (d *Desk) adopt(ctx context.Context, who holder, req protocol.Enrolment) error {
+func (d *Server) adopt(ctx context.Context, who holder, req protocol.Enrolment) error {
 	if req.Role == config.RoleAuto {
 		return errors.New("an adopted machine keeps its role")
 	}
@@ -66,10 +66,10 @@ func (d *Desk) adopt(ctx context.Context, who holder, req protocol.Enrolment) er
 		return err
 	}
 	_, err = update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
-		if i := c.Seats.Index(who.Name); i >= 0 {
-			c.Seats[i].Key = who.Key
+		if i := c.Slots.Index(who.Name); i >= 0 {
+			c.Slots[i].Key = who.Key
 		} else {
-			c.Seats = append(c.Seats, election.Seat{Name: who.Name, Key: who.Key})
+			c.Slots = append(c.Slots, election.Seat{Name: who.Name, Key: who.Key})
 		}
 		return nil
 	})

@@ -13,7 +13,7 @@ import (
 )
 
 // Applicant describes the machine that waits under a name.
-func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant, err error) {
+func (d *Server) Applicant(ctx context.Context, name string) (a protocol.Applicant, err error) {
 	if err := checkName(name); err != nil {
 		return a, err
 	}
@@ -40,8 +40,8 @@ func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant
 	if cluster.Leaving == name {
 		return a, unfinished(name)
 	}
-	if i := cluster.Seats.Index(name); i >= 0 && cluster.Seats[i].Address.IsValid() && d.Up(ctx, name, cluster.Seats[i].Address) {
-		return a, fmt.Errorf("the server %s is up at %s, so another machine is using the name", name, cluster.Seats[i].Address)
+	if i := cluster.Slots.Index(name); i >= 0 && cluster.Slots[i].Address.IsValid() && d.Up(ctx, name, cluster.Slots[i].Address) {
+		return a, fmt.Errorf("the server %s is up at %s, so another machine is using the name", name, cluster.Slots[i].Address)
 	}
 	// Approval takes the name out of etcd, which is safe for the quorum only with a member that is down.
 	if votes, err := d.votes(ctx, name); err != nil {
@@ -49,8 +49,8 @@ func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant
 	} else if votes {
 		return a, fmt.Errorf("the server %s still votes in etcd, so another machine is using the name", name)
 	}
-	seat, err := d.spareSeat(cluster.Seats, name, waiting.Role)
-	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Seats) < d.Settings.Servers
+	seat, err := d.spareSeat(cluster.Slots, name, waiting.Role)
+	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Slots) < d.Settings.Servers
 	return protocol.Applicant{
 		Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves,
 		NewKey: rec.Value.Key != "" && rec.Value.Key != waiting.Key,
@@ -58,7 +58,7 @@ func (d *Desk) Applicant(ctx context.Context, name string) (a protocol.Applicant
 }
 
 // Approve gives the name to the applicant that the operator was shown, and to no later one.
-func (d *Desk) Approve(ctx context.Context, shown protocol.Applicant) error {
+func (d *Server) Approve(ctx context.Context, shown protocol.Applicant) error {
 	a, err := d.Applicant(ctx, shown.Name)
 	if err != nil {
 		return err
@@ -71,7 +71,7 @@ func (d *Desk) Approve(ctx context.Context, shown protocol.Applicant) error {
 	}
 	role := a.Role
 	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
-		i, err := d.spareSeat(c.Seats, a.Name, a.Role)
+		i, err := d.spareSeat(c.Slots, a.Name, a.Role)
 		switch {
 		case err != nil:
 			return err
@@ -80,7 +80,7 @@ func (d *Desk) Approve(ctx context.Context, shown protocol.Applicant) error {
 			c.vacate(a.Name) // an agent has taken a server's name
 			return nil
 		}
-		role, c.Seats[i] = config.RoleServer, election.Seat{Name: a.Name, Key: a.Key, Taken: now()}
+		role, c.Slots[i] = config.RoleServer, election.Seat{Name: a.Name, Key: a.Key, Taken: now()}
 		return nil
 	}); err != nil {
 		return err

@@ -15,16 +15,16 @@ import (
 )
 
 // CheckIn tells a member how it stands, and gives its Node the role labels that it asks for.
-func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want protocol.Wishes) (protocol.Standing, error) {
+func (d *Server) CheckIn(ctx context.Context, caller trust.Holder, want protocol.CheckInRequest) (protocol.CheckInResponse, error) {
 	if caller.ClusterID != d.Identity.ID() {
-		return protocol.Standing{}, reason.OtherCluster.Errorf("The server is of cluster %.12s.", d.Identity.ID())
+		return protocol.CheckInResponse{}, reason.OtherCluster.Errorf("The server is of cluster %.12s.", d.Identity.ID())
 	}
 	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(caller.Name))
 	if err != nil {
-		return protocol.Standing{}, err
+		return protocol.CheckInResponse{}, err
 	}
 	if rec.Value.Key != "" && rec.Value.Key != caller.KeyID {
-		return protocol.Standing{}, reason.NameTaken.Errorf("The name %s has gone to another machine.", caller.Name)
+		return protocol.CheckInResponse{}, reason.NameTaken.Errorf("The name %s has gone to another machine.", caller.Name)
 	}
 	cluster, err := d.cluster(ctx)
 	if err == nil && cluster.Leaving == caller.Name && !rec.Value.Removed {
@@ -32,15 +32,15 @@ func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want protocol.W
 	}
 	switch {
 	case err != nil:
-		return protocol.Standing{}, err
+		return protocol.CheckInResponse{}, err
 	// A server that stopped by itself now could take etcd's quorum with it.
 	case cluster.Leaving == caller.Name:
-		return protocol.Standing{}, unfinished(caller.Name)
+		return protocol.CheckInResponse{}, unfinished(caller.Name)
 	// A machine that was off when it was removed may have registered again.
 	case rec.Value.Removed:
-		return protocol.Standing{}, cmp.Or[error](d.Client.Delete(ctx, nodeRef(caller.Name)), &reason.Blocked{Code: reason.Removed})
-	case caller.IsServer() && cluster.Seats.Filled().Index(caller.Name) < 0:
-		return protocol.Standing{}, reason.NoSeat.Errorf("This server has none; run `prole-firstboot reset` on it.")
+		return protocol.CheckInResponse{}, cmp.Or[error](d.Client.Delete(ctx, nodeRef(caller.Name)), &reason.Blocked{Code: reason.Removed})
+	case caller.IsServer() && cluster.Slots.Filled().Index(caller.Name) < 0:
+		return protocol.CheckInResponse{}, reason.NoSeat.Errorf("This server has none; run `prole-firstboot reset` on it.")
 	}
 	standing, node, err := d.standing(ctx, cluster, caller.Name)
 	if !caller.IsServer() {
@@ -72,7 +72,7 @@ func (d *Desk) CheckIn(ctx context.Context, caller trust.Holder, want protocol.W
 }
 
 // IsMember fails for a caller that does not hold its name in this cluster.
-func (d *Desk) IsMember(ctx context.Context, caller trust.Holder) error {
+func (d *Server) IsMember(ctx context.Context, caller trust.Holder) error {
 	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(caller.Name))
 	if err == nil && (caller.ClusterID != d.Identity.ID() || rec.Value.Key != caller.KeyID || rec.Value.Removed) {
 		return fmt.Errorf("%s is not a member", caller.Name)
@@ -81,7 +81,7 @@ func (d *Desk) IsMember(ctx context.Context, caller trust.Holder) error {
 }
 
 // stay calls off a server's own removal: it runs again, so its reset was given up. It must still be in etcd.
-func (d *Desk) stay(ctx context.Context, cluster clusterRecord, name string) (clusterRecord, error) {
+func (d *Server) stay(ctx context.Context, cluster clusterRecord, name string) (clusterRecord, error) {
 	if members, err := d.etcdMembers(ctx); !slices.ContainsFunc(members, named(name)) {
 		return cluster, err
 	}

@@ -44,7 +44,7 @@ type etcdMember struct {
 }
 
 // etcdMembers is empty for a cluster of one server, which has no etcd.
-func (d *Desk) etcdMembers(ctx context.Context) (members []etcdMember, _ error) {
+func (d *Server) etcdMembers(ctx context.Context) (members []etcdMember, _ error) {
 	if d.Settings.Servers == 1 {
 		return nil, nil
 	}
@@ -69,7 +69,7 @@ func named(node string) func(etcdMember) bool {
 }
 
 // voters asks each member's etcd itself, since its Node is Ready for a while after its death.
-func (d *Desk) voters(ctx context.Context, members []etcdMember) []election.Voter {
+func (d *Server) voters(ctx context.Context, members []etcdMember) []election.Voter {
 	members = slices.DeleteFunc(slices.Clone(members), func(m etcdMember) bool { return m.IsLearner })
 	voters := make([]election.Voter, len(members))
 	var asked sync.WaitGroup
@@ -81,7 +81,7 @@ func (d *Desk) voters(ctx context.Context, members []etcdMember) []election.Vote
 }
 
 // expel takes a name out of etcd, and only then deletes its Node and the two objects that go with it.
-func (d *Desk) expel(ctx context.Context, name string, force bool) error {
+func (d *Server) expel(ctx context.Context, name string, force bool) error {
 	if err := d.removeMember(ctx, name); err != nil {
 		return fmt.Errorf("remove %s from etcd: %w", name, err)
 	}
@@ -96,7 +96,7 @@ func passwordRef(node string) kube.Ref {
 }
 
 // sweep deletes a node's objects, and does not wait for them to go.
-func (d *Desk) sweep(ctx context.Context, name string) error {
+func (d *Server) sweep(ctx context.Context, name string) error {
 	for _, ref := range []kube.Ref{
 		nodeRef(name),
 		{APIVersion: "coordination.k8s.io/v1", Resource: "leases", Namespace: corev1.NamespaceNodeLease, Name: name},
@@ -110,7 +110,7 @@ func (d *Desk) sweep(ctx context.Context, name string) error {
 }
 
 // removeMember has k3s do it, which acts on a Node's annotations. A member that has no Node is given one.
-func (d *Desk) removeMember(ctx context.Context, name string) error {
+func (d *Server) removeMember(ctx context.Context, name string) error {
 	members, err := d.etcdMembers(ctx)
 	i := slices.IndexFunc(members, named(name))
 	if i < 0 {
@@ -140,7 +140,7 @@ func (d *Desk) removeMember(ctx context.Context, name string) error {
 	return nil
 }
 
-func (d *Desk) deleteNode(ctx context.Context, name string, force bool) error {
+func (d *Server) deleteNode(ctx context.Context, name string, force bool) error {
 	var finalizers []string
 	var failed error
 	gone := func(ctx context.Context) (bool, error) {

@@ -9,13 +9,13 @@ import (
 )
 
 // History returns the cluster's record of `apply`.
-func (d *Desk) History(ctx context.Context) (protocol.History, error) {
+func (d *Server) History(ctx context.Context) (protocol.History, error) {
 	cluster, err := d.cluster(ctx)
 	return cluster.History, err
 }
 
 // ClaimApply gives an operator the turn, provided that nobody has begun another since they looked.
-func (d *Desk) ClaimApply(ctx context.Context, operator string, turn protocol.Turn) error {
+func (d *Server) ClaimApply(ctx context.Context, operator string, turn protocol.ApplyLock) error {
 	_, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
 		h := &c.History
 		switch {
@@ -34,7 +34,7 @@ func (d *Desk) ClaimApply(ctx context.Context, operator string, turn protocol.Tu
 }
 
 // EndApply ends a turn.
-func (d *Desk) EndApply(ctx context.Context, turn protocol.Turn) error {
+func (d *Server) EndApply(ctx context.Context, turn protocol.ApplyLock) error {
 	_, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
 		h := &c.History
 		if h.Issued != turn.RevisionRef {

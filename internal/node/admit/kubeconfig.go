@@ -25,7 +25,7 @@ import (
 
 // GrantAccess certifies an operator's key for the Kubernetes API. The certificate
 // has no group, so all its rights come from a binding that can be deleted.
-func (d *Desk) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest, now time.Time) (a protocol.Access, err error) {
+func (d *Server) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest, now time.Time) (a protocol.Access, err error) {
 	if a.CA, err = os.ReadFile(d.K3s.Authority("server-ca.crt")); err != nil {
 		return a, err
 	}
@@ -75,7 +75,7 @@ func bindingRef(name string) kube.Ref {
 
 // boundUser returns the user of an operator's binding. One that is there is left alone, since someone may have
 // narrowed it. A new one is for a user that no certificate names yet, so that those which were shut out stay out.
-func (d *Desk) boundUser(ctx context.Context, name string) (user string, _ error) {
+func (d *Server) boundUser(ctx context.Context, name string) (user string, _ error) {
 	ref := bindingRef(name)
 	binding, err := kube.Get[rbacv1.ClusterRoleBinding](ctx, d.Client, ref)
 	for _, s := range binding.Subjects {
@@ -108,7 +108,7 @@ func (d *Desk) boundUser(ctx context.Context, name string) (user string, _ error
 }
 
 // EndAccess deletes the bindings of revoked operators, and all that were made under an earlier cluster key.
-func (d *Desk) EndAccess(ctx context.Context, revoked []string) error {
+func (d *Server) EndAccess(ctx context.Context, revoked []string) error {
 	earlier := d.Identity.Credential().Earlier()
 	if len(revoked)+len(earlier) == 0 {
 		return nil

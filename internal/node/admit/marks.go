@@ -15,12 +15,12 @@ import (
 
 // mark gives a Node the labels and taints of the revision that its machine has taken, since k3s never removes
 // a label and sets taints only once. They are read from the revision, so a node cannot shed one that an administrator has set.
-func (d *Desk) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.Node, want protocol.Wishes) error {
+func (d *Server) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.Node, want protocol.CheckInRequest) error {
 	if rec.Value.Key == "" {
 		return nil
 	}
-	if rec.Value.Marks == nil {
-		rec.Value.Marks = &want.Own
+	if rec.Value.LabelsAndTaints == nil {
+		rec.Value.LabelsAndTaints = &want.Own
 	}
 	// Without the file, this is left to a later check-in.
 	if r, err := d.Revisions.Read(want.Applied); err == nil && r.Number > rec.Value.Marked {
@@ -28,21 +28,21 @@ func (d *Desk) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.N
 		if err != nil {
 			return err
 		}
-		if err := kube.Merge(ctx, d.Client, nodeRef(node.Name), remark(node, *rec.Value.Marks, marks)); err != nil {
+		if err := kube.Merge(ctx, d.Client, nodeRef(node.Name), remark(node, *rec.Value.LabelsAndTaints, marks)); err != nil {
 			return err
 		}
-		rec.Value.Marks, rec.Value.Marked = &marks, r.Number
+		rec.Value.LabelsAndTaints, rec.Value.Marked = &marks, r.Number
 	}
 	return rec.swap(ctx, d.Client)
 }
 
-func marksOf(r revision.Revision, match string) (marks protocol.Marks, _ error) {
+func marksOf(r revision.Revision, match string) (marks protocol.LabelsAndTaints, _ error) {
 	cfg, err := r.Config.Open(func(source string) string { return source })
 	if err != nil {
 		return marks, err
 	}
 	if i := slices.IndexFunc(cfg.Nodes, func(n config.Node) bool { return n.Match == match }); i >= 0 {
-		marks = protocol.Marks{Labels: cfg.Nodes[i].Labels, Taints: cfg.Nodes[i].Taints}
+		marks = protocol.LabelsAndTaints{Labels: cfg.Nodes[i].Labels, Taints: cfg.Nodes[i].Taints}
 	}
 	return marks, nil
 }
@@ -59,7 +59,7 @@ type marksPatch struct {
 }
 
 // remark changes only what differs between was and is.
-func remark(node *corev1.Node, was, is protocol.Marks) (patch marksPatch) {
+func remark(node *corev1.Node, was, is protocol.LabelsAndTaints) (patch marksPatch) {
 	patch.Metadata.ResourceVersion, patch.Metadata.Labels = node.ResourceVersion, map[string]*string{}
 	for key := range was.Labels {
 		if _, stays := is.Labels[key]; !stays {

@@ -14,7 +14,7 @@ import (
 )
 
 // Members lists every Node, and every server that has a seat but no Node, by name.
-func (d *Desk) Members(ctx context.Context) ([]protocol.Member, error) {
+func (d *Server) Members(ctx context.Context) ([]protocol.Member, error) {
 	cluster, err := d.cluster(ctx)
 	if err != nil {
 		return nil, err
@@ -27,7 +27,7 @@ func (d *Desk) Members(ctx context.Context) ([]protocol.Member, error) {
 	for _, node := range nodes.Items {
 		members = append(members, memberOf(&node))
 	}
-	for _, seat := range cluster.Seats.Filled() {
+	for _, seat := range cluster.Slots.Filled() {
 		if i := slices.IndexFunc(members, func(m protocol.Member) bool { return m.Name == seat.Name }); i >= 0 {
 			members[i].Role = config.RoleServer
 		} else {

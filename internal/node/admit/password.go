@@ -7,7 +7,7 @@ import (
 )
 
 // ForgetPassword is for a member that has lost its node password. Its key proves the name in that one's place.
-func (d *Desk) ForgetPassword(ctx context.Context, caller trust.Holder) error {
+func (d *Server) ForgetPassword(ctx context.Context, caller trust.Holder) error {
 	if err := d.IsMember(ctx, caller); err != nil {
 		return err
 	}

@@ -19,7 +19,7 @@ import (
 
 // clusterRecord lists the servers. A seat stays filled when its server dies.
 type clusterRecord struct {
-	Seats election.Seats `json:"seats"`
+	Slots election.Slots `json:"seats"`
 	// Leaving is the one server whose removal has begun and not ended.
 	Leaving string `json:"leaving,omitempty"`
 	// Revoked is the last generation of image credentials that has been ended.
@@ -50,9 +50,9 @@ type nodeRecord struct {
 	Former []string `json:"former,omitempty"`
 	// Waiting is another key that has asked for the name.
 	Waiting *applicant `json:"waiting,omitempty"`
-	// Marks are the labels and taints that the Node has from the config, as of the revision Marked.
-	Marks  *protocol.Marks `json:"marks,omitempty"`
-	Marked int             `json:"marked,omitempty"`
+	// LabelsAndTaints are the labels and taints that the Node has from the config, as of the revision Marked.
+	LabelsAndTaints *protocol.LabelsAndTaints `json:"marks,omitempty"`
+	Marked          int                       `json:"marked,omitempty"`
 }
 
 type applicant struct {
@@ -67,7 +67,7 @@ const nodeRecordPrefix = "prole-node."
 func nodeRecordName(node string) string { return nodeRecordPrefix + node }
 
 // nodeRecords returns every one, by the node's name.
-func (d *Desk) nodeRecords(ctx context.Context) (map[string]nodeRecord, error) {
+func (d *Server) nodeRecords(ctx context.Context) (map[string]nodeRecord, error) {
 	ref := kube.Ref{APIVersion: "v1", Resource: "configmaps", Namespace: metav1.NamespaceSystem}
 	list, err := kube.Get[corev1.ConfigMapList](ctx, d.Client, ref)
 	if err != nil {
@@ -145,7 +145,7 @@ func update[T any](ctx context.Context, client *kube.Client, name string, change
 	return stored, err
 }
 
-func (d *Desk) cluster(ctx context.Context) (clusterRecord, error) {
+func (d *Server) cluster(ctx context.Context) (clusterRecord, error) {
 	r, err := load[clusterRecord](ctx, d.Client, clusterRecordName)
 	if err != nil {
 		return clusterRecord{}, err

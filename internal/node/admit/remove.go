@@ -20,7 +20,7 @@ import (
 const maxLoosePods = 50
 
 // PlanRemoval says what the removal of a node means, or why it must not be.
-func (d *Desk) PlanRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (protocol.RemovalPlan, error) {
+func (d *Server) PlanRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (protocol.RemovalPlan, error) {
 	cluster, err := d.cluster(ctx)
 	if err != nil {
 		return protocol.RemovalPlan{}, err
@@ -28,7 +28,7 @@ func (d *Desk) PlanRemoval(ctx context.Context, caller trust.Holder, r protocol.
 	return d.planRemoval(ctx, cluster, caller, r.Name)
 }
 
-func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) (plan protocol.RemovalPlan, err error) {
+func (d *Server) planRemoval(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) (plan protocol.RemovalPlan, err error) {
 	if err := d.mayRemove(ctx, cluster, caller, name); err != nil {
 		return plan, err
 	}
@@ -37,7 +37,7 @@ func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller tr
 	if err != nil {
 		return plan, err
 	}
-	if cluster.Seats.Filled().Index(name) >= 0 || slices.ContainsFunc(etcd, named(name)) {
+	if cluster.Slots.Filled().Index(name) >= 0 || slices.ContainsFunc(etcd, named(name)) {
 		voters := d.voters(ctx, etcd)
 		// One that is down adds nothing to the quorum, and may be what holds the other removal up.
 		if cluster.Leaving != "" && cluster.Leaving != name && slices.Contains(voters, election.Voter{Name: name, Up: true}) {
@@ -64,7 +64,7 @@ func (d *Desk) planRemoval(ctx context.Context, cluster clusterRecord, caller tr
 }
 
 // mayRemove lets the operator remove any node that the cluster knows, and a member only itself.
-func (d *Desk) mayRemove(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) error {
+func (d *Server) mayRemove(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) error {
 	if err := checkName(name); err != nil {
 		return err
 	}
@@ -73,7 +73,7 @@ func (d *Desk) mayRemove(ctx context.Context, cluster clusterRecord, caller trus
 		return err
 	}
 	node, err := d.node(ctx, name)
-	unknown := node == nil && rec.Value.Key == "" && cluster.Seats.Filled().Index(name) < 0
+	unknown := node == nil && rec.Value.Key == "" && cluster.Slots.Filled().Index(name) < 0
 	switch {
 	case err != nil:
 		return err
@@ -94,7 +94,7 @@ func unfinished(name string) error {
 
 // BeginRemoval bars a node from enrolling. Only one working server at a time gets so far,
 // since two removals that are each safe can break the quorum together.
-func (d *Desk) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (plan protocol.RemovalPlan, err error) {
+func (d *Server) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (plan protocol.RemovalPlan, err error) {
 	if err := d.lockRemoval(ctx, caller, r); err != nil {
 		return plan, err
 	}
@@ -112,7 +112,7 @@ func (d *Desk) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol
 	return plan, d.bar(ctx, r.Name)
 }
 
-func (d *Desk) bar(ctx context.Context, name string) error {
+func (d *Server) bar(ctx context.Context, name string) error {
 	if _, err := update(ctx, d.Client, nodeRecordName(name), func(n *nodeRecord) error {
 		if !n.Removed {
 			n.Removed, n.Waiting = true, nil
@@ -124,12 +124,12 @@ func (d *Desk) bar(ctx context.Context, name string) error {
 	return errors.Join(d.endTokens(ctx, name), d.RefuseRemoved(ctx))
 }
 
-func (d *Desk) endTokens(ctx context.Context, name string) error {
+func (d *Server) endTokens(ctx context.Context, name string) error {
 	return d.Client.Delete(ctx, kube.Ref{APIVersion: "v1", Resource: "secrets", Namespace: metav1.NamespaceSystem, Selector: tokenLabel + "=" + name})
 }
 
 // FinishRemoval takes a node out of etcd and the API, and frees its seat.
-func (d *Desk) FinishRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
+func (d *Server) FinishRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
 	// Servers may have gone down since it began.
 	if _, err := d.BeginRemoval(ctx, caller, r); err != nil {
 		return err
@@ -156,8 +156,8 @@ func (d *Desk) FinishRemoval(ctx context.Context, caller trust.Holder, r protoco
 
 // vacate leaves the seat of this name, if there is one, for the operator to give away.
 func (c *clusterRecord) vacate(name string) {
-	if i := c.Seats.Index(name); i >= 0 {
-		c.Seats[i] = election.Seat{Name: name}
+	if i := c.Slots.Index(name); i >= 0 {
+		c.Slots[i] = election.Seat{Name: name}
 	}
 	if c.Leaving == name {
 		c.Leaving = ""

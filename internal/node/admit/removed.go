@@ -29,7 +29,7 @@ var (
 )
 
 // wasRemoved reports whether the operator has ended a key's membership, under any name.
-func (d *Desk) wasRemoved(ctx context.Context, key string) (bool, error) {
+func (d *Server) wasRemoved(ctx context.Context, key string) (bool, error) {
 	records, err := d.nodeRecords(ctx)
 	for _, rec := range records {
 		if rec.Removed && rec.Key == key || slices.Contains(rec.Former, key) {
@@ -41,7 +41,7 @@ func (d *Desk) wasRemoved(ctx context.Context, key string) (bool, error) {
 
 // RefuseRemoved has the API refuse what the kubelets of removed nodes create, above all their Nodes: Kubernetes
 // cannot revoke their certificates. It does nothing before Kubernetes 1.30, which has no such policies.
-func (d *Desk) RefuseRemoved(ctx context.Context) error {
+func (d *Server) RefuseRemoved(ctx context.Context) error {
 	err := retry(ctx, func() error { return d.writePolicy(ctx) })
 	if err != nil && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("write the ValidatingAdmissionPolicy %s: %w", policyName, err)
@@ -50,7 +50,7 @@ func (d *Desk) RefuseRemoved(ctx context.Context) error {
 }
 
 // letIn takes a name that has been approved again out of the policy.
-func (d *Desk) letIn(ctx context.Context, name string) error {
+func (d *Server) letIn(ctx context.Context, name string) error {
 	policy, err := d.policy(ctx)
 	if err != nil || !strings.Contains(conditionOf(policy), quotedKubelet(name)) {
 		return err
@@ -59,7 +59,7 @@ func (d *Desk) letIn(ctx context.Context, name string) error {
 }
 
 // policy is zero if there is none.
-func (d *Desk) policy(ctx context.Context) (admission.ValidatingAdmissionPolicy, error) {
+func (d *Server) policy(ctx context.Context) (admission.ValidatingAdmissionPolicy, error) {
 	policy, err := kube.Get[admission.ValidatingAdmissionPolicy](ctx, d.Client, policyRef)
 	if apierrors.IsNotFound(err) {
 		err = nil
@@ -76,7 +76,7 @@ func conditionOf(policy admission.ValidatingAdmissionPolicy) string {
 
 func quotedKubelet(node string) string { return strconv.Quote("system:node:" + node) }
 
-func (d *Desk) writePolicy(ctx context.Context) error {
+func (d *Server) writePolicy(ctx context.Context) error {
 	// It is read before the records, so that its version refuses a list which another server has outdated.
 	old, err := d.policy(ctx)
 	if err != nil {

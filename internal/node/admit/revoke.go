@@ -7,7 +7,7 @@ import (
 )
 
 // Revoke ends image credentials on every server. Nothing brings one back.
-func (d *Desk) Revoke(ctx context.Context, asked protocol.Revocation) (protocol.Revocation, error) {
+func (d *Server) Revoke(ctx context.Context, asked protocol.Revocation) (protocol.Revocation, error) {
 	cluster, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
 		c.Revoked = max(c.Revoked, asked.Generation)
 		return nil

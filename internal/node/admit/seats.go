@@ -22,33 +22,33 @@ const Voter = "EtcdIsVoter"
 
 // Open notes in its seat where this server is and what it runs, and returns all
 // the seats. The founder takes the first one so, and brings the revocations with it.
-func (d *Desk) Open(ctx context.Context, self trust.Holder, revoked int) (election.Seats, error) {
+func (d *Server) Open(ctx context.Context, self trust.Holder, revoked int) (election.Slots, error) {
 	cluster, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
 		if c.Era < d.Restored.Number() {
-			if err := d.unseat(ctx, c.Seats, self.Name); err != nil {
+			if err := d.unseat(ctx, c.Slots, self.Name); err != nil {
 				return err
 			}
-			c.Seats, c.Leaving, c.Era, revoked = nil, "", d.Restored.Era, max(revoked, c.Revoked)
+			c.Slots, c.Leaving, c.Era, revoked = nil, "", d.Restored.Era, max(revoked, c.Revoked)
 			c.History.Until = time.Time{}
 		}
-		if len(c.Seats) == 0 {
+		if len(c.Slots) == 0 {
 			c.AllLogins = c.Era == 0 // a new cluster knows every kubeconfig that it has issued
 			if err := d.bind(ctx, self.Name, self.KeyID, self.Role); err != nil {
 				return err
 			}
-			c.Seats, c.Revoked = election.Seats{{Name: self.Name, Key: self.KeyID, Taken: now()}}, revoked
+			c.Slots, c.Revoked = election.Slots{{Name: self.Name, Key: self.KeyID, Taken: now()}}, revoked
 		}
-		if i := c.Seats.Index(self.Name); i >= 0 && c.Seats[i].Key == self.KeyID {
-			c.Seats[i].Address, c.Seats[i].K3s = d.Address, d.K3sVersion
+		if i := c.Slots.Index(self.Name); i >= 0 && c.Slots[i].Key == self.KeyID {
+			c.Slots[i].Address, c.Slots[i].K3s = d.Address, d.K3sVersion
 		}
 		return nil
 	})
-	return cluster.Seats, err
+	return cluster.Slots, err
 }
 
 // unseat forgets the servers that a backup knew. None of them is in the restored etcd, so each
 // that has survived joins as a new one. The restored server's Node may be there, with another machine's password.
-func (d *Desk) unseat(ctx context.Context, seats election.Seats, self string) error {
+func (d *Server) unseat(ctx context.Context, seats election.Slots, self string) error {
 	for _, s := range seats.Filled() {
 		if s.Name == self {
 			continue
@@ -64,13 +64,13 @@ func (d *Desk) unseat(ctx context.Context, seats election.Seats, self string) er
 func now() time.Time { return time.Now().UTC().Truncate(time.Second) }
 
 // seat claims a seat for who. An outcome that only time changes is an error.
-func (d *Desk) seat(ctx context.Context, who holder) (election.Outcome, error) {
+func (d *Server) seat(ctx context.Context, who holder) (election.Outcome, error) {
 	cluster, err := load[clusterRecord](ctx, d.Client, clusterRecordName)
 	if err != nil {
 		return 0, err
 	}
 	var voters []string
-	if seats := cluster.Value.Seats; len(seats) < d.Settings.Servers {
+	if seats := cluster.Value.Slots; len(seats) < d.Settings.Servers {
 		for _, s := range seats.Filled() {
 			if node, err := d.node(ctx, s.Name); err != nil {
 				return 0, err
@@ -79,17 +79,17 @@ func (d *Desk) seat(ctx context.Context, who holder) (election.Outcome, error) {
 			}
 		}
 	}
-	seats, outcome, ahead := cluster.Value.Seats.Claim(election.Seat{Name: who.Name, Key: who.Key}, d.Settings.Servers, voters, now())
+	seats, outcome, ahead := cluster.Value.Slots.Claim(election.Seat{Name: who.Name, Key: who.Key}, d.Settings.Servers, voters, now())
 	if outcome == election.Queued {
 		return 0, reason.ServerStarting.Errorf("Servers join one at a time, and %s is not yet a voting member.", ahead)
 	}
-	cluster.Value.Seats = seats
+	cluster.Value.Slots = seats
 	return outcome, cluster.swap(ctx, d.Client)
 }
 
 // spareSeat finds the seat that the operator's approval would give an applicant: that of its name; or,
 // once none is new, a removed server's. It is -1 for none. Another server's is freed only by its removal.
-func (d *Desk) spareSeat(seats election.Seats, name string, role config.Role) (int, error) {
+func (d *Server) spareSeat(seats election.Slots, name string, role config.Role) (int, error) {
 	if role == config.RoleAgent {
 		return -1, nil
 	}
@@ -104,7 +104,7 @@ func (d *Desk) spareSeat(seats election.Seats, name string, role config.Role) (i
 }
 
 // oldestK3s is the version that no other node may be newer than.
-func (d *Desk) oldestK3s(seats election.Seats) string {
+func (d *Server) oldestK3s(seats election.Slots) string {
 	oldest, err := k3srelease.ParseVersion(d.K3sVersion)
 	if err != nil {
 		return d.K3sVersion

@@ -42,7 +42,7 @@ func (l stopLock) admits(wanted stopLock, voters []election.Voter) error {
 }
 
 // LockStop gives the lock if etcd can do without the server, and no other has it.
-func (d *Desk) LockStop(ctx context.Context, caller trust.Holder, s protocol.Stop) (protocol.StopAnswer, error) {
+func (d *Server) LockStop(ctx context.Context, caller trust.Holder, s protocol.Stop) (protocol.StopAnswer, error) {
 	if err := d.mayAskToStop(ctx, caller, s); err != nil {
 		return protocol.StopAnswer{}, err
 	}
@@ -56,7 +56,7 @@ func MayStopOne(ctx context.Context, etcd Etcd, listed []k3s.EtcdMember) error {
 	for _, m := range listed {
 		members = append(members, etcdMember{m, m.Name})
 	}
-	voters := (&Desk{Etcd: etcd}).voters(ctx, members)
+	voters := (&Server{Etcd: etcd}).voters(ctx, members)
 	if i := slices.IndexFunc(voters, func(v election.Voter) bool { return v.Up }); i >= 0 {
 		voters[i].Name = self
 	}
@@ -65,7 +65,7 @@ func MayStopOne(ctx context.Context, etcd Etcd, listed []k3s.EtcdMember) error {
 
 // lockRemoval takes the lock for a server that votes. It ends when that is out of etcd.
 // One that is down needs none: its removal can only help the quorum.
-func (d *Desk) lockRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
+func (d *Server) lockRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
 	if up, err := d.votes(ctx, r.Name); err != nil || !up {
 		return err
 	}
@@ -81,7 +81,7 @@ func (d *Desk) lockRemoval(ctx context.Context, caller trust.Holder, r protocol.
 }
 
 // lockIsFree lets a removal be refused before its drain.
-func (d *Desk) lockIsFree(ctx context.Context, caller trust.Holder, name string, voters []election.Voter) error {
+func (d *Server) lockIsFree(ctx context.Context, caller trust.Holder, name string, voters []election.Voter) error {
 	r, err := load[stopLock](ctx, d.Client, stopLockName)
 	if err != nil || !slices.Contains(voters, election.Voter{Name: name, Up: true}) {
 		return err
@@ -99,14 +99,14 @@ func inOneLine(answer protocol.StopAnswer) error {
 }
 
 // votes reports whether etcd has a working voter of this name.
-func (d *Desk) votes(ctx context.Context, name string) (bool, error) {
+func (d *Server) votes(ctx context.Context, name string) (bool, error) {
 	members, err := d.etcdMembers(ctx)
 	members = slices.DeleteFunc(members, func(m etcdMember) bool { return m.node != name })
 	return slices.Contains(d.voters(ctx, members), election.Voter{Name: name, Up: true}), err
 }
 
 // lock asks etcd only after it has read the lock, so a server that has had it meanwhile makes the swap fail.
-func (d *Desk) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
+func (d *Server) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
 	rule func([]election.Voter, string) error,
 ) (answer protocol.StopAnswer, err error) {
 	_, err = update(ctx, d.Client, stopLockName, func(l *stopLock) error {
@@ -138,7 +138,7 @@ func (d *Desk) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
 var errUnchanged = errors.New("nothing to store")
 
 // UnlockStop ends the lock of a server that is back, or was never stopped.
-func (d *Desk) UnlockStop(ctx context.Context, caller trust.Holder, s protocol.Stop) error {
+func (d *Server) UnlockStop(ctx context.Context, caller trust.Holder, s protocol.Stop) error {
 	if err := d.mayAskToStop(ctx, caller, s); err != nil {
 		return err
 	}
@@ -152,7 +152,7 @@ func (d *Desk) UnlockStop(ctx context.Context, caller trust.Holder, s protocol.S
 	})
 }
 
-func (d *Desk) mayAskToStop(ctx context.Context, caller trust.Holder, s protocol.Stop) error {
+func (d *Server) mayAskToStop(ctx context.Context, caller trust.Holder, s protocol.Stop) error {
 	switch {
 	case caller.Kind == trust.KindOperator:
 		return checkName(s.Server)

@@ -81,7 +81,7 @@ func (api *configMapAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 // deskOf is a server of a cluster in which each member of etcd has had a seat for a day.
-func deskOf(t *testing.T, etcd letterEtcd) *Desk {
+func deskOf(t *testing.T, etcd letterEtcd) *Server {
 	server := httptest.NewServer(&configMapAPI{stored: map[string]corev1.ConfigMap{}})
 	t.Cleanup(server.Close)
 	file := filepath.Join(t.TempDir(), "kubeconfig")
@@ -96,10 +96,10 @@ func deskOf(t *testing.T, etcd letterEtcd) *Desk {
 	}
 	store(t, client, clusterRecordName, func(c *clusterRecord) {
 		for _, name := range strings.Split(strings.ToLower(string(etcd)), "") {
-			c.Seats = append(c.Seats, election.Seat{Name: name, Key: "old", Taken: now().Add(-24 * time.Hour)})
+			c.Slots = append(c.Slots, election.Seat{Name: name, Key: "old", Taken: now().Add(-24 * time.Hour)})
 		}
 	})
-	return &Desk{Client: client, Etcd: etcd, Settings: protocol.Settings{Servers: max(3, len(etcd))}}
+	return &Server{Client: client, Etcd: etcd, Settings: protocol.Settings{Servers: max(3, len(etcd))}}
 }
 
 func store[T any](t *testing.T, client *kube.Client, name string, change func(*T)) {
@@ -113,7 +113,7 @@ func operatorNamed(name string) trust.Holder {
 	return trust.Holder{Kind: trust.KindOperator, Name: name}
 }
 
-func askToStop(t *testing.T, d *Desk, operator string, s protocol.Stop) error {
+func askToStop(t *testing.T, d *Server, operator string, s protocol.Stop) error {
 	s.Why, s.For = "a reboot", time.Hour
 	answer, err := d.LockStop(t.Context(), operatorNamed(operator), s)
 	if err != nil {
@@ -161,23 +161,23 @@ func TestOneOfManyGetsTheLock(t *testing.T) {
 func TestWhatEndsTheLock(t *testing.T) {
 	const held = "a has the lock for a reboot by ada"
 	a, b := protocol.Stop{Server: "a"}, protocol.Stop{Server: "b"}
-	shift := func(by time.Duration) func(*Desk) error {
-		return func(d *Desk) error {
+	shift := func(by time.Duration) func(*Server) error {
+		return func(d *Server) error {
 			store(t, d.Client, stopLockName, func(l *stopLock) { l.Taken = l.Taken.Add(by) })
 			return nil
 		}
 	}
 	for name, tc := range map[string]struct {
-		event func(*Desk) error
+		event func(*Server) error
 		want  string
 	}{
 		"half its time":      {shift(-30 * time.Minute), held},
 		"its time":           {shift(-time.Hour), ""},
 		"a clock far ahead":  {shift(5 * 365 * 24 * time.Hour), ""},
-		"its renewal":        {func(d *Desk) error { return askToStop(t, d, "ada", a) }, held},
-		"its return":         {func(d *Desk) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), a) }, ""},
-		"another's return":   {func(d *Desk) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), b) }, held},
-		"the server's going": {func(d *Desk) error { d.Etcd = letterEtcd("BCD"); return nil }, ""},
+		"its renewal":        {func(d *Server) error { return askToStop(t, d, "ada", a) }, held},
+		"its return":         {func(d *Server) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), a) }, ""},
+		"another's return":   {func(d *Server) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), b) }, held},
+		"the server's going": {func(d *Server) error { d.Etcd = letterEtcd("BCD"); return nil }, ""},
 	} {
 		d := deskOf(t, "ABC")
 		wantOutcome(t, "a dry run", askToStop(t, d, "bob", protocol.Stop{Server: "c", DryRun: true}), "")
@@ -225,7 +225,7 @@ func TestAMemberAsksOnlyForItsOwnStop(t *testing.T) {
 }
 
 func TestRemovalTakesTheLock(t *testing.T) {
-	remove := func(d *Desk, name string) error {
+	remove := func(d *Server, name string) error {
 		return d.lockRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: name})
 	}
 	d := deskOf(t, "ABCDe")
@@ -253,8 +253,8 @@ func TestApprovalTakesNoWorkingServerOutOfEtcd(t *testing.T) {
 		})
 		shown := protocol.Applicant{Name: name, Key: "key", Role: config.RoleServer}
 		wantOutcome(t, name, d.Approve(t.Context(), shown), want)
-		if cluster, err := d.cluster(t.Context()); err != nil || cluster.Seats[0].Key+cluster.Seats[1].Key != "oldold" {
-			t.Errorf("%s: the seats are %v (%v)", name, cluster.Seats, err)
+		if cluster, err := d.cluster(t.Context()); err != nil || cluster.Slots[0].Key+cluster.Slots[1].Key != "oldold" {
+			t.Errorf("%s: the seats are %v (%v)", name, cluster.Slots, err)
 		}
 	}
 }

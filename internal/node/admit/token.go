@@ -19,7 +19,7 @@ const tokenLife = 15 * time.Minute
 const tokenLabel = "prole-image/node"
 
 // bootstrapToken does what `k3s token create` does.
-func (d *Desk) bootstrapToken(ctx context.Context, node, caHash string) (token string, expires time.Time, err error) {
+func (d *Server) bootstrapToken(ctx context.Context, node, caHash string) (token string, expires time.Time, err error) {
 	text := strings.ToLower(rand.Text())
 	id, secret := text[:6], text[6:22]
 	expires = time.Now().Add(tokenLife).UTC().Truncate(time.Second)

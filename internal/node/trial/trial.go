@@ -46,7 +46,7 @@ type Journal struct {
 	State State `json:"state"`
 	// Why is set with Undone.
 	Why        string        `json:"why,omitempty"`
-	Patience   time.Duration `json:"patience"`
+	Timeout    time.Duration `json:"patience"`
 	Unattended bool          `json:"unattended,omitempty"`
 	// Settings are a server's, as the revision has them.
 	Settings  protocol.Settings `json:"settings,omitzero"`

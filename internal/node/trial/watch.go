@@ -39,7 +39,7 @@ func (c Card) Watch(ctx context.Context, b Boot, now func() time.Time) (undoBeca
 	case len(j.Boots) > 2:
 		return "the machine keeps rebooting", nil
 	}
-	for began := now(); now().Sub(began) < j.Patience; {
+	for began := now(); now().Sub(began) < j.Timeout; {
 		select {
 		case <-ctx.Done():
 			return "", nil
@@ -49,5 +49,5 @@ func (c Card) Watch(ctx context.Context, b Boot, now func() time.Time) (undoBeca
 			return "", err
 		}
 	}
-	return fmt.Sprintf("the node was not healthy and in reach within %v", j.Patience), nil
+	return fmt.Sprintf("the node was not healthy and in reach within %v", j.Timeout), nil
 }

@@ -90,21 +90,21 @@ func TestClaim(t *testing.T) {
 	a, b, gone := Seat{Name: "a", Key: "A", Taken: epoch}, Seat{Name: "b", Key: "B", Taken: epoch}, Seat{Name: "gone"}
 	self := Seat{Name: "m", Key: "M"}
 	for name, tc := range map[string]struct {
-		seats  Seats
+		seats  Slots
 		voters []string
 		after  time.Duration
 		want   Outcome
 		grows  bool
 	}{
-		"a free seat":               {Seats{a}, []string{"a"}, 0, Seated, true},
-		"its own seat again":        {Seats{a, self, b}, nil, 0, Seated, false},
-		"one at a time":             {Seats{a, b}, []string{"a"}, JoinPatience - time.Second, Queued, false},
-		"one that never came":       {Seats{a, b}, []string{"a"}, JoinPatience, Seated, true},
-		"a dead server keeps it":    {Seats{a, b, {Name: "c", Key: "C"}}, []string{"a", "b"}, JoinPatience, Full, false},
-		"its name with another key": {Seats{{Name: "m", Key: "old"}}, nil, 0, Contested, false},
-		"a removed server's seat":   {Seats{a, b, gone}, []string{"a", "b"}, 0, Vacancy, false},
-		"its own, after a removal":  {Seats{a, {Name: "m"}}, []string{"a"}, 0, Vacancy, false},
-		"a free one beside that":    {Seats{a, gone}, []string{"a"}, 0, Seated, true},
+		"a free seat":               {Slots{a}, []string{"a"}, 0, Seated, true},
+		"its own seat again":        {Slots{a, self, b}, nil, 0, Seated, false},
+		"one at a time":             {Slots{a, b}, []string{"a"}, JoinPatience - time.Second, Queued, false},
+		"one that never came":       {Slots{a, b}, []string{"a"}, JoinPatience, Seated, true},
+		"a dead server keeps it":    {Slots{a, b, {Name: "c", Key: "C"}}, []string{"a", "b"}, JoinPatience, Full, false},
+		"its name with another key": {Slots{{Name: "m", Key: "old"}}, nil, 0, Contested, false},
+		"a removed server's seat":   {Slots{a, b, gone}, []string{"a", "b"}, 0, Vacancy, false},
+		"its own, after a removal":  {Slots{a, {Name: "m"}}, []string{"a"}, 0, Vacancy, false},
+		"a free one beside that":    {Slots{a, gone}, []string{"a"}, 0, Seated, true},
 	} {
 		after, got, _ := tc.seats.Claim(self, 3, tc.voters, epoch.Add(tc.after))
 		if got != tc.want || len(after) > len(tc.seats) != tc.grows {

@@ -23,19 +23,19 @@ type Seat struct {
 // Vacant reports whether the seat's server has been removed.
 func (s Seat) Vacant() bool { return s.Key == "" }
 
-// Seats are those of one cluster that have ever been filled.
-type Seats []Seat
+// Slots are those of one cluster that have ever been filled.
+type Slots []Seat
 
 // Index finds the seat under a name, or returns -1.
-func (s Seats) Index(name string) int {
+func (s Slots) Index(name string) int {
 	return slices.IndexFunc(s, func(seat Seat) bool { return seat.Name == name })
 }
 
 // Filled returns the seats that have a server.
-func (s Seats) Filled() Seats { return slices.DeleteFunc(slices.Clone(s), Seat.Vacant) }
+func (s Slots) Filled() Slots { return slices.DeleteFunc(slices.Clone(s), Seat.Vacant) }
 
 // Addresses are where the servers last were.
-func (s Seats) Addresses() (all []netip.Addr) {
+func (s Slots) Addresses() (all []netip.Addr) {
 	for _, seat := range s.Filled() {
 		if seat.Address.IsValid() {
 			all = append(all, seat.Address)
@@ -63,7 +63,7 @@ const JoinPatience = 20 * time.Minute
 // Claim gives who a seat that has never been filled, in a cluster that wants so
 // many servers. It returns the seats that the caller is to store by compare-and-swap,
 // and for Queued the server that is waited for. voters are the names that vote in etcd.
-func (s Seats) Claim(who Seat, servers int, voters []string, now time.Time) (after Seats, o Outcome, ahead string) {
+func (s Slots) Claim(who Seat, servers int, voters []string, now time.Time) (after Slots, o Outcome, ahead string) {
 	switch i := s.Index(who.Name); {
 	case i >= 0 && s[i].Key == who.Key:
 		return s, Seated, ""

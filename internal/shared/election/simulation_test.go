@@ -11,7 +11,7 @@ import (
 )
 
 // The simulation runs in whole seconds. It plays the network, the power and
-// k3s; every decision is made by Election and Seats.
+// k3s; every decision is made by Election and Slots.
 const (
 	seeds = 1000
 	// Machines crash, and a partition lasts, until stormEnds at the most.
@@ -21,7 +21,7 @@ const (
 
 type simCluster struct {
 	id    string
-	seats Seats
+	seats Slots
 }
 
 type simMachine struct {
@@ -171,7 +171,7 @@ func (w *world) conclude(m *simMachine) {
 			w.enrol(m, server.from)
 		}
 	} else if m.election.Decide(m.Machine, w.servers, w.now()).Verdict == Found {
-		c := &simCluster{id: m.ID, seats: Seats{{Name: m.ID, Key: m.ID, Taken: w.now()}}}
+		c := &simCluster{id: m.ID, seats: Slots{{Name: m.ID, Key: m.ID, Taken: w.now()}}}
 		w.clusters = append(w.clusters, c)
 		w.join(m, c, config.RoleServer)
 		m.voted = true

@@ -20,8 +20,8 @@ var (
 var (
 	GetHistory = Endpoint[None, History]{"/v1/apply/history", operators}
 	// ClaimApply takes, or renews, the right to change the cluster.
-	ClaimApply = Endpoint[Turn, None]{"/v1/apply/claim", operators}
-	EndApply   = Endpoint[Turn, None]{"/v1/apply/end", operators}
+	ClaimApply = Endpoint[ApplyLock, None]{"/v1/apply/claim", operators}
+	EndApply   = Endpoint[ApplyLock, None]{"/v1/apply/end", operators}
 	// FetchFile gives a member that was off a file of the cluster's revision.
 	FetchFile = Stream[File]{"/v1/apply/fetch", members}
 )
@@ -50,8 +50,8 @@ type History struct {
 	Until time.Time `json:"until,omitzero"`
 }
 
-// Turn is one run of `apply`.
-type Turn struct {
+// ApplyLock is one run of `apply`.
+type ApplyLock struct {
 	RevisionRef
 	// After is History.Issued as the operator saw it.
 	After RevisionRef `json:"after,omitzero"`
@@ -64,8 +64,8 @@ type Turn struct {
 // Applying gives a node a revision.
 type Applying struct {
 	Digest revision.Digest `json:"digest"`
-	// Patience is how long the node may take to be healthy and confirmed.
-	Patience time.Duration `json:"patience,omitempty"`
+	// Timeout is how long the node may take to be healthy and confirmed.
+	Timeout time.Duration `json:"patience,omitempty"`
 }
 
 // Preview is what a revision would do to one node. It holds no secret.
@@ -109,8 +109,8 @@ type FileChange struct {
 // Trial is a change that is not confirmed yet.
 type Trial struct {
 	Number int `json:"number"`
-	// Sound is true once the node has been healthy with it for a while.
-	Sound bool `json:"sound,omitempty"`
+	// Healthy is true once the node has been healthy with it for a while.
+	Healthy bool `json:"sound,omitempty"`
 	// Unattended is true for one that the node has begun, and will confirm, by itself.
 	Unattended bool `json:"unattended,omitempty"`
 }

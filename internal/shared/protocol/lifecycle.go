@@ -13,8 +13,8 @@ var (
 	Drain = Endpoint[None, None]{"/v1/drain", operators}
 	// StopK3s stops it until the next boot.
 	StopK3s = Endpoint[None, None]{"/v1/stop", operators}
-	// Park stops k3s and sets the membership aside.
-	Park   = Endpoint[None, None]{"/v1/park", operators}
+	// Leave stops k3s and sets the membership aside.
+	Leave  = Endpoint[None, None]{"/v1/park", operators}
 	Reboot = Endpoint[None, None]{"/v1/reboot", operators}
 	// ListTargets is ListDisks with the refusals of Install.
 	ListTargets = Endpoint[None, []Disk]{"/v1/install/disks", operators}

@@ -43,7 +43,7 @@ var (
 // The calls that only servers answer.
 var (
 	Enrol       = Endpoint[Enrolment, Grant]{"/v1/enrol", machines}
-	CheckIn     = Endpoint[Wishes, Standing]{"/v1/check-in", members}
+	CheckIn     = Endpoint[CheckInRequest, CheckInResponse]{"/v1/check-in", members}
 	GetApproval = Endpoint[Applicant, Applicant]{"/v1/applicant", operators}
 	Approve     = Endpoint[Applicant, None]{"/v1/approve", operators}
 	Revoke      = Endpoint[Revocation, Revocation]{"/v1/revoke", operators}
@@ -58,8 +58,8 @@ type Hello struct {
 	election.Machine
 	// Serving is true on a server that can enrol others now.
 	Serving bool `json:"serving,omitempty"`
-	// FreeSeats is how many more servers the cluster wants.
-	FreeSeats int       `json:"freeSeats,omitempty"`
+	// FreeSlots is how many more servers the cluster wants.
+	FreeSlots int       `json:"freeSeats,omitempty"`
 	Time      time.Time `json:"time"`
 	// Clock says what keeps Time. It is empty where the time is only the last that the machine remembers or has heard.
 	Clock ClockSource `json:"clock,omitempty"`
@@ -102,7 +102,7 @@ type Proof struct {
 type Grant struct {
 	// Chain is the node's certificate, which states its name and role, in PEM.
 	Chain []byte `json:"chain"`
-	Standing
+	CheckInResponse
 	// Token is in k3s's secure form: a bootstrap token for an agent, the server token for a server.
 	Token string `json:"token"`
 	// Expires is when a bootstrap token ends.
@@ -129,25 +129,25 @@ type Settings struct {
 	Adopted bool `json:"adopted,omitempty"`
 }
 
-// Wishes are what a member, at a check-in, wants a server to record of it.
-type Wishes struct {
+// CheckInRequest are what a member, at a check-in, wants a server to record of it.
+type CheckInRequest struct {
 	// Roles are node-role labels, which a kubelet may not set itself.
 	Roles map[string]string `json:"roles,omitempty"`
 	// Own are all the labels and taints that the node has from its config. Only its first word of them is kept.
-	Own Marks `json:"own,omitzero"`
+	Own LabelsAndTaints `json:"own,omitzero"`
 	// Applied is the revision that the node has taken, and Match its entry under nodes there.
 	Applied revision.Digest `json:"applied,omitempty"`
 	Match   string          `json:"match,omitempty"`
 }
 
-// Marks are a Node's labels and taints, as the config writes them.
-type Marks struct {
+// LabelsAndTaints are a Node's labels and taints, as the config writes them.
+type LabelsAndTaints struct {
 	Labels map[string]string `json:"labels,omitempty"`
 	Taints []string          `json:"taints,omitempty"`
 }
 
-// Standing is how the cluster looks from a server, for one node.
-type Standing struct {
+// CheckInResponse is how the cluster looks from a server, for one node.
+type CheckInResponse struct {
 	// URL is where k3s is to join.
 	URL string `json:"url"`
 	// CAHash is the hash in k3s's secure tokens.

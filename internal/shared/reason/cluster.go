@@ -10,7 +10,7 @@ const (
 	Revoked        Code = "revoked"
 	NameTaken      Code = "name-taken"
 	NoSeat         Code = "no-seat"
-	SeatsEmpty     Code = "seats-empty"
+	SlotsEmpty     Code = "seats-empty"
 	Removed        Code = "removed"
 	OtherCluster   Code = "other-cluster"
 	TwoClusters    Code = "two-clusters"
@@ -59,7 +59,7 @@ var cluster = []Reason{
 			"`prole-image approve NODE`. Otherwise give it another name under nodes."},
 	{NoSeat, AreaCluster, "The cluster has all its servers.",
 		"To replace a dead one, run `prole-image remove` for it and then `prole-image approve NODE`. Otherwise flash an agent image."},
-	{SeatsEmpty, AreaCluster, "The cluster has fewer servers than its config asks for.",
+	{SlotsEmpty, AreaCluster, "The cluster has fewer servers than its config asks for.",
 		"Power on another machine that may be a server. " +
 			"For a removed server's seat that machine waits, until `prole-image approve` is run with its name."},
 	{Removed, AreaCluster, "This machine has been removed from its cluster.",

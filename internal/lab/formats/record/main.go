@@ -59,7 +59,7 @@ type recorder struct {
 func record(s *scenario.Scene, dir string) {
 	r := &recorder{Scene: s}
 	r.archive.Comment = []byte("Every key and token here is a throwaway.\n")
-	s.Patience = 5 * time.Minute
+	s.Timeout = 5 * time.Minute
 	r.keepNode("card", s.Native("fresh", config.RoleAuto).Provision())
 	server, agent := s.Native("server", config.RoleInit).Provision(), s.Native("agent", config.RoleAgent).Provision()
 	for _, n := range []*scenario.Native{server, agent} {
