@@ -5,7 +5,6 @@ package firstboot
 import (
 	"context"
 
-	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
@@ -29,13 +28,13 @@ func (n *node) keepAddress(ctx context.Context) error {
 	case !old.Is4() || !leased.Contains(old):
 		return blocked("The old one is not of this network.")
 	}
-	if free, err := network.Free(ctx, n.link, old); err != nil {
+	if free, err := n.Network.Free(ctx, n.link, old); err != nil {
 		return err
 	} else if !free {
 		return blocked("Another machine has the old one.")
 	}
 	n.Log.Warn("holding the old address, which no other machine answers for", "address", old)
-	if err := network.Hold(n.link, old); err != nil {
+	if err := n.Network.Hold(n.link, old); err != nil {
 		return err
 	}
 	return n.connect(ctx)

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 	"github.com/prole-image/prole-image/units"
@@ -17,7 +17,7 @@ import (
 
 // unitLog is a service manager that notes what it is asked.
 type unitLog struct {
-	machine.Services
+	host.Services
 	calls *[]string
 }
 

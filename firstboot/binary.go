@@ -85,7 +85,7 @@ func (n *node) fetchBinary(ctx context.Context) (err error) {
 	defer func() { n.health.downloadErr, n.health.downloadAt = err, n.Now() }()
 
 	want := n.manifest.K3s
-	client := &download.Client{Mirror: want.Mirror}
+	client := &download.Client{Mirror: want.Mirror, HTTP: n.HTTP}
 	version, err := k3srelease.ParseVersion(n.membership().K3sVersion)
 	if joiner := n.membership().URL != ""; err == nil && joiner && n.copyFromServer(ctx, version.String()) {
 		return nil

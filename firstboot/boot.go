@@ -8,15 +8,11 @@ package firstboot
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/node/machine"
-	"github.com/prole-image/prole-image/internal/node/network"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/trial"
-	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // steps is the boot sequence.
@@ -124,7 +120,7 @@ func (n *node) pass(ctx context.Context) (failed error) {
 }
 
 // Run looks after the machine until ctx ends.
-func Run(ctx context.Context, h machine.Host) error {
+func Run(ctx context.Context, h host.Host) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err
@@ -133,17 +129,12 @@ func Run(ctx context.Context, h machine.Host) error {
 	n.trial, _ = trial.Card(n.Root).Read() // for the status; the settings step reports a failure
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	listener, err := net.Listen("tcp", fmt.Sprint(":", protocol.Port))
-	if err != nil {
-		return fmt.Errorf("listen for other machines: %w", err)
-	}
-	defer listener.Close()
-	linkChanged, err := network.Watch(ctx)
+	linkChanged, err := h.Network.Watch(ctx)
 	if err != nil {
 		return err
 	}
 	served := make(chan error, 1)
-	go func() { served <- n.server().Serve(ctx, listener) }()
+	go func() { served <- h.Peers.Serve(ctx, n.server()) }()
 	go n.installPackages(ctx)
 	go n.installAddons(ctx)
 

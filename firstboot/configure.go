@@ -78,7 +78,7 @@ func (n *node) findSecondAddress() error {
 		return nil
 	}
 	// One that has gone for a while is kept, rather than restart k3s.
-	second, err := n.link.OtherFamily()
+	second, err := n.Network.OtherFamily(n.link)
 	if n.second = cmp.Or(second, n.second); err == nil && !n.second.IsValid() {
 		return reason.AddressUnfit.Errorf("The pods have %v, and %s has only %s.", pods, n.link.Name, own)
 	}

@@ -15,20 +15,23 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/site"
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // testNode has a directory for its root, a clock that the test sets, and a k3s that prints its own file.
 func testNode(t *testing.T, now *time.Time) *node {
-	h := machine.Host{
+	h := host.Host{
 		Root: t.TempDir(), Log: slog.New(slog.DiscardHandler),
+		Network: &host.Netlink{}, Peers: protocol.Sockets{},
+		StopPods: func(context.Context, string, time.Duration) error { return nil },
 		Now:      func() time.Time { return *now },
 		SetClock: func(to time.Time) error { *now = to; return nil },
 		Run:      func(_ context.Context, name string, _ ...string) ([]byte, error) { return os.ReadFile(name) },

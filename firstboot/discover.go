@@ -49,7 +49,7 @@ func (n *node) search(serversOnly bool) protocol.Search {
 	for _, addr := range slices.Concat(remembered, n.tailnet.peers) {
 		known = append(known, addr.String())
 	}
-	return protocol.Search{Credential: n.credential(), Interfaces: n.interfaces(), Known: known, ServersOnly: serversOnly}
+	return protocol.Search{Network: n.Peers, Credential: n.credential(), Interfaces: n.interfaces(), Known: known, ServersOnly: serversOnly}
 }
 
 // servers yields the machines that claim to be servers. A member takes note of one whose cluster replaces its own.

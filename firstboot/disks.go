@@ -6,8 +6,8 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
-	"github.com/prole-image/prole-image/internal/node/systemd"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
@@ -63,7 +63,7 @@ func (n *node) checkDisk(ctx context.Context) error {
 // stopForMove leaves it to the start step to bring k3s back.
 func (n *node) stopForMove(ctx context.Context) error {
 	state, err := n.Services.State(ctx, k3s.Unit(n.role()))
-	if err == nil && state == systemd.Active {
+	if err == nil && state == host.Active {
 		err = n.lockStop(ctx, "a move of its data")
 	}
 	if err != nil {

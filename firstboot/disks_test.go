@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/storage/storagetest"
 	"github.com/prole-image/prole-image/internal/node/trial"
@@ -20,7 +20,7 @@ import (
 
 // stopCounter is a service manager that only counts what it is asked to stop.
 type stopCounter struct {
-	machine.Services
+	host.Services
 	stops int
 }
 

@@ -12,14 +12,14 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
 // stubborn is a service manager that stops nothing, and reboots only when asked for the third time.
 type stubborn struct {
-	machine.Services
+	host.Services
 	asked chan struct{}
 }
 

@@ -98,7 +98,7 @@ func (n *node) inherit(ctx context.Context) error {
 	if !n.image.Role.MayFound() || n.clusterID() != "" {
 		return reason.NotAdopted.Errorf("This bundle's role, or the cluster that it pins, does not let it be the first.")
 	}
-	client, err := kube.Open(n.k3s.AdminKubeconfig())
+	client, err := kube.Open(n.k3s.AdminKubeconfig(), n.HTTP)
 	if err != nil {
 		return err
 	}

@@ -5,15 +5,15 @@ package firstboot
 import (
 	"context"
 
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/kube"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/units"
 )
 
 // Guard reports why k3s may not start in a role. It runs before every start.
 // Its only change is to clear the way for a founding that was cut short, from which k3s would never recover.
-func Guard(h machine.Host, role config.Role) error {
+func Guard(h host.Host, role config.Role) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err
@@ -36,10 +36,10 @@ func Guard(h machine.Host, role config.Role) error {
 
 // Drain cordons this node and evicts its pods, within the configured deadline.
 // The node lifts the cordon after its next boot.
-func Drain(ctx context.Context, h machine.Host) error { return drainAs(ctx, h, "") }
+func Drain(ctx context.Context, h host.Host) error { return drainAs(ctx, h, "") }
 
 // drainAs marks the cordon with suffix after the boot's ID. With any suffix, the next pass in this boot lifts it.
-func drainAs(ctx context.Context, h machine.Host, suffix string) error {
+func drainAs(ctx context.Context, h host.Host, suffix string) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err
@@ -51,7 +51,7 @@ func drainAs(ctx context.Context, h machine.Host, suffix string) error {
 		h.Log.Info("nothing to drain: this machine is not running as a node")
 		return nil
 	}
-	client, err := kube.Open(n.k3s.KubeletKubeconfig())
+	client, err := kube.Open(n.k3s.KubeletKubeconfig(), n.HTTP)
 	if err != nil {
 		return err
 	}
@@ -65,13 +65,13 @@ func drainAs(ctx context.Context, h machine.Host, suffix string) error {
 
 // StopK3sAtShutdown stops k3s ahead of its turn, which comes after that of the containers' scopes.
 // Otherwise the kubelet would start again each container that StopContainers ends.
-func StopK3sAtShutdown(ctx context.Context, h machine.Host) error {
+func StopK3sAtShutdown(ctx context.Context, h host.Host) error {
 	_, err := h.Run(ctx, "systemctl", "stop", "--job-mode=ignore-dependencies", units.K3sServer, units.K3sAgent)
 	return err
 }
 
 // StopContainers stops the containers and shims that a stopped k3s leaves, so that the data disk can be unmounted.
-func StopContainers(ctx context.Context, h machine.Host) error {
+func StopContainers(ctx context.Context, h host.Host) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err

@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
@@ -25,7 +25,7 @@ const sharedUUID = "12345678-1234-5678-90ab-cddeefaabbcc"
 // machineWith has one network interface, and files given as paths and contents in turn.
 func machineWith(t *testing.T, mac string, files ...string) *node {
 	n := &node{manifest: &manifest.Manifest{Cluster: "prole"}}
-	n.Host = machine.Host{Root: t.TempDir(), Log: slog.New(slog.DiscardHandler),
+	n.Host = host.Host{Root: t.TempDir(), Log: slog.New(slog.DiscardHandler),
 		SetHostname: func(string) error { return nil }}
 	n.disks = storage.New(storage.Host{Root: n.Root}, config.Storage{}, "")
 	const link = "/sys/class/net/eth0/"

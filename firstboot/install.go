@@ -21,9 +21,9 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/adopt"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/livefs"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/provision"
 	"github.com/prole-image/prole-image/internal/provision/bundle"
@@ -45,7 +45,7 @@ const (
 )
 
 // Install makes a running machine a node, from a file of `prole-image bundle`. It says on out what it does.
-func Install(ctx context.Context, h machine.Host, file string, dryRun bool, out io.Writer) error {
+func Install(ctx context.Context, h host.Host, file string, dryRun bool, out io.Writer) error {
 	n := &node{Host: h, k3s: k3s.Install{Root: h.Root, Run: h.Run}}
 	dir, err := os.MkdirTemp(n.path("/var/tmp"), "prole-install")
 	if err != nil {

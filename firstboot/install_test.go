@@ -5,7 +5,7 @@ package firstboot
 import (
 	"testing"
 
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/storage/storagetest"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -31,8 +31,8 @@ func TestAnAdoptedMachinePassesItsGuard(t *testing.T) {
 		pi.MountDevice("/var/lib/kubelet", "sda")
 		pi.Write(c.file, c.text)
 		pi.Write("/sys/class/net/lo/type", "772")
-		n := &node{Host: machine.Host{Root: pi.Root}}
-		n.Storage = func(cfg config.Storage, _ string, in *manifest.InPlace) machine.Storage {
+		n := &node{Host: host.Host{Root: pi.Root}}
+		n.Storage = func(cfg config.Storage, _ string, in *manifest.InPlace) host.Storage {
 			disks := storage.New(storage.Host{Root: pi.Root}, cfg, "")
 			return storage.Adopted{Manager: disks, DataDir: in.Adopted.DataDir}
 		}

@@ -10,11 +10,11 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-type mountedBoot struct{ machine.Storage }
+type mountedBoot struct{ host.Storage }
 
 func (mountedBoot) MountBoot(context.Context, string) error { return nil }
 

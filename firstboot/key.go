@@ -10,7 +10,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/trust"
@@ -78,7 +78,7 @@ func (n *node) replaceKey(ctx context.Context, h *trust.Handover) error {
 }
 
 // ReplaceKey is for root on a server whose cluster key is lost. It writes a new one to out, and then has the cluster take it.
-func ReplaceKey(ctx context.Context, h machine.Host, out io.Writer) error {
+func ReplaceKey(ctx context.Context, h host.Host, out io.Writer) error {
 	n, err := newNode(h)
 	if err == nil {
 		err = n.load()
@@ -89,7 +89,7 @@ func ReplaceKey(ctx context.Context, h machine.Host, out io.Writer) error {
 	if !n.isServer() {
 		return hint.With(errors.New("this machine is not a server"), "run it on one")
 	}
-	self, err := protocol.Greet(ctx, n.cred, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), protocol.Port))
+	self, err := protocol.Greet(ctx, n.Peers, n.cred, netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), protocol.Port))
 	var identity protocol.IdentityKey
 	if err == nil {
 		identity, err = protocol.GetIdentity.Call(ctx, n.cred, self, protocol.None{})

@@ -68,7 +68,7 @@ func (n *node) connect(ctx context.Context) error {
 	if n.manifest.InPlace != nil {
 		return nil // its routes are its owner's
 	}
-	changed, err := network.Settle(link, n.networkConfig().Ignore)
+	changed, err := n.Network.Settle(link, n.networkConfig().Ignore)
 	if changed {
 		n.Log.Info("settled the routes on " + link.Name)
 	}
@@ -101,7 +101,7 @@ func (n *node) chooseLink(ctx context.Context) (network.Link, error) {
 	}
 	cfg, up := n.networkConfig(), n.Now().Sub(n.started)
 	// A node that once had a lease waits for the next, so that k3s is not moved to a makeshift address.
-	link, err := network.Choose(cfg, want, up > dhcpPatience && !n.done[choreLease])
+	link, err := n.Network.Choose(cfg, want, up > dhcpPatience && !n.done[choreLease])
 	switch addr := link.Addr.Addr(); {
 	case err != nil:
 		return network.Link{}, err
@@ -124,7 +124,7 @@ func (n *node) ownersAddress() netip.Addr {
 			return addr
 		}
 		if iface := adopted.Keys["flannel-iface"].Items; len(iface) > 0 {
-			link, _ := network.Choose(config.Network{Interface: iface[0]}, netip.Addr{}, false) // zero while it is down
+			link, _ := n.Network.Choose(config.Network{Interface: iface[0]}, netip.Addr{}, false) // zero while it is down
 			return link.Addr.Addr()
 		}
 	}
@@ -160,21 +160,13 @@ func (n *node) staticLink(hardware []network.Link) (network.Link, error) {
 }
 
 // interfaces are those on which the node speaks mDNS.
-func (n *node) interfaces() (all []net.Interface) {
-	links, _ := network.Usable(n.networkConfig().Ignore) // the network step reports a failure
-	for _, link := range links {
-		if iface, err := net.InterfaceByIndex(link.Index); err == nil {
-			all = append(all, *iface)
-		}
-	}
-	return all
-}
+func (n *node) interfaces() []net.Interface { return n.Network.Interfaces(n.networkConfig().Ignore) }
 
 // announce makes the machine known, blocked or not. A failure costs only its
 // visibility, which peers can make up for.
 func (n *node) announce(context.Context) error {
 	ad := discovery.Advert{Name: n.name, KeyFingerprint: n.image.FirstKey(), Server: n.isServer(), Port: protocol.Port}
-	if err := n.responder.Update(ad, n.interfaces()); err != nil {
+	if err := n.Network.Announce(ad, n.interfaces()); err != nil {
 		n.try("answer mDNS", func() error { return err })
 	}
 	return nil

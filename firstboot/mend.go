@@ -192,6 +192,6 @@ func (n *node) serverAt(ctx context.Context, url string) bool {
 	if err != nil {
 		return false
 	}
-	p, err := protocol.Greet(ctx, n.cred, netip.AddrPortFrom(addr.Addr(), protocol.Port))
+	p, err := protocol.Greet(ctx, n.Peers, n.cred, netip.AddrPortFrom(addr.Addr(), protocol.Port))
 	return err == nil && p.Holder.IsServer() && p.Holder.ClusterID == n.cred.ClusterID
 }

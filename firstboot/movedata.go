@@ -15,8 +15,8 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/livefs"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -24,7 +24,7 @@ import (
 
 // MoveData moves an adopted k3s's data into to, an empty directory on another disk, and reboots. The data keeps its
 // path, which volumes name, by a bind mount in fstab. The original is set aside once the copy has been read back.
-func MoveData(ctx context.Context, h machine.Host, to string, out io.Writer, confirm func() error) error {
+func MoveData(ctx context.Context, h host.Host, to string, out io.Writer, confirm func() error) error {
 	n, err := newNode(h)
 	if err != nil {
 		return err

@@ -17,8 +17,8 @@ import (
 
 	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/node/report"
 	"github.com/prole-image/prole-image/internal/node/state"
@@ -35,7 +35,7 @@ import (
 // node is what the steps know.
 type node struct {
 	// These never change, so any goroutine may read them.
-	machine.Host
+	host.Host
 	manifest *manifest.Manifest
 	store    state.Store
 	k3s      k3s.Install
@@ -64,14 +64,13 @@ type node struct {
 	name string
 	// own is this machine's entry under nodes, if it has one.
 	own   config.Node
-	disks machine.Storage
+	disks host.Storage
 	card  storage.Card
 
 	// Set by network and announce. link carries the cluster: it is lan, or the
 	// tailnet over it. Both are zero while there is no network.
 	lan, link network.Link
 	started   time.Time
-	responder discovery.Responder
 
 	// Set by storage and guard. member and cred are nil until the machine has enrolled.
 	dataDisk string
@@ -108,8 +107,8 @@ type node struct {
 	fetching chan error
 }
 
-func newNode(h machine.Host) (*node, error) {
-	n := &node{Host: h, store: state.At(h.Root), k3s: k3s.Install{Root: h.Root, Run: h.Run}, done: map[string]bool{}, started: h.Now(),
+func newNode(h host.Host) (*node, error) {
+	n := &node{Host: h, store: state.At(h.Root), k3s: k3s.Install{Root: h.Root, Run: h.Run, HTTP: h.HTTP}, done: map[string]bool{}, started: h.Now(),
 		orders: make(chan order)}
 	data, err := os.ReadFile(n.path(paths.Manifest))
 	if err != nil {
@@ -134,7 +133,7 @@ func newNode(h machine.Host) (*node, error) {
 }
 
 func (n *node) close() {
-	n.responder.Close()
+	_ = n.Network.Announce(discovery.Advert{}, nil)
 	n.reporter.Close()
 	n.health.disconnect()
 }

@@ -7,9 +7,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
-	"github.com/prole-image/prole-image/internal/node/machine"
-	"github.com/prole-image/prole-image/internal/node/systemd"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/units"
@@ -140,12 +139,12 @@ func (n *node) moveTo(ctx context.Context, claim protocol.Claim) error {
 }
 
 // drainIfRunning passes over a node that has no API to ask, and no kubelet to end its pods.
-func drainIfRunning(ctx context.Context, h machine.Host, role config.Role) error {
+func drainIfRunning(ctx context.Context, h host.Host, role config.Role) error {
 	return drainIfRunningAs(ctx, h, role, "")
 }
 
-func drainIfRunningAs(ctx context.Context, h machine.Host, role config.Role, suffix string) error {
-	if state, err := h.Services.State(ctx, k3s.Unit(role)); state != systemd.Active {
+func drainIfRunningAs(ctx context.Context, h host.Host, role config.Role, suffix string) error {
+	if state, err := h.Services.State(ctx, k3s.Unit(role)); state != host.Active {
 		return err
 	}
 	return drainAs(ctx, h, suffix)

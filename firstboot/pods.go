@@ -7,9 +7,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"syscall"
 
-	"github.com/prole-image/prole-image/internal/node/containers"
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -20,11 +18,8 @@ const vipFile = paths.RunDir + "/vip"
 
 // stopPods stops the containers that a stopped k3s has left, each within its grace period.
 func (n *node) stopPods(ctx context.Context) error {
-	runtime := containers.Runtime{
-		Root: n.Root, DataDir: n.path(cmp.Or(n.k3s.DataDir, k3s.DefaultDataDir)), Run: n.Run, Log: n.Log, Sync: syscall.Sync,
-	}
 	// Once begun it is finished, since an early end would kill what is still saving.
-	err := runtime.Stop(context.WithoutCancel(ctx), n.manifest.Drain.Timeout)
+	err := n.StopPods(context.WithoutCancel(ctx), n.path(cmp.Or(n.k3s.DataDir, k3s.DefaultDataDir)), n.manifest.Drain.Timeout)
 	// A kube-vip that did not end cleanly leaves its address, and another server takes that too.
 	if vip, _ := netip.ParseAddr(n.read(vipFile)); vip.IsValid() {
 		err = errors.Join(err, network.DropVirtual(vip))

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/node/reset"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/units"
@@ -34,7 +34,7 @@ type Resetting struct {
 }
 
 // Reset takes the machine out of its cluster, and clears it of k3s's state.
-func Reset(ctx context.Context, h machine.Host, r Resetting) error {
+func Reset(ctx context.Context, h host.Host, r Resetting) error {
 	local := reset.Machine{Root: h.Root, Run: h.Run, Now: h.Now}
 	plan, err := local.Plan(ctx, r.Options)
 	if err != nil {

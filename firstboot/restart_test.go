@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
-	"github.com/prole-image/prole-image/internal/node/systemd"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -38,8 +38,8 @@ func TestANewAddressRestartsAServerOnlyUnderTheLock(t *testing.T) {
 	}
 }
 
-func (*restartCounter) State(context.Context, string) (systemd.State, error) {
-	return systemd.Active, nil
+func (*restartCounter) State(context.Context, string) (host.UnitState, error) {
+	return host.Active, nil
 }
 
 func TestAHungServerWhoseEtcdVotesIsRestartedOnlyUnderTheLock(t *testing.T) {

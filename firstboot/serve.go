@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/node/admit"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/upgrade"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -38,9 +38,9 @@ func (n *node) server() *protocol.Server {
 		return n.view.Load().status, nil
 	})
 	n.serveAccess(s)
-	protocol.ListDisks.Handle(s, with(n.viewDisks, listing(machine.Storage.Disks)))
-	protocol.ListTargets.Handle(s, with(n.viewDisks, listing(machine.Storage.Targets)))
-	protocol.ClaimDisk.Handle(s, with(n.viewDisks, func(ctx context.Context, disks machine.Storage, c caller, claim protocol.Claim) (none, error) {
+	protocol.ListDisks.Handle(s, with(n.viewDisks, listing(host.Storage.Disks)))
+	protocol.ListTargets.Handle(s, with(n.viewDisks, listing(host.Storage.Targets)))
+	protocol.ClaimDisk.Handle(s, with(n.viewDisks, func(ctx context.Context, disks host.Storage, c caller, claim protocol.Claim) (none, error) {
 		n.Log.Warn("an operator claims a disk", "operator", c.Name, "disk", claim.Disk)
 		// A format that has begun is finished, even if the operator hangs up.
 		return none{}, disks.Claim(context.WithoutCancel(ctx), claim.Disk, claim.Fingerprint)
@@ -114,7 +114,7 @@ func with[Part, Request, Response any](get func() (Part, error), f func(context.
 	}
 }
 
-func (n *node) viewDisks() (machine.Storage, error) {
+func (n *node) viewDisks() (host.Storage, error) {
 	if disks := n.view.Load().disks; disks != nil {
 		return disks, nil
 	}
@@ -128,8 +128,8 @@ func (n *node) viewDesk() (*admit.Server, error) {
 	return nil, &reason.Blocked{Code: reason.ServerStarting}
 }
 
-func listing(list func(machine.Storage, context.Context) ([]protocol.Disk, error)) func(context.Context, machine.Storage, trust.Holder, protocol.None) ([]protocol.Disk, error) {
-	return func(ctx context.Context, disks machine.Storage, _ trust.Holder, _ protocol.None) ([]protocol.Disk, error) {
+func listing(list func(host.Storage, context.Context) ([]protocol.Disk, error)) func(context.Context, host.Storage, trust.Holder, protocol.None) ([]protocol.Disk, error) {
+	return func(ctx context.Context, disks host.Storage, _ trust.Holder, _ protocol.None) ([]protocol.Disk, error) {
 		return list(disks, ctx)
 	}
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/admit"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/trust"
@@ -37,7 +37,7 @@ type view struct {
 	hello  protocol.Hello
 	cred   *trust.Credential
 	desk   *admit.Server
-	disks  machine.Storage
+	disks  host.Storage
 	trust  protocol.Trust
 	// probed is when desk last worked.
 	probed time.Time

@@ -21,9 +21,9 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/admit"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/kube"
-	"github.com/prole-image/prole-image/internal/node/machine"
 	"github.com/prole-image/prole-image/internal/node/report"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -41,7 +41,7 @@ func sure[T any](value T, err error) T {
 
 // restartCounter is a service manager that only counts.
 type restartCounter struct {
-	machine.Services
+	host.Services
 	count int
 }
 
@@ -64,7 +64,7 @@ func servingNode(t *testing.T, now *time.Time) (*node, *restartCounter) {
 		"contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: %q}}]}", api.URL), 0o600))
 	n.image, n.cred = serverCredential(sure(n.store.Key()))
 	n.Services, n.name, n.member.Chain, n.member.Settings.Servers = services, "a", string(n.cred.Chain()), 3
-	n.health.client = sure(kube.Open(n.k3s.AdminKubeconfig()))
+	n.health.client = sure(kube.Open(n.k3s.AdminKubeconfig(), n.HTTP))
 	n.health.desk, n.health.probed, n.health.watched = &admit.Server{Client: n.health.client}, time.Now(), true
 	if err := n.k3s.SaveTokens(k3s.Tokens{Token: "old"}); err != nil {
 		t.Fatal(err)

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/trial"
@@ -69,7 +69,7 @@ func (n *node) tryChange(ctx context.Context, c change) error {
 }
 
 // takeEffect has services read the files as they now are.
-func takeEffect(ctx context.Context, h machine.Host, j *trial.Journal) error {
+func takeEffect(ctx context.Context, h host.Host, j *trial.Journal) error {
 	for _, command := range j.Commands {
 		if _, err := h.Run(ctx, command[0], command[1:]...); err != nil {
 			h.Log.Warn("a service has not taken its new files", "error", err)
@@ -84,7 +84,7 @@ func takeEffect(ctx context.Context, h machine.Host, j *trial.Journal) error {
 
 // Undo watches a change that is on trial, and takes it back unless it is confirmed in time. It
 // is run from the node binary as that was before the change, and reads none of the changed files.
-func Undo(ctx context.Context, h machine.Host) error {
+func Undo(ctx context.Context, h host.Host) error {
 	n, card := &node{Host: h}, trial.Card(h.Root)
 	why, err := card.Watch(ctx, n.boot(), h.Now)
 	if why == "" {

@@ -131,7 +131,7 @@ func (n *node) serveTrust(s *protocol.Server) {
 			err = n.obey(ctx, func(ctx context.Context) error { return n.replaceKey(ctx, &h) })
 		}
 		if err == nil {
-			refreshAll(ctx, n.view.Load().cred, members)
+			refreshAll(ctx, n.Peers, n.view.Load().cred, members)
 		}
 		return none{}, err
 	}))
@@ -166,7 +166,7 @@ func (n *node) refresh(ctx context.Context, byOperator bool) error {
 }
 
 // refreshAll tells the other members that there is news. One that misses it hears at its next check-in.
-func refreshAll(ctx context.Context, self *trust.Credential, members []protocol.Member) {
+func refreshAll(ctx context.Context, peers protocol.Network, self *trust.Credential, members []protocol.Member) {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
 	var told errgroup.Group
@@ -174,7 +174,7 @@ func refreshAll(ctx context.Context, self *trust.Credential, members []protocol.
 	for _, m := range members {
 		if addr, err := netip.ParseAddr(m.Address); err == nil && addr.IsGlobalUnicast() && m.Name != self.Name {
 			told.Go(func() error {
-				p, err := protocol.Greet(ctx, self, netip.AddrPortFrom(addr, protocol.Port))
+				p, err := protocol.Greet(ctx, peers, self, netip.AddrPortFrom(addr, protocol.Port))
 				if err == nil {
 					_, err = protocol.Refresh.Call(ctx, self, p, protocol.None{})
 				}

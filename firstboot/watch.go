@@ -136,7 +136,7 @@ var (
 func (n *node) probe(ctx context.Context) (err error) {
 	h := &n.health
 	if h.client == nil {
-		if h.client, err = kube.Open(n.kubeconfig()); err != nil {
+		if h.client, err = kube.Open(n.kubeconfig(), n.HTTP); err != nil {
 			return err
 		}
 	}
@@ -182,7 +182,7 @@ func (n *node) openDesk(ctx context.Context) (err error) {
 	}
 	cred := n.cred
 	desk.Up = func(ctx context.Context, name string, at netip.Addr) bool {
-		p, err := protocol.Greet(ctx, cred, netip.AddrPortFrom(at, protocol.Port))
+		p, err := protocol.Greet(ctx, n.Peers, cred, netip.AddrPortFrom(at, protocol.Port))
 		return err == nil && p.Holder.IsServer() && p.Holder.ClusterID == cred.ClusterID && p.Holder.Name == name
 	}
 	seats, err := desk.Open(ctx, cred.Holder, n.member.Revoked)

@@ -14,7 +14,7 @@ import (
 
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/lib/hint"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 )
 
 // oneArgument reads a command line of one argument and one switch, in either order.
@@ -29,16 +29,16 @@ func oneArgument(command, argument, flag string, args []string) (value string, s
 	return rest[0], len(rest) < len(args), nil
 }
 
-func install(ctx context.Context, host machine.Host, args []string) error {
+func install(ctx context.Context, h host.Host, args []string) error {
 	bundle, dryRun, err := oneArgument("install", "BUNDLE", "--dry-run", args)
 	if err != nil {
 		return err
 	}
 	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
-	return firstboot.Install(ctx, host, bundle, dryRun, os.Stdout)
+	return firstboot.Install(ctx, h, bundle, dryRun, os.Stdout)
 }
 
-func moveData(ctx context.Context, host machine.Host, args []string) error {
+func moveData(ctx context.Context, h host.Host, args []string) error {
 	dir, yes, err := oneArgument("move-data", "DIR", "--yes", args)
 	if err == nil {
 		dir, err = filepath.Abs(dir)
@@ -46,5 +46,5 @@ func moveData(ctx context.Context, host machine.Host, args []string) error {
 	if err != nil {
 		return err
 	}
-	return firstboot.MoveData(ctx, host, dir, os.Stdout, func() error { return consent(ctx, yes, "Move it?") })
+	return firstboot.MoveData(ctx, h, dir, os.Stdout, func() error { return consent(ctx, yes, "Move it?") })
 }

@@ -20,7 +20,7 @@ import (
 
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/lib/hint"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/report"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -53,7 +53,7 @@ With --at-shutdown a command does nothing unless the machine is going down, and 
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	err := run(ctx, machine.System(slog.New(report.NewLogHandler(os.Stderr))), os.Args[1:])
+	err := run(ctx, host.System(slog.New(report.NewLogHandler(os.Stderr))), os.Args[1:])
 	stop()
 	if err != nil {
 		next := hint.Next(err)
@@ -68,10 +68,10 @@ func main() {
 	os.Exit(hint.ExitCode(err))
 }
 
-func run(ctx context.Context, host machine.Host, args []string) error {
+func run(ctx context.Context, h host.Host, args []string) error {
 	is := func(words ...string) bool { return slices.Equal(args, words) }
 	if is("drain", "--at-shutdown") || is("stop-containers", "--at-shutdown") {
-		if down, err := host.Services.ShuttingDown(ctx); !down {
+		if down, err := h.Services.ShuttingDown(ctx); !down {
 			return err
 		}
 	}
@@ -81,28 +81,28 @@ func run(ctx context.Context, host machine.Host, args []string) error {
 		_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
 		// The heap is small, and memory is dearer on a Pi than the time to collect it.
 		debug.SetGCPercent(50)
-		if err := firstboot.Run(ctx, host); !errors.Is(err, firstboot.ErrRestart) {
+		if err := firstboot.Run(ctx, h); !errors.Is(err, firstboot.ErrRestart) {
 			return err
 		}
 		return nil // systemd starts it again
 	case is("undo"):
-		return firstboot.Undo(ctx, host)
+		return firstboot.Undo(ctx, h)
 	case is("replace-key"):
-		if err := firstboot.ReplaceKey(ctx, host, os.Stdout); err != nil {
+		if err := firstboot.ReplaceKey(ctx, h, os.Stdout); err != nil {
 			return err
 		}
 		fmt.Fprintln(os.Stderr, "The cluster has the new key. Next: on your computer, run `prole-image key use FILE` with what was printed.")
 		return nil
 	case is("guard", "server"), is("guard", "agent"):
-		return firstboot.Guard(host, config.Role(args[1]))
+		return firstboot.Guard(h, config.Role(args[1]))
 	case is("drain"):
-		return firstboot.Drain(ctx, host)
+		return firstboot.Drain(ctx, h)
 	case is("drain", "--at-shutdown"):
-		return errors.Join(firstboot.Drain(ctx, host), firstboot.StopK3sAtShutdown(ctx, host))
+		return errors.Join(firstboot.Drain(ctx, h), firstboot.StopK3sAtShutdown(ctx, h))
 	case is("stop-containers"), is("stop-containers", "--at-shutdown"):
-		return firstboot.StopContainers(ctx, host)
+		return firstboot.StopContainers(ctx, h)
 	case is("status"), is("status", "--json"):
-		status, err := report.Read(host.Root)
+		status, err := report.Read(h.Root)
 		if err != nil {
 			return hint.With(err, "see whether the node's service runs: systemctl status prole-firstboot")
 		}
@@ -112,11 +112,11 @@ func run(ctx context.Context, host machine.Host, args []string) error {
 		fmt.Print(status)
 		return nil
 	case len(args) > 0 && args[0] == "reset":
-		return reset(ctx, host, args[1:])
+		return reset(ctx, h, args[1:])
 	case len(args) > 0 && args[0] == "install":
-		return install(ctx, host, args[1:])
+		return install(ctx, h, args[1:])
 	case len(args) > 0 && args[0] == "move-data":
-		return moveData(ctx, host, args[1:])
+		return moveData(ctx, h, args[1:])
 	case is("help"), is("--help"), is("-h"):
 		fmt.Print(usage)
 		return nil

@@ -12,10 +12,10 @@ import (
 
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/lib/hint"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/host"
 )
 
-func reset(ctx context.Context, host machine.Host, args []string) error {
+func reset(ctx context.Context, h host.Host, args []string) error {
 	r := firstboot.Resetting{Out: os.Stdout}
 	flags := flag.NewFlagSet("reset", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
@@ -35,10 +35,10 @@ func reset(ctx context.Context, host machine.Host, args []string) error {
 		return hint.Usage(hint.With(err, "run prole-firstboot --help"))
 	}
 	if *dryRun {
-		return firstboot.Reset(ctx, host, r)
+		return firstboot.Reset(ctx, h, r)
 	}
 	r.Confirm = func() error { return consent(ctx, *yes, "Reset this machine?") }
-	if err := firstboot.Reset(ctx, host, r); err != nil {
+	if err := firstboot.Reset(ctx, h, r); err != nil {
 		return err
 	}
 	if r.Uninstall {

@@ -31,7 +31,7 @@ func (o *Operator) transfer(ctx context.Context, p protocol.Peer,
 	defer timer.Stop()
 	go func() {
 		for ctx.Err() == nil {
-			if _, err := protocol.Greet(ctx, o.Credential, p.Addr); err == nil {
+			if _, err := protocol.Greet(ctx, o.Network, o.Credential, p.Addr); err == nil {
 				timer.Reset(silenceLimit)
 			}
 			time.Sleep(time.Second)

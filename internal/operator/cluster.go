@@ -114,7 +114,7 @@ func (o *Operator) awaitSound(ctx context.Context, clusterID, name string, patie
 
 // findAgain greets a machine that may have restarted, or have another lease.
 func (o *Operator) findAgain(ctx context.Context, p protocol.Peer) (protocol.Peer, protocol.Status, error) {
-	again, err := protocol.Greet(ctx, o.Credential, p.Addr)
+	again, err := protocol.Greet(ctx, o.Network, o.Credential, p.Addr)
 	if err != nil || again.Hello.Name != p.Hello.Name {
 		if again, err = o.Machine(ctx, p.Hello.Name); err != nil {
 			return p, protocol.Status{}, errors.New("it does not answer")

@@ -94,7 +94,7 @@ func (o *Operator) Found(ctx context.Context, key *trust.ClusterKey, f Founding)
 		return "", fmt.Errorf("found a cluster on %s: %w", f.Founder.Hello.Name, err)
 	}
 	// The ID goes into the lock, so it is taken from the certificate.
-	p, err := protocol.Greet(ctx, o.Credential, f.Founder.Addr)
+	p, err := protocol.Greet(ctx, o.Network, o.Credential, f.Founder.Addr)
 	if err != nil || p.Holder.ClusterID != founded.ClusterID || p.Holder.Replaces != charter.Replaces {
 		return "", hint.With(fmt.Errorf("%s does not show the certificate of the new cluster", f.Founder.Hello.Name), "see how it is with `prole-image status`")
 	}

@@ -20,6 +20,7 @@ import (
 
 // Operator acts with the cluster key's own operator credential, or with one that its holder has added.
 type Operator struct {
+	Network    protocol.Network
 	Credential *trust.Credential
 	Project    *project.Project
 	Lock       *lock.Lock
@@ -49,13 +50,13 @@ func Open(configPath string, peers []string) (*Operator, error) {
 
 // New is Open for a project that has been read.
 func New(p *project.Project, cred *trust.Credential, peers []string) *Operator {
-	return &Operator{Credential: cred, Project: p, Lock: p.Lock, Cluster: p.Config.Cluster, known: slices.Concat(p.Config.Peers, peers),
+	return &Operator{Network: protocol.Sockets{}, Credential: cred, Project: p, Lock: p.Lock, Cluster: p.Config.Cluster, known: slices.Concat(p.Config.Peers, peers),
 		tailnet: p.Config.Tailscale != nil}
 }
 
 // as returns the same operator with another credential.
 func (o *Operator) as(cred *trust.Credential) *Operator {
-	return &Operator{Credential: cred, Project: o.Project, Lock: o.Lock, Cluster: o.Cluster, known: o.known, tailnet: o.tailnet}
+	return &Operator{Network: o.Network, Credential: cred, Project: o.Project, Lock: o.Lock, Cluster: o.Cluster, known: o.known, tailnet: o.tailnet}
 }
 
 // ErrNobody means that no machine of this cluster key answered.

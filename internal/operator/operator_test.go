@@ -21,7 +21,7 @@ func must[T any](value T, err error) T {
 
 func TestStatusOfAMachineThatChangesAfterItsGreeting(t *testing.T) {
 	key, own := must(trust.NewClusterKey()), must(trust.NewKey())
-	card, op := must(key.ImageCredential(config.RoleInit, 1)), Operator{Credential: must(key.OperatorCredential())}
+	card, op := must(key.ImageCredential(config.RoleInit, 1)), Operator{Network: protocol.Sockets{}, Credential: must(key.OperatorCredential())}
 	var shown atomic.Pointer[trust.Credential]
 	shown.Store(card)
 	server := &protocol.Server{Credential: shown.Load}
@@ -33,7 +33,7 @@ func TestStatusOfAMachineThatChangesAfterItsGreeting(t *testing.T) {
 	})
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	go func() { _ = server.Serve(t.Context(), listener) }()
-	greeted := must(protocol.Greet(t.Context(), op.Credential, listener.Addr().(*net.TCPAddr).AddrPort()))
+	greeted := must(protocol.Greet(t.Context(), protocol.Sockets{}, op.Credential, listener.Addr().(*net.TCPAddr).AddrPort()))
 
 	shown.Store(must(card.Adopt(own, must(must(card.Found()).SignNode(own.Public(), "pi", config.RoleServer)))))
 	if s := op.statusOf(t.Context(), greeted); s.State != protocol.StateJoined || s.Name != "pi" {

@@ -62,7 +62,7 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 		s.work.Go(func() { offTailnet = s.greetTailnet(ctx) })
 	}
 	var unsent error
-	mdns := protocol.Search{Credential: o.Credential, Interfaces: interfaces, Known: slices.Concat(o.known, also),
+	mdns := protocol.Search{Network: o.Network, Credential: o.Credential, Interfaces: interfaces, Known: slices.Concat(o.known, also),
 		Multicast: true, Unsent: func(err error) { unsent = err }}
 	for p := range mdns.Peers(ctx) {
 		s.add(ctx, p)
@@ -180,7 +180,7 @@ func (s *searcher) greetAt(ctx context.Context, addr netip.Addr) {
 	s.work.Go(func() {
 		call, cancel := context.WithTimeout(ctx, rosterTimeout)
 		defer cancel()
-		if p, err := protocol.Greet(call, s.op.Credential, netip.AddrPortFrom(addr, protocol.Port)); err == nil {
+		if p, err := protocol.Greet(call, s.op.Network, s.op.Credential, netip.AddrPortFrom(addr, protocol.Port)); err == nil {
 			s.add(ctx, p)
 		}
 	})

@@ -108,7 +108,7 @@ func (o *Operator) statusOf(ctx context.Context, p protocol.Peer) protocol.Statu
 	s, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 	if err != nil {
 		// A machine that has enrolled since it was greeted has a new certificate.
-		if again, greetErr := protocol.Greet(ctx, o.Credential, p.Addr); greetErr == nil {
+		if again, greetErr := protocol.Greet(ctx, o.Network, o.Credential, p.Addr); greetErr == nil {
 			p = again
 			s, err = protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 		}

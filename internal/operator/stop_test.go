@@ -33,7 +33,7 @@ func serversOf(t *testing.T, kinds ...serverKind) (*Operator, cluster) {
 	key := must(trust.NewClusterKey())
 	card := must(key.ImageCredential(config.RoleInit, 1))
 	identity := must(card.Found())
-	o := &Operator{Credential: must(key.OperatorCredential())}
+	o := &Operator{Network: protocol.Sockets{}, Credential: must(key.OperatorCredential())}
 	o.Project = &project.Project{Config: &config.Config{Servers: len(kinds)}}
 	c := cluster{id: identity.ID()}
 	for i, kind := range kinds {
@@ -53,7 +53,7 @@ func serversOf(t *testing.T, kinds ...serverKind) (*Operator, cluster) {
 		listener := must(net.Listen("tcp", "127.0.0.1:0"))
 		go func() { _ = s.Serve(t.Context(), listener) }()
 		addr := listener.Addr().(*net.TCPAddr).AddrPort()
-		c.peers = append(c.peers, must(protocol.Greet(t.Context(), o.Credential, addr)))
+		c.peers = append(c.peers, must(protocol.Greet(t.Context(), protocol.Sockets{}, o.Credential, addr)))
 		c.members = append(c.members, protocol.Member{Name: name, Role: config.RoleServer, Ready: true, Voter: true})
 	}
 	return o, c

@@ -23,11 +23,13 @@ import (
 
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
-	"github.com/prole-image/prole-image/internal/node/machine"
+	"github.com/prole-image/prole-image/internal/node/containers"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/report"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // exitCut is the status after a staged power cut.
@@ -52,7 +54,7 @@ func main() {
 	start := time.Now()
 	var passes int64
 	units := &services{root: *root}
-	host := machine.Host{
+	h := host.Host{
 		Root: *root, Log: slog.New(report.NewLogHandler(os.Stderr)), Services: units,
 		Run: func(ctx context.Context, name string, args ...string) ([]byte, error) {
 			switch {
@@ -72,7 +74,7 @@ func main() {
 			}
 			return nil, fmt.Errorf("a lab node may not run %s", name)
 		},
-		Storage: func(config.Storage, string, *manifest.InPlace) machine.Storage { return disk(*root) },
+		Storage: func(config.Storage, string, *manifest.InPlace) host.Storage { return disk(*root) },
 		Now:     func() time.Time { return start.Add(*ahead + time.Since(start)*time.Duration(*speed)) },
 		After: func(time.Duration) <-chan time.Time {
 			passes++
@@ -84,36 +86,41 @@ func main() {
 		Notify:      func(string) {},
 		Journal:     readJournal,
 	}
-	host.RTC, host.Synchronized = host.Now, func() bool { return false }
-	units.guard = func(role config.Role) error { return firstboot.Guard(host, role) }
+	h.Network, h.Peers, h.Monotonic, h.Watchdog = &host.Netlink{}, protocol.Sockets{}, h.Now, func() {}
+	h.StopPods = func(ctx context.Context, dataDir string, limit time.Duration) error {
+		runtime := containers.Runtime{Root: h.Root, DataDir: dataDir, Run: h.Run, Log: h.Log, Sync: func() {}}
+		return runtime.Stop(ctx, limit)
+	}
+	h.RTC, h.Synchronized = h.Now, func() bool { return false }
+	units.guard = func(role config.Role) error { return firstboot.Guard(h, role) }
 
 	if *gate != "" {
 		fmt.Fprintln(os.Stderr, "labnode: at the gate")
 		_ = flock.New(*gate).RLock() // a scenario that times the steps will notice
-		host.Notify = func(line string) { fmt.Fprintln(os.Stderr, "labnode: at", time.Now().UnixMicro(), line) }
+		h.Notify = func(line string) { fmt.Fprintln(os.Stderr, "labnode: at", time.Now().UnixMicro(), line) }
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	var rebooting atomic.Bool
 	units.reboot = func() {
-		fmt.Fprintln(os.Stderr, "labnode: drained for a reboot:", firstboot.Drain(ctx, host))
+		fmt.Fprintln(os.Stderr, "labnode: drained for a reboot:", firstboot.Drain(ctx, h))
 		rebooting.Store(true)
 		stop()
 	}
 	var err error
 	switch flag.Arg(0) {
 	case "drain":
-		err = firstboot.Drain(ctx, host)
+		err = firstboot.Drain(ctx, h)
 	case "reset":
-		err = firstboot.Reset(ctx, host, firstboot.Resetting{Out: os.Stdout, Confirm: func() error { return nil }})
+		err = firstboot.Reset(ctx, h, firstboot.Resetting{Out: os.Stdout, Confirm: func() error { return nil }})
 	case "replace-key":
-		err = firstboot.ReplaceKey(ctx, host, os.Stdout)
+		err = firstboot.ReplaceKey(ctx, h, os.Stdout)
 	case "install":
 		units.inert = true
-		err = firstboot.Install(ctx, host, flag.Arg(1), flag.Arg(2) == "--dry-run", os.Stdout)
+		err = firstboot.Install(ctx, h, flag.Arg(1), flag.Arg(2) == "--dry-run", os.Stdout)
 	default:
-		err = units.runNode(ctx, host)
+		err = units.runNode(ctx, h)
 		if units.stopAll(); err == nil && rebooting.Load() {
 			err = bootAgain(*root)
 		}

@@ -16,8 +16,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/firstboot"
-	"github.com/prole-image/prole-image/internal/node/machine"
-	"github.com/prole-image/prole-image/internal/node/systemd"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/units"
@@ -39,13 +38,13 @@ type services struct {
 }
 
 // runNode plays the node's own unit, with Restart=always after a change, and the one that undoes a change.
-func (s *services) runNode(ctx context.Context, host machine.Host) error {
+func (s *services) runNode(ctx context.Context, h host.Host) error {
 	stopWatch := func() {}
 	s.undo = func() {
 		stopWatch()
 		watch, cancel := context.WithCancel(ctx)
 		stopWatch = cancel
-		go func() { fmt.Fprintln(os.Stderr, "labnode:", units.Undo, "ended:", firstboot.Undo(watch, host)) }()
+		go func() { fmt.Fprintln(os.Stderr, "labnode:", units.Undo, "ended:", firstboot.Undo(watch, h)) }()
 	}
 	if _, err := os.Stat(filepath.Join(s.root, paths.TrialDir, "journal.json")); err == nil {
 		s.undo()
@@ -53,7 +52,7 @@ func (s *services) runNode(ctx context.Context, host machine.Host) error {
 	for {
 		life, cancel := context.WithCancel(ctx)
 		s.restart.Store(&cancel)
-		err := firstboot.Run(life, host)
+		err := firstboot.Run(life, h)
 		restarted := life.Err() != nil
 		if cancel(); ctx.Err() != nil || !restarted && !errors.Is(err, firstboot.ErrRestart) {
 			return err
@@ -121,14 +120,14 @@ func (s *services) stopAll() {
 	s.tailscaled.stop()
 }
 
-func (s *services) State(_ context.Context, unit string) (systemd.State, error) {
+func (s *services) State(_ context.Context, unit string) (host.UnitState, error) {
 	u := s.unit(unit)
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if u.cancel == nil {
-		return systemd.Inactive, nil
+		return host.Inactive, nil
 	}
-	return systemd.Active, nil
+	return host.Active, nil
 }
 
 func (s *services) Reboot(context.Context) error {

@@ -44,6 +44,8 @@ type Client struct {
 	Progress Progress
 	// RetryDelay is the first pause between attempts, which then doubles. Zero means half a second.
 	RetryDelay time.Duration
+	// HTTP, if set, takes the place of the connections.
+	HTTP http.RoundTripper
 
 	stall time.Duration
 }
@@ -168,7 +170,8 @@ func (r *request) send(ctx context.Context) (*http.Response, error) {
 	defer timer.Stop()
 	var refused error
 	host := req.URL.Host
-	client := http.Client{Transport: transport, CheckRedirect: func(next *http.Request, via []*http.Request) error {
+	connect := cmp.Or[http.RoundTripper](r.client.HTTP, transport)
+	client := http.Client{Transport: connect, CheckRedirect: func(next *http.Request, via []*http.Request) error {
 		if r.stay {
 			return http.ErrUseLastResponse
 		}

@@ -90,7 +90,7 @@ func deskOf(t *testing.T, etcd letterEtcd) *Server {
 	if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	client, err := kube.Open(file)
+	client, err := kube.Open(file, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -53,7 +53,7 @@ func evictions(t *testing.T, pods ...corev1.Pod) (evicted []string) {
 	if err := os.WriteFile(config, []byte("---\n"+text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	client, err := kube.Open(config)
+	client, err := kube.Open(config, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

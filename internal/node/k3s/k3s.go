@@ -2,6 +2,7 @@
 package k3s
 
 import (
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -34,6 +35,8 @@ type Install struct {
 	// DataDir, if set, takes the place of DefaultDataDir.
 	DataDir string
 	Run     program.Runner
+	// HTTP, if set, takes the place of the connections to k3s and etcd.
+	HTTP http.RoundTripper
 }
 
 func (i Install) path(elem ...string) string { return filepath.Join(i.Root, i.asK3sSees(elem...)) }

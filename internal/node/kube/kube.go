@@ -4,6 +4,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -30,7 +31,8 @@ type Client struct {
 }
 
 // Open reads a kubeconfig that authenticates by client certificate, as all of k3s's do.
-func Open(kubeconfig string) (*Client, error) {
+// via, unless it is nil, takes the place of the connections.
+func Open(kubeconfig string, via http.RoundTripper) (*Client, error) {
 	file, err := clientcmd.LoadFromFile(kubeconfig)
 	if err != nil {
 		return nil, err
@@ -58,7 +60,7 @@ func Open(kubeconfig string) (*Client, error) {
 
 	// client-go's own transports are cached for the life of the process; this one can be closed.
 	transport := &http.Transport{TLSClientConfig: tls, MaxConnsPerHost: 16, MaxIdleConnsPerHost: 16, IdleConnTimeout: time.Minute}
-	client, err := rest.RESTClientForConfigAndClient(cfg, &http.Client{Transport: transport, Timeout: timeout})
+	client, err := rest.RESTClientForConfigAndClient(cfg, &http.Client{Transport: cmp.Or[http.RoundTripper](via, transport), Timeout: timeout})
 	return &Client{client, transport}, err
 }
 

@@ -2,13 +2,12 @@ package protocol
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/netip"
 	"time"
@@ -23,6 +22,8 @@ type Peer struct {
 	// Holder comes from its certificate. Hello is only its word.
 	Holder trust.Holder
 	Hello  Hello
+	// via is the network on which it was greeted.
+	via Network
 }
 
 // Serves reports whether p is a proven server that can enrol now. If clusterID is not
@@ -39,12 +40,12 @@ const (
 )
 
 // Greet asks the machine at addr who it is.
-func Greet(ctx context.Context, cred *trust.Credential, addr netip.AddrPort) (Peer, error) {
+func Greet(ctx context.Context, via Network, cred *trust.Credential, addr netip.AddrPort) (Peer, error) {
 	ctx, cancel := context.WithTimeout(ctx, helloTimeout)
 	defer cancel()
-	p := Peer{Addr: addr}
+	p := Peer{Addr: addr, via: via}
 	var err error
-	p.Hello, err = SayHello.call(ctx, cred, addr, None{}, func(h trust.Holder) error {
+	p.Hello, err = SayHello.call(ctx, cred, p, None{}, func(h trust.Holder) error {
 		if h.Kind != trust.KindImage && h.Kind != trust.KindNode {
 			return fmt.Errorf("%s is no machine", addr)
 		}
@@ -65,7 +66,7 @@ func (e Endpoint[Request, Response]) Call(ctx context.Context, cred *trust.Crede
 		ctx, cancel = context.WithTimeout(ctx, callTimeout)
 		defer cancel()
 	}
-	return e.call(ctx, cred, p.Addr, req, p.unchanged)
+	return e.call(ctx, cred, p, req, p.unchanged)
 }
 
 func (p Peer) unchanged(h trust.Holder) error {
@@ -75,13 +76,13 @@ func (p Peer) unchanged(h trust.Holder) error {
 	return nil
 }
 
-func (e Endpoint[Request, Response]) call(ctx context.Context, cred *trust.Credential, addr netip.AddrPort,
+func (e Endpoint[Request, Response]) call(ctx context.Context, cred *trust.Credential, p Peer,
 	req Request, accept func(trust.Holder) error) (resp Response, err error) {
-	answer, err := post(ctx, cred, addr, e.path, req, nil, accept) //nolint:bodyclose // decode closes it
+	answer, err := post(ctx, cred, p, e.path, req, nil, accept) //nolint:bodyclose // decode closes it
 	if err != nil {
 		return resp, err
 	}
-	return decode[Response](answer, addr)
+	return decode[Response](answer, p.Addr)
 }
 
 func decode[Response any](answer *http.Response, addr netip.AddrPort) (resp Response, err error) {
@@ -93,7 +94,7 @@ func decode[Response any](answer *http.Response, addr netip.AddrPort) (resp Resp
 }
 
 // post sends req, and after it more if that is not nil. It returns the answer, unless that is a refusal. Closing its body hangs up.
-func post[Request any](ctx context.Context, cred *trust.Credential, addr netip.AddrPort, path string,
+func post[Request any](ctx context.Context, cred *trust.Credential, p Peer, path string,
 	req Request, more io.Reader, accept func(trust.Holder) error) (*http.Response, error) {
 	text, err := json.Marshal(req)
 	if err != nil {
@@ -107,21 +108,10 @@ func post[Request any](ctx context.Context, cred *trust.Credential, addr netip.A
 	if err != nil {
 		return nil, err
 	}
-	conn, err := (&tls.Dialer{Config: cred.TLSConfig(accept)}).DialContext(ctx, "tcp", addr.String())
+	addr := p.Addr
+	answer, err := cmp.Or[Network](p.via, Sockets{}).Send(request, addr, cred, accept)
 	if err != nil {
 		return nil, err
-	}
-	// One connection for one call: no proxy, no redirect, and nothing kept.
-	transport := &http.Transport{
-		DialTLSContext:         func(context.Context, string, string) (net.Conn, error) { return conn, nil },
-		DisableKeepAlives:      true,
-		DisableCompression:     true,
-		MaxResponseHeaderBytes: maxHeader,
-	}
-	answer, err := transport.RoundTrip(request)
-	if err != nil {
-		_ = conn.Close()
-		return nil, fmt.Errorf("call %s: %w", addr, err)
 	}
 	if answer.StatusCode == http.StatusOK {
 		return answer, nil

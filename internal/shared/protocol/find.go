@@ -16,6 +16,7 @@ import (
 
 // Search is one round of looking for the machines of a cluster key.
 type Search struct {
+	Network    Network
 	Credential *trust.Credential
 	// Interfaces are queried by mDNS.
 	Interfaces []net.Interface
@@ -61,7 +62,7 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 			defer cancel()
 			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly,
 				Multicast: s.Multicast}
-			if err := query.Ask(ctx, s.Interfaces, g.follow); err != nil && s.Unsent != nil {
+			if err := s.Network.Ask(ctx, query, s.Interfaces, g.follow); err != nil && s.Unsent != nil {
 				s.Unsent(err)
 			}
 		})
@@ -110,7 +111,7 @@ func (g *greeter) greet(addr netip.AddrPort, delay time.Duration, silent func())
 			return
 		case <-time.After(delay):
 		}
-		switch p, err := Greet(g.ctx, g.Credential, addr); {
+		switch p, err := Greet(g.ctx, g.Network, g.Credential, addr); {
 		case err == nil:
 			select {
 			case g.peers <- p:

@@ -47,11 +47,11 @@ func TestCertificatesDecide(t *testing.T) {
 	server, agent := member(config.RoleServer), member(config.RoleAgent)
 
 	for name, cred := range map[string]*trust.Credential{"an agent": agent, "a card": card} {
-		if must(Greet(t.Context(), card, serve(t, cred))).Serves("") {
+		if must(Greet(t.Context(), Sockets{}, card, serve(t, cred))).Serves("") {
 			t.Errorf("%s passes for a server", name)
 		}
 	}
-	p := must(Greet(t.Context(), card, serve(t, server)))
+	p := must(Greet(t.Context(), Sockets{}, card, serve(t, server)))
 	if !p.Serves(identity.ID()) || p.Serves("another") || p.Hello.Name != "proven" {
 		t.Errorf("the server is taken for %+v", p)
 	}

@@ -76,7 +76,7 @@ func (e Stream[Request]) Open(ctx context.Context, cred *trust.Credential, p Pee
 	if _, ok := ctx.Deadline(); !ok {
 		defer time.AfterFunc(callTimeout, func() { cancel(context.DeadlineExceeded) }).Stop()
 	}
-	answer, err := post(ctx, cred, p.Addr, e.path, req, nil, p.unchanged) //nolint:bodyclose // the reader closes it
+	answer, err := post(ctx, cred, p, e.path, req, nil, p.unchanged) //nolint:bodyclose // the reader closes it
 	if err != nil {
 		cancel(nil)
 		return nil, err

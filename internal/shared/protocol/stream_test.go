@@ -40,7 +40,7 @@ func TestStream(t *testing.T) {
 	serving, stop := context.WithCancel(t.Context())
 	defer stop()
 	go func() { _ = s.Serve(serving, listener) }()
-	p := must(Greet(t.Context(), operator, listener.Addr().(*net.TCPAddr).AddrPort()))
+	p := must(Greet(t.Context(), Sockets{}, operator, listener.Addr().(*net.TCPAddr).AddrPort()))
 	open := func(req string) io.ReadCloser {
 		r := must(stream.Open(t.Context(), operator, p, req))
 		t.Cleanup(func() { _ = r.Close() })

@@ -58,7 +58,7 @@ func (b *patientBody) Read(p []byte) (n int, _ error) {
 
 // Send makes the call to p. It sends nothing unless p still shows the key that it was greeted with.
 func (e Upload[Request, Response]) Send(ctx context.Context, cred *trust.Credential, p Peer, req Request, body io.Reader) (resp Response, err error) {
-	answer, err := post(ctx, cred, p.Addr, e.path, req, body, p.unchanged) //nolint:bodyclose // decode closes it
+	answer, err := post(ctx, cred, p, e.path, req, body, p.unchanged) //nolint:bodyclose // decode closes it
 	if err != nil {
 		return resp, err
 	}

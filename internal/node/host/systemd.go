@@ -1,8 +1,6 @@
 //go:build linux
 
-// Package systemd drives the service manager over its private socket, which
-// works before the D-Bus daemon has started and after it has stopped.
-package systemd
+package host
 
 import (
 	"context"
@@ -17,27 +15,28 @@ import (
 // jobTimeout is above systemd's own 90 s for stopping or mounting.
 const jobTimeout = 2 * time.Minute
 
-// State is a unit's ActiveState. There are more than those named here, on the way from one to another.
-type State string
+// UnitState is a unit's ActiveState. There are more than those named here, on the way from one to another.
+type UnitState string
 
 // The states that last.
 const (
-	Active   State = "active"
-	Inactive State = "inactive"
-	Failed   State = "failed"
+	Active   UnitState = "active"
+	Inactive UnitState = "inactive"
+	Failed   UnitState = "failed"
 )
 
 // Stopped reports whether the unit neither runs nor is about to.
-func (s State) Stopped() bool { return s == Inactive || s == Failed }
+func (s UnitState) Stopped() bool { return s == Inactive || s == Failed }
 
-// Manager is the system's service manager. The zero value is ready.
-type Manager struct {
+// systemd drives the service manager over its private socket, which works
+// before the D-Bus daemon has started and after it has stopped.
+type systemd struct {
 	mu   sync.Mutex
 	conn *dbus.Conn
 }
 
 // connect dials again after systemd has been restarted, as an upgrade does.
-func (m *Manager) connect() (*dbus.Conn, error) {
+func (m *systemd) connect() (*dbus.Conn, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.conn != nil && m.conn.Connected() {
@@ -58,7 +57,7 @@ func (m *Manager) connect() (*dbus.Conn, error) {
 type job func(*dbus.Conn, context.Context, string, string, chan<- string) (int, error)
 
 // run queues a job, and waits for its result if done is not nil.
-func (m *Manager) run(ctx context.Context, verb string, queue job, unit, mode string, done chan string) error {
+func (m *systemd) run(ctx context.Context, verb string, queue job, unit, mode string, done chan string) error {
 	conn, err := m.connect()
 	if err != nil {
 		return err
@@ -83,27 +82,27 @@ func (m *Manager) run(ctx context.Context, verb string, queue job, unit, mode st
 }
 
 // Start starts a unit and waits for it.
-func (m *Manager) Start(ctx context.Context, unit string) error {
+func (m *systemd) Start(ctx context.Context, unit string) error {
 	return m.run(ctx, "start", (*dbus.Conn).StartUnitContext, unit, "replace", make(chan string, 1))
 }
 
 // Stop stops a unit and waits for it.
-func (m *Manager) Stop(ctx context.Context, unit string) error {
+func (m *systemd) Stop(ctx context.Context, unit string) error {
 	return m.run(ctx, "stop", (*dbus.Conn).StopUnitContext, unit, "replace", make(chan string, 1))
 }
 
 // Launch starts a unit, or restarts it if it runs, and does not wait: k3s may take for ever.
-func (m *Manager) Launch(ctx context.Context, unit string) error {
+func (m *systemd) Launch(ctx context.Context, unit string) error {
 	return m.run(ctx, "start", (*dbus.Conn).RestartUnitContext, unit, "replace", nil)
 }
 
 // Reboot begins an orderly reboot.
-func (m *Manager) Reboot(ctx context.Context) error {
+func (m *systemd) Reboot(ctx context.Context) error {
 	return m.run(ctx, "start", (*dbus.Conn).StartUnitContext, "reboot.target", "replace-irreversibly", nil)
 }
 
 // State returns a unit's ActiveState, such as active, activating or inactive.
-func (m *Manager) State(ctx context.Context, unit string) (State, error) {
+func (m *systemd) State(ctx context.Context, unit string) (UnitState, error) {
 	conn, err := m.connect()
 	if err != nil {
 		return "", err
@@ -112,11 +111,11 @@ func (m *Manager) State(ctx context.Context, unit string) (State, error) {
 	if err != nil {
 		return "", fmt.Errorf("ask about %s: %w", unit, err)
 	}
-	return State(strings.Trim(p.Value.String(), `"`)), nil
+	return UnitState(strings.Trim(p.Value.String(), `"`)), nil
 }
 
 // ShuttingDown reports whether the machine is on its way down.
-func (m *Manager) ShuttingDown(ctx context.Context) (bool, error) {
+func (m *systemd) ShuttingDown(ctx context.Context) (bool, error) {
 	conn, err := m.connect()
 	if err != nil {
 		return false, err

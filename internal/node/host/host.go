@@ -1,7 +1,7 @@
 //go:build linux
 
-// Package machine is all that the node's program acts on, so that the lab can put a directory in its place.
-package machine
+// Package host is all that the node's program acts on, so that the lab can put a directory in its place.
+package host
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"io"
 	"log/slog"
 	"math"
+	"net/http"
 	"os"
 	"strconv"
 	"strings"
@@ -17,17 +18,16 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/node/containers"
 	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/node/storage"
-	"github.com/prole-image/prole-image/internal/node/systemd"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/units"
 )
 
-// Host is everything of the machine that the steps act on, except its network,
-// which a test replaces with a namespace.
+// Host is everything of the machine that the steps act on.
 type Host struct {
 	Root     string
 	Log      *slog.Logger
@@ -35,25 +35,37 @@ type Host struct {
 	Services Services
 	// Storage is asked once the machine knows which of the config's nodes it is.
 	Storage func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage
-	Now     func() time.Time
+	// StopPods stops the containers that a stopped k3s has left, each within its grace period and all within limit.
+	StopPods func(ctx context.Context, dataDir string, limit time.Duration) error
+
+	Network Network
+	Peers   protocol.Network
+	// HTTP, if set, takes the place of the connections to k3s, the Kubernetes API, etcd and download sites.
+	HTTP http.RoundTripper
+
+	// Now is the time of day, which may be wrong and may jump. Monotonic is for timeouts.
+	Now, Monotonic func() time.Time
 	// After times the pause between passes.
 	After    func(time.Duration) <-chan time.Time
 	SetClock func(time.Time) error
 	// RTC reads the hardware clock, and is zero without one. Synchronized reports whether NTP keeps the time.
 	RTC          func() time.Time
 	Synchronized func() bool
-	SetHostname  func(string) error
+
+	SetHostname func(string) error
 	// Notify sets the line that `systemctl status` shows.
 	Notify func(string)
+	// Watchdog tells systemd that the loop is not stuck.
+	Watchdog func()
 	// Journal writes the log of our units and k3s's.
 	Journal func(context.Context, protocol.LogQuery, io.Writer) error
 }
 
-// Services is the service manager; see package systemd.
+// Services is the service manager.
 type Services interface {
 	Launch(ctx context.Context, unit string) error
 	Stop(ctx context.Context, unit string) error
-	State(ctx context.Context, unit string) (systemd.State, error)
+	State(ctx context.Context, unit string) (UnitState, error)
 	Reboot(ctx context.Context) error
 	ShuttingDown(ctx context.Context) (bool, error)
 }
@@ -79,9 +91,14 @@ type Storage interface {
 
 // System returns the machine that this process runs on.
 func System(log *slog.Logger) Host {
-	services := &systemd.Manager{}
+	services := &systemd{}
 	return Host{
-		Root: "/", Log: log, Run: program.Run, Services: services, Now: time.Now, After: time.After,
+		Root: "/", Log: log, Run: program.Run, Services: services, Now: time.Now, Monotonic: time.Now, After: time.After,
+		Network: &Netlink{}, Peers: protocol.Sockets{},
+		StopPods: func(ctx context.Context, dataDir string, limit time.Duration) error {
+			runtime := containers.Runtime{Root: "/", DataDir: dataDir, Run: program.Run, Log: log, Sync: unix.Sync}
+			return runtime.Stop(ctx, limit)
+		},
 		Storage: func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage {
 			disks := storage.New(storage.Host{
 				Root: "/", Run: program.Run, StartUnit: services.Start, StopUnit: services.Stop, Log: log, Now: time.Now,
@@ -102,7 +119,8 @@ func System(log *slog.Logger) Host {
 			}
 			return unix.Sethostname([]byte(name))
 		},
-		Notify: func(line string) { _, _ = daemon.SdNotify(false, "STATUS="+line) }, // only a courtesy
+		Notify:   func(line string) { _, _ = daemon.SdNotify(false, "STATUS="+line) }, // only a courtesy
+		Watchdog: func() { _, _ = daemon.SdNotify(false, daemon.SdNotifyWatchdog) },
 	}
 }
 
