@@ -1,0 +1,48 @@
+// Package text turns files, as editors save them, into plain text, and makes anyone's text safe to show.
+package text
+
+import (
+	"bytes"
+	"strings"
+	"unicode"
+
+	utf "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// Decode returns a file's content without its byte order mark, and as UTF-8 if it was UTF-16.
+// Bytes of any other encoding pass through.
+func Decode(data []byte) string {
+	// Without a mark, UTF-16 shows in the zero half of each ASCII character.
+	var unmarked transform.Transformer = transform.Nop
+	if len(data)%2 == 0 && bytes.Count(data, []byte{0}) > 1 && (data[0] == 0) != (data[1] == 0) {
+		unmarked = utf.UTF16(utf.Endianness(data[0] != 0), utf.IgnoreBOM).NewDecoder()
+	}
+	data, _, _ = transform.Bytes(utf.BOMOverride(unmarked), data) // these decoders put U+FFFD where others fail
+	return strings.TrimLeft(string(data), "\ufeff")
+}
+
+var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+
+// Plain is Decode, with lines that end in LF.
+func Plain(data []byte) string { return lineEnds.Replace(Decode(data)) }
+
+// Printable makes s one line that cannot drive a terminal. Text from a node, or from a disk's label, passes it
+// before it is shown.
+func Printable(s string) string { return mask(s, func(r rune) bool { return !unicode.IsPrint(r) }) }
+
+// PrintableLines is Printable for prose: it keeps newlines, tabs, and the spaces and joiners of other scripts.
+func PrintableLines(s string) string {
+	return mask(s, func(r rune) bool {
+		return unicode.In(r, unicode.Cc, unicode.Bidi_Control, unicode.Zl, unicode.Zp) && r != '\n' && r != '\t'
+	})
+}
+
+func mask(s string, unsafe func(rune) bool) string {
+	return strings.Map(func(r rune) rune {
+		if unsafe(r) {
+			return '?'
+		}
+		return r
+	}, s)
+}
