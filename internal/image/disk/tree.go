@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/symlink"
 )
 
 // tree is the plan.Tree of an image.
@@ -61,35 +62,20 @@ func (t tree) readLink(name string) (string, error) {
 // resolve follows the symlinks among name's parents, and its own if follow is
 // set, across filesystems. The result need not exist.
 func (t tree) resolve(name string, follow bool) (string, error) {
-	const maxLinks = 40 // as on Linux
-	at, rest, links := "/", strings.Split(name, "/"), 0
-	for len(rest) > 0 {
-		parent := at
-		at, rest = path.Join(at, rest[0]), rest[1:]
-		if at == "/" || len(rest) == 0 && !follow {
-			continue
+	resolved, err := symlink.Resolve(name, func(at string, last bool) (string, error) {
+		if at == "/" || last && !follow {
+			return "", nil
 		}
 		info, err := t.lstat(at[1:])
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		} else if err != nil {
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			return "", nil
+		case err != nil || info.Mode()&fs.ModeSymlink == 0:
 			return "", err
 		}
-		if info.Mode()&fs.ModeSymlink == 0 {
-			continue
-		}
-		if links++; links > maxLinks {
-			return "", syscall.ELOOP
-		}
-		target, err := t.readLink(at[1:])
-		if err != nil {
-			return "", err
-		}
-		if at, rest = parent, append(strings.Split(target, "/"), rest...); path.IsAbs(target) {
-			at = "/"
-		}
-	}
-	return path.Clean(at[1:]), nil
+		return t.readLink(at[1:])
+	})
+	return path.Clean(strings.TrimPrefix(resolved, "/")), err
 }
 
 // query resolves name, and gives any error the name as the caller spelled it.
