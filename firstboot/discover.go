@@ -27,8 +27,8 @@ func (n *node) machine() election.Machine {
 	return election.Machine{
 		// The MAC tells apart two boards to which a vendor gave one serial number.
 		ID: n.name + "@" + n.link.MAC.String(), Role: n.role(), ClusterID: n.clusterID(),
-		MayFound: n.image.Role.MayFound() && n.role().MayServe() && n.clusterID() == "",
-		Ready:    n.guarded && n.checkAddress() == nil, Wired: !n.link.Wireless, Static: n.link.Static,
+		MayInit: n.image.Role.MayInit() && n.role().MayServe() && n.clusterID() == "",
+		Ready:   n.guarded && n.checkAddress() == nil, Wired: !n.link.Wireless, Static: n.link.Static,
 	}
 }
 
@@ -155,7 +155,7 @@ func (n *node) discover(ctx context.Context) error {
 		if n.canServe(p) {
 			// With seats free, the round is finished, to learn who else wants one.
 			n.chosen = &p
-			if p.Hello.FreeSlots == 0 || self.Role != config.RoleAuto && !self.MayFound {
+			if p.Hello.FreeSlots == 0 || self.Role != config.RoleAuto && !self.MayInit {
 				if !unbound {
 					break
 				}
@@ -173,13 +173,13 @@ func (n *node) discover(ctx context.Context) error {
 		return reason.ServerStarting.Errorf("Other machines take the free seats first.")
 	case n.chosen != nil:
 		return nil
-	case !self.MayFound:
+	case !self.MayInit:
 		return n.whyNoServer(heard)
 	case doubt.Load():
 		n.election.Doubt()
 	}
 	switch d := n.election.Decide(self, n.manifest.Servers, n.Now()); d.Verdict {
-	case election.Found:
+	case election.Init:
 		return nil
 	case election.Vetoed:
 		if err := n.whyNoServer(heard); !reason.Is(err, reason.NoServer) {

@@ -50,7 +50,7 @@ func (n *node) checkNoDatastore() error {
 
 // found makes a cluster with the image's credential, or with the operator's charter.
 func (n *node) found(by *trust.Credential, revoked int) error {
-	identity, err := by.Found()
+	identity, err := by.NewIdentity()
 	if err != nil {
 		return err
 	}
@@ -164,8 +164,8 @@ func (n *node) accept(g protocol.Grant) error {
 }
 
 // refound founds a cluster in place of those that a charter gives up.
-func (n *node) refound(ctx context.Context, f protocol.Founding) error {
-	charter, err := trust.ParseCredential(f.Charter)
+func (n *node) refound(ctx context.Context, f protocol.InitRequest) error {
+	charter, err := trust.ParseCredential(f.Credential)
 	switch id := n.clusterID(); {
 	case err != nil:
 		return fmt.Errorf("read the charter: %w", err)

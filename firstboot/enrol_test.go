@@ -22,7 +22,7 @@ func FuzzGrant(f *testing.F) {
 	if err != nil {
 		f.Fatal(err)
 	}
-	identity, err := card.Found()
+	identity, err := card.NewIdentity()
 	if err != nil {
 		f.Fatal(err)
 	}

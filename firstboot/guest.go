@@ -95,7 +95,7 @@ func (n *node) adopt(ctx context.Context) error {
 }
 
 func (n *node) inherit(ctx context.Context) error {
-	if !n.image.Role.MayFound() || n.clusterID() != "" {
+	if !n.image.Role.MayInit() || n.clusterID() != "" {
 		return reason.NotAdopted.Errorf("This bundle's role, or the cluster that it pins, does not let it be the first.")
 	}
 	client, err := kube.Open(n.k3s.AdminKubeconfig(), n.HTTP)
@@ -106,7 +106,7 @@ func (n *node) inherit(ctx context.Context) error {
 	if first, err := admit.Inherit(ctx, client, n.name, n.keyID); err != nil || !first {
 		return cmp.Or[error](err, &reason.Blocked{Code: reason.NoServer})
 	}
-	identity, err := n.image.Found()
+	identity, err := n.image.NewIdentity()
 	if err != nil {
 		return err
 	}

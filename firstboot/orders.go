@@ -53,7 +53,7 @@ func (n *node) obeyWithin(ctx context.Context, timeout time.Duration, f func(con
 }
 
 func (n *node) serveOrders(s *protocol.Server) {
-	protocol.Found.Handle(s, func(ctx context.Context, _ caller, f protocol.Founding) (founded protocol.Founded, err error) {
+	protocol.InitCluster.Handle(s, func(ctx context.Context, _ caller, f protocol.InitRequest) (founded protocol.InitResponse, err error) {
 		err = n.obey(ctx, func(ctx context.Context) error {
 			err := n.refound(ctx, f)
 			founded.ClusterID = n.clusterID()

@@ -49,7 +49,7 @@ func TestAHungServerWhoseEtcdVotesIsRestartedOnlyUnderTheLock(t *testing.T) {
 	n.health.wasWell, n.health.unwellSince = true, now.Add(-hungAfter)
 	sure(atomicfile.Write(n.path(paths.K3sBinary), []byte("k3s version v1.36.4+k3s1"), 0o755))
 
-	identity, key := sure(n.image.Found()), sure(trust.NewKey())
+	identity, key := sure(n.image.NewIdentity()), sure(trust.NewKey())
 	signed := func(key trust.Key, name string) *trust.Credential {
 		return sure(n.image.Adopt(key, sure(identity.SignNode(key.Public(), name, config.RoleServer))))
 	}

@@ -50,7 +50,7 @@ func (r *restartCounter) Launch(context.Context, string) error { r.count++; retu
 
 func serverCredential(key trust.Key) (card, server *trust.Credential) {
 	card = sure(sure(trust.NewClusterKey()).ImageCredential(config.RoleInit, 1))
-	return card, sure(card.Adopt(key, sure(sure(card.Found()).SignNode(key.Public(), "a", config.RoleServer))))
+	return card, sure(card.Adopt(key, sure(sure(card.NewIdentity()).SignNode(key.Public(), "a", config.RoleServer))))
 }
 
 // servingNode is one of three servers. Its API has passed the last probe, and has failed since.

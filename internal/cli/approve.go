@@ -34,7 +34,7 @@ func approveCommand(ui *ui) *cobra.Command {
 		}
 		ui.tell(fmt.Sprintf("%s asks to join in the role %s, with the key %.16s.", args[0], applicant.Role, applicant.Key))
 		ui.say("The machine's console shows its key.")
-		if applicant.Seat {
+		if applicant.Slot {
 			ui.say("A server's seat is there for it, and with that the server token.")
 		}
 		if applicant.Replaces {

@@ -171,7 +171,7 @@ func (o *Operator) AwaitRestored(ctx context.Context, r Restoration, patience ti
 			return err
 		case s.Reason != nil && (s.Reason.Code == reason.RestoreFailed || s.Reason.Code == reason.K3sVersion):
 			failed = hint.With(errors.New(s.Reason.Message), "%s", s.Reason.Next)
-		case s.State != protocol.StateJoined || p.Hello.Restored.Number() != r.request.Restored.Era:
+		case s.State != protocol.StateJoined || p.Hello.Restored.Number() != r.request.Restored.RestoreNumber:
 			return hint.With(fmt.Errorf("it is %s at the step %s", s.State, s.Step), "it goes on by itself; follow it with `prole-image status --watch`")
 		}
 		return nil

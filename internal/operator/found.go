@@ -83,13 +83,13 @@ func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f
 
 // Found signs the charter, hands it to the founder, and returns the new cluster's ID.
 func (o *Operator) Found(ctx context.Context, key *trust.ClusterKey, f Founding) (string, error) {
-	charter, err := key.Charter(f.Lost)
+	charter, err := key.InitCredential(f.Lost)
 	if err != nil {
 		return "", err
 	}
 	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
 	defer cancel()
-	founded, err := protocol.Found.Call(ctx, o.Credential, f.Founder, protocol.Founding{Charter: charter.PEM(), Revoked: o.Lock.Generation - 1})
+	founded, err := protocol.InitCluster.Call(ctx, o.Credential, f.Founder, protocol.InitRequest{Credential: charter.PEM(), Revoked: o.Lock.Generation - 1})
 	if err != nil {
 		return "", fmt.Errorf("found a cluster on %s: %w", f.Founder.Hello.Name, err)
 	}

@@ -35,7 +35,7 @@ func TestStatusOfAMachineThatChangesAfterItsGreeting(t *testing.T) {
 	go func() { _ = server.Serve(t.Context(), listener) }()
 	greeted := must(protocol.Greet(t.Context(), protocol.Sockets{}, op.Credential, listener.Addr().(*net.TCPAddr).AddrPort()))
 
-	shown.Store(must(card.Adopt(own, must(must(card.Found()).SignNode(own.Public(), "pi", config.RoleServer)))))
+	shown.Store(must(card.Adopt(own, must(must(card.NewIdentity()).SignNode(own.Public(), "pi", config.RoleServer)))))
 	if s := op.statusOf(t.Context(), greeted); s.State != protocol.StateJoined || s.Name != "pi" {
 		t.Errorf("after it has enrolled:\n%s", s)
 	}

@@ -32,7 +32,7 @@ const (
 func serversOf(t *testing.T, kinds ...serverKind) (*Operator, cluster) {
 	key := must(trust.NewClusterKey())
 	card := must(key.ImageCredential(config.RoleInit, 1))
-	identity := must(card.Found())
+	identity := must(card.NewIdentity())
 	o := &Operator{Network: protocol.Sockets{}, Credential: must(key.OperatorCredential())}
 	o.Project = &project.Project{Config: &config.Config{Servers: len(kinds)}}
 	c := cluster{id: identity.ID()}

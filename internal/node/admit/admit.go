@@ -176,14 +176,14 @@ func (d *Server) decide(ctx context.Context, who holder, wanted config.Role) (co
 		switch outcome, err := d.seat(ctx, who); {
 		case err != nil:
 			return "", err
-		case outcome == election.Seated:
+		case outcome == election.Granted:
 			role = config.RoleServer
 		case outcome == election.Contested:
 			return hold(reason.NameTaken)
 		case outcome == election.Vacancy:
 			return hold(reason.NeedsApproval)
 		case role == config.RoleServer:
-			return hold(reason.NoSeat)
+			return hold(reason.NoSlot)
 		default:
 			role = config.RoleAgent
 		}

@@ -52,7 +52,7 @@ func TestAMemberEnrolsOnlyAsItself(t *testing.T) {
 		t.Fatal(err)
 	}
 	desk := new(Server)
-	if desk.Identity, err = card.Found(); err != nil {
+	if desk.Identity, err = card.NewIdentity(); err != nil {
 		t.Fatal(err)
 	}
 	for name, tc := range map[string]struct {

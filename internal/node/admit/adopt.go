@@ -27,7 +27,7 @@ func Inherit(ctx context.Context, client *kube.Client, name, key string) (first 
 		c.Adopter, c.Slots = key, election.Slots{{Name: name, Key: key}}
 		for _, node := range nodes.Items {
 			if memberOf(&node).Role == config.RoleServer && node.Name != name {
-				c.Slots = append(c.Slots, election.Seat{Name: node.Name, Key: unadopted})
+				c.Slots = append(c.Slots, election.Slot{Name: node.Name, Key: unadopted})
 			}
 		}
 		return err
@@ -69,7 +69,7 @@ func (d *Server) adopt(ctx context.Context, who holder, req protocol.Enrolment) 
 		if i := c.Slots.Index(who.Name); i >= 0 {
 			c.Slots[i].Key = who.Key
 		} else {
-			c.Slots = append(c.Slots, election.Seat{Name: who.Name, Key: who.Key})
+			c.Slots = append(c.Slots, election.Slot{Name: who.Name, Key: who.Key})
 		}
 		return nil
 	})

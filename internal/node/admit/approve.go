@@ -52,7 +52,7 @@ func (d *Server) Applicant(ctx context.Context, name string) (a protocol.Applica
 	seat, err := d.spareSeat(cluster.Slots, name, waiting.Role)
 	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Slots) < d.Settings.Servers
 	return protocol.Applicant{
-		Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Seat: serves,
+		Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Slot: serves,
 		NewKey: rec.Value.Key != "" && rec.Value.Key != waiting.Key,
 	}, err
 }
@@ -80,7 +80,7 @@ func (d *Server) Approve(ctx context.Context, shown protocol.Applicant) error {
 			c.vacate(a.Name) // an agent has taken a server's name
 			return nil
 		}
-		role, c.Slots[i] = config.RoleServer, election.Seat{Name: a.Name, Key: a.Key, Taken: now()}
+		role, c.Slots[i] = config.RoleServer, election.Slot{Name: a.Name, Key: a.Key, Taken: now()}
 		return nil
 	}); err != nil {
 		return err

@@ -40,7 +40,7 @@ func (d *Server) CheckIn(ctx context.Context, caller trust.Holder, want protocol
 	case rec.Value.Removed:
 		return protocol.CheckInResponse{}, cmp.Or[error](d.Client.Delete(ctx, nodeRef(caller.Name)), &reason.Blocked{Code: reason.Removed})
 	case caller.IsServer() && cluster.Slots.Filled().Index(caller.Name) < 0:
-		return protocol.CheckInResponse{}, reason.NoSeat.Errorf("This server has none; run `prole-firstboot reset` on it.")
+		return protocol.CheckInResponse{}, reason.NoSlot.Errorf("This server has none; run `prole-firstboot reset` on it.")
 	}
 	standing, node, err := d.standing(ctx, cluster, caller.Name)
 	if !caller.IsServer() {

@@ -25,8 +25,8 @@ type clusterRecord struct {
 	// Revoked is the last generation of image credentials that has been ended.
 	Revoked int              `json:"revoked,omitempty"`
 	History protocol.History `json:"history,omitzero"`
-	// Era is that of the last restore, once its server has given the seats anew.
-	Era int64 `json:"era,omitempty"`
+	// RestoreNumber is that of the last restore, once its server has given the seats anew.
+	RestoreNumber int64 `json:"era,omitempty"`
 	// Adopter is the key of the server that was adopted first, and so made the cluster identity.
 	Adopter string `json:"adopter,omitempty"`
 	// Logins are the users that have been given a kubeconfig. They are all that ever were only if AllLogins

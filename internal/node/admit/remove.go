@@ -157,7 +157,7 @@ func (d *Server) FinishRemoval(ctx context.Context, caller trust.Holder, r proto
 // vacate leaves the seat of this name, if there is one, for the operator to give away.
 func (c *clusterRecord) vacate(name string) {
 	if i := c.Slots.Index(name); i >= 0 {
-		c.Slots[i] = election.Seat{Name: name}
+		c.Slots[i] = election.Slot{Name: name}
 	}
 	if c.Leaving == name {
 		c.Leaving = ""

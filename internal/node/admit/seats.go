@@ -24,15 +24,15 @@ const Voter = "EtcdIsVoter"
 // the seats. The founder takes the first one so, and brings the revocations with it.
 func (d *Server) Open(ctx context.Context, self trust.Holder, revoked int) (election.Slots, error) {
 	cluster, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
-		if c.Era < d.Restored.Number() {
+		if c.RestoreNumber < d.Restored.Number() {
 			if err := d.unseat(ctx, c.Slots, self.Name); err != nil {
 				return err
 			}
-			c.Slots, c.Leaving, c.Era, revoked = nil, "", d.Restored.Era, max(revoked, c.Revoked)
+			c.Slots, c.Leaving, c.RestoreNumber, revoked = nil, "", d.Restored.RestoreNumber, max(revoked, c.Revoked)
 			c.History.Until = time.Time{}
 		}
 		if len(c.Slots) == 0 {
-			c.AllLogins = c.Era == 0 // a new cluster knows every kubeconfig that it has issued
+			c.AllLogins = c.RestoreNumber == 0 // a new cluster knows every kubeconfig that it has issued
 			if err := d.bind(ctx, self.Name, self.KeyID, self.Role); err != nil {
 				return err
 			}
@@ -79,7 +79,7 @@ func (d *Server) seat(ctx context.Context, who holder) (election.Outcome, error)
 			}
 		}
 	}
-	seats, outcome, ahead := cluster.Value.Slots.Claim(election.Seat{Name: who.Name, Key: who.Key}, d.Settings.Servers, voters, now())
+	seats, outcome, ahead := cluster.Value.Slots.Claim(election.Slot{Name: who.Name, Key: who.Key}, d.Settings.Servers, voters, now())
 	if outcome == election.Queued {
 		return 0, reason.ServerStarting.Errorf("Servers join one at a time, and %s is not yet a voting member.", ahead)
 	}
@@ -96,7 +96,7 @@ func (d *Server) spareSeat(seats election.Slots, name string, role config.Role) 
 	if i := seats.Index(name); i >= 0 || len(seats) < d.Settings.Servers {
 		return i, nil
 	}
-	if i := slices.IndexFunc(seats, election.Seat.Vacant); i >= 0 || role != config.RoleServer {
+	if i := slices.IndexFunc(seats, election.Slot.Vacant); i >= 0 || role != config.RoleServer {
 		return i, nil
 	}
 	return -1, fmt.Errorf("each of the %d seats has a server; "+

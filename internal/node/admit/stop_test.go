@@ -96,7 +96,7 @@ func deskOf(t *testing.T, etcd letterEtcd) *Server {
 	}
 	store(t, client, clusterRecordName, func(c *clusterRecord) {
 		for _, name := range strings.Split(strings.ToLower(string(etcd)), "") {
-			c.Slots = append(c.Slots, election.Seat{Name: name, Key: "old", Taken: now().Add(-24 * time.Hour)})
+			c.Slots = append(c.Slots, election.Slot{Name: name, Key: "old", Taken: now().Add(-24 * time.Hour)})
 		}
 	})
 	return &Server{Client: client, Etcd: etcd, Settings: protocol.Settings{Servers: max(3, len(etcd))}}

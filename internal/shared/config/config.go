@@ -27,11 +27,11 @@ const (
 // Roles lists every role.
 var Roles = []Role{RoleAuto, RoleInit, RoleServer, RoleAgent}
 
-// MayFound reports whether the role may start a new cluster.
-func (r Role) MayFound() bool { return r == RoleAuto || r == RoleInit }
+// MayInit reports whether the role may start a new cluster.
+func (r Role) MayInit() bool { return r == RoleAuto || r == RoleInit }
 
 // MayServe reports whether the role may become a server.
-func (r Role) MayServe() bool { return r.MayFound() || r == RoleServer }
+func (r Role) MayServe() bool { return r.MayInit() || r == RoleServer }
 
 // JoinPolicy says whether a new node is let in at once.
 type JoinPolicy string

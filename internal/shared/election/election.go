@@ -21,8 +21,8 @@ type Machine struct {
 	// ID is unique among machines, and stays the same across their restarts.
 	ID   string      `json:"id"`
 	Role config.Role `json:"role"`
-	// MayFound is true if its image may found a cluster and its role may be a server.
-	MayFound bool `json:"mayFound,omitempty"`
+	// MayInit is true if its image may found a cluster and its role may be a server.
+	MayInit bool `json:"mayFound,omitempty"`
 	// ClusterID is set on a member, even one that has lost its data disk, and by an image that pins one.
 	ClusterID string `json:"clusterID,omitempty"`
 	// Ready is true once a machine has passed the storage guard.
@@ -34,13 +34,13 @@ type Machine struct {
 // Verdict is what a candidate is to do now.
 type Verdict int
 
-// The verdicts. All but Found mean: go on listening.
+// The verdicts. All but Init mean: go on listening.
 const (
 	Listen Verdict = iota // the window is still open
 	Vetoed                // a cluster exists
 	Defer                 // another machine goes first
 	TooFew                // fewer than a majority of the servers are there
-	Found
+	Init
 )
 
 // Decision is a verdict with the machine that caused it, or the count that fell short.
@@ -128,7 +128,7 @@ func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	have := 1
 	for _, s := range others {
 		// An init machine was chosen by its owner, so it is waited for even while blocked.
-		standing := s.MayFound && (s.Ready || s.Role == config.RoleInit && self.Role != config.RoleInit)
+		standing := s.MayInit && (s.Ready || s.Role == config.RoleInit && self.Role != config.RoleInit)
 		if standing && now.Sub(s.at) < Memory && compare(s.Machine, self) < 0 {
 			return Decision{Verdict: Defer, Because: s.Machine}
 		}
@@ -142,7 +142,7 @@ func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	if doubt {
 		return Decision{Verdict: Listen}
 	}
-	return Decision{Verdict: Found}
+	return Decision{Verdict: Init}
 }
 
 // Yields reports whether self is to leave a cluster's free seats to machines that suit them better.

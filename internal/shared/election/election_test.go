@@ -10,7 +10,7 @@ import (
 var epoch = time.Unix(1e9, 0)
 
 func auto(id string) Machine {
-	return Machine{ID: id, Role: config.RoleAuto, MayFound: true, Ready: true}
+	return Machine{ID: id, Role: config.RoleAuto, MayInit: true, Ready: true}
 }
 
 func with(m Machine, change func(*Machine)) Machine {
@@ -26,20 +26,20 @@ func TestDecide(t *testing.T) {
 		heard   []Machine
 		want    Verdict
 	}{
-		"alone":                       {self, 1, nil, Found},
+		"alone":                       {self, 1, nil, Init},
 		"its own echo":                {self, 3, []Machine{self}, TooFew},
-		"first in order":              {self, 1, []Machine{auto("z")}, Found},
+		"first in order":              {self, 1, []Machine{auto("z")}, Init},
 		"second in order":             {self, 1, []Machine{auto("a")}, Defer},
 		"wired goes first":            {self, 1, []Machine{with(auto("z"), func(m *Machine) { m.Wired = true })}, Defer},
 		"a fixed address goes first":  {self, 1, []Machine{with(auto("z"), func(m *Machine) { m.Static = true })}, Defer},
-		"a blocked one is passed":     {self, 1, []Machine{with(auto("a"), func(m *Machine) { m.Ready = false })}, Found},
-		"a blocked init is awaited":   {self, 1, []Machine{{ID: "z", Role: config.RoleInit, MayFound: true}}, Defer},
+		"a blocked one is passed":     {self, 1, []Machine{with(auto("a"), func(m *Machine) { m.Ready = false })}, Init},
+		"a blocked init is awaited":   {self, 1, []Machine{{ID: "z", Role: config.RoleInit, MayInit: true}}, Defer},
 		"a blocked agent vetoes":      {self, 1, []Machine{{ID: "z", Role: config.RoleAgent, ClusterID: "c"}}, Vetoed},
 		"a member vetoes init":        {with(self, func(m *Machine) { m.Role = config.RoleInit }), 1, []Machine{{ID: "z", ClusterID: "c"}}, Vetoed},
-		"a majority":                  {self, 3, []Machine{auto("z")}, Found},
+		"a majority":                  {self, 3, []Machine{auto("z")}, Init},
 		"a minority":                  {self, 5, []Machine{auto("z")}, TooFew},
 		"agents make no majority":     {self, 3, []Machine{{ID: "z", Role: config.RoleAgent, Ready: true}}, TooFew},
-		"servers do, without a claim": {self, 3, []Machine{{ID: "a", Role: config.RoleServer, Ready: true}}, Found},
+		"servers do, without a claim": {self, 3, []Machine{{ID: "a", Role: config.RoleServer, Ready: true}}, Init},
 	} {
 		var e Election
 		if got := e.Decide(tc.self, tc.servers, epoch).Verdict; got != Listen {
@@ -59,11 +59,11 @@ func TestTime(t *testing.T) {
 	verdict := func(after time.Duration) Verdict { return e.Decide(auto("m"), 1, epoch.Add(after)).Verdict }
 	verdict(0)
 	e.Deaf()
-	if verdict(Window) != Listen || verdict(2*Window-time.Second) != Listen || verdict(2*Window) != Found {
+	if verdict(Window) != Listen || verdict(2*Window-time.Second) != Listen || verdict(2*Window) != Init {
 		t.Error("a lost link does not start the window again")
 	}
 	e.Hear(auto("a"), epoch)
-	if verdict(Memory-time.Second) != Defer || verdict(Memory) != Found {
+	if verdict(Memory-time.Second) != Defer || verdict(Memory) != Init {
 		t.Error("a silent candidate does not keep its place for just so long")
 	}
 	e.Hear(Machine{ID: "b", ClusterID: "c"}, epoch)
@@ -81,14 +81,14 @@ func TestDoubtDelaysFoundingButCannotPreventIt(t *testing.T) {
 		return e.Decide(auto("m"), 1, epoch.Add(after)).Verdict
 	}
 	verdict(0, false)
-	if verdict(Window, true) != Listen || verdict(Window, false) != Found || verdict(doubtPatience, true) != Found {
+	if verdict(Window, true) != Listen || verdict(Window, false) != Init || verdict(doubtPatience, true) != Init {
 		t.Error("doubt does not last for just its round, and just so long")
 	}
 }
 
 func TestClaim(t *testing.T) {
-	a, b, gone := Seat{Name: "a", Key: "A", Taken: epoch}, Seat{Name: "b", Key: "B", Taken: epoch}, Seat{Name: "gone"}
-	self := Seat{Name: "m", Key: "M"}
+	a, b, gone := Slot{Name: "a", Key: "A", Taken: epoch}, Slot{Name: "b", Key: "B", Taken: epoch}, Slot{Name: "gone"}
+	self := Slot{Name: "m", Key: "M"}
 	for name, tc := range map[string]struct {
 		seats  Slots
 		voters []string
@@ -96,15 +96,15 @@ func TestClaim(t *testing.T) {
 		want   Outcome
 		grows  bool
 	}{
-		"a free seat":               {Slots{a}, []string{"a"}, 0, Seated, true},
-		"its own seat again":        {Slots{a, self, b}, nil, 0, Seated, false},
-		"one at a time":             {Slots{a, b}, []string{"a"}, JoinPatience - time.Second, Queued, false},
-		"one that never came":       {Slots{a, b}, []string{"a"}, JoinPatience, Seated, true},
-		"a dead server keeps it":    {Slots{a, b, {Name: "c", Key: "C"}}, []string{"a", "b"}, JoinPatience, Full, false},
+		"a free seat":               {Slots{a}, []string{"a"}, 0, Granted, true},
+		"its own seat again":        {Slots{a, self, b}, nil, 0, Granted, false},
+		"one at a time":             {Slots{a, b}, []string{"a"}, JoinTimeout - time.Second, Queued, false},
+		"one that never came":       {Slots{a, b}, []string{"a"}, JoinTimeout, Granted, true},
+		"a dead server keeps it":    {Slots{a, b, {Name: "c", Key: "C"}}, []string{"a", "b"}, JoinTimeout, Full, false},
 		"its name with another key": {Slots{{Name: "m", Key: "old"}}, nil, 0, Contested, false},
 		"a removed server's seat":   {Slots{a, b, gone}, []string{"a", "b"}, 0, Vacancy, false},
 		"its own, after a removal":  {Slots{a, {Name: "m"}}, []string{"a"}, 0, Vacancy, false},
-		"a free one beside that":    {Slots{a, gone}, []string{"a"}, 0, Seated, true},
+		"a free one beside that":    {Slots{a, gone}, []string{"a"}, 0, Granted, true},
 	} {
 		after, got, _ := tc.seats.Claim(self, 3, tc.voters, epoch.Add(tc.after))
 		if got != tc.want || len(after) > len(tc.seats) != tc.grows {

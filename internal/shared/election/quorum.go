@@ -18,8 +18,8 @@ type Loss int
 
 // The losses, mildest first.
 const (
-	// Spare means that the others have a quorum even while the server still counts as a member.
-	Spare Loss = iota
+	// Safe means that the others have a quorum even while the server still counts as a member.
+	Safe Loss = iota
 	// Needed means that they have one only once it has left, so it must run until then.
 	Needed
 	// Breaks means that they would have none.
@@ -45,7 +45,7 @@ func Without(voters []Voter, name string) (loss Loss, down []string) {
 	case others == 0:
 		return Last, nil
 	case up > len(voters)/2:
-		return Spare, down
+		return Safe, down
 	case up > others/2:
 		return Needed, down
 	}
@@ -55,7 +55,7 @@ func Without(voters []Voter, name string) (loss Loss, down []string) {
 // MayStop reports why etcd cannot do without a server for a while. The only server may always stop.
 func MayStop(voters []Voter, name string) error {
 	switch loss, down := Without(voters, name); {
-	case loss == Spare, loss == Last:
+	case loss == Safe, loss == Last:
 		return nil
 	case len(down) == 0:
 		return hint.With(fmt.Errorf("without %s etcd would lose its quorum, as it has two voters", name),

@@ -170,7 +170,7 @@ func (w *world) conclude(m *simMachine) {
 		if server := m.heard[i]; !m.election.Yields(m.Machine, server.freeSeats, w.now()) {
 			w.enrol(m, server.from)
 		}
-	} else if m.election.Decide(m.Machine, w.servers, w.now()).Verdict == Found {
+	} else if m.election.Decide(m.Machine, w.servers, w.now()).Verdict == Init {
 		c := &simCluster{id: m.ID, seats: Slots{{Name: m.ID, Key: m.ID, Taken: w.now()}}}
 		w.clusters = append(w.clusters, c)
 		w.join(m, c, config.RoleServer)
@@ -184,10 +184,10 @@ func (w *world) enrol(m, server *simMachine) {
 	}
 	voters, _ := w.voters(server)
 	var outcome Outcome
-	server.cluster.seats, outcome, _ = server.cluster.seats.Claim(Seat{Name: m.ID, Key: m.ID}, w.servers, voters, w.now())
+	server.cluster.seats, outcome, _ = server.cluster.seats.Claim(Slot{Name: m.ID, Key: m.ID}, w.servers, voters, w.now())
 	switch {
 	case !w.passes(1, 2): // the seat is taken, and the answer is lost
-	case outcome == Seated:
+	case outcome == Granted:
 		w.join(m, server.cluster, config.RoleServer)
 	case outcome == Full:
 		w.join(m, server.cluster, config.RoleAgent)
@@ -195,7 +195,7 @@ func (w *world) enrol(m, server *simMachine) {
 }
 
 func (w *world) join(m *simMachine, c *simCluster, role config.Role) {
-	m.cluster, m.ClusterID, m.Role, m.MayFound = c, c.id, role, false
+	m.cluster, m.ClusterID, m.Role, m.MayInit = c, c.id, role, false
 	m.votesAt = w.second + 20 + w.IntN(100)
 }
 

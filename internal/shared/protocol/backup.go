@@ -22,10 +22,10 @@ type Restoring struct {
 	Revoked int `json:"revoked,omitempty"`
 }
 
-// Restored is an operator's word that a cluster has been restored, so that the servers of an earlier Era must join it anew.
+// Restored is an operator's word that a cluster has been restored, so that the servers of an earlier RestoreNumber must join it anew.
 type Restored struct {
-	Era       int64           `json:"era"`
-	Signature trust.Signature `json:"signature"`
+	RestoreNumber int64           `json:"era"`
+	Signature     trust.Signature `json:"signature"`
 }
 
 func eraText(clusterID string, era int64) []byte { return fmt.Append(nil, clusterID, " ", era) }
@@ -37,7 +37,7 @@ func SignRestored(operator *trust.Credential, clusterID string, era int64) Resto
 
 // Signer returns the operator who has given it for the cluster of a member.
 func (r *Restored) Signer(member *trust.Credential) (trust.Holder, error) {
-	return member.Signer(trust.ForRestore, eraText(member.ClusterID, r.Era), r.Signature)
+	return member.Signer(trust.ForRestore, eraText(member.ClusterID, r.RestoreNumber), r.Signature)
 }
 
 // Number is the era, which is 0 for a cluster that has never been restored.
@@ -45,5 +45,5 @@ func (r *Restored) Number() int64 {
 	if r == nil {
 		return 0
 	}
-	return r.Era
+	return r.RestoreNumber
 }

@@ -7,8 +7,8 @@ import (
 
 // The operator's orders to one machine.
 var (
-	// Found starts a cluster in place of lost ones.
-	Found = Endpoint[Founding, Founded]{"/v1/found", operators}
+	// InitCluster starts a cluster in place of lost ones.
+	InitCluster = Endpoint[InitRequest, InitResponse]{"/v1/found", operators}
 	// Drain returns when the node's pods are gone, at once if its k3s is not running, and fails at its drain deadline.
 	Drain = Endpoint[None, None]{"/v1/drain", operators}
 	// StopK3s stops it until the next boot.
@@ -40,16 +40,16 @@ var (
 
 var insiders = []trust.Kind{trust.KindNode, trust.KindOperator}
 
-// Founding is the operator's word that a cluster is lost.
-type Founding struct {
-	// Charter is the credential to found with, in PEM.
-	Charter []byte `json:"charter"`
+// InitRequest is the operator's word that a cluster is lost.
+type InitRequest struct {
+	// Credential is the credential to found with, in PEM.
+	Credential []byte `json:"charter"`
 	// Revoked is the last generation of images that has been ended.
 	Revoked int `json:"revoked,omitempty"`
 }
 
-// Founded names the new cluster.
-type Founded struct {
+// InitResponse names the new cluster.
+type InitResponse struct {
 	ClusterID string `json:"clusterID"`
 }
 

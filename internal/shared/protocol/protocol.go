@@ -173,8 +173,8 @@ type Applicant struct {
 	Replaces bool `json:"replaces,omitempty"`
 	// NewKey is true if the name has been another key's, whose kubelet certificate will be good for the new Node.
 	NewKey bool `json:"newKey,omitempty"`
-	// Seat is true if a server's seat is there for it.
-	Seat bool `json:"seat,omitempty"`
+	// Slot is true if a server's seat is there for it.
+	Slot bool `json:"seat,omitempty"`
 }
 
 // Revocation ends the image credentials up to and including a generation.

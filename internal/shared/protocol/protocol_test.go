@@ -29,7 +29,7 @@ func serve(t *testing.T, cred *trust.Credential) netip.AddrPort {
 	})
 	ClaimDisk.Handle(s, func(context.Context, trust.Holder, Claim) (None, error) { return None{}, nil })
 	Enrol.Handle(s, func(context.Context, trust.Holder, Enrolment) (Grant, error) {
-		return Grant{}, reason.NoSeat.Errorf("All three.")
+		return Grant{}, reason.NoSlot.Errorf("All three.")
 	})
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	go func() { _ = s.Serve(t.Context(), listener) }()
@@ -39,7 +39,7 @@ func serve(t *testing.T, cred *trust.Credential) netip.AddrPort {
 func TestCertificatesDecide(t *testing.T) {
 	key := must(trust.NewClusterKey())
 	card, operator := must(key.ImageCredential(config.RoleInit, 1)), must(key.OperatorCredential())
-	identity := must(card.Found())
+	identity := must(card.NewIdentity())
 	member := func(role config.Role) *trust.Credential {
 		own := must(trust.NewKey())
 		return must(card.Adopt(own, must(identity.SignNode(own.Public(), "proven", role))))
@@ -62,10 +62,10 @@ func TestCertificatesDecide(t *testing.T) {
 	}
 
 	_, err := Enrol.Call(t.Context(), card, p, Enrolment{})
-	if blocked, ok := errors.AsType[*reason.Blocked](err); !ok || *blocked != (reason.Blocked{Code: reason.NoSeat, Detail: "All three."}) {
+	if blocked, ok := errors.AsType[*reason.Blocked](err); !ok || *blocked != (reason.Blocked{Code: reason.NoSlot, Detail: "All three."}) {
 		t.Errorf("a refusal arrives as %v", err)
 	}
-	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{CSR: make([]byte, maxRequest)}); err == nil || reason.Is(err, reason.NoSeat) {
+	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{CSR: make([]byte, maxRequest)}); err == nil || reason.Is(err, reason.NoSlot) {
 		t.Errorf("an oversized request: %v", err)
 	}
 	p.Addr = serve(t, agent)

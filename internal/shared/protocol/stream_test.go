@@ -25,10 +25,10 @@ func TestStream(t *testing.T) {
 		case "long":
 			_, err = w.Write(make([]byte, 4*maxBody))
 		case "refused":
-			err = reason.NoSeat.Errorf("All three.")
+			err = reason.NoSlot.Errorf("All three.")
 		case "fails":
 			_, _ = io.WriteString(w, "half")
-			err = reason.NoSeat.Errorf("Late.\n%s", strings.Repeat("<", 9000))
+			err = reason.NoSlot.Errorf("Late.\n%s", strings.Repeat("<", 9000))
 		case "follows":
 			_, err = io.WriteString(w, "first")
 			<-ctx.Done()
@@ -52,10 +52,10 @@ func TestStream(t *testing.T) {
 			t.Errorf("%s: %d bytes, %v", req, len(got), err)
 		}
 	}
-	if _, err := stream.Open(t.Context(), operator, p, "refused"); !reason.Is(err, reason.NoSeat) {
+	if _, err := stream.Open(t.Context(), operator, p, "refused"); !reason.Is(err, reason.NoSlot) {
 		t.Errorf("a refusal arrives as %v", err)
 	}
-	if got, err := io.ReadAll(open("fails")); string(got) != "half" || !reason.Is(err, reason.NoSeat) {
+	if got, err := io.ReadAll(open("fails")); string(got) != "half" || !reason.Is(err, reason.NoSlot) {
 		t.Errorf("a late failure arrives as %q, %v", got, err)
 	}
 	if _, err := stream.Open(t.Context(), card, p, "empty"); err == nil || !strings.Contains(err.Error(), "may not call") {

@@ -9,7 +9,7 @@ const (
 	NeedsApproval  Code = "needs-approval"
 	Revoked        Code = "revoked"
 	NameTaken      Code = "name-taken"
-	NoSeat         Code = "no-seat"
+	NoSlot         Code = "no-seat"
 	SlotsEmpty     Code = "seats-empty"
 	Removed        Code = "removed"
 	OtherCluster   Code = "other-cluster"
@@ -57,7 +57,7 @@ var cluster = []Reason{
 	{NameTaken, AreaCluster, "The cluster knows this name with another key, as after a lost data disk.",
 		"If that node's data disk still works, fit it. If this machine replaces the node, run " +
 			"`prole-image approve NODE`. Otherwise give it another name under nodes."},
-	{NoSeat, AreaCluster, "The cluster has all its servers.",
+	{NoSlot, AreaCluster, "The cluster has all its servers.",
 		"To replace a dead one, run `prole-image remove` for it and then `prole-image approve NODE`. Otherwise flash an agent image."},
 	{SlotsEmpty, AreaCluster, "The cluster has fewer servers than its config asks for.",
 		"Power on another machine that may be a server. " +

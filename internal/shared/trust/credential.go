@@ -84,9 +84,9 @@ func (c *Credential) Adopt(key Key, chainPEM []byte) (*Credential, error) {
 // Identity is the key that makes a cluster what it is. Only servers hold it.
 type Identity struct{ cred *Credential }
 
-// Found makes the identity of a new cluster. c must be an image that may found one.
-func (c *Credential) Found() (*Identity, error) {
-	if c.Kind != KindImage || !c.Role.MayFound() {
+// NewIdentity makes the identity of a new cluster. c must be an image that may found one.
+func (c *Credential) NewIdentity() (*Identity, error) {
+	if c.Kind != KindImage || !c.Role.MayInit() {
 		return nil, fmt.Errorf("an image of role %s may not found a cluster", c.Role)
 	}
 	key, err := NewKey()

@@ -46,7 +46,7 @@ func (k *ClusterKey) Handover(identity ed25519.PublicKey, replaces string, gener
 	if len(identity) != ed25519.PublicKeySize {
 		return nil, errors.New("the cluster identity is not an Ed25519 key")
 	}
-	charter, err := k.Charter(strings.Fields(replaces))
+	charter, err := k.InitCredential(strings.Fields(replaces))
 	if err != nil {
 		return nil, err
 	}

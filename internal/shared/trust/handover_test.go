@@ -22,7 +22,7 @@ func knows(c, peer *Credential) bool {
 func TestAReplacedKeyEndsAllButTheMembers(t *testing.T) {
 	old := got(NewClusterKey())
 	card, owner := got(old.ImageCredential(config.RoleAuto, 1)), got(old.OperatorCredential())
-	identity := got(card.Found())
+	identity := got(card.NewIdentity())
 	member := func(identity *Identity, role config.Role) *Credential {
 		key := got(NewKey())
 		return got(card.Adopt(key, got(identity.SignNode(key.Public(), "pi", role))))
@@ -41,7 +41,7 @@ func TestAReplacedKeyEndsAllButTheMembers(t *testing.T) {
 	}{
 		"the new owner": {got(key.OperatorCredential()), true}, "a new card": {image, true}, "a member that was off": {asleep, true},
 		"the old owner": {owner, false}, "an old card": {card, false}, "an old operator": {got(old.AddOperator("other")), false},
-		"a node that an old card has made up": {member(got(card.Found()), config.RoleServer), false},
+		"a node that an old card has made up": {member(got(card.NewIdentity()), config.RoleServer), false},
 	} {
 		if knows(moved, c.peer) != c.want || c.want && !knows(c.peer, moved) {
 			t.Errorf("%s: want known to be %t", name, c.want)
@@ -50,7 +50,7 @@ func TestAReplacedKeyEndsAllButTheMembers(t *testing.T) {
 	if _, image, err := (&Handover{Chain: handover.Chain, Agent: handover.Agent}).Node(asleep); err != nil || image.Role != config.RoleAgent {
 		t.Errorf("an agent's card gets %+v: %v", image, err)
 	}
-	if _, _, err := handover.Node(member(got(card.Found()), config.RoleAgent)); err == nil {
+	if _, _, err := handover.Node(member(got(card.NewIdentity()), config.RoleAgent)); err == nil {
 		t.Error("the handover fits a node of another cluster")
 	}
 	if again := got(handover.Identity(identity)); again.ID() != identity.ID() || again.Credential().KeyFingerprint() != key.Fingerprint() {

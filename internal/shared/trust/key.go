@@ -95,9 +95,9 @@ func (k *ClusterKey) ImageCredential(role config.Role, generation int) (*Credent
 	return k.derive(Holder{Kind: KindImage, Role: role, Generation: generation})
 }
 
-// Charter is the operator's word that these clusters are lost: a credential that
+// InitCredential is the operator's word that these clusters are lost: a credential that
 // may found one in their place. Of generation 0, it enrols nowhere.
-func (k *ClusterKey) Charter(lost []string) (*Credential, error) {
+func (k *ClusterKey) InitCredential(lost []string) (*Credential, error) {
 	return k.issue(Holder{Kind: KindImage, Role: config.RoleInit, Replaces: strings.Join(lost, " ")})
 }
 

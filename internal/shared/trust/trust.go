@@ -136,7 +136,7 @@ func sign(h Holder, key ed25519.PublicKey, parent *x509.Certificate, signer ed25
 		NotBefore:    notBefore, NotAfter: notAfter,
 		KeyUsage:              x509.KeyUsageDigitalSignature,
 		BasicConstraintsValid: true,
-		IsCA:                  h.Kind == kindRoot || h.Kind == kindIdentity || h.Kind == KindImage && h.Role.MayFound(),
+		IsCA:                  h.Kind == kindRoot || h.Kind == kindIdentity || h.Kind == KindImage && h.Role.MayInit(),
 	}
 	if template.IsCA {
 		template.KeyUsage |= x509.KeyUsageCertSign

@@ -49,7 +49,7 @@ func TestImageCredentialsRepeatAndDiffer(t *testing.T) {
 func TestOnlyTheRightSignerCounts(t *testing.T) {
 	key := must(NewClusterKey())
 	auto, agent := must(key.ImageCredential(config.RoleAuto, 1)), must(key.ImageCredential(config.RoleAgent, 1))
-	id := must(auto.Found())
+	id := must(auto.NewIdentity())
 	node := member(agent, id, "pi1", config.RoleAgent)
 	if node.ClusterID != id.ID() || node.Name != "pi1" || node.IsServer() {
 		t.Fatalf("member is %+v", node.Holder)
@@ -87,7 +87,7 @@ func TestOnlyTheRightSignerCounts(t *testing.T) {
 func TestHandshake(t *testing.T) {
 	key := must(NewClusterKey())
 	card := must(key.ImageCredential(config.RoleAuto, 1))
-	server := member(card, must(card.Found()), "pi1", config.RoleServer)
+	server := member(card, must(card.NewIdentity()), "pi1", config.RoleServer)
 	stranger := must(must(NewClusterKey()).ImageCredential(config.RoleAuto, 1))
 
 	shake := func(client, server *tls.Config) (clientErr, serverErr error) {
@@ -136,7 +136,7 @@ func FuzzParseRequest(f *testing.F) {
 func TestOnlyACharterReplacesACluster(t *testing.T) {
 	key, node := must(NewClusterKey()), must(NewKey())
 	card := must(key.ImageCredential(config.RoleInit, 1))
-	heir := must(card.Adopt(node, must(must(must(key.Charter([]string{"lost", "older"})).Found()).SignNode(node.Public(), "pi", config.RoleServer))))
+	heir := must(card.Adopt(node, must(must(must(key.InitCredential([]string{"lost", "older"})).NewIdentity()).SignNode(node.Public(), "pi", config.RoleServer))))
 	if !heir.Succeeds("lost") || !heir.Succeeds("older") || heir.Succeeds("los") || heir.Succeeds("") {
 		t.Errorf("the charter's cluster replaces %q", heir.Replaces)
 	}

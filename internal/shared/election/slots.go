@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// Seat is one server's place in a cluster. It stays filled when its server dies.
-type Seat struct {
+// Slot is one server's place in a cluster. It stays filled when its server dies.
+type Slot struct {
 	Name string `json:"name"`
 	// Key is the fingerprint of the server's node key. It is empty once the
 	// server has been removed, which leaves the seat to the operator to give away.
@@ -21,18 +21,18 @@ type Seat struct {
 }
 
 // Vacant reports whether the seat's server has been removed.
-func (s Seat) Vacant() bool { return s.Key == "" }
+func (s Slot) Vacant() bool { return s.Key == "" }
 
 // Slots are those of one cluster that have ever been filled.
-type Slots []Seat
+type Slots []Slot
 
 // Index finds the seat under a name, or returns -1.
 func (s Slots) Index(name string) int {
-	return slices.IndexFunc(s, func(seat Seat) bool { return seat.Name == name })
+	return slices.IndexFunc(s, func(seat Slot) bool { return seat.Name == name })
 }
 
 // Filled returns the seats that have a server.
-func (s Slots) Filled() Slots { return slices.DeleteFunc(slices.Clone(s), Seat.Vacant) }
+func (s Slots) Filled() Slots { return slices.DeleteFunc(slices.Clone(s), Slot.Vacant) }
 
 // Addresses are where the servers last were.
 func (s Slots) Addresses() (all []netip.Addr) {
@@ -49,37 +49,37 @@ type Outcome int
 
 // The outcomes.
 const (
-	Seated    Outcome = iota // the seat is the claimant's, as of now or already
+	Granted   Outcome = iota // the seat is the claimant's, as of now or already
 	Queued                   // another server is on its way in
 	Contested                // another machine has a seat under this name
 	Vacancy                  // the only seat left is the operator's to give
 	Full
 )
 
-// JoinPatience is how long a new server holds up the next. It is not for ever,
+// JoinTimeout is how long a new server holds up the next. It is not for ever,
 // since the machine may have died; it keeps its seat even so, as it has the server token.
-const JoinPatience = 20 * time.Minute
+const JoinTimeout = 20 * time.Minute
 
 // Claim gives who a seat that has never been filled, in a cluster that wants so
 // many servers. It returns the seats that the caller is to store by compare-and-swap,
 // and for Queued the server that is waited for. voters are the names that vote in etcd.
-func (s Slots) Claim(who Seat, servers int, voters []string, now time.Time) (after Slots, o Outcome, ahead string) {
+func (s Slots) Claim(who Slot, servers int, voters []string, now time.Time) (after Slots, o Outcome, ahead string) {
 	switch i := s.Index(who.Name); {
 	case i >= 0 && s[i].Key == who.Key:
-		return s, Seated, ""
+		return s, Granted, ""
 	case i >= 0 && !s[i].Vacant():
 		return s, Contested, ""
-	case i >= 0, len(s) >= servers && slices.ContainsFunc(s, Seat.Vacant):
+	case i >= 0, len(s) >= servers && slices.ContainsFunc(s, Slot.Vacant):
 		return s, Vacancy, ""
 	case len(s) >= servers:
 		return s, Full, ""
 	}
 	// etcd takes one new member at a time.
 	for _, seat := range s {
-		if !seat.Vacant() && !slices.Contains(voters, seat.Name) && now.Sub(seat.Taken) < JoinPatience {
+		if !seat.Vacant() && !slices.Contains(voters, seat.Name) && now.Sub(seat.Taken) < JoinTimeout {
 			return s, Queued, seat.Name
 		}
 	}
 	who.Taken = now
-	return append(slices.Clone(s), who), Seated, ""
+	return append(slices.Clone(s), who), Granted, ""
 }
