@@ -32,7 +32,7 @@ func (n *node) serveAccess(s *protocol.Server) {
 		return n.Journal(ctx, q, w)
 	})
 	protocol.GrantAccess.Handle(s, with(n.viewDesk, func(ctx context.Context, desk *admit.Server, c trust.Holder, req protocol.AccessRequest) (protocol.Access, error) {
-		access, err := desk.GrantAccess(ctx, c, req, n.Now())
+		access, err := desk.GrantAccess(ctx, c, req)
 		if err == nil {
 			access.VIP = n.viewAddons().VIP
 			n.Log.Info("an operator got a kubeconfig", "operator", c.Name)

@@ -92,8 +92,8 @@ func (n *node) saveDatastore(ctx context.Context, dir string) (h backup.Header, 
 		return h, err
 	}
 	h = backup.Header{
-		Time: n.Now().UTC().Truncate(time.Second), Node: n.name, K3sVersion: n.k3sVersion, Etcd: n.k3s.HasEtcd(),
-		AgentToken: k3s.Password(n.k3s.Tokens().Agent), Identity: []byte(n.member.Identity), Settings: n.member.Settings, Trust: n.trustFor(n.cred.Holder),
+		Time: n.Now().UTC().Truncate(time.Second), Node: n.name, K3sVersion: n.k3sVersion, Etcd: n.k3s.Etcd().Exists(),
+		AgentToken: k3s.Password(n.k3s.Tokens().Read().Agent), Identity: []byte(n.member.Identity), Settings: n.member.Settings, Trust: n.trustFor(n.cred.Holder),
 	}
 	if h.Etcd {
 		return h, nil
@@ -106,16 +106,16 @@ func (n *node) saveDatastore(ctx context.Context, dir string) (h backup.Header, 
 func (n *node) copySQLite(ctx context.Context, dir string) error {
 	err := n.stopServer(ctx)
 	if err == nil {
-		err = n.k3s.CopySQLite(dir)
+		err = n.k3s.SQLite().Copy(dir)
 	}
 	return errors.Join(err, n.start(ctx))
 }
 
 func (n *node) snapshot(ctx context.Context, h backup.Header, dir string) error {
-	if err := n.k3s.Snapshot(ctx, dir); err != nil {
+	if err := n.k3s.Etcd().Snapshot(ctx, dir); err != nil {
 		return err
 	}
-	if _, open := n.k3s.Rotation(); open || n.password() != k3s.Password(h.Trust.Token) {
+	if _, open := n.k3s.Tokens().Rotation(); open || n.password() != k3s.Password(h.Trust.Token) {
 		return errors.New("the server token is being changed; run this again when that is done")
 	}
 	return nil

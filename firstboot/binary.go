@@ -29,9 +29,9 @@ const (
 )
 
 func (n *node) provideBinary(ctx context.Context, verify bool) error {
-	kept, flashed := n.k3s.KeptSum(), n.manifest.K3s.SHA256
+	kept, flashed := n.k3s.Binary().KeptSum(), n.manifest.K3s.SHA256
 	// All images of a project give their files one time, so another k3s on a fresh card may look untouched.
-	restored, err := n.k3s.SyncBinary(ctx, flashed, verify || n.k3sVersion == "" && kept != flashed)
+	restored, err := n.k3s.Binary().Sync(ctx, flashed, verify || n.k3sVersion == "" && kept != flashed)
 	if errors.Is(err, k3s.ErrNoBinary) {
 		if n.manifest.K3s.AtBoot {
 			err = n.fetchBinary(ctx)
@@ -39,16 +39,16 @@ func (n *node) provideBinary(ctx context.Context, verify bool) error {
 		if err != nil {
 			return reason.K3sMissing.Errorf("Cause: %v.", err)
 		}
-		_, err = n.k3s.SyncBinary(ctx, "", true)
+		_, err = n.k3s.Binary().Sync(ctx, "", true)
 	}
 	if restored && err == nil {
 		n.Log.Info("restored k3s from the data disk")
 	}
-	if restored || n.k3s.KeptSum() != kept {
+	if restored || n.k3s.Binary().KeptSum() != kept {
 		n.k3sVersion = ""
 	}
 	if err == nil && n.k3sVersion == "" {
-		n.k3sVersion, err = n.k3s.Version(ctx)
+		n.k3sVersion, err = n.k3s.Binary().Version(ctx)
 		if err != nil && !verify {
 			return n.provideBinary(ctx, true)
 		}
@@ -105,7 +105,7 @@ func (n *node) fetchBinary(ctx context.Context) (err error) {
 		return err
 	}
 	n.Log.Info("downloading k3s", "version", version.String())
-	return n.k3s.ReplaceBinary(ctx, func(path string) error { return asset.Save(ctx, client, path) })
+	return n.k3s.Binary().Replace(ctx, func(path string) error { return asset.Save(ctx, client, path) })
 }
 
 // copyFromServer reports whether a server had this version for this architecture, and it is now installed.
@@ -114,7 +114,7 @@ func (n *node) copyFromServer(ctx context.Context, version string) bool {
 		if !n.canServe(p) {
 			continue
 		}
-		err := n.k3s.ReplaceBinary(ctx, func(path string) error {
+		err := n.k3s.Binary().Replace(ctx, func(path string) error {
 			ctx, cancel := context.WithTimeout(ctx, copyTimeout)
 			defer cancel()
 			binary, err := protocol.FetchK3s.Open(ctx, n.cred, p, protocol.Binary{Version: version, Arch: n.manifest.Arch})
@@ -139,7 +139,7 @@ func (n *node) sendBinary(_ context.Context, c trust.Holder, want protocol.Binar
 	if have := (protocol.Binary{Version: v.status.K3sVersion, Arch: n.manifest.Arch}); have != want || c.ClusterID != v.cred.ClusterID {
 		return fmt.Errorf("it has %s for %s", have.Version, have.Arch)
 	}
-	binary, err := os.Open(n.k3s.KeptBinary())
+	binary, err := os.Open(n.k3s.Binary().KeptPath())
 	if err != nil {
 		return err
 	}

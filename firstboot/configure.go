@@ -59,9 +59,9 @@ func (n *node) followFounding() error {
 	case !n.usesEtcd():
 		founding = founding && !n.k3s.HasDatastore()
 	case founding:
-		founding = !n.k3s.HasEtcd() || n.k3s.EtcdUnfinished()
+		founding = !n.k3s.Etcd().Exists() || n.k3s.Etcd().Unfinished()
 	default:
-		founding = n.member.URL == "" && n.k3s.HasSQLite() && !n.k3s.HasEtcd()
+		founding = n.member.URL == "" && n.k3s.SQLite().Exists() && !n.k3s.Etcd().Exists()
 	}
 	if founding == n.member.Founding {
 		return nil
@@ -129,7 +129,7 @@ func (n *node) k3sConfig(m *manifest.Manifest, own config.Node, shared config.K3
 		c.Keys = serverKeys(shared, found, k3s.Merge(found, m.K3s.Server, own.K3s.Server))
 	}
 	if n.adopting() {
-		c.URL, c.Etcd = m.Adopted().URL, n.k3s.HasEtcd()
+		c.URL, c.Etcd = m.Adopted().URL, n.k3s.Etcd().Exists()
 	} else if m.External != nil {
 		c.URL = m.External.URL
 	}

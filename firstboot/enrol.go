@@ -58,7 +58,7 @@ func (n *node) found(by *trust.Credential, revoked int) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(n.k3s.SetAsideSnapshots(n.Now()), n.k3s.SaveTokens(k3s.NewTokens())); err != nil {
+	if err := errors.Join(n.k3s.Aside(n.Now()).Snapshots(), n.k3s.Tokens().Save(k3s.NewTokens())); err != nil {
 		return err
 	}
 	m.Founding, m.Revoked = true, revoked
@@ -106,7 +106,7 @@ func (n *node) ask(ctx context.Context, server protocol.Peer) (g protocol.Grant,
 		return g, err
 	}
 	if n.adopting() {
-		if req.Proof, err = n.k3s.Prove(req.CSR, req.Role == config.RoleServer); err != nil {
+		if req.Proof, err = n.k3s.Kubelet().Prove(req.CSR, req.Role == config.RoleServer); err != nil {
 			return g, err
 		}
 	}
@@ -149,11 +149,11 @@ func (n *node) accept(g protocol.Grant) error {
 		return n.save(m) // its k3s goes on with the server and the tokens that it has
 	}
 	if g.Server != nil {
-		if err := n.k3s.SetAsideSnapshots(n.Now()); err != nil {
+		if err := n.k3s.Aside(n.Now()).Snapshots(); err != nil {
 			return err
 		}
 	}
-	if err := n.k3s.SaveTokens(tokens); err != nil {
+	if err := n.k3s.Tokens().Save(tokens); err != nil {
 		return err
 	}
 	if err := n.store.SaveTime(n.Now()); err != nil {

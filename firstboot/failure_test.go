@@ -64,7 +64,7 @@ func TestRevocationThatWasNotWrittenIsWrittenLater(t *testing.T) {
 func TestTokenStaysUnderAK3sThatHasNotStopped(t *testing.T) {
 	n := testNode(t, new(time.Now()))
 	n.Services, n.image = stubborn{}, n.cred
-	if err := n.k3s.SaveTokens(k3s.Tokens{Token: "old"}); err != nil {
+	if err := n.k3s.Tokens().Save(k3s.Tokens{Token: "old"}); err != nil {
 		t.Fatal(err)
 	}
 	if err := n.replaceToken(t.Context(), "new"); err == nil || n.password() != "old" {

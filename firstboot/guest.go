@@ -48,7 +48,7 @@ func (n *node) configureGuest(ctx context.Context) error {
 		return err
 	}
 	if external := n.manifest.External; external != nil {
-		if err := n.k3s.SaveTokens(k3s.Tokens{Token: string(external.Token)}); err != nil {
+		if err := n.k3s.Tokens().Save(k3s.Tokens{Token: string(external.Token)}); err != nil {
 			return err
 		}
 	}
@@ -117,7 +117,7 @@ func (n *node) inherit(ctx context.Context) error {
 	adopted := n.manifest.Adopted()
 	m.URL, m.Registered = adopted.URL, true
 	m.Settings = protocol.Settings{Servers: 1, Join: n.manifest.Join, K3s: adopted.Shared, Adopted: true}
-	if n.k3s.HasEtcd() {
+	if n.k3s.Etcd().Exists() {
 		m.Settings.Servers = n.manifest.Servers
 	}
 	n.Log.Info("adopted the cluster", "id", identity.ID()[:12], "name", n.name)

@@ -27,11 +27,11 @@ func Guard(h host.Host, role config.Role) error {
 	if err := n.load(); err != nil {
 		return err
 	}
-	if err := n.mayStart(role); err != nil || !n.membership().Founding || !n.k3s.EtcdUnfinished() {
+	if err := n.mayStart(role); err != nil || !n.membership().Founding || !n.k3s.Etcd().Unfinished() {
 		return err
 	}
 	h.Log.Warn("founding etcd again, as the first try was cut short")
-	return n.k3s.DropUnfinishedEtcd()
+	return n.k3s.Etcd().DropUnfinished()
 }
 
 // Drain cordons this node and evicts its pods, within the configured deadline.
@@ -51,7 +51,7 @@ func drainAs(ctx context.Context, h host.Host, suffix string) error {
 		h.Log.Info("nothing to drain: this machine is not running as a node")
 		return nil
 	}
-	client, err := kube.Open(n.k3s.KubeletKubeconfig(), n.HTTP)
+	client, err := kube.Open(n.k3s.Kubelet().Kubeconfig(), n.HTTP)
 	if err != nil {
 		return err
 	}

@@ -181,7 +181,7 @@ func (n *node) inspect(spec provision.Spec) (found adopt.Found, err error) {
 		return found, hint.With(errors.New("this machine runs k3s, which cannot be adopted into a config with tailscale or external"), "take that section out")
 	case a.Role == config.RoleServer && !spec.Node.Role.MayServe():
 		return found, hint.With(errors.New("this machine is a k3s server, and the bundle is for agents"), "make one without --role")
-	case n.k3s.HasEtcd() && spec.Config.Servers == 1:
+	case n.k3s.Etcd().Exists() && spec.Config.Servers == 1:
 		return found, hint.With(errors.New("this server runs etcd, and the config has servers: 1"), "set servers to 3 or 5, and make the bundle again")
 	}
 	a.AllowSD, err = n.needsAllowSD(spec.Config, &found.InPlace)
@@ -251,7 +251,7 @@ func (n *node) writeInstall(found adopt.Found, changes []plan.Change) error {
 		}
 	}
 	if found.Adopted != nil {
-		if err := errors.Join(atomicfile.MkdirAll(n.path(paths.NodeDir), 0o700), n.k3s.SaveTokens(found.Tokens)); err != nil {
+		if err := errors.Join(atomicfile.MkdirAll(n.path(paths.NodeDir), 0o700), n.k3s.Tokens().Save(found.Tokens)); err != nil {
 			return err
 		}
 		changes = slices.Insert(changes, 0, plan.Write(adoptionMark, nil, ""))

@@ -145,7 +145,7 @@ func (n *node) heed(s protocol.CheckInResponse, err error) error {
 // vouch lets a server join etcd only on another's word that it still has its seat,
 // since k3s would let in any machine that ever had the token.
 func (n *node) vouch(ctx context.Context) error {
-	m, c, expelled := n.member, &n.contact, n.k3s.LeftEtcd()
+	m, c, expelled := n.member, &n.contact, n.k3s.Etcd().Left()
 	joining := m.URL != "" && !n.k3s.HasDatastore()
 	if !n.usesEtcd() || !expelled && (!joining || !n.due(c.vouched, surveyEvery)) {
 		return nil
@@ -167,7 +167,7 @@ func (n *node) vouch(ctx context.Context) error {
 	if err := n.stopWorkloads(ctx); err != nil { // its new Node may get another range for pods
 		return err
 	}
-	return n.k3s.SetAsideEtcd(n.Now())
+	return n.k3s.Aside(n.Now()).Etcd()
 }
 
 // leave stops k3s and sets the membership aside. The intent is recorded first, so
@@ -190,10 +190,10 @@ func (n *node) leave(ctx context.Context, why string) error {
 		}
 	}
 	n.card.ClusterID = n.cred.ClusterID
-	if err := n.k3s.SetAsideCluster(n.member.Leaving); err != nil {
+	if err := n.k3s.Aside(n.member.Leaving).Cluster(); err != nil {
 		return err
 	}
-	aside := n.k3s.Aside(n.member.Leaving)
+	aside := n.k3s.Aside(n.member.Leaving).Dir()
 	if err := n.store.SetAside(aside); err != nil {
 		return err
 	}

@@ -86,7 +86,7 @@ func (n *node) othersCountOnIt(ctx context.Context) bool {
 	if n.health.desk != nil {
 		return true
 	}
-	if !n.usesEtcd() || n.k3s.CheckOwnEtcd(ctx) != nil {
+	if !n.usesEtcd() || n.k3s.Etcd().CheckOwn(ctx) != nil {
 		return false
 	}
 	_, err := n.findServer(ctx)
@@ -121,11 +121,11 @@ func (n *node) diagnoseServer(ctx context.Context, cause error) error {
 		return &reason.Blocked{Code: reason.NodeDeleted}
 	}
 	// Certificates that have run out are renewed only by a start.
-	if !n.usesEtcd() || !n.member.Registered || !n.k3s.HasKubeletCertificate(n.Now()) {
+	if !n.usesEtcd() || !n.member.Registered || !n.k3s.Kubelet().HasCertificate(n.Now()) {
 		return nil
 	}
 	// The only voter is its own quorum, and an etcd that does not answer is no part of any.
-	if voters, _ := n.k3s.EtcdVoters(ctx); len(voters) <= 1 {
+	if voters, _ := n.k3s.Etcd().Voters(ctx); len(voters) <= 1 {
 		return nil
 	}
 	// Another server that serves shows that there is a quorum.
@@ -147,14 +147,14 @@ func (n *node) diagnoseAgent(ctx context.Context, unwell time.Duration) error {
 		n.health.unwellSince = n.Now().Add(-diagnoseAfter) // a server's outage does not count against k3s here
 		return err
 	}
-	needsToken := !s.Registered || !n.k3s.HasKubeletCertificate(s.Time)
+	needsToken := !s.Registered || !n.k3s.Kubelet().HasCertificate(s.Time)
 	var fault reason.Code
 	switch {
 	case s.CAHash != n.member.CAHash:
 		fault = reason.CAChanged
 	case n.member.Registered && !s.Registered:
 		fault = reason.NodeDeleted
-	case needsToken && s.Time.After(n.member.TokenExpires), n.k3s.Tokens().Token == "":
+	case needsToken && s.Time.After(n.member.TokenExpires), n.k3s.Tokens().Read().Token == "":
 		fault = reason.TokenExpired
 	// With several servers, k3s gets time to turn to another by itself.
 	case s.URL != n.member.URL && (n.manifest.Servers == 1 || unwell > hungAfter/2) && !n.serverAt(ctx, n.member.URL):
@@ -176,7 +176,7 @@ func (n *node) diagnoseAgent(ctx context.Context, unwell time.Duration) error {
 	if err != nil {
 		return err
 	}
-	if err := n.k3s.SetAsideAgent(n.Now()); err != nil {
+	if err := n.k3s.Aside(n.Now()).Agent(); err != nil {
 		return err
 	}
 	if err := n.accept(grant); err != nil {

@@ -56,7 +56,7 @@ func (n *node) beginRestore(ctx context.Context, r protocol.Restoring, h backup.
 		RevokedOperators: union(h.Trust.RevokedOperators, r.RevokedOperators), Handover: cmp.Or(r.Handover, h.Trust.Handover), Rotations: h.Trust.Rotations,
 	}
 	// An older k3s must not open the datastore, so the node fetches the backup's first.
-	own, _ := n.k3s.Version(ctx) // a card may have none yet
+	own, _ := n.k3s.Binary().Version(ctx) // a card may have none yet
 	have, _ := k3srelease.ParseVersion(own)
 	if want, err := k3srelease.ParseVersion(h.K3sVersion); err == nil && have.Compare(want) < 0 {
 		m.K3sVersion = h.K3sVersion
@@ -81,11 +81,11 @@ func (n *node) beginRestore(ctx context.Context, r protocol.Restoring, h backup.
 	staged := n.k3s.Scratch("restore")
 	for _, step := range []func() error{
 		func() error {
-			return errors.Join(n.k3s.SetAsideCluster(n.Now()), n.k3s.SetAsideSnapshots(n.Now()), os.RemoveAll(staged))
+			return errors.Join(n.k3s.Aside(n.Now()).Cluster(), n.k3s.Aside(n.Now()).Snapshots(), os.RemoveAll(staged))
 		},
 		func() error { return atomicfile.Rename(filepath.Join(dir, backup.Datastore), staged) },
-		func() error { return n.k3s.SaveTokens(k3s.Tokens{Token: h.Trust.Token, Agent: h.AgentToken}) },
-		func() error { return n.k3s.ReplaceToken(h.Trust.Token) },
+		func() error { return n.k3s.Tokens().Save(k3s.Tokens{Token: h.Trust.Token, Agent: h.AgentToken}) },
+		func() error { return n.k3s.Tokens().Replace(h.Trust.Token) },
 		func() error { return n.clockAtLeast(h.Time) },
 		func() error { return n.save(m) },
 	} {
@@ -105,9 +105,9 @@ func (n *node) finishRestore(ctx context.Context) error {
 	}
 	if h.restoreErr == nil || n.due(h.restoreAt, restorePause) {
 		if n.usesEtcd() {
-			h.restoreErr = n.k3s.RestoreEtcd(ctx, staged, n.Now())
+			h.restoreErr = n.k3s.Etcd().Restore(ctx, staged, n.Now())
 		} else {
-			h.restoreErr = n.k3s.RestoreSQLite(staged)
+			h.restoreErr = n.k3s.SQLite().Restore(staged)
 		}
 		if h.restoreAt = n.Now(); h.restoreErr != nil {
 			n.Log.Error("the restore has failed", "error", h.restoreErr)

@@ -34,14 +34,14 @@ func (n *node) mayStart(role config.Role) error {
 		return errors.New("this machine's role is " + string(n.cred.Role))
 	case role == config.RoleAgent:
 		return nil
-	case n.k3s.Tokens().Token == "":
+	case n.k3s.Tokens().Read().Token == "":
 		return reason.TokenDrift.Errorf("The token file is missing or empty; /var/lib/rancher/k3s/server/token has the token.")
-	case n.k3s.LeftEtcd():
+	case n.k3s.Etcd().Left():
 		return reason.DatastoreLost.Errorf("It was taken out of etcd, and must hear from another server first.")
 	case !n.k3s.HasDatastore() && n.member.URL == "" && !n.member.Founding:
 		return &reason.Blocked{Code: reason.DatastoreLost}
 	}
-	return n.k3s.CheckDrift()
+	return n.k3s.Tokens().CheckDrift()
 }
 
 // start starts k3s, and restarts it only when its config has changed. A k3s
@@ -67,7 +67,7 @@ func (n *node) mayRestart(ctx context.Context) bool {
 	h := &n.health
 	switch {
 	// A lone server that is about to move into etcd has none to ask yet.
-	case n.read(launchedWith) == "" || !n.k3s.HasEtcd() || n.guest():
+	case n.read(launchedWith) == "" || !n.k3s.Etcd().Exists() || n.guest():
 		return true
 	// The lock that was taken for a change covers its trial and its undoing.
 	case h.desk == nil && (n.trial != nil || h.undone):

@@ -30,7 +30,7 @@ func (n *node) serveStopLock(s *protocol.Server) {
 
 // lockStop must pass before the node stops a working k3s of its own accord. No answer means no.
 func (n *node) lockStop(ctx context.Context, why string) error {
-	if n.role() != config.RoleServer || !n.usesEtcd() && !n.k3s.HasEtcd() {
+	if n.role() != config.RoleServer || !n.usesEtcd() && !n.k3s.Etcd().Exists() {
 		return nil
 	}
 	answer, err := n.askToStop(ctx, protocol.Stop{Server: n.name, Why: why, For: ownStopFor + n.manifest.Drain.Timeout})
@@ -46,14 +46,14 @@ func (n *node) lockStop(ctx context.Context, why string) error {
 
 // lockStopByHand is lockStop for a command on the machine. One that is no member yet has only the rule to go by.
 func (n *node) lockStopByHand(ctx context.Context, why string) error {
-	if !n.k3s.HasEtcd() || n.k3s.CheckOwnEtcd(ctx) != nil {
+	if !n.k3s.Etcd().Exists() || n.k3s.Etcd().CheckOwn(ctx) != nil {
 		return nil //nolint:nilerr // the stop of a dead k3s needs no lock
 	}
-	voters, err := n.k3s.EtcdVoters(ctx)
+	voters, err := n.k3s.Etcd().Voters(ctx)
 	switch {
 	case err != nil, len(voters) == 1:
 	case n.member == nil:
-		err = admit.MayStopOne(ctx, n.k3s, voters)
+		err = admit.MayStopOne(ctx, n.k3s.Etcd(), voters)
 	default:
 		err = n.lockStop(ctx, why)
 	}

@@ -65,8 +65,8 @@ func servingNode(t *testing.T, now *time.Time) (*node, *restartCounter) {
 	n.image, n.cred = serverCredential(sure(n.store.Key()))
 	n.Services, n.name, n.member.Chain, n.member.Settings.Servers = services, "a", string(n.cred.Chain()), 3
 	n.health.client = sure(kube.Open(n.k3s.AdminKubeconfig(), n.HTTP))
-	n.health.desk, n.health.probed, n.health.watched = &admit.Server{Client: n.health.client}, time.Now(), true
-	if err := n.k3s.SaveTokens(k3s.Tokens{Token: "old"}); err != nil {
+	n.health.desk, n.health.probed, n.health.watched = &admit.Server{Client: n.health.client, Now: n.Now}, time.Now(), true
+	if err := n.k3s.Tokens().Save(k3s.Tokens{Token: "old"}); err != nil {
 		t.Fatal(err)
 	}
 	n.publish()

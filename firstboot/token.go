@@ -8,7 +8,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -17,18 +16,18 @@ import (
 // tokenPatience is how long a healthy server leaves it to the operator to say when it takes a new token, which restarts k3s.
 const tokenPatience = 20 * time.Minute
 
-func (n *node) password() string { return k3s.Password(n.k3s.Tokens().Token) }
+func (n *node) password() string { return n.k3s.Tokens().Password() }
 
 // rotateToken seals the cluster with a new server token. Unless k3s says that it has, both tokens are kept until one has worked.
 func (n *node) rotateToken(ctx context.Context) error {
 	if n.health.desk == nil {
 		return &reason.Blocked{Code: reason.ServerStarting}
 	}
-	r, err := n.k3s.BeginRotation()
+	r, err := n.k3s.Tokens().BeginRotation()
 	if err != nil {
 		return err
 	}
-	if err := n.k3s.Reseal(ctx, r.New); err != nil {
+	if err := n.k3s.Tokens().Reseal(ctx, r.New); err != nil {
 		return cmp.Or(n.tryToken(ctx, r.Old), err)
 	}
 	if err := n.replaceToken(ctx, r.New); err != nil {
@@ -41,19 +40,19 @@ func (n *node) replaceToken(ctx context.Context, password string) error {
 	if err := n.stopServer(ctx); err != nil {
 		return err
 	}
-	return n.k3s.ReplaceToken(password)
+	return n.k3s.Tokens().Replace(password)
 }
 
 func (n *node) tryToken(ctx context.Context, password string) error {
 	if err := n.stopServer(ctx); err != nil {
 		return err
 	}
-	return n.k3s.TryToken(password, n.Now())
+	return n.k3s.Tokens().Try(password, n.Now())
 }
 
 // resumeRotation puts k3s's files in order after a rotation that was cut short.
 func (n *node) resumeRotation(ctx context.Context) error {
-	r, open := n.k3s.Rotation()
+	r, open := n.k3s.Tokens().Rotation()
 	if !open {
 		return nil
 	}
@@ -62,7 +61,7 @@ func (n *node) resumeRotation(ctx context.Context) error {
 
 // tryOtherToken is for a k3s that does not come up.
 func (n *node) tryOtherToken(ctx context.Context) (tried bool, _ error) {
-	r, open := n.k3s.Rotation()
+	r, open := n.k3s.Tokens().Rotation()
 	if !open {
 		return false, nil
 	}
@@ -75,12 +74,12 @@ func (n *node) tryOtherToken(ctx context.Context) (tried bool, _ error) {
 
 // settleRotation is for a k3s that has come up, and so has the right token.
 func (n *node) settleRotation(ctx context.Context) error {
-	r, open := n.k3s.Rotation()
+	r, open := n.k3s.Tokens().Rotation()
 	if !open || n.password() != r.New {
-		return n.k3s.EndRotation()
+		return n.k3s.Tokens().EndRotation()
 	}
 	// k3s may have stopped before it stored its password file under the new seal.
-	if err := n.k3s.Reseal(ctx, r.New); err != nil {
+	if err := n.k3s.Tokens().Reseal(ctx, r.New); err != nil {
 		return err
 	}
 	return n.endRotation(n.member.Trust.Rotations + 1)
@@ -91,7 +90,7 @@ func (n *node) endRotation(number int) error {
 	if err := n.amend(func(m *state.Member) { m.Trust.Rotations = number }); err != nil {
 		return err
 	}
-	return n.k3s.EndRotation()
+	return n.k3s.Tokens().EndRotation()
 }
 
 // takeToken takes a newer server token from another server's answer to a check-in.
@@ -133,7 +132,7 @@ func (n *node) takeToken(ctx context.Context, s protocol.CheckInResponse) error 
 func (n *node) mayTakeToken(ctx context.Context) error {
 	switch {
 	// The server that told of the token has a quorum, so one whose etcd serves no read is no part of it.
-	case n.health.desk == nil && n.k3s.CheckOwnEtcd(ctx) != nil:
+	case n.health.desk == nil && n.k3s.Etcd().CheckOwn(ctx) != nil:
 		return nil //nolint:nilerr // the stop of a dead k3s needs no lock
 	case !n.health.watched:
 		return errors.New("this server is blocked before the step that would start k3s again")

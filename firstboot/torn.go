@@ -15,19 +15,19 @@ func (n *node) repairTornFiles() error {
 	if n.read(launchedWith) != "" {
 		return nil
 	}
-	torn, err := n.k3s.SetAsideTorn(n.Now())
+	torn, err := n.k3s.Aside(n.Now()).Torn()
 	if len(torn) > 0 {
 		n.Log.Warn("setting aside files that k3s did not finish", "files", strings.Join(torn, " "))
 	}
 	if err != nil {
 		return err
 	}
-	return n.k3s.ProvideNodePassword(n.membership().Registered)
+	return n.k3s.Kubelet().ProvidePassword(n.membership().Registered)
 }
 
 // resetNodePassword has the cluster forget a password that this node has lost. k3s would be refused for ever.
 func (n *node) resetNodePassword(ctx context.Context) error {
-	if !n.k3s.NodePasswordLost() {
+	if !n.k3s.Kubelet().PasswordLost() {
 		return nil
 	}
 	var refused error
@@ -50,7 +50,7 @@ func (n *node) resetNodePassword(ctx context.Context) error {
 		return nil //nolint:nilerr // the cluster may never have seen the lost one, so k3s gets its chance
 	}
 	n.Log.Info("the cluster has forgotten the node password that was lost")
-	return n.k3s.NodePasswordForgotten()
+	return n.k3s.Kubelet().PasswordForgotten()
 }
 
 func (n *node) servePasswords(s *protocol.Server) {

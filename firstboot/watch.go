@@ -168,13 +168,13 @@ func (n *node) kubeconfig() string {
 	if n.isServer() {
 		return n.k3s.AdminKubeconfig()
 	}
-	return n.k3s.KubeletKubeconfig()
+	return n.k3s.Kubelet().Kubeconfig()
 }
 
 func (n *node) openDesk(ctx context.Context) (err error) {
 	h := &n.health
 	desk := &admit.Server{Client: h.client, Settings: n.member.Settings, K3s: n.k3s, Address: n.link.Addr.Addr(), K3sVersion: n.k3sVersion,
-		Etcd: n.k3s, Restored: n.member.Restored, Revisions: n.store.Revisions()}
+		Etcd: n.k3s.Etcd(), Now: n.Now, Restored: n.member.Restored, Revisions: n.store.Revisions()}
 	if h.desk != nil {
 		desk.Identity = h.desk.Identity
 	} else if desk.Identity, err = trust.ParseIdentity([]byte(n.member.Identity)); err != nil {

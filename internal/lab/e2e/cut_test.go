@@ -19,11 +19,11 @@ func TestClusterIsFoundedDespiteAPowerCut(t *testing.T) {
 	a := s.Native("a", config.RoleInit)
 	a.Start(fast...)
 	install := k3s.Install{Root: a.Path("/")}
-	for deadline := time.Now().Add(s.Timeout); !install.HasEtcd() && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(s.Timeout); !install.Etcd().Exists() && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
 	}
 	a.PowerCut()
-	if !install.EtcdUnfinished() {
+	if !install.Etcd().Unfinished() {
 		t.Fatal("the power was not cut between etcd's start and the storing of the secrets")
 	}
 	a.Start(fast...)

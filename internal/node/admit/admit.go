@@ -39,12 +39,14 @@ type Server struct {
 	Restored *protocol.Restored
 	// Revisions are this server's. They come from operators, or have been checked.
 	Revisions revision.Store
+	// Now is the time of day.
+	Now func() time.Time
 	// Up reports whether the server of this name answers at an address, whatever its state.
 	Up func(ctx context.Context, name string, at netip.Addr) bool
 }
 
-func (d *Server) bind(ctx context.Context, name, key string, role config.Role) error {
-	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(name))
+func bind(ctx context.Context, client *kube.Client, name, key string, role config.Role, at time.Time) error {
+	rec, err := load[nodeRecord](ctx, client, nodeRecordName(name))
 	if err != nil {
 		return err
 	}
@@ -52,8 +54,8 @@ func (d *Server) bind(ctx context.Context, name, key string, role config.Role) e
 	if old := rec.Value.Key; old != "" && old != key && !slices.Contains(former, old) {
 		former = append(former, old)
 	}
-	rec.Value = nodeRecord{Key: key, Role: role, Granted: now(), Former: former}
-	return rec.swap(ctx, d.Client)
+	rec.Value = nodeRecord{Key: key, Role: role, Granted: at, Former: former}
+	return rec.swap(ctx, client)
 }
 
 // Enrol answers a card that wants to join, or a member that needs a fresh token.
@@ -98,7 +100,7 @@ func (d *Server) Enrol(ctx context.Context, caller trust.Holder, req protocol.En
 		g.Token, g.Expires, err = d.bootstrapToken(ctx, who.Name, g.CAHash)
 		return g, err
 	}
-	tokens := d.K3s.Tokens()
+	tokens := d.K3s.Tokens().Read()
 	g.Token = k3s.Secure(g.CAHash, "server:"+k3s.Password(tokens.Token))
 	g.Server = &protocol.ServerGrant{AgentToken: k3s.Password(tokens.Agent), Identity: d.Identity.PEM(), Settings: d.Settings, Restored: d.Restored}
 	return g, nil
@@ -188,14 +190,14 @@ func (d *Server) decide(ctx context.Context, who holder, wanted config.Role) (co
 			role = config.RoleAgent
 		}
 	}
-	rec.Value.Key, rec.Value.Role, rec.Value.Granted = who.Key, role, now()
+	rec.Value.Key, rec.Value.Role, rec.Value.Granted = who.Key, role, d.now()
 	return role, rec.swap(ctx, d.Client)
 }
 
 // taken reports whether a name is still someone else's. An agent's name is free
 // again once its Node has been deleted and its last token has run out; a server's never is.
 func (d *Server) taken(ctx context.Context, name string, rec nodeRecord) (bool, error) {
-	if rec.Key != "" && (rec.Role != config.RoleAgent || time.Since(rec.Granted) < tokenLife) {
+	if rec.Key != "" && (rec.Role != config.RoleAgent || d.Now().Sub(rec.Granted) < tokenLife) {
 		return true, nil
 	}
 	node, err := d.node(ctx, name)
@@ -221,7 +223,7 @@ func (d *Server) standing(ctx context.Context, cluster clusterRecord, name strin
 	node, err := d.node(ctx, name)
 	return protocol.CheckInResponse{
 		URL: "https://" + netip.AddrPortFrom(d.Address, k3s.Port).String(), CAHash: hash,
-		K3sVersion: d.oldestK3s(cluster.Slots), Registered: node != nil, Time: time.Now(), Servers: cluster.Slots.Addresses(),
+		K3sVersion: d.oldestK3s(cluster.Slots), Registered: node != nil, Time: d.Now(), Servers: cluster.Slots.Addresses(),
 		Revision: cluster.History.Current,
 	}, node, err
 }

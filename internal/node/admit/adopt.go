@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -35,7 +36,7 @@ func Inherit(ctx context.Context, client *kube.Client, name, key string) (first 
 	if err != nil || cluster.Adopter != key {
 		return false, err
 	}
-	return true, (&Server{Client: client}).bind(ctx, name, key, config.RoleServer)
+	return true, bind(ctx, client, name, key, config.RoleServer, time.Time{})
 }
 
 // adopt gives a name to the machine that already runs its Node. Nobody need approve what is in the cluster.
@@ -43,7 +44,7 @@ func (d *Server) adopt(ctx context.Context, who holder, req protocol.Enrolment) 
 	if req.Role == config.RoleAuto {
 		return errors.New("an adopted machine keeps its role")
 	}
-	if err := d.K3s.CheckProof(req.Proof, req.CSR, who.Name, req.Role == config.RoleServer); err != nil {
+	if err := d.K3s.Kubelet().CheckProof(req.Proof, req.CSR, who.Name, req.Role == config.RoleServer); err != nil {
 		return fmt.Errorf("this machine cannot be adopted: %w", err)
 	}
 	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(who.Name))
@@ -61,7 +62,7 @@ func (d *Server) adopt(ctx context.Context, who holder, req protocol.Enrolment) 
 	case memberOf(node).Role != req.Role:
 		return fmt.Errorf("the Node %s is no %s", who.Name, req.Role)
 	}
-	rec.Value = nodeRecord{Key: who.Key, Role: req.Role, Granted: now()}
+	rec.Value = nodeRecord{Key: who.Key, Role: req.Role, Granted: d.now()}
 	if err := rec.swap(ctx, d.Client); err != nil || req.Role != config.RoleServer {
 		return err
 	}

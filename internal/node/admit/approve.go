@@ -80,10 +80,10 @@ func (d *Server) Approve(ctx context.Context, shown protocol.Applicant) error {
 			c.vacate(a.Name) // an agent has taken a server's name
 			return nil
 		}
-		role, c.Slots[i] = config.RoleServer, election.Slot{Name: a.Name, Key: a.Key, Taken: now()}
+		role, c.Slots[i] = config.RoleServer, election.Slot{Name: a.Name, Key: a.Key, Taken: d.now()}
 		return nil
 	}); err != nil {
 		return err
 	}
-	return retry(ctx, func() error { return d.bind(ctx, a.Name, a.Key, role) })
+	return retry(ctx, func() error { return bind(ctx, d.Client, a.Name, a.Key, role, d.now()) })
 }

@@ -34,8 +34,8 @@ const (
 
 // Etcd is what a server can ask of etcd; see package k3s.
 type Etcd interface {
-	EtcdMembers(context.Context) ([]k3s.EtcdMember, error)
-	CheckEtcd(ctx context.Context, member netip.Addr) error
+	Members(context.Context) ([]k3s.EtcdMember, error)
+	Check(ctx context.Context, member netip.Addr) error
 }
 
 type etcdMember struct {
@@ -48,7 +48,7 @@ func (d *Server) etcdMembers(ctx context.Context) (members []etcdMember, _ error
 	if d.Settings.Servers == 1 {
 		return nil, nil
 	}
-	listed, err := d.Etcd.EtcdMembers(ctx)
+	listed, err := d.Etcd.Members(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +74,7 @@ func (d *Server) voters(ctx context.Context, members []etcdMember) []election.Vo
 	voters := make([]election.Voter, len(members))
 	var asked sync.WaitGroup
 	for i, m := range members {
-		asked.Go(func() { voters[i] = election.Voter{Name: m.node, Up: d.Etcd.CheckEtcd(ctx, m.Address()) == nil} })
+		asked.Go(func() { voters[i] = election.Voter{Name: m.node, Up: d.Etcd.Check(ctx, m.Address()) == nil} })
 	}
 	asked.Wait()
 	return voters

@@ -22,12 +22,12 @@ func (d *Server) ClaimApply(ctx context.Context, operator string, turn protocol.
 		case h.Issued == turn.RevisionRef:
 		case h.Issued != turn.After || turn.Number <= h.Issued.Number:
 			return overtaken(*h)
-		case h.By != operator && now().Before(h.Until):
-			return fmt.Errorf("%s is applying revision %d, and has the turn for %v more", h.By, h.Issued.Number, h.Until.Sub(now()))
+		case h.By != operator && d.now().Before(h.Until):
+			return fmt.Errorf("%s is applying revision %d, and has the turn for %v more", h.By, h.Issued.Number, h.Until.Sub(d.now()))
 		default:
-			h.Issued, h.By, h.At = turn.RevisionRef, operator, now()
+			h.Issued, h.By, h.At = turn.RevisionRef, operator, d.now()
 		}
-		h.Until = now().Add(turn.For)
+		h.Until = d.now().Add(turn.For)
 		return nil
 	})
 	return err

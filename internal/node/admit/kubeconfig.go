@@ -25,7 +25,7 @@ import (
 
 // GrantAccess certifies an operator's key for the Kubernetes API. The certificate
 // has no group, so all its rights come from a binding that can be deleted.
-func (d *Server) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest, now time.Time) (a protocol.Access, err error) {
+func (d *Server) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest) (a protocol.Access, err error) {
 	if a.CA, err = os.ReadFile(d.K3s.Authority("server-ca.crt")); err != nil {
 		return a, err
 	}
@@ -40,7 +40,7 @@ func (d *Server) GrantAccess(ctx context.Context, operator trust.Holder, req pro
 	}); err != nil {
 		return a, err
 	}
-	a.Certificate, err = certify(signer, user, req.CSR, now)
+	a.Certificate, err = certify(signer, user, req.CSR, d.Now())
 	return a, err
 }
 

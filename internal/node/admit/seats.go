@@ -33,10 +33,10 @@ func (d *Server) Open(ctx context.Context, self trust.Holder, revoked int) (elec
 		}
 		if len(c.Slots) == 0 {
 			c.AllLogins = c.RestoreNumber == 0 // a new cluster knows every kubeconfig that it has issued
-			if err := d.bind(ctx, self.Name, self.KeyID, self.Role); err != nil {
+			if err := bind(ctx, d.Client, self.Name, self.KeyID, self.Role, d.now()); err != nil {
 				return err
 			}
-			c.Slots, c.Revoked = election.Slots{{Name: self.Name, Key: self.KeyID, Taken: now()}}, revoked
+			c.Slots, c.Revoked = election.Slots{{Name: self.Name, Key: self.KeyID, Taken: d.now()}}, revoked
 		}
 		if i := c.Slots.Index(self.Name); i >= 0 && c.Slots[i].Key == self.KeyID {
 			c.Slots[i].Address, c.Slots[i].K3s = d.Address, d.K3sVersion
@@ -61,7 +61,7 @@ func (d *Server) unseat(ctx context.Context, seats election.Slots, self string) 
 	return d.Client.Delete(ctx, passwordRef(self))
 }
 
-func now() time.Time { return time.Now().UTC().Truncate(time.Second) }
+func (d *Server) now() time.Time { return d.Now().UTC().Truncate(time.Second) }
 
 // seat claims a seat for who. An outcome that only time changes is an error.
 func (d *Server) seat(ctx context.Context, who holder) (election.Outcome, error) {
@@ -79,7 +79,7 @@ func (d *Server) seat(ctx context.Context, who holder) (election.Outcome, error)
 			}
 		}
 	}
-	seats, outcome, ahead := cluster.Value.Slots.Claim(election.Slot{Name: who.Name, Key: who.Key}, d.Settings.Servers, voters, now())
+	seats, outcome, ahead := cluster.Value.Slots.Claim(election.Slot{Name: who.Name, Key: who.Key}, d.Settings.Servers, voters, d.now())
 	if outcome == election.Queued {
 		return 0, reason.ServerStarting.Errorf("Servers join one at a time, and %s is not yet a voting member.", ahead)
 	}

@@ -86,7 +86,7 @@ func (d *Server) lockIsFree(ctx context.Context, caller trust.Holder, name strin
 	if err != nil || !slices.Contains(voters, election.Voter{Name: name, Up: true}) {
 		return err
 	}
-	refusal := r.Value.admits(stopLock{Server: name, By: caller.Name, Taken: now()}, voters)
+	refusal := r.Value.admits(stopLock{Server: name, By: caller.Name, Taken: d.now()}, voters)
 	return inOneLine(protocol.NewStopAnswer(refusal))
 }
 
@@ -114,7 +114,7 @@ func (d *Server) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
 		if err != nil {
 			return err
 		}
-		wanted := stopLock{Server: s.Server, By: caller.Name, Why: s.Why, Taken: now(), For: s.For}
+		wanted := stopLock{Server: s.Server, By: caller.Name, Why: s.Why, Taken: d.now(), For: s.For}
 		var unsafe, held error
 		if !s.Force {
 			voters := d.voters(ctx, members)

@@ -30,7 +30,7 @@ import (
 // letterEtcd has a member for each letter. A capital is one that is up. With none, it does not answer.
 type letterEtcd string
 
-func (e letterEtcd) EtcdMembers(context.Context) (members []k3s.EtcdMember, _ error) {
+func (e letterEtcd) Members(context.Context) (members []k3s.EtcdMember, _ error) {
 	if e == "" {
 		return nil, errors.New("no answer")
 	}
@@ -41,7 +41,7 @@ func (e letterEtcd) EtcdMembers(context.Context) (members []k3s.EtcdMember, _ er
 	return members, nil
 }
 
-func (e letterEtcd) CheckEtcd(_ context.Context, member netip.Addr) error {
+func (e letterEtcd) Check(_ context.Context, member netip.Addr) error {
 	if e[member.As4()[3]] >= 'a' {
 		return errors.New("no answer")
 	}
@@ -96,10 +96,10 @@ func deskOf(t *testing.T, etcd letterEtcd) *Server {
 	}
 	store(t, client, clusterRecordName, func(c *clusterRecord) {
 		for _, name := range strings.Split(strings.ToLower(string(etcd)), "") {
-			c.Slots = append(c.Slots, election.Slot{Name: name, Key: "old", Taken: now().Add(-24 * time.Hour)})
+			c.Slots = append(c.Slots, election.Slot{Name: name, Key: "old", Taken: time.Now().Add(-24 * time.Hour)})
 		}
 	})
-	return &Server{Client: client, Etcd: etcd, Settings: protocol.Settings{Servers: max(3, len(etcd))}}
+	return &Server{Client: client, Now: time.Now, Etcd: etcd, Settings: protocol.Settings{Servers: max(3, len(etcd))}}
 }
 
 func store[T any](t *testing.T, client *kube.Client, name string, change func(*T)) {
@@ -192,7 +192,7 @@ func TestALockThatAServerHasTakenByItself(t *testing.T) {
 	for _, etcd := range []letterEtcd{"ABC", "aBC"} {
 		d := deskOf(t, etcd)
 		store(t, d.Client, stopLockName, func(l *stopLock) {
-			*l = stopLock{Server: "a", By: "a", Taken: now(), For: time.Hour}
+			*l = stopLock{Server: "a", By: "a", Taken: time.Now(), For: time.Hour}
 		})
 		ask := func(server string, want protocol.StopAnswer) {
 			t.Helper()

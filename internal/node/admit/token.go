@@ -22,7 +22,7 @@ const tokenLabel = "prole-image/node"
 func (d *Server) bootstrapToken(ctx context.Context, node, caHash string) (token string, expires time.Time, err error) {
 	text := strings.ToLower(rand.Text())
 	id, secret := text[:6], text[6:22]
-	expires = time.Now().Add(tokenLife).UTC().Truncate(time.Second)
+	expires = d.now().Add(tokenLife)
 	object := &corev1.Secret{Type: corev1.SecretTypeBootstrapToken, StringData: map[string]string{
 		"token-id":                       id,
 		"token-secret":                   secret,

@@ -122,7 +122,7 @@ func read(k k3s.Install, name string) (f Found, err error) {
 	a := &manifest.Adopted{Role: u.role, DataDir: filepath.Clean(cmp.Or(text("data-dir"), k3s.DefaultDataDir)), URL: text("server"), Keys: k3s.Merge(main, u.args)}
 	maps.DeleteFunc(a.Keys, func(key string, _ config.K3sValue) bool { return slices.Contains(taken, key) })
 	k.DataDir, f.Adopted = a.DataDir, a
-	if f.Name, err = k.NodeName(); err != nil {
+	if f.Name, err = k.Kubelet().NodeName(); err != nil {
 		return f, fmt.Errorf("it has never joined a cluster: %w", err)
 	}
 	if f.Tokens.Token = text("token"); u.role == config.RoleServer {

@@ -22,7 +22,7 @@ func TestSetAsideClusterLosesNothingWhereverItIsCut(t *testing.T) {
 		i, at := Install{Root: t.TempDir()}, time.Now()
 		where := map[string]string{}
 		for from, to := range moved {
-			where[from] = filepath.Join(i.Aside(at), to)
+			where[from] = filepath.Join(i.Aside(at).Dir(), to)
 		}
 		for _, name := range kept {
 			where[name] = i.path(name)
@@ -39,8 +39,8 @@ func TestSetAsideClusterLosesNothingWhereverItIsCut(t *testing.T) {
 			}
 			return nil
 		}
-		finished = i.SetAsideCluster(at) == nil
-		if err := i.SetAsideCluster(at); err != nil || i.HasDatastore() || i.Tokens().Token != "" {
+		finished = i.Aside(at).Cluster() == nil
+		if err := i.Aside(at).Cluster(); err != nil || i.HasDatastore() || i.Tokens().Read().Token != "" {
 			t.Fatalf("cut %d: k3s still has its cluster (%v)", cut, err)
 		}
 		for name, path := range where {

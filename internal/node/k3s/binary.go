@@ -27,14 +27,14 @@ const (
 var ErrNoBinary = errors.New("neither the card nor the data disk has one that runs")
 
 // KeptSum is the checksum of the data disk's k3s, or "".
-func (i Install) KeptSum() string { return i.readLine(keptSum) }
+func (b Binary) KeptSum() string { return b.in.readLine(keptSum) }
 
-// KeptBinary is the path of the data disk's k3s.
-func (i Install) KeptBinary() string { return i.path(keptBinary) }
+// KeptPath is the path of the data disk's k3s.
+func (b Binary) KeptPath() string { return b.in.path(keptBinary) }
 
-// ReplaceBinary installs the k3s that save writes to a path, provided that it runs.
-func (i Install) ReplaceBinary(ctx context.Context, save func(path string) error) error {
-	fresh := i.path(filepath.Dir(keptBinary), "new", "k3s")
+// Replace installs the k3s that save writes to a path, provided that it runs.
+func (b Binary) Replace(ctx context.Context, save func(path string) error) error {
+	fresh := b.in.path(filepath.Dir(keptBinary), "new", "k3s")
 	if err := atomicfile.MkdirAll(filepath.Dir(fresh), 0o700); err != nil {
 		return err
 	}
@@ -42,37 +42,37 @@ func (i Install) ReplaceBinary(ctx context.Context, save func(path string) error
 	if err := save(fresh); err != nil {
 		return err
 	}
-	if _, err := i.versionOf(ctx, fresh); err != nil {
+	if _, err := b.versionOf(ctx, fresh); err != nil {
 		return err
 	}
-	// With no checksum on the data disk, SyncBinary lets the card win.
-	if err := os.Remove(i.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	// With no checksum on the data disk, Sync lets the card win.
+	if err := os.Remove(b.in.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return copyFile(fresh, i.path(paths.K3sBinary), 0o755)
+	return copyFile(fresh, b.in.path(paths.K3sBinary), 0o755)
 }
 
-// SyncBinary makes the card and the data disk hold the same k3s, and reports
+// Sync makes the card and the data disk hold the same k3s, and reports
 // whether it had to replace the card's. flashed is the checksum that the image
 // came with. The data disk wins over a card that is freshly flashed or damaged;
 // a card whose k3s was replaced, as an upgrade does it, wins over the data disk.
 //
 // The two copies share a modification time, so unless verify is set a healthy
 // node reads neither. Damage changes a file's bytes but not its time.
-func (i Install) SyncBinary(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
+func (b Binary) Sync(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
 	// On a card in use, the version that it came with is an upgrade like any other.
-	if i.exists(cardInUse) {
-		return i.sync(ctx, "", verify)
+	if b.in.exists(cardInUse) {
+		return b.reconcile(ctx, "", verify)
 	}
-	if restored, err = i.sync(ctx, flashed, verify); err == nil && sameStamp(i.path(paths.K3sBinary), i.path(keptBinary)) {
-		_, _ = atomicfile.Write(i.path(cardInUse), nil, 0o644) // a card that takes no write takes no upgrade either
+	if restored, err = b.reconcile(ctx, flashed, verify); err == nil && sameStamp(b.in.path(paths.K3sBinary), b.in.path(keptBinary)) {
+		_, _ = atomicfile.Write(b.in.path(cardInUse), nil, 0o644) // a card that takes no write takes no upgrade either
 	}
 	return restored, err
 }
 
-func (i Install) sync(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
-	card, kept := i.path(paths.K3sBinary), i.path(keptBinary)
-	recorded := i.KeptSum()
+func (b Binary) reconcile(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
+	card, kept := b.in.path(paths.K3sBinary), b.in.path(keptBinary)
+	recorded := b.KeptSum()
 	untouched := sameStamp(card, kept)
 	if untouched && recorded != "" && !verify {
 		return false, nil
@@ -84,35 +84,35 @@ func (i Install) sync(ctx context.Context, flashed string, verify bool) (restore
 		return false, copyStamp(card, kept)
 	case keptGood && !untouched && justWritten(card):
 		return false, nil // an upgrade may be halfway through its copy
-	case keptGood && (cardSum == flashed || untouched || !i.runs(ctx)):
+	case keptGood && (cardSum == flashed || untouched || !b.runs(ctx)):
 		return true, copyFile(kept, card, 0o755)
-	case !i.runs(ctx):
+	case !b.runs(ctx):
 		return false, ErrNoBinary
 	}
-	if err := os.Remove(i.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(b.in.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return false, err
 	}
 	if err := copyFile(card, kept, 0o755); err != nil {
 		return false, err
 	}
-	_, err = atomicfile.Write(i.path(keptSum), []byte(cardSum+"\n"), 0o600)
+	_, err = atomicfile.Write(b.in.path(keptSum), []byte(cardSum+"\n"), 0o600)
 	return false, err
 }
 
-func (i Install) runs(ctx context.Context) bool {
-	_, err := i.Version(ctx)
+func (b Binary) runs(ctx context.Context) bool {
+	_, err := b.Version(ctx)
 	return err == nil
 }
 
 // Version asks the card's binary. Call it only with the data disk mounted: k3s may unpack itself.
-func (i Install) Version(ctx context.Context) (string, error) {
-	return i.versionOf(ctx, i.path(paths.K3sBinary))
+func (b Binary) Version(ctx context.Context) (string, error) {
+	return b.versionOf(ctx, b.in.path(paths.K3sBinary))
 }
 
-func (i Install) versionOf(ctx context.Context, binary string) (string, error) {
+func (b Binary) versionOf(ctx context.Context, binary string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	out, err := i.Run(ctx, binary, "--version")
+	out, err := b.in.Run(ctx, binary, "--version")
 	if err != nil {
 		return "", err
 	}

@@ -8,10 +8,10 @@ import (
 	"time"
 )
 
-// HasKubeletCertificate reports whether an agent can start at that time without
+// HasCertificate reports whether an agent can start at that time without
 // a live token. The certificate lasts a year from k3s's last start.
-func (i Install) HasKubeletCertificate(at time.Time) bool {
-	pair, err := i.kubeletPair()
+func (k Kubelet) HasCertificate(at time.Time) bool {
+	pair, err := k.pair()
 	return err == nil && at.Before(pair.Leaf.NotAfter)
 }
 

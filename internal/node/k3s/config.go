@@ -123,7 +123,7 @@ func (i Install) render(c Config) (settings, registries []byte, digest string, e
 		return nil, nil, "", err
 	}
 	registries, err = yaml.Marshal(c.Registries)
-	tokens := i.Tokens()
+	tokens := i.Tokens().Read()
 	digest = fmt.Sprintf("%x", sha256.Sum256(fmt.Append(slices.Concat(settings, registries), tokens.Token, " ", tokens.Agent, c.Etcd)))
 	if c.Tunnel != 0 {
 		digest += fmt.Sprint("@", c.Tunnel)

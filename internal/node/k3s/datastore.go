@@ -28,9 +28,9 @@ func (i Install) asArgument(local string) string {
 	return "/" + rel
 }
 
-// CopySQLite copies the database, with its write-ahead log, into dir. k3s must be stopped.
-func (i Install) CopySQLite(dir string) error {
-	db := i.path(serverDir, "db")
+// Copy copies the database, with its write-ahead log, into dir. k3s must be stopped.
+func (s SQLite) Copy(dir string) error {
+	db := s.in.path(serverDir, "db")
 	return filepath.WalkDir(db, func(file string, d os.DirEntry, err error) error {
 		switch {
 		case err != nil:
@@ -45,38 +45,38 @@ func (i Install) CopySQLite(dir string) error {
 	})
 }
 
-// RestoreSQLite moves what CopySQLite wrote into place. After an interruption it is called again.
-func (i Install) RestoreSQLite(dir string) error {
+// Restore moves what Copy wrote into place. After an interruption it is called again.
+func (s SQLite) Restore(dir string) error {
 	entries, err := os.ReadDir(dir)
-	if err := errors.Join(err, atomicfile.MkdirAll(i.path(serverDir, "db"), 0o700)); err != nil {
+	if err := errors.Join(err, atomicfile.MkdirAll(s.in.path(serverDir, "db"), 0o700)); err != nil {
 		return err
 	}
 	for _, e := range entries {
-		if err := atomicfile.Rename(filepath.Join(dir, e.Name()), i.path(serverDir, "db", e.Name())); err != nil {
+		if err := atomicfile.Rename(filepath.Join(dir, e.Name()), s.in.path(serverDir, "db", e.Name())); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// RestoreEtcd makes this server the one member of an etcd that has the snapshot in dir.
+// Restore makes this server the one member of an etcd that has the snapshot in dir.
 // k3s's config and tokens must be in place, and name no other server.
-func (i Install) RestoreEtcd(ctx context.Context, dir string, now time.Time) error {
-	snapshot, err := i.plainSnapshot(dir)
-	defer os.RemoveAll(i.Scratch("unzipped"))
+func (e Etcd) Restore(ctx context.Context, dir string, now time.Time) error {
+	snapshot, err := e.plainSnapshot(dir)
+	defer os.RemoveAll(e.in.Scratch("unzipped"))
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, resetTimeout)
 	defer cancel()
 	// What an earlier try has left would stop this one.
-	if err := i.setAside(now, serverDir, "server", []string{"db/etcd", "db/reset-flag", "tls", "cred"}); err != nil {
+	if err := e.in.Aside(now).move(serverDir, "server", []string{"db/etcd", "db/reset-flag", "tls", "cred"}); err != nil {
 		return err
 	}
 	// A config that sends snapshots to S3 would have k3s look for this one there.
-	_, err = i.Run(ctx, i.path(paths.K3sBinary), "server", "--cluster-reset", "--etcd-s3=false",
-		"--cluster-reset-restore-path="+i.asArgument(snapshot))
-	if err == nil && !i.HasEtcd() {
+	_, err = e.in.Run(ctx, e.in.path(paths.K3sBinary), "server", "--cluster-reset", "--etcd-s3=false",
+		"--cluster-reset-restore-path="+e.in.asArgument(snapshot))
+	if err == nil && !e.Exists() {
 		return errors.New("k3s has ended without a datastore")
 	}
 	return err
@@ -84,7 +84,7 @@ func (i Install) RestoreEtcd(ctx context.Context, dir string, now time.Time) err
 
 // plainSnapshot returns the one snapshot in dir, unzipped. A backup that `k3s etcd-snapshot` has
 // made may hold a compressed one, which some releases of k3s cannot restore by its absolute path.
-func (i Install) plainSnapshot(dir string) (string, error) {
+func (e Etcd) plainSnapshot(dir string) (string, error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil || len(entries) != 1 {
 		return "", fmt.Errorf("%s does not hold one snapshot", dir)
@@ -106,6 +106,6 @@ func (i Install) plainSnapshot(dir string) (string, error) {
 		return "", fmt.Errorf("unzip %s: %w", file, err)
 	}
 	defer content.Close()
-	plain := filepath.Join(i.Scratch("unzipped"), snapshotName)
+	plain := filepath.Join(e.in.Scratch("unzipped"), snapshotName)
 	return plain, atomicfile.Copy(plain, content, 0o600)
 }

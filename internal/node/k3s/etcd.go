@@ -42,9 +42,9 @@ func (m EtcdMember) Address() netip.Addr {
 	return netip.Addr{}
 }
 
-// EtcdMembers asks this server's k3s, as a joining server does.
-func (i Install) EtcdMembers(ctx context.Context) ([]EtcdMember, error) {
-	answer, err := i.askSupervisor(ctx, http.MethodGet, "/db/info", nil)
+// Members asks this server's k3s, as a joining server does.
+func (e Etcd) Members(ctx context.Context) ([]EtcdMember, error) {
+	answer, err := e.in.askSupervisor(ctx, http.MethodGet, "/db/info", nil)
 	if err != nil {
 		return nil, fmt.Errorf("list etcd's members: %w", err)
 	}

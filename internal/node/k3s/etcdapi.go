@@ -5,37 +5,33 @@ import (
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/types/known/emptypb"
-
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/k3s/rpc"
 )
 
-// snapshotBlob is the one field of etcd's rpc.proto that is read, which spares the node etcd's client.
-const snapshotBlob protowire.Number = 3
+// The fields of etcd's rpc.proto that are used, which spares the node etcd's client.
+const rangeKey, snapshotBlob = 1, 3
 
-// snapshotTimeout is for a datastore of etcd's greatest size, on a slow disk.
-const snapshotTimeout = 15 * time.Minute
+const (
+	healthTimeout = 8 * time.Second
+	// snapshotTimeout is for a datastore of etcd's greatest size, on a slow disk.
+	snapshotTimeout = 15 * time.Minute
+)
 
 var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
 // dialEtcd also tries ::1 for the loopback address, where k3s has etcd listen if the first service-cidr is of IPv6.
-func dialEtcd(ctx context.Context, address string) (net.Conn, error) {
+func dialEtcd(ctx context.Context, _, address string) (net.Conn, error) {
 	var dialer net.Dialer
 	conn, err := dialer.DialContext(ctx, "tcp", address)
 	if host, port, _ := net.SplitHostPort(address); err != nil && host == loopback.String() {
@@ -44,71 +40,50 @@ func dialEtcd(ctx context.Context, address string) (net.Conn, error) {
 	return conn, err
 }
 
-func (i Install) etcdTLS(authority, client string) (*tls.Config, error) {
-	ca, err := os.ReadFile(i.Authority("etcd/" + authority + ".crt"))
+// transport reaches etcd's port for clients, or with peer the one for its peers.
+func (e Etcd) transport(peer bool) (http.RoundTripper, error) {
+	if e.in.HTTP != nil {
+		return e.in.HTTP, nil
+	}
+	authority, client := "etcd/server-ca", "etcd/client"
+	if peer {
+		authority, client = "etcd/peer-ca", "etcd/peer-server-client"
+	}
+	roots, err := e.in.pool(authority + ".crt")
 	if err != nil {
 		return nil, err
 	}
-	pair, err := tls.LoadX509KeyPair(i.Authority("etcd/"+client+".crt"), i.Authority("etcd/"+client+".key"))
-	config := &tls.Config{RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{pair}}
-	config.RootCAs.AppendCertsFromPEM(ca)
-	return config, err
+	pair, err := tls.LoadX509KeyPair(e.in.Authority(client+".crt"), e.in.Authority(client+".key"))
+	config := &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{pair}}
+	t := &http.Transport{TLSClientConfig: config, DialContext: dialEtcd, DisableKeepAlives: true}
+	t.Protocols = new(http.Protocols)
+	t.Protocols.SetHTTP1(peer)
+	t.Protocols.SetHTTP2(!peer)
+	return t, err
 }
 
-// callEtcd calls a method of the member at an address with an encoded request, and passes on each encoded answer.
-func (i Install) callEtcd(ctx context.Context, member netip.Addr, method string, request []byte,
-	each func([]byte) error) error {
-	config, err := i.etcdTLS("server-ca", "client")
+func (e Etcd) call(ctx context.Context, at netip.Addr, method string, m rpc.Message, each func(rpc.Message) error) error {
+	via, err := e.transport(false)
 	if err != nil {
 		return err
 	}
-	conn, err := grpc.NewClient("passthrough:///"+netip.AddrPortFrom(member, 2379).String(),
-		grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithContextDialer(dialEtcd))
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	stream, err := conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, "/etcdserverpb."+method)
-	if err != nil {
-		return err
-	}
-	// To an Empty every field is unknown, and so is carried as it is.
-	var message emptypb.Empty
-	message.ProtoReflect().SetUnknown(request)
-	if err := errors.Join(stream.SendMsg(&message), stream.CloseSend()); err != nil {
-		return err
-	}
-	for {
-		if err := stream.RecvMsg(&message); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		if err := each(message.ProtoReflect().GetUnknown()); err != nil {
-			return err
-		}
-	}
+	return rpc.Call(ctx, via, fmt.Sprintf("https://%s/etcdserverpb.%s", netip.AddrPortFrom(at, 2379), method), m, each)
 }
 
-// bytesField returns a field of an encoded message, or nil.
-func bytesField(message []byte, want protowire.Number) []byte {
-	for {
-		number, _, length := protowire.ConsumeField(message)
-		if length < 0 {
-			return nil
-		}
-		if number == want {
-			value, _ := protowire.ConsumeBytes(message[protowire.SizeTag(number):])
-			return value
-		}
-		message = message[length:]
-	}
+// Check asks the member at an address for a read that needs the quorum, as `etcdctl endpoint health` does.
+func (e Etcd) Check(ctx context.Context, member netip.Addr) error {
+	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
+	defer cancel()
+	return e.call(ctx, member, "KV/Range", rpc.Message{}.With(rangeKey, "health"), func(rpc.Message) error { return nil })
 }
 
-// EtcdVoters lists the voting members that this server's own etcd knows of.
+// CheckOwn asks this server's member on the loopback address, which it has whatever its node-ip is.
+func (e Etcd) CheckOwn(ctx context.Context) error { return e.Check(ctx, loopback) }
+
+// Voters lists the voting members that this server's own etcd knows of.
 // It asks on the port for peers, since an etcd that has started without a quorum answers no client.
-func (i Install) EtcdVoters(ctx context.Context) ([]EtcdMember, error) {
-	config, err := i.etcdTLS("peer-ca", "peer-server-client")
+func (e Etcd) Voters(ctx context.Context) ([]EtcdMember, error) {
+	via, err := e.transport(true)
 	if err != nil {
 		return nil, err
 	}
@@ -116,10 +91,7 @@ func (i Install) EtcdVoters(ctx context.Context) ([]EtcdMember, error) {
 	if err != nil {
 		return nil, err
 	}
-	transport := &http.Transport{TLSClientConfig: config, DisableKeepAlives: true,
-		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) { return dialEtcd(ctx, address) }}
-	client := http.Client{Timeout: 10 * time.Second, Transport: transport}
-	answer, err := client.Do(req)
+	answer, err := (&http.Client{Timeout: 10 * time.Second, Transport: via}).Do(req)
 	if err != nil {
 		return nil, err
 	}
@@ -131,7 +103,7 @@ func (i Install) EtcdVoters(ctx context.Context) ([]EtcdMember, error) {
 
 // Snapshot saves this server's etcd into dir, in the form that k3s restores. It asks etcd itself, since the settings
 // of `k3s etcd-snapshot` can have that compress the file, put it elsewhere, send it to S3 or prune others for it.
-func (i Install) Snapshot(ctx context.Context, dir string) error {
+func (e Etcd) Snapshot(ctx context.Context, dir string) error {
 	ctx, cancel := context.WithTimeout(ctx, snapshotTimeout)
 	defer cancel()
 	f, err := atomicfile.Create(filepath.Join(dir, snapshotName), 0o600)
@@ -142,9 +114,9 @@ func (i Install) Snapshot(ctx context.Context, dir string) error {
 	// The last piece is the checksum of those before it.
 	sum := sha256.New()
 	var last []byte
-	err = i.callEtcd(ctx, loopback, "Maintenance/Snapshot", nil, func(piece []byte) error {
+	err = e.call(ctx, loopback, "Maintenance/Snapshot", nil, func(piece rpc.Message) error {
 		sum.Write(last)
-		last = bytesField(piece, snapshotBlob)
+		last = piece.Get(snapshotBlob)
 		_, err := f.Write(last)
 		return err
 	})

@@ -17,7 +17,7 @@ func TestEtcdIsReachedOnEitherLoopback(t *testing.T) {
 		t.Skip(err)
 	}
 	for _, etcd := range []net.Listener{v4, v6} {
-		conn, err := dialEtcd(t.Context(), v4.Addr().String())
+		conn, err := dialEtcd(t.Context(), "tcp", v4.Addr().String())
 		if err != nil || conn.RemoteAddr().String() != etcd.Addr().String() {
 			t.Fatalf("an etcd on %s is not reached: %v", etcd.Addr(), err)
 		}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -39,6 +40,32 @@ type Install struct {
 	HTTP http.RoundTripper
 }
 
+// The parts of an Install.
+type (
+	// Binary is k3s's program, which is on the boot disk and has a copy on the data disk.
+	Binary struct{ in Install }
+	// TokenFiles are those that config.yaml names.
+	TokenFiles struct{ in Install }
+	// Etcd is the datastore of a server that can have peers.
+	Etcd struct{ in Install }
+	// SQLite is the datastore of a lone server.
+	SQLite struct{ in Install }
+	// Kubelet is what k3s proves its node name with.
+	Kubelet struct{ in Install }
+	// Aside moves files out of k3s's way, into a directory named for one time. Nothing in it is ever deleted.
+	Aside struct {
+		in Install
+		at time.Time
+	}
+)
+
+func (i Install) Binary() Binary           { return Binary{i} }
+func (i Install) Tokens() TokenFiles       { return TokenFiles{i} }
+func (i Install) Etcd() Etcd               { return Etcd{i} }
+func (i Install) SQLite() SQLite           { return SQLite{i} }
+func (i Install) Kubelet() Kubelet         { return Kubelet{i} }
+func (i Install) Aside(at time.Time) Aside { return Aside{i, at} }
+
 func (i Install) path(elem ...string) string { return filepath.Join(i.Root, i.asK3sSees(elem...)) }
 
 func (i Install) asK3sSees(elem ...string) string {
@@ -68,17 +95,17 @@ func Unit(role config.Role) string {
 // AdminKubeconfig exists only on servers.
 func (i Install) AdminKubeconfig() string { return i.path(adminConfig) }
 
-// KubeletKubeconfig works only while k3s runs.
-func (i Install) KubeletKubeconfig() string { return i.path(agentDir, "kubelet.kubeconfig") }
+// Kubeconfig works only while k3s runs.
+func (k Kubelet) Kubeconfig() string { return k.in.path(agentDir, "kubelet.kubeconfig") }
 
 // HasDatastore reports whether a server would resume a cluster rather than start one.
-func (i Install) HasDatastore() bool { return i.HasEtcd() || i.HasSQLite() }
+func (i Install) HasDatastore() bool { return i.Etcd().Exists() || i.SQLite().Exists() }
 
-// HasSQLite reports whether there is a SQLite datastore that has not been moved into etcd.
-func (i Install) HasSQLite() bool { return i.exists(serverDir, "db/state.db") }
+// Exists reports whether there is a SQLite datastore that has not been moved into etcd.
+func (s SQLite) Exists() bool { return s.in.exists(serverDir, "db/state.db") }
 
-// HasEtcd reports whether that datastore is etcd.
-func (i Install) HasEtcd() bool { return i.exists(serverDir, "db/etcd/member/wal") }
+// Exists reports whether etcd has data here.
+func (e Etcd) Exists() bool { return e.in.exists(serverDir, "db/etcd/member/wal") }
 
-// LeftEtcd reports whether this member was removed, so that k3s's next start would set its datastore aside.
-func (i Install) LeftEtcd() bool { return i.exists(serverDir, "db/etcd/tombstone") }
+// Left reports whether this member was removed, so that k3s's next start would set its datastore aside.
+func (e Etcd) Left() bool { return e.in.exists(serverDir, "db/etcd/tombstone") }

@@ -91,14 +91,14 @@ func TestTheUsersRegistriesAreKept(t *testing.T) {
 
 func TestTokens(t *testing.T) {
 	i := newInstall(t)
-	if i.SaveTokens(Tokens{}) == nil {
+	if i.Tokens().Save(Tokens{}) == nil {
 		t.Error("an empty token was saved")
 	}
 	put(t, i, serverDir+"/db/state.db", "", 0)
 	put(t, i, serverDir+"/token", Secure("abc", "server:secret")+"\n", 0)
 	for token, drifted := range map[string]bool{"secret": false, Secure("def", "server:secret"): false, "other": true} {
 		put(t, i, tokenFile, token, 0)
-		if err := i.CheckDrift(); reason.Is(err, reason.TokenDrift) != drifted {
+		if err := i.Tokens().CheckDrift(); reason.Is(err, reason.TokenDrift) != drifted {
 			t.Errorf("with %s: %v", token, err)
 		}
 	}
@@ -122,7 +122,7 @@ func TestSyncBinary(t *testing.T) {
 	} {
 		i := newInstall(t)
 		put(t, i, paths.K3sBinary, ran, time.Hour)
-		_, first := i.SyncBinary(t.Context(), checksum(i.path(paths.K3sBinary)), false)
+		_, first := i.Binary().Sync(t.Context(), checksum(i.path(paths.K3sBinary)), false)
 		put(t, i, paths.K3sBinary, tc.card, tc.age)
 		if tc.age == time.Hour {
 			first = errors.Join(first, copyStamp(i.path(keptBinary), i.path(paths.K3sBinary)))
@@ -132,12 +132,12 @@ func TestSyncBinary(t *testing.T) {
 			flashed = checksum(i.path(paths.K3sBinary))
 			first = errors.Join(first, os.Remove(i.path(cardInUse)))
 		}
-		_, err := i.SyncBinary(t.Context(), flashed, true)
+		_, err := i.Binary().Sync(t.Context(), flashed, true)
 		if card, kept := i.readLine(paths.K3sBinary), i.readLine(keptBinary); errors.Join(first, err) != nil || card != tc.wantCard || kept != tc.wantKept {
 			t.Errorf("%s: the card has %q and the disk %q (%v, %v)", name, card, kept, first, err)
 		}
 	}
-	if _, err := newInstall(t).SyncBinary(t.Context(), "", false); !errors.Is(err, ErrNoBinary) {
+	if _, err := newInstall(t).Binary().Sync(t.Context(), "", false); !errors.Is(err, ErrNoBinary) {
 		t.Errorf("with none at all: %v", err)
 	}
 }
@@ -149,7 +149,7 @@ func TestUpgradeToTheCardsOwnVersionIsKept(t *testing.T) {
 	flashed := checksum(i.path(paths.K3sBinary))
 	for age, version := range []string{cards, clusters, cards} {
 		put(t, i, paths.K3sBinary, version, time.Duration(3-age)*time.Hour)
-		if _, err := i.SyncBinary(t.Context(), flashed, true); err != nil || i.readLine(paths.K3sBinary) != version || i.readLine(keptBinary) != version {
+		if _, err := i.Binary().Sync(t.Context(), flashed, true); err != nil || i.readLine(paths.K3sBinary) != version || i.readLine(keptBinary) != version {
 			t.Fatalf("%q was put on the card, which now has %q (%v)", version, i.readLine(paths.K3sBinary), err)
 		}
 	}
@@ -184,7 +184,7 @@ func TestOnlyAnUnfinishedEtcdIsFoundedAgain(t *testing.T) {
 		for file, text := range tc.files {
 			put(t, i, file, text, 0)
 		}
-		if i.EtcdUnfinished() != tc.unfinished {
+		if i.Etcd().Unfinished() != tc.unfinished {
 			t.Errorf("%s: unfinished is %t", name, !tc.unfinished)
 		}
 	}
@@ -205,7 +205,7 @@ func TestABackupIsWholeAndNamesNoMachine(t *testing.T) {
 	for _, file := range []string{"state.db", "state.db-wal", "etcd/name", "snapshots/old"} {
 		put(t, i, serverDir+"/db/"+file, "data", 0)
 	}
-	if err := i.CopySQLite(i.Scratch("backup")); err != nil {
+	if err := i.SQLite().Copy(i.Scratch("backup")); err != nil {
 		t.Fatal(err)
 	}
 	if entries, _ := os.ReadDir(i.Scratch("backup")); len(entries) != 2 {
@@ -217,7 +217,7 @@ func TestAMoveIntoEtcdThatIsCutShortKeepsSQLite(t *testing.T) {
 	i := newInstall(t)
 	put(t, i, serverDir+"/db/etcd/member/wal/0.wal", "", 0)
 	put(t, i, serverDir+"/db/state.db.migrated", "the cluster", 0)
-	if err := i.DropUnfinishedEtcd(); err != nil || i.HasEtcd() || i.readLine(serverDir, "db/state.db") != "the cluster" {
+	if err := i.Etcd().DropUnfinished(); err != nil || i.Etcd().Exists() || i.readLine(serverDir, "db/state.db") != "the cluster" {
 		t.Errorf("k3s would begin with nothing (%v)", err)
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -17,13 +16,13 @@ import (
 
 const kubeletPrefix = "system:node:"
 
-func (i Install) kubeletPair() (tls.Certificate, error) {
-	return tls.LoadX509KeyPair(i.path(agentDir, "client-kubelet.crt"), i.path(agentDir, "client-kubelet.key"))
+func (k Kubelet) pair() (tls.Certificate, error) {
+	return tls.LoadX509KeyPair(k.in.path(agentDir, "client-kubelet.crt"), k.in.path(agentDir, "client-kubelet.key"))
 }
 
 // NodeName is the name under which this k3s has registered.
-func (i Install) NodeName() (string, error) {
-	pair, err := i.kubeletPair()
+func (k Kubelet) NodeName() (string, error) {
+	pair, err := k.pair()
 	if err != nil {
 		return "", err
 	}
@@ -35,35 +34,34 @@ func (i Install) DataTokens() Tokens {
 	return Tokens{Password(i.readLine(serverDir, "token")), Password(i.readLine(serverDir, "agent-token"))}
 }
 
-func (i Install) mac(csr []byte) []byte {
-	h := hmac.New(sha256.New, []byte(Password(i.Tokens().Token)))
+func (k Kubelet) mac(csr []byte) []byte {
+	h := hmac.New(sha256.New, []byte(k.in.Tokens().Password()))
 	h.Write(csr)
 	return h.Sum(nil)
 }
 
 // Prove shows that the sender of a certificate request is this k3s, and with server that it has the server token.
-func (i Install) Prove(csr []byte, server bool) (*protocol.Proof, error) {
-	pair, err := i.kubeletPair()
+func (k Kubelet) Prove(csr []byte, server bool) (*protocol.Proof, error) {
+	pair, err := k.pair()
 	if err != nil {
 		return nil, err
 	}
 	sum := sha256.Sum256(csr)
 	p := &protocol.Proof{Certificate: pair.Leaf.Raw}
 	if server {
-		p.MAC = i.mac(csr)
+		p.MAC = k.mac(csr)
 	}
 	p.Signature, err = pair.PrivateKey.(crypto.Signer).Sign(rand.Reader, sum[:], crypto.SHA256)
 	return p, err
 }
 
 // CheckProof is the other side of Prove, on a server of the same cluster.
-func (i Install) CheckProof(p *protocol.Proof, csr []byte, node string, server bool) error {
-	authority, err := os.ReadFile(i.Authority("client-ca.crt"))
+func (k Kubelet) CheckProof(p *protocol.Proof, csr []byte, node string, server bool) error {
+	roots, err := k.in.pool("client-ca.crt")
 	if err != nil {
 		return err
 	}
-	options := x509.VerifyOptions{Roots: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
-	options.Roots.AppendCertsFromPEM(authority)
+	options := x509.VerifyOptions{Roots: roots, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
 	cert, err := x509.ParseCertificate(p.Certificate)
 	if err == nil {
 		_, err = cert.Verify(options)
@@ -73,7 +71,7 @@ func (i Install) CheckProof(p *protocol.Proof, csr []byte, node string, server b
 		return fmt.Errorf("its k3s is not of this cluster: %w", err)
 	case cert.Subject.CommonName != kubeletPrefix+node || cert.CheckSignature(x509.ECDSAWithSHA256, csr, p.Signature) != nil:
 		return fmt.Errorf("it does not hold the key of the Node %s", node)
-	case server && !hmac.Equal(p.MAC, i.mac(csr)):
+	case server && !hmac.Equal(p.MAC, k.mac(csr)):
 		return errors.New("it does not hold the server token")
 	}
 	return nil

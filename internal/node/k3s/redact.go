@@ -66,8 +66,8 @@ func shapedSecrets(text string) (secrets []string) {
 
 // secrets are those in the files that k3s is started with. One that we cannot read, k3s has not read either.
 func (i Install) secrets() (secrets []string) {
-	own, inData := i.Tokens(), i.DataTokens()
-	rotation, _ := i.Rotation()
+	own, inData := i.Tokens().Read(), i.DataTokens()
+	rotation, _ := i.Tokens().Rotation()
 	for _, token := range []string{own.Token, own.Agent, inData.Token, inData.Agent, rotation.Old, rotation.New} {
 		secrets = append(secrets, token, Password(token))
 	}

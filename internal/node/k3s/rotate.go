@@ -19,31 +19,31 @@ const rotationFile = tokenFile + ".rotation"
 type Rotation struct{ Old, New string }
 
 // BeginRotation makes a new token, and records it beside the old one before k3s hears of it.
-func (i Install) BeginRotation() (Rotation, error) {
-	r := Rotation{Password(i.Tokens().Token), randomHex()}
-	_, err := atomicfile.Write(i.path(rotationFile), []byte(r.New+" "+r.Old+"\n"), 0o600)
+func (f TokenFiles) BeginRotation() (Rotation, error) {
+	r := Rotation{f.Password(), randomHex()}
+	_, err := atomicfile.Write(f.in.path(rotationFile), []byte(r.New+" "+r.Old+"\n"), 0o600)
 	return r, err
 }
 
 // Rotation returns the one that has begun and not ended, if there is one.
-func (i Install) Rotation() (r Rotation, open bool) {
-	r.New, r.Old, open = strings.Cut(i.readLine(rotationFile), " ")
+func (f TokenFiles) Rotation() (r Rotation, open bool) {
+	r.New, r.Old, open = strings.Cut(f.in.readLine(rotationFile), " ")
 	return r, open
 }
 
 // EndRotation forgets the token that is not in use.
-func (i Install) EndRotation() error {
+func (f TokenFiles) EndRotation() error {
 	// On a read-only filesystem, even the removal of an absent file fails.
-	if !i.exists(rotationFile) {
+	if !f.in.exists(rotationFile) {
 		return nil
 	}
-	return os.Remove(i.path(rotationFile))
+	return os.Remove(f.in.path(rotationFile))
 }
 
 // Reseal has this server's k3s seal the cluster's secrets with a password, as
 // `k3s token rotate` does, which would show both tokens in its arguments. It can be repeated.
-func (i Install) Reseal(ctx context.Context, password string) error {
-	answer, err := i.askSupervisor(ctx, http.MethodPut, "/v1-k3s/token", strings.NewReader(fmt.Sprintf(`{"newToken": %q}`, password)))
+func (f TokenFiles) Reseal(ctx context.Context, password string) error {
+	answer, err := f.in.askSupervisor(ctx, http.MethodPut, "/v1-k3s/token", strings.NewReader(fmt.Sprintf(`{"newToken": %q}`, password)))
 	if err != nil {
 		return fmt.Errorf("rotate the token: %w", err)
 	}
@@ -54,23 +54,23 @@ func (i Install) Reseal(ctx context.Context, password string) error {
 	return nil
 }
 
-// TryToken is ReplaceToken for either token of a Rotation. k3s must be stopped.
-func (i Install) TryToken(password string, now time.Time) error {
+// Try is Replace for either token of a Rotation. k3s must be stopped.
+func (f TokenFiles) Try(password string, now time.Time) error {
 	// k3s does not start with this file newer than the datastore's copy, and puts that back if it is missing.
-	return errors.Join(i.setAside(now, serverDir, "server", []string{"cred/passwd"}), i.ReplaceToken(password))
+	return errors.Join(f.in.Aside(now).move(serverDir, "server", []string{"cred/passwd"}), f.Replace(password))
 }
 
-// ReplaceToken gives a server the password that its datastore is sealed with.
-func (i Install) ReplaceToken(password string) error {
+// Replace gives a server the password that its datastore is sealed with.
+func (f TokenFiles) Replace(password string) error {
 	token := password
-	if hash, err := i.CAHash(); err == nil {
+	if hash, err := f.in.CAHash(); err == nil {
 		token = Secure(hash, "server:"+password)
 	}
-	if err := atomicfile.MkdirAll(i.path(serverDir), 0o700); err != nil {
+	if err := atomicfile.MkdirAll(f.in.path(serverDir), 0o700); err != nil {
 		return err
 	}
-	if _, err := atomicfile.Write(i.path(serverDir, "token"), []byte(token+"\n"), 0o600); err != nil {
+	if _, err := atomicfile.Write(f.in.path(serverDir, "token"), []byte(token+"\n"), 0o600); err != nil {
 		return err
 	}
-	return i.SaveTokens(Tokens{Token: token})
+	return f.Save(Tokens{Token: token})
 }

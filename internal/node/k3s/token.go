@@ -28,22 +28,27 @@ func randomHex() string {
 	return hex.EncodeToString(b)
 }
 
-// SaveTokens writes the files that config.yaml names.
-func (i Install) SaveTokens(t Tokens) error {
+// Save writes the files that config.yaml names.
+func (f TokenFiles) Save(t Tokens) error {
 	if t.Token == "" {
 		return errors.New("refusing an empty token, with which k3s would start a cluster of its own")
 	}
 	if t.Agent != "" {
-		if _, err := atomicfile.Write(i.path(agentTokenFile), []byte(t.Agent+"\n"), 0o600); err != nil {
+		if _, err := atomicfile.Write(f.in.path(agentTokenFile), []byte(t.Agent+"\n"), 0o600); err != nil {
 			return err
 		}
 	}
-	_, err := atomicfile.Write(i.path(tokenFile), []byte(t.Token+"\n"), 0o600)
+	_, err := atomicfile.Write(f.in.path(tokenFile), []byte(t.Token+"\n"), 0o600)
 	return err
 }
 
-// Tokens reads them back. A missing one is empty.
-func (i Install) Tokens() Tokens { return Tokens{i.readLine(tokenFile), i.readLine(agentTokenFile)} }
+// Read returns them. A missing one is empty.
+func (f TokenFiles) Read() Tokens {
+	return Tokens{f.in.readLine(tokenFile), f.in.readLine(agentTokenFile)}
+}
+
+// Password is that of the token which k3s is started with.
+func (f TokenFiles) Password() string { return Password(f.Read().Token) }
 
 func (i Install) readLine(elem ...string) string {
 	data, _ := os.ReadFile(i.path(elem...)) // the callers treat unreadable as missing
@@ -64,9 +69,9 @@ func Password(token string) string {
 }
 
 // CheckDrift fails if a server's data is sealed with another token than the one it would be started with.
-func (i Install) CheckDrift() error {
-	inData := i.readLine(serverDir, "token")
-	if inData != "" && i.HasDatastore() && Password(inData) != Password(i.Tokens().Token) {
+func (f TokenFiles) CheckDrift() error {
+	inData := f.in.readLine(serverDir, "token")
+	if inData != "" && f.in.HasDatastore() && Password(inData) != f.Password() {
 		return reason.TokenDrift.Errorf("Compare %s/token with %s.", serverDir, tokenFile)
 	}
 	return nil

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/filesum"
@@ -50,9 +49,9 @@ func wholePEM(data []byte) bool {
 	return blocks > 0 && blocks == bytes.Count(data, []byte("-----BEGIN"))
 }
 
-// SetAsideTorn moves torn files out of the way of a k3s that is about to start, and returns their names.
-func (i Install) SetAsideTorn(at time.Time) (torn []string, err error) {
-	data := os.DirFS(i.path(DefaultDataDir))
+// Torn moves torn files out of the way of a k3s that is about to start, and returns their names.
+func (a Aside) Torn() (torn []string, err error) {
+	data := os.DirFS(a.in.path(DefaultDataDir))
 	for _, kind := range remade {
 		for pattern := range strings.FieldsSeq(kind.patterns) {
 			names, _ := fs.Glob(data, pattern) // the patterns are valid
@@ -64,13 +63,13 @@ func (i Install) SetAsideTorn(at time.Time) (torn []string, err error) {
 			}
 		}
 	}
-	if current, err := os.Readlink(i.path(DefaultDataDir, "data/current")); err == nil {
-		if dir := filepath.Join("data", filepath.Base(current)); tornPrograms(i.path(DefaultDataDir, dir)) {
+	if current, err := os.Readlink(a.in.path(DefaultDataDir, "data/current")); err == nil {
+		if dir := filepath.Join("data", filepath.Base(current)); tornPrograms(a.in.path(DefaultDataDir, dir)) {
 			torn = append(torn, dir)
 		}
 	}
-	i.dropEmptyCNIState()
-	return torn, i.setAside(at, DefaultDataDir, "torn", torn)
+	a.in.dropEmptyCNIState()
+	return torn, a.move(DefaultDataDir, "torn", torn)
 }
 
 // tornPrograms compares what k3s has unpacked into dir with the checksums that came with it.
@@ -122,25 +121,25 @@ func (i Install) dropEmptyCNIState() {
 // tornPassword matches less than the 32 hex digits that k3s writes.
 var tornPassword = regexp.MustCompile(`^(?:[0-9a-f]{0,31}\x00*|\s+)$`)
 
-// ProvideNodePassword writes, durably, the password by which k3s proves its node name, unless there is a whole one.
+// ProvidePassword writes, durably, the password by which k3s proves its node name, unless there is a whole one.
 // registered says that the cluster has seen one.
-func (i Install) ProvideNodePassword(registered bool) error {
-	old, err := os.ReadFile(i.path(nodePasswordFile))
+func (k Kubelet) ProvidePassword(registered bool) error {
+	old, err := os.ReadFile(k.in.path(nodePasswordFile))
 	absent := errors.Is(err, fs.ErrNotExist)
 	if !absent && (err != nil || !tornPassword.Match(old)) {
 		return err
 	}
 	if !absent || registered {
-		if _, err := atomicfile.Write(i.path(passwordLost), nil, 0o600); err != nil {
+		if _, err := atomicfile.Write(k.in.path(passwordLost), nil, 0o600); err != nil {
 			return err
 		}
 	}
-	_, err = atomicfile.Write(i.path(nodePasswordFile), []byte(randomHex()[:32]+"\n"), 0o600)
+	_, err = atomicfile.Write(k.in.path(nodePasswordFile), []byte(randomHex()[:32]+"\n"), 0o600)
 	return err
 }
 
-// NodePasswordLost reports whether the password has been replaced, and the cluster has yet to forget the old one.
-func (i Install) NodePasswordLost() bool { return i.exists(passwordLost) }
+// PasswordLost reports whether the password has been replaced, and the cluster has yet to forget the old one.
+func (k Kubelet) PasswordLost() bool { return k.in.exists(passwordLost) }
 
-// NodePasswordForgotten records that it has.
-func (i Install) NodePasswordForgotten() error { return os.Remove(i.path(passwordLost)) }
+// PasswordForgotten records that it has.
+func (k Kubelet) PasswordForgotten() error { return os.Remove(k.in.path(passwordLost)) }

@@ -41,7 +41,7 @@ func TestOnlyTornFilesAreSetAside(t *testing.T) {
 		}
 		for _, left := range []string{"", short, short + "\x00\x00\x00\x00\x00\x00\x00"} {
 			i := install(name, left)
-			if torn, err := i.SetAsideTorn(time.Now()); err != nil || !slices.Equal(torn, []string{want}) || i.exists(DefaultDataDir, want) {
+			if torn, err := i.Aside(time.Now()).Torn(); err != nil || !slices.Equal(torn, []string{want}) || i.exists(DefaultDataDir, want) {
 				t.Errorf("%s as %q: set aside %q (%v)", name, left, torn, err)
 			}
 		}
@@ -55,7 +55,7 @@ func TestOnlyTornFilesAreSetAside(t *testing.T) {
 	put(t, i, "/var/lib/cni/flannel/2", "{}", 0)
 	cni["flannel/2"] = true
 	put(t, i, DefaultDataDir+"/server/cred/encryption-state.json", "start-"+strings.Repeat("1a", 32), 0)
-	if torn, err := i.SetAsideTorn(time.Now()); err != nil || torn != nil || !i.exists(DefaultDataDir, programs, programsWhole) {
+	if torn, err := i.Aside(time.Now()).Torn(); err != nil || torn != nil || !i.exists(DefaultDataDir, programs, programsWhole) {
 		t.Errorf("of whole files, %q are set aside (%v)", torn, err)
 	}
 	for name, kept := range cni {
@@ -84,11 +84,11 @@ func TestNodePassword(t *testing.T) {
 		if c.found != absent {
 			put(t, i, nodePasswordFile, c.found, 0)
 		}
-		err := i.ProvideNodePassword(c.registered)
+		err := i.Kubelet().ProvidePassword(c.registered)
 		got := i.readLine(nodePasswordFile)
 		replaced := got != strings.TrimSpace(c.found)
-		if err != nil || replaced != c.replaced || replaced && len(got) != 32 || i.NodePasswordLost() != c.lost {
-			t.Errorf("%+v: the password is %q (%v), and lost is %t", c, got, err, i.NodePasswordLost())
+		if err != nil || replaced != c.replaced || replaced && len(got) != 32 || i.Kubelet().PasswordLost() != c.lost {
+			t.Errorf("%+v: the password is %q (%v), and lost is %t", c, got, err, i.Kubelet().PasswordLost())
 		}
 	}
 }
@@ -109,7 +109,7 @@ func TestCompressedSnapshotIsRestoredUnzipped(t *testing.T) {
 		put(t, i, serverDir+"/db/etcd/member/wal", "", 0)
 		return nil, nil
 	}
-	err := i.RestoreEtcd(t.Context(), i.Scratch("restore"), time.Now())
+	err := i.Etcd().Restore(t.Context(), i.Scratch("restore"), time.Now())
 	if err != nil || content != "etcd's data" || strings.HasSuffix(file, ".zip") || i.exists(file) {
 		t.Errorf("k3s was given %s, with %q (%v)", file, content, err)
 	}

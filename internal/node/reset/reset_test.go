@@ -108,7 +108,7 @@ func (m *machine) safeToBoot(opts Options) {
 	if member && !m.has(keyFile) {
 		m.Error("the membership has lost its key")
 	}
-	if install.Tokens().Token != "" && slices.ContainsFunc(identity, missing) {
+	if install.Tokens().Read().Token != "" && slices.ContainsFunc(identity, missing) {
 		m.Error("k3s could start with a part of its state")
 	}
 	if !member {
