@@ -34,7 +34,10 @@ func (o *Operator) transfer(ctx context.Context, p protocol.Peer,
 			if _, err := protocol.Greet(ctx, o.Network, o.Credential, p.Addr); err == nil {
 				timer.Reset(silenceLimit)
 			}
-			time.Sleep(time.Second)
+			select {
+			case <-ctx.Done():
+			case <-time.After(time.Second):
+			}
 		}
 	}()
 	err := f(ctx, func(r io.Reader) io.Reader { return io.TeeReader(r, timerReset{timer}) })

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -20,7 +21,12 @@ import (
 
 // Operator acts with the cluster key's own operator credential, or with one that its holder has added.
 type Operator struct {
-	Network    protocol.Network
+	// Network, Interfaces and Tailnet are all the ways out of this process. New sets the real ones.
+	Network protocol.Network
+	// Interfaces lists those on which to ask by mDNS.
+	Interfaces func() ([]net.Interface, error)
+	// Tailnet lists the machines there that could be nodes. It is nil unless the config has a tailnet.
+	Tailnet    func(context.Context) ([]netip.Addr, error)
 	Credential *trust.Credential
 	Project    *project.Project
 	Lock       *lock.Lock
@@ -30,8 +36,6 @@ type Operator struct {
 	// the lock names none, or one that the holder of the key has given up for this.
 	SeenAlone func(clusterID string)
 	known     []string
-	// tailnet says that the config puts the cluster on one.
-	tailnet bool
 	// rosters are from the last search, so that a watch keeps its members when the servers go.
 	rosters atomic.Pointer[rosters]
 }
@@ -50,13 +54,18 @@ func Open(configPath string, peers []string) (*Operator, error) {
 
 // New is Open for a project that has been read.
 func New(p *project.Project, cred *trust.Credential, peers []string) *Operator {
-	return &Operator{Network: protocol.Sockets{}, Credential: cred, Project: p, Lock: p.Lock, Cluster: p.Config.Cluster, known: slices.Concat(p.Config.Peers, peers),
-		tailnet: p.Config.Tailscale != nil}
+	o := &Operator{Network: protocol.Sockets{}, Interfaces: net.Interfaces, Credential: cred,
+		Project: p, Lock: p.Lock, Cluster: p.Config.Cluster, known: slices.Concat(p.Config.Peers, peers)}
+	if p.Config.Tailscale != nil {
+		o.Tailnet = tailnetPeers
+	}
+	return o
 }
 
 // as returns the same operator with another credential.
 func (o *Operator) as(cred *trust.Credential) *Operator {
-	return &Operator{Network: o.Network, Credential: cred, Project: o.Project, Lock: o.Lock, Cluster: o.Cluster, known: o.known, tailnet: o.tailnet}
+	return &Operator{Network: o.Network, Interfaces: o.Interfaces, Tailnet: o.Tailnet, Credential: cred,
+		Project: o.Project, Lock: o.Lock, known: o.known}
 }
 
 // ErrNobody means that no machine of this cluster key answered.

@@ -129,7 +129,7 @@ func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.D
 			claim := protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint}
 			_, err := protocol.Install.Call(ctx, o.Credential, p, claim)
 			// On a tailnet the machine is out of reach from when it begins.
-			if _, cut := errors.AsType[*net.OpError](err); cut && o.tailnet {
+			if _, cut := errors.AsType[*net.OpError](err); cut && o.Tailnet != nil {
 				return nil
 			}
 			return err

@@ -39,7 +39,7 @@ type findings struct {
 
 // search looks by mDNS, among the tailnet's peers, at the known addresses, and at those that a server lists for its members.
 func (o *Operator) search(ctx context.Context, also ...string) (findings, error) {
-	interfaces, err := net.Interfaces()
+	interfaces, err := o.Interfaces()
 	if err != nil {
 		return findings{}, err
 	}
@@ -48,7 +48,8 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 		return i.Flags&(usable|net.FlagLoopback) != usable || netconf.IsClusterInterface(i.Name)
 	})
 
-	s := &searcher{op: o, peers: map[string]protocol.Peer{}, rosters: rosters{}, greeted: map[netip.Addr]bool{}}
+	s := &searcher{op: o, asking: make(chan struct{}, 1),
+		peers: map[string]protocol.Peer{}, rosters: rosters{}, greeted: map[netip.Addr]bool{}}
 	if last := o.rosters.Load(); last != nil {
 		s.mu.Lock()
 		for id, r := range *last {
@@ -58,7 +59,7 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 		s.mu.Unlock()
 	}
 	var offTailnet error
-	if o.tailnet {
+	if o.Tailnet != nil {
 		s.work.Go(func() { offTailnet = s.greetTailnet(ctx) })
 	}
 	var unsent error
@@ -105,7 +106,7 @@ type searcher struct {
 	op   *Operator
 	work sync.WaitGroup
 	// asking lets a second server be asked for the roster only if the first has failed.
-	asking sync.Mutex
+	asking chan struct{}
 
 	mu      sync.Mutex
 	peers   map[string]protocol.Peer
@@ -122,7 +123,7 @@ func (s *searcher) add(ctx context.Context, p protocol.Peer) {
 	id := p.Holder.KeyID + " " + p.Hello.ID
 	old, seen := s.peers[id]
 	// On a tailnet, only the address there is in the API's certificate.
-	if !seen || !old.Addr.Addr().Is4() || s.op.tailnet && tailnet.Ranges[0].Contains(p.Addr.Addr()) {
+	if !seen || !old.Addr.Addr().Is4() || s.op.Tailnet != nil && tailnet.Ranges[0].Contains(p.Addr.Addr()) {
 		s.peers[id] = p
 	}
 	if !seen && p.Serves(s.op.Lock.ClusterID) {
@@ -131,8 +132,8 @@ func (s *searcher) add(ctx context.Context, p protocol.Peer) {
 }
 
 func (s *searcher) ask(ctx context.Context, server protocol.Peer) {
-	s.asking.Lock()
-	defer s.asking.Unlock()
+	s.asking <- struct{}{}
+	defer func() { <-s.asking }()
 	s.mu.Lock()
 	answered := s.rosters[server.Holder.ClusterID].fresh
 	s.mu.Unlock()
@@ -162,7 +163,7 @@ func (s *searcher) greet(ctx context.Context, members []protocol.Member) {
 }
 
 func (s *searcher) greetTailnet(ctx context.Context) error {
-	peers, err := tailnetPeers(ctx)
+	peers, err := s.op.Tailnet(ctx)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, addr := range peers {
