@@ -84,7 +84,7 @@ func source(ctx context.Context, module debug.Module) (string, error) {
 // It never looks in the working directory, whose code nobody has vouched for.
 func checkout() (string, error) {
 	_, file, _, _ := runtime.Caller(0)
-	dir := filepath.Join(filepath.Dir(file), "..", "..")
+	dir := filepath.Join(filepath.Dir(file), "..", "..", "..")
 	if _, err := os.Stat(filepath.Join(dir, command)); err != nil || !filepath.IsAbs(dir) {
 		return "", errors.New("the source it was built from is not on this machine")
 	}

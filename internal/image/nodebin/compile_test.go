@@ -53,3 +53,10 @@ func TestSourceMustBeWhatWasInstalled(t *testing.T) {
 		}
 	}
 }
+
+func TestCheckoutIsTheModuleRoot(t *testing.T) {
+	dir, err := checkout()
+	if _, missing := os.Stat(filepath.Join(dir, "go.mod")); err != nil || missing != nil {
+		t.Errorf("got %q, %v", dir, err)
+	}
+}
