@@ -8,6 +8,7 @@ import (
 	"github.com/prole-image/prole-image/internal/image/airgap"
 	"github.com/prole-image/prole-image/internal/provision"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/k3srelease"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/plan"
@@ -70,7 +71,7 @@ func (b *build) images(ctx context.Context) ([]plan.Change, error) {
 	changes, warnings, err := airgap.Plan(ctx, b.cfg.K3s.Images, b.arch)
 	b.warn(warnings...)
 	if b.airgapFile != "" {
-		changes = append(changes, airgap.Stage(b.airgapFile, "k3s-airgap-images-"+b.arch+".tar.zst"))
+		changes = append(changes, airgap.Stage(b.airgapFile, k3srelease.AssetName(b.arch, k3srelease.Airgap)))
 	}
 	return changes, err
 }

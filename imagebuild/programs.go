@@ -98,12 +98,8 @@ func (b *build) useK3sFile() error {
 	return nil
 }
 
-func (b *build) pinned(ctx context.Context, asked string, kind k3srelease.Kind) (k3srelease.Asset, error) {
-	return k3srelease.Pinned(ctx, b.Client, b.Project.Lock, asked, b.arch, kind)
-}
-
 func (b *build) fetchK3s(ctx context.Context, asked string) error {
-	asset, err := b.pinned(ctx, asked, k3srelease.Binary)
+	asset, err := b.pinK3s(ctx, asked, k3srelease.Binary)
 	if err == nil {
 		fmt.Fprintf(b.Log, "Using k3s %s\n", asset.Version)
 		b.k3s.Version, b.k3s.SHA256 = asset.Version.String(), asset.SHA256()
@@ -118,7 +114,7 @@ func (b *build) fetchK3s(ctx context.Context, asked string) error {
 // leaveK3sToNode pins the release if it can, so that all nodes fetch the same one.
 func (b *build) leaveK3sToNode(ctx context.Context, asked string) error {
 	b.k3s.AtBoot, b.k3s.Mirror = true, b.Client.Mirror
-	asset, err := b.pinned(ctx, asked, k3srelease.Binary)
+	asset, err := b.pinK3s(ctx, asked, k3srelease.Binary)
 	if err == nil {
 		fmt.Fprintf(b.Log, "Each node will download k3s %s\n", asset.Version)
 		b.k3s.Version, b.k3s.SHA256 = asset.Version.String(), asset.SHA256()
@@ -136,7 +132,7 @@ func (b *build) leaveK3sToNode(ctx context.Context, asked string) error {
 }
 
 func (b *build) fetchAirgap(ctx context.Context, asked string) error {
-	asset, err := b.pinned(ctx, asked, k3srelease.Airgap)
+	asset, err := b.pinK3s(ctx, asked, k3srelease.Airgap)
 	if err == nil {
 		b.airgapFile, err = asset.Cached(ctx, b.Client, b.Cache)
 	}

@@ -19,7 +19,8 @@ const (
 	channelsURL = "https://update.k3s.io/v1-release/channels/"
 	releasesURL = "https://github.com/k3s-io/k3s/releases"
 
-	defaultChannel = "stable"
+	// DefaultChannel is what "" asks for.
+	DefaultChannel = "stable"
 	maxAssetSize   = 2 << 30
 )
 
@@ -34,11 +35,12 @@ const (
 
 var binaryNames = map[string]string{"amd64": "k3s", "arm64": "k3s-arm64", "arm": "k3s-armhf"}
 
-var channelPattern = regexp.MustCompile(`^(stable|latest|testing|v\d+\.\d+(-testing)?)$`)
+// IsChannel reports whether a text names a release channel.
+var IsChannel = regexp.MustCompile(`^(stable|latest|testing|v\d+\.\d+(-testing)?)$`).MatchString
 
 // Check returns a usage error unless asked is a version, a channel or "". It makes no request.
 func Check(asked string) error {
-	if asked == "" || channelPattern.MatchString(asked) {
+	if asked == "" || IsChannel(asked) {
 		return nil
 	}
 	_, err := ParseVersion(asked)
@@ -51,7 +53,8 @@ func Resolve(ctx context.Context, client *download.Client, asked string) (Versio
 	if err := Check(asked); err != nil {
 		return Version{}, err
 	}
-	if asked = cmp.Or(asked, defaultChannel); !channelPattern.MatchString(asked) {
+	asked = cmp.Or(asked, DefaultChannel)
+	if !IsChannel(asked) {
 		return ParseVersion(asked)
 	}
 	to, err := client.Location(ctx, channelsURL+asked)
@@ -112,14 +115,19 @@ func Lookup(ctx context.Context, client *download.Client, v Version, arch string
 	return a, nil
 }
 
+// AssetName returns the name of a release's file.
+func AssetName(arch string, kind Kind) string {
+	if kind == Airgap {
+		return "k3s-airgap-images-" + arch + ".tar.zst"
+	}
+	return binaryNames[arch]
+}
+
 func locate(v Version, arch string, kind Kind) (Asset, error) {
-	name, ok := binaryNames[arch]
-	if !ok {
+	if binaryNames[arch] == "" {
 		return Asset{}, fmt.Errorf("k3s is released for amd64, arm64 and arm, not for %q", arch)
 	}
-	if kind == Airgap {
-		name = "k3s-airgap-images-" + arch + ".tar.zst"
-	}
+	name := AssetName(arch, kind)
 	return Asset{Version: v, Name: name, URL: assetURL(v, name), kind: kind}, nil
 }
 

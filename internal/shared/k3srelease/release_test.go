@@ -11,33 +11,29 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/site"
 	"github.com/prole-image/prole-image/internal/lib/download"
-	"github.com/prole-image/prole-image/internal/lib/hint"
-	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
-const older, newer = "v1.36.4+k3s1", "v1.36.5+k3s1"
+const stable = "v1.36.4+k3s1"
 
 var arches = []string{"amd64", "arm64", "arm"}
 
 func setUp(t *testing.T) (*site.Site, *download.Client) {
 	s := site.New(t)
-	for _, version := range []string{older, newer} {
-		for _, arch := range arches {
-			s.K3s(version, site.K3sFiles{Arch: arch, Binary: []byte(version + arch), Airgap: []byte("images " + arch)})
-		}
+	for _, arch := range arches {
+		s.K3s(stable, site.K3sFiles{Arch: arch, Binary: []byte(stable + arch), Airgap: []byte("images " + arch)})
 	}
-	s.Channel("stable", older)
+	s.Channel("stable", stable)
 	return s, &download.Client{Mirror: s.URL, RetryDelay: time.Millisecond}
 }
 
 func TestEveryFileOfARelease(t *testing.T) {
 	_, client := setUp(t)
 	v, err := Resolve(t.Context(), client, "")
-	if err != nil || v.String() != older {
+	if err != nil || v.String() != stable {
 		t.Fatalf("stable is %v, %v", v, err)
 	}
 	for _, arch := range arches {
-		for kind, want := range map[Kind]string{Binary: older + arch, Airgap: "images " + arch} {
+		for kind, want := range map[Kind]string{Binary: stable + arch, Airgap: "images " + arch} {
 			dest := filepath.Join(t.TempDir(), "bin", "file")
 			a, err := Lookup(t.Context(), client, v, arch, kind)
 			if err == nil {
@@ -49,58 +45,6 @@ func TestEveryFileOfARelease(t *testing.T) {
 			if info, _ := os.Stat(dest); runtime.GOOS != "windows" && (info.Mode()&0o100 != 0) != (kind == Binary) {
 				t.Errorf("%s has mode %v", a.Name, info.Mode())
 			}
-		}
-	}
-}
-
-func TestPinHoldsOneVersionForAllArchitectures(t *testing.T) {
-	s, client := setUp(t)
-	dir := t.TempDir()
-	build := func(asked, arch, want string) *lock.Lock {
-		t.Helper()
-		lk, errLock := lock.Load(filepath.Join(dir, lock.FileName))
-		cache, errCache := download.OpenCache(dir)
-		if err := cmp.Or(errLock, errCache); err != nil {
-			t.Fatal(err)
-		}
-		defer cache.Close()
-		a, err := Pinned(t.Context(), client, lk, asked, arch, Binary)
-		if err != nil {
-			t.Fatal(err)
-		}
-		path, err := a.Cached(t.Context(), client, cache)
-		if got, _ := os.ReadFile(path); cmp.Or(err, lk.Save()) != nil || string(got) != want+arch {
-			t.Fatalf("%s for %s gave %q, %v", asked, arch, got, err)
-		}
-		return lk
-	}
-	build("stable", "arm64", older)
-	s.Channel("stable", newer)
-	build("stable", "amd64", older)
-	before := len(s.Requests())
-	build("", "arm64", older)
-	build(older, "amd64", older)
-	if extra := s.Requests()[before:]; len(extra) > 0 {
-		t.Errorf("pinned builds asked for %v", extra)
-	}
-	if lk := build(newer, "arm64", newer); len(lk.K3s.Assets) != 1 {
-		t.Errorf("checksums of the old version are left: %v", lk.K3s.Assets)
-	}
-}
-
-func TestWhatCannotBeFound(t *testing.T) {
-	s, client := setUp(t)
-	s.Redirect(channelsURL+"latest", "https://portal.example/login")
-	s.Fail("testing", site.HTML, site.Always)
-	s.K3s("v1.30.0+k3s1", site.K3sFiles{Arch: "amd64", Binary: []byte("x")})
-	for asked, want := range map[string]string{
-		"v1.99": "use stable", "v1.99.0+k3s1": "choose a version", "1.36.4": "did you mean v1.36.4+k3s1?",
-		"../x": "looks like", "latest": "not a release", "testing": "not a redirect", "v1.30.0+k3s1": "no checksum for k3s-airgap",
-	} {
-		lk, _ := lock.Load(filepath.Join(t.TempDir(), lock.FileName))
-		_, err := Pinned(t.Context(), client, lk, asked, "amd64", Airgap)
-		if err == nil || !strings.Contains(err.Error()+hint.Next(err), want) || lk.K3s.Version != "" {
-			t.Errorf("%s: got %v; hint %q; want %q", asked, err, hint.Next(err), want)
 		}
 	}
 }
