@@ -126,7 +126,7 @@ func Run(ctx context.Context, h host.Host) error {
 		return err
 	}
 	defer n.close()
-	n.trial, _ = trial.Card(n.Root).Read() // for the status; the settings step reports a failure
+	n.trial, _ = trial.At(n.Root).Read() // for the status; the settings step reports a failure
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	linkChanged, err := h.Network.Watch(ctx)

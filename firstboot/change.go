@@ -234,7 +234,7 @@ func (n *node) planBoot(c *change, boot manifest.Boot) error {
 		}
 	}
 	if len(files) > 0 {
-		now, later, err := trial.Card(n.Root).OneBoot(boot, files)
+		now, later, err := trial.At(n.Root).OneBoot(boot, files)
 		if err != nil {
 			return err
 		}

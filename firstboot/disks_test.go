@@ -50,7 +50,7 @@ func TestANewProgramThatRefusesTheStorageIsUndoneWithThePodsRunning(t *testing.T
 			Manager: storage.New(storage.Host{Root: pi.Root}, config.Storage{Paths: []string{c.dir}}, ""),
 			DataDir: "/var/lib/rancher/k3s",
 		}
-		card, writes := trial.Card(pi.Root), []plan.Change{plan.Write(paths.NodeBinary, []byte("new"), "")}
+		card, writes := trial.At(pi.Root), []plan.Change{plan.Write(paths.NodeBinary, []byte("new"), "")}
 		err := card.Prepare(&trial.Journal{NewBinary: !c.sameProgram, Boots: []string{n.bootID()}}, writes)
 		if err == nil {
 			n.trial, err = card.Write(writes)

@@ -28,7 +28,7 @@ func (n *node) dropServersFiles() {
 
 // applySettings ends a trial that has its outcome, and gives a card that is older than the data disk what that has.
 func (n *node) applySettings(ctx context.Context) (err error) {
-	n.trial, err = trial.Card(n.Root).Read()
+	n.trial, err = trial.At(n.Root).Read()
 	if err == nil && n.trial != nil && !n.trial.Open() {
 		err = n.finishTrial(ctx)
 	}

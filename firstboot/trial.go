@@ -35,7 +35,7 @@ func (n *node) boot() trial.Boot {
 
 // tryChange writes a change, and ends this process so that the next runs with it.
 func (n *node) tryChange(ctx context.Context, c change) error {
-	card, j := trial.Card(n.Root), &c.journal
+	card, j := trial.At(n.Root), &c.journal
 	switch {
 	case len(c.Lacks) > 0:
 		return errors.New("a file of the revision is missing")
@@ -85,7 +85,7 @@ func takeEffect(ctx context.Context, h host.Host, j *trial.Journal) error {
 // Undo watches a change that is on trial, and takes it back unless it is confirmed in time. It
 // is run from the node binary as that was before the change, and reads none of the changed files.
 func Undo(ctx context.Context, h host.Host) error {
-	n, card := &node{Host: h}, trial.Card(h.Root)
+	n, card := &node{Host: h}, trial.At(h.Root)
 	why, err := card.Watch(ctx, n.boot(), h.Now)
 	if why == "" {
 		return err
@@ -115,7 +115,7 @@ func (n *node) undoNewProgram(ctx context.Context, refusal error) (undone bool) 
 	case reason.DataUnknownDevice:
 		why += " For a network share, add `storage: {mounts: [{path: ITS-MOUNT-POINT}]}` to the config."
 	}
-	j, err := trial.Card(n.Root).TakeBack(why)
+	j, err := trial.At(n.Root).TakeBack(why)
 	if err != nil || j == nil {
 		n.Log.Warn("cannot undo the change", "error", err)
 		return false
@@ -140,7 +140,7 @@ func (n *node) trialStatus() *protocol.Trial {
 }
 
 func (n *node) confirm(ctx context.Context) (err error) {
-	if n.trial, err = trial.Card(n.Root).Confirm(); err != nil {
+	if n.trial, err = trial.At(n.Root).Confirm(); err != nil {
 		return err
 	}
 	if n.trial == nil || n.trial.State != trial.Confirmed {
@@ -152,7 +152,7 @@ func (n *node) confirm(ctx context.Context) (err error) {
 // finishTrial records an outcome.
 func (n *node) finishTrial(ctx context.Context) error {
 	j := n.trial
-	err := trial.Card(n.Root).Finish(j, func() error {
+	err := trial.At(n.Root).Finish(j, func() error {
 		switch {
 		case n.member == nil:
 			return nil

@@ -35,11 +35,11 @@ func IsBootFile(boot manifest.Boot, file string) bool {
 
 // OneBoot turns changes to the boot loader's files into those that hold for the next
 // boot only, and those that make them last. Both are nil where the boot loader cannot do that.
-func (c Card) OneBoot(boot manifest.Boot, changes []plan.Change) (now, later []plan.Change, err error) {
+func (s Store) OneBoot(boot manifest.Boot, changes []plan.Change) (now, later []plan.Change, err error) {
 	if len(boot.CmdlineFiles) > 0 {
-		now, err = c.tryboot(boot, changes)
+		now, err = s.tryboot(boot, changes)
 	} else {
-		now, err = c.grubOnce(changes)
+		now, err = s.grubOnce(changes)
 	}
 	if now == nil || err != nil {
 		return nil, nil, err
@@ -54,31 +54,31 @@ func (c Card) OneBoot(boot manifest.Boot, changes []plan.Change) (now, later []p
 }
 
 // content is what a file will hold after the changes.
-func (c Card) content(file string, changes []plan.Change) ([]byte, error) {
+func (s Store) content(file string, changes []plan.Change) ([]byte, error) {
 	if i := slices.IndexFunc(changes, func(c plan.Change) bool { return c.Path == file }); i >= 0 {
 		return changes[i].Data, nil
 	}
-	return os.ReadFile(c.path(file))
+	return os.ReadFile(s.path(file))
 }
 
 // tryboot needs the Raspberry Pi's own kernel, which passes the request to the firmware, and a system that does not use tryboot itself.
-func (c Card) tryboot(boot manifest.Boot, changes []plan.Change) ([]plan.Change, error) {
-	config, err := c.content(path.Join(boot.Dir, "config.txt"), changes)
+func (s Store) tryboot(boot manifest.Boot, changes []plan.Change) ([]plan.Change, error) {
+	config, err := s.content(path.Join(boot.Dir, "config.txt"), changes)
 	if err != nil {
 		return nil, err
 	}
-	release, _ := os.ReadFile(c.path("/proc/sys/kernel/osrelease")) // without it the kernel is not known to be able
+	release, _ := os.ReadFile(s.path("/proc/sys/kernel/osrelease")) // without it the kernel is not known to be able
 	has := func(text []byte, words ...string) bool {
 		return slices.ContainsFunc(words, func(word string) bool { return bytes.Contains(text, []byte(word)) })
 	}
 	taken := slices.ContainsFunc([]string{"tryboot.txt", "autoboot.txt"}, func(name string) bool {
-		_, err := os.Stat(c.path(path.Join(boot.Dir, name)))
+		_, err := os.Stat(s.path(path.Join(boot.Dir, name)))
 		return err == nil
 	})
 	if !has(release, "+rpt", "-v7", "-v8", "-raspi") || taken || has(config, "tryboot", "os_prefix") || len(boot.CmdlineFiles) != 1 {
 		return nil, nil
 	}
-	line, err := c.content(boot.CmdlineFiles[0], changes)
+	line, err := s.content(boot.CmdlineFiles[0], changes)
 	if err == nil {
 		line, err = cmdline.Add(line, trialArgs)
 	}
@@ -101,8 +101,8 @@ fi
 `
 
 // grubOnce needs a filesystem that GRUB can write to.
-func (c Card) grubOnce(changes []plan.Change) ([]plan.Change, error) {
-	sys, err := blockdev.Read(string(c))
+func (s Store) grubOnce(changes []plan.Change) ([]plan.Change, error) {
+	sys, err := blockdev.Read(s.root)
 	if err != nil || len(changes) != 1 || path.Base(changes[0].Path) != "grub.cfg" {
 		return nil, err
 	}
@@ -110,7 +110,7 @@ func (c Card) grubOnce(changes []plan.Change) ([]plan.Change, error) {
 	if leaves := sys.Follow(dir); len(leaves) != 1 || len(leaves[0].Via) > 0 || !slices.Contains([]string{"ext2", "ext3", "ext4", "vfat"}, sys.Holding(dir).FSType) {
 		return nil, nil
 	}
-	old, err := os.ReadFile(c.path(hooked.Path))
+	old, err := os.ReadFile(s.path(hooked.Path))
 	if err != nil {
 		return nil, err
 	}

@@ -69,14 +69,20 @@ type Journal struct {
 // Open reports whether there is a trial, and it has no outcome yet.
 func (j *Journal) Open() bool { return j != nil && (j.State == Writing || j.State == Trying) }
 
-// Card is the system that a trial is on, by its root.
-type Card string
+// Store keeps the trial of one system, on its boot disk.
+type Store struct{ root string }
 
-func (c Card) path(name string) string { return filepath.Join(string(c), name) }
+// At returns the Store of the system at root.
+func At(root string) Store { return Store{root} }
+
+// Card is the old name of At.
+func Card(root string) Store { return At(root) }
+
+func (s Store) path(name string) string { return filepath.Join(s.root, name) }
 
 // Read returns nil if there is no trial.
-func (c Card) Read() (*Journal, error) {
-	data, err := os.ReadFile(c.path(journalFile))
+func (s Store) Read() (*Journal, error) {
+	data, err := os.ReadFile(s.path(journalFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -90,62 +96,62 @@ func (c Card) Read() (*Journal, error) {
 	return &j, nil
 }
 
-func (c Card) save(j *Journal) error {
+func (s Store) save(j *Journal) error {
 	data, err := json.Marshal(j)
 	if err == nil {
-		_, err = atomicfile.Write(c.path(journalFile), data, 0o600)
+		_, err = atomicfile.Write(s.path(journalFile), data, 0o600)
 	}
 	return err
 }
 
 // update changes an open trial's journal. The lock keeps a confirmation and an undoing from both succeeding.
-func (c Card) update(change func(*Journal) error) (*Journal, error) {
-	lock := flock.New(c.path(paths.CardDir + "/trial.lock"))
+func (s Store) update(change func(*Journal) error) (*Journal, error) {
+	lock := flock.New(s.path(paths.CardDir + "/trial.lock"))
 	if err := lock.Lock(); err != nil {
 		return nil, err
 	}
 	defer lock.Close()
-	j, err := c.Read()
+	j, err := s.Read()
 	if !j.Open() {
 		return j, err
 	}
 	if err := change(j); err != nil {
 		return nil, err
 	}
-	return j, c.save(j)
+	return j, s.save(j)
 }
 
 // Prepare keeps all that is needed to undo the changes. The caller then starts the watch, and calls Write.
-func (c Card) Prepare(j *Journal, changes []plan.Change) (err error) {
-	dir := c.path(paths.TrialDir)
+func (s Store) Prepare(j *Journal, changes []plan.Change) (err error) {
+	dir := s.path(paths.TrialDir)
 	if err := errors.Join(os.RemoveAll(dir), atomicfile.MkdirAll(dir, 0o700)); err != nil {
 		return err
 	}
-	if j.Undo, err = livefs.Keep(string(c), filepath.Join(dir, "old"), changes); err != nil {
+	if j.Undo, err = livefs.Keep(s.root, filepath.Join(dir, "old"), changes); err != nil {
 		return err
 	}
-	watcher := plan.Change{Op: plan.OpWrite, Path: path.Join(paths.TrialDir, path.Base(paths.NodeBinary)), Source: c.path(paths.NodeBinary), Mode: 0o700}
+	watcher := plan.Change{Op: plan.OpWrite, Path: path.Join(paths.TrialDir, path.Base(paths.NodeBinary)), Source: s.path(paths.NodeBinary), Mode: 0o700}
 	// A link spares the card. A change replaces the name, never the file.
-	if os.Link(watcher.Source, c.path(watcher.Path)) != nil {
-		if err := livefs.Write(string(c), watcher); err != nil {
+	if os.Link(watcher.Source, s.path(watcher.Path)) != nil {
+		if err := livefs.Write(s.root, watcher); err != nil {
 			return err
 		}
 	}
 	j.State = Writing
-	return c.save(j)
+	return s.save(j)
 }
 
 // Write makes the changes.
-func (c Card) Write(changes []plan.Change) (*Journal, error) {
-	return c.update(func(j *Journal) error {
+func (s Store) Write(changes []plan.Change) (*Journal, error) {
+	return s.update(func(j *Journal) error {
 		j.State = Trying
-		return c.writeAll(changes)
+		return s.writeAll(changes)
 	})
 }
 
-func (c Card) writeAll(changes []plan.Change) error {
+func (s Store) writeAll(changes []plan.Change) error {
 	for _, change := range changes {
-		if err := livefs.Write(string(c), change); err != nil {
+		if err := livefs.Write(s.root, change); err != nil {
 			return err
 		}
 	}
@@ -153,8 +159,8 @@ func (c Card) writeAll(changes []plan.Change) error {
 }
 
 // Confirm keeps the change, unless it has been undone. The journal says which.
-func (c Card) Confirm() (*Journal, error) {
-	return c.update(func(j *Journal) error {
+func (s Store) Confirm() (*Journal, error) {
+	return s.update(func(j *Journal) error {
 		j.State = Confirmed
 		return nil
 	})
@@ -162,13 +168,13 @@ func (c Card) Confirm() (*Journal, error) {
 
 // TakeBack puts the card's old files back, unless the change has been confirmed. Those
 // of the data disk, which may not be mounted, are left to Finish.
-func (c Card) TakeBack(why string) (*Journal, error) {
-	return c.update(func(j *Journal) error {
+func (s Store) TakeBack(why string) (*Journal, error) {
+	return s.update(func(j *Journal) error {
 		j.State, j.Why = Undone, why
 		var failed error
 		for _, old := range j.Undo {
 			if !slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return strings.HasPrefix(old.Path, b.Target+"/") }) {
-				failed = errors.Join(failed, livefs.Write(string(c), old))
+				failed = errors.Join(failed, livefs.Write(s.root, old))
 			}
 		}
 		return failed
@@ -176,20 +182,20 @@ func (c Card) TakeBack(why string) (*Journal, error) {
 }
 
 // Finish writes what the outcome still asks for, has it recorded, and ends the trial. It may be repeated.
-func (c Card) Finish(j *Journal, record func() error) error {
+func (s Store) Finish(j *Journal, record func() error) error {
 	changes := j.Later
 	if j.State == Undone {
 		changes = j.Undo
 	}
-	if err := c.writeAll(changes); err != nil {
+	if err := s.writeAll(changes); err != nil {
 		return err
 	}
 	if err := record(); err != nil {
 		return err
 	}
 	// The journal goes first, since it is nothing without the files.
-	if err := livefs.Write(string(c), plan.Remove(journalFile, "")); err != nil {
+	if err := livefs.Write(s.root, plan.Remove(journalFile, "")); err != nil {
 		return err
 	}
-	return os.RemoveAll(c.path(paths.TrialDir))
+	return os.RemoveAll(s.path(paths.TrialDir))
 }

@@ -26,25 +26,25 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func newCard(t *testing.T, files map[string]string) Card {
-	c := Card(t.TempDir())
+func newCard(t *testing.T, files map[string]string) Store {
+	c := At(t.TempDir())
 	for name, text := range files {
-		check(t, livefs.Write(string(c), plan.Write(name, []byte(text), "")))
+		check(t, livefs.Write(c.root, plan.Write(name, []byte(text), "")))
 	}
 	check(t, os.MkdirAll(c.path(paths.CardDir), 0o755))
 	return c
 }
 
 // state describes every file but the trial's own.
-func (c Card) state(t *testing.T) (all string) {
-	check(t, filepath.Walk(string(c), func(path string, info fs.FileInfo, err error) error {
+func (c Store) state(t *testing.T) (all string) {
+	check(t, filepath.Walk(c.root, func(path string, info fs.FileInfo, err error) error {
 		if path == c.path(paths.CardDir) {
 			return filepath.SkipDir
 		}
 		data, _ := os.ReadFile(path)
 		target, _ := os.Readlink(path)
 		if err == nil && !strings.Contains(path, ".tmp") {
-			all += fmt.Sprintln(path[len(c):], info.Mode(), target, string(data))
+			all += fmt.Sprintln(path[len(c.root):], info.Mode(), target, string(data))
 		}
 		return err
 	}))
@@ -117,7 +117,7 @@ func TestTheFirstOutcomeStands(t *testing.T) {
 func TestAPiTriesItsArgumentsOnce(t *testing.T) {
 	boot := manifest.Boot{Dir: "/boot/firmware", CmdlineFiles: []string{"/boot/firmware/cmdline.txt"}}
 	change := []plan.Change{plan.Write(boot.CmdlineFiles[0], []byte("root=/dev/a new\n"), "")}
-	card := func(release, config string) Card {
+	card := func(release, config string) Store {
 		return newCard(t, map[string]string{"/proc/sys/kernel/osrelease": release, "/boot/firmware/config.txt": config})
 	}
 	now, later, err := card("6.12.47+rpt-rpi-v8", "[pi4]\narm_boost=1\n").OneBoot(boot, change)
@@ -125,7 +125,7 @@ func TestAPiTriesItsArgumentsOnce(t *testing.T) {
 		len(later) != 3 || later[0].Path != boot.CmdlineFiles[0] {
 		t.Errorf("now %v, and later %v", now, later)
 	}
-	for name, c := range map[string]Card{"Debian's kernel": card("6.12.48+deb13-arm64", ""), "Ubuntu's own use of tryboot": card("6.17.0-1003-raspi", "[tryboot]\nos_prefix=new/\n")} {
+	for name, c := range map[string]Store{"Debian's kernel": card("6.12.48+deb13-arm64", ""), "Ubuntu's own use of tryboot": card("6.17.0-1003-raspi", "[tryboot]\nos_prefix=new/\n")} {
 		if now, _, err := c.OneBoot(boot, change); now != nil || err != nil {
 			t.Errorf("with %s: %v, %v", name, now, err)
 		}

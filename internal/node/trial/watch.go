@@ -22,8 +22,8 @@ func (j *Journal) Runs(b Boot) bool {
 }
 
 // Watch returns once the trial has an outcome, or with the reason to undo it now. Each boot has the whole of the patience.
-func (c Card) Watch(ctx context.Context, b Boot, now func() time.Time) (undoBecause string, _ error) {
-	j, err := c.update(func(j *Journal) error {
+func (s Store) Watch(ctx context.Context, b Boot, now func() time.Time) (undoBecause string, _ error) {
+	j, err := s.update(func(j *Journal) error {
 		if !slices.Contains(j.Boots, b.ID) {
 			j.Boots = append(j.Boots, b.ID)
 		}
@@ -45,7 +45,7 @@ func (c Card) Watch(ctx context.Context, b Boot, now func() time.Time) (undoBeca
 			return "", nil
 		case <-time.After(time.Second):
 		}
-		if j, err = c.Read(); !j.Open() {
+		if j, err = s.Read(); !j.Open() {
 			return "", err
 		}
 	}
