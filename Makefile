@@ -2,6 +2,7 @@
 
 BOARD ?= rpi4
 GROUP ?= join
+PACKAGES ?= ./...
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 PLATFORMS ?= linux-amd64 linux-arm64 darwin-amd64 darwin-arm64 windows-amd64
 
@@ -19,7 +20,7 @@ image: build
 	@scripts/image $(BOARD)
 
 test:
-	@scripts/test
+	@scripts/test $(TESTFLAGS) $(PACKAGES)
 
 demo:
 	@scripts/lab go run ./internal/lab/demo
@@ -37,7 +38,8 @@ dist: nodes
 	@rm -rf dist
 	@for platform in $(PLATFORMS); do \
 		echo "prole-image for $$platform" && \
-		GOOS=$${platform%-*} GOARCH=$${platform#*-} $(GO_BUILD) $(RELEASE) -o out/dist/$$platform/ ./cmd/prole-image || exit; \
+		GOOS=$${platform%-*} GOARCH=$${platform#*-} \
+			$(GO_BUILD) $(RELEASE) -o out/dist/$$platform/ ./cmd/prole-image || exit; \
 	done
 	@CGO_ENABLED=0 go run -trimpath ./packaging $(VERSION) $(addprefix out/dist/,$(PLATFORMS))
 
@@ -45,5 +47,6 @@ dist: nodes
 nodes:
 	@for arch in $(NODE_ARCHES); do \
 		echo "prole-firstboot for $$arch" && \
-		GOOS=linux GOARCH=$$arch $(GO_BUILD) -buildvcs=false -ldflags '-s -w' -o internal/image/nodebin/bin/prole-firstboot-$$arch ./cmd/prole-firstboot || exit; \
+		GOOS=linux GOARCH=$$arch $(GO_BUILD) -buildvcs=false -ldflags '-s -w' \
+			-o internal/image/nodebin/bin/prole-firstboot-$$arch ./cmd/prole-firstboot || exit; \
 	done

@@ -22,7 +22,7 @@ apt_get() {
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o Dpkg::Use-Pty=0 "$@"
 }
 
-# A source that has nothing to do with us may be unreachable, so a failed update is left for the install to judge.
+# A source that has nothing to do with us may be unreachable, so only a failed install is an error.
 apt_update() {
 	[ -n "${updated:-}" ] || apt_get update 2>/dev/null || true
 	updated=1

@@ -248,7 +248,8 @@ func goBuild(pkg, arch string) (string, error) {
 		return "", err
 	}
 	defer unlock()
-	cmd := exec.Command("go", "build", "-ldflags=-s -w", "-o", binary, pkg)
+	// With -trimpath it shares the compiled packages of `make build`, and of other checkouts.
+	cmd := exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", binary, pkg)
 	cmd.Dir = root
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH="+arch)
 	if _, err := output(cmd); err != nil {

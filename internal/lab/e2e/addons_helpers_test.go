@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/image/addons"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
@@ -36,7 +35,6 @@ const noControllers = "disable-scheduler: true, disable-controller-manager: true
 func newAddonScene(t *testing.T) *addonScene {
 	crds := labtest.Shared(t, "testdata/crds")
 	s := &addonScene{newScene(t, ""), t, site.New(t), crds}
-	s.Timeout = 4 * time.Minute
 	s.site.Calico("v3.32.1", crds)
 	s.site.Flux("v2.9.5", crds)
 	return s

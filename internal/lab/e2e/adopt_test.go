@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/project"
@@ -39,7 +38,6 @@ func makeBundle(s *scenario.Scene) string {
 
 func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 	s := newScene(t, "servers: 3")
-	s.Timeout = 4 * time.Minute
 	theirs := func(name, unit, command string, args ...string) *scenario.Native {
 		n := s.Native(name, config.RoleAuto).Unmanage()
 		args = append(args, "--node-name", name)

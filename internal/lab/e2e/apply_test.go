@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/scenario"
@@ -65,7 +64,6 @@ func awaitRevision(s *scenario.Scene, n *scenario.Native, number int) {
 
 func TestDay2ApplyReachesEveryNode(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}"+named("server", "awake, labels: {old: x}, taints: [old:NoSchedule]", "late"))
-	s.Timeout = 4 * time.Minute
 	server, up, late := s.Native("server", config.RoleInit).Provision(), s.Native("awake", config.RoleAgent).Provision(), s.Native("late", config.RoleAgent).Provision()
 	nodes := []*scenario.Native{server, up, late}
 	server.Start("-speed", "3")

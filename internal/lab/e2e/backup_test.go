@@ -24,7 +24,6 @@ import (
 
 func TestDay2RestoresSQLite(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Timeout = 4 * time.Minute
 	server := s.Native("old", config.RoleInit)
 	server.Start(fast...)
 	s.AwaitJoined(server.Addr)
@@ -37,7 +36,6 @@ func TestDay2RestoresEtcd(t *testing.T) {
 	s := newScene(t, `servers: 3
 k3s: {server: {disable-scheduler: true, etcd-snapshot-compress: true, etcd-snapshot-dir: /var/lib/rancher/snapshots,
   etcd-snapshot-name: mine, etcd-snapshot-retention: 1, etcd-s3: true, etcd-s3-bucket: none}}`)
-	s.Timeout = 5 * time.Minute
 	a, b, c := startServers(s)
 	identity, err := age.GenerateX25519Identity()
 	s.Must(err)
@@ -172,7 +170,6 @@ func restoreAfterLoss(t *testing.T, s *scenario.Scene, servers []*scenario.Nativ
 // The datastore brings an operator's rights back, and the server that has been running all along must end them again.
 func TestDay2RestoreKeepsARevocation(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Timeout = 4 * time.Minute
 	server := s.Native("server", config.RoleInit)
 	server.Start(fast...)
 	s.AwaitJoined(server.Addr)

@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -33,8 +33,8 @@ func TestBasesEveryManager(t *testing.T) {
 		{netconf.Networkd, lab.BIOS, true, "networkctl list | grep -v unmanaged"},
 	} {
 		t.Run(string(tc.manager), func(t *testing.T) {
-			t.Parallel()
-			s := newScene(t, "")
+			onOneCore(t)
+			s := newVMScene(t, "")
 			mac := net.HardwareAddr{0x52, 0x54, 0, 0xaa, 0xbb, 1}
 			static := s.LAN.Nth(5)
 			settings := fmt.Sprintf("timezone: Europe/Oslo\nnodes: [{match: %q, name: fixed, address: %s/24, gateway: %s}]", mac, static, s.LAN.Addr)
@@ -93,8 +93,8 @@ func TestBasesWiFiAlone(t *testing.T) {
 	const ssid, password = `my "attic" $HOME`, `50% \n; it's #1`
 	for _, manager := range []netconf.Manager{netconf.Connman, netconf.NetworkManager} {
 		t.Run(string(manager), func(t *testing.T) {
-			t.Parallel()
-			s := newScene(t, fmt.Sprintf("wifi: {ssid: %q, password: %q, country: NO, hidden: true}", ssid, password))
+			onOneCore(t)
+			s := newVMScene(t, fmt.Sprintf("wifi: {ssid: %q, password: %q, country: NO, hidden: true}", ssid, password))
 			base := s.Base(manager, scenario.AccessPoint(ssid, password, true)...)
 			vm := s.VM(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardBus: lab.Virtio, NoTools: true})
 			s.LAN.Lease(scenario.RadioMAC, vm.Addr)

@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -21,7 +20,6 @@ func awaitJoinedWith(s *scenario.Scene, n *scenario.Native, warning reason.Code)
 
 func TestStorageMembersRunOnReadOnlyCards(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Timeout = 4 * time.Minute
 	server, agent := startServer(s), s.Native("agent", config.RoleAgent)
 	agent.Start()
 	s.AwaitJoined(agent.Addr)

@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -14,7 +14,7 @@ import (
 
 // Every machine boots the same image. Root is its data disk, so a reflash wipes it.
 func TestClusterOfBootedMachines(t *testing.T) {
-	s := newScene(t, leanServers)
+	s := newVMScene(t, leanServers)
 	image := s.Build("x86", config.RoleAuto)
 	var servers []*lab.VM
 	for _, name := range []string{"a", "b", "c"} {

@@ -15,7 +15,6 @@ import (
 
 func TestClusterIsFoundedDespiteAPowerCut(t *testing.T) {
 	s := newScene(t, leanServers)
-	s.Timeout = 3 * time.Minute
 	a := s.Native("a", config.RoleInit)
 	a.Start(fast...)
 	install := k3s.Install{Root: a.Path("/")}
@@ -40,7 +39,6 @@ func TestClusterIsFoundedDespiteAPowerCut(t *testing.T) {
 func TestDay2RotationSurvivesAPowerCut(t *testing.T) {
 	const configured, inData, rotation = "/etc/rancher/k3s/prole-token", "/var/lib/rancher/k3s/server/token", "/etc/rancher/k3s/prole-token.rotation"
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Timeout = 5 * time.Minute
 	server := s.Native("server", config.RoleInit)
 	server.Start(fast...)
 	s.AwaitJoined(server.Addr)

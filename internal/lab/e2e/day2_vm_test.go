@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -21,8 +21,8 @@ import (
 )
 
 func TestDay2BootedMachineUndoesWhatBreaksIt(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.Virtio, NoTools: true, MemoryMiB: 1024})
 	startServer(s)
 	name := s.AwaitJoined(vm.Addr).Name
@@ -79,8 +79,8 @@ func TestDay2BootedMachineUndoesWhatBreaksIt(t *testing.T) {
 }
 
 func TestDay2AdoptsABootedMachine(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	const unit = "/etc/systemd/system/k3s.service"
 	image := s.Unmanaged("oldbox",
 		plan.Change{Op: plan.OpWrite, Path: paths.K3sBinary, Source: s.Binary(scenario.StandIn, "amd64"), Mode: 0o755},
@@ -133,8 +133,8 @@ func TestDay2AdoptsABootedMachine(t *testing.T) {
 }
 
 func TestDay2InstallsFromAStick(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	internal := s.Lab.Disk(lab.DiskConfig{Bus: lab.Virtio, Size: 4 * lab.GiB})
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.USB, CardSize: 4 * lab.GiB, Disks: []*lab.Disk{internal}})
 	startServer(s)

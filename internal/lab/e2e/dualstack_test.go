@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -12,7 +11,6 @@ import (
 
 func TestClusterOfTwoIPFamilies(t *testing.T) {
 	s := newScene(t, `k3s: {server: {disable-scheduler: true, cluster-cidr: "10.42.0.0/16,fd00:42::/56", service-cidr: "10.43.0.0/16,fd00:43::/112"}}`)
-	s.Timeout = 3 * time.Minute
 	server := s.Native("server", config.RoleInit)
 	server.Start(fast...)
 	s.AwaitBlocked(server.Addr, reason.AddressUnfit)

@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -37,7 +37,7 @@ type pair struct {
 func (p pair) both() []scenario.Member { return []scenario.Member{p.server, p.agent} }
 
 func TestFirstbootOnOurDebian(t *testing.T) {
-	p := formPair(t, newScene(t, withManifest), "debian", lab.VMConfig{})
+	p := formPair(t, newVMScene(t, withManifest), "debian", lab.VMConfig{})
 	p.restartNetwork("connman")
 	p.AwaitTalk(p.server, p.agent)
 	p.reboot(t)
@@ -55,7 +55,7 @@ func TestFirstbootOnOurDebian(t *testing.T) {
 }
 
 func TestFirstbootLikeDebianCloud(t *testing.T) {
-	s := newScene(t, withManifest)
+	s := newVMScene(t, withManifest)
 	p := formPair(t, s, vendorLike(s, lab.LikeDebianCloud), lab.VMConfig{Machine: lab.UEFI, NoSerialPort: true})
 	p.restartNetwork("systemd-networkd")
 	p.AwaitTalk(p.server, p.agent)
@@ -65,7 +65,7 @@ func TestFirstbootLikeDebianCloud(t *testing.T) {
 }
 
 func TestFirstbootLikeRaspiOS(t *testing.T) {
-	s := newScene(t, withManifest)
+	s := newVMScene(t, withManifest)
 	p := formPair(t, s, vendorLike(s, lab.LikeRaspiOS), lab.VMConfig{})
 	p.restartNetwork("NetworkManager")
 	p.AwaitTalk(p.server, p.agent)
@@ -189,8 +189,8 @@ func (p pair) reboot(t *testing.T) {
 }
 
 func TestFirstbootKeepsAUsersFileAndInstallsUnderBIOS(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, emulated)
+	onOneCore(t)
+	s := newVMScene(t, emulated)
 	internal := s.Lab.ShopDisk(lab.DiskConfig{Bus: lab.Virtio, Size: 5 * lab.GiB}, lab.NTFS, "Windows",
 		map[string][]byte{"thesis.txt": []byte("the only copy")})
 	before := checksum(t, internal)
@@ -236,8 +236,8 @@ func TestFirstbootKeepsAUsersFileAndInstallsUnderBIOS(t *testing.T) {
 }
 
 func TestFirstbootMovesWhatTheFirstReleaseLeftOnTheCard(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, emulated)
+	onOneCore(t)
+	s := newVMScene(t, emulated)
 	data := s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})
 	vm := s.Boot(lab.VMConfig{
 		Name: "agent", Image: s.BuildFirstRelease(config.RoleAgent),

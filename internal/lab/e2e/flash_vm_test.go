@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -14,7 +14,7 @@ import (
 )
 
 func TestOperateFlashedOverRandomBytesBoots(t *testing.T) {
-	s := newScene(t, "")
+	s := newVMScene(t, "")
 	image := filepath.Join(s.Lab.Dir(), "agent.img.zst")
 	s.Build("x86", config.RoleAgent, "-o", image)
 

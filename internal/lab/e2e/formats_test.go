@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/formats"
@@ -19,6 +18,7 @@ import (
 
 // This release's programs take over a recorded project, card, backup and data disk, and answer a recorded card.
 func TestDay2RevivesRecordedClusters(t *testing.T) {
+	t.Parallel()
 	recordings, _ := filepath.Glob("../formats/testdata/*")
 	if recordings == nil {
 		t.Fatal("there is no recording")
@@ -30,7 +30,6 @@ func TestDay2RevivesRecordedClusters(t *testing.T) {
 
 func revive(t *testing.T, recording string) {
 	s := newScene(t, "")
-	s.Timeout = 4 * time.Minute
 	recording, err := filepath.Abs(recording)
 	s.Must(err)
 	project, wire := filepath.Dir(s.Config), s.Lab.Dir()

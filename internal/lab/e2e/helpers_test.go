@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
@@ -16,7 +17,17 @@ import (
 // fast makes a native node's clock run faster, to shorten the waits of a node that is alone in its decision.
 var fast = []string{"-speed", "8"}
 
+// newScene is for a scenario without VMs, and runs it beside the others.
 func newScene(t *testing.T, settings string) *scenario.Scene {
+	t.Helper()
+	needLab(t)
+	parallel(t, 1)
+	s := scenario.New(t, settings)
+	s.Timeout = 6 * time.Minute
+	return s
+}
+
+func needLab(t *testing.T) {
 	t.Helper()
 	labtest.Root(t)
 	for _, tool := range []string{"ip", "nft", "dnsmasq"} {
@@ -25,7 +36,6 @@ func newScene(t *testing.T, settings string) *scenario.Scene {
 	if _, err := lab.ToolsDir(); err != nil {
 		labtest.Lacking(t, "the lab's Kubernetes programs")
 	}
-	return scenario.New(t, settings)
 }
 
 func wantContains(t *testing.T, what, got string, wants ...string) {
@@ -33,6 +43,18 @@ func wantContains(t *testing.T, what, got string, wants ...string) {
 	for _, want := range wants {
 		if !strings.Contains(got, want) {
 			t.Errorf("%s lacks %q:\n%s", what, want, got)
+		}
+	}
+}
+
+func wantInOrder(t *testing.T, what, got string, wants ...string) {
+	t.Helper()
+	rest := got
+	for _, want := range wants {
+		var found bool
+		if _, rest, found = strings.Cut(rest, want); !found {
+			t.Errorf("%s lacks %q in the order %q:\n%s", what, want, wants, got)
+			return
 		}
 	}
 }

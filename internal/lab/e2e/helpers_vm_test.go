@@ -1,9 +1,8 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
 import (
-	"strings"
 	"testing"
 	"time"
 
@@ -11,8 +10,8 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 )
 
-// consolePatience is for text that has already been written.
-const consolePatience = time.Minute
+// consoleTimeout is for text that has already been written.
+const consoleTimeout = time.Minute
 
 // wantHealthySystem checks that the boot ended, with no failed unit and with the cgroup flags.
 func wantHealthySystem(t *testing.T, s *scenario.Scene, vm *lab.VM) {
@@ -23,14 +22,12 @@ func wantHealthySystem(t *testing.T, s *scenario.Scene, vm *lab.VM) {
 	wantContains(t, vm.Name+"'s kernel command line", s.Run(vm, "cat /proc/cmdline"), "cgroup_memory=1", "cgroup_enable=memory")
 }
 
-func wantInOrder(t *testing.T, what, got string, wants ...string) {
+// newVMScene is for a scenario that boots machines. It has the processor to itself, unless it has called onOneCore.
+func newVMScene(t *testing.T, settings string) *scenario.Scene {
 	t.Helper()
-	rest := got
-	for _, want := range wants {
-		var found bool
-		if _, rest, found = strings.Cut(rest, want); !found {
-			t.Errorf("%s lacks %q in the order %q:\n%s", what, want, wants, got)
-			return
-		}
-	}
+	needLab(t)
+	return scenario.New(t, settings)
 }
+
+// onOneCore runs a scenario that has one machine on at a time beside others.
+func onOneCore(t *testing.T) { parallel(t, scenesPerCore) }

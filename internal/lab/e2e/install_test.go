@@ -31,6 +31,7 @@ func TestOperateInstall(t *testing.T) {
 	for _, tool := range []string{"git", "make", "dpkg", "man"} {
 		labtest.Tool(t, tool)
 	}
+	parallel(t, scenesPerCore/2) // it compiles
 	repo := taggedCopy(t)
 	outputIn(t, repo, "make", "dist", "PLATFORMS=linux-"+runtime.GOARCH)
 	dist := filepath.Join(repo, "dist")
@@ -99,7 +100,7 @@ func TestOperateInstall(t *testing.T) {
 func outputIn(t *testing.T, dir, name string, args ...string) string {
 	t.Helper()
 	cmd := exec.Command(name, args...)
-	cmd.Dir = dir
+	cmd.Dir, cmd.Env = dir, append(os.Environ(), "GIT_CONFIG_GLOBAL="+os.DevNull)
 	return combinedOutput(t, cmd)
 }
 
@@ -116,7 +117,6 @@ func combinedOutput(t *testing.T, cmd *exec.Cmd) string {
 func taggedCopy(t *testing.T) string {
 	t.Helper()
 	repo, checkout := t.TempDir(), labtest.RepoRoot(t)
-	t.Setenv("GIT_CONFIG_GLOBAL", os.DevNull)
 	outputIn(t, repo, "git", "init", "--quiet")
 	outputIn(t, repo, "git", "--work-tree", checkout, "add", "--all")
 	outputIn(t, repo, "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--quiet", "--message", "Release")

@@ -1,35 +1,18 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
 import (
-	"os/exec"
 	"strings"
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/lab"
-	"github.com/prole-image/prole-image/internal/lab/fixture"
-	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-func TestJoinImagesAreSound(t *testing.T) {
-	for _, board := range []string{"x86", "rpi4"} {
-		t.Run(board, func(t *testing.T) {
-			image := newScene(t, "").Build(board, config.RoleAuto)
-			fixture.Fsck(t, image)
-			out, err := exec.Command(labtest.Tool(t, "systemd-analyze"), "verify", "--man=no", "--root", fixture.Extract(t, image),
-				"prole-firstboot.service", "prole-drain.service", "prole-hostkeys.service", "k3s.service", "k3s-agent.service").CombinedOutput()
-			if err != nil {
-				t.Errorf("systemd-analyze verify: %v\n%s", err, out)
-			}
-		})
-	}
-}
-
 func TestJoinDemo(t *testing.T) {
-	s := newScene(t, "")
+	s := newVMScene(t, "")
 	d := s.Demo()
 	// Only a real kubelet has a container runtime to report.
 	runtimes := s.MustKubectl("get", "nodes", "-o", "jsonpath={.items[*].status.nodeInfo.containerRuntimeVersion}")
@@ -47,14 +30,16 @@ func TestJoinDemo(t *testing.T) {
 }
 
 func TestJoinPi4(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "kernel-args: [lab.marker=1]")
-	pi := s.Boot(lab.VMConfig{Name: "pi", Machine: lab.Pi4, Image: s.Build("rpi4", config.RoleAgent)})
+	onOneCore(t)
+	s := newVMScene(t, "kernel-args: [lab.marker=1]")
+	image := s.Build("rpi4", config.RoleAgent)
+	wantValidImage(t, image)
+	pi := s.Boot(lab.VMConfig{Name: "pi", Machine: lab.Pi4, Image: image})
 	s.Server()
 
 	blocked := s.AwaitBlocked(pi.Addr, reason.DataOnSD)
 	wantContains(t, "the reason", blocked.Reason.Message, "SD card mmcblk")
-	_, err := pi.WaitConsole(0, `is blocked \(data-on-sd\).\n.*SD card mmcblk`, consolePatience)
+	_, err := pi.WaitConsole(0, `is blocked \(data-on-sd\).\n.*SD card mmcblk`, consoleTimeout)
 	s.Must(err)
 	for _, command := range []string{
 		"prole-firstboot status", "systemctl status prole-firstboot", "journalctl -u prole-firstboot",
@@ -73,8 +58,8 @@ func TestJoinPi4(t *testing.T) {
 }
 
 func TestJoinRebootDrains(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.Virtio})
 	s.Server()
 	name := s.AwaitJoined(vm.Addr).Name

@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/node/k3s"
@@ -63,7 +62,6 @@ func awaitAnswers(s *scenario.Scene, whom, config string, want ...string) {
 
 func TestDay2EndsOperatorsAndKeys(t *testing.T) {
 	s := newScene(t, leanServers)
-	s.Timeout = 5 * time.Minute
 	a, b, c := startServers(s)
 	agent, late := s.Native("agent", config.RoleAgent), s.Native("late", config.RoleAgent)
 	for _, n := range []*scenario.Native{agent, late} {

@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -54,9 +54,9 @@ const lastShutdown = "journalctl -b -1 -o short-monotonic -u prole-drain -u k3s-
 	"cat /var/lib/rancher/pods/log; : >/var/lib/rancher/pods/log"
 
 func TestLifecycleDrainsABootedMachine(t *testing.T) {
-	t.Parallel()
+	onOneCore(t)
 	const deadline = 60
-	s := newScene(t, "drain: {timeout: "+strconv.Itoa(deadline)+"s}")
+	s := newVMScene(t, "drain: {timeout: "+strconv.Itoa(deadline)+"s}")
 	data := s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), Disks: []*lab.Disk{data}})
 	server := startServer(s)
@@ -128,8 +128,8 @@ func TestLifecycleDrainsABootedMachine(t *testing.T) {
 }
 
 func TestLifecycleKeepsK3sAndResetsABootedMachine(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	image := s.Build("x86", config.RoleAgent)
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: image, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})}})
 	startServer(s)

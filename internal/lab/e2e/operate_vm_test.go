@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -13,7 +13,7 @@ import (
 )
 
 func TestOperateBootedMachine(t *testing.T) {
-	s := newScene(t, "")
+	s := newVMScene(t, "")
 	data := s.Lab.ShopDisk(lab.DiskConfig{}, lab.ExFAT, "photos", map[string][]byte{"cat.jpg": []byte("a cat")})
 	vm := s.Boot(lab.VMConfig{Name: "server", Image: s.Build("x86", config.RoleInit), MemoryMiB: 2048, Disks: []*lab.Disk{data}})
 	name := s.AwaitBlocked(vm.Addr, reason.DataDiskChoice).Name

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
@@ -21,17 +20,10 @@ import (
 // Four machines of one image start at seeded times. Every second LAN loses packets,
 // every third has a machine crash and return, and every fifth begins cut in two.
 func TestClusterInTwentyOrders(t *testing.T) {
-	// Most of an order is waiting, so several run at once.
-	turns := make(chan struct{}, 3)
-	var orders sync.WaitGroup
+	t.Parallel()
 	for seed := range uint64(20) {
-		turns <- struct{}{}
-		orders.Go(func() {
-			defer func() { <-turns }()
-			t.Run(fmt.Sprint("seed", seed), func(t *testing.T) { playOrder(newScene(t, leanServers), seed) })
-		})
+		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) { playOrder(newScene(t, leanServers), seed) })
 	}
-	orders.Wait()
 }
 
 func playOrder(s *scenario.Scene, seed uint64) {

@@ -20,7 +20,6 @@ import (
 func TestLifecycleKeepsTheQuorum(t *testing.T) {
 	nodes := named("alpha", "bravo", "charlie")
 	s := newScene(t, leanServers+nodes)
-	s.Timeout = 3 * time.Minute
 	a := s.Native("alpha", config.RoleInit).Provision()
 	b, c := s.Native("bravo", config.RoleServer).Provision(), s.Native("charlie", config.RoleServer).Provision()
 	for _, n := range []*scenario.Native{a, b, c} {

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -18,7 +17,6 @@ import (
 func TestStorageK3sThatExitsOrHangs(t *testing.T) {
 	const dropIn = "/etc/rancher/k3s/config.yaml.d/mine.yaml"
 	s := newScene(t, leanServers)
-	s.Timeout = 3 * time.Minute
 	server := s.Native("server", config.RoleInit)
 	server.Put(dropIn, "etcd-s3-secret-key: hush-hush\nflannel-backend: hush-hush\n")
 	server.Start(fast...)
@@ -62,7 +60,6 @@ func TestStorageNodeThatRegistersAgainKeepsNoPod(t *testing.T) {
 
 func TestClusterServerThatStartsWithoutAQuorumIsLeftRunning(t *testing.T) {
 	s := newScene(t, leanServers)
-	s.Timeout = 4 * time.Minute
 	a, b, c := startServers(s)
 	for _, n := range []*scenario.Native{a, b, c} {
 		n.PowerCut()

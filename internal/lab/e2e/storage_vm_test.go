@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -42,8 +42,8 @@ const cardFiles = `mkdir -p /run/card && mount --bind --make-private / /run/card
 	find var/lib/rancher var/lib/kubelet etc/rancher var/log/pods var/lib/prole/data -mindepth 1; cd / && umount /run/card`
 
 func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	files := s.Lab.Dir()
 	s.Must(os.WriteFile(filepath.Join(files, "thesis.txt"), []byte("the only copy"), 0o644))
 	foreign := s.Lab.Disk(lab.DiskConfig{Size: smallDisk})
@@ -122,8 +122,8 @@ func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
 }
 
 func TestStorageRefusesTheCard(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	// Root is not grown, which leaves room on the card for LVM.
 	base := s.Base(netconf.Connman, scenario.Mask("grow-root.service"))
 	reader := s.Lab.Disk(lab.DiskConfig{Size: smallDisk, Removable: true})
@@ -165,8 +165,8 @@ func TestStorageRefusesTheCard(t *testing.T) {
 }
 
 func TestStorageSurvivesPowerCutsAndAReflash(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, "")
+	onOneCore(t)
+	s := newVMScene(t, "")
 	// A slow disk makes formatting and enrolment last long enough to be hit.
 	data := s.Lab.Disk(lab.DiskConfig{Size: 2 * lab.GiB, BytesPerSecond: 512 << 10})
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.USB, NoTools: true, Disks: []*lab.Disk{data}})

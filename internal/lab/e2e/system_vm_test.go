@@ -1,4 +1,4 @@
-//go:build linux && e2e
+//go:build linux && e2e && vm
 
 package e2e
 
@@ -17,7 +17,7 @@ import (
 )
 
 func TestStorageClockAndCgroups(t *testing.T) {
-	t.Parallel()
+	onOneCore(t)
 	// There is no router, and an image's time is long past.
 	l := lab.New(t)
 	s := scenario.On(t, l, l.LAN(lab.LANConfig{DHCP: true}), "")
@@ -54,9 +54,9 @@ func TestStorageClockAndCgroups(t *testing.T) {
 }
 
 func TestStorageConfiguredLinkWins(t *testing.T) {
-	t.Parallel()
+	onOneCore(t)
 	// Every manager prefers the cable, so choosing the radio is the harder case.
-	s := newScene(t, "network: {interface: wifi}\nwifi: {ssid: attic, password: secret-words, country: GB}")
+	s := newVMScene(t, "network: {interface: wifi}\nwifi: {ssid: attic, password: secret-words, country: GB}")
 	base := s.Base(netconf.Networkd, scenario.AccessPoint("attic", "secret-words", false)...)
 	vm := s.VM(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardBus: lab.Virtio, NoTools: true})
 	vm.AddNIC(s.LAN)

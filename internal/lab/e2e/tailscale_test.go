@@ -36,7 +36,7 @@ type sites struct {
 
 func newSites(t *testing.T, settings string) sites {
 	s := sites{Scene: newScene(t, ""), t: t}
-	s.tailnet, s.Timeout = s.Tailnet(), 5*time.Minute
+	s.tailnet = s.Tailnet()
 	s.tailnet.RequireKey(authKey)
 	s.Configure(fmt.Sprintf("%s\ntailscale: {auth-key: %s, control-url: %q}", settings, authKey, s.tailnet.URL))
 	s.attic = s.Lab.LAN(lab.LANConfig{Prefix: "198.51.100.0/24", Router: true})

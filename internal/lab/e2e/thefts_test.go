@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/node/state"
@@ -47,7 +46,6 @@ func memberCredential(s *scenario.Scene, n *scenario.Native) *trust.Credential {
 // The rows of the table of thefts in docs/security.md, each with its remedy.
 func TestDay2TheftsEndWithTheirRemedies(t *testing.T) {
 	s := newScene(t, lean)
-	s.Timeout = 3 * time.Minute
 	server := startServer(s)
 	stealKubeconfig(t, s)
 	stealDataDisk(t, s, server)
@@ -205,7 +203,6 @@ func TestDay2ApplyTakesServersSecretsOffAgents(t *testing.T) {
 		"addons: {manifests: mine.yaml}" +
 		named("server, k3s: {server: {etcd-s3-access-key: hunter2-own}}", "awake, labels: {a: b}", "late")
 	s := newScene(t, lean)
-	s.Timeout = 4 * time.Minute
 	mine := filepath.Join(filepath.Dir(s.Config), "mine.yaml")
 	s.Must(os.WriteFile(mine, []byte("{apiVersion: v1, kind: ConfigMap, metadata: {name: mine}}"), 0o644))
 	s.Configure(settings)

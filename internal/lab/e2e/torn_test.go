@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -34,7 +33,6 @@ func tear(s *scenario.Scene, n *scenario.Native, share float64) {
 
 func TestStorageTornFilesOfK3s(t *testing.T) {
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
-	s.Timeout = 3 * time.Minute
 	server, agent := startServer(s), s.Native("agent", config.RoleAgent)
 	agent.Start(fast...)
 	s.AwaitJoined(agent.Addr)

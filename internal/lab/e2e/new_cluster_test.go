@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/project"
@@ -71,7 +70,6 @@ func TestClusterThatIsLostIsReplacedOnlyByFound(t *testing.T) {
 // A spare card starts a second cluster out of reach. Neither is changed, and nothing moves to it unasked.
 func TestClusterSplitIsReportedByBoth(t *testing.T) {
 	s := newScene(t, lean)
-	s.Timeout = 4 * time.Minute
 	other := scenario.On(t, s.Lab, s.LAN, "")
 	a, spare := s.Native("a", config.RoleAuto), s.Native("spare", config.RoleAuto)
 	early := []*scenario.Native{s.Native("any", config.RoleAuto), s.Native("worker", config.RoleAgent)}

@@ -52,7 +52,6 @@ func awaitLog(s *scenario.Scene, n *scenario.Native, pattern string) {
 // Each fault must be named as itself, and mended with nothing done on the agent.
 func TestStorageJoinFaultsMend(t *testing.T) {
 	s := newScene(t, "")
-	s.Timeout = 4 * time.Minute
 	server, agent := startServer(s), s.Native("agent", config.RoleAgent)
 	var mended []string
 	mends := func(code reason.Code) {
