@@ -15,11 +15,6 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials/insecure"
-	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
-
 	"github.com/prole-image/prole-image/internal/node/program"
 )
 
@@ -47,7 +42,8 @@ type Runtime struct {
 	Sync func()
 }
 
-// Stop ends every container, and gives none more than limit. Call it once k3s has stopped, or the kubelet starts them again.
+// Stop ends every container, and gives none more than limit.
+// Call it once k3s has stopped, or the kubelet starts them again.
 func (r Runtime) Stop(ctx context.Context, limit time.Duration) error {
 	if len(r.processes(podGroups)) > 0 {
 		if err := r.stopInOrder(ctx, limit); err != nil {
@@ -74,23 +70,16 @@ func (r Runtime) stopInOrder(ctx context.Context, limit time.Duration) error {
 			"-a", filepath.Join(r.Root, socket), "--state", filepath.Join(r.Root, stateDir))
 		cancel(errors.Join(errors.New("containerd has ended"), err))
 	})
-	conn, err := grpc.NewClient("unix://"+filepath.Join(r.Root, socket), grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: poll, MaxDelay: poll}, MinConnectTimeout: callTimeout}))
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	client := cri.NewRuntimeServiceClient(conn)
+	client := dialCRI(filepath.Join(r.Root, socket))
+	defer client.CloseIdleConnections()
 
-	var pods []*pod
-	for deadline := time.Now().Add(startTimeout); ; time.Sleep(poll) {
-		pods, err = listPods(ctx, client)
-		if err == nil {
-			break
-		}
+	pods, err := listPods(ctx, client)
+	for deadline := time.Now().Add(startTimeout); err != nil; {
 		if ctx.Err() != nil || time.Now().After(deadline) {
 			return errors.Join(context.Cause(ctx), fmt.Errorf("list the containers: %w", err))
 		}
+		time.Sleep(poll)
+		pods, err = listPods(ctx, client)
 	}
 	if len(pods) == 0 {
 		return errors.New("containerd knows of none that runs")
@@ -110,8 +99,8 @@ func (r Runtime) stopInOrder(ctx context.Context, limit time.Duration) error {
 	return context.Cause(ctx)
 }
 
-func (r Runtime) stop(ctx context.Context, client cri.RuntimeServiceClient, p *pod, c *cri.Container, limit time.Duration) {
-	log := r.Log.With("pod", p.Metadata.GetNamespace()+"/"+p.Metadata.GetName(), "container", c.Metadata.GetName())
+func (r Runtime) stop(ctx context.Context, client criClient, p *pod, c container, limit time.Duration) {
+	log := r.Log.With("pod", p.namespace+"/"+p.name, "container", c.name)
 	grace := gracePeriod(c)
 	if grace > limit {
 		log.Warn("drain.timeout shortens its grace period", "from", grace, "to", limit)
@@ -121,10 +110,7 @@ func (r Runtime) stop(ctx context.Context, client cri.RuntimeServiceClient, p *p
 	if err := preStop(ctx, client, c, deadline); err != nil {
 		log.Warn("its preStop hook has failed", "error", err)
 	}
-	left := max(time.Until(deadline), leastGrace).Round(time.Second)
-	ctx, cancel := context.WithTimeout(ctx, left+callTimeout)
-	defer cancel()
-	if _, err := client.StopContainer(ctx, &cri.StopContainerRequest{ContainerId: c.Id, Timeout: int64(left.Seconds())}); err != nil {
+	if err := client.stop(ctx, c.id, max(time.Until(deadline), leastGrace).Round(time.Second)); err != nil {
 		log.Warn("cannot stop a container", "error", err)
 		return
 	}

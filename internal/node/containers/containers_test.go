@@ -5,6 +5,7 @@ package containers
 import (
 	"bufio"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -21,12 +22,13 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/encoding/protojson"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
 type testPod struct {
-	namespace, name string
-	daemonSet       bool
+	namespace, name   string
+	daemonSet, static bool
 	// config is the container's, as containerd shows it.
 	config      string
 	annotations map[string]string
@@ -50,38 +52,62 @@ func (c *containerd) note(format string, args ...any) {
 func (c *containerd) ListPodSandbox(context.Context, *cri.ListPodSandboxRequest) (*cri.ListPodSandboxResponse, error) {
 	var list cri.ListPodSandboxResponse
 	for _, p := range c.pods {
-		sandbox := &cri.PodSandbox{Id: p.name, Metadata: &cri.PodSandboxMetadata{Namespace: p.namespace, Name: p.name}}
+		metadata := &cri.PodSandboxMetadata{Namespace: p.namespace, Name: p.name, Uid: "uid", Attempt: 1}
+		sandbox := &cri.PodSandbox{Id: "pod-" + p.name, Metadata: metadata, CreatedAt: 1 << 60}
 		if p.daemonSet {
 			sandbox.Labels = map[string]string{"pod-template-generation": "1"}
+		}
+		if p.static {
+			sandbox.Annotations = map[string]string{"kubernetes.io/config.source": "file"}
 		}
 		list.Items = append(list.Items, sandbox)
 	}
 	return &list, nil
 }
 
-func (c *containerd) ListContainers(context.Context, *cri.ListContainersRequest) (*cri.ListContainersResponse, error) {
+func (c *containerd) ListContainers(_ context.Context, r *cri.ListContainersRequest,
+) (*cri.ListContainersResponse, error) {
+	if r.GetFilter().GetState().GetState() != cri.ContainerState_CONTAINER_RUNNING {
+		return nil, errors.New("all containers are asked for")
+	}
 	var list cri.ListContainersResponse
 	for _, p := range c.pods {
-		list.Containers = append(list.Containers, &cri.Container{Id: p.name, PodSandboxId: p.name, Annotations: p.annotations})
+		list.Containers = append(list.Containers, &cri.Container{
+			Id: p.name, PodSandboxId: "pod-" + p.name, Annotations: p.annotations,
+			Metadata: &cri.ContainerMetadata{Name: "main"},
+		})
 	}
 	return &list, nil
 }
 
-func (c *containerd) ContainerStatus(_ context.Context, r *cri.ContainerStatusRequest) (*cri.ContainerStatusResponse, error) {
+func (c *containerd) ContainerStatus(_ context.Context, r *cri.ContainerStatusRequest,
+) (*cri.ContainerStatusResponse, error) {
 	p := c.pods[slices.IndexFunc(c.pods, func(p testPod) bool { return p.name == r.ContainerId })]
-	return &cri.ContainerStatusResponse{Info: map[string]string{"info": `{"config": {` + p.config + `}}`}}, nil
+	if !r.Verbose {
+		return &cri.ContainerStatusResponse{}, nil
+	}
+	// As containerd does, it shows the generated type by way of encoding/json.
+	var config cri.ContainerConfig
+	if err := protojson.Unmarshal([]byte("{"+p.config+"}"), &config); err != nil {
+		return nil, err
+	}
+	info, err := json.Marshal(map[string]*cri.ContainerConfig{"config": &config})
+	return &cri.ContainerStatusResponse{Info: map[string]string{"info": string(info)}}, err
 }
 
-func (c *containerd) PodSandboxStatus(context.Context, *cri.PodSandboxStatusRequest) (*cri.PodSandboxStatusResponse, error) {
-	return &cri.PodSandboxStatusResponse{Status: &cri.PodSandboxStatus{Network: &cri.PodSandboxNetworkStatus{Ip: "127.0.0.1"}}}, nil
+func (c *containerd) PodSandboxStatus(_ context.Context, r *cri.PodSandboxStatusRequest,
+) (*cri.PodSandboxStatusResponse, error) {
+	network := &cri.PodSandboxNetworkStatus{Ip: "127.0.0.1"}
+	return &cri.PodSandboxStatusResponse{Status: &cri.PodSandboxStatus{Id: r.PodSandboxId, Network: network}}, nil
 }
 
 func (c *containerd) ExecSync(_ context.Context, r *cri.ExecSyncRequest) (*cri.ExecSyncResponse, error) {
 	c.note("%s runs %s", r.ContainerId, r.Cmd)
-	return &cri.ExecSyncResponse{ExitCode: 1}, nil
+	return &cri.ExecSyncResponse{Stderr: []byte("no"), ExitCode: -1}, nil
 }
 
-func (c *containerd) StopContainer(_ context.Context, r *cri.StopContainerRequest) (*cri.StopContainerResponse, error) {
+func (c *containerd) StopContainer(_ context.Context, r *cri.StopContainerRequest,
+) (*cri.StopContainerResponse, error) {
 	// To the nearest ten, since a hook takes its time from the grace period.
 	c.note("%s in %d", r.ContainerId, (r.Timeout+5)/10*10)
 	return &cri.StopContainerResponse{}, nil
@@ -92,10 +118,14 @@ func (c *containerd) run(ctx context.Context, _ string, args ...string) ([]byte,
 	if err != nil {
 		return nil, err
 	}
+	return nil, c.serve(ctx, listener)
+}
+
+func (c *containerd) serve(ctx context.Context, listener net.Listener) error {
 	server := grpc.NewServer()
 	cri.RegisterRuntimeServiceServer(server, c)
 	context.AfterFunc(ctx, server.Stop)
-	return nil, server.Serve(listener)
+	return server.Serve(listener)
 }
 
 // machine has a directory for its root, in whose cgroup for pods a script runs. ended waits for what that prints.
@@ -108,7 +138,8 @@ func machine(t *testing.T, script string) (r Runtime, ended func() string) {
 	procs := filepath.Join(root, "sys/fs/cgroup/kubepods.slice/cgroup.procs")
 	cmd := exec.CommandContext(t.Context(), "sh", "-c", script+"; echo ready; while :; do sleep 0.05; done")
 	stdout, err := cmd.StdoutPipe()
-	if err := errors.Join(err, os.MkdirAll(filepath.Dir(procs), 0o755), os.MkdirAll(root+stateDir, 0o755), cmd.Start()); err != nil {
+	err = errors.Join(err, os.MkdirAll(filepath.Dir(procs), 0o755), os.MkdirAll(root+stateDir, 0o755), cmd.Start())
+	if err != nil {
 		t.Fatal(err)
 	}
 	lines := bufio.NewScanner(stdout)
@@ -156,13 +187,18 @@ func TestWorkloadsStopBeforeStorageAndThatBeforeTheNetwork(t *testing.T) {
 		{namespace: "calico-system", name: "calico", daemonSet: true, config: onHost},
 		{namespace: "rook", name: "csi", daemonSet: true, config: driver},
 		{namespace: "rook", name: "mon"},
+		{namespace: "default", name: "vip", static: true, config: onHost},
 		{namespace: "nas", name: "nfsd", config: privileged},
 		{namespace: "kube-system", name: "dns"},
-		{namespace: "default", name: "web", config: `"envs": [{"key": "A", "value": "?"}]`},
+		{namespace: "default", name: "web", config: `"envs": [{"key": "A"}]`},
 		{namespace: "default", name: "game", config: onHost},
 		{namespace: "home", name: "zigbee", daemonSet: true, config: privileged + ", " + claim},
 	}}, time.Hour)
-	want := []string{"game in 30, web in 30, zigbee in 30", "csi in 30, dns in 30, mon in 30, nfsd in 30", "calico in 30"}
+	want := []string{
+		"game in 30, web in 30, zigbee in 30",
+		"csi in 30, dns in 30, mon in 30, nfsd in 30",
+		"calico in 30, vip in 30",
+	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
@@ -170,21 +206,50 @@ func TestWorkloadsStopBeforeStorageAndThatBeforeTheNetwork(t *testing.T) {
 
 func TestContainerGetsItsHookAndItsGracePeriodWithinTheLimit(t *testing.T) {
 	c := &containerd{}
-	web := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { c.note("web gets %s", r.URL) }))
+	web := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		c.note("web gets %s", r.URL)
+	}))
 	defer web.Close()
+	port := web.Listener.Addr().(*net.TCPAddr).Port
 	c.pods = []testPod{
-		{name: "db", annotations: map[string]string{terminationGraceKey: "120", preStopKey: `{"exec": {"command": ["flush", "a b"]}}`}},
+		{name: "db", annotations: map[string]string{
+			terminationGraceKey: "120", preStopKey: `{"exec": {"command": ["flush", "a b"]}}`,
+		}},
 		{name: "evicted", annotations: map[string]string{terminationGraceKey: "120", deletionGraceKey: "60"}},
 		{name: "slow", annotations: map[string]string{terminationGraceKey: "9223372036854775807"}},
 		{name: "web", annotations: map[string]string{
 			preStopKey: `{"httpGet": {"path": "quit?now=1", "port": "admin"}}`,
-			portsKey:   fmt.Sprintf(`[{"name": "admin", "containerPort": %d}]`, web.Listener.Addr().(*net.TCPAddr).Port),
+			portsKey:   fmt.Sprintf(`[{"name": "admin", "containerPort": %d}]`, port),
 		}},
 	}
 	got := stopAll(t, c, 300*time.Second)
 	want := []string{"db in 120, db runs [flush a b], evicted in 60, slow in 300, web gets /quit?now=1, web in 30"}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestTheAnswersOfTheRuntimeAreRead(t *testing.T) {
+	r, _ := machine(t, "true")
+	c := &containerd{pods: []testPod{{namespace: "shop", name: "db"}}}
+	listener, err := net.Listen("unix", r.Root+socket)
+	if err != nil {
+		t.Fatal(err)
+	}
+	go func() { _ = c.serve(t.Context(), listener) }()
+	client := dialCRI(r.Root + socket)
+	pods, err := listPods(t.Context(), client)
+	if err != nil || len(pods) != 1 || pods[0].namespace+pods[0].name+pods[0].containers[0].name != "shopdbmain" {
+		t.Fatalf("the pods are %+v (%v)", pods, err)
+	}
+	if address, err := client.address(t.Context(), "pod-db"); address != "127.0.0.1" {
+		t.Errorf("the address is %q (%v)", address, err)
+	}
+	if err := client.exec(t.Context(), "db", []string{"false"}); fmt.Sprint(err) != "exit status -1" {
+		t.Errorf("a hook that fails: %v", err)
+	}
+	if _, err := client.call(t.Context(), "Version", nil); !strings.Contains(fmt.Sprint(err), "not implemented") {
+		t.Errorf("a call that fails: %v", err)
 	}
 }
 

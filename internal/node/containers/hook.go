@@ -7,7 +7,6 @@ import (
 	"context"
 	"crypto/tls"
 	"encoding/json"
-	"fmt"
 	"net"
 	"net/http"
 	"strconv"
@@ -15,7 +14,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
 // The annotations in which the kubelet leaves itself what it needs to stop a container whose pod it no longer knows.
@@ -26,8 +24,8 @@ const (
 	portsKey            = "io.kubernetes.container.ports"
 )
 
-func gracePeriod(c *cri.Container) time.Duration {
-	seconds, err := strconv.ParseInt(cmp.Or(c.Annotations[deletionGraceKey], c.Annotations[terminationGraceKey]), 10, 64)
+func gracePeriod(c container) time.Duration {
+	seconds, err := strconv.ParseInt(cmp.Or(c.annotations[deletionGraceKey], c.annotations[terminationGraceKey]), 10, 64)
 	if err != nil {
 		return defaultGrace
 	}
@@ -35,20 +33,16 @@ func gracePeriod(c *cri.Container) time.Duration {
 }
 
 // preStop runs a container's hook, if it has one.
-func preStop(ctx context.Context, client cri.RuntimeServiceClient, c *cri.Container, deadline time.Time) error {
+func preStop(ctx context.Context, client criClient, c container, deadline time.Time) error {
 	var hook corev1.LifecycleHandler
-	if err := json.Unmarshal([]byte(cmp.Or(c.Annotations[preStopKey], "{}")), &hook); err != nil {
+	if err := json.Unmarshal([]byte(cmp.Or(c.annotations[preStopKey], "{}")), &hook); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	switch {
 	case hook.Exec != nil:
-		result, err := client.ExecSync(ctx, &cri.ExecSyncRequest{ContainerId: c.Id, Cmd: hook.Exec.Command})
-		if err == nil && result.ExitCode != 0 {
-			return fmt.Errorf("exit status %d", result.ExitCode)
-		}
-		return err
+		return client.exec(ctx, c.id, hook.Exec.Command)
 	case hook.HTTPGet != nil:
 		return httpGet(ctx, client, c, hook.HTTPGet)
 	case hook.Sleep != nil:
@@ -60,15 +54,14 @@ func preStop(ctx context.Context, client cri.RuntimeServiceClient, c *cri.Contai
 	return nil
 }
 
-func httpGet(ctx context.Context, client cri.RuntimeServiceClient, c *cri.Container, get *corev1.HTTPGetAction) error {
-	sandbox, err := client.PodSandboxStatus(ctx, &cri.PodSandboxStatusRequest{PodSandboxId: c.PodSandboxId})
+func httpGet(ctx context.Context, client criClient, c container, get *corev1.HTTPGetAction) error {
+	address, err := client.address(ctx, c.sandbox)
 	if err != nil {
 		return err
 	}
-	// A pod on the host's network has no address of its own.
-	host, port := cmp.Or(get.Host, sandbox.Status.GetNetwork().GetIp(), "localhost"), get.Port.String()
+	host, port := cmp.Or(get.Host, address, "localhost"), get.Port.String()
 	var ports []corev1.ContainerPort
-	_ = json.Unmarshal([]byte(c.Annotations[portsKey]), &ports) // absent where the container lists none
+	_ = json.Unmarshal([]byte(c.annotations[portsKey]), &ports) // absent where the container lists none
 	for _, p := range ports {
 		if p.Name == port {
 			port = strconv.Itoa(int(p.ContainerPort))

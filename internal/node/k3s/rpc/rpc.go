@@ -66,10 +66,11 @@ func next(r io.Reader) (Message, error) {
 		return nil, errors.New("the answer is compressed, or too large")
 	}
 	message := make(Message, size)
-	if _, err := io.ReadFull(r, message); err != nil {
-		return nil, fmt.Errorf("the answer is cut short: %s", err.Error())
+	_, err := io.ReadFull(r, message)
+	if errors.Is(err, io.EOF) {
+		err = io.ErrUnexpectedEOF
 	}
-	return message, nil
+	return message, err
 }
 
 // Message is an encoded protocol buffer. A field that it lacks reads as zero.
@@ -80,28 +81,53 @@ func (m Message) With(field protowire.Number, value string) Message {
 	return protowire.AppendString(protowire.AppendTag(m, field, protowire.BytesType), value)
 }
 
-// All yields the values of a repeated field of bytes, strings or messages.
+// WithInt adds a field that is a number, an enum or a bool.
+func (m Message) WithInt(field protowire.Number, value int64) Message {
+	return protowire.AppendVarint(protowire.AppendTag(m, field, protowire.VarintType), uint64(value))
+}
+
+// All yields each value of a field: the content of bytes, a string or a message, and a number as it is encoded.
 func (m Message) All(field protowire.Number) iter.Seq[Message] {
 	return func(yield func(Message) bool) {
 		for rest := m; ; {
-			number, _, length := protowire.ConsumeField(rest)
+			number, kind, length := protowire.ConsumeField(rest)
 			if length < 0 {
 				return
 			}
-			if number == field {
-				if value, _ := protowire.ConsumeBytes(rest[protowire.SizeTag(number):]); !yield(value) {
-					return
-				}
+			value := rest[protowire.SizeTag(number):length]
+			if kind == protowire.BytesType {
+				value, _ = protowire.ConsumeBytes(value)
+			}
+			if number == field && !yield(value) {
+				return
 			}
 			rest = rest[length:]
 		}
 	}
 }
 
-// Get returns a field that is bytes, a string or a message.
+// Get returns a field that is bytes or a message.
 func (m Message) Get(field protowire.Number) Message {
 	for value := range m.All(field) {
 		return value
 	}
 	return nil
+}
+
+// Text returns a field that is a string.
+func (m Message) Text(field protowire.Number) string { return string(m.Get(field)) }
+
+// Int returns a field that is a number.
+func (m Message) Int(field protowire.Number) int64 {
+	value, _ := protowire.ConsumeVarint(m.Get(field))
+	return int64(value)
+}
+
+// Map returns a field that maps strings to strings.
+func (m Message) Map(field protowire.Number) map[string]string {
+	all := map[string]string{}
+	for entry := range m.All(field) {
+		all[entry.Text(1)] = entry.Text(2)
+	}
+	return all
 }
