@@ -162,8 +162,8 @@ func (l *responderLink) start(iface net.Interface) (err error) {
 			context.AfterFunc(ctx, func() { _ = conn.Close() })
 		}
 	}
-	if l.server, err = mdns.NewServer(&mdns.Config{Zone: l, Iface: &iface,
-		Logger: log.New(io.Discard, "", 0)}); err != nil {
+	l.server, err = mdns.NewServer(&mdns.Config{Zone: l, Iface: &iface, Logger: log.New(io.Discard, "", 0)})
+	if err != nil {
 		stop()
 		return err
 	}

@@ -1,8 +1,8 @@
-// Package election decides whether a machine founds a cluster, and who gets a
-// server's seat. It is a pure state machine: the caller reports what it hears,
+// Package election decides whether a machine initialises a cluster, and who gets a
+// server slot. It is a pure state machine: the caller reports what it hears,
 // and what time it is.
 //
-// A LAN cannot give consensus, so founding is the last resort. Every candidate
+// A LAN cannot give consensus, so that is the last resort. Every candidate
 // listens for a whole window; any member vetoes; and of those who hear each
 // other only the first in one fixed order goes ahead.
 package election
@@ -21,7 +21,7 @@ type Machine struct {
 	// ID is unique among machines, and stays the same across their restarts.
 	ID   string      `json:"id"`
 	Role config.Role `json:"role"`
-	// MayInit is true if its image may found a cluster and its role may be a server.
+	// MayInit is true if its image may initialise a cluster and its role may be a server.
 	MayInit bool `json:"mayFound,omitempty"`
 	// ClusterID is set on a member, even one that has lost its data disk, and by an image that pins one.
 	ClusterID string `json:"clusterID,omitempty"`
@@ -52,19 +52,19 @@ type Decision struct {
 
 // The times of an election.
 const (
-	// Window is how long a candidate listens before it may found.
+	// Window is how long a candidate listens before it may initialise a cluster.
 	Window = 15 * time.Second
 	// Memory is how long a silent candidate keeps its place. It covers a reboot,
-	// since the candidate may have founded just before. A member is never forgotten.
+	// since the candidate may have initialised a cluster just before. A member is never forgotten.
 	Memory = 3 * time.Minute
 	// present is how recently a machine must have been heard to count as there.
 	present = 10 * time.Second
 	// clusterMemory keeps one round of lost packets from hiding a second cluster.
 	clusterMemory = 30 * time.Second
-	// doubtPatience bounds how long Doubt keeps the window open, since anyone on the LAN can cause it.
-	doubtPatience = 2 * time.Minute
-	// seatPatience bounds the wait for better candidates, which may be stuck.
-	seatPatience = 10 * time.Minute
+	// doubtTimeout bounds how long Doubt keeps the window open, since anyone on the LAN can cause it.
+	doubtTimeout = 2 * time.Minute
+	// slotTimeout bounds the wait for better candidates, which may be stuck.
+	slotTimeout = 10 * time.Minute
 )
 
 type sighting struct {
@@ -77,7 +77,7 @@ type Election struct {
 	since time.Time
 	heard map[string]sighting
 	doubt bool
-	// offered is when a server with free seats was first heard.
+	// offered is when a server with free slots was first heard.
 	offered time.Time
 	// clusters holds when a member of each was last heard.
 	clusters map[string]time.Time
@@ -110,13 +110,13 @@ func (e *Election) Clusters(heard []string, now time.Time) []string {
 	return slices.Sorted(maps.Keys(e.clusters))
 }
 
-// Decide is called after each round of listening, by a machine that may found.
+// Decide is called after each round of listening, by a machine that may initialise a cluster.
 // The first call opens the window.
 func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	if e.since.IsZero() {
 		e.since = now
 	}
-	doubt := e.doubt && now.Sub(e.since) < doubtPatience
+	doubt := e.doubt && now.Sub(e.since) < doubtTimeout
 	e.doubt = false
 	others := e.others(self)
 	if i := slices.IndexFunc(others, func(s sighting) bool { return s.ClusterID != "" }); i >= 0 {
@@ -128,8 +128,8 @@ func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	have := 1
 	for _, s := range others {
 		// An init machine was chosen by its owner, so it is waited for even while blocked.
-		standing := s.MayInit && (s.Ready || s.Role == config.RoleInit && self.Role != config.RoleInit)
-		if standing && now.Sub(s.at) < Memory && compare(s.Machine, self) < 0 {
+		candidate := s.MayInit && (s.Ready || s.Role == config.RoleInit && self.Role != config.RoleInit)
+		if candidate && now.Sub(s.at) < Memory && compare(s.Machine, self) < 0 {
 			return Decision{Verdict: Defer, Because: s.Machine}
 		}
 		if s.Ready && s.Role.MayServe() && now.Sub(s.at) < present {
@@ -145,15 +145,16 @@ func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	return Decision{Verdict: Init}
 }
 
-// Yields reports whether self is to leave a cluster's free seats to machines that suit them better.
-func (e *Election) Yields(self Machine, freeSeats int, now time.Time) bool {
+// Yields reports whether self is to leave a cluster's free slots to machines that suit them better.
+func (e *Election) Yields(self Machine, freeSlots int, now time.Time) bool {
 	if e.offered.IsZero() {
 		e.offered = now
 	}
-	return self.Role == config.RoleAuto && freeSeats > 0 && e.Ahead(self, now) >= freeSeats && now.Sub(e.offered) < seatPatience
+	outranked := freeSlots > 0 && e.Ahead(self, now) >= freeSlots
+	return self.Role == config.RoleAuto && outranked && now.Sub(e.offered) < slotTimeout
 }
 
-// Ahead counts the machines that want a seat now and have a better claim than self.
+// Ahead counts the machines that want a slot now and have a better claim than self.
 func (e *Election) Ahead(self Machine, now time.Time) int {
 	n := 0
 	for _, s := range e.others(self) {

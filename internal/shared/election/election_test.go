@@ -81,7 +81,7 @@ func TestDoubtDelaysFoundingButCannotPreventIt(t *testing.T) {
 		return e.Decide(auto("m"), 1, epoch.Add(after)).Verdict
 	}
 	verdict(0, false)
-	if verdict(Window, true) != Listen || verdict(Window, false) != Init || verdict(doubtPatience, true) != Init {
+	if verdict(Window, true) != Listen || verdict(Window, false) != Init || verdict(doubtTimeout, true) != Init {
 		t.Error("doubt does not last for just its round, and just so long")
 	}
 }
@@ -90,25 +90,25 @@ func TestClaim(t *testing.T) {
 	a, b, gone := Slot{Name: "a", Key: "A", Taken: epoch}, Slot{Name: "b", Key: "B", Taken: epoch}, Slot{Name: "gone"}
 	self := Slot{Name: "m", Key: "M"}
 	for name, tc := range map[string]struct {
-		seats  Slots
+		slots  Slots
 		voters []string
 		after  time.Duration
 		want   Outcome
 		grows  bool
 	}{
-		"a free seat":               {Slots{a}, []string{"a"}, 0, Granted, true},
-		"its own seat again":        {Slots{a, self, b}, nil, 0, Granted, false},
+		"a free slot":               {Slots{a}, []string{"a"}, 0, Granted, true},
+		"its own slot again":        {Slots{a, self, b}, nil, 0, Granted, false},
 		"one at a time":             {Slots{a, b}, []string{"a"}, JoinTimeout - time.Second, Queued, false},
 		"one that never came":       {Slots{a, b}, []string{"a"}, JoinTimeout, Granted, true},
 		"a dead server keeps it":    {Slots{a, b, {Name: "c", Key: "C"}}, []string{"a", "b"}, JoinTimeout, Full, false},
 		"its name with another key": {Slots{{Name: "m", Key: "old"}}, nil, 0, Contested, false},
-		"a removed server's seat":   {Slots{a, b, gone}, []string{"a", "b"}, 0, Vacancy, false},
+		"a removed server's slot":   {Slots{a, b, gone}, []string{"a", "b"}, 0, Vacancy, false},
 		"its own, after a removal":  {Slots{a, {Name: "m"}}, []string{"a"}, 0, Vacancy, false},
 		"a free one beside that":    {Slots{a, gone}, []string{"a"}, 0, Granted, true},
 	} {
-		after, got, _ := tc.seats.Claim(self, 3, tc.voters, epoch.Add(tc.after))
-		if got != tc.want || len(after) > len(tc.seats) != tc.grows {
-			t.Errorf("%s: the outcome is %d with the seats %v, want %d", name, got, after, tc.want)
+		after, got, _ := tc.slots.Claim(self, 3, tc.voters, epoch.Add(tc.after))
+		if got != tc.want || len(after) > len(tc.slots) != tc.grows {
+			t.Errorf("%s: the outcome is %d with the slots %v, want %d", name, got, after, tc.want)
 		}
 	}
 }

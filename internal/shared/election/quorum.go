@@ -28,20 +28,19 @@ const (
 	Last
 )
 
-// Without judges the removal of a server, and names the others that are down.
+// Without weighs the removal of a server, and names the others that are down.
 func Without(voters []Voter, name string) (loss Loss, down []string) {
-	others, up := 0, 0
+	up := 0
 	for _, v := range voters {
-		if v.Name == name {
-			continue
-		}
-		if others++; v.Up {
+		switch {
+		case v.Name == name:
+		case v.Up:
 			up++
-		} else {
+		default:
 			down = append(down, v.Name)
 		}
 	}
-	switch {
+	switch others := up + len(down); {
 	case others == 0:
 		return Last, nil
 	case up > len(voters)/2:

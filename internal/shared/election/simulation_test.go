@@ -21,7 +21,7 @@ const (
 
 type simCluster struct {
 	id    string
-	seats Slots
+	slots Slots
 }
 
 type simMachine struct {
@@ -45,7 +45,7 @@ type greeting struct {
 	Machine
 	from      *simMachine
 	serving   bool
-	freeSeats int
+	freeSlots int
 }
 
 type world struct {
@@ -148,7 +148,7 @@ func (w *world) listen(m *simMachine) {
 		default:
 			g := greeting{Machine: other.Machine, from: other, serving: w.serving(other)}
 			if g.Ready = w.second >= other.readyAt; g.serving {
-				g.freeSeats = w.servers - len(other.cluster.seats)
+				g.freeSlots = w.servers - len(other.cluster.slots)
 			}
 			m.heard = append(m.heard, g)
 		}
@@ -167,11 +167,11 @@ func (w *world) conclude(m *simMachine) {
 		m.election.Doubt()
 	}
 	if i := slices.IndexFunc(m.heard, func(g greeting) bool { return g.serving }); i >= 0 {
-		if server := m.heard[i]; !m.election.Yields(m.Machine, server.freeSeats, w.now()) {
+		if server := m.heard[i]; !m.election.Yields(m.Machine, server.freeSlots, w.now()) {
 			w.enrol(m, server.from)
 		}
 	} else if m.election.Decide(m.Machine, w.servers, w.now()).Verdict == Init {
-		c := &simCluster{id: m.ID, seats: Slots{{Name: m.ID, Key: m.ID, Taken: w.now()}}}
+		c := &simCluster{id: m.ID, slots: Slots{{Name: m.ID, Key: m.ID, Taken: w.now()}}}
 		w.clusters = append(w.clusters, c)
 		w.join(m, c, config.RoleServer)
 		m.voted = true
@@ -184,9 +184,9 @@ func (w *world) enrol(m, server *simMachine) {
 	}
 	voters, _ := w.voters(server)
 	var outcome Outcome
-	server.cluster.seats, outcome, _ = server.cluster.seats.Claim(Slot{Name: m.ID, Key: m.ID}, w.servers, voters, w.now())
+	server.cluster.slots, outcome, _ = server.cluster.slots.Claim(Slot{Name: m.ID, Key: m.ID}, w.servers, voters, w.now())
 	switch {
-	case !w.passes(1, 2): // the seat is taken, and the answer is lost
+	case !w.passes(1, 2): // the slot is taken, and the answer is lost
 	case outcome == Granted:
 		w.join(m, server.cluster, config.RoleServer)
 	case outcome == Full:
@@ -233,13 +233,13 @@ func (w *world) whole() bool {
 			voting++
 		}
 	}
-	return len(w.clusters) == 1 && voting == w.servers && len(w.clusters[0].seats) == w.servers
+	return len(w.clusters) == 1 && voting == w.servers && len(w.clusters[0].slots) == w.servers
 }
 
 // reportedSplit reports whether there are several clusters, and a server of each says so.
 func (w *world) reportedSplit() bool {
 	return len(w.clusters) > 1 && !slices.ContainsFunc(w.clusters, func(c *simCluster) bool {
-		return len(c.seats) > w.servers || !slices.ContainsFunc(w.machines, func(m *simMachine) bool { return m.cluster == c && m.seesRival })
+		return len(c.slots) > w.servers || !slices.ContainsFunc(w.machines, func(m *simMachine) bool { return m.cluster == c && m.seesRival })
 	})
 }
 

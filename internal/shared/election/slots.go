@@ -10,9 +10,9 @@ import (
 type Slot struct {
 	Name string `json:"name"`
 	// Key is the fingerprint of the server's node key. It is empty once the
-	// server has been removed, which leaves the seat to the operator to give away.
+	// server has been removed, which leaves the slot to the operator to give away.
 	Key string `json:"key"`
-	// Taken is when the seat was given.
+	// Taken is when the slot was given.
 	Taken time.Time `json:"taken,omitzero"`
 	// Address is where the server was last up.
 	Address netip.Addr `json:"address,omitzero"`
@@ -20,48 +20,48 @@ type Slot struct {
 	K3s string `json:"k3s,omitempty"`
 }
 
-// Vacant reports whether the seat's server has been removed.
+// Vacant reports whether the slot's server has been removed.
 func (s Slot) Vacant() bool { return s.Key == "" }
 
 // Slots are those of one cluster that have ever been filled.
 type Slots []Slot
 
-// Index finds the seat under a name, or returns -1.
+// Index finds the slot under a name, or returns -1.
 func (s Slots) Index(name string) int {
-	return slices.IndexFunc(s, func(seat Slot) bool { return seat.Name == name })
+	return slices.IndexFunc(s, func(slot Slot) bool { return slot.Name == name })
 }
 
-// Filled returns the seats that have a server.
+// Filled returns the slots that have a server.
 func (s Slots) Filled() Slots { return slices.DeleteFunc(slices.Clone(s), Slot.Vacant) }
 
 // Addresses are where the servers last were.
 func (s Slots) Addresses() (all []netip.Addr) {
-	for _, seat := range s.Filled() {
-		if seat.Address.IsValid() {
-			all = append(all, seat.Address)
+	for _, slot := range s.Filled() {
+		if slot.Address.IsValid() {
+			all = append(all, slot.Address)
 		}
 	}
 	return all
 }
 
-// Outcome is the answer to a claim of a seat.
+// Outcome is the answer to a claim of a slot.
 type Outcome int
 
 // The outcomes.
 const (
-	Granted   Outcome = iota // the seat is the claimant's, as of now or already
+	Granted   Outcome = iota // the slot is the claimant's, as of now or already
 	Queued                   // another server is on its way in
-	Contested                // another machine has a seat under this name
-	Vacancy                  // the only seat left is the operator's to give
+	Contested                // another machine has a slot under this name
+	Vacancy                  // the only slot left is the operator's to give
 	Full
 )
 
 // JoinTimeout is how long a new server holds up the next. It is not for ever,
-// since the machine may have died; it keeps its seat even so, as it has the server token.
+// since the machine may have died; it keeps its slot even so, as it has the server token.
 const JoinTimeout = 20 * time.Minute
 
-// Claim gives who a seat that has never been filled, in a cluster that wants so
-// many servers. It returns the seats that the caller is to store by compare-and-swap,
+// Claim gives who a slot that has never been filled, in a cluster that wants so
+// many servers. It returns the slots that the caller is to store by compare-and-swap,
 // and for Queued the server that is waited for. voters are the names that vote in etcd.
 func (s Slots) Claim(who Slot, servers int, voters []string, now time.Time) (after Slots, o Outcome, ahead string) {
 	switch i := s.Index(who.Name); {
@@ -75,9 +75,9 @@ func (s Slots) Claim(who Slot, servers int, voters []string, now time.Time) (aft
 		return s, Full, ""
 	}
 	// etcd takes one new member at a time.
-	for _, seat := range s {
-		if !seat.Vacant() && !slices.Contains(voters, seat.Name) && now.Sub(seat.Taken) < JoinTimeout {
-			return s, Queued, seat.Name
+	for _, slot := range s {
+		if !slot.Vacant() && !slices.Contains(voters, slot.Name) && now.Sub(slot.Taken) < JoinTimeout {
+			return s, Queued, slot.Name
 		}
 	}
 	who.Taken = now

@@ -41,7 +41,7 @@ type Access struct {
 // KubernetesPrefix begins the name of every operator in the Kubernetes API.
 const KubernetesPrefix = "prole:operator:"
 
-// KubernetesUser is an operator's name in the Kubernetes API, and the name of the ClusterRoleBinding that gives it rights.
+// KubernetesUser is an operator's name in the Kubernetes API, and that of the ClusterRoleBinding with its rights.
 // Under a cluster key that has replaced another it names that key too, so that no older certificate has its rights.
 func KubernetesUser(operator string, under *trust.Credential) string {
 	if len(under.Earlier()) == 0 {

@@ -46,7 +46,7 @@ type History struct {
 	Issued RevisionRef `json:"issued,omitzero"`
 	By     string      `json:"by,omitempty"`
 	At     time.Time   `json:"at,omitzero"`
-	// Until is when that operator's turn ends, if it is not renewed.
+	// Until is when that operator's apply lock ends, if it is not renewed.
 	Until time.Time `json:"until,omitzero"`
 }
 
@@ -57,7 +57,7 @@ type ApplyLock struct {
 	After RevisionRef `json:"after,omitzero"`
 	// For is how long a claim holds.
 	For time.Duration `json:"for,omitempty"`
-	// Content, at the end, makes the revision the cluster's. It is empty for a run that has not reached every node that is up.
+	// Content, at the end, makes the revision the cluster's. It is empty unless the run reached every node that is up.
 	Content revision.Digest `json:"content,omitempty"`
 }
 

@@ -22,25 +22,27 @@ type Restoring struct {
 	Revoked int `json:"revoked,omitempty"`
 }
 
-// Restored is an operator's word that a cluster has been restored, so that the servers of an earlier RestoreNumber must join it anew.
+// Restored is an operator's signed record of a restore. Servers with an earlier number must join the cluster anew.
 type Restored struct {
 	RestoreNumber int64           `json:"era"`
 	Signature     trust.Signature `json:"signature"`
 }
 
-func eraText(clusterID string, era int64) []byte { return fmt.Append(nil, clusterID, " ", era) }
-
-// SignRestored gives that word.
-func SignRestored(operator *trust.Credential, clusterID string, era int64) Restored {
-	return Restored{era, operator.Sign(trust.ForRestore, eraText(clusterID, era))}
+func restoreText(clusterID string, number int64) []byte {
+	return fmt.Append(nil, clusterID, " ", number)
 }
 
-// Signer returns the operator who has given it for the cluster of a member.
+// SignRestored makes that record.
+func SignRestored(operator *trust.Credential, clusterID string, number int64) Restored {
+	return Restored{number, operator.Sign(trust.ForRestore, restoreText(clusterID, number))}
+}
+
+// Signer returns the operator who has signed it for the cluster of a member.
 func (r *Restored) Signer(member *trust.Credential) (trust.Holder, error) {
-	return member.Signer(trust.ForRestore, eraText(member.ClusterID, r.RestoreNumber), r.Signature)
+	return member.Signer(trust.ForRestore, restoreText(member.ClusterID, r.RestoreNumber), r.Signature)
 }
 
-// Number is the era, which is 0 for a cluster that has never been restored.
+// Number is 0 for a cluster that has never been restored.
 func (r *Restored) Number() int64 {
 	if r == nil {
 		return 0

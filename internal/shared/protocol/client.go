@@ -19,7 +19,7 @@ import (
 // Peer is a machine that has proved that it stems from the cluster key.
 type Peer struct {
 	Addr netip.AddrPort
-	// Holder comes from its certificate. Hello is only its word.
+	// Holder comes from its certificate. Hello is only what it says.
 	Holder trust.Holder
 	Hello  Hello
 	// via is the network on which it was greeted.
@@ -27,9 +27,10 @@ type Peer struct {
 }
 
 // Serves reports whether p is a proven server that can enrol now. If clusterID is not
-// empty it must be of that cluster, or of one that the operator has founded in its place.
+// empty it must be of that cluster, or of one that the operator has started in its place.
 func (p Peer) Serves(clusterID string) bool {
-	return p.Holder.IsServer() && p.Hello.Serving && (clusterID == "" || p.Holder.ClusterID == clusterID || p.Holder.Succeeds(clusterID))
+	h := p.Holder
+	return h.IsServer() && p.Hello.Serving && (clusterID == "" || h.ClusterID == clusterID || h.Succeeds(clusterID))
 }
 
 const (
@@ -45,7 +46,7 @@ func Greet(ctx context.Context, via Network, cred *trust.Credential, addr netip.
 	defer cancel()
 	p := Peer{Addr: addr, via: via}
 	var err error
-	p.Hello, err = SayHello.call(ctx, cred, p, None{}, func(h trust.Holder) error {
+	p.Hello, err = exchange[Hello](ctx, cred, p, SayHello.path, None{}, nil, func(h trust.Holder) error {
 		if h.Kind != trust.KindImage && h.Kind != trust.KindNode {
 			return fmt.Errorf("%s is no machine", addr)
 		}
@@ -53,20 +54,26 @@ func Greet(ctx context.Context, via Network, cred *trust.Credential, addr netip.
 		return nil
 	})
 	if p.Holder.Kind == trust.KindNode {
-		// Where the certificate speaks, the peer's word does not count.
+		// Where the certificate speaks, what the peer says does not count.
 		p.Hello.Name, p.Hello.Role, p.Hello.ClusterID = p.Holder.Name, p.Holder.Role, p.Holder.ClusterID
 	}
 	return p, err
 }
 
 // Call makes the call to p. It sends nothing unless p still shows the key that it was greeted with.
-func (e Endpoint[Request, Response]) Call(ctx context.Context, cred *trust.Credential, p Peer, req Request) (Response, error) {
+func (e Endpoint[Req, Resp]) Call(ctx context.Context, cred *trust.Credential, p Peer, req Req) (Resp, error) {
 	if _, ok := ctx.Deadline(); !ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, callTimeout)
-		defer cancel()
+		return e.CallWithin(ctx, callTimeout, cred, p, req)
 	}
-	return e.call(ctx, cred, p, req, p.unchanged)
+	return exchange[Resp](ctx, cred, p, e.path, req, nil, p.unchanged)
+}
+
+// CallWithin is Call with a timeout of its own.
+func (e Endpoint[Req, Resp]) CallWithin(ctx context.Context, timeout time.Duration, cred *trust.Credential, p Peer,
+	req Req) (Resp, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return e.Call(ctx, cred, p, req)
 }
 
 func (p Peer) unchanged(h trust.Holder) error {
@@ -76,26 +83,26 @@ func (p Peer) unchanged(h trust.Holder) error {
 	return nil
 }
 
-func (e Endpoint[Request, Response]) call(ctx context.Context, cred *trust.Credential, p Peer,
-	req Request, accept func(trust.Holder) error) (resp Response, err error) {
-	answer, err := post(ctx, cred, p, e.path, req, nil, accept) //nolint:bodyclose // decode closes it
+// exchange is post for an answer in JSON. An operator's is scrubbed, since any of it may reach a terminal.
+func exchange[Resp, Req any](ctx context.Context, cred *trust.Credential, p Peer, path string,
+	req Req, more io.Reader, accept func(trust.Holder) error) (resp Resp, err error) {
+	answer, err := post(ctx, cred, p, path, req, more, accept)
 	if err != nil {
 		return resp, err
 	}
-	return decode[Response](answer, p.Addr)
-}
-
-func decode[Response any](answer *http.Response, addr netip.AddrPort) (resp Response, err error) {
 	defer answer.Body.Close()
 	if err := json.NewDecoder(io.LimitReader(answer.Body, maxBody)).Decode(&resp); err != nil {
-		return resp, fmt.Errorf("read the answer of %s: %w", addr, err)
+		return resp, fmt.Errorf("read the answer of %s: %w", p.Addr, err)
+	}
+	if cred.Kind == trust.KindOperator {
+		Scrub(&resp)
 	}
 	return resp, nil
 }
 
-// post sends req, and after it more if that is not nil. It returns the answer, unless that is a refusal. Closing its body hangs up.
-func post[Request any](ctx context.Context, cred *trust.Credential, p Peer, path string,
-	req Request, more io.Reader, accept func(trust.Holder) error) (*http.Response, error) {
+// post sends req, and then more if there is any. A refusal is an error. Closing the answer's body hangs up.
+func post[Req any](ctx context.Context, cred *trust.Credential, p Peer, path string,
+	req Req, more io.Reader, accept func(trust.Holder) error) (*http.Response, error) {
 	text, err := json.Marshal(req)
 	if err != nil {
 		return nil, err

@@ -22,7 +22,7 @@ type Disk struct {
 	Fingerprint string `json:"fingerprint"`
 }
 
-// Claim orders a disk erased, provided that it is still the one that was shown.
+// Claim has a disk erased, provided that it is still the one that was shown.
 type Claim struct {
 	Disk        string `json:"disk"`
 	Fingerprint string `json:"fingerprint"`

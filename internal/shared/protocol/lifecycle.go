@@ -5,7 +5,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// The operator's orders to one machine.
+// The operator's requests to one machine.
 var (
 	// InitCluster starts a cluster in place of lost ones.
 	InitCluster = Endpoint[InitRequest, InitResponse]{"/v1/found", operators}
@@ -40,9 +40,9 @@ var (
 
 var insiders = []trust.Kind{trust.KindNode, trust.KindOperator}
 
-// InitRequest is the operator's word that a cluster is lost.
+// InitRequest has a machine start a cluster in place of those that the operator has given up.
 type InitRequest struct {
-	// Credential is the credential to found with, in PEM.
+	// Credential is an init credential, in PEM.
 	Credential []byte `json:"charter"`
 	// Revoked is the last generation of images that has been ended.
 	Revoked int `json:"revoked,omitempty"`

@@ -51,12 +51,15 @@ func (l *limiter) Accept() (net.Conn, error) {
 func (l *limiter) take(from netip.Addr, now time.Time) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.total >= maxConns || l.open[from] >= maxConnsPerAddr || !l.rateOf(from, now).AllowN(now, 1) {
+	if l.total >= maxConns || l.open[from] >= maxConnsPerAddr {
 		return false
 	}
-	l.total++
-	l.open[from]++
-	return true
+	allowed := l.rateOf(from, now).AllowN(now, 1)
+	if allowed {
+		l.total++
+		l.open[from]++
+	}
+	return allowed
 }
 
 func (l *limiter) rateOf(from netip.Addr, now time.Time) *rate.Limiter {
@@ -78,7 +81,8 @@ func (l *limiter) release(from netip.Addr) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.total--
-	if l.open[from]--; l.open[from] == 0 {
+	l.open[from]--
+	if l.open[from] == 0 {
 		delete(l.open, from)
 	}
 }

@@ -9,7 +9,7 @@ var ListMembers = Endpoint[None, []Member]{"/v1/members", operators}
 type Member struct {
 	Name string      `json:"name"`
 	Role config.Role `json:"role"`
-	// Address is where it last was. It is empty for a server that has a seat and no Node yet.
+	// Address is where it last was. It is empty for a server that has a slot and no Node yet.
 	Address    string `json:"address,omitempty"`
 	K3sVersion string `json:"k3sVersion,omitempty"`
 	Arch       string `json:"arch,omitempty"`

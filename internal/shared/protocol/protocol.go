@@ -47,6 +47,8 @@ var (
 	GetApproval = Endpoint[Applicant, Applicant]{"/v1/applicant", operators}
 	Approve     = Endpoint[Applicant, None]{"/v1/approve", operators}
 	Revoke      = Endpoint[Revocation, Revocation]{"/v1/revoke", operators}
+	// ForgetPassword drops the caller's node password, so that k3s takes the next that it is shown.
+	ForgetPassword = Endpoint[None, None]{"/v1/forget-password", members}
 )
 
 // None is an empty request or response.
@@ -81,7 +83,7 @@ const (
 // Enrolment asks to join, or, from a member, for a fresh token.
 type Enrolment struct {
 	Name string `json:"name"`
-	// Role is server, agent, or auto for a server if a seat is free.
+	// Role is server, agent, or auto for a server if a slot is free.
 	Role config.Role `json:"role"`
 	// CSR proves that the sender holds its node key. Its common name is the ID of the cluster that is asked.
 	CSR []byte `json:"csr"`
@@ -120,7 +122,7 @@ type ServerGrant struct {
 	Settings
 }
 
-// Settings are the same on every server. They are the founder's, until `apply` changes them.
+// Settings are the same on every server. They are the first server's, until `apply` changes them.
 type Settings struct {
 	Servers int               `json:"servers"`
 	Join    config.JoinPolicy `json:"join"`
@@ -129,11 +131,11 @@ type Settings struct {
 	Adopted bool `json:"adopted,omitempty"`
 }
 
-// CheckInRequest are what a member, at a check-in, wants a server to record of it.
+// CheckInRequest is what a member, at a check-in, wants a server to record of it.
 type CheckInRequest struct {
 	// Roles are node-role labels, which a kubelet may not set itself.
 	Roles map[string]string `json:"roles,omitempty"`
-	// Own are all the labels and taints that the node has from its config. Only its first word of them is kept.
+	// Own are all the labels and taints that the node has from its config. Only the first report is kept.
 	Own LabelsAndTaints `json:"own,omitzero"`
 	// Applied is the revision that the node has taken, and Match its entry under nodes there.
 	Applied revision.Digest `json:"applied,omitempty"`
@@ -173,7 +175,7 @@ type Applicant struct {
 	Replaces bool `json:"replaces,omitempty"`
 	// NewKey is true if the name has been another key's, whose kubelet certificate will be good for the new Node.
 	NewKey bool `json:"newKey,omitempty"`
-	// Slot is true if a server's seat is there for it.
+	// Slot is true if a server slot is there for it.
 	Slot bool `json:"seat,omitempty"`
 }
 

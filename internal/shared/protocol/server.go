@@ -1,6 +1,7 @@
 package protocol
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -34,36 +35,37 @@ type Server struct {
 }
 
 // Handle makes s answer e with f, for the kinds of caller that e admits.
-func (e Endpoint[Request, Response]) Handle(s *Server, f func(context.Context, trust.Holder, Request) (Response, error)) {
-	route(s, e.path, e.callers, func(ctx context.Context, holder trust.Holder, req Request, w http.ResponseWriter) {
-		if resp, err := f(ctx, holder, req); err != nil {
-			refuse(w, err)
-		} else {
-			reply(w, http.StatusOK, resp)
-		}
+func (e Endpoint[Req, Resp]) Handle(s *Server, f func(context.Context, trust.Holder, Req) (Resp, error)) {
+	route(s, e.path, e.callers, func(ctx context.Context, holder trust.Holder, req Req, w http.ResponseWriter) {
+		resp, err := f(ctx, holder, req)
+		respond(w, resp, err)
 	})
 }
 
 // route passes the requests for path to f, once the caller is admitted and the request is read.
-func route[Request any](s *Server, path string, callers []trust.Kind, f func(context.Context, trust.Holder, Request, http.ResponseWriter)) {
+func route[Req any](s *Server, path string, callers []trust.Kind,
+	f func(context.Context, trust.Holder, Req, http.ResponseWriter)) {
 	s.admit(path, callers, func(holder trust.Holder, w http.ResponseWriter, r *http.Request) {
-		var req Request
 		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxRequest))
-		if err == nil {
-			err = json.Unmarshal(body, &req)
+		if req, ok := parse[Req](w, body, err); ok {
+			f(r.Context(), holder, req, w)
 		}
-		if err != nil {
-			reply(w, http.StatusBadRequest, refusal{Detail: "unreadable request: " + err.Error()})
-			return
-		}
-		f(r.Context(), holder, req, w)
 	})
+}
+
+// parse takes the outcome of reading a request, and itself answers one that is unreadable.
+func parse[Req any](w http.ResponseWriter, body []byte, readErr error) (req Req, ok bool) {
+	err := cmp.Or(readErr, json.Unmarshal(body, &req))
+	if err != nil {
+		reply(w, http.StatusBadRequest, refusal{Detail: "unreadable request: " + err.Error()})
+	}
+	return req, err == nil
 }
 
 func (s *Server) admit(path string, callers []trust.Kind, f func(trust.Holder, http.ResponseWriter, *http.Request)) {
 	s.mux.HandleFunc("POST "+path, func(w http.ResponseWriter, r *http.Request) {
-		switch holder, err := s.Credential().Peer(r.TLS); {
-		case err != nil || !slices.Contains(callers, holder.Kind):
+		switch holder, _ := r.Context().Value(callerKey{}).(trust.Holder); {
+		case !slices.Contains(callers, holder.Kind):
 			reply(w, http.StatusForbidden, refusal{Detail: fmt.Sprintf("this credential may not call %s", path)})
 		case holder.Kind == trust.KindOperator && s.Revoked != nil && s.Revoked(holder.Name):
 			reply(w, http.StatusForbidden, refusal{Detail: fmt.Sprintf("the operator %s has been revoked", holder.Name)})
@@ -80,8 +82,10 @@ func newRefusal(err error) refusal {
 	return refusal{Detail: err.Error()}
 }
 
-func refuse(w http.ResponseWriter, err error) {
-	if r := newRefusal(err); r.Code != "" {
+func respond[Resp any](w http.ResponseWriter, resp Resp, err error) {
+	if err == nil {
+		reply(w, http.StatusOK, resp)
+	} else if r := newRefusal(err); r.Code != "" {
 		reply(w, http.StatusConflict, r)
 	} else {
 		reply(w, http.StatusUnprocessableEntity, r)
@@ -94,13 +98,20 @@ func reply[T any](w http.ResponseWriter, status int, body T) {
 	_ = json.NewEncoder(w).Encode(body) // the caller has gone
 }
 
-// ServeHTTP answers one request, whose TLS state has the caller's certificates.
-func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) { s.mux.ServeHTTP(w, r) }
+type callerKey struct{}
+
+// Answer answers one request of a caller who has proved itself. No endpoint admits the zero Holder.
+func (s *Server) Answer(w http.ResponseWriter, r *http.Request, caller trust.Holder) {
+	s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, caller)))
+}
 
 // Serve answers on l until ctx ends.
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	server := &http.Server{
-		Handler:           s,
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			caller, _ := s.Credential().Peer(r.TLS) // zero if the cluster key has changed since the handshake
+			s.Answer(w, r, caller)
+		}),
 		ReadHeaderTimeout: readTimeout,
 		ReadTimeout:       readTimeout,
 		MaxHeaderBytes:    maxHeader,

@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
@@ -29,17 +30,17 @@ const (
 // Handle makes s answer e with f, for the kinds of caller that e admits. The context ends when the caller hangs up.
 //
 // The first write, even an empty one, lets Open return. An error before it comes from Open, and one after it from Read.
-func (e Stream[Request]) Handle(s *Server, f func(context.Context, trust.Holder, Request, io.Writer) error) {
-	route(s, e.path, e.callers, func(ctx context.Context, holder trust.Holder, req Request, w http.ResponseWriter) {
+func (e Stream[Req]) Handle(s *Server, f func(context.Context, trust.Holder, Req, io.Writer) error) {
+	route(s, e.path, e.callers, func(ctx context.Context, holder trust.Holder, req Req, w http.ResponseWriter) {
 		w.Header().Set("Content-Type", "application/octet-stream")
 		out := &streamWriter{w: w}
 		switch err := f(ctx, holder, req, out); {
 		case err == nil:
 		case !out.begun:
-			refuse(w, err)
+			respond(w, None{}, err)
 		default:
 			r := newRefusal(err)
-			r.Detail = Printable(fmt.Sprintf("%.*s", maxFailure, r.Detail))
+			r.Detail = text.Printable(fmt.Sprintf("%.*s", maxFailure, r.Detail))
 			failure, _ := json.Marshal(r) // two strings
 			w.Header().Set(http.TrailerPrefix+failureTrailer, string(failure))
 		}
@@ -71,7 +72,7 @@ func (s *streamWriter) Write(p []byte) (int, error) {
 // The reader gives io.EOF only after a whole answer. Closing it, or the end of ctx, hangs up.
 //
 // Without a deadline in ctx the answer must begin within the time of an ordinary call, and may then last for ever.
-func (e Stream[Request]) Open(ctx context.Context, cred *trust.Credential, p Peer, req Request) (io.ReadCloser, error) {
+func (e Stream[Req]) Open(ctx context.Context, cred *trust.Credential, p Peer, req Req) (io.ReadCloser, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	if _, ok := ctx.Deadline(); !ok {
 		defer time.AfterFunc(callTimeout, func() { cancel(context.DeadlineExceeded) }).Stop()
@@ -98,7 +99,8 @@ func (s *streamReader) Read(p []byte) (int, error) {
 			return n, io.EOF
 		}
 		var r refusal
-		if err = json.Unmarshal([]byte(failure), &r); err == nil {
+		err = json.Unmarshal([]byte(failure), &r)
+		if err == nil {
 			return n, r.err()
 		}
 	}

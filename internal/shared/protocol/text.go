@@ -10,30 +10,24 @@ import (
 	"strings"
 	"unicode"
 
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// Printable replaces whatever could drive a terminal. Text from a node, or from a disk's label, passes it before it is shown.
-func Printable(s string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return '?'
-	}, s)
-}
+// Printable is text.Printable.
+func Printable(s string) string { return text.Printable(s) }
 
 // maxText bounds a line or a field of a node's, in bytes. k3s logs command lines of half this length.
 const maxText = 8 << 10
 
-// Scrub makes every string in an answer Printable, and bounds its length.
+// Scrub makes every string in an answer printable, and bounds its length.
 func Scrub[T any](answer *T) { scrub(reflect.ValueOf(answer)) }
 
 func scrub(v reflect.Value) {
 	switch v.Kind() {
 	case reflect.String:
 		if s := v.String(); v.CanSet() {
-			v.SetString(Printable(s[:min(len(s), maxText)]))
+			v.SetString(text.Printable(s[:min(len(s), maxText)]))
 		}
 	case reflect.Pointer:
 		scrub(v.Elem())
@@ -75,7 +69,8 @@ func CopyLines(dst io.Writer, src io.Reader) error {
 				return err
 			}
 		}
-		switch skipping = cut; {
+		skipping = cut
+		switch {
 		case errors.Is(err, io.EOF):
 			return nil
 		case err != nil && !cut:
@@ -89,7 +84,7 @@ func (s Status) String() string {
 	var b strings.Builder
 	row := func(label, value string) {
 		if value != "" {
-			fmt.Fprintf(&b, "%-10s %s\n", label, Printable(value))
+			fmt.Fprintf(&b, "%-10s %s\n", label, text.Printable(value))
 		}
 	}
 	row("name", s.Name)

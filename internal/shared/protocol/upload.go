@@ -3,7 +3,6 @@ package protocol
 import (
 	"bufio"
 	"context"
-	"encoding/json"
 	"io"
 	"net/http"
 	"time"
@@ -18,49 +17,40 @@ type Upload[Request, Response any] struct{ path string }
 const uploadIdle = time.Minute
 
 // Handle makes s answer e with f.
-func (e Upload[Request, Response]) Handle(s *Server, f func(context.Context, trust.Holder, Request, io.Reader) (Response, error)) {
+func (e Upload[Req, Resp]) Handle(s *Server, f func(context.Context, trust.Holder, Req, io.Reader) (Resp, error)) {
 	s.admit(e.path, operators, func(holder trust.Holder, w http.ResponseWriter, r *http.Request) {
-		body := bufio.NewReaderSize(&patientBody{body: r.Body, conn: http.NewResponseController(w)}, maxRequest)
-		var req Request
+		body := bufio.NewReaderSize(&idleBody{body: r.Body, conn: http.NewResponseController(w)}, maxRequest)
 		line, err := body.ReadSlice('\n')
-		if err == nil {
-			err = json.Unmarshal(line, &req)
+		if req, ok := parse[Req](w, line, err); ok {
+			resp, err := f(r.Context(), holder, req, body)
+			if err != nil {
+				_, _ = io.Copy(io.Discard, body) // or the caller would see a broken connection, and not the reason
+			}
+			respond(w, resp, err)
 		}
-		if err != nil {
-			reply(w, http.StatusBadRequest, refusal{Detail: "unreadable request: " + err.Error()})
-			return
-		}
-		resp, err := f(r.Context(), holder, req, body)
-		if err != nil {
-			_, _ = io.Copy(io.Discard, body) // or the caller would see a broken connection, and not the reason
-			refuse(w, err)
-			return
-		}
-		reply(w, http.StatusOK, resp)
 	})
 }
 
-type patientBody struct {
+// idleBody fails a read that stands still for uploadIdle.
+type idleBody struct {
 	body io.Reader
 	conn *http.ResponseController
 	err  error
 }
 
-func (b *patientBody) Read(p []byte) (n int, _ error) {
+func (b *idleBody) Read(p []byte) (n int, _ error) {
 	// A deadline that is set after the end would cut the answer short.
 	if b.err == nil {
-		if b.err = b.conn.SetReadDeadline(time.Now().Add(uploadIdle)); b.err == nil {
-			n, b.err = b.body.Read(p)
-		}
+		b.err = b.conn.SetReadDeadline(time.Now().Add(uploadIdle))
+	}
+	if b.err == nil {
+		n, b.err = b.body.Read(p)
 	}
 	return n, b.err
 }
 
 // Send makes the call to p. It sends nothing unless p still shows the key that it was greeted with.
-func (e Upload[Request, Response]) Send(ctx context.Context, cred *trust.Credential, p Peer, req Request, body io.Reader) (resp Response, err error) {
-	answer, err := post(ctx, cred, p, e.path, req, body, p.unchanged) //nolint:bodyclose // decode closes it
-	if err != nil {
-		return resp, err
-	}
-	return decode[Response](answer, p.Addr)
+func (e Upload[Req, Resp]) Send(ctx context.Context, cred *trust.Credential, p Peer,
+	req Req, body io.Reader) (Resp, error) {
+	return exchange[Resp](ctx, cred, p, e.path, req, body, p.unchanged)
 }

@@ -36,7 +36,8 @@ func (r Revision) SignByRole(operator *trust.Credential) (servers, agents []byte
 	}
 	theirs := r
 	theirs.Config, theirs.Addons, theirs.AgentsOnly = part, "", true
-	if agents, err = theirs.Sign(operator); err != nil {
+	agents, err = theirs.Sign(operator)
+	if err != nil {
 		return nil, nil, err
 	}
 	// Among the files, it is kept by every server, of whatever release.

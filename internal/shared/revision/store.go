@@ -59,7 +59,7 @@ func (s Store) Put(d Digest, r io.Reader) error {
 	return f.Commit()
 }
 
-// Prune deletes the files that none of the revisions needs. It spares those of the last day, which an `apply` may be about to use.
+// Prune deletes the files that none of the revisions needs. It keeps the last day's, which `apply` may yet use.
 func (s Store) Prune(revisions ...Digest) {
 	keep := slices.Clone(revisions)
 	for _, d := range revisions {
@@ -69,7 +69,8 @@ func (s Store) Prune(revisions ...Digest) {
 	}
 	entries, _ := os.ReadDir(string(s)) // what is missed now goes next time
 	for _, e := range entries {
-		if info, err := e.Info(); err == nil && time.Since(info.ModTime()) > 24*time.Hour && !slices.Contains(keep, Digest(e.Name())) {
+		info, err := e.Info()
+		if err == nil && time.Since(info.ModTime()) > 24*time.Hour && !slices.Contains(keep, Digest(e.Name())) {
 			_ = os.Remove(filepath.Join(string(s), e.Name()))
 		}
 	}

@@ -84,10 +84,10 @@ func (c *Credential) Adopt(key Key, chainPEM []byte) (*Credential, error) {
 // Identity is the key that makes a cluster what it is. Only servers hold it.
 type Identity struct{ cred *Credential }
 
-// NewIdentity makes the identity of a new cluster. c must be an image that may found one.
+// NewIdentity makes the identity of a new cluster. c must be an image that may initialise one.
 func (c *Credential) NewIdentity() (*Identity, error) {
 	if c.Kind != KindImage || !c.Role.MayInit() {
-		return nil, fmt.Errorf("an image of role %s may not found a cluster", c.Role)
+		return nil, fmt.Errorf("an image of role %s may not initialise a cluster", c.Role)
 	}
 	key, err := NewKey()
 	if err != nil {
@@ -127,7 +127,8 @@ func (i *Identity) SignNode(key ed25519.PublicKey, name string, role config.Role
 // Request returns a certificate request, in DER, which proves that its sender holds k.
 // It names the cluster, so that a false one cannot pass it on to the true one.
 func (k Key) Request(clusterID string) ([]byte, error) {
-	return x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: pkix.Name{CommonName: clusterID}}, k.private)
+	request := &x509.CertificateRequest{Subject: pkix.Name{CommonName: clusterID}}
+	return x509.CreateCertificateRequest(rand.Reader, request, k.private)
 }
 
 // ParseRequest checks a certificate request to this cluster, and returns its key.
@@ -152,13 +153,10 @@ func ParseRequest(der []byte, clusterID string) (ed25519.PublicKey, error) {
 // blocks decodes PEM, also after an editor has added a byte order mark.
 func blocks(data []byte) (all []*pem.Block) {
 	data = bytes.TrimPrefix(data, []byte("\xef\xbb\xbf"))
-	for {
-		var block *pem.Block
-		if block, data = pem.Decode(data); block == nil {
-			return all
-		}
+	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
 		all = append(all, block)
 	}
+	return all
 }
 
 func parseChain(data []byte) (chain []*x509.Certificate, err error) {

@@ -14,7 +14,7 @@ func (c *Credential) Earlier() []string {
 	return strings.Fields(c.root().URIs[0].Query().Get("earlier"))
 }
 
-// FirstKey is the fingerprint of the first cluster key in c's line. Disks and mDNS go by it, so they outlast a replacement.
+// FirstKey is the fingerprint of the first key in c's line. Disks and mDNS go by it, to outlast a replacement.
 func (c *Credential) FirstKey() string { return append(c.Earlier(), c.KeyFingerprint())[0] }
 
 // Follows reports whether c's cluster key has replaced that of old.
@@ -36,7 +36,7 @@ func (c *Credential) IdentityKey() ed25519.PublicKey { return c.chain[1].PublicK
 type Handover struct {
 	// Chain leads from the identity to the new key, in PEM.
 	Chain []byte `json:"chain"`
-	// Agent and Server replace the image credential on a member's card. They are secrets, and an agent is not given Server.
+	// Agent and Server replace a member's image credential. They are secrets, and an agent is not given Server.
 	Agent  []byte `json:"agent"`
 	Server []byte `json:"server,omitempty"`
 }
@@ -46,11 +46,11 @@ func (k *ClusterKey) Handover(identity ed25519.PublicKey, replaces string, gener
 	if len(identity) != ed25519.PublicKeySize {
 		return nil, errors.New("the cluster identity is not an Ed25519 key")
 	}
-	charter, err := k.InitCredential(strings.Fields(replaces))
+	initial, err := k.InitCredential(strings.Fields(replaces))
 	if err != nil {
 		return nil, err
 	}
-	chain, err := charter.signChain(Holder{Kind: kindIdentity}, identity)
+	chain, err := initial.signChain(Holder{Kind: kindIdentity}, identity)
 	agent, agentErr := k.ImageCredential(config.RoleAgent, generation)
 	server, serverErr := k.ImageCredential(config.RoleAuto, generation)
 	if err := errors.Join(err, agentErr, serverErr); err != nil {
@@ -59,20 +59,22 @@ func (k *ClusterKey) Handover(identity ed25519.PublicKey, replaces string, gener
 	return &Handover{encodeChain(chain), agent.PEM(), server.PEM()}, nil
 }
 
-// Node returns a member's credential under the new key, and the one for its card.
+// Node returns a member's credential under the new key, and the one for its boot disk.
 func (h *Handover) Node(old *Credential) (node, image *Credential, err error) {
 	above, err := parseChain(h.Chain)
 	if err != nil {
 		return nil, nil, err
 	}
-	if node, err = newCredential(old.key, slices.Concat(old.chain[:1], above), above[len(above)-1]); err != nil {
+	node, err = newCredential(old.key, slices.Concat(old.chain[:1], above), above[len(above)-1])
+	if err != nil {
 		return nil, nil, err
 	}
 	text := h.Agent
 	if old.IsServer() {
 		text = h.Server
 	}
-	if image, err = ParseCredential(text); err == nil && (image.Kind != KindImage || image.KeyFingerprint() != node.KeyFingerprint()) {
+	image, err = ParseCredential(text)
+	if err == nil && (image.Kind != KindImage || image.KeyFingerprint() != node.KeyFingerprint()) {
 		err = ErrForeign
 	}
 	return node, image, err

@@ -66,7 +66,8 @@ func (k *ClusterKey) PEM() []byte {
 	if len(k.earlier) == 0 {
 		return k.Key.PEM()
 	}
-	return append(k.Key.PEM(), pem.EncodeToMemory(&pem.Block{Type: earlierBlock, Bytes: []byte(strings.Join(k.earlier, " "))})...)
+	earlier := &pem.Block{Type: earlierBlock, Bytes: []byte(strings.Join(k.earlier, " "))}
+	return append(k.Key.PEM(), pem.EncodeToMemory(earlier)...)
 }
 
 // NewClusterKey makes a random cluster key.
@@ -90,13 +91,13 @@ func ParseClusterKey(data []byte) (*ClusterKey, error) {
 	return k, nil
 }
 
-// ImageCredential returns what every card of one image holds. It is derived, not random.
+// ImageCredential returns what every copy of one image holds. It is derived, not random.
 func (k *ClusterKey) ImageCredential(role config.Role, generation int) (*Credential, error) {
 	return k.derive(Holder{Kind: KindImage, Role: role, Generation: generation})
 }
 
-// InitCredential is the operator's word that these clusters are lost: a credential that
-// may found one in their place. Of generation 0, it enrols nowhere.
+// InitCredential gives these clusters up as lost: it is a credential that
+// may initialise one in their place. Of generation 0, it enrols nowhere.
 func (k *ClusterKey) InitCredential(lost []string) (*Credential, error) {
 	return k.issue(Holder{Kind: KindImage, Role: config.RoleInit, Replaces: strings.Join(lost, " ")})
 }
@@ -111,15 +112,11 @@ func (k *ClusterKey) AddOperator(name string) (*Credential, error) {
 
 // issue makes a credential with a random key.
 func (k *ClusterKey) issue(h Holder) (*Credential, error) {
-	signer, err := k.signer()
-	if err != nil {
-		return nil, err
-	}
 	key, err := NewKey()
 	if err != nil {
 		return nil, err
 	}
-	return signer.issue(h, key)
+	return k.certify(h, key)
 }
 
 // OperatorCredential returns the credential of the one who holds the cluster key.
@@ -127,19 +124,18 @@ func (k *ClusterKey) OperatorCredential() (*Credential, error) {
 	return k.derive(Holder{Kind: KindOperator, Name: Owner})
 }
 
-func (k *ClusterKey) signer() (*Credential, error) {
+func (k *ClusterKey) certify(h Holder, key Key) (*Credential, error) {
 	root, err := sign(Holder{Kind: kindRoot, earlier: strings.Join(k.earlier, " ")}, k.Public(), nil, k.private)
-	return &Credential{key: k.Key, chain: []*x509.Certificate{root}}, err
-}
-
-func (k *ClusterKey) derive(h Holder) (*Credential, error) {
-	signer, err := k.signer()
 	if err != nil {
 		return nil, err
 	}
+	return (&Credential{key: k.Key, chain: []*x509.Certificate{root}}).issue(h, key)
+}
+
+func (k *ClusterKey) derive(h Holder) (*Credential, error) {
 	seed, err := hkdf.Key(sha256.New, k.private.Seed(), nil, h.uri().String(), ed25519.SeedSize)
 	if err != nil {
 		return nil, err
 	}
-	return signer.issue(h, Key{ed25519.NewKeyFromSeed(seed)})
+	return k.certify(h, Key{ed25519.NewKeyFromSeed(seed)})
 }

@@ -15,7 +15,7 @@ const (
 	ForRestore  Purpose = "prole restore"
 )
 
-// Signature is an operator's word, which a node may pass on.
+// Signature is an operator's, and holds when a node passes it on.
 type Signature struct {
 	// Chain is the signer's, in PEM.
 	Chain []byte `json:"chain"`

@@ -10,7 +10,8 @@ func (c *Credential) Peer(state *tls.ConnectionState) (Holder, error) {
 	h, err := verify(state.PeerCertificates, c.root())
 	if err != nil && c.Kind == KindNode && len(state.PeerCertificates) > 0 {
 		// Members know each other by the identity alone, since one may have missed a change of the cluster key.
-		if fellow, foreign := verify(slices.Concat(state.PeerCertificates[:1], c.chain[1:]), c.root()); foreign == nil {
+		fellow, foreign := verify(slices.Concat(state.PeerCertificates[:1], c.chain[1:]), c.root())
+		if foreign == nil {
 			return fellow, nil
 		}
 	}

@@ -4,7 +4,7 @@
 //	cluster key ─┬─ operator credential
 //	             └─ image credential ── cluster identity ── node certificate
 //
-// Only an image that may found a cluster can sign an identity. No certificate
+// Only an image that may initialise a cluster can sign an identity. No certificate
 // expires, because a board without a clock could not tell.
 package trust
 
@@ -60,14 +60,14 @@ type Holder struct {
 	ClusterID string
 	// KeyID is the fingerprint of the holder's own key.
 	KeyID string
-	// Replaces is set for a charter and for the nodes of its cluster: the IDs of
+	// Replaces is set for an init credential and for the nodes of its cluster: the IDs of
 	// the clusters that the operator has given up for it, with spaces between.
 	Replaces string
-	// earlier is set for a cluster key that has replaced others: their fingerprints, oldest first, with spaces between.
+	// earlier is set for a cluster key that has replaced others: their fingerprints, oldest first, between spaces.
 	earlier string
 }
 
-// Succeeds reports whether the holder is of a cluster that the operator founded in place of that one.
+// Succeeds reports whether the holder is of a cluster that the operator started in place of that one.
 func (h Holder) Succeeds(clusterID string) bool {
 	return slices.Contains(strings.Fields(h.Replaces), clusterID)
 }
@@ -93,20 +93,15 @@ var (
 // uri is how a certificate states its holder, such as prole:image?generation=1&role=auto.
 func (h Holder) uri() *url.URL {
 	q := url.Values{}
-	if h.Role != "" {
-		q.Set("role", string(h.Role))
+	for key, value := range map[string]string{
+		"role": string(h.Role), "name": h.Name, "replaces": h.Replaces, "earlier": h.earlier,
+	} {
+		if value != "" {
+			q.Set(key, value)
+		}
 	}
 	if h.Generation != 0 {
 		q.Set("generation", strconv.Itoa(h.Generation))
-	}
-	if h.Name != "" {
-		q.Set("name", h.Name)
-	}
-	if h.Replaces != "" {
-		q.Set("replaces", h.Replaces)
-	}
-	if h.earlier != "" {
-		q.Set("earlier", h.earlier)
 	}
 	return &url.URL{Scheme: "prole", Opaque: string(h.Kind), RawQuery: q.Encode()}
 }
@@ -134,9 +129,8 @@ func sign(h Holder, key ed25519.PublicKey, parent *x509.Certificate, signer ed25
 		Subject:      pkix.Name{CommonName: fmt.Sprintf("prole %s %s", h.Kind, Fingerprint(key)[:16])},
 		URIs:         []*url.URL{h.uri()},
 		NotBefore:    notBefore, NotAfter: notAfter,
-		KeyUsage:              x509.KeyUsageDigitalSignature,
-		BasicConstraintsValid: true,
-		IsCA:                  h.Kind == kindRoot || h.Kind == kindIdentity || h.Kind == KindImage && h.Role.MayInit(),
+		IsCA:     h.Kind == kindRoot || h.Kind == kindIdentity || h.Kind == KindImage && h.Role.MayInit(),
+		KeyUsage: x509.KeyUsageDigitalSignature, BasicConstraintsValid: true,
 	}
 	if template.IsCA {
 		template.KeyUsage |= x509.KeyUsageCertSign
@@ -163,10 +157,11 @@ func verify(chain []*x509.Certificate, root *x509.Certificate) (Holder, error) {
 	chain = slices.Concat(chain[:len(chain)-1], []*x509.Certificate{root})
 	holders := make([]Holder, len(chain))
 	for i := len(chain) - 1; i >= 0; i-- {
-		var err error
-		if holders[i], err = holderOf(chain[i]); err != nil {
+		h, err := holderOf(chain[i])
+		if err != nil {
 			return Holder{}, err
 		}
+		holders[i] = h
 		if i == len(chain)-1 {
 			continue
 		}

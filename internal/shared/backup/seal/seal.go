@@ -35,7 +35,8 @@ func Passphrase(passphrase string) (Lock, error) {
 func Recipients(keys []string) (Lock, error) {
 	to, err := age.ParseRecipients(strings.NewReader(strings.Join(keys, "\n")))
 	if err != nil {
-		return Lock{}, errors.New("a recipient is not a public key of age, which begins with age1") // its error may quote a private key
+		// Its error may quote a private key.
+		return Lock{}, errors.New("a recipient is not a public key of age, which begins with age1")
 	}
 	// age does not mix post-quantum recipients with others.
 	if _, postQuantum := to[0].(*age.HybridRecipient); postQuantum {
