@@ -34,7 +34,7 @@ machines of a new image found no other by themselves.`,
 		if err != nil {
 			return err
 		}
-		ui.tell(fmt.Sprintf("%s, at %s with the key %.16s, will found an empty cluster.", f.Founder.Hello.Name, f.Founder.Addr.Addr(), f.Key))
+		ui.tell(fmt.Sprintf("%s, at %s with the key %.16s, will found an empty cluster.", f.Server.Hello.Name, f.Server.Addr.Addr(), f.Key))
 		for _, id := range f.Lost {
 			ui.warn(fmt.Sprintf("cluster %.12s is given up for good, with its workloads and secrets", id))
 		}

@@ -17,7 +17,7 @@ func mayHoldDatastore(p protocol.Peer, s protocol.Status) bool {
 	if p.Holder.Kind == trust.KindNode {
 		return p.Holder.IsServer() && !blockedBy(s, reason.DatastoreLost)
 	}
-	// Until it has read its data disk, a server shows only its card, which does not tell its role.
+	// Until it has read its data disk, a server shows only its image's credential, which does not tell its role.
 	noDiskYet := blockedBy(s, reason.DataOnSD, reason.DataOnRemovable, reason.DataDiskChoice)
 	unread := p.Hello.ClusterID != "" && p.Hello.Role.MayServe() && !p.Hello.Ready && !noDiskYet
 	return unread || blockedBy(s, reason.DataInTheWay)
@@ -26,11 +26,10 @@ func mayHoldDatastore(p protocol.Peer, s protocol.Status) bool {
 const startAgain = " If no server's disk is left and there is no backup, " +
 	"`prole-image found NODE` starts an empty cluster."
 
-// advise adds to each machine's own words what only the view of them all, and the lock, can tell.
+// advise adds to each machine's own status what only the view of them all, and the lock, can tell.
 // The machines are those of peers, in order. servers is how many the config asks for.
 func advise(machines []Entry, peers []protocol.Peer, pinned string, servers int) {
-	var intact bool
-	var lost int
+	intact, lost := false, 0
 	for i, m := range machines {
 		intact = intact || mayHoldDatastore(peers[i], m.Status)
 		if blockedBy(m.Status, reason.DatastoreLost) {

@@ -33,7 +33,7 @@ type Applying struct {
 	cluster cluster
 	// whole is false for a run that is for one node.
 	whole   bool
-	turn    protocol.ApplyLock
+	lock    protocol.ApplyLock
 	content revision.Digest
 	files   Files
 }
@@ -53,7 +53,8 @@ type Files map[revision.Digest]func() (io.ReadCloser, error)
 // Add carries data.
 func (f Files) Add(data []byte) revision.Digest {
 	digest := revision.Sum(data)
-	f[digest] = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil } //nolint:unparam // a file's may fail
+	//nolint:unparam // a file's may fail
+	f[digest] = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil }
 	return digest
 }
 
@@ -78,13 +79,12 @@ func (o *Operator) StartApply(ctx context.Context, node string) (*Applying, erro
 		return nil, err
 	}
 	a := &Applying{op: o, cluster: c, whole: node == ""}
-	if a.History, err = protocol.GetHistory.Call(ctx, o.Credential, c.server, protocol.None{}); err != nil {
+	a.History, err = protocol.GetHistory.Call(ctx, o.Credential, c.server, protocol.None{})
+	if err != nil {
 		return nil, err
 	}
-	protocol.Scrub(&a.History)
-	slices.SortStableFunc(c.members, func(a, b protocol.Member) int { return cmp.Compare(b.Role, a.Role) })
-	for _, m := range c.members {
-		p, arch := c.machine(m.Name), m.Arch
+	for _, name := range c.serversFirst() {
+		p, arch := c.machine(name), c.member(name).Arch
 		if p != nil {
 			arch = cmp.Or(o.statusOf(ctx, *p).Arch, arch)
 		}
@@ -92,11 +92,11 @@ func (o *Operator) StartApply(ctx context.Context, node string) (*Applying, erro
 			a.Arches = append(a.Arches, arch)
 		}
 		switch {
-		case !a.whole && m.Name != node:
+		case !a.whole && name != node:
 		case p == nil:
-			a.Silent = append(a.Silent, protocol.Printable(m.Name))
+			a.Silent = append(a.Silent, name)
 		default:
-			a.Nodes = append(a.Nodes, Target{Name: m.Name, peer: *p})
+			a.Nodes = append(a.Nodes, Target{Name: name, peer: *p})
 		}
 	}
 	if len(a.Nodes) == 0 {
@@ -106,10 +106,10 @@ func (o *Operator) StartApply(ctx context.Context, node string) (*Applying, erro
 }
 
 // ClusterID is that of the cluster that is changed.
-func (a *Applying) ClusterID() string { return a.cluster.server.Holder.ClusterID }
+func (a *Applying) ClusterID() string { return a.cluster.id }
 
 // Number is the revision's.
-func (a *Applying) Number() int { return a.turn.Number }
+func (a *Applying) Number() int { return a.lock.Number }
 
 // Overtaken reports a revision that was begun from another copy of the config, and that this run would overwrite.
 func (a *Applying) Overtaken() error {
@@ -123,14 +123,15 @@ func (a *Applying) Overtaken() error {
 
 // Preview signs the revision, gives each node its files, and asks what it would do. It changes no node's settings.
 func (a *Applying) Preview(ctx context.Context, content revision.Content, files Files) error {
-	r := revision.Revision{Number: max(a.History.Issued.Number, a.op.Lock.Revision) + 1, ClusterID: a.ClusterID(), Content: content}
+	number := max(a.History.Issued.Number, a.op.Lock.Revision) + 1
+	r := revision.Revision{Number: number, ClusterID: a.ClusterID(), Content: content}
 	forServers, forAgents, err := r.SignByRole(a.op.Credential)
 	if err != nil {
 		return err
 	}
 	a.files, a.content = files, content.Digest()
 	ref := protocol.RevisionRef{Number: r.Number, Digest: files.Add(forServers)}
-	a.turn = protocol.ApplyLock{RevisionRef: ref, After: a.History.Issued}
+	a.lock = protocol.ApplyLock{RevisionRef: ref, After: a.History.Issued}
 	agents := files.Add(forAgents)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(8)
@@ -139,35 +140,34 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 			t := &a.Nodes[i]
 			t.revision = agents
 			if t.peer.Holder.IsServer() {
-				t.revision = a.turn.Digest
+				t.revision = a.lock.Digest
 			}
-			if t.Preview, err = a.preview(ctx, *t, content); err != nil {
-				return hint.With(fmt.Errorf("nothing was changed, as %s says: %w", t.Name, err), "mend that, and run this again")
+			t.Preview, err = a.preview(ctx, *t, content)
+			if err != nil {
+				err = fmt.Errorf("nothing was changed, as %s says: %w", t.Name, err)
 			}
-			return nil
+			return hint.With(err, "fix that, and run this again")
 		})
 	}
 	// Servers label the Node from the revision, so they get it even when it is for another.
-	for _, p := range a.cluster.peers {
-		if !a.whole && p.Serves("") && p.Holder.ClusterID == a.ClusterID() {
-			group.Go(func() error { return errors.Join(a.send(ctx, p, a.turn.Digest), a.send(ctx, p, agents)) })
+	for _, p := range a.cluster.serving() {
+		if !a.whole {
+			group.Go(func() error { return errors.Join(a.send(ctx, p, a.lock.Digest), a.send(ctx, p, agents)) })
 		}
 	}
 	return group.Wait()
 }
 
 func (a *Applying) preview(ctx context.Context, t Target, content revision.Content) (protocol.Preview, error) {
-	p := t.peer
+	p, request := t.peer, protocol.Applying{Digest: t.revision}
 	// The node asks for the revision, and then for what that names.
 	for range 3 {
-		call, cancel := context.WithTimeout(ctx, orderTimeout)
-		preview, err := protocol.PreviewApply.Call(call, a.op.Credential, p, protocol.Applying{Digest: t.revision})
-		if cancel(); err != nil || len(preview.Lacks) == 0 {
-			protocol.Scrub(&preview)
+		preview, err := protocol.PreviewApply.CallWithin(ctx, requestTimeout, a.op.Credential, p, request)
+		if err != nil || len(preview.Lacks) == 0 {
 			return preview, err
 		}
 		for _, digest := range preview.Lacks {
-			serversOnly := digest == content.Addons || digest == a.turn.Digest && digest != t.revision
+			serversOnly := digest == content.Addons || digest == a.lock.Digest && digest != t.revision
 			if a.files[digest] == nil || serversOnly && !p.Holder.IsServer() {
 				return preview, errors.New("it asks for a file that is not its to have")
 			}

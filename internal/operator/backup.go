@@ -12,6 +12,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/shared/backup"
 	"github.com/prole-image/prole-image/internal/shared/backup/seal"
@@ -86,7 +87,7 @@ func ReadBackup(path string, key seal.Key) (s Saved, err error) {
 	defer content.Close()
 	s = Saved{path: path, key: key}
 	s.Header, s.identity, err = backup.Read(content, "")
-	s.Node, s.K3sVersion = protocol.Printable(s.Node), protocol.Printable(s.K3sVersion)
+	s.Node, s.K3sVersion = text.Printable(s.Node), text.Printable(s.K3sVersion)
 	return s, err
 }
 
@@ -109,32 +110,35 @@ func (o *Operator) PlanRestore(ctx context.Context, saved Saved, node string) (r
 		return r, hint.With(fmt.Errorf("the backup is of cluster %.12s, and %s names %.12s", id, lock.FileName, pinned),
 			"take a backup of that cluster; or, if it is given up, delete cluster-id from %s and flash its machines", lock.FileName)
 	}
-	r = Restoration{saved: saved, request: protocol.Restoring{RevokedOperators: o.Lock.RevokedOperators(), Revoked: o.Lock.Generation - 1}}
+	r.saved, r.request.RevokedOperators, r.request.Revoked = saved, o.Lock.RevokedOperators(), o.Lock.Generation-1
 	switch {
-	// Whoever had the old key could have made that identity, so only the lock's word counts for it.
+	// Whoever had the old key could have made that identity, so only the lock can confirm it.
 	case o.Credential.Follows(under) && o.Lock.ClusterID == id:
 		if err := o.Project.NeedKey(); err != nil {
 			return r, fmt.Errorf("the backup is from before the cluster key was replaced: %w", err)
 		}
-		if r.request.Handover, err = o.Project.Key.Handover(under.Public(), under.Replaces, o.Lock.Generation); err != nil {
+		r.request.Handover, err = o.Project.Key.Handover(under.Public(), under.Replaces, o.Lock.Generation)
+		if err != nil {
 			return r, err
 		}
 	case under.KeyFingerprint() != o.Credential.KeyFingerprint():
 		return r, hint.With(errors.New("the backup is of a cluster with another key"), "name its config with --config")
 	}
-	if r.Target, err = o.Machine(ctx, node); err != nil {
+	r.Target, err = o.Machine(ctx, node)
+	if err != nil {
 		return r, err
 	}
 	peers, err := o.machines(ctx)
-	era := time.Now().Unix()
+	number := time.Now().Unix()
 	for _, p := range peers {
 		if p.Holder.IsServer() && p.Holder.ClusterID == id {
-			if era = max(era, p.Hello.Restored.Number()+1); p.Holder.KeyID != r.Target.Holder.KeyID {
+			number = max(number, p.Hello.Restored.Number()+1)
+			if p.Holder.KeyID != r.Target.Holder.KeyID {
 				r.Servers = append(r.Servers, p.Holder.Name)
 			}
 		}
 	}
-	r.request.Restored = protocol.SignRestored(o.Credential, id, era)
+	r.request.Restored = protocol.SignRestored(o.Credential, id, number)
 	return r, err
 }
 
@@ -145,7 +149,7 @@ func (o *Operator) Restore(ctx context.Context, r Restoration) error {
 		return err
 	}
 	defer content.Close()
-	// A new machine may have founded a cluster while the operator was asked.
+	// A new machine may have started a cluster while the operator was asked.
 	target, status, err := o.findAgain(ctx, r.Target)
 	if err == nil && target.Hello.ID != r.Target.Hello.ID {
 		err = fmt.Errorf("another machine now answers as %s", status.Name)
@@ -160,19 +164,17 @@ func (o *Operator) Restore(ctx context.Context, r Restoration) error {
 }
 
 // AwaitRestored waits until the machine serves the restored cluster.
-func (o *Operator) AwaitRestored(ctx context.Context, r Restoration, patience time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
+func (o *Operator) AwaitRestored(ctx context.Context, r Restoration, timeout time.Duration) error {
 	var failed error
-	err := until(ctx, func() error {
+	err := until(ctx, timeout, func(ctx context.Context) error {
 		p, s, err := o.findAgain(ctx, r.Target)
 		switch {
 		case err != nil:
 			return err
-		case s.Reason != nil && (s.Reason.Code == reason.RestoreFailed || s.Reason.Code == reason.K3sVersion):
+		case blockedBy(s, reason.RestoreFailed, reason.K3sVersion):
 			failed = hint.With(errors.New(s.Reason.Message), "%s", s.Reason.Next)
 		case s.State != protocol.StateJoined || p.Hello.Restored.Number() != r.request.Restored.RestoreNumber:
-			return hint.With(fmt.Errorf("it is %s at the step %s", s.State, s.Step), "it goes on by itself; follow it with `prole-image status --watch`")
+			return hint.With(notJoined(s), "it goes on by itself; follow it with `prole-image status --watch`")
 		}
 		return nil
 	})

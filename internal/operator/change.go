@@ -32,9 +32,8 @@ func (t Target) stops() bool { return !t.Preview.Empty() && t.Preview.MayStopK3s
 
 // Run changes one node after another, and stops at the first that fails.
 func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
-	patience := how.Timeout
-	a.turn.For = patience + undoMargin
-	if err := a.onServer(ctx, patience, protocol.ClaimApply); err != nil {
+	a.lock.For = how.Timeout + undoMargin
+	if err := a.onServer(ctx, how.Timeout, protocol.ClaimApply); err != nil {
 		next := "see how the servers are with `prole-image status`"
 		if protocol.Refused(err) {
 			next = "agree with the other operator"
@@ -43,11 +42,11 @@ func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
 	}
 	defer func() {
 		if err != nil {
-			// If no server hears this, the turn runs out by itself.
+			// If no server hears this, the apply lock runs out by itself.
 			_ = a.onServer(context.WithoutCancel(ctx), 15*time.Second, protocol.EndApply)
 		}
 	}()
-	a.op.Lock.Revision = a.turn.Number
+	a.op.Lock.Revision = a.lock.Number
 	if err := a.op.Lock.Save(); err != nil {
 		return err
 	}
@@ -56,38 +55,38 @@ func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
 		names = append(names, t.Name)
 	}
 	if err := a.op.roll(ctx, how, names, func(i int) (task, error) {
-		return a.change(a.Nodes[i], how), a.onServer(ctx, patience, protocol.ClaimApply)
+		return a.change(a.Nodes[i], how), a.onServer(ctx, how.Timeout, protocol.ClaimApply)
 	}); err != nil {
 		return err
 	}
 	if a.whole {
-		a.turn.Content = a.content
+		a.lock.Content = a.content
 	}
-	return a.onServer(ctx, patience, protocol.EndApply)
+	return a.onServer(ctx, how.Timeout, protocol.EndApply)
 }
 
-// onServer waits until a server is up, and makes a call about the turn to the first that takes it.
-func (a *Applying) onServer(ctx context.Context, patience time.Duration, call protocol.Endpoint[protocol.ApplyLock, protocol.None]) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// onServer waits until a server is up, and makes a call about the apply lock to the first that takes it.
+func (a *Applying) onServer(ctx context.Context, timeout time.Duration,
+	e protocol.Endpoint[protocol.ApplyLock, protocol.None]) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	if _, err := call.Call(ctx, a.op.Credential, a.cluster.server, a.turn); err == nil {
+	call := func(p protocol.Peer) error {
+		_, err := e.Call(ctx, a.op.Credential, p, a.lock)
+		return err
+	}
+	if err := call(a.cluster.server); err == nil {
 		return nil
 	}
-	err := until(ctx, func() error {
+	if err := until(ctx, timeout, func(ctx context.Context) error {
 		c, err := a.op.look(ctx, a.ClusterID())
 		if err == nil {
 			a.cluster = c
 		}
 		return err
-	})
-	for _, p := range a.cluster.serving() {
-		if ctx.Err() == nil {
-			if _, err = call.Call(ctx, a.op.Credential, p, a.turn); err == nil {
-				break
-			}
-		}
+	}); err != nil {
+		return err
 	}
-	return err
+	return a.cluster.onAnyServer(call)
 }
 
 func (a *Applying) change(t Target, how Rolling) task {
@@ -96,7 +95,7 @@ func (a *Applying) change(t Target, how Rolling) task {
 		wait += o.Project.Config.Drain.Timeout + undoMargin
 	}
 	failed := func(err error) error {
-		return hint.With(err, "read `prole-image logs %s`, mend the config, and run this again; "+
+		return hint.With(err, "read `prole-image logs %s`, fix the config, and run this again; "+
 			"the nodes before it have the change", t.Name)
 	}
 	change := task{peer: t.peer, why: "a new config"}
@@ -109,8 +108,8 @@ func (a *Applying) change(t Target, how Rolling) task {
 		}
 		call, cancel := context.WithTimeout(ctx, time.Minute)
 		defer cancel()
-		order := protocol.Applying{Digest: t.revision, Timeout: how.Timeout}
-		_, err := protocol.TryApply.Call(call, o.Credential, t.peer, order)
+		request := protocol.Applying{Digest: t.revision, Timeout: how.Timeout}
+		_, err := protocol.TryApply.Call(call, o.Credential, t.peer, request)
 		// A change of the network may take the answer with it.
 		if _, cut := errors.AsType[*net.OpError](err); t.Preview.Empty() || !cut && call.Err() == nil {
 			return failed(err)
@@ -123,7 +122,7 @@ func (a *Applying) change(t Target, how Rolling) task {
 		}
 		err := a.follow(ctx, t, wait)
 		if err == nil && t.peer.Holder.IsServer() {
-			err = o.awaitSound(ctx, a.ClusterID(), t.Name, how.Timeout)
+			err = o.awaitHealthy(ctx, a.ClusterID(), t.Name, how.Timeout)
 		}
 		if err == nil {
 			how.Tell(fmt.Sprintf("%s is healthy with it after %v", t.Name, time.Since(began).Round(time.Second)))
@@ -135,12 +134,10 @@ func (a *Applying) change(t Target, how Rolling) task {
 
 // follow confirms a change once the node says that it is healthy, which also shows that it is in reach.
 func (a *Applying) follow(ctx context.Context, t Target, wait time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, wait)
-	defer cancel()
 	var undone error
-	err := until(ctx, func() error {
+	err := until(ctx, wait, func(ctx context.Context) error {
 		p, s, err := a.op.findAgain(ctx, t.peer)
-		switch number := a.turn.Number; {
+		switch number := a.lock.Number; {
 		case err != nil:
 			return err
 		case p.Holder.KeyID != t.peer.Holder.KeyID:

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"sync"
 
@@ -15,7 +14,7 @@ import (
 // WaitsForClaim reports whether a machine has no data disk, and will not choose one by itself.
 // A member whose own disk is missing does not: that disk is the node, and may come back.
 func WaitsForClaim(s protocol.Status) bool {
-	return s.Reason != nil && (s.Reason.Code == reason.DataDiskChoice || s.Reason.Code == reason.DataDiskForeign)
+	return blockedBy(s, reason.DataDiskChoice, reason.DataDiskForeign)
 }
 
 // OnlyClaimsMissing returns the machines that wait for a claim, if with them and those
@@ -26,7 +25,7 @@ func (r Report) OnlyClaimsMissing(want int) (waiting []protocol.Status) {
 		switch {
 		case WaitsForClaim(m.Status):
 			waiting = append(waiting, m.Status)
-		case m.Reason != nil && slices.Contains(waitsForOthers, m.Reason.Code):
+		case blockedBy(m.Status, reason.NoServer, reason.TooFewServers, reason.Electing):
 			coming++
 		}
 	}
@@ -35,8 +34,6 @@ func (r Report) OnlyClaimsMissing(want int) (waiting []protocol.Status) {
 	}
 	return waiting
 }
-
-var waitsForOthers = []reason.Code{reason.NoServer, reason.TooFewServers, reason.Electing}
 
 // Candidate is a machine that waits for a claim, with its one disk to claim, or else with why it has no such disk.
 type Candidate struct {
@@ -62,7 +59,8 @@ func (o *Operator) Candidates(ctx context.Context) ([]Candidate, error) {
 		wg.Go(func() {
 			c := &all[i]
 			disks, err := protocol.ListDisks.Call(ctx, o.Credential, c.Machine, protocol.None{})
-			if c.Err = err; err == nil {
+			c.Err = err
+			if err == nil {
 				c.Disk, c.Err = onlyCandidate(disks)
 			}
 		})

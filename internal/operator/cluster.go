@@ -11,24 +11,30 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// follow is the pause between two looks at work that takes minutes.
-const follow = 2 * time.Second
+// pollInterval is the pause between two looks at work that takes minutes.
+const pollInterval = 2 * time.Second
 
-// until repeats check until it passes, and returns its last failure when ctx ends first.
-func until(ctx context.Context, check func() error) error {
-	for last := error(nil); ; {
-		err := check()
-		if ctx.Err() != nil && err != nil {
-			return cmp.Or(last, err)
-		} else if last = err; err == nil {
+// until repeats check until it passes, and returns its last failure when the time is up first.
+func until(ctx context.Context, timeout time.Duration, check func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	var last error
+	for {
+		err := check(ctx)
+		if err == nil {
 			return nil
 		}
+		if ctx.Err() != nil {
+			return cmp.Or(last, err) // this one may only say that it was cut short
+		}
+		last = err
 		select {
 		case <-ctx.Done():
 			return err
-		case <-time.After(follow):
+		case <-time.After(pollInterval):
 		}
 	}
 }
@@ -46,17 +52,43 @@ func (o *Operator) look(ctx context.Context, clusterID string) (c cluster, err e
 	if c.peers, err = o.machines(ctx); err != nil {
 		return c, err
 	}
-	err = errors.New("no server is up")
-	for _, c.server = range c.serving() {
-		if c.members, err = protocol.ListMembers.Call(ctx, o.Credential, c.server, protocol.None{}); err == nil {
-			break
-		}
-	}
+	err = c.onAnyServer(func(p protocol.Peer) (err error) {
+		c.server = p
+		c.members, err = protocol.ListMembers.Call(ctx, o.Credential, p, protocol.None{})
+		return err
+	})
 	return c, err
 }
 
+// onAnyServer tries one server after another, until the call succeeds.
+func (c cluster) onAnyServer(call func(protocol.Peer) error) error {
+	err := errors.New("no server is up")
+	for _, p := range c.serving() {
+		err = call(p)
+		if err == nil {
+			break
+		}
+	}
+	return err
+}
+
+// machine finds the one that proves to be this member.
 func (c cluster) machine(name string) *protocol.Peer {
-	return member(c.peers, c.id, name)
+	for i, p := range c.peers {
+		if p.Holder.Kind == trust.KindNode && p.Holder.ClusterID == c.id && p.Holder.Name == name {
+			return &c.peers[i]
+		}
+	}
+	return nil
+}
+
+// serversFirst lists the members' names in the order in which they are changed.
+func (c cluster) serversFirst() (names []string) {
+	byRole := func(a, b protocol.Member) int { return cmp.Compare(b.Role, a.Role) }
+	for _, m := range slices.SortedStableFunc(slices.Values(c.members), byRole) {
+		names = append(names, m.Name)
+	}
+	return names
 }
 
 func (c cluster) member(name string) (m protocol.Member) {
@@ -66,9 +98,10 @@ func (c cluster) member(name string) (m protocol.Member) {
 	return m
 }
 
-// sound reports why a member cannot be counted on. Its Node alone would not show a death for a while.
-func (c cluster) sound(name string) error {
+// healthy reports why a member cannot be counted on. Its Node alone would not show a death for a while.
+func (c cluster) healthy(name string) error {
 	m, p := c.member(name), c.machine(name)
+	etcd := slices.ContainsFunc(c.members, func(m protocol.Member) bool { return m.Voter })
 	switch {
 	case p == nil:
 		return fmt.Errorf("%s does not answer", name)
@@ -76,7 +109,7 @@ func (c cluster) sound(name string) error {
 		return fmt.Errorf("the API of %s is not ready", name)
 	case !m.Ready:
 		return fmt.Errorf("%s is not Ready", name)
-	case m.Role == config.RoleServer && !m.Voter && slices.ContainsFunc(c.members, func(m protocol.Member) bool { return m.Voter }):
+	case m.Role == config.RoleServer && !m.Voter && etcd:
 		return fmt.Errorf("%s is not a voting member of etcd", name)
 	}
 	return nil
@@ -98,29 +131,37 @@ func (o *Operator) current(ctx context.Context) (cluster, error) {
 	return o.look(ctx, server.Holder.ClusterID)
 }
 
-// awaitSound waits until a member can be counted on.
-func (o *Operator) awaitSound(ctx context.Context, clusterID, name string, patience time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	if err := until(ctx, func() error {
+// awaitHealthy waits until a member can be counted on.
+func (o *Operator) awaitHealthy(ctx context.Context, clusterID, name string, timeout time.Duration) error {
+	return awaitBack(ctx, name, timeout, func(ctx context.Context) error {
 		c, err := o.look(ctx, clusterID)
-		return cmp.Or(err, c.sound(name))
-	}); err != nil {
-		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, patience, err),
-			"see how it is with `prole-image status`")
+		return cmp.Or(err, c.healthy(name))
+	})
+}
+
+// awaitBack is until for a machine that restarts.
+func awaitBack(ctx context.Context, name string, timeout time.Duration, check func(context.Context) error) error {
+	if err := until(ctx, timeout, check); err != nil {
+		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, timeout, err), seeStatus)
 	}
 	return nil
+}
+
+const seeStatus = "see how it is with `prole-image status`"
+
+func notJoined(s protocol.Status) error {
+	return fmt.Errorf("it is %s at the step %s", s.State, s.Step)
 }
 
 // findAgain greets a machine that may have restarted, or have another lease.
 func (o *Operator) findAgain(ctx context.Context, p protocol.Peer) (protocol.Peer, protocol.Status, error) {
 	again, err := protocol.Greet(ctx, o.Network, o.Credential, p.Addr)
 	if err != nil || again.Hello.Name != p.Hello.Name {
-		if again, err = o.Machine(ctx, p.Hello.Name); err != nil {
-			return p, protocol.Status{}, errors.New("it does not answer")
-		}
+		again, err = o.Machine(ctx, p.Hello.Name)
+	}
+	if err != nil {
+		return p, protocol.Status{}, errors.New("it does not answer")
 	}
 	s, err := protocol.GetStatus.Call(ctx, o.Credential, again, protocol.None{})
-	protocol.Scrub(&s)
 	return again, s, err
 }

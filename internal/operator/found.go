@@ -12,13 +12,13 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// maxLost bounds a charter, which every node of the new cluster shows in each handshake.
+// maxLost bounds an init credential, which every node of the new cluster shows in each handshake.
 const maxLost = 8
 
 // Founding is a new cluster as it is put to the operator.
 type Founding struct {
-	Founder protocol.Peer
-	// Key is the fingerprint of the founder's node key, by its own word.
+	Server protocol.Peer
+	// Key is the fingerprint of that machine's node key, as it states it.
 	Key string
 	// Lost are the clusters that are given up, and Members those of their machines that answer.
 	Lost, Members []string
@@ -29,11 +29,12 @@ type Founding struct {
 // PlanFounding refuses for as long as any cluster of this key works, or may be about to.
 // Without force it also does while a machine that answers may have a datastore.
 func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f Founding, err error) {
-	if f.Founder, err = o.Machine(ctx, name); err != nil {
+	f.Server, err = o.Machine(ctx, name)
+	if err != nil {
 		return f, err
 	}
-	if h := f.Founder.Holder; h.Kind == trust.KindImage && h.Generation < o.Lock.Generation {
-		return f, hint.With(fmt.Errorf("the card of %s has been revoked", name), "build the image again, and flash the card with it")
+	if h := f.Server.Holder; h.Kind == trust.KindImage && h.Generation < o.Lock.Generation {
+		return f, hint.With(fmt.Errorf("the image on %s has been revoked", name), "build the image again, and flash the boot disk with it")
 	}
 	peers, err := o.machines(ctx)
 	if err != nil {
@@ -46,22 +47,22 @@ func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f
 			}
 		}
 	}
-	lose(o.Lock.ClusterID, f.Founder.Hello.ClusterID)
+	lose(o.Lock.ClusterID, f.Server.Hello.ClusterID)
 	waiting := map[string]int{}
 	for _, p := range peers {
 		s, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
-		is := func(code reason.Code) bool { return s.Reason != nil && s.Reason.Code == code }
-		if is(reason.NoQuorum) {
+		if blockedBy(s, reason.NoQuorum) {
 			waiting[p.Holder.ClusterID]++ // two of them may be a quorum at any moment
 		}
-		if p.Holder.IsServer() && (p.Hello.Serving || err != nil || s.State != protocol.StateBlocked || is(reason.K3sStarting) || waiting[p.Holder.ClusterID] > 1) {
-			return f, hint.With(fmt.Errorf("%s is a server of cluster %.12s, and is up or starting", p.Holder.Name, p.Holder.ClusterID),
-				"found is for a cluster that is lost; to work with this one, run `prole-image pin` with that name")
+		starting := s.State != protocol.StateBlocked || blockedBy(s, reason.K3sStarting)
+		if h := p.Holder; h.IsServer() && (p.Hello.Serving || err != nil || starting || waiting[h.ClusterID] > 1) {
+			return f, hint.With(fmt.Errorf("%s is a server of cluster %.12s, and is up or starting", h.Name, h.ClusterID),
+				"`found` is for a cluster that is lost; to work with this one, run `prole-image pin` with that name")
 		}
 		if mayHoldDatastore(p, s) {
 			f.Datastores = append(f.Datastores, p.Hello.Name)
 		}
-		if p.Addr == f.Founder.Addr || p.Hello.ID == f.Founder.Hello.ID {
+		if p.Addr == f.Server.Addr || p.Hello.ID == f.Server.Hello.ID {
 			f.Key = s.Key
 		}
 		if p.Holder.Kind == trust.KindNode {
@@ -74,29 +75,28 @@ func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f
 			strings.Join(f.Datastores, " or "))
 		return f, hint.With(err, "do what `prole-image status` says; or, to give up its workloads and secrets, add --force")
 	}
-	// Machines that slept through an earlier founding still pin the cluster before it.
+	// Machines that were off when an earlier cluster was replaced still pin that one.
 	for _, p := range peers {
 		lose(strings.Fields(p.Holder.Replaces)...)
 	}
 	return f, nil
 }
 
-// Found signs the charter, hands it to the founder, and returns the new cluster's ID.
+// Found signs an init credential, hands it to the first server, and returns the new cluster's ID.
 func (o *Operator) Found(ctx context.Context, key *trust.ClusterKey, f Founding) (string, error) {
-	charter, err := key.InitCredential(f.Lost)
+	cred, err := key.InitCredential(f.Lost)
 	if err != nil {
 		return "", err
 	}
-	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
-	defer cancel()
-	founded, err := protocol.InitCluster.Call(ctx, o.Credential, f.Founder, protocol.InitRequest{Credential: charter.PEM(), Revoked: o.Lock.Generation - 1})
+	request := protocol.InitRequest{Credential: cred.PEM(), Revoked: o.Lock.Generation - 1}
+	started, err := protocol.InitCluster.CallWithin(ctx, requestTimeout, o.Credential, f.Server, request)
 	if err != nil {
-		return "", fmt.Errorf("found a cluster on %s: %w", f.Founder.Hello.Name, err)
+		return "", fmt.Errorf("start a cluster on %s: %w", f.Server.Hello.Name, err)
 	}
 	// The ID goes into the lock, so it is taken from the certificate.
-	p, err := protocol.Greet(ctx, o.Network, o.Credential, f.Founder.Addr)
-	if err != nil || p.Holder.ClusterID != founded.ClusterID || p.Holder.Replaces != charter.Replaces {
-		return "", hint.With(fmt.Errorf("%s does not show the certificate of the new cluster", f.Founder.Hello.Name), "see how it is with `prole-image status`")
+	p, err := protocol.Greet(ctx, o.Network, o.Credential, f.Server.Addr)
+	if err != nil || p.Holder.ClusterID != started.ClusterID || p.Holder.Replaces != cred.Replaces {
+		return "", hint.With(fmt.Errorf("%s does not show the certificate of the new cluster", f.Server.Hello.Name), seeStatus)
 	}
 	return p.Holder.ClusterID, nil
 }

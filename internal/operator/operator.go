@@ -97,19 +97,20 @@ func (o *Operator) Machine(ctx context.Context, name string) (protocol.Peer, err
 			matches = append(matches, p)
 		}
 	}
+	named := func(m protocol.Member) bool { return m.Name == name || m.Address == name }
 	next := "give the name or the address of one of: " + strings.Join(all, ", ")
 	switch {
 	case len(matches) == 1:
 		return matches[0], nil
 	case len(matches) > 1:
 		return protocol.Peer{}, hint.With(fmt.Errorf("%d machines answer to %s", len(matches), name), "%s", next)
-	case slices.ContainsFunc(found.silent(), func(m protocol.Member) bool { return m.Name == name || m.Address == name }):
+	case slices.ContainsFunc(found.silent(), named):
 		return protocol.Peer{}, hint.With(fmt.Errorf("%s is a member of the cluster, but does not answer", name), "check its power and its cable")
 	}
 	return protocol.Peer{}, hint.With(fmt.Errorf("no machine answers to %s", name), "%s", next)
 }
 
-// Server finds a server that is up, of the cluster that the lock pins. With no pin and two clusters it does not choose.
+// Server finds one that is up, of the cluster that the lock pins. With no pin and two clusters it does not choose.
 func (o *Operator) Server(ctx context.Context) (protocol.Peer, error) {
 	peers, err := o.machines(ctx)
 	if err != nil {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
@@ -20,21 +19,17 @@ func (o *Operator) RebootAll(ctx context.Context, how Rolling) error {
 		return err
 	}
 	for _, m := range c.members {
-		if err := c.sound(m.Name); err != nil {
+		if err := c.healthy(m.Name); err != nil {
 			return hint.With(fmt.Errorf("nothing was rebooted, as %w", err), "bring it back or remove it; or reboot the others by name")
 		}
 	}
-	slices.SortStableFunc(c.members, func(a, b protocol.Member) int { return cmp.Compare(b.Role, a.Role) })
-	var names []string
-	for _, m := range c.members {
-		names = append(names, m.Name)
-	}
+	names := c.serversFirst()
 	return o.roll(ctx, how, names, func(i int) (task, error) {
 		return o.reboot(ctx, *c.machine(names[i]), how, o.memberAgain(c, names[i]))
 	})
 }
 
-// Reboot reboots one machine. One that is a sound member is waited for until it is so again; any other, until it answers.
+// Reboot reboots one machine. A healthy member is waited for until it is so again; any other, until it answers.
 func (o *Operator) Reboot(ctx context.Context, name string, how Rolling) error {
 	p, err := o.Machine(ctx, name)
 	if err != nil {
@@ -42,7 +37,7 @@ func (o *Operator) Reboot(ctx context.Context, name string, how Rolling) error {
 	}
 	back := func(context.Context, protocol.Status) error { return nil }
 	c, err := o.look(ctx, p.Holder.ClusterID)
-	if err == nil && (c.sound(p.Holder.Name) == nil || p.Hello.Serving) {
+	if err == nil && (c.healthy(p.Holder.Name) == nil || p.Hello.Serving) {
 		back = o.memberAgain(c, p.Holder.Name)
 	}
 	t, err := o.reboot(ctx, p, how, back)
@@ -58,13 +53,13 @@ type backCheck func(context.Context, protocol.Status) error
 func (o *Operator) memberAgain(before cluster, name string) backCheck {
 	return func(ctx context.Context, s protocol.Status) error {
 		if s.State != protocol.StateJoined {
-			return fmt.Errorf("it is %s at the step %s", s.State, s.Step)
+			return notJoined(s)
 		}
 		c, err := o.look(ctx, before.id)
 		if err == nil && c.member(name).Cordoned && !before.member(name).Cordoned {
 			return errors.New("it is still cordoned")
 		}
-		return cmp.Or(err, c.sound(name))
+		return cmp.Or(err, c.healthy(name))
 	}
 }
 
@@ -90,25 +85,22 @@ func (o *Operator) reboot(ctx context.Context, p protocol.Peer, how Rolling, bac
 }
 
 func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protocol.Status,
-	how Rolling, back backCheck,
-) error {
+	how Rolling, back backCheck) error {
 	name, began := p.Hello.Name, time.Now()
-	ctx, cancel := context.WithTimeout(ctx, how.Timeout)
-	defer cancel()
-	if err := until(ctx, func() error {
+	if err := awaitBack(ctx, name, how.Timeout, func(ctx context.Context) error {
 		_, s, err := o.findAgain(ctx, p)
 		if err != nil || s.BootID == before.BootID {
 			return cmp.Or(err, errors.New("it has not gone down"))
 		}
 		return back(ctx, s)
 	}); err != nil {
-		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, how.Timeout, err), "see how it is with `prole-image status`")
+		return err
 	}
 	how.Tell(fmt.Sprintf("%s is back after %v", name, time.Since(began).Round(time.Second)))
 	return nil
 }
 
-// Install has a machine move its system onto a disk, and waits until it has booted from there, and is a member again if it was one.
+// Install has a machine move its system onto a disk. It waits for the boot from there, and for a member to join.
 func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.Disk, how Rolling) error {
 	before, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
 	if err != nil {
@@ -116,7 +108,7 @@ func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.D
 	}
 	back := func(_ context.Context, s protocol.Status) error {
 		if before.State == protocol.StateJoined && s.State != protocol.StateJoined {
-			return fmt.Errorf("it is %s at the step %s", s.State, s.Step)
+			return notJoined(s)
 		}
 		return nil
 	}
@@ -124,10 +116,8 @@ func (o *Operator) Install(ctx context.Context, p protocol.Peer, disk protocol.D
 		peer: p, why: "an install", down: o.Project.Config.Drain.Timeout + 2*how.Timeout,
 		begin: func(ctx context.Context) error {
 			how.Tell("Draining, and copying the system. This takes minutes.")
-			ctx, cancel := context.WithTimeout(ctx, how.Timeout)
-			defer cancel()
 			claim := protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint}
-			_, err := protocol.Install.Call(ctx, o.Credential, p, claim)
+			_, err := protocol.Install.CallWithin(ctx, how.Timeout, o.Credential, p, claim)
 			// On a tailnet the machine is out of reach from when it begins.
 			if _, cut := errors.AsType[*net.OpError](err); cut && o.Tailnet != nil {
 				return nil

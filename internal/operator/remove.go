@@ -9,12 +9,11 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
-	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 const (
-	// orderTimeout covers stopping k3s, or taking a member out of etcd.
-	orderTimeout = 5 * time.Minute
+	// requestTimeout covers stopping k3s, or taking a member out of etcd.
+	requestTimeout = 5 * time.Minute
 	// drainTimeout is only a backstop: the node has the config's deadline.
 	drainTimeout = 2 * time.Hour
 )
@@ -28,38 +27,24 @@ type Removal struct {
 	Machine *protocol.Peer
 }
 
-// member finds the machine that proves to be this node of a cluster.
-func member(peers []protocol.Peer, clusterID, name string) *protocol.Peer {
-	if i := slices.IndexFunc(peers, func(p protocol.Peer) bool {
-		return p.Holder.Kind == trust.KindNode && p.Holder.ClusterID == clusterID && p.Holder.Name == name
-	}); i >= 0 {
-		return &peers[i]
-	}
-	return nil
-}
-
-// otherServer finds a server of s's cluster that is not this node. It is s if there is none.
-func otherServer(peers []protocol.Peer, s protocol.Peer, name string) protocol.Peer {
-	for _, p := range peers {
-		if p.Serves("") && p.Holder.ClusterID == s.Holder.ClusterID && p.Holder.Name != name {
-			return p
-		}
-	}
-	return s
-}
-
 // PlanRemoval changes nothing.
 func (o *Operator) PlanRemoval(ctx context.Context, asked protocol.Removal) (r Removal, err error) {
-	server, err := o.Server(ctx)
-	if err != nil {
-		return r, err
-	}
 	peers, err := o.machines(ctx)
 	if err != nil {
 		return r, err
 	}
-	r = Removal{Removal: asked, Server: otherServer(peers, server, asked.Name), Machine: member(peers, server.Holder.ClusterID, asked.Name)}
-	if r.RemovalPlan, err = protocol.PlanRemoval.Call(ctx, o.Credential, r.Server, asked); err != nil {
+	server, err := o.serverAmong(peers)
+	if err != nil {
+		return r, err
+	}
+	c := cluster{id: server.Holder.ClusterID, peers: peers}
+	servers := c.serving()
+	if i := slices.IndexFunc(servers, func(p protocol.Peer) bool { return p.Holder.Name != asked.Name }); i >= 0 {
+		server = servers[i]
+	}
+	r = Removal{Removal: asked, Server: server, Machine: c.machine(asked.Name)}
+	r.RemovalPlan, err = protocol.PlanRemoval.Call(ctx, o.Credential, server, asked)
+	if err != nil {
 		return r, err
 	}
 	if r.Server.Holder.Name == asked.Name {
@@ -75,14 +60,15 @@ func (o *Operator) Remove(ctx context.Context, r Removal, tell func(string)) (er
 			return err
 		}
 	}
-	if r.RemovalPlan, err = protocol.BeginRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
+	r.RemovalPlan, err = protocol.BeginRemoval.Call(ctx, o.Credential, r.Server, r.Removal)
+	if err != nil {
 		return err
 	}
-	// Parking gives the pods that are left their grace periods, in up to three rounds.
-	ctx, cancel := context.WithTimeout(ctx, 2*orderTimeout+3*o.Project.Config.Drain.Timeout)
+	// Leaving gives the pods that are left their grace periods, in up to three rounds.
+	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout+3*o.Project.Config.Drain.Timeout)
 	defer cancel()
-	// The machine is barred already, so one that cannot be told parks itself when it next checks in.
-	order := func(e protocol.Endpoint[protocol.None, protocol.None], stage string) {
+	// The machine is barred already, so one that cannot be told leaves by itself when it next checks in.
+	request := func(e protocol.Endpoint[protocol.None, protocol.None], stage string) {
 		if r.Machine == nil {
 			return
 		}
@@ -92,7 +78,7 @@ func (o *Operator) Remove(ctx context.Context, r Removal, tell func(string)) (er
 		}
 	}
 	if !r.Needed {
-		order(protocol.StopK3s, "Stopping k3s on")
+		request(protocol.StopK3s, "Stopping k3s on")
 	}
 	tell("Taking " + r.Name + " out of the cluster")
 	if _, err := protocol.FinishRemoval.Call(ctx, o.Credential, r.Server, r.Removal); err != nil {
@@ -103,17 +89,17 @@ func (o *Operator) Remove(ctx context.Context, r Removal, tell func(string)) (er
 		return hint.With(err, next, r.Name)
 	}
 	// Only now: while it was a member, a reboot could still have given its vote back.
-	order(protocol.Leave, "Parking")
+	request(protocol.Leave, "Ending the membership on")
 	return nil
 }
 
-func (o *Operator) drain(ctx context.Context, r Removal, tell func(string)) (err error) {
+func (o *Operator) drain(ctx context.Context, r Removal, tell func(string)) error {
 	tell("Draining " + r.Name)
-	ctx, cancel := context.WithTimeout(ctx, drainTimeout)
-	defer cancel()
-	if _, err = protocol.Drain.Call(ctx, o.Credential, *r.Machine, protocol.None{}); err != nil && r.Force {
+	_, err := protocol.Drain.CallWithin(ctx, drainTimeout, o.Credential, *r.Machine, protocol.None{})
+	if err != nil && r.Force {
 		tell(fmt.Sprintf("Going on by force: %v", err))
 		return nil
 	}
-	return hint.With(err, "%s is still a member, and cordoned; make room for its pods and run this again, or add --force to end them", r.Name)
+	return hint.With(err, "%s is still a member, and cordoned; "+
+		"make room for its pods and run this again, or add --force to end them", r.Name)
 }

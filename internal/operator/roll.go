@@ -25,7 +25,7 @@ type task struct {
 	// why names the work in the lock, and down is how long k3s may be stopped for it. It is zero if k3s runs on.
 	why  string
 	down time.Duration
-	// begin gives the order, and await waits for its outcome.
+	// begin makes the request, and await waits for its outcome.
 	begin, await func(context.Context) error
 }
 
@@ -66,10 +66,8 @@ func (o *Operator) do(ctx context.Context, how Rolling, t task) (err error) {
 
 // awaitLock outwaits a stop that another server makes by itself, as one may when it has just been changed.
 func awaitLock(ctx context.Context, how Rolling, lock func() (bool, error)) (locked bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, how.Timeout)
-	defer cancel()
 	var once sync.Once
-	_ = until(ctx, func() error {
+	_ = until(ctx, how.Timeout, func(context.Context) error {
 		locked, err = lock()
 		if !errors.As(err, new(protocol.PassingRefusal)) {
 			return nil

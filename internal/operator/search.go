@@ -37,7 +37,7 @@ type findings struct {
 	rosters rosters
 }
 
-// search looks by mDNS, among the tailnet's peers, at the known addresses, and at those that a server lists for its members.
+// search looks by mDNS, on the tailnet, at the known addresses, and at those that a server lists for its members.
 func (o *Operator) search(ctx context.Context, also ...string) (findings, error) {
 	interfaces, err := o.Interfaces()
 	if err != nil {
@@ -63,8 +63,8 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 		s.work.Go(func() { offTailnet = s.greetTailnet(ctx) })
 	}
 	var unsent error
-	mdns := protocol.Search{Network: o.Network, Credential: o.Credential, Interfaces: interfaces, Known: slices.Concat(o.known, also),
-		Multicast: true, Unsent: func(err error) { unsent = err }}
+	mdns := protocol.Search{Network: o.Network, Credential: o.Credential, Interfaces: interfaces,
+		Known: slices.Concat(o.known, also), Multicast: true, Unsent: func(err error) { unsent = err }}
 	for p := range mdns.Peers(ctx) {
 		s.add(ctx, p)
 	}
@@ -74,21 +74,22 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 	found := findings{rosters: s.rosters, peers: slices.SortedFunc(maps.Values(s.peers), func(a, b protocol.Peer) int {
 		return cmp.Or(cmp.Compare(a.Hello.Name, b.Hello.Name), a.Addr.Compare(b.Addr))
 	})}
-	if len(found.peers) == 0 && offTailnet != nil && ctx.Err() == nil {
+	switch {
+	case ctx.Err() != nil:
+		return found, ctx.Err()
+	case len(found.peers) == 0 && offTailnet != nil:
 		return found, hint.With(fmt.Errorf("%w, and %w", ErrNobody, offTailnet), "put this computer on the cluster's tailnet, or on the LAN of one of its machines")
-	}
-	if len(found.peers) == 0 && unsent != nil && ctx.Err() == nil {
+	case len(found.peers) == 0 && unsent != nil:
 		return found, hint.With(fmt.Errorf("%w, and this computer refuses to %w", ErrNobody, unsent),
 			"let UDP port 5353 out through its firewall, or pass --peer ADDRESS; "+
 				"on macOS, allow the terminal under Privacy & Security, Local Network")
+	case len(found.peers) == 0:
+		return found, ErrNobody
 	}
-	if len(found.peers) == 0 {
-		return found, cmp.Or(ctx.Err(), ErrNobody)
-	}
-	if id := clusterToPin(found.peers, o.Lock.ClusterID); id != "" && o.SeenAlone != nil && ctx.Err() == nil {
+	if id := clusterToPin(found.peers, o.Lock.ClusterID); id != "" && o.SeenAlone != nil {
 		o.SeenAlone(id)
 	}
-	return found, ctx.Err()
+	return found, nil
 }
 
 // clusterToPin is "" if the lock is to stay as it is.
@@ -119,7 +120,7 @@ func (s *searcher) add(ctx context.Context, p protocol.Peer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.greeted[p.Addr.Addr()] = true
-	// Keyed by the certificate too, so that no machine can hide another by repeating its words.
+	// Keyed by the certificate too, so that no machine can hide another by repeating its greeting.
 	id := p.Holder.KeyID + " " + p.Hello.ID
 	old, seen := s.peers[id]
 	// On a tailnet, only the address there is in the API's certificate.
@@ -146,7 +147,6 @@ func (s *searcher) ask(ctx context.Context, server protocol.Peer) {
 	if err != nil {
 		return // the report says that the roster is missing
 	}
-	protocol.Scrub(&members)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.rosters[server.Holder.ClusterID] = roster{members, true}
@@ -181,14 +181,15 @@ func (s *searcher) greetAt(ctx context.Context, addr netip.Addr) {
 	s.work.Go(func() {
 		call, cancel := context.WithTimeout(ctx, rosterTimeout)
 		defer cancel()
-		if p, err := protocol.Greet(call, s.op.Network, s.op.Credential, netip.AddrPortFrom(addr, protocol.Port)); err == nil {
+		p, err := protocol.Greet(call, s.op.Network, s.op.Credential, netip.AddrPortFrom(addr, protocol.Port))
+		if err == nil {
 			s.add(ctx, p)
 		}
 	})
 }
 
 // isMember reports whether p is that member of that cluster. A member that has lost its data
-// disk has lost its certificate and perhaps its name too, so there its word and address count.
+// disk has lost its certificate and perhaps its name too, so there what it says and its address count.
 func isMember(p protocol.Peer, clusterID string, m protocol.Member) bool {
 	return p.Hello.ClusterID == clusterID &&
 		(p.Hello.Name == m.Name || p.Holder.Kind != trust.KindNode && p.Addr.Addr().String() == m.Address)

@@ -33,7 +33,7 @@ type Entry struct {
 	Node *protocol.Member `json:"node,omitempty"`
 }
 
-// Report asks every machine, joined or not, how it is. With ErrNobody the report still holds the members that were seen before.
+// Report asks every machine, joined or not, how it is. With ErrNobody it still lists the members seen before.
 func (o *Operator) Report(ctx context.Context) (Report, error) {
 	found, err := o.search(ctx)
 	statuses := o.statuses(ctx, found.peers)
@@ -57,7 +57,8 @@ func (f findings) report(statuses []protocol.Status, pinned string) Report {
 			continue
 		}
 		if statuses[i].State == protocol.StateJoined {
-			if joined[id]++; joined[id] > r.Joined {
+			joined[id]++
+			if joined[id] > r.Joined {
 				r.Joined, largest = joined[id], id
 			}
 		}
@@ -67,9 +68,10 @@ func (f findings) report(statuses []protocol.Status, pinned string) Report {
 			addons[id], largest = statuses[i].Addons, cmp.Or(largest, id)
 		}
 		roster := f.rosters[id]
+		j := slices.IndexFunc(roster.members, func(m protocol.Member) bool { return isMember(p, id, m) })
 		if !roster.fresh {
 			r.NoRoster = true
-		} else if j := slices.IndexFunc(roster.members, func(m protocol.Member) bool { return isMember(p, id, m) }); j >= 0 {
+		} else if j >= 0 {
 			r.Machines[i].Node = &roster.members[j]
 		}
 	}

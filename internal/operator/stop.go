@@ -70,7 +70,6 @@ func (o *Operator) askToStop(ctx context.Context, c cluster, stop protocol.Stop,
 	for _, server := range c.serving() {
 		answer, err := protocol.LockStop.Call(ctx, o.Credential, server, stop)
 		if err == nil {
-			protocol.Scrub(&answer)
 			return answer, answer.Granted, nil
 		}
 		if !errors.Is(err, protocol.ErrUnknownCall) {
@@ -89,7 +88,7 @@ func (o *Operator) voters(ctx context.Context, c cluster) (voters []election.Vot
 		if m.Role != config.RoleServer {
 			continue
 		}
-		err := c.sound(m.Name)
+		err := c.healthy(m.Name)
 		if err == nil {
 			_, err = protocol.ListMembers.Call(ctx, o.Credential, *c.machine(m.Name), protocol.None{})
 		}
@@ -106,21 +105,15 @@ func (o *Operator) holdsNoQuorum(ctx context.Context, c cluster, p protocol.Peer
 	if o.Project.Config.Servers == 1 && !others {
 		return true
 	}
-	problem := o.statusOf(ctx, p).Reason
-	return problem != nil && problem.Code == reason.K3sStopped
+	return blockedBy(o.statusOf(ctx, p), reason.K3sStopped)
 }
 
 func (o *Operator) unlockStop(ctx context.Context, p protocol.Peer) {
-	ctx, cancel := context.WithTimeout(ctx, unlockTimeout)
-	defer cancel()
-	_ = until(ctx, func() error {
-		c, err := o.look(ctx, p.Hello.ClusterID)
-		for _, server := range c.serving() {
-			_, err = protocol.UnlockStop.Call(ctx, o.Credential, server, protocol.Stop{Server: p.Hello.Name})
-			if err == nil {
-				break
-			}
-		}
-		return err
+	_ = until(ctx, unlockTimeout, func(ctx context.Context) error {
+		c, _ := o.look(ctx, p.Hello.ClusterID) // a server may take this though it lists no members
+		return c.onAnyServer(func(server protocol.Peer) error {
+			_, err := protocol.UnlockStop.Call(ctx, o.Credential, server, protocol.Stop{Server: p.Hello.Name})
+			return err
+		})
 	})
 }

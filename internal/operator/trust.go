@@ -42,7 +42,8 @@ func (o *Operator) RevokeOperator(ctx context.Context, name string) (missed []st
 	}
 	told.Wait()
 	for _, m := range c.members {
-		if i := slices.IndexFunc(c.peers, func(p protocol.Peer) bool { return p.Holder.Name == m.Name }); i < 0 || failed[i] {
+		i := slices.IndexFunc(c.peers, func(p protocol.Peer) bool { return p.Holder.Name == m.Name })
+		if i < 0 || failed[i] {
 			missed = append(missed, m.Name)
 		}
 	}
@@ -76,9 +77,7 @@ func (o *Operator) ReplaceKey(ctx context.Context, key *trust.ClusterKey) error 
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
-	defer cancel()
-	_, err = protocol.ReplaceKey.Call(ctx, o.Credential, server, *handover)
+	_, err = protocol.ReplaceKey.CallWithin(ctx, requestTimeout, o.Credential, server, *handover)
 	return hint.With(err, "run this again; it goes on with the same new key")
 }
 
@@ -112,28 +111,26 @@ func (o *Operator) RotateToken(ctx context.Context, how Rolling) (missed []strin
 	for _, m := range c.members {
 		switch {
 		case m.Role != config.RoleServer || m.Name == names[0]:
-		case c.sound(m.Name) != nil:
+		case c.healthy(m.Name) != nil:
 			missed = append(missed, m.Name)
 		default:
 			names = append(names, m.Name)
 		}
 	}
 	return missed, o.roll(ctx, how, names, func(i int) (task, error) {
-		name, order := names[i], protocol.Refresh
+		name, request := names[i], protocol.Refresh
 		if i == 0 {
-			order = protocol.RotateToken
+			request = protocol.RotateToken
 		}
 		p := *c.machine(name)
 		return task{
-			peer: p, why: "a new token", down: orderTimeout + how.Timeout,
+			peer: p, why: "a new token", down: requestTimeout + how.Timeout,
 			begin: func(ctx context.Context) error {
 				how.Tell("Restarting k3s on " + name + " with the new token")
-				ctx, cancel := context.WithTimeout(ctx, orderTimeout)
-				defer cancel()
-				_, err := order.Call(ctx, o.Credential, p, protocol.None{})
+				_, err := request.CallWithin(ctx, requestTimeout, o.Credential, p, protocol.None{})
 				return err
 			},
-			await: func(ctx context.Context) error { return o.awaitSound(ctx, c.id, name, how.Timeout) },
-		}, c.sound(name)
+			await: func(ctx context.Context) error { return o.awaitHealthy(ctx, c.id, name, how.Timeout) },
+		}, c.healthy(name)
 	})
 }

@@ -12,13 +12,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
-// Upgrade starts an upgrade at a server and follows it to its end. It fails when no node has moved for patience.
-func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version string, patience time.Duration, tell func(string)) error {
-	within := func(check func(context.Context) error) error {
-		ctx, cancel := context.WithTimeout(ctx, patience)
-		defer cancel()
-		return until(ctx, func() error { return check(ctx) })
-	}
+// Upgrade starts an upgrade at a server and follows it to its end. It fails when no node has moved for timeout.
+func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version string, timeout time.Duration, tell func(string)) error {
 	start := func(ctx context.Context) (protocol.UpgradePlan, error) {
 		return protocol.StartUpgrade.Call(ctx, o.Credential, server, protocol.Upgrade{Version: version})
 	}
@@ -27,24 +22,25 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 		return err
 	}
 	stuck := func(err error) error {
-		return hint.With(err, "see `kubectl -n %[1]s get pods,jobs,plans`; run this again to go on, or stop it with `kubectl -n %[1]s delete plans prole-servers prole-agents`", plan.Namespace)
+		return hint.With(err, "see `kubectl -n %[1]s get pods,jobs,plans`; run this again to go on, "+
+			"or stop it with `kubectl -n %[1]s delete plans prole-servers prole-agents`", plan.Namespace)
 	}
 	if plan.Waiting != "" {
 		tell("Waiting, as " + plan.Waiting)
-		if err := within(func(ctx context.Context) error {
+		if err := until(ctx, timeout, func(ctx context.Context) error {
 			again, err := start(ctx)
 			if err == nil && again.Waiting != "" {
 				return errors.New(again.Waiting)
 			}
 			return err
 		}); err != nil {
-			return stuck(fmt.Errorf("no upgrade has begun after %v: %w", patience, err))
+			return stuck(fmt.Errorf("no upgrade has begun after %v: %w", timeout, err))
 		}
 	}
 	tell("Upgrading the servers, and then the agents, one at a time")
 	var done []string
 	for left := []string{""}; len(left) > 0; {
-		if err := within(func(ctx context.Context) error {
+		if err := until(ctx, timeout, func(ctx context.Context) error {
 			c, err := o.look(ctx, server.Holder.ClusterID)
 			if err != nil {
 				return err // the server that is asked restarts too
@@ -64,7 +60,7 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 			}
 			return nil
 		}); err != nil {
-			return stuck(fmt.Errorf("no node has moved for %v; %w", patience, err))
+			return stuck(fmt.Errorf("no node has moved for %v; %w", timeout, err))
 		}
 	}
 	return nil

@@ -41,13 +41,15 @@ func read(path string) (*file, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return f, nil
 	}
-	if f.info = info; err == nil && info.Mode().IsRegular() {
-		if f.data, err = os.ReadFile(path); err == nil {
+	f.info = info
+	if err == nil && info.Mode().IsRegular() {
+		f.data, err = os.ReadFile(path)
+		if err == nil {
 			f.config, err = load(f.data)
 		}
 	}
 	if err != nil {
-		return nil, hint.With(fmt.Errorf("%s is left alone, as it cannot be read: %w", path, err), "mend it, "+elsewhere)
+		return nil, hint.With(fmt.Errorf("%s is left alone, as it cannot be read: %w", path, err), "fix it, "+elsewhere)
 	}
 	return f, nil
 }
@@ -82,7 +84,7 @@ func (f *file) exposed() bool {
 
 func (f *file) write() error {
 	if err := checkWhole(f.data); err != nil {
-		return hint.With(fmt.Errorf("%s is left alone, as a part of it would be lost: %w", f.path, err), "mend it, "+elsewhere)
+		return hint.With(fmt.Errorf("%s is left alone, as a part of it would be lost: %w", f.path, err), "fix it, "+elsewhere)
 	}
 	// A rename would not notice.
 	if f.info != nil && f.info.Mode().Perm()&0o200 == 0 {
@@ -105,7 +107,8 @@ func (f *file) replace() error {
 		return err
 	}
 	defer out.Discard()
-	if _, err = out.Write(data); err == nil && f.info != nil {
+	_, err = out.Write(data)
+	if err == nil && f.info != nil {
 		err = keepOwner(out.File, f.info)
 	}
 	if err != nil {
@@ -126,7 +129,8 @@ func followLinks(path string) (string, error) {
 		if info, err := os.Lstat(path); err != nil || info.Mode()&fs.ModeSymlink == 0 {
 			return path, nil //nolint:nilerr // it is about to be created
 		}
-		if path, err = os.Readlink(path); err != nil {
+		path, err = os.Readlink(path)
+		if err != nil {
 			return "", err
 		}
 		if !filepath.IsAbs(path) {

@@ -41,7 +41,7 @@ type Login struct {
 	operator     string
 	cluster      api.Cluster
 	user         api.AuthInfo
-	// vip is the server's word, until UseVIP has seen the API answer there.
+	// vip is only what the server says, until UseVIP has seen the API answer there.
 	vip netip.Addr
 }
 
@@ -98,15 +98,12 @@ func (l *Login) accept(access protocol.Access, key *ecdsa.PrivateKey, user strin
 	if err != nil {
 		return err
 	}
-	if l.cluster.CertificateAuthorityData, err = cert.EncodeCertificates(authorities...); err != nil {
-		return err
-	}
-	if l.user.ClientCertificateData, err = cert.EncodeCertificates(leaf); err != nil {
-		return err
-	}
-	l.user.ClientKeyData, err = keyutil.MarshalPrivateKeyToPEM(key)
-	l.Expires = leaf.NotAfter
-	return err
+	ca, caErr := cert.EncodeCertificates(authorities...)
+	own, ownErr := cert.EncodeCertificates(leaf)
+	private, keyErr := keyutil.MarshalPrivateKeyToPEM(key)
+	l.cluster.CertificateAuthorityData, l.Expires = ca, leaf.NotAfter
+	l.user.ClientCertificateData, l.user.ClientKeyData = own, private
+	return errors.Join(caErr, ownErr, keyErr)
 }
 
 // Server is the API's URL.

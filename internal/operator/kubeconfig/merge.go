@@ -12,7 +12,8 @@ import (
 
 // Paths returns the files that kubectl reads, in its order: those in KUBECONFIG, or else ~/.kube/config.
 func Paths() []string {
-	return slices.DeleteFunc(clientcmd.NewDefaultClientConfigLoadingRules().Precedence, func(path string) bool { return path == "" })
+	paths := clientcmd.NewDefaultClientConfigLoadingRules().Precedence
+	return slices.DeleteFunc(paths, func(path string) bool { return path == "" })
 }
 
 // Merged says what Merge did.
@@ -31,10 +32,11 @@ type Merged struct {
 func (l *Login) Merge(ctx context.Context, paths []string) (Merged, error) {
 	files := make([]*file, len(paths))
 	for i, path := range paths {
-		var err error
-		if files[i], err = read(path); err != nil {
+		f, err := read(path)
+		if err != nil {
 			return Merged{}, err
 		}
+		files[i] = f
 	}
 	l.keepName(files)
 	i := l.choose(files)
@@ -47,7 +49,8 @@ func (l *Login) Merge(ctx context.Context, paths []string) (Merged, error) {
 	}
 	defer unlock()
 	// Until the lock was taken, kubectl could change it.
-	if files[i], err = read(paths[i]); err != nil {
+	files[i], err = read(paths[i])
+	if err != nil {
 		return Merged{}, err
 	}
 
