@@ -183,9 +183,11 @@ func newAttachment(d *Disk, id string) *attachment {
 	// A power cut kills QEMU and not this machine, so no flush need reach a real disk.
 	file := blockNode{Driver: "file", Filename: d.Path, Discard: "unmap", Cache: blockCache{NoFlush: true}}
 	a := &attachment{
-		disk:   d,
-		node:   file,
-		device: blockDevice{Driver: d.cfg.Bus, ID: id, Drive: id + "-node", Serial: d.Serial, Removable: d.cfg.Removable},
+		disk: d,
+		node: file,
+		device: blockDevice{
+			Driver: d.cfg.Bus, ID: id, Drive: id + "-node", Serial: d.Serial, Removable: d.cfg.Removable,
+		},
 	}
 	if d.cfg.BytesPerSecond > 0 {
 		a.throttle = &throttleGroup{Type: "throttle-group", ID: id + "-throttle"}
@@ -201,7 +203,8 @@ func newAttachment(d *Disk, id string) *attachment {
 
 // cardAttachment describes the disk that the machine boots from.
 func (vm *VM) cardAttachment() *attachment {
-	a := newAttachment(&Disk{Path: vm.Card, cfg: DiskConfig{Bus: vm.cfg.CardBus, Removable: vm.cfg.CardBus == USB}}, "card")
+	cfg := DiskConfig{Bus: vm.cfg.CardBus, Removable: vm.cfg.CardBus == USB}
+	a := newAttachment(&Disk{Path: vm.Card, cfg: cfg}, "card")
 	if vm.cfg.CardBus == SD {
 		a.node.AIO = sdAIO()
 	} else {

@@ -20,7 +20,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 )
 
-const patience = 30 * time.Second
+const waitLimit = 30 * time.Second
 
 func newLab(t *testing.T) *Lab {
 	t.Helper()
@@ -85,7 +85,7 @@ func wantReach(t *testing.T, from, to *Host, addr netip.Addr, want bool) {
 	t.Helper()
 	if want {
 		// After a fault, ARP tries again only once a second.
-		check(t, Eventually(patience, func() error {
+		check(t, Eventually(waitLimit, func() error {
 			if delivered(t, from, to, addr, 1) == 0 {
 				return fmt.Errorf("%s does not reach %s at %s", from.Name, to.Name, addr)
 			}
@@ -140,7 +140,8 @@ func TestNoWayOut(t *testing.T) {
 			t.Errorf("%s has interfaces %q, want %q", ns.name, got, want)
 		}
 	}
-	if _, err := host.DialContext(t.Context(), "tcp", "localhost:80"); err == nil || !strings.Contains(err.Error(), "want an IP address") {
+	if _, err := host.DialContext(t.Context(), "tcp", "localhost:80"); err == nil ||
+		!strings.Contains(err.Error(), "want an IP address") {
 		t.Errorf("dial a name: %v", err)
 	}
 }
@@ -227,7 +228,7 @@ func offer(t *testing.T, h *Host, mac net.HardwareAddr) (addr, router netip.Addr
 	_, err := conn.WriteToUDPAddrPort(msg, netip.AddrPortFrom(h.lan.Addr, 67))
 	check(t, err)
 
-	check(t, conn.SetReadDeadline(time.Now().Add(patience)))
+	check(t, conn.SetReadDeadline(time.Now().Add(waitLimit)))
 	msg = make([]byte, 1500)
 	_, err = io.ReadAtLeast(conn, msg, 240)
 	check(t, err)

@@ -28,7 +28,8 @@ type namespace struct {
 func (l *Lab) newNamespace(name string) (*namespace, error) {
 	ns := &namespace{lab: l, name: name}
 	err := visit(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
-		if ns.file, err = os.Open(threadNamespace); err != nil {
+		ns.file, err = os.Open(threadNamespace)
+		if err != nil {
 			return err
 		}
 		l.onClose(func() { _ = ns.file.Close() })

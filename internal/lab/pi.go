@@ -96,7 +96,8 @@ type piBootFiles struct{ kernel, initramfs, deviceTree, cmdline string }
 // readPiConfig follows config.txt as a 64-bit Pi 4 does. It shares no code with
 // the builder, so as not to share its mistakes.
 func readPiConfig(read func(name string) (string, error)) (piBootFiles, error) {
-	c := piConfig{read: read, files: piBootFiles{kernel: "kernel8.img", deviceTree: "bcm2711-rpi-4-b.dtb", cmdline: "cmdline.txt"}}
+	defaults := piBootFiles{kernel: "kernel8.img", deviceTree: "bcm2711-rpi-4-b.dtb", cmdline: "cmdline.txt"}
+	c := piConfig{read: read, files: defaults}
 	if err := c.include("config.txt"); err != nil {
 		return piBootFiles{}, err
 	}

@@ -19,9 +19,10 @@ func TestReadPiConfig(t *testing.T) {
 			want:   piBootFiles{"kernel8.img", "initramfs8", dtb, "cmdline.txt"},
 		},
 		"prefix and filters": {
-			config: "os_prefix=current/\n[tryboot]\n[pi4]\nos_prefix=new/\n[all]\n[pi3]\nkernel=no\n[pi4]\nkernel=vmlinuz\ninclude extra.txt\n",
-			extra:  "initramfs initrd.img followkernel\ncmdline=/args.txt",
-			want:   piBootFiles{"current/vmlinuz", "current/initrd.img", "current/" + dtb, "args.txt"},
+			config: "os_prefix=current/\n[tryboot]\n[pi4]\nos_prefix=new/\n[all]\n[pi3]\nkernel=no\n[pi4]\n" +
+				"kernel=vmlinuz\ninclude extra.txt\n",
+			extra: "initramfs initrd.img followkernel\ncmdline=/args.txt",
+			want:  piBootFiles{"current/vmlinuz", "current/initrd.img", "current/" + dtb, "args.txt"},
 		},
 	} {
 		got, err := readPiConfig(func(file string) (string, error) {

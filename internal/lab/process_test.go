@@ -23,7 +23,7 @@ type traces struct{ namespace, scratch, logs string }
 // populate fills a lab with processes that have children of their own.
 func populate(l *Lab) traces {
 	h := l.LAN(LANConfig{}).Host("a")
-	_, err := h.Start("sh", "-c", "sleep 600 & echo started; wait").WaitLog("started", patience)
+	_, err := h.Start("sh", "-c", "sleep 600 & echo started; wait").WaitLog("started", waitLimit)
 	l.must("start", err)
 	l.must("run", h.Command("sh", "-c", "sleep 600 &").Run())
 	l.Disk(DiskConfig{})
@@ -86,7 +86,7 @@ func TestCleanupKeepsOnlyTheLogsOfAFailure(t *testing.T) {
 		if got := fmt.Sprint(err); got != map[bool]string{false: "<nil>", true: "on purpose"}[fail] {
 			t.Fatalf("Run returned %s", got)
 		}
-		check(t, Eventually(patience, tr.remains))
+		check(t, Eventually(waitLimit, tr.remains))
 		_, err = os.Stat(tr.logs + "/a-sh.log")
 		if (err == nil) != fail || strings.Contains(log.String(), tr.logs) != fail {
 			t.Errorf("after failure %v, the log file: %v; printed: %q", fail, err, log.String())
@@ -117,7 +117,7 @@ func TestKilledRunLeavesNothing(t *testing.T) {
 
 	check(t, victim.Process.Kill())
 	_ = victim.Wait()
-	check(t, Eventually(patience, tr.remains))
+	check(t, Eventually(waitLimit, tr.remains))
 }
 
 func wantError(t *testing.T, err error, parts ...string) {
@@ -133,7 +133,7 @@ func TestProcess(t *testing.T) {
 	h := newLab(t).LAN(LANConfig{}).Host("a")
 
 	dying := h.Start("sh", "-c", `printf 'Started \033[0;1;39mssh\033[0m.\r\nlast words\n'; exit 3`)
-	match, err := dying.WaitLog(`^Started (\w+)\.$`, patience)
+	match, err := dying.WaitLog(`^Started (\w+)\.$`, waitLimit)
 	if err != nil || match[1] != "ssh" {
 		t.Errorf("matched %q, %v", match, err)
 	}
@@ -143,10 +143,10 @@ func TestProcess(t *testing.T) {
 	polite := h.Start("sh", "-c", "trap 'exit 0' TERM; echo ready; sleep 600 & wait")
 	deaf := h.Start("sh", "-c", "trap '' TERM; echo ready; sleep 600")
 	for _, p := range []*Process{polite, deaf} {
-		_, err := p.WaitLog("ready", patience)
+		_, err := p.WaitLog("ready", waitLimit)
 		check(t, err)
 	}
-	check(t, polite.Stop(patience))
+	check(t, polite.Stop(waitLimit))
 	wantError(t, deaf.Stop(time.Millisecond), "still running")
 	if deaf.Running() {
 		t.Error("Stop left the process running")

@@ -41,7 +41,8 @@ func (vm *VM) startQEMU() (*qemu, error) {
 		return nil, err
 	}
 	q := &qemu{monitor: newMonitor(conn)}
-	if q.process, err = vm.spawn(program, args, remote); err != nil {
+	q.process, err = vm.spawn(program, args, remote)
+	if err != nil {
 		return nil, err
 	}
 	if err := vm.release(q); err != nil {
@@ -112,7 +113,8 @@ func socketPair() (local net.Conn, remote *os.File, err error) {
 	}
 	file, remote := os.NewFile(uintptr(fds[0]), "monitor"), os.NewFile(uintptr(fds[1]), "monitor")
 	defer file.Close()
-	if local, err = net.FileConn(file); err != nil {
+	local, err = net.FileConn(file)
+	if err != nil {
 		_ = remote.Close()
 		return nil, nil, err
 	}

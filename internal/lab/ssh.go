@@ -26,8 +26,8 @@ const DefaultUser = "admin"
 
 const (
 	runTimeout = 5 * time.Minute
-	// sshPatience allows for an emulated guest that is busy starting Kubernetes.
-	sshPatience = time.Minute
+	// sshTimeout allows for an emulated guest that is busy starting Kubernetes.
+	sshTimeout = time.Minute
 )
 
 // SSHKey returns the public key that Run logs in with, as a line for prole.yaml's ssh-keys.
@@ -75,7 +75,8 @@ func (vm *VM) Run(command string) (string, error) {
 
 // Put writes a file in the guest, making its directory if need be.
 func (vm *VM) Put(path string, data []byte, mode fs.FileMode) error {
-	_, err := vm.runBounded(fmt.Sprintf("install -D -m %o /dev/stdin %s", mode.Perm(), shellQuote(path)), bytes.NewReader(data))
+	_, err := vm.runBounded(fmt.Sprintf("install -D -m %o /dev/stdin %s", mode.Perm(), shellQuote(path)),
+		bytes.NewReader(data))
 	return err
 }
 
@@ -111,7 +112,8 @@ func (vm *VM) run(ctx context.Context, command string, stdin io.Reader) (string,
 	}
 	var stdout, stderr bytes.Buffer
 	session.Stdin, session.Stdout, session.Stderr = stdin, &stdout, &stderr
-	if err = session.Run(command); err != nil && ctx.Err() != nil {
+	err = session.Run(command)
+	if err != nil && ctx.Err() != nil {
 		err = ctx.Err()
 	}
 	return strings.TrimSpace(stdout.String()), withStderr(err, &stderr)
@@ -119,7 +121,7 @@ func (vm *VM) run(ctx context.Context, command string, stdin io.Reader) (string,
 
 // WaitSSH waits until Run works. It fails at once if the machine is off.
 func (vm *VM) WaitSSH(timeout time.Duration) error {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout+sshPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout+sshTimeout)
 	defer cancel()
 	return poll(timeout, func() (bool, error) {
 		if err := vm.ended(); err != nil {
@@ -179,7 +181,7 @@ func (vm *VM) openSession(ctx context.Context) (*ssh.Client, *ssh.Session, error
 
 // newSession closes a connection that does not answer.
 func newSession(ctx context.Context, client *ssh.Client) (*ssh.Session, error) {
-	ctx, cancel := context.WithTimeout(ctx, sshPatience)
+	ctx, cancel := context.WithTimeout(ctx, sshTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = client.Close() })()
 	return client.NewSession()
@@ -190,7 +192,7 @@ func (vm *VM) dialSSH(ctx context.Context) (*ssh.Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, sshPatience)
+	ctx, cancel := context.WithTimeout(ctx, sshTimeout)
 	defer cancel()
 	address := netip.AddrPortFrom(vm.Addr, 22).String()
 	// TCP's own retries grow too far apart to notice a guest coming up, or dying.
@@ -204,7 +206,7 @@ func (vm *VM) dialSSH(ctx context.Context) (*ssh.Client, error) {
 	secured, channels, requests, err := ssh.NewClientConn(conn, address, &ssh.ClientConfig{
 		User: vm.cfg.User,
 		Auth: []ssh.AuthMethod{ssh.PublicKeys(signer)},
-		// Every card makes its own host key, and the lab owns the whole network.
+		// Every machine makes its own host key, and the lab owns the whole network.
 		HostKeyCallback: ssh.InsecureIgnoreHostKey(),
 	})
 	if err != nil {

@@ -16,12 +16,13 @@ const tailscaleModule = "internal/lab/tailscale"
 // The features that the lab's Tailscale is built without.
 const (
 	// tailscaleOutside would act on this machine, whose files a namespace shares, or call out of the lab.
-	tailscaleOutside = `dns dbus resolved networkmanager linuxdnsfight logtail netlog clientupdate syspolicy tpm cloud aws kube
-		captiveportal portmapper portlist posture useproxy acme oauthkey identityfederation`
+	tailscaleOutside = `dns dbus resolved networkmanager linuxdnsfight logtail netlog clientupdate syspolicy tpm
+		cloud aws kube captiveportal portmapper portlist posture useproxy acme oauthkey identityfederation`
 	// tailscaleUnused would only take time to compile.
-	tailscaleUnused = `ace appconnectors advertiseexitnode bird c2n capture cliconndiag completion completion_scripts conn25 debug
-		debugeventbus debugportmapper desktop_sessions doctor drive flashappliance gro hujsonconf linkspeed netstack outboundproxy
-		qrcodes relayserver remoteconfig serve ssh synology systray taildrop tap wakeonlan webbrowser webclient`
+	tailscaleUnused = `ace appconnectors advertiseexitnode bird c2n capture cliconndiag completion completion_scripts
+		conn25 debug debugeventbus debugportmapper desktop_sessions doctor drive flashappliance gro hujsonconf
+		linkspeed netstack outboundproxy qrcodes relayserver remoteconfig serve ssh synology systray taildrop tap
+		wakeonlan webbrowser webclient`
 )
 
 // TailscaleDir returns a directory with tailscaled, tailscale and the control

@@ -123,7 +123,8 @@ func ToolsDir() (string, error) {
 	// The name changes with the tools, so that an upgrade is never missed.
 	version := sha256.New()
 	for i := range links {
-		if links[i].target, err = cachedTool(links[i].target); err != nil {
+		links[i].target, err = cachedTool(links[i].target)
+		if err != nil {
 			return "", err
 		}
 		info, err := os.Stat(links[i].target)
@@ -217,7 +218,8 @@ func ToolsDisk() (string, error) {
 		return "", err
 	}
 	return cached(filepath.Base(dir)+".squashfs", func(image string) error {
-		_, err := runTool("mksquashfs", dir, image, "-noI", "-noD", "-noF", "-noX", "-no-duplicates", "-all-root", "-quiet", "-no-progress")
+		_, err := runTool("mksquashfs", dir, image,
+			"-noI", "-noD", "-noF", "-noX", "-no-duplicates", "-all-root", "-quiet", "-no-progress")
 		return err
 	})
 }
@@ -242,7 +244,8 @@ func goBuild(pkg, arch string) (string, error) {
 		return "", err
 	}
 	// The path is the same in every run, so go skips the link when nothing has changed.
-	binary := filepath.Join(cache, "made", fmt.Sprintf("go-%s-%.6x", arch, sha256.Sum256([]byte(root+" "+pkg))), path.Base(pkg))
+	binary := filepath.Join(cache, "made",
+		fmt.Sprintf("go-%s-%.6x", arch, sha256.Sum256([]byte(root+" "+pkg))), path.Base(pkg))
 	unlock, err := lockBeside(binary)
 	if err != nil {
 		return "", err

@@ -25,7 +25,8 @@ func TestToolsDiskFollowsTheInstalledTools(t *testing.T) {
 		check(t, os.RemoveAll(path))
 		check(t, os.WriteFile(path, []byte(content), 0o755))
 	}
-	for _, name := range append([]string{cniPlugins + "/bridge", xtables, guestLibs + "/xtables/a.so"}, standinPrograms...) {
+	for _, name := range append([]string{cniPlugins + "/bridge", xtables, guestLibs + "/xtables/a.so"},
+		standinPrograms...) {
 		install(name, name)
 	}
 	for _, name := range xtablesLibs {

@@ -40,7 +40,8 @@ func loginImage(t *testing.T, l *Lab, variable string) string {
 	var rootSector int64
 	_, err = fmt.Sscan(table[strings.LastIndex(table, "\n"):], &rootSector)
 	check(t, err)
-	debugfs := exec.Command(labtest.Tool(t, "debugfs"), "-w", "-f", "-", fmt.Sprintf("%s?offset=%d", image, rootSector*512))
+	debugfs := exec.Command(labtest.Tool(t, "debugfs"),
+		"-w", "-f", "-", fmt.Sprintf("%s?offset=%d", image, rootSector*512))
 	debugfs.Stdin = strings.NewReader(fmt.Sprintf(
 		"cd /root/.ssh\nwrite %s/keys authorized_keys\ncd /etc/ssh\nwrite %s ssh_host_ed25519_key\n", dir, hostKey))
 	_, err = output(debugfs)
@@ -91,7 +92,9 @@ func TestPCByBIOS(t *testing.T) {
 	lan := l.LAN(LANConfig{DHCP: true, Router: true})
 	image := loginImage(t, l, "PROLE_BASE_X86")
 	cold := l.Disk(DiskConfig{Bus: NVMe, BytesPerSecond: 1 << 20})
-	vm := lan.VM(VMConfig{Name: "pc", Image: image, User: "root", Serial: "a,b", Clock: time.Unix(0, 0), Disks: []*Disk{cold}})
+	vm := lan.VM(VMConfig{
+		Name: "pc", Image: image, User: "root", Serial: "a,b", Clock: time.Unix(0, 0), Disks: []*Disk{cold},
+	})
 	second := vm.AddNIC(l.LAN(LANConfig{Prefix: "198.51.100.0/24", DHCP: true}))
 	vm.PowerOn()
 	waitLogin(t, vm)
@@ -117,7 +120,8 @@ func TestPCByBIOS(t *testing.T) {
 	vm.shell.hangUp()
 	wantOutput(t, vm, `echo "$SUDO_USER's $(id -u)"`, "admin's 0")
 	_, err := vm.Run("echo why >&2; exit 3")
-	if exit, ok := errors.AsType[*ssh.ExitError](err); !ok || exit.ExitStatus() != 3 || !strings.HasSuffix(err.Error(), ": why") {
+	exit, ok := errors.AsType[*ssh.ExitError](err)
+	if !ok || exit.ExitStatus() != 3 || !strings.HasSuffix(err.Error(), ": why") {
 		t.Errorf("a failed command: %v", err)
 	}
 
@@ -129,7 +133,9 @@ func TestPCByBIOS(t *testing.T) {
 func TestPCByUEFI(t *testing.T) {
 	l := newLab(t)
 	image := loginImage(t, l, "PROLE_BASE_X86")
-	vm := l.LAN(LANConfig{DHCP: true}).VM(VMConfig{Name: "pc", Machine: UEFI, CardBus: NVMe, Image: image, User: "root", NoTools: true})
+	vm := l.LAN(LANConfig{DHCP: true}).VM(VMConfig{
+		Name: "pc", Machine: UEFI, CardBus: NVMe, Image: image, User: "root", NoTools: true,
+	})
 	vm.PowerOn()
 	waitLogin(t, vm)
 	wantOutput(t, vm, "ls -d /sys/firmware/efi && touch /old", "efi")

@@ -70,7 +70,9 @@ func (f *logFile) tail() string {
 }
 
 // wait waits for pattern to appear after from, or until ended says why it never will.
-func (f *logFile) wait(from Mark, pattern string, timeout time.Duration, ended func() error) (match []string, err error) {
+func (f *logFile) wait(
+	from Mark, pattern string, timeout time.Duration, ended func() error,
+) (match []string, err error) {
 	re, err := regexp.Compile("(?m)" + pattern)
 	if err != nil {
 		return nil, err
@@ -81,7 +83,8 @@ func (f *logFile) wait(from Mark, pattern string, timeout time.Duration, ended f
 		why := ended()
 		if end := f.mark(); end != searched {
 			searched = end
-			if match = re.FindStringSubmatch(f.text(from)); match != nil {
+			match = re.FindStringSubmatch(f.text(from))
+			if match != nil {
 				return true, nil
 			}
 		}

@@ -40,7 +40,8 @@ mcopy -o -i out.img@@$(($1 * 512)) cmdline.txt ::
 sync out.img`
 
 func build(base string) string {
-	return "PROLE_NODE_BINARIES=. XDG_CACHE_HOME=$PWD/cache exec ./prole-image build --board rpi4 --k3s ./k3s -o out.img --base " + base
+	return "PROLE_NODE_BINARIES=. XDG_CACHE_HOME=$PWD/cache exec ./prole-image build --board rpi4 --k3s ./k3s " +
+		"-o out.img --base " + base
 }
 
 // A contender's cache is emptied before each run, unless it is warm: then the one before it fills it.
@@ -66,7 +67,8 @@ func BenchmarkBuild(b *testing.B) {
 // Memory could grow with the packed data, or with the filesystem. Each is made ten times as large.
 func BenchmarkBuildTenfold(b *testing.B) {
 	dir := workspace(b)
-	must(b, os.Rename(fixture.Build(b, fixture.RaspiOSTrixie, append(programs(b), fixture.RootMiB(10*rootMiB))...), filepath.Join(dir, "wide.img")))
+	must(b, os.Rename(fixture.Build(b, fixture.RaspiOSTrixie, append(programs(b), fixture.RootMiB(10*rootMiB))...),
+		filepath.Join(dir, "wide.img")))
 	shell(b, dir, "for i in $(seq 10); do cat base.img.xz; done >long.img.xz")
 	race(b, dir, 1, []contender{
 		{name: "first build", script: build("base.img.xz")},
@@ -95,7 +97,8 @@ func race(b *testing.B, dir string, rounds int, contenders []contender) {
 	for _, c := range contenders {
 		costs := runs[c.name]
 		peak := slices.MaxFunc(costs, func(x, y cost) int { return cmp.Compare(x.mib, y.mib) }).mib
-		fmt.Fprintf(table, "%s\t%.2f s\t(%.2f to %.2f)\t%.0f MiB\t", c.name, costs[rounds/2].seconds, costs[0].seconds, costs[rounds-1].seconds, peak)
+		fmt.Fprintf(table, "%s\t%.2f s\t(%.2f to %.2f)\t%.0f MiB\t",
+			c.name, costs[rounds/2].seconds, costs[0].seconds, costs[rounds-1].seconds, peak)
 		if c.peer != "" {
 			fmt.Fprintf(table, "%.2f times %q", costs[rounds/2].seconds/runs[c.peer][rounds/2].seconds, c.peer)
 		}
@@ -132,7 +135,8 @@ func workspace(b *testing.B) string {
 	if _, err := os.Stat(packed); err != nil {
 		raw := fixture.Build(b, fixture.RaspiOSTrixie, append(programs(b), fixture.RootMiB(rootMiB))...)
 		// The dictionary and the blocks are those of xz's default level, which the vendors use; the search is quicker.
-		shell(b, dir, fmt.Sprintf("xz -c -T0 --block-size=24MiB --lzma2=preset=2,dict=8MiB '%s' >'%[2]s.new'; mv '%[2]s.new' '%[2]s'", raw, packed))
+		shell(b, dir, fmt.Sprintf("xz -c -T0 --block-size=24MiB --lzma2=preset=2,dict=8MiB '%s' >'%[2]s.new'; "+
+			"mv '%[2]s.new' '%[2]s'", raw, packed))
 	}
 	link("base.img.xz", packed, nil)
 	shell(b, dir, "xz -dc -T0 base.img.xz >base.img")
@@ -146,7 +150,9 @@ func programs(b *testing.B) (files []fixture.Option) {
 	goroot, err := exec.Command("go", "env", "GOROOT").Output()
 	must(b, err)
 	left := used
-	for _, root := range []string{filepath.Join(cache, "guest"), strings.TrimSpace(string(goroot)), filepath.Join(cache, "tools")} {
+	for _, root := range []string{
+		filepath.Join(cache, "guest"), strings.TrimSpace(string(goroot)), filepath.Join(cache, "tools"),
+	} {
 		must(b, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 			if err != nil || !entry.Type().IsRegular() || left <= 0 {
 				return err
@@ -154,7 +160,8 @@ func programs(b *testing.B) (files []fixture.Option) {
 			data, err := os.ReadFile(path)
 			data = data[:min(len(data), left)]
 			left -= (len(data) + 4095) &^ 4095
-			files = append(files, fixture.File(fmt.Sprintf("/usr/lib/filler/%d/%d", len(files)/100, len(files)), string(data)))
+			files = append(files, fixture.File(fmt.Sprintf("/usr/lib/filler/%d/%d", len(files)/100, len(files)),
+				string(data)))
 			return err
 		}))
 	}

@@ -31,21 +31,27 @@ func BenchmarkEnrol(b *testing.B) {
 		began, tokens := enrol(s, fmt.Sprint("lone", i), 1)
 		ours = append(ours, tokens[0].Sub(began))
 		began = time.Now()
-		s.MustKubectl("-n", "kube-system", "create", "secret", "generic", fmt.Sprint("peer", i), "--type=bootstrap.kubernetes.io/token", "--from-literal=token-id=peer")
+		s.MustKubectl("-n", "kube-system", "create", "secret", "generic", fmt.Sprint("peer", i),
+			"--type=bootstrap.kubernetes.io/token", "--from-literal=token-id=peer")
 		peer = append(peer, time.Since(began))
 	}
-	for name, times := range map[string][]time.Duration{"from the start of discovery to a token on disk": ours, "kubectl creating a token": peer} {
+	for name, times := range map[string][]time.Duration{
+		"from the start of discovery to a token on disk": ours, "kubectl creating a token": peer,
+	} {
 		slices.Sort(times)
-		fmt.Printf("%s: median %v, slowest %v, of %d\n", name, times[len(times)/2].Round(time.Millisecond), times[len(times)-1].Round(time.Millisecond), len(times))
+		fmt.Printf("%s: median %v, slowest %v, of %d\n",
+			name, times[len(times)/2].Round(time.Millisecond), times[len(times)-1].Round(time.Millisecond), len(times))
 	}
 
 	began, tokens := enrol(s, "crowd", 200)
 	fmt.Printf("%d nodes at once: half had a token after %v, and all after %v\n", len(tokens),
-		tokens[len(tokens)/2].Sub(began).Round(time.Millisecond), tokens[len(tokens)-1].Sub(began).Round(time.Millisecond))
+		tokens[len(tokens)/2].Sub(began).Round(time.Millisecond),
+		tokens[len(tokens)-1].Sub(began).Round(time.Millisecond))
 	b.ReportMetric(0, "ns/op")
 }
 
-// enrol starts so many new agents at one moment. It returns when the first began to discover, and when each had its token, in order.
+// enrol starts so many new agents at one moment.
+// It returns when the first began to discover, and when each had its token, in order.
 func enrol(s *scenario.Scene, name string, count int) (began time.Time, tokens []time.Time) {
 	gate := flock.New(filepath.Join(s.Lab.Dir(), "gate"))
 	s.Must(gate.Lock())

@@ -19,9 +19,10 @@ func BenchmarkFlash(b *testing.B) {
 	for _, image := range []string{"flash.img", "flash.img.zst", "flash.img.xz"} {
 		b.Run(image, func(b *testing.B) {
 			shell(b, dir, build("base.img")+" -o "+image)
+			bmaptool := fmt.Sprintf("exec bmaptool copy --no-verify --bmap %[1]s.bmap %[1]s %[2]s", image, card)
 			flash := fmt.Sprintf("exec ./prole-image flash --yes %s %s", image, card)
 			race(b, dir, rounds, []contender{
-				{name: "bmaptool", script: fmt.Sprintf("exec bmaptool copy --no-verify --bmap %[1]s.bmap %[1]s %[2]s", image, card)},
+				{name: "bmaptool", script: bmaptool},
 				{name: "flash --no-verify", script: flash + " --no-verify", peer: "bmaptool"},
 				{name: "flash", script: flash, peer: "flash --no-verify"},
 			})

@@ -29,8 +29,10 @@ func BenchmarkNode(b *testing.B) {
 	for vm, before := range written {
 		status := s.Run(vm, "cat "+ours+"/status")
 		fmt.Printf("%s: resident %.1f MiB, at most %.1f MiB; the kubelet %.1f MiB\n", vm.Name,
-			field(status, "VmRSS:")/1024, field(status, "VmHWM:")/1024, field(s.Run(vm, "cat /proc/$(pidof kubelet)/status"), "VmRSS:")/1024)
-		fmt.Printf("%s: in %v it wrote %.0f bytes to disks, and %s lines to the journal; changed on the card by anyone: %q\n", vm.Name, watched,
+			field(status, "VmRSS:")/1024, field(status, "VmHWM:")/1024,
+			field(s.Run(vm, "cat /proc/$(pidof kubelet)/status"), "VmRSS:")/1024)
+		fmt.Printf("%s: in %v it wrote %.0f bytes to disks, and %s lines to the journal; "+
+			"changed on the card by anyone: %q\n", vm.Name, watched,
 			field(s.Run(vm, "cat "+ours+"/io"), "\nwrite_bytes:")-before,
 			s.Run(vm, "journalctl -q -u prole-firstboot --since @$(stat -c %Y /run/bench) | wc -l"),
 			s.Run(vm, "find / /boot/efi -xdev -type f -newer /run/bench"))

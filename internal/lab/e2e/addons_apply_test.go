@@ -17,9 +17,11 @@ const appManifest = `{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRol
 ---
 {apiVersion: v1, kind: Secret, metadata: {name: app}, stringData: {kept: a, dropped: b}}
 ---
-{apiVersion: v1, kind: Service, metadata: {name: app}, spec: {type: NodePort, ports: [{port: 80, nodePort: 30080}], selector: {kept: a, dropped: b}}}
+{apiVersion: v1, kind: Service, metadata: {name: app},
+  spec: {type: NodePort, ports: [{port: 80, nodePort: 30080}], selector: {kept: a, dropped: b}}}
 ---
-{apiVersion: batch/v1, kind: CronJob, metadata: {name: app}, spec: {schedule: "@daily", jobTemplate: {spec: {template: {spec: {
+{apiVersion: batch/v1, kind: CronJob, metadata: {name: app},
+  spec: {schedule: "@daily", jobTemplate: {spec: {template: {spec: {
   restartPolicy: Never, containers: [{name: app, image: old, env: [{name: TWICE}, {name: TWICE}]}]}}}}}}
 ---
 {apiVersion: apps/v1, kind: Deployment, metadata: {name: app}, spec: {selector: {matchLabels: {a: b}}, template: {
@@ -45,9 +47,9 @@ func TestAddonsFollowApply(t *testing.T) {
 	s.write("web.tgz", string(s.site.ChartArchive("web", "1.0.0", "")))
 	s.write("values.yaml", "a: 1\n")
 	s.write("app.yaml", appManifest)
-	card := s.render(settings("chart: web.tgz, values: {b: 1}, values-files: values.yaml, bootstrap: true"))
+	bundle := s.render(settings("chart: web.tgz, values: {b: 1}, values-files: values.yaml, bootstrap: true"))
 	server := s.Native("server", config.RoleInit).Provision()
-	server.Put(addonfile.Path, card)
+	server.Put(addonfile.Path, bundle)
 	server.Start(fast...)
 	s.AwaitJoined(server.Addr)
 	s.UseNative(server)
@@ -82,7 +84,8 @@ func TestAddonsFollowApply(t *testing.T) {
 	s.Say("the chart's result is the new Job's")
 	replaceJob()
 	s.wantField("kube-system", "helmchart/web",
-		"{.spec.chart}{.spec.chartContent}{.spec.valuesContent}{.spec.valuesSecrets}{.spec.bootstrap}", "oci://registry.invalid/web")
+		"{.spec.chart}{.spec.chartContent}{.spec.valuesContent}{.spec.valuesSecrets}{.spec.bootstrap}",
+		"oci://registry.invalid/web")
 	s.MustKubectl("-n", "kube-system", "create", "job", "helm-install-web", "--image=stand-in.invalid/helm")
 	s.setStatus("kube-system", job, `"startTime": "2026-01-01T00:00:00Z", "conditions": [`+
 		conditionJSON("FailureTarget", "True", "")+","+conditionJSON("Failed", "True", "the upgrade has failed")+"]")

@@ -56,7 +56,8 @@ func (s *addonScene) render(settings string) string {
 	cache, err := download.OpenCache(s.t.TempDir())
 	s.Must(err)
 	defer cache.Close()
-	result, err := addons.Render(s.t.Context(), addons.Options{Project: p, Client: &download.Client{Mirror: s.site.URL}, Cache: cache, Log: io.Discard})
+	result, err := addons.Render(s.t.Context(),
+		addons.Options{Project: p, Client: &download.Client{Mirror: s.site.URL}, Cache: cache, Log: io.Discard})
 	s.Must(err)
 	return string(result.Bundle)
 }
@@ -87,11 +88,13 @@ func (s *addonScene) awaitAddon(name string, state protocol.AddonState, words ..
 // setStatus does what an object's controller would.
 func (s *addonScene) setStatus(namespace, object, status string) {
 	s.t.Helper()
-	s.MustKubectl("-n", namespace, "patch", object, "--subresource=status", "--type=merge", "-p", `{"status": {`+status+`}}`)
+	s.MustKubectl("-n", namespace, "patch", object, "--subresource=status", "--type=merge",
+		"-p", `{"status": {`+status+`}}`)
 }
 
 func conditionJSON(kind, status, message string) string {
-	return fmt.Sprintf(`{"type": %q, "status": %q, "reason": "Played", "message": %q, "lastTransitionTime": "2026-01-01T00:00:00Z"}`, kind, status, message)
+	return fmt.Sprintf(`{"type": %q, "status": %q, "reason": "Played", "message": %q, `+
+		`"lastTransitionTime": "2026-01-01T00:00:00Z"}`, kind, status, message)
 }
 
 func (s *addonScene) setCondition(namespace, object, kind, status, message string) {
@@ -101,14 +104,16 @@ func (s *addonScene) setCondition(namespace, object, kind, status, message strin
 
 func (s *addonScene) setTigeraStatus(name, kind, message string) {
 	s.t.Helper()
-	apply(s.Scene, fmt.Sprintf("apiVersion: operator.tigera.io/v1\nkind: TigeraStatus\nmetadata: {name: %s}\nstatus: {conditions: [%s]}", name, conditionJSON(kind, "True", message)))
+	apply(s.Scene, fmt.Sprintf("apiVersion: operator.tigera.io/v1\nkind: TigeraStatus\nmetadata: {name: %s}\n"+
+		"status: {conditions: [%s]}", name, conditionJSON(kind, "True", message)))
 }
 
 // finishHelmJob does what k3s's Helm controller and its Job would.
 func (s *addonScene) finishHelmJob(chart string) {
 	s.t.Helper()
 	s.MustKubectl("-n", "kube-system", "create", "job", "helm-install-"+chart, "--image=stand-in.invalid/helm")
-	s.setStatus("kube-system", "job/helm-install-"+chart, `"succeeded": 1, "startTime": "2026-01-01T00:00:00Z", "completionTime": "2026-01-01T00:00:00Z", "conditions": [`+
+	s.setStatus("kube-system", "job/helm-install-"+chart, `"succeeded": 1, "startTime": "2026-01-01T00:00:00Z", `+
+		`"completionTime": "2026-01-01T00:00:00Z", "conditions": [`+
 		conditionJSON("SuccessCriteriaMet", "True", "")+","+conditionJSON("Complete", "True", "")+"]")
 }
 

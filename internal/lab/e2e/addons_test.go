@@ -43,7 +43,7 @@ func TestAddonsComeUpInOrder(t *testing.T) {
 ---
 {apiVersion: v1, kind: Secret, metadata: {name: odd}, stringData: {hunter2/key: x}}
 `)
-	card := s.render(`k3s: {server: {cluster-cidr: 10.52.0.0/16, ` + noControllers + `}}
+	bundle := s.render(`k3s: {server: {cluster-cidr: 10.52.0.0/16, ` + noControllers + `}}
 addons:
   vip: {address: ` + vip + `}
   calico: {ebpf: true}
@@ -51,18 +51,21 @@ addons:
   charts:
     - {name: web, repo: "https://charts.invalid", namespace: web, values: {replicas: 2}, values-files: values.yaml}
     - {name: db, chart: "oci://registry.invalid/db", version: 1.0.0, username: me, password: hunter2}
-  flux: {url: "git@git.invalid:me/fleet.git", path: home, known-hosts: ` + gitHostKey + `, sops-age-key: AGE-SECRET-KEY-1` + strings.Repeat("Q", 58) + `}`)
+  flux: {url: "git@git.invalid:me/fleet.git", path: home, known-hosts: ` + gitHostKey + `,
+    sops-age-key: AGE-SECRET-KEY-1` + strings.Repeat("Q", 58) + `}`)
 	server := s.Native("server", config.RoleInit)
-	server.Put(addonfile.Path, card)
+	server.Put(addonfile.Path, bundle)
 	server.Start(fast...)
 	s.UseNative(server)
 
 	s.Say("Calico's endpoint comes before its operator, and its Installation only after")
 	s.awaitAddon("calico", addonWaiting, "operator", "Deployment tigera-operator/tigera-operator is not Available")
 	s.AwaitJoined(server.Addr)
-	wantContains(t, "k3s's config", readFile(t, server.Path("/etc/rancher/k3s/config.yaml")), "flannel-backend: none", `disable-network-policy: "true"`, "- "+vip)
+	wantContains(t, "k3s's config", readFile(t, server.Path("/etc/rancher/k3s/config.yaml")), "flannel-backend: none",
+		`disable-network-policy: "true"`, "- "+vip)
 	s.wantField("tigera-operator", "configmap/kubernetes-services-endpoint", "{.data.*}", vip+" 6443")
-	s.wantCreatedInOrder("tigera-operator", "crd/felixconfigurations.crd.projectcalico.org", "configmap/kubernetes-services-endpoint", "deployment/tigera-operator")
+	s.wantCreatedInOrder("tigera-operator", "crd/felixconfigurations.crd.projectcalico.org",
+		"configmap/kubernetes-services-endpoint", "deployment/tigera-operator")
 	s.wantAbsent("", "installation/default")
 	s.awaitAddon("flux", addonPending, "after calico")
 	s.wantAbsent("", "namespace/flux-system")
@@ -79,14 +82,16 @@ addons:
 	s.wantField("tigera-operator", "deployment/tigera-operator", "{.spec.replicas}", "2")
 	s.wantCreatedInOrder("", "felixconfiguration/default", "installation/default")
 	s.wantField("", "felixconfiguration/default", "{.spec.bpfKubeProxyIptablesCleanupEnabled}", "false")
-	s.wantField("", "installation/default", "{.spec.calicoNetwork['linuxDataplane','containerIPForwarding']} {..cidr}", "BPF Enabled 10.52.0.0/16")
+	s.wantField("", "installation/default", "{.spec.calicoNetwork['linuxDataplane','containerIPForwarding']} {..cidr}",
+		"BPF Enabled 10.52.0.0/16")
 
 	s.setTigeraStatus("apiserver", "Degraded", "it never comes up")
 	s.setTigeraStatus("calico", "Degraded", "the kernel lacks BPF")
 	s.awaitAddon("calico", addonFailed, "the kernel lacks BPF")
 	text, err := s.CLI("status")
 	s.Must(err)
-	wantInOrder(t, "status", text, "joined", "ADD-ON", "calico", "failed: installation", "the kernel lacks BPF", "flux", "pending", "Next:")
+	wantInOrder(t, "status", text, "joined", "ADD-ON", "calico", "failed: installation", "the kernel lacks BPF", "flux",
+		"pending", "Next:")
 	s.setTigeraStatus("calico", "Available", "")
 	s.awaitAddon("calico", addonReady)
 
@@ -109,7 +114,8 @@ addons:
 
 	s.Say("the API takes what other settings generate, too")
 	s.site.Charts("https://charts.invalid", "large", noise(1<<20), "1.0.0")
-	s.wantAccepted(`k3s: {server: {cluster-cidr: ["10.42.0.0/16", "2001:db8:42::/56"], service-cidr: ["10.43.0.0/16", "2001:db8:43::/112"]}}
+	s.wantAccepted(`k3s: {server: {cluster-cidr: ["10.42.0.0/16", "2001:db8:42::/56"],
+  service-cidr: ["10.43.0.0/16", "2001:db8:43::/112"]}}
 addons:
   vip: {address: "2001:db8::9", interface: eth1}
   calico: {mtu: 1400, encapsulation: None}
@@ -154,7 +160,8 @@ func (s *addonScene) installOwn() {
 
 	s.awaitAddon("charts/web", addonWaiting, "Job kube-system/helm-install-web")
 	s.wantAbsent("kube-system", "helmchart/db")
-	s.wantField("kube-system", "helmchart/web", "{.spec.targetNamespace} {.spec.valuesSecrets[0].name}", "web web-chart-values")
+	s.wantField("kube-system", "helmchart/web", "{.spec.targetNamespace} {.spec.valuesSecrets[0].name}",
+		"web web-chart-values")
 	s.setCondition("kube-system", "helmchart/web", "Failed", "True", "the job has failed")
 	s.awaitAddon("charts/web", addonFailed, "the job has failed")
 	s.finishHelmJob("web")
@@ -174,25 +181,30 @@ func (s *addonScene) installFlux() {
 	s.wantAbsent("flux-system", "kustomization/flux-system")
 	s.setCondition("flux-system", "gitrepository/flux-system", "Ready", "True", "")
 	s.awaitAddon("flux", addonWaiting, "Kustomization")
-	s.wantField("flux-system", "kustomization/flux-system", "{.spec.path} {.spec.decryption.secretRef.name}", "./home sops-age")
+	s.wantField("flux-system", "kustomization/flux-system",
+		"{.spec.path} {.spec.decryption.secretRef.name}", "./home sops-age")
 	s.setCondition("flux-system", "kustomization/flux-system", "Ready", "True", "")
 	s.awaitAddon("flux", addonReady)
 }
 
 func (s *addonScene) installVIP(server *scenario.Native, vip string) {
 	s.Say("all that needed no virtual IP, and kubeconfig does without it")
-	s.MustKubectl("-n", "kube-system", "run", "vip", "--image=stand-in.invalid/vip", "--labels=app.kubernetes.io/name=kube-vip",
+	s.MustKubectl("-n", "kube-system", "run", "vip", "--image=stand-in.invalid/vip",
+		"--labels=app.kubernetes.io/name=kube-vip",
 		`--overrides={"spec": {"serviceAccountName": "kube-vip"}}`)
-	s.setStatus("kube-system", "pod/vip", `"containerStatuses": [{"name": "vip", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]`)
+	s.setStatus("kube-system", "pod/vip",
+		`"containerStatuses": [{"name": "vip", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]`)
 	s.awaitAddon("vip", addonFailed, "Pod kube-system/vip", "ImagePullBackOff")
 	kubeconfig := func() string {
-		out, err := s.Laptop.Command(s.Binary("./cmd/prole-image", "amd64"), "kubeconfig", "--config", s.Config, "--kubeconfig", filepath.Join(s.Lab.Dir(), "config")).CombinedOutput()
+		out, err := s.Laptop.Command(s.Binary("./cmd/prole-image", "amd64"), "kubeconfig", "--config", s.Config,
+			"--kubeconfig", filepath.Join(s.Lab.Dir(), "config")).CombinedOutput()
 		if err != nil {
 			s.t.Fatalf("kubeconfig: %v: %s", err, out)
 		}
 		return string(out)
 	}
-	wantContains(s.t, "kubeconfig", kubeconfig(), "does not answer at the virtual IP "+vip, "reaches https://"+server.Addr.String()+":6443")
+	wantContains(s.t, "kubeconfig", kubeconfig(), "does not answer at the virtual IP "+vip,
+		"reaches https://"+server.Addr.String()+":6443")
 
 	_, err := server.Output("ip", "address", "add", vip+"/32", "dev", "eth0")
 	s.Must(err)
@@ -200,10 +212,11 @@ func (s *addonScene) installVIP(server *scenario.Native, vip string) {
 	s.awaitAddon("vip", addonReady)
 	wantContains(s.t, "kubeconfig", kubeconfig(), "reaches https://"+vip+":6443")
 	s.awaitPasses(server, 2)
-	wantContains(s.t, "k3s's config", readFile(s.t, server.Path("/etc/rancher/k3s/config.yaml")), "node-ip: "+server.Addr.String()+"\n")
+	wantContains(s.t, "k3s's config", readFile(s.t, server.Path("/etc/rancher/k3s/config.yaml")),
+		"node-ip: "+server.Addr.String()+"\n")
 }
 
-// wantAccepted has the API judge each object that some settings generate, and store none.
+// wantAccepted has the API check each object that some settings generate, and store none.
 func (s *addonScene) wantAccepted(settings string) {
 	s.t.Helper()
 	r, err := addonfile.Open(strings.NewReader(s.render(settings)))
@@ -227,43 +240,47 @@ func (s *addonScene) wantAccepted(settings string) {
 	}
 }
 
-func TestAddonsOutliveTheFounder(t *testing.T) {
+func TestAddonsOutliveTheFirstServer(t *testing.T) {
 	s := newAddonScene(t)
 	const cluster = "servers: 3\nk3s: {server: {" + noControllers + "}}\n"
 	large := noise(400 << 10)
 	s.write("large.yaml", "{apiVersion: v1, kind: ConfigMap, metadata: {name: large}, data: {noise: x"+large+"}}")
 	s.write("other.yaml", "{apiVersion: v1, kind: ConfigMap, metadata: {name: other}}")
-	otherCard := s.render(cluster + "addons: {manifests: other.yaml}")
+	otherBundle := s.render(cluster + "addons: {manifests: other.yaml}")
 	c := s.Native("c", config.RoleServer)
-	c.Put(addonfile.Path, otherCard)
+	c.Put(addonfile.Path, otherBundle)
 	b := s.Native("b", config.RoleServer)
-	card := s.render(cluster + "addons: {calico: {ebpf: true}, manifests: large.yaml}")
+	bundle := s.render(cluster + "addons: {calico: {ebpf: true}, manifests: large.yaml}")
 	a := s.Native("a", config.RoleInit)
-	a.Put(addonfile.Path, card)
+	a.Put(addonfile.Path, bundle)
 
 	a.Start(fast...)
 	s.awaitAddon("calico", addonWaiting, "operator")
-	s.Say("the other servers' cards have no add-ons, and other ones")
+	s.Say("the other servers' images have no add-ons, and other ones")
 	b.Start("-speed", "2")
 	c.Start("-speed", "2")
 	s.AwaitJoined(b.Addr)
 	s.AwaitJoined(c.Addr)
 	awaitWarning(s.Scene, c, reason.AddonsDiffer)
 	s.UseNative(b)
-	wantContains(t, "a later server's k3s config", readFile(t, b.Path("/etc/rancher/k3s/config.yaml")), "flannel-backend: none")
-	s.wantField("tigera-operator", "configmap/kubernetes-services-endpoint", "{.data.KUBERNETES_SERVICE_HOST}", a.Addr.String())
-	if chunks := strings.Fields(s.MustKubectl("-n", "kube-system", "get", "secrets", "-l", "prole-addons", "-o", "name")); len(chunks) < 2 {
+	wantContains(t, "a later server's k3s config", readFile(t, b.Path("/etc/rancher/k3s/config.yaml")),
+		"flannel-backend: none")
+	s.wantField("tigera-operator", "configmap/kubernetes-services-endpoint",
+		"{.data.KUBERNETES_SERVICE_HOST}", a.Addr.String())
+	chunks := strings.Fields(s.MustKubectl("-n", "kube-system", "get", "secrets", "-l", "prole-addons", "-o", "name"))
+	if len(chunks) < 2 {
 		t.Errorf("the bundle is stored as %v, so joining its chunks is not shown", chunks)
 	}
 	if holder := s.awaitAddon("calico", addonWaiting, "operator").Server; holder != a.Name {
-		t.Errorf("%s has taken the work from a founder that lives", holder)
+		t.Errorf("%s has taken the work from a first server that lives", holder)
 	}
 
 	s.MustKubectl("-n", "tigera-operator", "delete", "configmap/kubernetes-services-endpoint")
 	s.setCondition("tigera-operator", "deployment/tigera-operator", "Available", "False", "")
 	a.PowerCut()
-	s.Await("the API takes a write without the founder", func() error {
-		_, err := s.Kubectl("-n", "tigera-operator", "patch", "deployment/tigera-operator", "--subresource=status", "--type=merge",
+	s.Await("the API takes a write without the first server", func() error {
+		_, err := s.Kubectl("-n", "tigera-operator", "patch", "deployment/tigera-operator",
+			"--subresource=status", "--type=merge",
 			"-p", `{"status": {"conditions": [`+conditionJSON("Available", "True", "")+`]}}`)
 		return err
 	})
@@ -273,18 +290,19 @@ func TestAddonsOutliveTheFounder(t *testing.T) {
 	s.setTigeraStatus("calico", "Available", "")
 	s.awaitAddon("manifests/large.yaml", addonReady)
 	if s.field("default", "configmap/large", "{.data.noise}") != "x"+large {
-		t.Error("the object that only the founder's card had is missing or damaged")
+		t.Error("the object that only the first server's image had is missing or damaged")
 	}
 	s.wantAbsent("tigera-operator", "configmap/kubernetes-services-endpoint")
 	s.wantAbsent("default", "configmap/other")
 
-	s.Say("with the record deleted, the next server to boot starts from its own card")
+	s.Say("with the record deleted, the next server to boot starts from its own image")
 	s.MustKubectl("-n", "kube-system", "delete", "configmap/prole-addons")
 	c.PowerCut()
 	c.Start("-speed", "2")
 	s.awaitAddon("manifests/other.yaml", addonReady)
 	s.wantField("default", "configmap/other", "{.metadata.name}", "other")
-	if chunks := strings.Fields(s.MustKubectl("-n", "kube-system", "get", "secrets", "-l", "prole-addons", "-o", "name")); len(chunks) != 1 {
+	chunks = strings.Fields(s.MustKubectl("-n", "kube-system", "get", "secrets", "-l", "prole-addons", "-o", "name"))
+	if len(chunks) != 1 {
 		t.Errorf("the earlier bundle is still stored: %v", chunks)
 	}
 }

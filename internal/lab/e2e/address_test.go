@@ -28,7 +28,8 @@ func TestClusterKeepsItsServersAddresses(t *testing.T) {
 	c.Move(s.LAN.Nth(5))
 	ip("add")
 	c.Start()
-	wantContains(t, "the reason", s.AwaitBlocked(c.Addr, reason.AddressChanged).Reason.Message, "Another machine has the old one")
+	wantContains(t, "the reason", s.AwaitBlocked(c.Addr, reason.AddressChanged).Reason.Message,
+		"Another machine has the old one")
 	ip("delete")
 	c.Addr = old
 	s.AwaitJoined(old)
@@ -45,7 +46,10 @@ func TestClusterKeepsItsServersAddresses(t *testing.T) {
 			s.UseNative(n)
 		}
 	}
-	s.Await("the agent's Node is deleted", func() error { _, err := s.Kubectl("delete", "node", "agent", "--ignore-not-found"); return err })
+	s.Await("the agent's Node is deleted", func() error {
+		_, err := s.Kubectl("delete", "node", "agent", "--ignore-not-found")
+		return err
+	})
 	awaitLog(s, agent, `enrolling again[\s\S]*joined as agent`)
 }
 

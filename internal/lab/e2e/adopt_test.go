@@ -19,9 +19,12 @@ import (
 
 // installerUnit is a unit as k3s's installer script lays it out, with each argument quoted on a line of its own.
 func installerUnit(name, command string, args ...string) string {
-	text := fmt.Sprintf("[Unit]\nWants=network-online.target\nAfter=network-online.target\n\n[Install]\nWantedBy=multi-user.target\n\n"+
-		"[Service]\nType=notify\nEnvironmentFile=-/etc/default/%%N\nEnvironmentFile=-/etc/systemd/system/%s.env\nKillMode=process\nDelegate=yes\n"+
-		"TimeoutStartSec=0\nRestart=always\nRestartSec=5s\nExecStartPre=-/sbin/modprobe br_netfilter\nExecStartPre=-/sbin/modprobe overlay\n"+
+	text := fmt.Sprintf("[Unit]\nWants=network-online.target\nAfter=network-online.target\n\n[Install]\n"+
+		"WantedBy=multi-user.target\n\n"+
+		"[Service]\nType=notify\nEnvironmentFile=-/etc/default/%%N\nEnvironmentFile=-/etc/systemd/system/%s.env\n"+
+		"KillMode=process\nDelegate=yes\n"+
+		"TimeoutStartSec=0\nRestart=always\nRestartSec=5s\nExecStartPre=-/sbin/modprobe br_netfilter\n"+
+		"ExecStartPre=-/sbin/modprobe overlay\n"+
 		"ExecStart=/usr/local/bin/k3s \\\n    %s \\\n", name, command)
 	for _, arg := range args {
 		text += "\t'" + arg + "' \\\n"
@@ -61,7 +64,8 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 	before := uids()
 
 	s.Say("an image joins by URL and token")
-	s.Configure(fmt.Sprintf("external: {url: %q, token: %q}", url, strings.TrimSpace(readFile(t, first.Path("/srv/k3s/server/agent-token")))) + named("guest"))
+	s.Configure(fmt.Sprintf("external: {url: %q, token: %q}",
+		url, strings.TrimSpace(readFile(t, first.Path("/srv/k3s/server/agent-token")))) + named("guest"))
 	guest := s.Native("guest", config.RoleAgent).Provision()
 	guest.Start()
 	s.AwaitJoined(guest.Addr)
@@ -82,7 +86,8 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 		t.Helper()
 		out, err := n.Firstboot("install", file, "--dry-run")
 		s.Must(err)
-		if _, err := os.Stat(n.Path(paths.CardDir)); err == nil || !strings.Contains(out, n.Name+", with its data in") || strings.Contains(out, "hunter2") {
+		if _, err := os.Stat(n.Path(paths.CardDir)); err == nil ||
+			!strings.Contains(out, n.Name+", with its data in") || strings.Contains(out, "hunter2") {
 			t.Errorf("a dry run has written, or says:\n%s", out)
 		}
 		_, err = n.Firstboot("install", file)
@@ -90,7 +95,8 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 		n.PowerCut()
 		n.Start("-speed", "2")
 	}
-	worker.Put("/proc/net/route", "Iface\tDestination\tGateway\nveth1\t00000000\t00000000\nbr-lan\t00000000\t010200C0\n")
+	worker.Put("/proc/net/route",
+		"Iface\tDestination\tGateway\nveth1\t00000000\t00000000\nbr-lan\t00000000\t010200C0\n")
 	if _, err := worker.Firstboot("install", file); err == nil || !strings.Contains(err.Error(), "br-lan") {
 		t.Errorf("with an uplink that would be left unmanaged: %v", err)
 	}
@@ -109,7 +115,7 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 	cluster := s.AwaitJoined(first.Addr).ClusterID
 	s.AwaitJoined(worker.Addr)
 
-	s.Say("new cards take the one seat that no server has, and then become agents")
+	s.Say("new machines take the one server slot that no server has, and then become agents")
 	for _, card := range []struct {
 		name string
 		role config.Role
@@ -121,13 +127,17 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 		}
 	}
 	adopt(second)
-	s.AwaitStatus(second.Addr, "is a member", func(m protocol.Status) bool { return m.State == protocol.StateJoined && m.ClusterID == cluster })
+	s.AwaitStatus(second.Addr, "is a member", func(m protocol.Status) bool {
+		return m.State == protocol.StateJoined && m.ClusterID == cluster
+	})
 	second.AwaitEtcd("first", "second", "third")
 	if uids() != before {
 		t.Error("a Node has been replaced")
 	}
-	wantContains(t, "the copy of its unit", readFile(t, worker.Path(paths.CardDir+"/replaced/etc/systemd/system/k3s-node.service")), "--server")
-	wantContains(t, "its config", readFile(t, first.Path("/etc/rancher/k3s/config.yaml")), "data-dir: /srv/k3s", "10.52.0.0/16")
+	wantContains(t, "the copy of its unit",
+		readFile(t, worker.Path(paths.CardDir+"/replaced/etc/systemd/system/k3s-node.service")), "--server")
+	wantContains(t, "its config", readFile(t, first.Path("/etc/rancher/k3s/config.yaml")),
+		"data-dir: /srv/k3s", "10.52.0.0/16")
 	if _, err := first.Firstboot("install", file); err == nil || !strings.Contains(err.Error(), "a node already") {
 		t.Errorf("a second install: %v", err)
 	}

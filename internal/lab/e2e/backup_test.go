@@ -29,7 +29,8 @@ func TestDay2RestoresSQLite(t *testing.T) {
 	s.AwaitJoined(server.Addr)
 	passphrase := filepath.Join(s.Lab.Dir(), "passphrase")
 	s.Must(os.WriteFile(passphrase, []byte("correct horse\r\n"), 0o600))
-	restoreAfterLoss(t, s, []*scenario.Native{server}, []string{"--passphrase-file", passphrase}, []string{"--passphrase-file", passphrase})
+	restoreAfterLoss(t, s, []*scenario.Native{server}, []string{"--passphrase-file", passphrase},
+		[]string{"--passphrase-file", passphrase})
 }
 
 func TestDay2RestoresEtcd(t *testing.T) {
@@ -41,7 +42,8 @@ k3s: {server: {disable-scheduler: true, etcd-snapshot-compress: true, etcd-snaps
 	s.Must(err)
 	key := filepath.Join(s.Lab.Dir(), "key.txt")
 	s.Must(os.WriteFile(key, []byte(identity.String()+"\n"), 0o600))
-	fresh := restoreAfterLoss(t, s, []*scenario.Native{a, b, c}, []string{"--recipient", identity.Recipient().String()}, []string{"--identity", key})
+	fresh := restoreAfterLoss(t, s, []*scenario.Native{a, b, c}, []string{"--recipient", identity.Recipient().String()},
+		[]string{"--identity", key})
 	fresh.AwaitEtcd("fresh")
 
 	s.Say("two servers that were only off come back, with a quorum of their own")
@@ -49,7 +51,8 @@ k3s: {server: {disable-scheduler: true, etcd-snapshot-compress: true, etcd-snaps
 	c.Start("-speed", "2")
 	fresh.AwaitEtcd("fresh", "b", "c")
 	s.AwaitJoined(b.Addr)
-	if aside, _ := filepath.Glob(b.Path("/var/lib/rancher/k3s/prole-set-aside/*/server/db/etcd/member/wal")); len(aside) != 1 {
+	aside, _ := filepath.Glob(b.Path("/var/lib/rancher/k3s/prole-set-aside/*/server/db/etcd/member/wal"))
+	if len(aside) != 1 {
 		t.Errorf("its old datastore is set aside as %v", aside)
 	}
 	s.UseNative(b)
@@ -78,7 +81,8 @@ func TestDay2BackupIntoAPipeAndFromADeadServer(t *testing.T) {
 	s.Must(err)
 	database, _ := os.ReadFile(filepath.Join(unpacked, "datastore/state.db"))
 	log, _ := os.ReadFile(filepath.Join(unpacked, "datastore/state.db-wal"))
-	if !bytes.HasPrefix(database, []byte("SQLite format 3")) || !bytes.Contains(append(database, log...), []byte("/registry/minions/server")) {
+	if !bytes.HasPrefix(database, []byte("SQLite format 3")) ||
+		!bytes.Contains(append(database, log...), []byte("/registry/minions/server")) {
 		t.Error("the backup holds no SQLite database with the Node in it")
 	}
 	s.AwaitJoined(server.Addr)
@@ -112,7 +116,9 @@ func TestDay2BackupIntoAPipeAndFromADeadServer(t *testing.T) {
 }
 
 // restoreAfterLoss takes a backup, cuts the power of every server, and restores on a new machine, which it returns.
-func restoreAfterLoss(t *testing.T, s *scenario.Scene, servers []*scenario.Native, sealWith, openWith []string) *scenario.Native {
+func restoreAfterLoss(
+	t *testing.T, s *scenario.Scene, servers []*scenario.Native, sealWith, openWith []string,
+) *scenario.Native {
 	agent := s.Native("agent", config.RoleAgent)
 	agent.Start("-speed", "4")
 	cluster := s.AwaitJoined(agent.Addr).ClusterID
@@ -130,7 +136,8 @@ func restoreAfterLoss(t *testing.T, s *scenario.Scene, servers []*scenario.Nativ
 	}
 	s.MustKubectl("create", "configmap", "after")
 	whole := readFile(t, file)
-	if token := strings.TrimSpace(readFile(t, servers[0].Path("/etc/rancher/k3s/prole-token"))); strings.Contains(whole, token) || !strings.HasPrefix(whole, "age-encryption.org/v1") {
+	token := strings.TrimSpace(readFile(t, servers[0].Path("/etc/rancher/k3s/prole-token")))
+	if strings.Contains(whole, token) || !strings.HasPrefix(whole, "age-encryption.org/v1") {
 		t.Error("the backup is not encrypted")
 	}
 	for _, n := range servers {
@@ -147,20 +154,25 @@ func restoreAfterLoss(t *testing.T, s *scenario.Scene, servers []*scenario.Nativ
 		s.Must(os.WriteFile(file+".bad", []byte(text), 0o600))
 		wantRefusal(t, s, "nothing was changed", restore(file+".bad")...)
 	}
-	if left, _ := filepath.Glob(fresh.Path("/var/lib/rancher/k3s/*")); len(left) > 0 || strings.Contains(fresh.Process.Log(), "restores") {
+	left, _ := filepath.Glob(fresh.Path("/var/lib/rancher/k3s/*"))
+	if len(left) > 0 || strings.Contains(fresh.Process.Log(), "restores") {
 		t.Errorf("a bad backup has reached the machine: %v", left)
 	}
 
 	mustCLI(s, restore(file)...)
 	s.UseNative(fresh)
-	if got := s.MustKubectl("get", "configmaps", "before", "after", "--ignore-not-found", "-o", "jsonpath={..metadata.name} {..data.a}"); got != "before kept" {
+	got := s.MustKubectl("get", "configmaps", "before", "after",
+		"--ignore-not-found", "-o", "jsonpath={..metadata.name} {..data.a}")
+	if got != "before kept" {
 		t.Errorf("the restored ConfigMaps are %q", got)
 	}
 	s.AwaitStatus(agent.Addr, "is back", func(m protocol.Status) bool {
-		return m.State == protocol.StateJoined && m.ClusterID == cluster && strings.Contains(readFile(t, agent.Path("/etc/rancher/k3s/config.yaml")), fresh.Addr.String())
+		return m.State == protocol.StateJoined && m.ClusterID == cluster &&
+			strings.Contains(readFile(t, agent.Path("/etc/rancher/k3s/config.yaml")), fresh.Addr.String())
 	})
 	s.AwaitReady("agent")
-	s.AwaitKubectl("the old servers' Nodes are gone", "agent fresh", "get", "nodes", "-o", "jsonpath={.items[*].metadata.name}")
+	s.AwaitKubectl("the old servers' Nodes are gone", "agent fresh", "get", "nodes",
+		"-o", "jsonpath={.items[*].metadata.name}")
 	if nodeUID(s, "agent") != uid {
 		t.Error("the agent is another Node")
 	}

@@ -27,7 +27,10 @@ func TestBasesEveryManager(t *testing.T) {
 		// managed prints the interfaces that the manager has taken.
 		managed string
 	}{
-		{netconf.Connman, lab.BIOS, false, "for s in $(connmanctl services | grep -o 'ethernet_.*'); do connmanctl services $s | grep Interface; done"},
+		{
+			netconf.Connman, lab.BIOS, false, "for s in $(connmanctl services | grep -o 'ethernet_.*'); " +
+				"do connmanctl services $s | grep Interface; done",
+		},
 		{netconf.NetworkManager, lab.UEFI, false, "nmcli -t -f device,state device | grep -v unmanaged"},
 		{netconf.Dhcpcd, lab.BIOS, false, "journalctl -o cat -u dhcpcd | grep -i -e carrier -e soliciting -e IAID"},
 		{netconf.Networkd, lab.BIOS, true, "networkctl list | grep -v unmanaged"},
@@ -37,11 +40,13 @@ func TestBasesEveryManager(t *testing.T) {
 			s := newVMScene(t, "")
 			mac := net.HardwareAddr{0x52, 0x54, 0, 0xaa, 0xbb, 1}
 			static := s.LAN.Nth(5)
-			settings := fmt.Sprintf("timezone: Europe/Oslo\nnodes: [{match: %q, name: fixed, address: %s/24, gateway: %s}]", mac, static, s.LAN.Addr)
+			settings := fmt.Sprintf("timezone: Europe/Oslo\n"+
+				"nodes: [{match: %q, name: fixed, address: %s/24, gateway: %s}]", mac, static, s.LAN.Addr)
 			var more []plan.Change
 			if tc.cloudInit {
 				userData := filepath.Join(s.Lab.Dir(), "user-data")
-				s.Must(os.WriteFile(userData, []byte("#cloud-config\nhostname: cloudy\nruncmd: [touch /root/user-data-ran]\n"), 0o644))
+				s.Must(os.WriteFile(userData,
+					[]byte("#cloud-config\nhostname: cloudy\nruncmd: [touch /root/user-data-ran]\n"), 0o644))
 				settings += "\ncloud-init: {user-data: " + userData + "}"
 				more = append(more, scenario.WithCloudInit)
 			}
@@ -57,7 +62,8 @@ func TestBasesEveryManager(t *testing.T) {
 			s.AwaitJoined(static)
 			s.AwaitReady("fixed")
 			wantHealthySystem(t, s, vm)
-			wantContains(t, "the system", s.Run(vm, "hostname; readlink /etc/localtime; ip route get 203.0.113.1; df -BG --output=size /"),
+			wantContains(t, "the system",
+				s.Run(vm, "hostname; readlink /etc/localtime; ip route get 203.0.113.1; df -BG --output=size /"),
 				"fixed\n", "Europe/Oslo", fmt.Sprint("via ", s.LAN.Addr), "8G")
 			if addresses := s.Run(vm, "ip -4 -br address"); strings.Contains(addresses, leased.String()+"/") {
 				t.Errorf("the lease is still there:\n%s", addresses)
@@ -66,7 +72,8 @@ func TestBasesEveryManager(t *testing.T) {
 				t.Errorf("the firmware has %q", uefi)
 			}
 			if tc.cloudInit {
-				wantContains(t, "cloud-init", s.Run(vm, "cloud-init status --wait; ls /root; hostname"), "status: done", "user-data-ran", "fixed")
+				wantContains(t, "cloud-init", s.Run(vm, "cloud-init status --wait; ls /root; hostname"), "status: done",
+					"user-data-ran", "fixed")
 			}
 
 			s.Run(vm, "ip link add cni0 type bridge && ip link add veth1a2b type veth peer name cali3c4d && "+
@@ -81,7 +88,8 @@ func TestBasesEveryManager(t *testing.T) {
 
 			if tc.manager == netconf.Connman {
 				// A kernel update ends in this.
-				wantContains(t, "the regenerated grub.cfg", s.Run(vm, "update-grub && grep -e 'DO NOT EDIT' -e 'linux.*vmlinuz' /boot/grub/grub.cfg"),
+				wantContains(t, "the regenerated grub.cfg",
+					s.Run(vm, "update-grub && grep -e 'DO NOT EDIT' -e 'linux.*vmlinuz' /boot/grub/grub.cfg"),
 					"DO NOT EDIT", "cgroup_memory=1 cgroup_enable=memory")
 			}
 		})
@@ -96,17 +104,22 @@ func TestBasesWiFiAlone(t *testing.T) {
 			onOneCore(t)
 			s := newVMScene(t, fmt.Sprintf("wifi: {ssid: %q, password: %q, country: NO, hidden: true}", ssid, password))
 			base := s.Base(manager, scenario.AccessPoint(ssid, password, true)...)
-			vm := s.VM(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardBus: lab.Virtio, NoTools: true})
+			vm := s.VM(lab.VMConfig{
+				Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base),
+				CardBus: lab.Virtio, NoTools: true,
+			})
 			s.LAN.Lease(scenario.RadioMAC, vm.Addr)
 			vm.PowerOn()
 			s.Server()
 
 			joined := s.AwaitJoined(vm.Addr)
 			s.AwaitReady(joined.Name)
-			if links := s.Run(vm, "ip -br -4 address | cut -d' ' -f1"); joined.Interface != "wlan0" || links != "lo\nwlan0" {
+			links := s.Run(vm, "ip -br -4 address | cut -d' ' -f1")
+			if joined.Interface != "wlan0" || links != "lo\nwlan0" {
 				t.Errorf("it joined over %s, and has addresses on:\n%s", joined.Interface, links)
 			}
-			wantContains(t, "the radio", s.Run(vm, "iw dev wlan0 link; iw reg get; iw dev wlan0 get power_save"), "Connected", "country NO", "Power save: off")
+			wantContains(t, "the radio", s.Run(vm, "iw dev wlan0 link; iw reg get; iw dev wlan0 get power_save"),
+				"Connected", "country NO", "Power save: off")
 		})
 	}
 }

@@ -12,7 +12,9 @@ import (
 
 func TestOperateClaimsEveryWaitingDisk(t *testing.T) {
 	s := newScene(t, "")
-	one, two, member := s.Native("one", config.RoleAgent), s.Native("two", config.RoleAgent), s.Native("three", config.RoleAgent)
+	one := s.Native("one", config.RoleAgent)
+	two := s.Native("two", config.RoleAgent)
+	member := s.Native("three", config.RoleAgent)
 	one.Put("/disk-foreign", "exfat with 1 file, 1.0 kB: Setup.exe")
 	two.Put("/disk-foreign", "ntfs with 1 file, 2.0 kB: Warranty.pdf")
 	member.Put("/disk-pulled", "")

@@ -14,10 +14,13 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// One image makes three servers and an agent. The cluster outlives its founder, and takes it back.
+// One image makes three servers and an agent. The cluster outlives its first server, and takes it back.
 func TestClusterOfThreeServers(t *testing.T) {
 	s := newScene(t, "servers: 3")
-	a, b, c, d := s.Native("a", config.RoleAuto), s.Native("b", config.RoleAuto), s.Native("c", config.RoleAuto), s.Native("d", config.RoleAuto)
+	a := s.Native("a", config.RoleAuto)
+	b := s.Native("b", config.RoleAuto)
+	c := s.Native("c", config.RoleAuto)
+	d := s.Native("d", config.RoleAuto)
 	a.Start()
 	s.AwaitBlocked(a.Addr, reason.TooFewServers)
 	c.Start()
@@ -31,13 +34,14 @@ func TestClusterOfThreeServers(t *testing.T) {
 	}
 	awaitVoters := func() {
 		t.Helper()
-		s.AwaitKubectl("etcd has three voters", "True True True", "get", "nodes", "-o", `jsonpath={.items[*].status.conditions[?(@.type=="EtcdIsVoter")].status}`)
+		s.AwaitKubectl("etcd has three voters", "True True True", "get", "nodes",
+			"-o", `jsonpath={.items[*].status.conditions[?(@.type=="EtcdIsVoter")].status}`)
 	}
 	wantMember(b, config.RoleServer)
 	wantMember(c, config.RoleServer)
 	s.UseNative(b)
 	awaitVoters()
-	wantContains(t, "the founder's log", a.Process.Log(), "founded")
+	wantContains(t, "the first server's log", a.Process.Log(), "founded")
 
 	a.PowerCut()
 	d.Start()
@@ -46,7 +50,7 @@ func TestClusterOfThreeServers(t *testing.T) {
 	a.Wipe()
 	a.Start()
 	s.AwaitBlocked(a.Addr, reason.NameTaken)
-	s.Await("the founder is approved", func() error { _, err := s.CLI("approve", "a", "--yes"); return err })
+	s.Await("the first server is approved", func() error { _, err := s.CLI("approve", "a", "--yes"); return err })
 	wantMember(a, config.RoleServer)
 	awaitVoters()
 
@@ -64,7 +68,8 @@ func TestClusterOfThreeServers(t *testing.T) {
 		}
 		return nil
 	})
-	if _, since, _ := strings.Cut(c.Process.Log(), "joined as server"); strings.Contains(since, "starting k3s.service") {
+	_, since, _ := strings.Cut(c.Process.Log(), "joined as server")
+	if strings.Contains(since, "starting k3s.service") {
 		t.Errorf("a server was restarted into a lost quorum:\n%s", since)
 	}
 	b.Start()
@@ -79,7 +84,8 @@ func TestClusterApprovalAndPeers(t *testing.T) {
 	agent := s.Native("agent", config.RoleAgent)
 	agent.Start(fast...)
 	awaitLog(s, agent, "blocked at enrol .needs-approval")
-	if machines, err := s.Machines(); err != nil || slices.ContainsFunc(machines, func(m protocol.Status) bool { return m.Name == "agent" }) {
+	isAgent := func(m protocol.Status) bool { return m.Name == "agent" }
+	if machines, err := s.Machines(); err != nil || slices.ContainsFunc(machines, isAgent) {
 		t.Errorf("multicast still reaches the agent, so peers was not needed (%v)", err)
 	}
 	if _, err := s.CLI("approve", "agent"); err == nil || !strings.Contains(err.Error(), "with the key") {

@@ -32,7 +32,7 @@ func TestClusterOfBootedMachines(t *testing.T) {
 		}
 		return m.Name
 	}
-	s.Timeout *= 2 // the first that is waited for may be the last to get its seat
+	s.Timeout *= 2 // the first that is waited for may be the last to get its server slot
 	var names []string
 	for _, vm := range servers {
 		names = append(names, wantMember(vm, config.RoleServer))
@@ -40,7 +40,7 @@ func TestClusterOfBootedMachines(t *testing.T) {
 	first := slices.IndexFunc(servers, func(vm *lab.VM) bool {
 		return strings.Contains(s.Run(vm, "journalctl -o cat -u prole-firstboot"), "founded a cluster")
 	})
-	founder, other := servers[first], servers[(first+1)%3]
+	firstServer, other := servers[first], servers[(first+1)%3]
 	awaitEtcd := func() {
 		t.Helper()
 		s.AwaitEtcd(other.Addr, func(path string) string { return s.Run(other, "cat "+path) }, names...)
@@ -48,14 +48,17 @@ func TestClusterOfBootedMachines(t *testing.T) {
 	awaitEtcd()
 	s.UseVM(other)
 
-	founder.PowerCut()
+	firstServer.PowerCut()
 	fourth := s.Boot(lab.VMConfig{Name: "d", Image: image, CardBus: lab.Virtio, NoTools: true, MemoryMiB: 1024})
 	s.AwaitReady(wantMember(fourth, config.RoleAgent))
 
-	founder.Reflash(image)
-	founder.PowerOn()
-	s.AwaitBlocked(founder.Addr, reason.NameTaken)
-	s.Await("the founder is approved", func() error { _, err := s.CLI("approve", names[first], "--yes"); return err })
-	s.AwaitReady(wantMember(founder, config.RoleServer))
+	firstServer.Reflash(image)
+	firstServer.PowerOn()
+	s.AwaitBlocked(firstServer.Addr, reason.NameTaken)
+	s.Await("the first server is approved", func() error {
+		_, err := s.CLI("approve", names[first], "--yes")
+		return err
+	})
+	s.AwaitReady(wantMember(firstServer, config.RoleServer))
 	awaitEtcd()
 }

@@ -35,7 +35,9 @@ func wantTab(shell *terminal.Terminal, typed, want string) {
 
 func TestOperateCompletesNodeNames(t *testing.T) {
 	s := newScene(t, "")
-	for _, node := range []*scenario.Native{s.Native("attic-1", config.RoleAgent), s.Native("cellar", config.RoleAgent)} {
+	for _, node := range []*scenario.Native{
+		s.Native("attic-1", config.RoleAgent), s.Native("cellar", config.RoleAgent),
+	} {
 		node.Start(fast...)
 		s.AwaitBlocked(node.Addr, reason.NoServer)
 	}
@@ -53,7 +55,10 @@ func TestOperateCompletesNodeNames(t *testing.T) {
 	before := files()
 	bash := s.Laptop.Command("bash", "--norc")
 	bash.Dir = home
-	bash.Env = []string{"HOME=" + home, "HISTFILE=", "PS1=$ ", "PATH=" + filepath.Dir(s.Binary("./cmd/prole-image", "amd64")) + ":/usr/bin:/bin"}
+	bash.Env = []string{
+		"HOME=" + home, "HISTFILE=", "PS1=$ ",
+		"PATH=" + filepath.Dir(s.Binary("./cmd/prole-image", "amd64")) + ":/usr/bin:/bin",
+	}
 	bash.SysProcAttr = nil // the terminal gives it a session of its own
 	shell := terminal.Start(t, bash)
 	shell.Type(". " + bashCompletion(t) + "; . <(prole-image completion bash); echo loaded $?" + terminal.Enter)

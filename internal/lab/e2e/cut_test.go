@@ -13,7 +13,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
-func TestClusterIsFoundedDespiteAPowerCut(t *testing.T) {
+func TestClusterIsInitialisedDespiteAPowerCut(t *testing.T) {
 	s := newScene(t, leanServers)
 	a := s.Native("a", config.RoleInit)
 	a.Start(fast...)
@@ -30,14 +30,18 @@ func TestClusterIsFoundedDespiteAPowerCut(t *testing.T) {
 	s.UseNative(a)
 	s.MustKubectl("create", "configmap", "kept")
 
-	s.Say("a finished etcd is never founded again")
+	s.Say("a finished etcd is never initialised again")
 	a.PowerCut()
 	a.Start(fast...)
 	s.AwaitKubectl("the ConfigMap is there", "configmap/kept", "get", "configmap/kept", "-o", "name")
 }
 
 func TestDay2RotationSurvivesAPowerCut(t *testing.T) {
-	const configured, inData, rotation = "/etc/rancher/k3s/prole-token", "/var/lib/rancher/k3s/server/token", "/etc/rancher/k3s/prole-token.rotation"
+	const (
+		configured = "/etc/rancher/k3s/prole-token"
+		inData     = "/var/lib/rancher/k3s/server/token"
+		rotation   = configured + ".rotation"
+	)
 	s := newScene(t, "k3s: {server: {disable-scheduler: true}}")
 	server := s.Native("server", config.RoleInit)
 	server.Start(fast...)

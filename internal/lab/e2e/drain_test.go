@@ -22,11 +22,14 @@ spec:
   selector: {matchLabels: {app: guarded}}
   template:
     metadata: {labels: {app: guarded}}
-    spec: {nodeName: agent, serviceAccountName: lab, terminationGracePeriodSeconds: 0, containers: [{name: main, image: none}]}
+    spec: {nodeName: agent, serviceAccountName: lab, terminationGracePeriodSeconds: 0,
+      containers: [{name: main, image: none}]}
 ---
-{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: guarded}, spec: {minAvailable: 1, selector: {matchLabels: {app: guarded}}}}
+{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: guarded},
+  spec: {minAvailable: 1, selector: {matchLabels: {app: guarded}}}}
 ---
-{apiVersion: v1, kind: Pod, metadata: {name: loose}, spec: {nodeName: agent, serviceAccountName: lab, containers: [{name: main, image: none}]}}
+{apiVersion: v1, kind: Pod, metadata: {name: loose},
+  spec: {nodeName: agent, serviceAccountName: lab, containers: [{name: main, image: none}]}}
 `
 
 func apply(s *scenario.Scene, objects string) {
@@ -44,7 +47,8 @@ func startGuardedPods(s *scenario.Scene) string {
 	s.AwaitKubectl("the pod exists", "agent", append(guarded, "jsonpath={.items[*].spec.nodeName}")...)
 	// There is no kubelet to say so, and a budget does not protect a pod that is pending.
 	pod := s.MustKubectl(append(guarded, "name")...)
-	s.MustKubectl("patch", pod, "--subresource=status", "--type=merge", "-p", `{"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}`)
+	s.MustKubectl("patch", pod, "--subresource=status", "--type=merge",
+		"-p", `{"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}`)
 	return pod
 }
 

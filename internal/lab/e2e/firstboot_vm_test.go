@@ -204,7 +204,8 @@ func TestFirstbootKeepsAUsersFileAndInstallsUnderBIOS(t *testing.T) {
 	s.AwaitBlocked(vm.Addr, reason.DataDiskChoice)
 	wantContains(t, "status", output(s, "status"), "Windows", "1 file", "thesis.txt")
 	wantRefusal(t, s, "--yes", "claim", "--all")
-	if s.Run(vm, "sync"); checksum(t, internal) != before {
+	s.Run(vm, "sync")
+	if checksum(t, internal) != before {
 		t.Fatal("the disk was written to before it was claimed")
 	}
 	mustCLI(s, "claim", "--all", "--yes")
@@ -246,7 +247,8 @@ func TestFirstbootMovesWhatTheFirstReleaseLeftOnTheCard(t *testing.T) {
 	startServer(s)
 	name := s.AwaitJoined(vm.Addr).Name
 	s.ServeEverywhere()
-	s.AwaitRun(vm, "a pod has written to its volume", scenario.InPod("sh -c 'echo old >/volume/old; ls /volume'"), "old")
+	s.AwaitRun(vm, "a pod has written to its volume",
+		scenario.InPod("sh -c 'echo old >/volume/old; ls /volume'"), "old")
 	if on := s.Run(vm, "findmnt -nvo target --target "+scenario.Volume); on != "/" {
 		t.Fatalf("the first release has the volume on %s, and not on the card", on)
 	}

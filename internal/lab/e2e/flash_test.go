@@ -72,7 +72,8 @@ func TestOperateFlashPromptInATerminal(t *testing.T) {
 	for _, keys := range []string{terminal.Enter, "n" + terminal.Enter, terminal.CtrlC, terminal.CtrlD} {
 		unchanged := flashtest.Guard(t, first)
 		term := terminal.Start(t, d.flash("pi.img", "card"))
-		wantContains(t, "the question", term.Await("Erase it? [y/N]"), "erases all of:", "card: a file", "64.0 MiB, ext4 labelled")
+		wantContains(t, "the question", term.Await("Erase it? [y/N]"), "erases all of:", "card: a file",
+			"64.0 MiB, ext4 labelled")
 		term.Type(keys)
 		if status := term.Wait(); status != 1 {
 			t.Errorf("after %q the status is %d:\n%s", keys, status, term.Screen())
@@ -86,7 +87,8 @@ func TestOperateFlashPromptInATerminal(t *testing.T) {
 	status, screen := term.Wait(), term.Screen()
 	t.Logf("the screen:\n%s", screen)
 	// A bar that wrapped, or was drawn twice, would break these rows apart.
-	rows := regexp.MustCompile(`\[y/N\] y\ncard +done +\[=+\] [\d.]+ MiB / [\d.]+ MiB\n\.\.\.\S+819-0:0 +done +\[=+\] .*MiB\ncard: written and verified\n`)
+	rows := regexp.MustCompile(`\[y/N\] y\ncard +done +\[=+\] [\d.]+ MiB / [\d.]+ MiB\n` +
+		`\.\.\.\S+819-0:0 +done +\[=+\] .*MiB\ncard: written and verified\n`)
 	if status != 0 || !rows.MatchString(screen) {
 		t.Errorf("the status is %d, or the screen lacks a finished bar for each card", status)
 	}
@@ -105,17 +107,20 @@ func TestOperateFlashFromAScript(t *testing.T) {
 	_, stderr = d.script(2, "pi.img")
 	wantContains(t, "stderr", stderr, "needs a DEVICE")
 	_, stderr = d.script(1, "pi.img", "card", "data", "crad", "--yes")
-	wantContains(t, "stderr", stderr, "data is a node's data disk", "--erase-data", "crad does not exist", "nothing was changed")
+	wantContains(t, "stderr", stderr, "data is a node's data disk", "--erase-data", "crad does not exist",
+		"nothing was changed")
 	cardUnchanged()
 	dataUnchanged()
 
 	stdout, stderr := d.script(0, "pi.img", "card", "data", "--yes", "--erase-data")
-	wantContains(t, "stderr", stderr, "warning: data is a node's data disk", "card: writing", "data: verifying", "next:")
+	wantContains(t, "stderr", stderr, "warning: data is a node's data disk", "card: writing",
+		"data: verifying", "next:")
 	if stdout != "card: written and verified\ndata: written and verified\n" || strings.ContainsAny(stderr, "\x1b\r") {
 		t.Errorf("stdout is %q, and stderr %q", stdout, stderr)
 	}
 	fixture.Fsck(t, data)
-	if stdout, _ = d.script(0, "pi.img", "card", "--yes", "--no-verify"); stdout != "card: written, and not verified\n" {
+	stdout, _ = d.script(0, "pi.img", "card", "--yes", "--no-verify")
+	if stdout != "card: written, and not verified\n" {
 		t.Errorf("stdout is %q", stdout)
 	}
 	fixture.Fsck(t, card)

@@ -20,7 +20,8 @@ func TestOperateFlashedOverRandomBytesBoots(t *testing.T) {
 
 	// A power of two, so that the VM's copy of the card ends where the card does.
 	card := flashtest.Noise(t, 4*lab.GiB)
-	out, err := exec.Command(s.Binary("./cmd/prole-image", "amd64"), "flash", image, flashtest.Loop(t, card), "--yes").CombinedOutput()
+	out, err := exec.Command(s.Binary("./cmd/prole-image", "amd64"), "flash", image, flashtest.Loop(t, card),
+		"--yes").CombinedOutput()
 	if err != nil {
 		t.Fatalf("prole-image flash: %v\n%s", err, out)
 	}

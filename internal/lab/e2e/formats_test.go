@@ -51,7 +51,8 @@ func revive(t *testing.T, recording string) {
 	fresh.Start("-speed", "2")
 	s.AwaitBlocked(fresh.Addr, reason.NoServer)
 
-	mustCLI(s, "restore", filepath.Join(recording, formats.Backup), "fresh", "--yes", "--identity", filepath.Join(project, "backup.key"))
+	mustCLI(s, "restore", filepath.Join(recording, formats.Backup), "fresh",
+		"--yes", "--identity", filepath.Join(project, "backup.key"))
 	s.UseNative(fresh)
 	s.AwaitKubectl("the ConfigMap is back", "kept", "get", "configmap/recorded", "-o", "jsonpath={.data.a}")
 	s.AwaitJoined(agent.Addr)
@@ -60,13 +61,17 @@ func revive(t *testing.T, recording string) {
 	s.Must(err)
 	hello, err := formats.Post(s.Laptop, card, fresh.Addr, "/v1/hello", []byte("{}"))
 	s.Must(err)
-	grant, err := formats.Post(s.Laptop, card, fresh.Addr, "/v1/enrol", []byte(readFile(t, filepath.Join(wire, "enrolment.json"))))
+	grant, err := formats.Post(s.Laptop, card, fresh.Addr, "/v1/enrol",
+		[]byte(readFile(t, filepath.Join(wire, "enrolment.json"))))
 	s.Must(err)
-	for name, now := range map[string][]byte{"hello.json": hello, "grant.json": grant, "status.json": []byte(output(s, "status", "--json"))} {
+	for name, now := range map[string][]byte{
+		"hello.json": hello, "grant.json": grant, "status.json": []byte(output(s, "status", "--json")),
+	} {
 		old, err := os.ReadFile(filepath.Join(wire, name))
 		s.Must(err)
 		lost, err := formats.Lost(old, now, false)
-		if s.Must(err); lost != nil {
+		s.Must(err)
+		if lost != nil {
 			t.Errorf("%s has lost %q:\n%s", name, lost, now)
 		}
 	}

@@ -52,7 +52,8 @@ func wantInOrder(t *testing.T, what, got string, wants ...string) {
 	rest := got
 	for _, want := range wants {
 		var found bool
-		if _, rest, found = strings.Cut(rest, want); !found {
+		_, rest, found = strings.Cut(rest, want)
+		if !found {
 			t.Errorf("%s lacks %q in the order %q:\n%s", what, want, wants, got)
 			return
 		}

@@ -19,7 +19,8 @@ func wantHealthySystem(t *testing.T, s *scenario.Scene, vm *lab.VM) {
 	if state := s.Run(vm, "systemctl is-system-running --wait || systemctl --failed"); state != "running" {
 		t.Errorf("%s is %s", vm.Name, state)
 	}
-	wantContains(t, vm.Name+"'s kernel command line", s.Run(vm, "cat /proc/cmdline"), "cgroup_memory=1", "cgroup_enable=memory")
+	wantContains(t, vm.Name+"'s kernel command line", s.Run(vm, "cat /proc/cmdline"), "cgroup_memory=1",
+		"cgroup_enable=memory")
 }
 
 // newVMScene is for a scenario that boots machines. It has the processor to itself, unless it has called onOneCore.

@@ -18,7 +18,8 @@ func TestJoinImagePassesFsckAndSystemd(t *testing.T) {
 func wantValidImage(t *testing.T, image string) {
 	t.Helper()
 	fixture.Fsck(t, image)
-	verify := exec.Command(labtest.Tool(t, "systemd-analyze"), "verify", "--man=no", "--root", fixture.Extract(t, image),
+	root := fixture.Extract(t, image)
+	verify := exec.Command(labtest.Tool(t, "systemd-analyze"), "verify", "--man=no", "--root", root,
 		"prole-firstboot.service", "prole-drain.service", "prole-hostkeys.service", "k3s.service", "k3s-agent.service")
 	if out, err := verify.CombinedOutput(); err != nil {
 		t.Errorf("systemd-analyze verify: %v\n%s", err, out)

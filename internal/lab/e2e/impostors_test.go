@@ -21,7 +21,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-func TestClusterRevokesCardsAndKeepsMembers(t *testing.T) {
+func TestClusterRevokesImagesAndKeepsMembers(t *testing.T) {
 	s := newScene(t, "")
 	server, member, stolen := startServer(s), s.Native("member", config.RoleAgent), s.Native("stolen", config.RoleAuto)
 	member.Start("-speed", "3")
@@ -88,7 +88,7 @@ func TestClusterGivesImpostorsNothing(t *testing.T) {
 		return recorder{conn, &sent}, err
 	}, card, server.Addr, "/v1/enrol", toJSON(t, enrolment(s, "honest", config.RoleAgent, cluster)))
 	s.Must(err)
-	wantContains(t, "the answer to an honest card", answer, `"token":"K10`)
+	wantContains(t, "the answer to an honest image", answer, `"token":"K10`)
 	tokens, uid := bootstrapTokens(s), nodeUID(s, "agent")
 
 	for _, c := range []struct {
@@ -97,19 +97,28 @@ func TestClusterGivesImpostorsNothing(t *testing.T) {
 		request protocol.Enrolment
 		want    string
 	}{
-		{"an agent's card asks to serve", card, enrolment(s, "new", config.RoleServer, cluster), "for agents only"},
-		{"an agent's card asks for any role", card, enrolment(s, "new", config.RoleAuto, cluster), "for agents only"},
-		{"a card asks for a member's name", card, enrolment(s, "agent", config.RoleAgent, cluster), string(reason.NameTaken)},
-		{"a card passes on a request to another cluster", card, enrolment(s, "new", config.RoleAgent, "another"), "made for another cluster"},
-		{"an agent's key asks to serve, with an auto card", imageCredential(s, config.RoleAuto), protocol.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr}, string(reason.NeedsApproval)},
-		{"an agent asks to serve", member, protocol.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr}, "for agents only"},
-		{"an agent asks for the server's name", member, protocol.Enrolment{Name: "server", Role: config.RoleAgent, CSR: csr}, "only as itself"},
+		{"an agent's image asks to serve", card, enrolment(s, "new", config.RoleServer, cluster), "for agents only"},
+		{"an agent's image asks for any role", card, enrolment(s, "new", config.RoleAuto, cluster), "for agents only"},
+		{"an image asks for a member's name", card, enrolment(s, "agent", config.RoleAgent, cluster),
+			string(reason.NameTaken)},
+		{"an image passes on a request to another cluster", card, enrolment(s, "new", config.RoleAgent, "another"),
+			"made for another cluster"},
+		{"an agent's key asks to serve, with an auto image", imageCredential(s, config.RoleAuto),
+			protocol.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr}, string(reason.NeedsApproval)},
+		{"an agent asks to serve", member, protocol.Enrolment{Name: "agent", Role: config.RoleServer, CSR: csr},
+			"for agents only"},
+		{
+			"an agent asks for the server's name", member,
+			protocol.Enrolment{Name: "server", Role: config.RoleAgent, CSR: csr}, "only as itself",
+		},
 	} {
 		answer, err := post(agent.DialContext, c.cred, server.Addr, "/v1/enrol", toJSON(t, c.request))
 		s.Must(err)
 		wantContains(t, "the answer when "+c.what, answer, c.want)
 	}
-	for _, path := range []string{"/v1/approve", "/v1/revoke", "/v1/claim", "/v1/found", "/v1/park", "/v1/reboot", "/v1/upgrade"} {
+	for _, path := range []string{
+		"/v1/approve", "/v1/revoke", "/v1/claim", "/v1/found", "/v1/park", "/v1/reboot", "/v1/upgrade",
+	} {
 		answer, err := post(agent.DialContext, member, server.Addr, path, "{}")
 		s.Must(err)
 		wantContains(t, "the answer to an agent that poses as the operator", answer, "may not call "+path)

@@ -35,21 +35,25 @@ func TestOperateInstall(t *testing.T) {
 	repo := taggedCopy(t)
 	outputIn(t, repo, "make", "dist", "PLATFORMS=linux-"+runtime.GOARCH)
 	dist := filepath.Join(repo, "dist")
-	wantContains(t, "sha256sum", outputIn(t, dist, "sha256sum", "--check", "--strict", "SHA256SUMS"), releaseName+".tar.gz: OK", releaseName+".deb: OK")
+	wantContains(t, "sha256sum", outputIn(t, dist, "sha256sum", "--check", "--strict", "SHA256SUMS"),
+		releaseName+".tar.gz: OK", releaseName+".deb: OK")
 	nodeBinary := readFile(t, filepath.Join(repo, "internal/image/nodebin/bin/prole-firstboot-arm64"))
 
 	t.Run("archive", func(t *testing.T) {
 		user := newNewcomer(t)
 		user.give(filepath.Join(dist, releaseName+".tar.gz"), "download.tar.gz")
-		wantContains(t, "the archive", user.run("tar -xvf download.tar.gz"), "/LICENSE", "/docs/installing.md", "/man/prole-image.1", "/completions/_prole-image")
-		wantContains(t, "the licences", user.run("grep ==== */THIRD-PARTY-LICENSES"), "Go, and", "spf13/cobra", "k8s.io/client-go")
+		wantContains(t, "the archive", user.run("tar -xvf download.tar.gz"), "/LICENSE", "/docs/installing.md",
+			"/man/prole-image.1", "/completions/_prole-image")
+		wantContains(t, "the licences", user.run("grep ==== */THIRD-PARTY-LICENSES"), "Go, and", "spf13/cobra",
+			"k8s.io/client-go")
 		user.path = filepath.Join(user.home, releaseName)
 		user.buildsAnImage(nodeBinary)
 	})
 
 	t.Run("deb", func(t *testing.T) {
 		user, deb := newNewcomer(t), filepath.Join(dist, releaseName+".deb")
-		wantContains(t, "the control file", outputIn(t, dist, "dpkg-deb", "--field", deb), "Version: "+releaseTag[1:]+"\n", "Architecture: "+runtime.GOARCH)
+		wantContains(t, "the control file", outputIn(t, dist, "dpkg-deb", "--field", deb),
+			"Version: "+releaseTag[1:]+"\n", "Architecture: "+runtime.GOARCH)
 		root := publicDir(t)
 		// Container images tell dpkg to leave out the documentation.
 		dpkg := []string{"--root", root, "--log", os.DevNull, "--path-include", "*"}
@@ -62,7 +66,8 @@ func TestOperateInstall(t *testing.T) {
 		user.buildsAnImage(nodeBinary)
 		user.readsTheManual()
 		user.completesInBash()
-		user.run(`cd "$XDG_DATA_DIRS" && test -s zsh/vendor-completions/_prole-image && test -s fish/vendor_completions.d/prole-image.fish`)
+		user.run(`cd "$XDG_DATA_DIRS" && test -s zsh/vendor-completions/_prole-image && ` +
+			`test -s fish/vendor_completions.d/prole-image.fish`)
 
 		outputIn(t, dist, "dpkg", append(dpkg, "--purge", "prole-image")...)
 		if left, _ := filepath.Glob(root + "/usr/*"); len(left) > 0 {
@@ -73,7 +78,8 @@ func TestOperateInstall(t *testing.T) {
 	t.Run("go install", func(t *testing.T) {
 		user := newNewcomer(t)
 		goEnv := func(name string) string { return strings.TrimSpace(outputIn(t, repo, "go", "env", name)) }
-		outputIn(t, repo, "git", "clone", "--quiet", "--bare", "--no-hardlinks", ".", filepath.Join(user.home, "origin.git"))
+		outputIn(t, repo, "git", "clone", "--quiet", "--bare", "--no-hardlinks", ".",
+			filepath.Join(user.home, "origin.git"))
 		outputIn(t, user.home, "chown", "-R", fmt.Sprint(nobodyID), "origin.git")
 		// The machine's modules serve as the proxy. Its build cache only saves time, and fits because of -trimpath.
 		user.lend(filepath.Join(goEnv("GOMODCACHE"), "cache/download"), "proxy", true)
@@ -83,7 +89,8 @@ func TestOperateInstall(t *testing.T) {
 		user.path = programs + ":" + filepath.Join(goEnv("GOROOT"), "bin")
 
 		user.run(`git config --global "url.file://$HOME/origin.git.insteadOf" https://` + productModule)
-		user.run(fmt.Sprintf("CGO_ENABLED=0 GOPRIVATE=%[1]s GOSUMDB=off go install -trimpath %[1]s/cmd/prole-image@%s", productModule, releaseTag))
+		user.run(fmt.Sprintf("CGO_ENABLED=0 GOPRIVATE=%[1]s GOSUMDB=off go install -trimpath %[1]s/cmd/prole-image@%s",
+			productModule, releaseTag))
 		// What the installation was told is not known to the build.
 		user.run("rm -rf origin.git .gitconfig")
 		wantContains(t, "the first build", user.buildsAnImage(nodeBinary), "Compiling the node binary for arm64")
@@ -119,7 +126,8 @@ func taggedCopy(t *testing.T) string {
 	repo, checkout := t.TempDir(), labtest.RepoRoot(t)
 	outputIn(t, repo, "git", "init", "--quiet")
 	outputIn(t, repo, "git", "--work-tree", checkout, "add", "--all")
-	outputIn(t, repo, "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--quiet", "--message", "Release")
+	outputIn(t, repo, "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit",
+		"--quiet", "--message", "Release")
 	outputIn(t, repo, "git", "reset", "--quiet", "--hard")
 	outputIn(t, repo, "git", "tag", releaseTag)
 	return repo
@@ -187,7 +195,9 @@ func (u *newcomer) command(name string, args ...string) *exec.Cmd {
 	cmd := exec.Command(name, args...)
 	cmd.Dir = u.home
 	cmd.Env = append([]string{"HOME=" + u.home, "PATH=" + u.path + ":/usr/bin:/bin", "LANG=C.UTF-8"}, u.env...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobodyID, Gid: nobodyID}, Cloneflags: syscall.CLONE_NEWNET}
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Credential: &syscall.Credential{Uid: nobodyID, Gid: nobodyID}, Cloneflags: syscall.CLONE_NEWNET,
+	}
 	return cmd
 }
 
@@ -197,7 +207,7 @@ func (u *newcomer) run(line string) string {
 	return combinedOutput(u.t, u.command("sh", "-c", line))
 }
 
-// buildsAnImage wants the release's version, and a sound image with its node binary. It returns what the build said.
+// buildsAnImage wants the release's version, and a valid image with its node binary. It returns what the build said.
 func (u *newcomer) buildsAnImage(nodeBinary string) string {
 	t := u.t
 	t.Helper()
@@ -222,7 +232,8 @@ func (u *newcomer) readsTheManual() {
 		t.Errorf("man warns:\n%s", warnings)
 	}
 	manual := u.run("cat manual.txt")
-	wantContains(t, "the man page", manual, "prole-image "+releaseTag, "-b, --board BOARD", "prole-image build --board rpi4\n", "  init    a server")
+	wantContains(t, "the man page", manual, "prole-image "+releaseTag,
+		"-b, --board BOARD", "prole-image build --board rpi4\n", "  init    a server")
 	for name := range strings.Lines(u.run(`prole-image __completeNoDesc "" 2>/dev/null | grep -v :`)) {
 		wantContains(t, "the man page", manual, "\n   prole-image "+strings.TrimSpace(name))
 	}

@@ -12,12 +12,15 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// An agent that is powered on first waits, and a later auto machine joins rather than founds.
+// An agent that is powered on first waits, and a later auto machine joins rather than starts a cluster.
 func TestJoinInAnyOrder(t *testing.T) {
 	s := newScene(t, `
 nodes:
-  - {match: agent, name: agent, labels: {disk: ssd, node-role.kubernetes.io/storage: "true"}, taints: ["slow=yes:NoSchedule"]}`)
-	agent, first, second := s.Native("agent", config.RoleAgent), s.Native("first", config.RoleAuto), s.Native("second", config.RoleAuto)
+  - {match: agent, name: agent, labels: {disk: ssd, node-role.kubernetes.io/storage: "true"},
+     taints: ["slow=yes:NoSchedule"]}`)
+	agent := s.Native("agent", config.RoleAgent)
+	first := s.Native("first", config.RoleAuto)
+	second := s.Native("second", config.RoleAuto)
 	agent.Start(fast...)
 	s.AwaitBlocked(agent.Addr, reason.NoServer)
 	first.Start(fast...)
@@ -38,11 +41,16 @@ nodes:
 	token := strings.TrimSpace(readFile(t, agent.Path("/etc/rancher/k3s/prole-token")))
 	_, bootstrap, _ := strings.Cut(token, "::")
 	id, _, _ := strings.Cut(bootstrap, ".")
-	text, _ := base64.StdEncoding.DecodeString(s.MustKubectl("-n", "kube-system", "get", "secret", "bootstrap-token-"+id, "-o", "jsonpath={.data.expiration}"))
-	if expires, err := time.Parse(time.RFC3339, string(text)); err != nil || time.Until(expires) > time.Hour || !strings.HasPrefix(token, "K10") {
+	text, _ := base64.StdEncoding.DecodeString(s.MustKubectl("-n", "kube-system", "get", "secret",
+		"bootstrap-token-"+id, "-o", "jsonpath={.data.expiration}"))
+	expires, err := time.Parse(time.RFC3339, string(text))
+	if err != nil || time.Until(expires) > time.Hour || !strings.HasPrefix(token, "K10") {
 		t.Errorf("the agent's token expires at %q (%v)", text, err)
 	}
-	for _, secret := range []string{bootstrap, readFile(t, first.Path("/etc/rancher/k3s/prole-token")), readFile(t, first.Path("/etc/rancher/k3s/prole-agent-token"))} {
+	for _, secret := range []string{
+		bootstrap, readFile(t, first.Path("/etc/rancher/k3s/prole-token")),
+		readFile(t, first.Path("/etc/rancher/k3s/prole-agent-token")),
+	} {
 		if logs := first.Process.Log() + agent.Process.Log(); strings.Contains(logs, strings.TrimSpace(secret)) {
 			t.Error("a token is in a log")
 		}
@@ -54,7 +62,8 @@ nodes:
 	agent.PowerCut()
 	agent.Start()
 	first.Start()
-	if s.AwaitJoined(first.Addr).ClusterID != cluster || s.AwaitJoined(agent.Addr).ClusterID != cluster || nodeUID(s, "first")+nodeUID(s, "agent") != uids {
+	if s.AwaitJoined(first.Addr).ClusterID != cluster || s.AwaitJoined(agent.Addr).ClusterID != cluster ||
+		nodeUID(s, "first")+nodeUID(s, "agent") != uids {
 		t.Error("the reboot changed the cluster or a Node")
 	}
 	if again := strings.TrimSpace(readFile(t, agent.Path("/etc/rancher/k3s/prole-token"))); again != token {

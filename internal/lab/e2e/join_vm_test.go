@@ -21,7 +21,8 @@ func TestJoinDemo(t *testing.T) {
 	}
 	for _, vm := range []*lab.VM{d.Server, d.Agent} {
 		wantHealthySystem(t, s, vm)
-		wantContains(t, vm.Name+"'s disks", s.Run(vm, "cat /sys/block/mmcblk0/device/type; findmnt -nvo source /; findmnt -nvo source /var/lib/rancher"),
+		wantContains(t, vm.Name+"'s disks", s.Run(vm,
+			"cat /sys/block/mmcblk0/device/type; findmnt -nvo source /; findmnt -nvo source /var/lib/rancher"),
 			"SD\n/dev/mmcblk0p3\n/dev/sda")
 	}
 	if identity := "cat /etc/machine-id"; s.Run(d.Server, identity) == s.Run(d.Agent, identity) {
@@ -48,11 +49,13 @@ func TestJoinPi4(t *testing.T) {
 		wantContains(t, command, s.Run(pi, command), "data-on-sd", "SD card mmcblk")
 	}
 	wantContains(t, "the kernel's command line", s.Run(pi, "cat /proc/cmdline"), "lab.marker=1")
-	wantContains(t, "k3s", s.Run(pi, "systemctl show -P ActiveState k3s-agent; ls -A /var/lib/rancher; echo end"), "inactive\nend")
+	wantContains(t, "k3s",
+		s.Run(pi, "systemctl show -P ActiveState k3s-agent; ls -A /var/lib/rancher; echo end"), "inactive\nend")
 
 	pi.Plug(s.Lab.Disk(lab.DiskConfig{}))
 	name := s.AwaitJoined(pi.Addr).Name
-	s.AwaitKubectl("the Pi's Node is there", "arm64", "get", "node", name, "-o", "jsonpath={.status.nodeInfo.architecture}")
+	s.AwaitKubectl("the Pi's Node is there", "arm64", "get", "node", name,
+		"-o", "jsonpath={.status.nodeInfo.architecture}")
 	wantContains(t, "the file on the boot partition", s.Run(pi, "cat /boot/firmware/prole-status.txt"), "has joined")
 	wantHealthySystem(t, s, pi)
 }
@@ -65,7 +68,8 @@ func TestJoinRebootDrains(t *testing.T) {
 	name := s.AwaitJoined(vm.Addr).Name
 	s.AwaitReady(name)
 	// The pod needs five seconds to say farewell, which it gets only from an eviction that is waited for.
-	s.Deploy("web", name, "/var/lib/rancher/web", "trap 'sleep 5; echo farewell >>/host/log; exit' TERM; while :; do sleep 1; done")
+	s.Deploy("web", name, "/var/lib/rancher/web",
+		"trap 'sleep 5; echo farewell >>/host/log; exit' TERM; while :; do sleep 1; done")
 	node, pod := nodeUID(s, name), s.AwaitPod("web")
 
 	s.Reboot(vm)

@@ -76,7 +76,9 @@ func TestDay2EndsOperatorsAndKeys(t *testing.T) {
 	onCall := copyProject(t, s, project.OperatorFile)
 	awaitAnswers(s, "the new operator", onCall, everyone...)
 	theirs, owners := login(t, s, onCall), login(t, s, s.Config)
-	for _, args := range [][]string{{"revoke", "on-call", "--yes"}, {"key", "replace", "--yes"}, {"operator", "add", "more"}} {
+	for _, args := range [][]string{
+		{"revoke", "on-call", "--yes"}, {"key", "replace", "--yes"}, {"operator", "add", "more"},
+	} {
 		if _, err := s.CLIWith(onCall, args...); err == nil || !strings.Contains(err.Error(), "needs the cluster key") {
 			t.Errorf("%v, without the key: %v", args, err)
 		}
@@ -103,10 +105,10 @@ func TestDay2EndsOperatorsAndKeys(t *testing.T) {
 	awaitAnswers(s, "the new key", s.Config, everyone...)
 	awaitAnswers(s, "the old key", oldKey)
 	for _, n := range []*scenario.Native{late, c} {
-		wantContains(t, n.Name+"'s card", readFile(t, n.Path(paths.Known)), "on-call")
+		wantContains(t, n.Name+"'s boot disk", readFile(t, n.Path(paths.Known)), "on-call")
 	}
 
-	s.Say("a card of the old key stays out, one of the new key joins, and a member may be flashed with it")
+	s.Say("an image of the old key stays out, one of the new key joins, and a member may be flashed with it")
 	oldCard.Start(fast...)
 	newCard := s.Native("new-card", config.RoleAgent)
 	newCard.Start()
@@ -117,7 +119,7 @@ func TestDay2EndsOperatorsAndKeys(t *testing.T) {
 	s.AwaitJoined(agent.Addr)
 	awaitAnswers(s, "the old key", oldKey, "old-card")
 	if strings.Contains(s.MustKubectl("get", "nodes", "-o", "name"), "old-card") {
-		t.Error("the old card has joined")
+		t.Error("the old image has joined")
 	}
 	oldCard.PowerCut()
 	newCard.PowerCut()
@@ -149,15 +151,17 @@ func TestDay2EndsOperatorsAndKeys(t *testing.T) {
 	before, sealedBefore := token(a), readFile(t, a.Path(seal))
 	s.AwaitJoined(c.Addr) // one that is still starting takes the token later
 	mustCLI(s, "token", "rotate", "--yes")
-	if after := token(a); after == before || token(b) != after || token(c) != after || strings.Contains(a.Process.Log()+b.Process.Log(), after) {
+	after := token(a)
+	if after == before || token(b) != after || token(c) != after ||
+		strings.Contains(a.Process.Log()+b.Process.Log(), after) {
 		t.Fatal("the servers do not share a new token, or have logged it")
 	}
 	a.AwaitEtcd("a", "b", "c")
 
-	s.Say("a founder that has missed a rotation mends itself, and the rotation does not go on without a quorum")
+	s.Say("a first server that has missed a rotation repairs itself, and the rotation does not go on without a quorum")
 	a.PowerCut()
 	wantRefusal(t, s, "would lose its quorum", "token", "rotate", "--yes")
-	// Its etcd is as if it had not caught up, so that neither token starts it without another server's word.
+	// Its etcd is as if it had not caught up, so that neither token starts it unless another server confirms it.
 	a.Put(seal, sealedBefore)
 	a.Put("/etc/rancher/k3s/prole-token", "stale")
 	a.Put("/var/lib/rancher/k3s/server/token", "stale")

@@ -29,7 +29,8 @@ func uptimeOf(t *testing.T, log, text string) float64 {
 
 // farewell is a pod that notes when it is told to stop, and again once it has taken 8 seconds to save.
 func farewell(name string) string {
-	return strings.ReplaceAll(`note() { echo $(cat /proc/uptime) NAME $1 >>/host/log; }; trap 'note told; sleep 8; note saved; exit' TERM
+	return strings.ReplaceAll(`note() { echo $(cat /proc/uptime) NAME $1 >>/host/log; }
+trap 'note told; sleep 8; note saved; exit' TERM
 while :; do sleep 1; done`, "NAME", name)
 }
 
@@ -38,10 +39,12 @@ func unevictable(node string) string {
 	spec := func(name, more string) string {
 		return fmt.Sprintf(`{nodeSelector: {kubernetes.io/hostname: %q}, terminationGracePeriodSeconds: 120,
   volumes: [{name: host, hostPath: {path: /var/lib/rancher/pods}}],
-  containers: [{name: main, image: "standin.test/busybox:1", command: [sh, -c, %q], volumeMounts: [{name: host, mountPath: /host}], %s}]}`,
+  containers: [{name: main, image: "standin.test/busybox:1", command: [sh, -c, %q],
+    volumeMounts: [{name: host, mountPath: /host}], %s}]}`,
 			node, farewell(name), more)
 	}
-	const hook = `lifecycle: {preStop: {exec: {command: [sh, -c, "echo $(cat /proc/uptime) loose hooked >>/host/log"]}}}`
+	const hook = `lifecycle: {preStop: {exec: {command: [sh, -c, ` +
+		`"echo $(cat /proc/uptime) loose hooked >>/host/log"]}}}`
 	return `---
 {apiVersion: v1, kind: Pod, metadata: {name: loose, labels: {app: loose}}, spec: ` + spec("loose", hook) + `}
 ---
@@ -81,7 +84,8 @@ func TestLifecycleDrainsABootedMachine(t *testing.T) {
 		}
 	}
 	awaitPods()
-	wantContains(t, "the containers' cgroups", s.Run(vm, "cat /proc/$(pgrep -f '^sh -c note' | head -n1)/cgroup"), ".scope")
+	wantContains(t, "the containers' cgroups",
+		s.Run(vm, "cat /proc/$(pgrep -f '^sh -c note' | head -n1)/cgroup"), ".scope")
 
 	s.Say("a reboot, with one pod free to go, one that a budget holds, and two that are never evicted")
 	mustCLI(s, "reboot", name)
@@ -117,12 +121,15 @@ func TestLifecycleDrainsABootedMachine(t *testing.T) {
 	if strings.Contains(vm.Console(0), "Waiting for process") {
 		t.Error("a shutdown has waited for a leftover container or shim")
 	}
-	if super := runTool(t, "dumpe2fs", "-h", data.Path); !regexp.MustCompile(`state: +clean`).MatchString(super) || strings.Contains(super, "needs_recovery") {
+	super := runTool(t, "dumpe2fs", "-h", data.Path)
+	if !regexp.MustCompile(`state: +clean`).MatchString(super) || strings.Contains(super, "needs_recovery") {
 		t.Errorf("the data disk is not clean:\n%s", super)
 	}
 	vm.PowerOn()
 	s.AwaitJoined(vm.Addr)
-	if log = s.Run(vm, lastShutdown); !strings.Contains(log, "drained") || s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}") != "true" {
+	log = s.Run(vm, lastShutdown)
+	if !strings.Contains(log, "drained") ||
+		s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}") != "true" {
 		t.Errorf("the node did not drain, or lifted the cordon:\n%s", log)
 	}
 }
@@ -131,7 +138,9 @@ func TestLifecycleKeepsK3sAndResetsABootedMachine(t *testing.T) {
 	onOneCore(t)
 	s := newVMScene(t, "")
 	image := s.Build("x86", config.RoleAgent)
-	vm := s.Boot(lab.VMConfig{Name: "agent", Image: image, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})}})
+	vm := s.Boot(lab.VMConfig{
+		Name: "agent", Image: image, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})},
+	})
 	startServer(s)
 	name := s.AwaitJoined(vm.Addr).Name
 	node := nodeUID(s, name)
@@ -141,8 +150,11 @@ func TestLifecycleKeepsK3sAndResetsABootedMachine(t *testing.T) {
 	s.Run(vm, "cp -f /var/tmp/new /usr/local/bin/k3s; kill $(systemctl show -P MainPID k3s-agent)")
 	wantUpgraded := func() {
 		t.Helper()
-		s.AwaitStatus(vm.Addr, "runs the new k3s", func(m protocol.Status) bool { return m.State == protocol.StateJoined && m.K3sVersion == newerK3s })
-		wantContains(t, "the running k3s", s.Run(vm, "/proc/$(systemctl show -P MainPID k3s-agent)/exe --version"), newerK3s)
+		s.AwaitStatus(vm.Addr, "runs the new k3s", func(m protocol.Status) bool {
+			return m.State == protocol.StateJoined && m.K3sVersion == newerK3s
+		})
+		wantContains(t, "the running k3s",
+			s.Run(vm, "/proc/$(systemctl show -P MainPID k3s-agent)/exe --version"), newerK3s)
 	}
 	wantUpgraded()
 	s.Reboot(vm)
@@ -154,19 +166,22 @@ func TestLifecycleKeepsK3sAndResetsABootedMachine(t *testing.T) {
 
 	s.Say("a reset, with a pod running and a volume mounted for another")
 	s.AwaitReady(name)
-	s.Deploy("web", name, "/var/lib/rancher/k3s/storage/pvc", "echo kept >/host/file; trap exit TERM; while :; do sleep 1; done")
+	s.Deploy("web", name, "/var/lib/rancher/k3s/storage/pvc",
+		"echo kept >/host/file; trap exit TERM; while :; do sleep 1; done")
 	// On the data disk, since the guard stops k3s when a link leads to the card.
 	const (
 		volume = paths.DataMount + "/volume"
 		sums   = "cd " + volume + " && find . -type f | sort | xargs sha256sum"
 	)
-	before := s.Run(vm, "d="+volume+`; v=/var/lib/kubelet/plugins/lab/mount; mkdir -p $d $v && cp -r /etc/systemd $d && mount --bind $d $v &&
+	before := s.Run(vm, "d="+volume+`; v=/var/lib/kubelet/plugins/lab/mount; mkdir -p $d $v &&
+		cp -r /etc/systemd $d && mount --bind $d $v &&
 		ln -s $d /var/lib/kubelet/link && `+sums)
 	if out, err := vm.Run("prole-firstboot reset"); err == nil || !strings.Contains(out, "will be drained") {
 		t.Errorf("a reset with nobody to ask: %v\n%s", err, out)
 	}
 	s.Say("%s", s.Run(vm, "prole-firstboot reset --dry-run"))
-	if s.AwaitPod("web"); nodeUID(s, name) != node {
+	s.AwaitPod("web")
+	if nodeUID(s, name) != node {
 		t.Error("a dry run changed the Node")
 	}
 	s.Run(vm, "prole-firstboot reset --yes")
@@ -174,7 +189,9 @@ func TestLifecycleKeepsK3sAndResetsABootedMachine(t *testing.T) {
 	if after := s.Run(vm, sums); after != before || strings.Count(after, "\n") < 5 {
 		t.Errorf("the volume had:\n%s\nand has:\n%s", before, after)
 	}
-	if left := s.Run(vm, "ls -A /var/lib/kubelet; ls /sys/class/net | grep -E 'cni|veth'; pgrep -l 'k3s|kubelet|containerd'; cat /var/lib/rancher/k3s/storage/pvc/file"); left != "kept" {
+	left := s.Run(vm, "ls -A /var/lib/kubelet; ls /sys/class/net | grep -E 'cni|veth'; "+
+		"pgrep -l 'k3s|kubelet|containerd'; cat /var/lib/rancher/k3s/storage/pvc/file")
+	if left != "kept" {
 		t.Errorf("want only the local volume's file, and found:\n%s", left)
 	}
 	s.Run(vm, "systemctl start prole-firstboot")
@@ -185,7 +202,8 @@ func TestLifecycleKeepsK3sAndResetsABootedMachine(t *testing.T) {
 	s.Run(vm, "prole-firstboot reset --uninstall --yes")
 	wantGone(t, s, name)
 	s.Reboot(vm)
-	if left := s.Run(vm, "ls /usr/local/bin; systemctl list-unit-files --no-legend 'prole*' 'k3s*'; systemctl is-system-running --wait; true"); left != "running" {
-		t.Errorf("want a sound system with nothing of ours, and found:\n%s", left)
+	if left := s.Run(vm, "ls /usr/local/bin; systemctl list-unit-files --no-legend 'prole*' 'k3s*'; "+
+		"systemctl is-system-running --wait; true"); left != "running" {
+		t.Errorf("want a healthy system with nothing of ours, and found:\n%s", left)
 	}
 }

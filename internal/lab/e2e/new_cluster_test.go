@@ -22,7 +22,7 @@ func TestClusterThatIsLostIsReplacedOnlyByFound(t *testing.T) {
 	stolen := s.Native("stolen", config.RoleAgent)
 	wantRefusal(t, s, "is up or starting", "found", "server", "--yes")
 	mustCLI(s, "revoke", "1", "--yes")
-	// The members' cards are flashed anew, as a revoked one cannot enrol in the next cluster either.
+	// The members' boot disks are flashed anew, as a revoked one cannot enrol in the next cluster either.
 	credential := string(imageCredential(s, config.RoleAgent).PEM())
 	agent.PowerCut()
 	old.PowerCut()
@@ -43,10 +43,11 @@ func TestClusterThatIsLostIsReplacedOnlyByFound(t *testing.T) {
 	p, err := project.Open(s.Config)
 	s.Must(err)
 	if cluster == lost || p.Lock.ClusterID != cluster {
-		t.Fatalf("the lost cluster is %.12s, the new one %.12s, and the lock has %.12s", lost, cluster, p.Lock.ClusterID)
+		t.Fatalf("the lost cluster is %.12s, the new one %.12s, and the lock has %.12s",
+			lost, cluster, p.Lock.ClusterID)
 	}
 
-	// The old server's own cluster works, and it follows the operator's word all the same.
+	// The old server's own cluster works, and it follows the operator's decision all the same.
 	old.Start(fast...)
 	stolen.Start(fast...)
 	for _, n := range []*scenario.Native{agent, old} {
@@ -59,7 +60,8 @@ func TestClusterThatIsLostIsReplacedOnlyByFound(t *testing.T) {
 	if len(aside) != 1 || readFile(t, aside[0]+"/prole-token") != token {
 		t.Fatalf("the old token is not set aside, in %q", aside)
 	}
-	for _, kept := range []string{aside[0] + "/server/db/state.db", aside[0] + "/server/token", aside[0] + "/member.json",
+	for _, kept := range []string{aside[0] + "/server/db/state.db", aside[0] + "/server/token",
+		aside[0] + "/member.json",
 		old.Path("/var/lib/rancher/k3s/storage/volume"), old.Path("/var/lib/rancher/k3s/server/db/snapshots/last")} {
 		if _, err := os.Stat(kept); err != nil {
 			t.Error(err)
@@ -67,7 +69,7 @@ func TestClusterThatIsLostIsReplacedOnlyByFound(t *testing.T) {
 	}
 }
 
-// A spare card starts a second cluster out of reach. Neither is changed, and nothing moves to it unasked.
+// A spare machine starts a second cluster out of reach. Neither is changed, and nothing moves to it unasked.
 func TestClusterSplitIsReportedByBoth(t *testing.T) {
 	s := newScene(t, lean)
 	other := scenario.On(t, s.Lab, s.LAN, "")
@@ -95,9 +97,10 @@ func TestClusterSplitIsReportedByBoth(t *testing.T) {
 	}
 	other.AwaitBlocked(stranger.Addr, reason.NoServer)
 	stranger.PowerCut()
-	wantContains(t, "kubeconfig without a lock", unpinned.run(1, "kubeconfig"), "two clusters answer", "prole-image pin")
+	wantContains(t, "kubeconfig without a lock", unpinned.run(1, "kubeconfig"),
+		"two clusters answer", "prole-image pin")
 
-	s.Say("cards from before the pin wait, and a later one joins")
+	s.Say("images from before the pin wait, and a later one joins")
 	later := s.Native("later", config.RoleAuto)
 	for _, n := range append(early, later) {
 		n.Start("-speed", "3")
@@ -106,7 +109,7 @@ func TestClusterSplitIsReportedByBoth(t *testing.T) {
 		s.AwaitBlocked(n.Addr, reason.TwoClusters)
 	}
 	if m := s.AwaitJoined(later.Addr); m.ClusterID != ours {
-		t.Errorf("the later card has joined the spare:\n%s", m)
+		t.Errorf("the later image has joined the spare:\n%s", m)
 	}
 	spare.PowerCut()
 	for _, n := range early {

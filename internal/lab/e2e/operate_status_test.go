@@ -25,7 +25,8 @@ func TestOperateStatusWithoutMulticast(t *testing.T) {
 			t.Fatalf("the screen is not one table:\n%s", screen)
 		}
 		for i, want := range rows {
-			if fields := strings.Fields(lines[i+1]); len(fields) < 6 || fields[0]+" "+strings.TrimSuffix(fields[5], ",") != want {
+			fields := strings.Fields(lines[i+1])
+			if len(fields) < 6 || fields[0]+" "+strings.TrimSuffix(fields[5], ",") != want {
 				t.Errorf("row %d is not %q:\n%s", i+1, want, screen)
 			}
 		}
@@ -55,13 +56,15 @@ func TestOperateStatusWithoutMulticast(t *testing.T) {
 		t.Errorf("with the agent off: %+v", r)
 	}
 	wantContains(t, "its logs", me.run(1, "logs", agent.Name, peer), "is a member of the cluster, but does not answer")
-	wantContains(t, "a wait in vain", me.run(1, "status", peer, "--wait", "2", "--timeout", "15s"), "silent", "1 of 2 machines have joined")
+	wantContains(t, "a wait in vain", me.run(1, "status", peer, "--wait", "2", "--timeout", "15s"), "silent",
+		"1 of 2 machines have joined")
 
 	s.Say("the watch remembers the members, when multicast and then the server have gone")
 	wantOneTable(watch.Await("1 joined."), agent.Name+" silent", "server joined")
 	server.PowerCut()
 	watch.Await("server: silent")
-	if watch.Type(terminal.CtrlC); watch.Wait() != 0 {
+	watch.Type(terminal.CtrlC)
+	if watch.Wait() != 0 {
 		t.Error("Ctrl-C ends the watch with a failure")
 	}
 	t.Logf("the screen after Ctrl-C:\n%s", watch.Screen())

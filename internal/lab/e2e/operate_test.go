@@ -34,7 +34,8 @@ func newLaptop(t *testing.T, s *scenario.Scene) laptop {
 	l := laptop{t, s, s.Lab.Dir()}
 	const secret = "wifi: {ssid: attic, password: {env: NOT_SET_HERE}, country: GB}\n"
 	s.Must(os.WriteFile(l.path(project.DefaultConfig), []byte(readFile(t, s.Config)+secret), 0o644))
-	s.Must(os.WriteFile(l.path(project.KeyFile), []byte(readFile(t, filepath.Join(filepath.Dir(s.Config), project.KeyFile))), 0o600))
+	s.Must(os.WriteFile(l.path(project.KeyFile),
+		[]byte(readFile(t, filepath.Join(filepath.Dir(s.Config), project.KeyFile))), 0o600))
 	return l
 }
 
@@ -54,8 +55,10 @@ func (l laptop) run(status int, args ...string) string {
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	err := cmd.Run()
 	all := stdout.String() + stderr.String()
-	if cmd.ProcessState.ExitCode() != status || strings.Contains(all, "\x1b") || status != 0 && !strings.Contains(all, "\nnext: ") {
-		l.t.Fatalf("prole-image %s: %v, want status %d, a next step after an error, and no escapes:\n%s", strings.Join(args, " "), err, status, all)
+	if cmd.ProcessState.ExitCode() != status || strings.Contains(all, "\x1b") ||
+		status != 0 && !strings.Contains(all, "\nnext: ") {
+		l.t.Fatalf("prole-image %s: %v, want status %d, a next step after an error, and no escapes:\n%s",
+			strings.Join(args, " "), err, status, all)
 	}
 	if status != 0 {
 		return all
@@ -116,11 +119,13 @@ func TestOperateFromABlockedNodeToKubectl(t *testing.T) {
 	me, stranger := newLaptop(t, s), newLaptop(t, scenario.On(t, s.Lab, s.LAN, ""))
 	wantShutOut := func(args ...string) {
 		t.Helper()
-		wantContains(t, "another key's "+args[0], stranger.run(1, append(args, "--peer", server.Addr.String())...), "no machine of this cluster key answers")
+		wantContains(t, "another key's "+args[0], stranger.run(1, append(args, "--peer", server.Addr.String())...),
+			"no machine of this cluster key answers")
 	}
 
 	s.Say("the node is blocked")
-	wantContains(t, "status", me.run(0, "status"), server.Addr.String(), "blocked: storage", "photos", "prole-image claim server DISK")
+	wantContains(t, "status", me.run(0, "status"), server.Addr.String(), "blocked: storage", "photos",
+		"prole-image claim server DISK")
 	wantContains(t, "logs", me.run(0, "logs", "server"), string(reason.DataDiskChoice))
 	wantContains(t, "kubeconfig", me.run(1, "kubeconfig"), "no server is up")
 	wantShutOut("claim", "server", "sda", "--yes")
@@ -138,8 +143,10 @@ func TestOperateFromABlockedNodeToKubectl(t *testing.T) {
 	s.Say("kubeconfig makes kubectl work")
 	wantContains(t, "kubeconfig", me.run(0, "kubeconfig"), "context lab", me.path(".kube/config"))
 	me.wantKubectl("node/server", "get", "nodes", "-o", "name")
-	me.wantKubectl(`prole:operator:owner ["system:authenticated"]`, "auth", "whoami", "-o", "jsonpath={.status.userInfo.username} {.status.userInfo.groups}")
-	me.wantKubectl(`clusterrolebinding.rbac.authorization.k8s.io/prole:operator:owner`, "delete", "clusterrolebinding", "prole:operator:owner", "--wait=false", "-o", "name")
+	me.wantKubectl(`prole:operator:owner ["system:authenticated"]`, "auth", "whoami",
+		"-o", "jsonpath={.status.userInfo.username} {.status.userInfo.groups}")
+	me.wantKubectl(`clusterrolebinding.rbac.authorization.k8s.io/prole:operator:owner`, "delete", "clusterrolebinding",
+		"prole:operator:owner", "--wait=false", "-o", "name")
 	s.Must(lab.Eventually(s.Timeout, func() error {
 		if _, err := me.kubectl("get", "nodes"); err == nil || !strings.Contains(err.Error(), "Forbidden") {
 			return fmt.Errorf("without the binding, kubectl gives %w", err)
@@ -211,7 +218,8 @@ func TestOperateInitInATerminal(t *testing.T) {
 		}
 	}
 	cfg, err := config.Load(filepath.Join(home, project.DefaultConfig))
-	if err != nil || cfg.Cluster != "attic" || cfg.Servers != 3 || cfg.User.Name != "admin" || strings.Join(cfg.User.SSHKeys, "") != key {
+	if err != nil || cfg.Cluster != "attic" || cfg.Servers != 3 || cfg.User.Name != "admin" ||
+		strings.Join(cfg.User.SSHKeys, "") != key {
 		t.Errorf("the config is %+v, %v", cfg, err)
 	}
 

@@ -15,7 +15,9 @@ import (
 func TestOperateBootedMachine(t *testing.T) {
 	s := newVMScene(t, "")
 	data := s.Lab.ShopDisk(lab.DiskConfig{}, lab.ExFAT, "photos", map[string][]byte{"cat.jpg": []byte("a cat")})
-	vm := s.Boot(lab.VMConfig{Name: "server", Image: s.Build("x86", config.RoleInit), MemoryMiB: 2048, Disks: []*lab.Disk{data}})
+	vm := s.Boot(lab.VMConfig{
+		Name: "server", Image: s.Build("x86", config.RoleInit), MemoryMiB: 2048, Disks: []*lab.Disk{data},
+	})
 	name := s.AwaitBlocked(vm.Addr, reason.DataDiskChoice).Name
 	me := newLaptop(t, s)
 

@@ -38,14 +38,16 @@ func playOrder(s *scenario.Scene, seed uint64) {
 	var nodes []*scenario.Native
 	for _, name := range []string{"a", "b", "c", "d"} {
 		n := s.Native(name, config.RoleAuto)
-		nodes, events = append(nodes, n), append(events, event{within(25), name + " starts", func() { n.Start("-pause", "2s") }})
+		nodes = append(nodes, n)
+		events = append(events, event{within(25), name + " starts", func() { n.Start("-pause", "2s") }})
 	}
 	lose := func() { s.LAN.Lose(int(seed%2) * 10) }
 	lose()
 	if seed%3 == 0 {
 		i := random.IntN(len(nodes))
 		n, at := nodes[i], events[i].at+10*time.Second+within(45)
-		events = append(events, event{at, n.Name + " crashes", n.PowerCut}, event{at + time.Second + within(15), n.Name + " returns", events[i].do})
+		events = append(events, event{at, n.Name + " crashes", n.PowerCut},
+			event{at + time.Second + within(15), n.Name + " returns", events[i].do})
 	}
 	cut := seed%5 == 4
 	if cut {

@@ -20,7 +20,8 @@ import (
 // function is called. That gives the sets of servers that were down together, in order.
 func watchServers(t *testing.T, s *scenario.Scene, servers ...*scenario.Native) func() []string {
 	watcher := s.LAN.Host("watcher")
-	cert, err := tls.LoadX509KeyPair(servers[0].Path("/var/lib/rancher/k3s/agent/client-kubelet.crt"), servers[0].Path("/var/lib/rancher/k3s/agent/client-kubelet.key"))
+	cert, err := tls.LoadX509KeyPair(servers[0].Path("/var/lib/rancher/k3s/agent/client-kubelet.crt"),
+		servers[0].Path("/var/lib/rancher/k3s/agent/client-kubelet.key"))
 	s.Must(err)
 	client := http.Client{Timeout: 30 * time.Second, Transport: &http.Transport{DialContext: watcher.DialContext,
 		TLSClientConfig: &tls.Config{InsecureSkipVerify: true, Certificates: []tls.Certificate{cert}}}}
@@ -32,7 +33,8 @@ func watchServers(t *testing.T, s *scenario.Scene, servers ...*scenario.Native) 
 			var down string
 			for _, n := range servers {
 				// Its etcd check is left out: that fails on every server for a moment when the leader goes.
-				answer, err := client.Get(fmt.Sprintf("https://%s:6443/readyz?exclude=etcd&exclude=etcd-readiness", n.Addr))
+				answer, err := client.Get(fmt.Sprintf("https://%s:6443/readyz?exclude=etcd&exclude=etcd-readiness",
+					n.Addr))
 				if err != nil || answer.Body.Close() != nil || answer.StatusCode != http.StatusOK {
 					down += n.Name
 				}
@@ -60,7 +62,8 @@ func TestLifecycleRebootsOneServerAtATime(t *testing.T) {
 	for _, n := range []*scenario.Native{a, b, c, agent} {
 		wantInOrder(t, n.Name+"'s log", n.Process.Log(), "drained", "booting again", "joined as")
 	}
-	if got := s.MustKubectl("get", "nodes", "-o", `jsonpath={.items[?(@.spec.unschedulable==true)].metadata.name}`); got != "c" {
+	got := s.MustKubectl("get", "nodes", "-o", `jsonpath={.items[?(@.spec.unschedulable==true)].metadata.name}`)
+	if got != "c" {
 		t.Errorf("the cordoned nodes are %q, and the administrator cordoned c", got)
 	}
 	a.AwaitEtcd("a", "b", "c")

@@ -16,8 +16,12 @@ import (
 // wantGone checks the three objects that are a node's.
 func wantGone(t *testing.T, s *scenario.Scene, name string) {
 	t.Helper()
-	for _, object := range [][]string{{"node", name}, {"-n", "kube-node-lease", "lease", name}, {"-n", "kube-system", "secret", name + ".node-password.k3s"}} {
-		if left := s.MustKubectl(append([]string{"get", "--ignore-not-found", "-o", "name"}, object...)...); left != "" {
+	for _, object := range [][]string{
+		{"node", name}, {"-n", "kube-node-lease", "lease", name},
+		{"-n", "kube-system", "secret", name + ".node-password.k3s"},
+	} {
+		left := s.MustKubectl(append([]string{"get", "--ignore-not-found", "-o", "name"}, object...)...)
+		if left != "" {
 			t.Errorf("%s is still there", left)
 		}
 	}
@@ -26,9 +30,12 @@ func wantGone(t *testing.T, s *scenario.Scene, name string) {
 func TestLifecycleRemovesServers(t *testing.T) {
 	s := newScene(t, leanServers)
 	a, b, c := startServers(s)
-	apply(s, `{apiVersion: apps/v1, kind: Deployment, metadata: {name: dns, namespace: kube-system}, spec: {selector: {matchLabels: {app: dns}},
+	apply(s, `{apiVersion: apps/v1, kind: Deployment, metadata: {name: dns, namespace: kube-system},
+  spec: {selector: {matchLabels: {app: dns}},
   template: {metadata: {labels: {app: dns}}, spec: {containers: [{name: main, image: none}]}}}}`)
-	bystander := []string{"-n", "kube-system", "get", "deployment", "dns", "-o", "jsonpath={.metadata.uid} {.metadata.generation}"}
+	bystander := []string{
+		"-n", "kube-system", "get", "deployment", "dns", "-o", "jsonpath={.metadata.uid} {.metadata.generation}",
+	}
 	before := s.MustKubectl(bystander...)
 
 	s.Say("one of three is dead")
@@ -60,12 +67,12 @@ func TestLifecycleRemovesServers(t *testing.T) {
 	s.AwaitJoined(d.Addr)
 	a.AwaitEtcd("a", "b", "d")
 
-	s.Say("a server whose Node is deleted by hand still has its seat")
+	s.Say("a server whose Node is deleted by hand still has its server slot")
 	s.MustKubectl("delete", "node", "d")
 	awaitLog(s, d, `joining etcd again[\s\S]*joined as server`)
 	a.AwaitEtcd("a", "b", "d")
 
-	s.Say("the founder is removed alive, and then one of the last two")
+	s.Say("the first server is removed alive, and then one of the last two")
 	s.UseNative(b)
 	a.Put("/var/lib/rancher/k3s/server/db/snapshots/etcd-snapshot-a-1", "old")
 	mustCLI(s, "remove", "a", "--yes")
@@ -79,10 +86,11 @@ func TestLifecycleRemovesServers(t *testing.T) {
 		t.Fatalf("a reset of the last server: %v", err)
 	}
 
-	s.Say("the founder is approved again, and later resets itself")
+	s.Say("the first server is approved again, and later resets itself")
 	mustCLI(s, "approve", "a", "--yes")
 	s.AwaitJoined(a.Addr)
-	if saved, _ := filepath.Glob(a.Path("/var/lib/rancher/k3s/prole-set-aside/*/server/db/snapshots/etcd-snapshot-a-1")); len(saved) != 1 {
+	saved, _ := filepath.Glob(a.Path("/var/lib/rancher/k3s/prole-set-aside/*/server/db/snapshots/etcd-snapshot-a-1"))
+	if len(saved) != 1 {
 		t.Error("an old snapshot is left for the new server to prune")
 	}
 	mustCLI(s, "approve", "c", "--yes")
@@ -127,7 +135,7 @@ func TestLifecycleRemovesAnAgent(t *testing.T) {
 	mustCLI(s, "approve", "agent", "--yes")
 	s.AwaitReady("agent")
 
-	s.Say("removed while it is off, it parks itself when it returns")
+	s.Say("removed while it is off, it leaves the cluster when it returns")
 	agent.PowerCut()
 	mustCLI(s, "remove", "agent", "--yes")
 	agent.Start("-speed", "3")

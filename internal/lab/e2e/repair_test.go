@@ -49,18 +49,18 @@ func awaitLog(s *scenario.Scene, n *scenario.Native, pattern string) {
 	s.Must(err)
 }
 
-// Each fault must be named as itself, and mended with nothing done on the agent.
-func TestStorageJoinFaultsMend(t *testing.T) {
+// Each fault must be named as itself, and repaired with nothing done on the agent.
+func TestStorageJoinFaultsAreRepaired(t *testing.T) {
 	s := newScene(t, "")
 	server, agent := startServer(s), s.Native("agent", config.RoleAgent)
-	var mended []string
-	mends := func(code reason.Code) {
+	var repaired []string
+	repairs := func(code reason.Code) {
 		t.Helper()
 		awaitLog(s, agent, `enrolling again.*`+string(code)+`[\s\S]*joined as agent`)
 		s.AwaitReady("agent")
-		mended = append(mended, string(code))
-		if got := strings.Count(agent.Process.Log(), "enrolling again"); got != len(mended) {
-			t.Fatalf("after %s, the agent has enrolled again %d times", mended, got)
+		repaired = append(repaired, string(code))
+		if got := strings.Count(agent.Process.Log(), "enrolling again"); got != len(repaired) {
+			t.Fatalf("after %s, the agent has enrolled again %d times", repaired, got)
 		}
 	}
 
@@ -69,11 +69,13 @@ func TestStorageJoinFaultsMend(t *testing.T) {
 		member.TokenExpires = time.Now().Add(-time.Minute)
 		agent.Put(memberFile, toJSON(t, member))
 		// Kubernetes deletes a token that has run out.
-		s.MustKubectl("-n", "kube-system", "delete", "secrets", "--field-selector", "type=bootstrap.kubernetes.io/token")
+		s.MustKubectl("-n", "kube-system", "delete", "secrets",
+			"--field-selector", "type=bootstrap.kubernetes.io/token")
 	}
 
 	// k3s cannot reach its server until the token has run out.
-	_, err := agent.Output("nft", "add table inet t; add chain inet t c { type filter hook output priority 0; }; add rule inet t c tcp dport 6443 reject")
+	_, err := agent.Output("nft", "add table inet t; add chain inet t c { type filter hook output priority 0; }; "+
+		"add rule inet t c tcp dport 6443 reject")
 	s.Must(err)
 	agent.Start()
 	awaitLog(s, agent, "starting k3s-agent")
@@ -82,11 +84,11 @@ func TestStorageJoinFaultsMend(t *testing.T) {
 	_, err = agent.Output("nft", "delete table inet t")
 	s.Must(err)
 	agent.Start("-speed", "3")
-	mends(reason.TokenExpired)
+	repairs(reason.TokenExpired)
 	password := readFile(t, agent.Path(passwordFile))
 
 	s.MustKubectl("delete", "node", "agent")
-	mends(reason.NodeDeleted)
+	repairs(reason.NodeDeleted)
 
 	// A certificate that is of no use counts as none, and the token ran out long ago.
 	agent.PowerCut()
@@ -94,19 +96,19 @@ func TestStorageJoinFaultsMend(t *testing.T) {
 	time.Sleep(11 * time.Second) // the API server believes a token that it has accepted for ten seconds more
 	agent.Put("/var/lib/rancher/k3s/agent/client-kubelet.crt", "damaged")
 	agent.Start("-speed", "3")
-	mended = nil
-	mends(reason.TokenExpired)
+	repaired = nil
+	repairs(reason.TokenExpired)
 
 	server.PowerCut()
 	server.Move(s.LAN.Nth(5))
 	server.Start()
-	mends(reason.ServerMoved)
+	repairs(reason.ServerMoved)
 
 	oldCA := readFile(t, agent.Path("/var/lib/rancher/k3s/agent/server-ca.crt"))
 	rotateCA(t, server)
 	server.PowerCut()
 	server.Start()
-	mends(reason.CAChanged)
+	repairs(reason.CAChanged)
 
 	aside, _ := filepath.Glob(agent.Path("/var/lib/rancher/k3s/prole-set-aside/*/server-ca.crt"))
 	if len(aside) == 0 || readFile(t, aside[len(aside)-1]) != oldCA {
@@ -116,7 +118,7 @@ func TestStorageJoinFaultsMend(t *testing.T) {
 		t.Error("the node password has changed")
 	}
 
-	// On a server, a token that differs from the data's is not mended, and k3s is not started with it.
+	// On a server, a token that differs from the data's is not repaired, and k3s is not started with it.
 	const tokenFile = "/etc/rancher/k3s/prole-token"
 	token := readFile(t, server.Path(tokenFile))
 	server.PowerCut()
@@ -138,8 +140,9 @@ func rotateCA(t *testing.T, server *scenario.Native) {
 		t.Fatal(err)
 	}
 	template := &x509.Certificate{
-		Subject: pkix.Name{CommonName: "rotated"}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
-		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
+		Subject: pkix.Name{CommonName: "rotated"}, NotBefore: time.Now().Add(-time.Hour),
+		NotAfter: time.Now().Add(time.Hour),
+		IsCA:     true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
 	}
 	cert, certErr := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	secret, keyErr := x509.MarshalECPrivateKey(key)
@@ -155,15 +158,18 @@ func rotateCA(t *testing.T, server *scenario.Native) {
 		Files          map[string]file
 	}](t, server.Path("/run/standin/bootstrap.json"))
 	data.Files["server-ca.crt"] = file{time.Now(), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert})}
-	data.Files["server-ca.key"] = file{time.Now(), pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: secret})}
+	data.Files["server-ca.key"] = file{
+		time.Now(), pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: secret}),
+	}
 	tools, toolsErr := lab.ToolsDir()
-	_, putErr := server.Output(filepath.Join(tools, "bin/etcdctl"), "--endpoints=http://127.0.0.1:2399", "put", "/bootstrap/standin", toJSON(t, data))
+	_, putErr := server.Output(filepath.Join(tools, "bin/etcdctl"), "--endpoints=http://127.0.0.1:2399", "put",
+		"/bootstrap/standin", toJSON(t, data))
 	if err := errors.Join(toolsErr, putErr); err != nil {
 		t.Fatal(err)
 	}
 }
 
-func TestStorageHungK3sAndDamagedBinaryMend(t *testing.T) {
+func TestStorageHungK3sAndDamagedBinaryAreRepaired(t *testing.T) {
 	s := newScene(t, "")
 	startServer(s)
 	agent := s.Native("agent", config.RoleAgent)
@@ -200,8 +206,10 @@ func TestStorageHealthyNodeIsLeftAlone(t *testing.T) {
 		s.AwaitJoined(n.Addr)
 	}
 	s.UseNative(nodes[0])
-	s.AwaitKubectl("the user's drop-in is in force", "yes", "get", "node", "agent", "-o", "jsonpath={.metadata.labels.mine}")
-	wantContains(t, "registries.yaml", readFile(t, nodes[1].Path("/etc/rancher/k3s/registries.yaml")), "https://mirror.example")
+	s.AwaitKubectl("the user's drop-in is in force", "yes", "get", "node", "agent",
+		"-o", "jsonpath={.metadata.labels.mine}")
+	wantContains(t, "registries.yaml", readFile(t, nodes[1].Path("/etc/rancher/k3s/registries.yaml")),
+		"https://mirror.example")
 
 	for _, n := range nodes {
 		before, pid, log, passes := stamps(t, n), readFile(t, n.Path("/run/k3s.pid")), n.Process.Log(), n.Passes()
@@ -216,7 +224,8 @@ func TestStorageHealthyNodeIsLeftAlone(t *testing.T) {
 		if len(after) > 0 || len(before) < 20 {
 			t.Errorf("of %s's %d files, these were touched: %v", n.Name, len(before), after)
 		}
-		if since := strings.TrimPrefix(n.Process.Log(), log); readFile(t, n.Path("/run/k3s.pid")) != pid || strings.Contains(since, "starting") {
+		since := strings.TrimPrefix(n.Process.Log(), log)
+		if readFile(t, n.Path("/run/k3s.pid")) != pid || strings.Contains(since, "starting") {
 			t.Errorf("%s restarted k3s:\n%s", n.Name, since)
 		}
 	}
@@ -255,10 +264,12 @@ func TestStorageCutAtEveryWrite(t *testing.T) {
 		for joined := false; !joined; {
 			n.Start("-speed", "30", "-pause", "100ms", "-cuts", cuts)
 			_, err := n.Process.WaitLog("joined as", scenario.Timeout)
-			if joined = err == nil; joined {
+			joined = err == nil
+			if joined {
 				break
 			}
-			if exit, ok := errors.AsType[*exec.ExitError](n.Process.Wait(time.Second)); !ok || exit.ExitCode() != scenario.ExitCut {
+			exit, ok := errors.AsType[*exec.ExitError](n.Process.Wait(time.Second))
+			if !ok || exit.ExitCode() != scenario.ExitCut {
 				t.Fatal(err)
 			}
 			n.PowerCut()

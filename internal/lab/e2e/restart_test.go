@@ -49,7 +49,8 @@ func TestStorageNodeThatRegistersAgainKeepsNoPod(t *testing.T) {
 		// The process lists itself as a pod's, until it has ended.
 		procs := n.Path("/sys/fs/cgroup/kubepods.slice/pod/cgroup.procs")
 		s.Must(os.MkdirAll(filepath.Dir(procs), 0o755))
-		pod := s.Lab.Start(n.Name+"-pod", n.Command("sh", "-c", `sleep 600 & echo $! >"$0"; echo listed; wait; rm "$0"`, procs))
+		pod := s.Lab.Start(n.Name+"-pod",
+			n.Command("sh", "-c", `sleep 600 & echo $! >"$0"; echo listed; wait; rm "$0"`, procs))
 		_, err := pod.WaitLog("listed", s.Timeout)
 		s.Must(err)
 		s.MustKubectl("delete", "node", n.Name)

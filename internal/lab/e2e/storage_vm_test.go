@@ -39,7 +39,8 @@ func checksum(t *testing.T, d *lab.Disk) string {
 
 // cardFiles lists what the card itself holds below the data's mount points, which a bind of root alone lays bare.
 const cardFiles = `mkdir -p /run/card && mount --bind --make-private / /run/card && cd /run/card &&
-	find var/lib/rancher var/lib/kubelet etc/rancher var/log/pods var/lib/prole/data -mindepth 1; cd / && umount /run/card`
+	find var/lib/rancher var/lib/kubelet etc/rancher var/log/pods var/lib/prole/data -mindepth 1
+	cd / && umount /run/card`
 
 func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
 	onOneCore(t)
@@ -68,7 +69,8 @@ func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
 		t.Errorf("the reason does not list two blank disks: %s", blocked.Reason.Message)
 	}
 	device := s.Run(vm, "realpath /dev/disk/by-id/usb-*"+data.Serial+"*")
-	if _, err := s.CLI("claim", blocked.Name, device); err == nil || !strings.Contains(err.Error(), "erases all of this disk") {
+	if _, err := s.CLI("claim", blocked.Name, device); err == nil ||
+		!strings.Contains(err.Error(), "erases all of this disk") {
 		t.Errorf("claim with nobody to ask: %v", err)
 	}
 	wantContains(t, "the disk", s.Run(vm, "blkid -p "+device+" || echo blank"), "blank")
@@ -79,11 +81,13 @@ func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
 	node := nodeUID(s, name)
 
 	s.Say("the disk is pulled under load")
-	s.Deploy("load", name, "/var/lib/rancher/load", "while :; do date >>/host/log; head -c 200000 /dev/urandom >/host/junk; sync; sleep 1; done")
+	s.Deploy("load", name, "/var/lib/rancher/load",
+		"while :; do date >>/host/log; head -c 200000 /dev/urandom >/host/junk; sync; sleep 1; done")
 	s.Run(vm, "echo kept >/var/lib/rancher/proof; sync")
 	vm.Pull(data)
 	s.AwaitBlocked(vm.Addr, reason.DataDiskMissing)
-	s.AwaitRun(vm, "k3s and its containers have ended", "pgrep -l 'k3s|kubelet|containerd' || pgrep -f 'host/[j]unk|sleep [2]147' || echo none", "none")
+	s.AwaitRun(vm, "k3s and its containers have ended",
+		"pgrep -l 'k3s|kubelet|containerd' || pgrep -f 'host/[j]unk|sleep [2]147' || echo none", "none")
 	if _, err := vm.Run("systemctl start k3s-agent"); err == nil {
 		t.Error("k3s started without its disk")
 	}
@@ -92,7 +96,8 @@ func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
 	}
 	vm.Plug(data)
 	s.AwaitJoined(vm.Addr)
-	s.AwaitRun(vm, "the pod writes again", "cd /var/lib/rancher; rm -f load/log; sleep 5; test -s load/log && cat proof", "kept")
+	s.AwaitRun(vm, "the pod writes again",
+		"cd /var/lib/rancher; rm -f load/log; sleep 5; test -s load/log && cat proof", "kept")
 
 	s.Say("the disk is full, and then fails")
 	s.Run(vm, "cd /var/lib/rancher; fallocate -l $(df -B1 --output=avail . | tail -n1) fill")
@@ -111,7 +116,8 @@ func TestStorageChoosesAndKeepsItsDisk(t *testing.T) {
 	if s.AwaitJoined(vm.Addr).Name != name || nodeUID(s, name) != node {
 		t.Error("it is another node")
 	}
-	wantInOrder(t, "the journal", s.Run(vm, "journalctl -b -o cat -u prole-firstboot"), "repaired a filesystem", "mounted the data disk")
+	wantInOrder(t, "the journal", s.Run(vm, "journalctl -b -o cat -u prole-firstboot"), "repaired a filesystem",
+		"mounted the data disk")
 
 	vm.PowerCut()
 	for disk, sum := range untouched {
@@ -128,7 +134,10 @@ func TestStorageRefusesTheCard(t *testing.T) {
 	base := s.Base(netconf.Connman, scenario.Mask("grow-root.service"))
 	reader := s.Lab.Disk(lab.DiskConfig{Size: smallDisk, Removable: true})
 	blank := checksum(t, reader)
-	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardSize: 4 * lab.GiB, NoTools: true, Disks: []*lab.Disk{reader}})
+	vm := s.Boot(lab.VMConfig{
+		Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardSize: 4 * lab.GiB, NoTools: true,
+		Disks: []*lab.Disk{reader},
+	})
 	s.Server()
 
 	s.AwaitBlocked(vm.Addr, reason.DataOnRemovable)
@@ -144,10 +153,15 @@ func TestStorageRefusesTheCard(t *testing.T) {
 		code                 reason.Code
 	}{
 		{"a bind mount", "mkdir -p /srv/data; mount --bind /srv/data $at", "mmcblk0", reason.DataOnSD},
-		{"a loop file", "truncate -s 32M /srv/file; mkfs.ext4 -q /srv/file; mount -o loop /srv/file $at", "loop", reason.DataOnSD},
+		{"a loop file", "truncate -s 32M /srv/file; mkfs.ext4 -q /srv/file; mount -o loop /srv/file $at",
+			"loop", reason.DataOnSD},
 		{"LVM", `echo ,64M | sfdisk -qf --no-reread --no-tell-kernel --append /dev/mmcblk0; partx -a --nr 4 /dev/mmcblk0
-			vgcreate -q lab /dev/mmcblk0p4; lvcreate -qy -n data -l 100%FREE lab; mkfs.ext4 -q /dev/lab/data; mount /dev/lab/data $at`, "mmcblk0", reason.DataOnSD},
-		{"a card in a reader", "card=$(realpath /dev/disk/by-id/usb-*" + reader.Serial + "*); mkfs.ext4 -q $card; mount $card $at", "removable", reason.DataOnRemovable},
+			vgcreate -q lab /dev/mmcblk0p4; lvcreate -qy -n data -l 100%FREE lab
+			mkfs.ext4 -q /dev/lab/data; mount /dev/lab/data $at`, "mmcblk0", reason.DataOnSD},
+		{
+			"a card in a reader", "card=$(realpath /dev/disk/by-id/usb-*" + reader.Serial +
+				"*); mkfs.ext4 -q $card; mount $card $at", "removable", reason.DataOnRemovable,
+		},
 	} {
 		s.Say("%s", detour.name)
 		// With the node's own service stopped, only the unit's guard stands in the way.
@@ -155,7 +169,9 @@ func TestStorageRefusesTheCard(t *testing.T) {
 		if _, err := vm.Run("systemctl restart k3s-agent"); err == nil {
 			t.Errorf("with %s, systemctl restarted k3s", detour.name)
 		}
-		wantContains(t, "k3s's journal", s.Run(vm, "journalctl -o cat -u k3s-agent | grep ^prole-firstboot: | tail -n1"), string(detour.code), target, detour.through)
+		wantContains(t, "k3s's journal",
+			s.Run(vm, "journalctl -o cat -u k3s-agent | grep ^prole-firstboot: | tail -n1"), string(detour.code),
+			target, detour.through)
 		s.Run(vm, "systemctl start prole-firstboot")
 		wantContains(t, "the reason", s.AwaitBlocked(vm.Addr, detour.code).Reason.Message, target, detour.through)
 		wantContains(t, "k3s", s.Run(vm, "pgrep -x k3s || echo none"), "none")
@@ -169,19 +185,26 @@ func TestStorageSurvivesPowerCutsAndAReflash(t *testing.T) {
 	s := newVMScene(t, "")
 	// A slow disk makes formatting and enrolment last long enough to be hit.
 	data := s.Lab.Disk(lab.DiskConfig{Size: 2 * lab.GiB, BytesPerSecond: 512 << 10})
-	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.USB, NoTools: true, Disks: []*lab.Disk{data}})
+	vm := s.Boot(lab.VMConfig{
+		Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.USB, NoTools: true,
+		Disks: []*lab.Disk{data},
+	})
 	server := startServer(s)
 
 	// While a format is under way, there is a stamp 1 MiB before the disk's end.
 	stamped := func() bool { return bytes.HasPrefix(readAt(s, data.Path, 2*lab.GiB-1<<20), []byte("prole-image")) }
-	hurry(s, "mkfs has begun", func() bool { return stamped() && len(bytes.Trim(readAt(s, data.Path, 4096), "\x00")) > 0 })
+	hurry(s, "mkfs has begun", func() bool {
+		return stamped() && len(bytes.Trim(readAt(s, data.Path, 4096), "\x00")) > 0
+	})
 	vm.PowerCut()
 	if !stamped() {
 		t.Fatal("the power cut came after the format")
 	}
 
 	vm.PowerOn()
-	hurry(s, "the server has admitted the node", func() bool { return strings.Contains(server.Process.Log(), "admitted") })
+	hurry(s, "the server has admitted the node", func() bool {
+		return strings.Contains(server.Process.Log(), "admitted")
+	})
 	vm.PowerCut()
 
 	vm.PowerOn()
@@ -193,13 +216,15 @@ func TestStorageSurvivesPowerCutsAndAReflash(t *testing.T) {
 
 	// The new card differs in all that the disk must overrule: name, role and k3s.
 	older := filepath.Join(s.Lab.Dir(), "k3s")
-	s.Must(os.WriteFile(older, bytes.ReplaceAll([]byte(readFile(t, s.Binary(scenario.StandIn, "amd64"))), []byte("v1.34.3+standin1"), []byte("v1.34.2+standin1")), 0o755))
+	s.Must(os.WriteFile(older, bytes.ReplaceAll([]byte(readFile(t, s.Binary(scenario.StandIn, "amd64"))),
+		[]byte("v1.34.3+standin1"), []byte("v1.34.2+standin1")), 0o755))
 	wantContains(t, "the other k3s", runTool(t, older, "--version"), "v1.34.2")
 	s.Configure(fmt.Sprintf("nodes: [{match: %q, name: renamed}]", vm.MAC))
 	vm.Reflash(s.Build("x86", config.RoleInit, "--k3s", older))
 	vm.PowerOn()
 	again := s.AwaitJoined(vm.Addr)
-	if again.Name != first.Name || again.Role != config.RoleAgent || again.Key != first.Key || again.K3sVersion != first.K3sVersion {
+	if again.Name != first.Name || again.Role != config.RoleAgent || again.Key != first.Key ||
+		again.K3sVersion != first.K3sVersion {
 		t.Errorf("before the reflash:\n%s\nafter it:\n%s", first, again)
 	}
 	if s.Run(vm, "cat "+passwordFile) != password || nodeUID(s, first.Name) != node {

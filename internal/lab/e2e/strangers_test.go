@@ -53,7 +53,8 @@ type dialer func(ctx context.Context, network, address string) (net.Conn, error)
 // post calls a machine with none of the client's own checks, and returns the answer's body.
 func post(dial dialer, cred *trust.Credential, to netip.Addr, path, request string) (string, error) {
 	client := http.Client{Transport: &http.Transport{DialContext: dial, TLSClientConfig: credulous(cred)}}
-	resp, err := client.Post(fmt.Sprintf("https://%s:%d%s", to, protocol.Port, path), "application/json", strings.NewReader(request))
+	resp, err := client.Post(fmt.Sprintf("https://%s:%d%s", to, protocol.Port, path), "application/json",
+		strings.NewReader(request))
 	if err != nil {
 		return "", err
 	}
@@ -63,7 +64,8 @@ func post(dial dialer, cred *trust.Credential, to netip.Addr, path, request stri
 }
 
 func bootstrapTokens(s *scenario.Scene) string {
-	return s.MustKubectl("-n", "kube-system", "get", "secrets", "--field-selector", "type=bootstrap.kubernetes.io/token", "-o", "name")
+	return s.MustKubectl("-n", "kube-system", "get", "secrets",
+		"--field-selector", "type=bootstrap.kubernetes.io/token", "-o", "name")
 }
 
 func TestJoinRefusesAnotherKey(t *testing.T) {
@@ -121,10 +123,14 @@ func TestJoinDespiteFalseAnswers(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			if listener, err = net.Listen("tcp", fmt.Sprint(":", protocol.Port)); err != nil {
+			listener, err = net.Listen("tcp", fmt.Sprint(":", protocol.Port))
+			if err != nil {
 				return err
 			}
-			ad := discovery.Advert{Name: "server", KeyFingerprint: imageCredential(s, config.RoleAgent).KeyFingerprint(), Server: true, Port: protocol.Port}
+			ad := discovery.Advert{
+				Name: "server", KeyFingerprint: imageCredential(s, config.RoleAgent).KeyFingerprint(), Server: true,
+				Port: protocol.Port,
+			}
 			return responder.Update(ad, []net.Interface{*eth0})
 		}))
 		t.Cleanup(func() { responder.Close(); _ = listener.Close() })

@@ -22,11 +22,15 @@ func TestStorageClockAndCgroups(t *testing.T) {
 	l := lab.New(t)
 	s := scenario.On(t, l, l.LAN(lab.LANConfig{DHCP: true}), "")
 	s.BuildEnv = []string{"SOURCE_DATE_EPOCH=1"}
-	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.Virtio, NoTools: true, Clock: time.Unix(0, 0)})
+	vm := s.Boot(lab.VMConfig{
+		Name: "agent", Image: s.Build("x86", config.RoleAgent), CardBus: lab.Virtio, NoTools: true,
+		Clock: time.Unix(0, 0),
+	})
 	s.Server()
 	s.AwaitJoined(vm.Addr)
 	wantContains(t, "the kernel's log", s.Run(vm, "dmesg | grep 'setting system clock'"), "1970-01-01")
-	if seconds, _ := strconv.ParseInt(s.Run(vm, "date +%s"), 10, 64); time.Since(time.Unix(seconds, 0)).Abs() > time.Minute {
+	seconds, _ := strconv.ParseInt(s.Run(vm, "date +%s"), 10, 64)
+	if time.Since(time.Unix(seconds, 0)).Abs() > time.Minute {
 		t.Errorf("the guest's time is %v", time.Unix(seconds, 0))
 	}
 	wantContains(t, "the last-resort route", s.Run(vm, "ip route show default"), "default")
@@ -48,7 +52,8 @@ func TestStorageClockAndCgroups(t *testing.T) {
 	s.Run(vm, "rm /etc/systemd/system/prole-firstboot.service.d/lab.conf; "+lose)
 	s.Reboot(vm)
 	s.Must(vm.WaitBoot(5, scenario.Timeout))
-	if blocked := s.AwaitBlocked(vm.Addr, reason.CgroupsMissing); vm.Boots() != 5 || strings.Contains(blocked.Reason.Message, "reboots") {
+	blocked := s.AwaitBlocked(vm.Addr, reason.CgroupsMissing)
+	if vm.Boots() != 5 || strings.Contains(blocked.Reason.Message, "reboots") {
 		t.Errorf("in boot %d the status is %s", vm.Boots(), blocked)
 	}
 }
@@ -58,7 +63,9 @@ func TestStorageConfiguredLinkWins(t *testing.T) {
 	// Every manager prefers the cable, so choosing the radio is the harder case.
 	s := newVMScene(t, "network: {interface: wifi}\nwifi: {ssid: attic, password: secret-words, country: GB}")
 	base := s.Base(netconf.Networkd, scenario.AccessPoint("attic", "secret-words", false)...)
-	vm := s.VM(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardBus: lab.Virtio, NoTools: true})
+	vm := s.VM(lab.VMConfig{
+		Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base), CardBus: lab.Virtio, NoTools: true,
+	})
 	vm.AddNIC(s.LAN)
 	radio := s.LAN.Nth(5)
 	s.LAN.Lease(scenario.RadioMAC, radio)
@@ -68,7 +75,9 @@ func TestStorageConfiguredLinkWins(t *testing.T) {
 	name := s.AwaitJoined(radio).Name
 	s.AwaitRun(vm, "the manager has a default route on each link", "ip route show default proto dhcp | wc -l", "2")
 	s.AwaitRun(vm, "the radio carries the route", "ip route get 203.0.113.1", "dev wlan0")
-	wantContains(t, "k3s's config", s.Run(vm, "cat /etc/rancher/k3s/config.yaml"), "flannel-iface: wlan0", fmt.Sprint("node-ip: ", radio))
-	s.AwaitKubectl("the Node has the radio's address", radio.String(), "get", "node", name, "-o", `jsonpath={.status.addresses[?(@.type=="InternalIP")].address}`)
+	wantContains(t, "k3s's config", s.Run(vm, "cat /etc/rancher/k3s/config.yaml"), "flannel-iface: wlan0",
+		fmt.Sprint("node-ip: ", radio))
+	s.AwaitKubectl("the Node has the radio's address", radio.String(), "get", "node", name,
+		"-o", `jsonpath={.status.addresses[?(@.type=="InternalIP")].address}`)
 	wantContains(t, "power saving", s.Run(vm, "iw dev wlan0 get power_save"), "off")
 }

@@ -46,18 +46,19 @@ func newSites(t *testing.T, settings string) sites {
 	return s
 }
 
-// seat is an operator's computer, with nothing on its PATH but bin.
-type seat struct {
+// workstation is an operator's computer, with nothing on its PATH but bin.
+type workstation struct {
 	sites
 	host *lab.Host
 	bin  string
 }
 
-func (o seat) cli(args ...string) (string, error) {
-	return o.host.Output("env", slices.Concat([]string{"-i", "PATH=" + o.bin, o.Binary("./cmd/prole-image", "amd64")}, args, []string{"--config", o.Config})...)
+func (o workstation) cli(args ...string) (string, error) {
+	return o.host.Output("env", slices.Concat([]string{"-i", "PATH=" + o.bin, o.Binary("./cmd/prole-image", "amd64")},
+		args, []string{"--config", o.Config})...)
 }
 
-func (o seat) await(name, what string, want func(protocol.Status) bool) (found protocol.Status) {
+func (o workstation) await(name, what string, want func(protocol.Status) bool) (found protocol.Status) {
 	o.t.Helper()
 	o.Await(name+" "+what, func() error {
 		out, err := o.cli("status", "--json")
@@ -79,7 +80,7 @@ func (o seat) await(name, what string, want func(protocol.Status) bool) (found p
 	return found
 }
 
-func (o seat) awaitJoined(name string) netip.Addr {
+func (o workstation) awaitJoined(name string) netip.Addr {
 	o.t.Helper()
 	m := o.await(name, "has joined", func(m protocol.Status) bool { return m.State == protocol.StateJoined })
 	addr := netip.MustParseAddr(m.Address)
@@ -89,25 +90,30 @@ func (o seat) awaitJoined(name string) netip.Addr {
 	return addr
 }
 
-func (o seat) awaitBlocked(code reason.Code) protocol.Status {
+func (o workstation) awaitBlocked(code reason.Code) protocol.Status {
 	o.t.Helper()
 	return o.await("a", "is blocked by "+string(code), func(m protocol.Status) bool {
 		return m.State == protocol.StateBlocked && m.Reason.Code == code
 	})
 }
 
-func (o seat) awaitWarning(name string, code reason.Code) {
+func (o workstation) awaitWarning(name string, code reason.Code) {
 	o.t.Helper()
 	o.await(name, "warns of "+string(code), func(m protocol.Status) bool {
-		return m.State == protocol.StateJoined && slices.ContainsFunc(m.Warnings, func(p protocol.Problem) bool { return p.Code == code })
+		return m.State == protocol.StateJoined && slices.ContainsFunc(m.Warnings, func(p protocol.Problem) bool {
+			return p.Code == code
+		})
 	})
 }
 
 func TestAddonsTailscaleCarriesAClusterAcrossLANs(t *testing.T) {
 	// The stand-in spares itself the list of the API's addresses unless it is asked.
-	s := newSites(t, "servers: 3\nk3s: {server: {disable-scheduler: true, kube-apiserver-arg: endpoint-reconciler-type=lease}}")
-	laptop := seat{s, s.Laptop, s.tailnet.Join(s.Laptop, authKey)}
-	a, b, c := s.NativeOn(s.attic, "a", config.RoleAuto), s.NativeOn(s.barn, "b", config.RoleAuto), s.NativeOn(s.barn, "c", config.RoleAuto)
+	s := newSites(t,
+		"servers: 3\nk3s: {server: {disable-scheduler: true, kube-apiserver-arg: endpoint-reconciler-type=lease}}")
+	laptop := workstation{s, s.Laptop, s.tailnet.Join(s.Laptop, authKey)}
+	a := s.NativeOn(s.attic, "a", config.RoleAuto)
+	b := s.NativeOn(s.barn, "b", config.RoleAuto)
+	c := s.NativeOn(s.barn, "c", config.RoleAuto)
 	nodes := []*scenario.Native{a, b, c}
 	for _, n := range nodes {
 		n.Start("-pause", "2s")
@@ -116,8 +122,10 @@ func TestAddonsTailscaleCarriesAClusterAcrossLANs(t *testing.T) {
 	var internal, peerURLs []string
 	for _, n := range nodes {
 		addrs[n] = laptop.awaitJoined(n.Name)
-		internal, peerURLs = append(internal, addrs[n].String()), append(peerURLs, fmt.Sprintf(`"peerURLs":["https://%s:2380"]`, addrs[n]))
-		wantContains(t, n.Name+"'s config.yaml", strings.ReplaceAll(readFile(t, n.Path("/etc/rancher/k3s/config.yaml")), `"`, ""),
+		internal = append(internal, addrs[n].String())
+		peerURLs = append(peerURLs, fmt.Sprintf(`"peerURLs":["https://%s:2380"]`, addrs[n]))
+		wantContains(t, n.Name+"'s config.yaml",
+			strings.ReplaceAll(readFile(t, n.Path("/etc/rancher/k3s/config.yaml")), `"`, ""),
 			"flannel-iface: tailscale0", "node-ip: "+addrs[n].String(), "advertise-address: "+addrs[n].String())
 	}
 	if conn, err := a.DialContext(t.Context(), "tcp", netip.AddrPortFrom(b.Addr, protocol.Port).String()); err == nil {
@@ -127,7 +135,7 @@ func TestAddonsTailscaleCarriesAClusterAcrossLANs(t *testing.T) {
 	// The kubeconfig comes over the tailnet, and leads there even from a server's own LAN.
 	kubeconfig := filepath.Join(s.Lab.Dir(), "kubeconfig")
 	visitor := s.attic.Host("visitor")
-	for _, o := range []seat{{s, visitor, s.tailnet.Join(visitor, authKey)}, laptop} {
+	for _, o := range []workstation{{s, visitor, s.tailnet.Join(visitor, authKey)}, laptop} {
 		text, err := o.cli("kubeconfig", "--print")
 		s.Must(err)
 		wantContains(t, o.host.Name+"'s kubeconfig", text, "server: https://100.64.")
@@ -136,21 +144,26 @@ func TestAddonsTailscaleCarriesAClusterAcrossLANs(t *testing.T) {
 	awaitAddresses := func(what string, args ...string) {
 		s.Await(what+" are the tailnet's", func() error {
 			out, err := s.Laptop.Kubectl(kubeconfig, args...)
-			if got := slices.Sorted(slices.Values(strings.Fields(out))); err == nil && !slices.Equal(got, slices.Sorted(slices.Values(internal))) {
+			got := slices.Sorted(slices.Values(strings.Fields(out)))
+			if err == nil && !slices.Equal(got, slices.Sorted(slices.Values(internal))) {
 				return fmt.Errorf("they are %q, want %q", got, internal)
 			}
 			return err
 		})
 	}
-	awaitAddresses("the Nodes' addresses", "get", "nodes", "-o", `jsonpath={.items[*].status.addresses[?(@.type=="InternalIP")].address}`)
-	awaitAddresses("the API's addresses", "get", "endpointslice", "kubernetes", "-o", "jsonpath={.endpoints[*].addresses[*]}")
+	awaitAddresses("the Nodes' addresses", "get", "nodes",
+		"-o", `jsonpath={.items[*].status.addresses[?(@.type=="InternalIP")].address}`)
+	awaitAddresses("the API's addresses", "get", "endpointslice", "kubernetes",
+		"-o", "jsonpath={.endpoints[*].addresses[*]}")
 	awaitEtcd := func() {
 		s.AwaitEtcd(addrs[a], func(path string) string { return readFile(t, a.Path(path)) }, "a", "b", "c")
 		tools, err := lab.ToolsDir()
 		s.Must(err)
 		tls := a.Path(scenario.EtcdCertificates)
-		members, err := s.Laptop.Output("env", "-i", filepath.Join(tools, "bin/etcdctl"), fmt.Sprintf("--endpoints=https://%s:2379", addrs[a]), "--command-timeout=30s",
-			"--dial-timeout=30s", "--cacert="+tls+"/server-ca.crt", "--cert="+tls+"/client.crt", "--key="+tls+"/client.key", "member", "list", "-w", "json")
+		members, err := s.Laptop.Output("env", "-i", filepath.Join(tools, "bin/etcdctl"),
+			fmt.Sprintf("--endpoints=https://%s:2379", addrs[a]), "--command-timeout=30s",
+			"--dial-timeout=30s", "--cacert="+tls+"/server-ca.crt", "--cert="+tls+"/client.crt",
+			"--key="+tls+"/client.key", "member", "list", "-w", "json")
 		s.Must(err)
 		wantContains(t, "etcd's members", members, peerURLs...)
 	}
@@ -195,7 +208,7 @@ func TestAddonsTailscaleCarriesAClusterAcrossLANs(t *testing.T) {
 func TestAddonsTailscaleSaysWhatIsWrong(t *testing.T) {
 	s := newSites(t, "")
 	// It is not on the tailnet, so it sees only what the node says on its LAN.
-	neighbour := seat{s, s.attic.Host("neighbour"), s.Lab.Dir()}
+	neighbour := workstation{s, s.attic.Host("neighbour"), s.Lab.Dir()}
 	if _, err := neighbour.cli("status"); err == nil || !strings.Contains(err.Error(), "no tailscale command") {
 		t.Errorf("with no node and no Tailscale, status gives %v", err)
 	}
@@ -203,7 +216,7 @@ func TestAddonsTailscaleSaysWhatIsWrong(t *testing.T) {
 	stillAlone := func() {
 		t.Helper()
 		if _, err := os.Stat(n.Path(paths.NodeDir + "/member.json")); !os.IsNotExist(err) {
-			t.Fatalf("it has founded a cluster without its tailnet (%v)", err)
+			t.Fatalf("it has started a cluster without its tailnet (%v)", err)
 		}
 	}
 

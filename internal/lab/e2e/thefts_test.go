@@ -50,7 +50,7 @@ func TestDay2TheftsEndWithTheirRemedies(t *testing.T) {
 	stealKubeconfig(t, s)
 	stealDataDisk(t, s, server)
 
-	s.Say("a card is stolen")
+	s.Say("a boot disk is stolen")
 	cluster := s.AwaitJoined(server.Addr).ClusterID
 	cards := []*trust.Credential{imageCredential(s, config.RoleAgent), imageCredential(s, config.RoleAuto)}
 	mustCLI(s, "revoke", "1", "--yes")
@@ -58,7 +58,7 @@ func TestDay2TheftsEndWithTheirRemedies(t *testing.T) {
 		request := toJSON(t, enrolment(s, "thief", config.RoleAgent, cluster))
 		answer, err := post(s.Laptop.DialContext, card, server.Addr, "/v1/enrol", request)
 		s.Must(err)
-		wantContains(t, "the answer to a revoked card", answer, `"code":"revoked"`)
+		wantContains(t, "the answer to a revoked image", answer, `"code":"revoked"`)
 	}
 
 	s.Say("a laptop with a credential is stolen, and one with the key")
@@ -90,11 +90,13 @@ func stealServerDisk(t *testing.T, s *scenario.Scene, stolen *scenario.Native) {
 	server := anew.Native("anew", config.RoleInit)
 	server.Start(fast...)
 	anew.AwaitJoined(server.Addr)
-	if answer, err := post(s.Laptop.DialContext, memberCredential(s, stolen), server.Addr, "/v1/hello", "{}"); err == nil {
+	thief := memberCredential(s, stolen)
+	if answer, err := post(s.Laptop.DialContext, thief, server.Addr, "/v1/hello", "{}"); err == nil {
 		t.Errorf("the stolen node key is answered: %s", answer)
 	}
 	admin := stolen.Path("/etc/rancher/k3s/k3s.yaml")
-	_, err := s.Laptop.Kubectl(admin, "get", "secrets", "--server=https://"+server.Addr.String()+":6443", "--insecure-skip-tls-verify")
+	_, err := s.Laptop.Kubectl(admin, "get", "secrets", "--server=https://"+server.Addr.String()+":6443",
+		"--insecure-skip-tls-verify")
 	wantContains(t, "the answer to the stolen administrator's certificate", fmt.Sprint(err), "logged in")
 }
 
@@ -153,7 +155,8 @@ func stealDataDisk(t *testing.T, s *scenario.Scene, server *scenario.Native) {
 	enrolAs := func(name string) {
 		t.Helper()
 		request := toJSON(t, protocol.Enrolment{Name: name, Role: config.RoleAgent, CSR: csr})
-		answer, err := post(s.Laptop.DialContext, imageCredential(s, config.RoleAgent), server.Addr, "/v1/enrol", request)
+		answer, err := post(s.Laptop.DialContext, imageCredential(s, config.RoleAgent), server.Addr,
+			"/v1/enrol", request)
 		s.Must(err)
 		wantContains(t, "the answer to the removed key as "+name, answer, `"code":"removed"`)
 	}
@@ -211,7 +214,7 @@ func TestDay2ApplyTakesServersSecretsOffAgents(t *testing.T) {
 	cluster := s.AwaitJoined(server.Addr).ClusterID
 	s.UseNative(server)
 
-	// The first release gave every node the whole config, on its card and in each revision.
+	// The first release gave every node the whole config, on its boot disk and in each revision.
 	p, err := project.Open(s.Config)
 	s.Must(err)
 	owner, err := p.Key.OperatorCredential()
@@ -251,7 +254,7 @@ func TestDay2ApplyTakesServersSecretsOffAgents(t *testing.T) {
 	s.Must(err)
 	wantContains(t, "the answer to an agent that asks for the servers' revision", answer, "not this node's to have")
 
-	s.Say("such a card becomes a server, and says what it lacks until it has it")
+	s.Say("such a node becomes a server, and says what it lacks until it has it")
 	server.PowerCut()
 	late.PowerCut()
 	mustCLI(s, "found", "awake", "--yes")

@@ -22,8 +22,11 @@ const (
 
 func awaitVersion(s *scenario.Scene, n *scenario.Native, version string) {
 	s.T.Helper()
-	s.AwaitStatus(n.Addr, "runs "+version, func(m protocol.Status) bool { return m.State == protocol.StateJoined && m.K3sVersion == version })
-	s.AwaitKubectl("its Node says so", version, "get", "node", n.Name, "-o", "jsonpath={.status.nodeInfo.kubeletVersion}")
+	s.AwaitStatus(n.Addr, "runs "+version, func(m protocol.Status) bool {
+		return m.State == protocol.StateJoined && m.K3sVersion == version
+	})
+	s.AwaitKubectl("its Node says so", version, "get", "node", n.Name,
+		"-o", "jsonpath={.status.nodeInfo.kubeletVersion}")
 }
 
 // The controller cannot run here. The test does to each node what its job does.
@@ -39,7 +42,7 @@ func TestLifecycleUpgrades(t *testing.T) {
 	server := start("server", config.RoleInit, olderK3s)
 	s.UseNative(server)
 	awaitVersion(s, server, olderK3s)
-	s.Say("a card that is newer than the servers")
+	s.Say("an image that is newer than the servers")
 	agent := start("agent", config.RoleAgent, newerK3s)
 	awaitVersion(s, agent, olderK3s)
 
@@ -50,17 +53,22 @@ func TestLifecycleUpgrades(t *testing.T) {
 		t.Errorf("with nothing agreed to, there is %s", got)
 	}
 	wantRefusal(t, s, "has not defined Plans", "upgrade", newerK3s, "--yes", "--timeout", "3s")
-	s.AwaitKubectl("the controller's pod is admitted", "rancher/system-upgrade-controller:v0.18.0", "-n", "system-upgrade", "get", "pods", "-o", "jsonpath={.items[*].spec.containers[*].image}")
+	s.AwaitKubectl("the controller's pod is admitted", "rancher/system-upgrade-controller:v0.18.0",
+		"-n", "system-upgrade", "get", "pods", "-o", "jsonpath={.items[*].spec.containers[*].image}")
 	s.MustKubectl("apply", "--server-side", "-f", crd)
 	s.MustKubectl("wait", "--for=condition=Established", "crd/plans.upgrade.cattle.io")
-	wantRefusal(t, s, "no node has moved for 10s; still to go: agent, server", "upgrade", newerK3s, "--yes", "--timeout", "10s")
+	wantRefusal(t, s, "no node has moved for 10s; still to go: agent, server", "upgrade", newerK3s,
+		"--yes", "--timeout", "10s")
 	plans := s.MustKubectl("-n", "system-upgrade", "get", "plans", "-o",
-		`jsonpath={range .items[*]}{.metadata.name} {.spec.version} {.spec.nodeSelector.matchExpressions[0].operator} {.spec.prepare.args[1]};{end}`)
-	if want := "prole-agents " + newerK3s + " DoesNotExist prole-servers;prole-servers " + newerK3s + " Exists ;"; plans != want {
+		`jsonpath={range .items[*]}{.metadata.name} {.spec.version} `+
+			`{.spec.nodeSelector.matchExpressions[0].operator} {.spec.prepare.args[1]};{end}`)
+	want := "prole-agents " + newerK3s + " DoesNotExist prole-servers;prole-servers " + newerK3s + " Exists ;"
+	if plans != want {
 		t.Errorf("the Plans are %q, want %q", plans, want)
 	}
 
-	cli := s.Lab.Start("upgrade", s.Laptop.Command(s.Binary("./cmd/prole-image", "amd64"), "upgrade", newerK3s, "--yes", "--config", s.Config))
+	cli := s.Lab.Start("upgrade",
+		s.Laptop.Command(s.Binary("./cmd/prole-image", "amd64"), "upgrade", newerK3s, "--yes", "--config", s.Config))
 	_, err := cli.WaitLog("Upgrading the servers", s.Timeout)
 	s.Must(err)
 	for _, n := range []*scenario.Native{server, agent} {
@@ -73,7 +81,7 @@ func TestLifecycleUpgrades(t *testing.T) {
 	s.Must(cli.Wait(s.Timeout))
 	wantInOrder(t, "the progress", cli.Log(), "server runs "+newerK3s+" (1 of 2)", "agent runs", "Every node runs")
 
-	s.Say("cards that are older than the servers, and one that can get nothing")
+	s.Say("images that are older than the servers, and one that can get nothing")
 	awaitVersion(s, start("late", config.RoleAgent, olderK3s), newerK3s)
 	arm := s.Native("arm", config.RoleAgent)
 	arm.Carry("v1.36.0+k3s1")
@@ -84,6 +92,7 @@ func TestLifecycleUpgrades(t *testing.T) {
 		t.Error("a k3s that is newer than the servers' was started")
 	}
 
-	apply(s, `{apiVersion: upgrade.cattle.io/v1, kind: Plan, metadata: {name: mine, namespace: system-upgrade}, spec: {upgrade: {image: rancher/k3s-upgrade}}}`)
+	apply(s, `{apiVersion: upgrade.cattle.io/v1, kind: Plan, metadata: {name: mine, namespace: system-upgrade}, `+
+		`spec: {upgrade: {image: rancher/k3s-upgrade}}}`)
 	wantRefusal(t, s, "the Plan system-upgrade/mine upgrades k3s already", "upgrade", "v1.35.2+k3s1", "--yes")
 }

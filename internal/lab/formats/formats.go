@@ -29,7 +29,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// A recording's two files. The archive has a directory each for the project, a fresh card, a server, an agent and the wire.
+// A recording's two files. The archive has a directory each for the project, a fresh boot disk, a server,
+// an agent and the wire.
 const (
 	Archive = "files.txtar"
 	Backup  = "backup.age"
@@ -60,11 +61,13 @@ func Unpack(recording, part, dir string) error {
 
 // Post makes a call with exactly these bytes, and returns those of the answer.
 func Post(from *lab.Host, cred *trust.Credential, to netip.Addr, path string, body []byte) ([]byte, error) {
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialTLSContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := from.DialContext(ctx, network, address)
-		return tls.Client(conn, cred.TLSConfig(nil)), err
-	}}}
-	request, err := http.NewRequestWithContext(context.Background(), http.MethodPost, "https://"+netip.AddrPortFrom(to, protocol.Port).String()+path, bytes.NewReader(body))
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true,
+		DialTLSContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := from.DialContext(ctx, network, address)
+			return tls.Client(conn, cred.TLSConfig(nil)), err
+		}}}
+	request, err := http.NewRequestWithContext(context.Background(), http.MethodPost,
+		"https://"+netip.AddrPortFrom(to, protocol.Port).String()+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}

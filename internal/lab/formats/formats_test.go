@@ -78,7 +78,8 @@ func (r recording) wantKept(what string, old, now []byte) {
 		return text
 	}
 	lost, err := formats.Lost(asJSON(old), asJSON(now), true)
-	if r.must(err); lost != nil {
+	r.must(err)
+	if lost != nil {
 		r.Errorf("%s has lost %q", what, lost)
 	}
 }
@@ -94,13 +95,14 @@ func decodeWhole[T any](r recording, elem ...string) (value T) {
 	return value
 }
 
-func TestProjectOpensAndGivesTheSameCards(t *testing.T) {
+func TestProjectOpensAndGivesTheSameImageCredentials(t *testing.T) {
 	everyRecording(t, func(r recording) {
 		dir := r.unpack("project")
 		p, err := project.Open(filepath.Join(dir, project.DefaultConfig))
 		r.must(err)
 		agent := p.Config.Nodes[2]
-		if p.Config.Drain.Timeout.Minutes() != 2 || agent.Labels["disk"] != "hdd" || len(agent.Taints) != 1 || len(p.Config.Registries.Mirrors) != 1 ||
+		if p.Config.Drain.Timeout.Minutes() != 2 || agent.Labels["disk"] != "hdd" || len(agent.Taints) != 1 ||
+			len(p.Config.Registries.Mirrors) != 1 ||
 			!slices.Equal(p.Config.K3s.Server["disable"].Items, []string{"traefik"}) {
 			r.Errorf("the config reads as %+v", p.Config)
 		}
@@ -108,13 +110,14 @@ func TestProjectOpensAndGivesTheSameCards(t *testing.T) {
 		r.must(err)
 		r.wantKept("the lock", r.read(p.Lock.Path()), now)
 		cred, err := p.Key.ImageCredential(config.RoleAuto, p.Lock.Generation)
-		if r.must(err); string(cred.PEM()) != string(r.read(r.unpack("card"), paths.Credential)) {
+		r.must(err)
+		if string(cred.PEM()) != string(r.read(r.unpack("card"), paths.Credential)) {
 			r.Error("the key gives another image credential")
 		}
 	})
 }
 
-func TestCardsOpen(t *testing.T) {
+func TestBootDisksOpen(t *testing.T) {
 	everyRecording(t, func(r recording) {
 		for _, part := range []string{"card", "server", "agent"} {
 			root := r.unpack(part)
@@ -126,7 +129,8 @@ func TestCardsOpen(t *testing.T) {
 			decodeWhole[manifest.Known](r, root, paths.Known)
 			decodeWhole[record.Record](r, root, record.Path)
 			built, err := record.Read(livefs.Tree(root))
-			if r.must(err); !slices.Contains(built.Paths(), paths.Manifest) {
+			r.must(err)
+			if !slices.Contains(built.Paths(), paths.Manifest) {
 				r.Errorf("%s's record has %q", part, built.Paths())
 			}
 		}
@@ -139,7 +143,8 @@ func TestDataDisksOpen(t *testing.T) {
 			root := r.unpack(string(role))
 			store, old := state.At(root), r.read(root, paths.NodeDir, "member.json")
 			member, cred, err := store.Load(r.credential(root))
-			if r.must(err); cred.Name != string(role) || cred.Role != role || store.Time().IsZero() {
+			r.must(err)
+			if cred.Name != string(role) || cred.Role != role || store.Time().IsZero() {
 				r.Errorf("the %s reads as %+v, with the time %v", role, cred.Holder, store.Time())
 			}
 			r.must(store.Save(*member))
@@ -150,7 +155,8 @@ func TestDataDisksOpen(t *testing.T) {
 			applied, _, err := store.Revisions().Verify(member.Applied.Digest, cred)
 			r.must(err)
 			cfg, err := applied.Config.Open(func(source string) string { return source })
-			if r.must(err); cfg.Nodes[2].Labels["disk"] != "ssd" {
+			r.must(err)
+			if cfg.Nodes[2].Labels["disk"] != "ssd" {
 				r.Errorf("the applied config has the nodes %+v", cfg.Nodes)
 			}
 		}
@@ -167,7 +173,8 @@ func TestBackupOpens(t *testing.T) {
 		header, identity, err := backup.Read(plain, "")
 		r.must(err)
 		hello := decodeWhole[protocol.Hello](r, r.unpack("wire"), "hello.json")
-		if identity.ID() != hello.ClusterID || header.Node != "server" || header.AgentToken == "" || header.Settings.K3s["disable"].Items == nil {
+		if identity.ID() != hello.ClusterID || header.Node != "server" || header.AgentToken == "" ||
+			header.Settings.K3s["disable"].Items == nil {
 			r.Errorf("it is of cluster %s, from %s, with %+v", identity.ID(), header.Node, header.Settings)
 		}
 	})
@@ -176,13 +183,15 @@ func TestBackupOpens(t *testing.T) {
 func TestEnrolmentAndStatusAreUnderstood(t *testing.T) {
 	everyRecording(t, func(r recording) {
 		wire := r.unpack("wire")
-		hello, request := decodeWhole[protocol.Hello](r, wire, "hello.json"), decodeWhole[protocol.Enrolment](r, wire, "enrolment.json")
+		hello := decodeWhole[protocol.Hello](r, wire, "hello.json")
+		request := decodeWhole[protocol.Enrolment](r, wire, "enrolment.json")
 		_, err := trust.ParseRequest(request.CSR, hello.ClusterID)
 		r.must(err)
 		key, err := trust.ParseKey(r.read(wire, "node.key"))
 		r.must(err)
 		node, err := r.credential(r.unpack("card")).Adopt(key, decodeWhole[protocol.Grant](r, wire, "grant.json").Chain)
-		if r.must(err); node.Name != request.Name || node.ClusterID != hello.ClusterID {
+		r.must(err)
+		if node.Name != request.Name || node.ClusterID != hello.ClusterID {
 			r.Errorf("the grant makes it %+v", node.Holder)
 		}
 		decodeWhole[operator.Report](r, wire, "status.json")

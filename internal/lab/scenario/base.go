@@ -28,13 +28,18 @@ import (
 const unitDir = "/etc/systemd/system/"
 
 var (
-	extraPackages = []string{"network-manager", "dhcpcd", "systemd-resolved", "cloud-init", "netplan.io", "hostapd", "iw", "lvm2"}
+	extraPackages = []string{
+		"network-manager", "dhcpcd", "systemd-resolved", "cloud-init", "netplan.io", "hostapd", "iw", "lvm2",
+	}
 	// managerUnits has each manager's own unit first.
 	managerUnits = map[netconf.Manager][]string{
 		netconf.Connman:        {"connman.service", "connman-wait-online.service"},
 		netconf.NetworkManager: {"NetworkManager.service", "NetworkManager-wait-online.service"},
 		netconf.Dhcpcd:         {"dhcpcd.service"},
-		netconf.Networkd:       {"systemd-networkd.service", "systemd-networkd.socket", "systemd-networkd-wait-online.service", "systemd-resolved.service"},
+		netconf.Networkd: {
+			"systemd-networkd.service", "systemd-networkd.socket", "systemd-networkd-wait-online.service",
+			"systemd-resolved.service",
+		},
 	}
 	resolvers = map[netconf.Manager]string{
 		netconf.Connman:        "/run/connman/resolv.conf",
@@ -74,7 +79,9 @@ func (s *Scene) Base(manager netconf.Manager, more ...plan.Change) string {
 		}
 	}
 	path := filepath.Join(s.Lab.Dir(), string(manager)+"-base.img")
-	s.Must(writeBase(context.Background(), path, extraPackages, func(plan.Tree) []plan.Change { return append(changes, more...) }))
+	s.Must(writeBase(context.Background(), path, extraPackages, func(plan.Tree) []plan.Change {
+		return append(changes, more...)
+	}))
 	return path
 }
 
@@ -88,7 +95,8 @@ func (s *Scene) Unmanaged(hostname string, more ...plan.Change) string {
 		return slices.Concat(user, distro.SSH(tree, true), distro.Unattended(tree), more, []plan.Change{
 			plan.Write("/etc/hostname", []byte(hostname+"\n"), ""),
 			plan.Write("/etc/hosts", []byte("127.0.0.1 localhost "+hostname+"\n"), ""),
-			plan.Write(unitDir+"ssh.service.d/keys.conf", []byte("[Service]\nExecStartPre=\nExecStartPre=ssh-keygen -A\nTimeoutStartSec=600\n"), ""),
+			plan.Write(unitDir+"ssh.service.d/keys.conf",
+				[]byte("[Service]\nExecStartPre=\nExecStartPre=ssh-keygen -A\nTimeoutStartSec=600\n"), ""),
 		})
 	}))
 	return path
@@ -144,7 +152,8 @@ exec ip netns exec ap hostapd -B /etc/lab-ap.conf
 
 // AccessPoint puts a WPA2 network that leads to the LAN inside a Base. It uses up the machine's last NIC.
 func AccessPoint(ssid, password string, hidden bool) []plan.Change {
-	settings := fmt.Sprintf("interface=wlan1\nbridge=br0\nhw_mode=g\nchannel=1\nssid2=%x\nwpa=2\nwpa_key_mgmt=WPA-PSK\nrsn_pairwise=CCMP\nwpa_passphrase=%s\n", ssid, password)
+	settings := fmt.Sprintf("interface=wlan1\nbridge=br0\nhw_mode=g\nchannel=1\nssid2=%x\nwpa=2\n"+
+		"wpa_key_mgmt=WPA-PSK\nrsn_pairwise=CCMP\nwpa_passphrase=%s\n", ssid, password)
 	if hidden {
 		settings += "ignore_broadcast_ssid=1\n"
 	}

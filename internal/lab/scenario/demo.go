@@ -24,7 +24,9 @@ func (s *Scene) Demo() Demo {
 	boot := func(name string, role config.Role, memoryMiB int) *lab.VM {
 		image := s.Build("x86", role)
 		d.Images = append(d.Images, image)
-		return s.Boot(lab.VMConfig{Name: name, Image: image, MemoryMiB: memoryMiB, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{})}})
+		return s.Boot(lab.VMConfig{
+			Name: name, Image: image, MemoryMiB: memoryMiB, Disks: []*lab.Disk{s.Lab.Disk(lab.DiskConfig{})},
+		})
 	}
 	d.Agent = boot("agent", config.RoleAgent, 1024)
 	d.Server = boot("server", config.RoleInit, 2048)

@@ -22,13 +22,17 @@ func (s *Scene) AwaitEtcd(address fmt.Stringer, read func(path string) string, n
 	s.T.Helper()
 	tools, err := lab.ToolsDir()
 	s.Must(err)
-	dir, flags := s.Lab.Dir(), []string{fmt.Sprintf("--endpoints=https://%s:2379", address), "--command-timeout=30s", "--dial-timeout=30s"}
+	dir := s.Lab.Dir()
+	flags := []string{
+		fmt.Sprintf("--endpoints=https://%s:2379", address), "--command-timeout=30s", "--dial-timeout=30s",
+	}
 	for flag, name := range map[string]string{"cacert": "server-ca.crt", "cert": "client.crt", "key": "client.key"} {
 		s.Must(os.WriteFile(filepath.Join(dir, name), []byte(read(EtcdCertificates+"/"+name)), 0o600))
 		flags = append(flags, "--"+flag+"="+filepath.Join(dir, name))
 	}
 	etcdctl := func(args ...string) (string, error) {
-		return s.Laptop.Output("env", slices.Concat([]string{"NO_PROXY=*", "no_proxy=*", filepath.Join(tools, "bin/etcdctl")}, flags, args)...)
+		return s.Laptop.Output("env",
+			slices.Concat([]string{"NO_PROXY=*", "no_proxy=*", filepath.Join(tools, "bin/etcdctl")}, flags, args)...)
 	}
 	nodes = slices.Sorted(slices.Values(nodes))
 	s.Await("etcdctl finds the healthy members "+strings.Join(nodes, ", "), func() error {
@@ -52,7 +56,8 @@ func (s *Scene) AwaitEtcd(address fmt.Stringer, read func(path string) string, n
 			}
 			names = append(names, m.Name[:strings.LastIndex(m.Name, "-")])
 		}
-		if slices.Sort(names); !slices.Equal(names, nodes) {
+		slices.Sort(names)
+		if !slices.Equal(names, nodes) {
 			return fmt.Errorf("the members are %q", names)
 		}
 		_, err = etcdctl("endpoint", "health", "--cluster")

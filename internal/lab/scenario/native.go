@@ -25,6 +25,9 @@ import (
 // StandIn is the package of the program that takes the place of k3s.
 const StandIn = "./internal/lab/standin"
 
+// LabNode is the package of the program that takes the place of prole-firstboot on a Native.
+const LabNode = "./internal/lab/labnode"
+
 // Native is a node whose boot sequence, network and control plane are real, in
 // a namespace, with a directory for its disks and no kubelet.
 type Native struct {
@@ -55,7 +58,7 @@ func (n *Native) Put(name, content string) {
 	n.scene.Must(err)
 }
 
-// Wipe gives a node that is off a fresh card and a blank disk.
+// Wipe gives a node that is off a fresh boot disk and a blank data disk.
 func (n *Native) Wipe() {
 	s := n.scene
 	n.root = s.Lab.Dir()
@@ -69,7 +72,8 @@ func (n *Native) Wipe() {
 		nodes = append(nodes, config.Node{Match: n.Name, Name: n.Name})
 	}
 	text, err := (&manifest.Manifest{
-		Version: manifest.Version, Cluster: cfg.Cluster, ClusterID: p.Lock.ClusterID, Role: n.role, Servers: cfg.Servers, Join: cfg.Join, Peers: cfg.Peers,
+		Version: manifest.Version, Cluster: cfg.Cluster, ClusterID: p.Lock.ClusterID, Role: n.role,
+		Servers: cfg.Servers, Join: cfg.Join, Peers: cfg.Peers,
 		Arch: "amd64", Storage: cfg.Storage, K3s: manifest.K3s{K3sSettings: cfg.K3s.K3sSettings},
 		Registries: cfg.Registries, Drain: cfg.Drain, Nodes: nodes, Tailscale: n.flashTailscale(cfg.Tailscale),
 	}).Marshal()
@@ -88,7 +92,7 @@ func (n *Native) Wipe() {
 	s.Must(os.Chtimes(n.Path(paths.K3sBinary), time.Time{}, time.Now().Add(-time.Hour)))
 }
 
-// Reflash gives a node that is off a fresh card, and leaves it its disk.
+// Reflash gives a node that is off a fresh boot disk, and leaves it its data disk.
 func (n *Native) Reflash() {
 	old := n.root
 	n.Wipe()
@@ -115,7 +119,7 @@ func (s *Scene) StandInAs(version string) []byte {
 	return append(program, "\nstand-in version "+version...)
 }
 
-// Carry makes the stand-in on the node's card give another version.
+// Carry makes the stand-in on the node's boot disk give another version.
 func (n *Native) Carry(version string) {
 	n.scene.Must(atomicfile.Copy(n.Path(paths.K3sBinary), bytes.NewReader(n.scene.StandInAs(version)), 0o755))
 	n.scene.Must(os.Chtimes(n.Path(paths.K3sBinary), time.Time{}, time.Now().Add(-time.Minute)))
@@ -136,7 +140,8 @@ func (n *Native) newBoot() {
 // Drain does what the drain unit does at shutdown.
 func (n *Native) Drain() error { return n.run(n.Name+"-drain", "drain").Wait(Timeout) }
 
-// Reset does what `prole-firstboot reset --yes` does, but for stopping the node's services. Its error has what was said.
+// Reset does what `prole-firstboot reset --yes` does, but for stopping the node's services.
+// Its error has what was said.
 func (n *Native) Reset() error {
 	_, err := n.Firstboot("reset")
 	return err
@@ -152,7 +157,7 @@ func (n *Native) Firstboot(args ...string) (string, error) {
 }
 
 func (n *Native) run(log string, args ...string) *lab.Process {
-	return n.start(log, n.scene.Binary("./internal/lab/labnode", "amd64"), append([]string{"-root", n.root}, args...)...)
+	return n.start(log, n.scene.Binary(LabNode, "amd64"), append([]string{"-root", n.root}, args...)...)
 }
 
 func (n *Native) start(log, program string, args ...string) *lab.Process {
@@ -190,8 +195,9 @@ func (n *Native) Signal(program string, sig syscall.Signal) {
 
 // Move gives a node that is off another address.
 func (n *Native) Move(addr netip.Addr) {
-	_, err := n.Output("sh", "-ec", fmt.Sprintf("ip -4 address flush dev eth0; ip address add %s/24 dev eth0; ip route replace default via %s",
-		addr, n.scene.LAN.Addr))
+	_, err := n.Output("sh", "-ec",
+		fmt.Sprintf("ip -4 address flush dev eth0; ip address add %s/24 dev eth0; ip route replace default via %s",
+			addr, n.scene.LAN.Addr))
 	n.scene.Must(err)
 	n.Addr = addr
 }

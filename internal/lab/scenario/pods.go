@@ -66,7 +66,8 @@ func (s *Scene) Talk(from, to Member) (string, error) {
 		return "", fmt.Errorf("the pod on %s has no address", to.Node)
 	}
 	answer, err := from.Run(InPod(fmt.Sprintf(
-		`timeout 30 /bin/sh -c 'wget -qO /dev/null %[1]s/bin/busybox && wget -qO- %[1]s/etc/hostname'`, "http://"+addr)))
+		`timeout 30 /bin/sh -c 'wget -qO /dev/null %[1]s/bin/busybox && wget -qO- %[1]s/etc/hostname'`,
+		"http://"+addr)))
 	if err == nil && answer != name {
 		err = fmt.Errorf("%s answered %q in place of %s", addr, answer, name)
 	}

@@ -64,7 +64,10 @@ func New(t lab.T, settings string) *Scene {
 // On is New on a LAN that exists. Each call makes another cluster key.
 func On(t lab.T, l *lab.Lab, lan *lab.LAN, settings string) *Scene {
 	dir := l.Dir()
-	s := &Scene{T: t, Lab: l, LAN: lan, Laptop: lan.Host("laptop-" + filepath.Base(dir)), Config: filepath.Join(dir, project.DefaultConfig), Timeout: Timeout, start: time.Now()}
+	s := &Scene{
+		T: t, Lab: l, LAN: lan, Laptop: lan.Host("laptop-" + filepath.Base(dir)),
+		Config: filepath.Join(dir, project.DefaultConfig), Timeout: Timeout, start: time.Now(),
+	}
 	s.Configure(settings)
 	p, err := project.Start(s.Config, nil)
 	s.Must(err)
@@ -74,7 +77,8 @@ func On(t lab.T, l *lab.Lab, lan *lab.LAN, settings string) *Scene {
 
 // Configure replaces prole.yaml, for the images and nodes that are made from now on.
 func (s *Scene) Configure(settings string) {
-	text := fmt.Sprintf("version: 1\ncluster: lab\nuser: {name: %s, ssh-keys: [%q]}\n%s\n", lab.DefaultUser, s.Lab.SSHKey(), settings)
+	text := fmt.Sprintf("version: 1\ncluster: lab\nuser: {name: %s, ssh-keys: [%q]}\n%s\n",
+		lab.DefaultUser, s.Lab.SSHKey(), settings)
 	s.Must(os.WriteFile(s.Config, []byte(text), 0o644))
 }
 
@@ -175,7 +179,8 @@ func (s *Scene) CLIWith(config string, args ...string) (string, error) {
 	command := slices.Concat([]string{s.Binary("./cmd/prole-image", "amd64")}, args, []string{"--config", config})
 	if args[0] == "apply" || args[0] == "bundle" {
 		dir := s.Lab.Dir()
-		s.Must(os.Symlink(cmp.Or(s.NodeBinary, s.Binary("./cmd/prole-firstboot", "amd64")), filepath.Join(dir, "prole-firstboot-amd64")))
+		s.Must(os.Symlink(cmp.Or(s.NodeBinary, s.Binary("./cmd/prole-firstboot", "amd64")),
+			filepath.Join(dir, "prole-firstboot-amd64")))
 		command = slices.Concat([]string{"env", "PROLE_NODE_BINARIES=" + dir}, command)
 	}
 	return s.Laptop.Output(command[0], command[1:]...)

@@ -46,7 +46,9 @@ func (s *Scene) tailscale(program string) string {
 }
 
 func (t *Tailnet) admin(action string, form url.Values) error {
-	client := http.Client{Timeout: time.Minute, Transport: &http.Transport{DialContext: t.Host.DialContext, DisableKeepAlives: true}}
+	client := http.Client{
+		Timeout: time.Minute, Transport: &http.Transport{DialContext: t.Host.DialContext, DisableKeepAlives: true},
+	}
 	answer, err := client.PostForm(t.URL+"/admin/"+action, form)
 	if err != nil {
 		return err
@@ -82,18 +84,22 @@ func (t *Tailnet) Join(h *lab.Host, key string) (bin string) {
 	dir := s.Lab.Dir()
 	socket, bin := "--socket="+filepath.Join(dir, "socket"), filepath.Join(dir, "bin")
 	daemon := h.Command(s.tailscale("tailscaled"), "--statedir="+dir, socket, "--no-logs-no-support")
-	daemon.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + dir, "XTABLES_LOCKFILE=" + filepath.Join(dir, "xtables.lock")}
+	daemon.Env = []string{
+		"PATH=" + os.Getenv("PATH"), "HOME=" + dir, "XTABLES_LOCKFILE=" + filepath.Join(dir, "xtables.lock"),
+	}
 	s.Lab.Start(h.Name+"-tailscaled", daemon)
-	_, err := atomicfile.Write(filepath.Join(bin, "tailscale"), fmt.Appendf(nil, "#!/bin/sh\nexec '%s' '%s' \"$@\"\n", s.tailscale("tailscale"), socket), 0o755)
+	_, err := atomicfile.Write(filepath.Join(bin, "tailscale"),
+		fmt.Appendf(nil, "#!/bin/sh\nexec '%s' '%s' \"$@\"\n", s.tailscale("tailscale"), socket), 0o755)
 	s.Must(err)
 	s.Await(h.Name+" is on the tailnet", func() error {
-		_, err := h.Output(filepath.Join(bin, "tailscale"), "up", "--login-server="+t.URL, "--auth-key="+key, "--hostname="+h.Name, "--timeout=30s")
+		_, err := h.Output(filepath.Join(bin, "tailscale"), "up", "--login-server="+t.URL, "--auth-key="+key,
+			"--hostname="+h.Name, "--timeout=30s")
 		return err
 	})
 	return bin
 }
 
-// flashTailscale puts on the card what a build does.
+// flashTailscale puts on the boot disk what a build does.
 func (n *Native) flashTailscale(t *config.Tailscale) *manifest.Tailscale {
 	if t == nil {
 		return nil

@@ -26,7 +26,8 @@ func (s *Scene) VM(cfg lab.VMConfig) *lab.VM {
 	vm := s.LAN.VM(cfg)
 	s.T.Cleanup(func() {
 		if s.T.Failed() {
-			journal, err := vm.Run("journalctl --no-pager -o short-monotonic; prole-firstboot status; ip address; ip route; findmnt")
+			journal, err := vm.Run(
+				"journalctl --no-pager -o short-monotonic; prole-firstboot status; ip address; ip route; findmnt")
 			_ = os.WriteFile(filepath.Join(s.Lab.LogDir(), cfg.Name+".journal"), fmt.Appendln(nil, journal, err), 0o644)
 		}
 	})
@@ -107,7 +108,8 @@ spec:
       terminationGracePeriodSeconds: 120
       volumes: [{name: host, hostPath: {path: %[3]q, type: DirectoryOrCreate}}]
       containers:
-        - {name: main, image: "standin.test/busybox:1", command: [sh, -c, %[4]q], volumeMounts: [{name: host, mountPath: /host}]}
+        - {name: main, image: "standin.test/busybox:1", command: [sh, -c, %[4]q],
+           volumeMounts: [{name: host, mountPath: /host}]}
 `, name, node, hostPath, script), 0o644))
 	s.MustKubectl("apply", "-f", file)
 	s.AwaitPod(name)
@@ -117,6 +119,7 @@ spec:
 func (s *Scene) AwaitPod(name string) string {
 	s.T.Helper()
 	get := []string{"get", "pods", "-l", "app=" + name, "-o"}
-	s.AwaitKubectl("the pod "+name+" is ready", "true", append(get, "jsonpath={.items[*].status.containerStatuses[0].ready}")...)
+	s.AwaitKubectl("the pod "+name+" is ready", "true",
+		append(get, "jsonpath={.items[*].status.containerStatuses[0].ready}")...)
 	return s.MustKubectl(append(get, "jsonpath={.items[*].metadata.uid}")...)
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
-// StartReadOnly is Start on a card that takes no more writes. The mounts are in a namespace of the node's own.
+// StartReadOnly is Start on a boot disk that takes no more writes. The mounts are in a namespace of the node's own.
 func (n *Native) StartReadOnly(flags ...string) {
 	n.newBoot()
 	writable := []string{"/run", paths.DataDir}
@@ -24,5 +24,6 @@ func (n *Native) StartReadOnly(flags ...string) {
 	}
 	script += `; mount -o remount,bind,ro "$0"; exec "$@"`
 	node := []string{n.scene.Binary("./internal/lab/labnode", "amd64"), "-root", n.root}
-	n.Process = n.start(n.Name, "unshare", slices.Concat([]string{"--mount", "sh", "-ec", script, n.root}, node, flags)...)
+	n.Process = n.start(n.Name, "unshare",
+		slices.Concat([]string{"--mount", "sh", "-ec", script, n.root}, node, flags)...)
 }

@@ -27,7 +27,8 @@ spec:
   names: {plural: %[2]s, kind: %[3]s}
   scope: %[4]s
   versions:
-    - {name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+    - {name: v1, served: true, storage: true,
+       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
 `, group, plural, kind, scope)
 	}
 	data, err := os.ReadFile(filepath.Join(dir, group+"_"+plural+".yaml"))
@@ -82,8 +83,11 @@ func (s *Site) ChartArchive(name, version, values string) []byte {
 	z := gzip.NewWriter(&archive)
 	w := tar.NewWriter(z)
 	var errs []error
-	for _, file := range [][2]string{{"Chart.yaml", fmt.Sprintf("apiVersion: v2\nname: %s\nversion: %s\n", name, version)}, {"values.yaml", values}} {
-		errs = append(errs, w.WriteHeader(&tar.Header{Name: name + "/" + file[0], Mode: 0o644, Size: int64(len(file[1]))}))
+	for _, file := range [][2]string{
+		{"Chart.yaml", fmt.Sprintf("apiVersion: v2\nname: %s\nversion: %s\n", name, version)}, {"values.yaml", values},
+	} {
+		errs = append(errs,
+			w.WriteHeader(&tar.Header{Name: name + "/" + file[0], Mode: 0o644, Size: int64(len(file[1]))}))
 		_, err := w.Write([]byte(file[1]))
 		errs = append(errs, err)
 	}
@@ -99,7 +103,8 @@ func (s *Site) Charts(repo, name, values string, versions ...string) {
 	for _, version := range versions {
 		file, archive := "charts/"+name+"-"+version+".tgz", s.ChartArchive(name, version, values)
 		s.Put(repo+"/"+file, archive)
-		index += fmt.Sprintf("    - {name: %s, version: %s, digest: %x, urls: [%s]}\n", name, version, sha256.Sum256(archive), file)
+		index += fmt.Sprintf("    - {name: %s, version: %s, digest: %x, urls: [%s]}\n",
+			name, version, sha256.Sum256(archive), file)
 	}
 	s.Put(repo+"/index.yaml", []byte(index))
 }

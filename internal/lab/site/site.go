@@ -103,8 +103,11 @@ func (s *Site) Fail(suffix string, kind Fault, times int) {
 	s.faults = append(s.faults, &fault{suffix, kind, times})
 }
 
-// Mend ends all faults.
-func (s *Site) Mend() {
+// Mend is the former name of ClearFaults.
+func (s *Site) Mend() { s.ClearFaults() }
+
+// ClearFaults ends all faults.
+func (s *Site) ClearFaults() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.faults = nil
@@ -131,7 +134,8 @@ func (s *Site) lookup(r *http.Request) answer {
 	path := r.URL.Path
 	s.requests = append(s.requests, Request{path, r.Header.Get("Range")})
 	a := answer{redirect: s.redirects[path]}
-	if a.data, a.found = s.files[path]; !a.found && strings.HasSuffix(path, "/") {
+	a.data, a.found = s.files[path]
+	if !a.found && strings.HasSuffix(path, "/") {
 		a.data, a.found = s.listing(path)
 	}
 	for _, f := range s.faults {
@@ -153,8 +157,10 @@ func (s *Site) listing(dir string) (page []byte, found bool) {
 			names[strings.SplitAfter(rest, "/")[0]] = true
 		}
 	}
-	page = fmt.Appendf(nil, "<!DOCTYPE HTML PUBLIC \"-//W3C//DTD HTML 3.2 Final//EN\">\n<html><body><h1>Index of %s</h1><table>\n"+
-		"<tr><th><a href=\"?C=N;O=D\">Name</a></th></tr>\n<tr><td><a href=\"../\">Parent Directory</a></td></tr>\n", html.EscapeString(dir))
+	page = fmt.Appendf(nil,
+		"<!DOCTYPE HTML PUBLIC \"-//W3C//DTD HTML 3.2 Final//EN\">\n<html><body><h1>Index of %s</h1><table>\n"+
+			"<tr><th><a href=\"?C=N;O=D\">Name</a></th></tr>\n<tr><td><a href=\"../\">Parent Directory</a></td></tr>\n",
+		html.EscapeString(dir))
 	for _, name := range slices.Sorted(maps.Keys(names)) {
 		page = fmt.Appendf(page, "<tr><td><a href=\"%s\">%.20[1]s..&gt;</a></td></tr>\n", html.EscapeString(name))
 	}

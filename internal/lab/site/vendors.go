@@ -52,7 +52,8 @@ func (s *Site) raspios(release string, day time.Time, image []byte) string {
 		line = "raspios_oldstable_lite_" + arch
 	}
 	// The directory is often dated a day after the file.
-	dir := fmt.Sprintf("https://downloads.raspberrypi.com/%s/images/%[1]s-%s/", line, day.AddDate(0, 0, 1).Format(time.DateOnly))
+	dir := fmt.Sprintf("https://downloads.raspberrypi.com/%s/images/%[1]s-%s/",
+		line, day.AddDate(0, 0, 1).Format(time.DateOnly))
 	file := fmt.Sprintf("%s-raspios-%s-%s-lite.img.xz", day.Format(time.DateOnly), codename, arch)
 	s.Put(dir+file, image)
 	s.Put(dir+file+".sha256", fmt.Appendf(nil, "%x  %s\n", sha256.Sum256(image), file))
@@ -73,7 +74,8 @@ func (s *Site) debian(codename string, number int, build string, image []byte) s
 		file := fmt.Sprintf("debian-%d-generic-amd64%s.qcow2", number, suffix)
 		other := strings.Replace(file, "generic", "genericcloud", 1)
 		s.Put(dir+file, image)
-		s.Put(dir+"SHA512SUMS", fmt.Appendf(nil, "%x  %s\n%x  %s\n", sha512.Sum512(image), file, sha512.Sum512(nil), other))
+		s.Put(dir+"SHA512SUMS",
+			fmt.Appendf(nil, "%x  %s\n%x  %s\n", sha512.Sum512(image), file, sha512.Sum512(nil), other))
 		return dir + file
 	}
 	publish("latest", "")

@@ -52,7 +52,8 @@ func startAgent(g *group, n *node) error {
 		return errors.New("--server is required")
 	}
 	address := "127.0.0.1:" + n.cfg.text("lb-server-port")
-	if a.balancer, err = startBalancer(g, address, n.cfg.text("server"), a.file("etc/k3s-agent-load-balancer.json")); err != nil {
+	a.balancer, err = startBalancer(g, address, n.cfg.text("server"), a.file("etc/k3s-agent-load-balancer.json"))
+	if err != nil {
 		return err
 	}
 	a.url = "https://" + address
@@ -68,19 +69,21 @@ func startAgent(g *group, n *node) error {
 // start returns once the Node exists. Until the server accepts it, it retries
 // without end, so that a bad token leaves the unit activating.
 func (a *agent) start(g *group, text string) error {
-	err := retry(g.ctx, 2*time.Second, "error", "Failed to validate connection to cluster at "+a.cfg.text("server")+": ", func() error {
-		return a.trust(g.ctx, text)
-	})
+	err := retry(g.ctx, 2*time.Second, "error",
+		"Failed to validate connection to cluster at "+a.cfg.text("server")+": ", func() error {
+			return a.trust(g.ctx, text)
+		})
 	if err != nil {
 		return err
 	}
-	err = retry(g.ctx, 5*time.Second, "info", "Waiting to retrieve agent configuration; server is not ready: ", func() error {
-		err := a.enrol(g.ctx)
-		if a.balancer != nil && refusedWith(err, http.StatusServiceUnavailable) {
-			a.balancer.failOver()
-		}
-		return err
-	})
+	err = retry(g.ctx, 5*time.Second, "info",
+		"Waiting to retrieve agent configuration; server is not ready: ", func() error {
+			err := a.enrol(g.ctx)
+			if a.balancer != nil && refusedWith(err, http.StatusServiceUnavailable) {
+				a.balancer.failOver()
+			}
+			return err
+		})
 	if err != nil {
 		return err
 	}
@@ -121,7 +124,8 @@ func (a *agent) joinedIPs() string {
 }
 
 func (a *agent) trust(ctx context.Context, text string) (err error) {
-	if a.token, err = parseToken(text); err != nil {
+	a.token, err = parseToken(text)
+	if err != nil {
 		return err
 	}
 	a.bundle, err = trustServer(ctx, a.url, a.token)
@@ -171,7 +175,8 @@ func (a *agent) fetch(ctx context.Context, own ...tls.Certificate) error {
 		}
 		err = a.download(ctx, c, http.MethodPost, stem+".crt", request)
 		if refusedWith(err, http.StatusForbidden) {
-			return fmt.Errorf("%s: Node password rejected, duplicate hostname or contents of '%s' may not match server node-passwd entry, "+
+			return fmt.Errorf("%s: Node password rejected, "+
+				"duplicate hostname or contents of '%s' may not match server node-passwd entry, "+
 				"try enabling a unique node name with the --with-node-id flag", a.file(stem+".crt"), nodePasswordFile)
 		}
 		if err != nil {

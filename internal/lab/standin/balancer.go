@@ -45,7 +45,8 @@ func startBalancer(g *group, address, serverURL, file string) (*balancer, error)
 	}
 	b := &balancer{file: file, ctx: g.ctx, fallback: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "443"))}
 	// A list that was saved for another URL is thrown away.
-	if text, err := os.ReadFile(file); err != nil || json.Unmarshal(text, &b.saved) != nil || b.saved.ServerURL != serverURL {
+	if text, err := os.ReadFile(file); err != nil || json.Unmarshal(text, &b.saved) != nil ||
+		b.saved.ServerURL != serverURL {
 		b.saved = serverList{ServerURL: serverURL}
 		if err := b.update([]string{b.fallback}); err != nil {
 			return nil, err
@@ -122,7 +123,8 @@ func (b *balancer) serve(local net.Conn) {
 			splice(tenure, local, remote)
 			return
 		}
-		if b.leave(address, all); tries >= len(all) {
+		b.leave(address, all)
+		if tries >= len(all) {
 			return
 		}
 	}

@@ -19,12 +19,16 @@ const leasesPath = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leas
 // runs no pods. Like a kubelet it registers only at start, so a deleted Node
 // stays deleted until the next one.
 func (a *agent) startBareNode(g *group) error {
-	labels := map[string]string{"kubernetes.io/hostname": a.name, "kubernetes.io/os": "linux", "kubernetes.io/arch": runtime.GOARCH}
+	labels := map[string]string{
+		"kubernetes.io/hostname": a.name, "kubernetes.io/os": "linux", "kubernetes.io/arch": runtime.GOARCH,
+	}
 	maps.Copy(labels, a.labels)
 	fresh := nodeObject{
-		Metadata: metadata{Name: a.name, Labels: labels, Annotations: map[string]string{"standin.test/kubelet": "none"}},
-		Spec:     nodeSpec{Taints: a.taints},
-		Status:   a.bareStatus(),
+		Metadata: metadata{
+			Name: a.name, Labels: labels, Annotations: map[string]string{"standin.test/kubelet": "none"},
+		},
+		Spec:   nodeSpec{Taints: a.taints},
+		Status: a.bareStatus(),
 	}
 	if err := retry(g.ctx, 2*time.Second, "error", "Unable to register node with API server: ", func() error {
 		if err := a.api.post(g.ctx, nodesPath, fresh, nil); !refusedWith(err, http.StatusConflict) {
@@ -91,7 +95,8 @@ func (a *agent) releasePods(ctx context.Context) error {
 	err := a.api.get(ctx, "/api/v1/pods?fieldSelector=spec.nodeName%3D"+a.name, &pods)
 	for _, pod := range pods.Items {
 		if m := pod.Metadata; !m.DeletionTimestamp.IsZero() {
-			err = errors.Join(err, a.api.remove(ctx, "/api/v1/namespaces/"+m.Namespace+"/pods/"+m.Name+"?gracePeriodSeconds=0"))
+			err = errors.Join(err,
+				a.api.remove(ctx, "/api/v1/namespaces/"+m.Namespace+"/pods/"+m.Name+"?gracePeriodSeconds=0"))
 		}
 	}
 	return err

@@ -27,7 +27,9 @@ type client struct {
 }
 
 func newClient(url string, trust *tls.Config, timeout time.Duration) *client {
-	return &client{url: url, header: http.Header{}, http: &http.Client{Transport: newTransport(trust), Timeout: timeout}}
+	return &client{
+		url: url, header: http.Header{}, http: &http.Client{Transport: newTransport(trust), Timeout: timeout},
+	}
 }
 
 func newTransport(trust *tls.Config) *http.Transport {
@@ -46,7 +48,8 @@ type refusal struct {
 }
 
 func (r *refusal) Error() string {
-	return fmt.Sprintf("%s: %d %s: %s", r.url, r.code, http.StatusText(r.code), bytes.TrimSpace(r.body[:min(len(r.body), 400)]))
+	return fmt.Sprintf("%s: %d %s: %s",
+		r.url, r.code, http.StatusText(r.code), bytes.TrimSpace(r.body[:min(len(r.body), 400)]))
 }
 
 func refusedWith(err error, code int) bool {
@@ -90,7 +93,8 @@ func (c *client) raw(ctx context.Context, method, path string, body []byte) ([]b
 func (c *client) call(ctx context.Context, method, path string, in, out any) (err error) {
 	var body []byte
 	if in != nil {
-		if body, err = json.Marshal(in); err != nil {
+		body, err = json.Marshal(in)
+		if err != nil {
 			return err
 		}
 	}

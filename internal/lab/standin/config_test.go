@@ -38,7 +38,8 @@ func wantError(t *testing.T, err error, text string) {
 
 func TestConfigMerging(t *testing.T) {
 	h := hostWith(t, map[string]string{
-		configFile:               "tls-san: a\ndisable: [x]\nnode-name: file\nwrite-kubeconfig-mode: 0644\ncluster-init: yes\n",
+		configFile: "tls-san: a\ndisable: [x]\nnode-name: file\nwrite-kubeconfig-mode: 0644\n" +
+			"cluster-init: yes\n",
 		configFile + ".d/1.yaml": "tls-san+: [b]\ndisable+: [w]\n",
 		configFile + ".d/2.yml":  "disable: [z]\n",
 		configFile + ".d/3.conf": "disable: [ignored]\n",
@@ -65,7 +66,8 @@ func TestSettingsThatStopANode(t *testing.T) {
 		{config: "tokne: x", server: true},
 		{config: "debug: perhaps", want: "invalid boolean value"},
 		{config: "disable-etcd: true", server: true, want: "does not imitate"},
-		{config: "node-label: [node-role.kubernetes.io/worker=true]", want: "unknown 'kubernetes.io' or 'k8s.io' labels"},
+		{config: "node-label: [node-role.kubernetes.io/worker=true]",
+			want: "unknown 'kubernetes.io' or 'k8s.io' labels"},
 		{config: "node-label: [k8s.io/a=b]", want: "unknown 'kubernetes.io' or 'k8s.io' labels"},
 		{config: "node-label: [a.node.kubernetes.io/a=b, topology.kubernetes.io/zone=z, notk8s.io/a=b]"},
 		{config: "node-taint: [a=b]", want: "invalid taint spec"},
@@ -87,8 +89,10 @@ func TestSettingsThatStopANode(t *testing.T) {
 func TestHostChecks(t *testing.T) {
 	const controllers = "/sys/fs/cgroup/cgroup.controllers"
 	wantError(t, hostWith(t, map[string]string{controllers: "cpuset cpu io memory\n"}).checkCgroups(), "")
-	wantError(t, hostWith(t, map[string]string{controllers: "cpuset cpu io\n"}).checkCgroups(), "failed to find memory cgroup (v2)")
-	wantError(t, hostWith(t, map[string]string{controllers: "cpuset memory\n"}).checkCgroups(), "failed to find cpu cgroup (v2)")
+	wantError(t, hostWith(t, map[string]string{controllers: "cpuset cpu io\n"}).checkCgroups(),
+		"failed to find memory cgroup (v2)")
+	wantError(t, hostWith(t, map[string]string{controllers: "cpuset memory\n"}).checkCgroups(),
+		"failed to find cpu cgroup (v2)")
 	wantError(t, checkClock(time.Unix(1000, 0)), "server time isn't set properly")
 	if got := (host{root: "/r"}).path("/a", "../../b"); got != "/r/b" {
 		t.Errorf("a path left the root: %s", got)

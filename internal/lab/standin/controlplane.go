@@ -19,7 +19,8 @@ var controllers = strings.Fields(`deployment-controller replicaset-controller da
 
 // startControlPlane returns once the API server is ready.
 func (s *server) startControlPlane(g *group) error {
-	if err := writeKubeconfig(s.controllerKubeconfig(), s.api.url, s.tls("server-ca.crt"), s.tls("client-supervisor")); err != nil {
+	err := writeKubeconfig(s.controllerKubeconfig(), s.api.url, s.tls("server-ca.crt"), s.tls("client-supervisor"))
+	if err != nil {
 		return err
 	}
 	g.spawn(g.ctx, s.command(g.ctx, "kube-apiserver", s.apiserverArgs()...))
@@ -60,24 +61,30 @@ func (s *server) apiserverArgs() []string {
 	args := []string{
 		"--bind-address=127.0.0.1", "--secure-port=" + s.apiPort(), "--cert-dir=" + s.tls("temporary-certs"),
 		"--advertise-address=" + cmp.Or(s.cfg.text("advertise-address"), s.ips[0].String()),
-		"--tls-cert-file=" + s.tls("serving-kube-apiserver.crt"), "--tls-private-key-file=" + s.tls("serving-kube-apiserver.key"),
+		"--tls-cert-file=" + s.tls("serving-kube-apiserver.crt"),
+		"--tls-private-key-file=" + s.tls("serving-kube-apiserver.key"),
 		"--etcd-servers=" + s.store.clientURL(),
 		"--service-cluster-ip-range=" + s.cfg.text("service-cidr"),
 		"--service-node-port-range=" + s.cfg.text("service-node-port-range"),
 
 		"--anonymous-auth=false", "--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction",
 		"--enable-bootstrap-token-auth", "--allow-privileged", "--client-ca-file=" + s.tls("client-ca.crt"),
-		"--requestheader-client-ca-file=" + s.tls("request-header-ca.crt"), "--requestheader-allowed-names=system:auth-proxy",
+		"--requestheader-client-ca-file=" + s.tls("request-header-ca.crt"),
+		"--requestheader-allowed-names=system:auth-proxy",
 		"--requestheader-username-headers=" + userHeader, "--requestheader-group-headers=" + groupHeader,
 		"--service-account-issuer=https://kubernetes.default.svc." + s.cfg.text("cluster-domain"),
-		"--service-account-key-file=" + s.tls("service.key"), "--service-account-signing-key-file=" + s.tls("service.key"),
+		"--service-account-key-file=" + s.tls("service.key"),
+		"--service-account-signing-key-file=" + s.tls("service.key"),
 		"--kubelet-certificate-authority=" + s.tls("server-ca.crt"), "--kubelet-preferred-address-types=InternalIP",
-		"--kubelet-client-certificate=" + s.tls("client-supervisor.crt"), "--kubelet-client-key=" + s.tls("client-supervisor.key"),
+		"--kubelet-client-certificate=" + s.tls("client-supervisor.crt"),
+		"--kubelet-client-key=" + s.tls("client-supervisor.key"),
 
 		// The rest is for slow, shared processors.
-		"--runtime-config=autoscaling/v1=false,autoscaling/v2=false,resource.k8s.io/v1=false,flowcontrol.apiserver.k8s.io/v1=false",
+		"--runtime-config=autoscaling/v1=false,autoscaling/v2=false,resource.k8s.io/v1=false," +
+			"flowcontrol.apiserver.k8s.io/v1=false",
 		unusedFeatures + ",APIServerIdentity=false", "--disable-admission-plugins=MutatingAdmissionPolicy",
-		"--enable-priority-and-fairness=false", "--watch-cache=false", "--profiling=false", "--endpoint-reconciler-type=none",
+		"--enable-priority-and-fairness=false", "--watch-cache=false", "--profiling=false",
+		"--endpoint-reconciler-type=none",
 		"--etcd-count-metric-poll-period=0", "--etcd-db-metric-poll-interval=0",
 		"--etcd-healthcheck-timeout=30s", "--etcd-readycheck-timeout=30s", "--kubelet-timeout=30s",
 	}
@@ -91,7 +98,8 @@ func (s *server) apiserverArgs() []string {
 // startControllers runs the controller manager and the scheduler until ctx ends.
 func (s *server) startControllers(ctx context.Context, g *group) {
 	start := func(name string, args ...string) {
-		args = append(args, "--kubeconfig="+s.controllerKubeconfig(), "--leader-elect=false", "--secure-port=0", unusedFeatures)
+		args = append(args, "--kubeconfig="+s.controllerKubeconfig(), "--leader-elect=false",
+			"--secure-port=0", unusedFeatures)
 		g.spawn(ctx, s.command(ctx, name, append(args, s.cfg.extraArgs(name+"-arg")...)...))
 	}
 	if !s.cfg.on("disable-controller-manager") {

@@ -51,7 +51,8 @@ func (s *server) memberURL(port uint16) string {
 func (s *server) chooseStore() (storeKind, error) {
 	if exists(s.data(etcdDir, "tombstone")) {
 		logf("info", "tombstone file has been detected, removing data dir to rejoin the cluster")
-		if err := os.Rename(s.data(etcdDir), s.data(etcdDir+"-old-"+strconv.FormatInt(time.Now().Unix(), 10))); err != nil {
+		err := os.Rename(s.data(etcdDir), s.data(etcdDir+"-old-"+strconv.FormatInt(time.Now().Unix(), 10)))
+		if err != nil {
 			return 0, err
 		}
 	}
@@ -96,24 +97,29 @@ func (s *server) startDatastore(g *group) error {
 }
 
 func (s *server) memberArgs(g *group) (args []string, err error) {
-	if s.memberName, err = readOrCreate(s.data(etcdDir, "name"), s.name+"-"+randomHex(4)); err != nil {
+	s.memberName, err = readOrCreate(s.data(etcdDir, "name"), s.name+"-"+randomHex(4))
+	if err != nil {
 		return nil, err
 	}
 	cluster, state := s.memberName+"="+s.memberURL(2380), "new"
 	if s.store == joinedEtcd {
 		state = "existing"
-		if cluster, err = s.joinEtcd(g.ctx); err != nil {
+		cluster, err = s.joinEtcd(g.ctx)
+		if err != nil {
 			return nil, fmt.Errorf("etcd cluster join failed: %w", err)
 		}
 	}
 	return append([]string{
 		"--name=" + s.memberName, "--initial-cluster=" + cluster, "--initial-cluster-state=" + state,
-		"--listen-client-urls=" + s.store.clientURL() + "," + s.memberURL(2379), "--advertise-client-urls=" + s.memberURL(2379),
-		"--listen-peer-urls=https://127.0.0.1:2380," + s.memberURL(2380), "--initial-advertise-peer-urls=" + s.memberURL(2380),
+		"--listen-client-urls=" + s.store.clientURL() + "," + s.memberURL(2379),
+		"--advertise-client-urls=" + s.memberURL(2379),
+		"--listen-peer-urls=https://127.0.0.1:2380," + s.memberURL(2380),
+		"--initial-advertise-peer-urls=" + s.memberURL(2380),
 		"--client-cert-auth", "--trusted-ca-file=" + s.tls("etcd/server-ca.crt"),
 		"--cert-file=" + s.tls("etcd/server-client.crt"), "--key-file=" + s.tls("etcd/server-client.key"),
 		"--peer-client-cert-auth", "--peer-trusted-ca-file=" + s.tls("etcd/peer-ca.crt"),
-		"--peer-cert-file=" + s.tls("etcd/peer-server-client.crt"), "--peer-key-file=" + s.tls("etcd/peer-server-client.key"),
+		"--peer-cert-file=" + s.tls("etcd/peer-server-client.crt"),
+		"--peer-key-file=" + s.tls("etcd/peer-server-client.key"),
 		"--heartbeat-interval=500", "--election-timeout=5000",
 	}, s.cfg.extraArgs("etcd-arg")...), nil
 }

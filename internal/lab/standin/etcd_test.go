@@ -19,8 +19,9 @@ const voters = `jsonpath={.items[*].status.conditions[?(@.type=="EtcdIsVoter")].
 func (m *machine) hasMembers(n int) {
 	m.t.Helper()
 	tls := m.path(dataDir, "server/tls/etcd")
-	must(m.t, lab.Eventually(patience, func() error {
-		out, err := m.net.Output(m.tools+"/bin/etcdctl", "--endpoints=https://127.0.0.1:2379", "--cacert="+tls+"/server-ca.crt",
+	must(m.t, lab.Eventually(waitLimit, func() error {
+		out, err := m.net.Output(m.tools+"/bin/etcdctl", "--endpoints=https://127.0.0.1:2379",
+			"--cacert="+tls+"/server-ca.crt",
 			"--cert="+tls+"/client.crt", "--key="+tls+"/client.key", "member", "list")
 		if err == nil && (strings.Count(out, ", false") != n || strings.Contains(out, ", true")) {
 			err = fmt.Errorf("want %d voters:\n%s", n, out)
@@ -52,7 +53,7 @@ func TestThreeServers(t *testing.T) {
 	// An agent restarts from its saved list while its first server is down.
 	a := s.machine("a")
 	a.start("agent", url, token).logs(running)
-	must(t, lab.Eventually(patience, func() error {
+	must(t, lab.Eventually(waitLimit, func() error {
 		if list := a.read(dataDir + "agent/etc/k3s-agent-load-balancer.json"); strings.Count(list, ":6443") != 4 {
 			return fmt.Errorf("want the URL and three servers: %s", list)
 		}
@@ -61,7 +62,7 @@ func TestThreeServers(t *testing.T) {
 	one.Kill()
 	a.start("agent", url, token).logs(running)
 
-	// The wiped founder is refused until its Node, and with it its member, is gone.
+	// The wiped first server is refused until its Node, and with it its member, is gone.
 	must(t, os.RemoveAll(one.root))
 	url = two.serverLine()
 	one.start("server", url, token).logs("duplicate node name found")
@@ -73,7 +74,8 @@ func TestThreeServers(t *testing.T) {
 	moveTo := func(addr netip.Addr) {
 		three.Kill()
 		_, err := three.net.Output("sh", "-ec", fmt.Sprintf(
-			"ip -4 address flush dev eth0; ip address add %s/24 dev eth0; ip route add default via %s", addr, s.lan.Addr))
+			"ip -4 address flush dev eth0; ip address add %s/24 dev eth0; ip route add default via %s",
+			addr, s.lan.Addr))
 		must(t, err)
 		three.start("server", url, token)
 	}

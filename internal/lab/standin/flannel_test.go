@@ -13,8 +13,9 @@ import (
 // sandbox gives a pod's network namespace to the CNI plugin, as containerd does, and returns the holder's process id.
 func (m *machine) sandbox() (pid string) {
 	m.t.Helper()
-	holder := m.lab.Start(m.net.Name+"-pod", m.net.Command("unshare", "--net", "sh", "-c", "echo pid $$; exec sleep 600"))
-	_, err := holder.WaitLog(`pid \d+\n`, patience)
+	holder := m.lab.Start(m.net.Name+"-pod",
+		m.net.Command("unshare", "--net", "sh", "-c", "echo pid $$; exec sleep 600"))
+	_, err := holder.WaitLog(`pid \d+\n`, waitLimit)
 	must(m.t, err)
 	pid = strings.Fields(strings.SplitAfter(holder.Log(), "pid ")[1])[0]
 	cmd := m.net.Command(m.tools + "/cni/flannel")
@@ -44,7 +45,7 @@ func TestPodsReachEachOtherOverFlannel(t *testing.T) {
 	pod := a.sandbox()
 	// The router has no route to the pods, so it can answer only what is masqueraded.
 	for _, to := range []string{"10.42.0.2", s.lan.Addr.String()} {
-		must(t, lab.Eventually(patience, func() error {
+		must(t, lab.Eventually(waitLimit, func() error {
 			_, err := a.net.Output("sh", "-ec", `echo 1 >/proc/sys/net/ipv4/ip_forward
 				nsenter --net=/proc/$1/ns/net $2/bin/busybox ping -c 1 -W 2 $3`, "sh", pod, s.tools, to)
 			return err

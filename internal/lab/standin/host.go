@@ -62,7 +62,8 @@ func (h host) findTools() (string, error) {
 	if err := os.MkdirAll(toolsMount, 0o755); err != nil {
 		return "", err
 	}
-	if err := syscall.Mount(toolsDisk, toolsMount, "squashfs", syscall.MS_RDONLY, ""); err != nil && !exists(toolsMount+"/bin") {
+	err := syscall.Mount(toolsDisk, toolsMount, "squashfs", syscall.MS_RDONLY, "")
+	if err != nil && !exists(toolsMount+"/bin") {
 		return "", fmt.Errorf("mount %s: %w", toolsDisk, err)
 	}
 	return toolsMount, nil

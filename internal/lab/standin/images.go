@@ -60,7 +60,8 @@ func (a *agent) importArchive(ctx context.Context, file string) error {
 	var archive io.Reader = f
 	switch filepath.Ext(file) {
 	case ".gz":
-		if archive, err = gzip.NewReader(f); err != nil {
+		archive, err = gzip.NewReader(f)
+		if err != nil {
 			return err
 		}
 	case ".zst":
@@ -76,7 +77,8 @@ func (a *agent) importArchive(ctx context.Context, file string) error {
 }
 
 func (a *agent) ctr(ctx context.Context, stdin io.Reader, args ...string) (string, error) {
-	cmd := a.command(ctx, "ctr", append([]string{"--address", containerdSocket, "--namespace", "k8s.io", "--connect-timeout", "2m"}, args...)...)
+	cmd := a.command(ctx, "ctr", append(
+		[]string{"--address", containerdSocket, "--namespace", "k8s.io", "--connect-timeout", "2m"}, args...)...)
 	cmd.Stdin = stdin
 	out, err := cmd.Output()
 	if err != nil {
@@ -103,7 +105,8 @@ func (a *agent) ownImages(ctx context.Context) ([]byte, error) {
 	}
 	for _, name := range strings.Fields(string(applets)) {
 		if name != "busybox" {
-			entries = append(entries, tarEntry{Header: tar.Header{Name: "bin/" + name, Typeflag: tar.TypeSymlink, Linkname: "busybox"}})
+			entries = append(entries,
+				tarEntry{Header: tar.Header{Name: "bin/" + name, Typeflag: tar.TypeSymlink, Linkname: "busybox"}})
 		}
 	}
 	layer, err := makeTar(entries...)

@@ -90,7 +90,8 @@ func (a *agent) startContainerd(g *group) error {
 	root, config, networks := a.file("containerd"), a.file("etc/containerd/config.toml"), a.file("etc/cni/net.d")
 	if err := errors.Join(
 		os.MkdirAll(root, 0o711),
-		writeFile(config, fmt.Appendf(nil, containerdConfig, root, containerdSocket, pauseImage, filepath.Join(a.tools, "cni"), networks), 0o600),
+		writeFile(config, fmt.Appendf(nil, containerdConfig, root, containerdSocket, pauseImage,
+			filepath.Join(a.tools, "cni"), networks), 0o600),
 		writeFile(filepath.Join(networks, "10-standin.conflist"), a.podNetwork(), 0o644),
 	); err != nil {
 		return err

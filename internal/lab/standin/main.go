@@ -117,5 +117,6 @@ func runNode(ctx context.Context, h host, isServer bool, args []string) error {
 
 // logf writes a line in k3s's format, since the product reads the journal.
 func logf(level, format string, args ...any) {
-	fmt.Fprintf(os.Stderr, "time=%q level=%s msg=%q\n", time.Now().Format(time.RFC3339), level, fmt.Sprintf(format, args...))
+	fmt.Fprintf(os.Stderr, "time=%q level=%s msg=%q\n",
+		time.Now().Format(time.RFC3339), level, fmt.Sprintf(format, args...))
 }

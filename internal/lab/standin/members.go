@@ -69,7 +69,9 @@ func (s *server) joinEtcd(ctx context.Context) (string, error) {
 			if _, refused := errors.AsType[*refusal](err); err != nil && !refused {
 				continue
 			}
-			for _, passing := range []string{"etcdserver: too many learner members in cluster", "etcdserver: unhealthy cluster"} {
+			for _, passing := range []string{
+				"etcdserver: too many learner members in cluster", "etcdserver: unhealthy cluster",
+			} {
 				if err != nil && strings.Contains(err.Error(), passing) {
 					return errors.New(passing)
 				}
@@ -111,7 +113,8 @@ func (s *server) checkMembership(ctx context.Context) error {
 		}
 		found = append(found, m.Name+"="+strings.Join(m.PeerURLs, ","))
 	}
-	return fmt.Errorf("this server is a not a member of the etcd cluster. Found %v, expect: %s=%s", found, s.memberName, self)
+	return fmt.Errorf("this server is a not a member of the etcd cluster. Found %v, expect: %s=%s",
+		found, s.memberName, self)
 }
 
 // leads reports whether this member is etcd's leader.
@@ -152,7 +155,8 @@ func (s *server) removeMember(ctx context.Context, name, address string) error {
 	members, err := s.members(ctx)
 	for _, m := range members {
 		for _, url := range m.PeerURLs {
-			if m.Name == name && strings.Trim(strings.TrimSuffix(strings.TrimPrefix(url, "https://"), ":2380"), "[]") == address {
+			host := strings.Trim(strings.TrimSuffix(strings.TrimPrefix(url, "https://"), ":2380"), "[]")
+			if m.Name == name && host == address {
 				logf("info", "Removing name=%s id=%s address=%s from etcd", name, m.ID, address)
 				return s.etcd.post(ctx, "/v3/cluster/member/remove", member{ID: m.ID}, nil)
 			}
@@ -169,7 +173,8 @@ func (s *server) voterCondition(ctx context.Context, members []member, name stri
 		return newCondition(kind, "False", "NotAMember", "Node is not a member of the etcd cluster")
 	}
 	if members[i].IsLearner {
-		return newCondition(kind, "False", "MemberIsLearner", "Node has not been promoted to voting member of the etcd cluster")
+		return newCondition(kind, "False", "MemberIsLearner",
+			"Node has not been promoted to voting member of the etcd cluster")
 	}
 	c := s.etcdAt(members[i].ClientURLs[0])
 	defer c.close()

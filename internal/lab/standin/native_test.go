@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	dataDir  = "/var/lib/rancher/k3s/"
-	patience = 3 * time.Minute
-	running  = "up and running"
+	dataDir   = "/var/lib/rancher/k3s/"
+	waitLimit = 3 * time.Minute
+	running   = "up and running"
 )
 
 // TestMain lets the test binary serve as the stand-in.
@@ -75,7 +75,7 @@ func (m *machine) start(role string, config ...string) *machine {
 
 func (m *machine) logs(pattern string) {
 	m.t.Helper()
-	_, err := m.WaitLog(pattern, patience)
+	_, err := m.WaitLog(pattern, waitLimit)
 	must(m.t, err)
 }
 
@@ -98,7 +98,7 @@ func (m *machine) kubectl(args ...string) string {
 // shows waits until kubectl prints want.
 func (m *machine) shows(want string, args ...string) {
 	m.t.Helper()
-	must(m.t, lab.Eventually(patience, func() error {
+	must(m.t, lab.Eventually(waitLimit, func() error {
 		got, err := m.net.Kubectl(m.path(adminKubeconfig), args...)
 		if err == nil && got != want {
 			err = fmt.Errorf("kubectl %v printed %q, want %q", args, got, want)
@@ -111,8 +111,10 @@ func (m *machine) shows(want string, args ...string) {
 func (m *machine) bootstrapToken(id string, ttl time.Duration) string {
 	m.t.Helper()
 	const secret = "0123456789abcdef"
-	m.kubectl("-n", "kube-system", "create", "secret", "generic", "bootstrap-token-"+id, "--type=bootstrap.kubernetes.io/token",
-		"--from-literal=token-id="+id, "--from-literal=token-secret="+secret, "--from-literal=usage-bootstrap-authentication=true",
+	m.kubectl("-n", "kube-system", "create", "secret", "generic", "bootstrap-token-"+id,
+		"--type=bootstrap.kubernetes.io/token",
+		"--from-literal=token-id="+id, "--from-literal=token-secret="+secret,
+		"--from-literal=usage-bootstrap-authentication=true",
 		"--from-literal=auth-extra-groups=system:bootstrappers:k3s:default-node-token",
 		"--from-literal=expiration="+time.Now().Add(ttl).UTC().Format(time.RFC3339))
 	hash, _, _ := strings.Cut(m.read(dataDir+"server/token"), "::")
@@ -121,7 +123,8 @@ func (m *machine) bootstrapToken(id string, ttl time.Duration) string {
 
 func TestAgentAgainstRealAPIServer(t *testing.T) {
 	s := newScene(t)
-	server := s.machine("server").start("server", "agent-token: for-agents", "disable-scheduler: true", "disable-controller-manager: true")
+	server := s.machine("server").start("server", "agent-token: for-agents", "disable-scheduler: true",
+		"disable-controller-manager: true")
 	server.logs(running)
 	url, good := server.serverLine(), server.bootstrapToken("abcdef", time.Hour)
 	expired := server.bootstrapToken("oldold", -time.Hour)
@@ -145,7 +148,8 @@ func TestAgentAgainstRealAPIServer(t *testing.T) {
 	// The certificate stands in for a dead token. Labels are merged again; taints are not.
 	a.start("agent", url, "token: "+expired, "node-label: [rack=2]", "node-taint: [second=2:NoSchedule]").logs(running)
 	server.shows("ssd 2 first True", "get", "node", "a", "-o",
-		`jsonpath={.metadata.labels.disk} {.metadata.labels.rack} {.spec.taints[?(@.value)].key} {.status.conditions[0].status}`)
+		`jsonpath={.metadata.labels.disk} {.metadata.labels.rack} {.spec.taints[?(@.value)].key} `+
+			`{.status.conditions[0].status}`)
 
 	must(t, os.Remove(a.path(nodePasswordFile)))
 	a.start("agent", url, "token: "+good).logs("Node password rejected")

@@ -40,22 +40,27 @@ func newNode(h host, cfg config) (*node, error) {
 		}
 	}
 	var err error
-	if n.labels, err = parseLabels(cfg.list("node-label")); err != nil {
+	n.labels, err = parseLabels(cfg.list("node-label"))
+	if err != nil {
 		return nil, err
 	}
-	if n.taints, err = parseTaints(cfg.list("node-taint")); err != nil {
+	n.taints, err = parseTaints(cfg.list("node-taint"))
+	if err != nil {
 		return nil, err
 	}
 	if err := checkRegistries(h.path(cfg.text("private-registry"))); err != nil {
 		return nil, err
 	}
-	if n.ips, err = nodeAddresses(cfg); err != nil {
+	n.ips, err = nodeAddresses(cfg)
+	if err != nil {
 		return nil, err
 	}
-	if n.name, err = nodeName(h, cfg); err != nil {
+	n.name, err = nodeName(h, cfg)
+	if err != nil {
 		return nil, err
 	}
-	if n.tools, err = h.findTools(); err != nil {
+	n.tools, err = h.findTools()
+	if err != nil {
 		return nil, err
 	}
 	return n, n.unpack()
@@ -65,8 +70,10 @@ func newNode(h host, cfg config) (*node, error) {
 func (n *node) bare() bool { return n.native() || n.tools == "" }
 
 func nodeName(h host, cfg config) (name string, err error) {
-	if name = cfg.text("node-name"); name == "" {
-		if name, err = os.Hostname(); err != nil {
+	name = cfg.text("node-name")
+	if name == "" {
+		name, err = os.Hostname()
+		if err != nil {
 			return "", err
 		}
 	}
@@ -112,7 +119,8 @@ func nodeAddresses(cfg config) ([]netip.Addr, error) {
 		return ips, nil
 	}
 	if name == "" {
-		if name = defaultInterface(); name == "" {
+		name = defaultInterface()
+		if name == "" {
 			return nil, errors.New(`no default routes found in "/proc/net/route" or "/proc/net/ipv6_route"`)
 		}
 	}

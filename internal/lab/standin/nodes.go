@@ -48,7 +48,8 @@ func (s *server) followNodes(ctx context.Context, known map[string]nodeObject) e
 	for _, n := range all.Items {
 		see(n, false)
 	}
-	stream, err := s.api.open(ctx, http.MethodGet, nodesPath+"?watch=true&timeoutSeconds=20&resourceVersion="+all.Metadata.ResourceVersion, nil)
+	stream, err := s.api.open(ctx, http.MethodGet,
+		nodesPath+"?watch=true&timeoutSeconds=20&resourceVersion="+all.Metadata.ResourceVersion, nil)
 	if err != nil {
 		return err
 	}

@@ -187,7 +187,8 @@ users:
   user:
     %s
     %s
-`, field("certificate-authority", caFile), url, field("client-certificate", stem+".crt"), field("client-key", stem+".key"))
+`, field("certificate-authority", caFile), url,
+		field("client-certificate", stem+".crt"), field("client-key", stem+".key"))
 	return text, failure
 }
 

@@ -13,7 +13,8 @@ import (
 	"time"
 )
 
-// sealKey holds the bootstrapData in the datastore itself, so that a new token reaches every member, and a snapshot has the CAs.
+// sealKey holds the bootstrapData in the datastore itself, so that a new token reaches every member,
+// and a snapshot has the CAs.
 const sealKey = "/bootstrap/standin"
 
 var errOtherToken = errors.New("bootstrap data already found and encrypted with different token")
@@ -29,7 +30,8 @@ func (s *server) serverPassword() string { return *cmp.Or(s.rotated.Load(), &s.p
 // readSeal returns nil for a datastore that has none yet.
 func readSeal(ctx context.Context, etcd *client) (data *bootstrapData, _ error) {
 	var found struct{ Kvs []keyValue }
-	if err := etcd.post(ctx, "/v3/kv/range", keyValue{Key: []byte(sealKey)}, &found); err != nil || len(found.Kvs) == 0 {
+	if err := etcd.post(ctx, "/v3/kv/range", keyValue{Key: []byte(sealKey)}, &found); err != nil ||
+		len(found.Kvs) == 0 {
 		return nil, err
 	}
 	err := json.Unmarshal(found.Kvs[0].Value, &data)
@@ -43,7 +45,8 @@ func (s *server) writeSeal(ctx context.Context, password string) error {
 		return err
 	}
 	data.PasswordDigest = digest([]byte(password))
-	if text, err = json.Marshal(data); err != nil {
+	text, err = json.Marshal(data)
+	if err != nil {
 		return err
 	}
 	if err := s.etcd.post(ctx, "/v3/kv/put", keyValue{Key: []byte(sealKey), Value: text}, nil); err != nil {
@@ -71,7 +74,8 @@ func (s *server) followSeal(ctx context.Context) {
 	}
 }
 
-// reconcile checks the token before etcd starts: with the server to join, or else with this member's own copy, however old.
+// reconcile checks the token before etcd starts: with the server to join,
+// or else with this member's own copy, however old.
 func (s *server) reconcile(ctx context.Context) error {
 	if s.store != resumedEtcd {
 		return nil
@@ -86,7 +90,8 @@ func (s *server) reconcile(ctx context.Context) error {
 		}
 	}
 	if db, _ := os.ReadFile(s.data(etcdDir, "member/snap/db")); !bytes.Contains(db, []byte(sealKey)) {
-		return errors.New("no bootstrap data found in datastore - check server token value and verify datastore integrity")
+		return errors.New(
+			"no bootstrap data found in datastore - check server token value and verify datastore integrity")
 	}
 	if s.sealedWith != digest([]byte(s.password)) {
 		return errOtherToken

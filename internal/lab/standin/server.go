@@ -90,15 +90,18 @@ func startServer(g *group, n *node) error {
 }
 
 func (s *server) readSettings(ctx context.Context) (err error) {
-	if s.token, err = s.secret(ctx, "token"); err != nil {
+	s.token, err = s.secret(ctx, "token")
+	if err != nil {
 		return err
 	}
-	if s.agentToken, err = s.secret(ctx, "agent-token"); err != nil {
+	s.agentToken, err = s.secret(ctx, "agent-token")
+	if err != nil {
 		return err
 	}
 	if s.token != "" {
 		if t, err := parseToken(s.token); err != nil || t.bearer != "" {
-			return errors.New("failed to normalize server token; must be in format K10<CA-HASH>::<USERNAME>:<PASSWORD> or <PASSWORD>")
+			return errors.New("failed to normalize server token; " +
+				"must be in format K10<CA-HASH>::<USERNAME>:<PASSWORD> or <PASSWORD>")
 		}
 	}
 	saved, _ := os.ReadFile(s.data("server/token"))
@@ -108,7 +111,8 @@ func (s *server) readSettings(ctx context.Context) (err error) {
 	var services netip.Prefix
 	for _, name := range []string{"cluster-cidr", "service-cidr"} {
 		first, _, _ := strings.Cut(s.cfg.text(name), ",")
-		if services, err = netip.ParsePrefix(first); err != nil {
+		services, err = netip.ParsePrefix(first)
+		if err != nil {
 			return fmt.Errorf("invalid %s: %w", name, err)
 		}
 	}
@@ -189,15 +193,18 @@ func (s *server) issueCertificates() error {
 		"kubernetes.default.svc", "kubernetes.default.svc." + s.cfg.text("cluster-domain"),
 	})
 	masters := []string{"system:masters"}
-	s.serving = issue(s.serverCA, "serving-kube-apiserver", subject{name: "kube-apiserver", usage: forServer, hosts: apiHosts})
+	s.serving = issue(s.serverCA, "serving-kube-apiserver",
+		subject{name: "kube-apiserver", usage: forServer, hosts: apiHosts})
 	s.frontProxy = issue(headerCA, "client-auth-proxy", subject{name: "system:auth-proxy", usage: forClient})
 	s.etcdClient = issue(s.etcdCA, "etcd/client", subject{name: "etcd-client", usage: forClient})
 	issue(s.etcdCA, "etcd/server-client", subject{name: "etcd-server", usage: forBoth, hosts: hosts})
 	issue(peerCA, "etcd/peer-server-client", subject{name: "etcd-peer", usage: forBoth, hosts: hosts})
 	issue(s.clientCA, "client-admin", subject{name: "system:admin", groups: masters, usage: forClient})
-	own := issue(s.clientCA, "client-supervisor", subject{name: "system:k3s-supervisor", groups: masters, usage: forClient})
+	own := issue(s.clientCA, "client-supervisor",
+		subject{name: "system:k3s-supervisor", groups: masters, usage: forClient})
 	s.api = newClient("https://127.0.0.1:"+s.apiPort(), trusting(s.serverCA.bundle, own), apiTimeout)
-	if s.etcd = s.etcdAt(s.store.clientURL()); s.store == loneStore {
+	s.etcd = s.etcdAt(s.store.clientURL())
+	if s.store == loneStore {
 		s.etcd = kineGateway
 	}
 	return failure
@@ -212,7 +219,9 @@ func (s *server) writeTokens() error {
 	link := func(name string) error {
 		return errors.Join(os.RemoveAll(s.data("server", name)), os.Symlink(file, s.data("server", name)))
 	}
-	if err := errors.Join(writeFile(file, []byte(s.secureToken("server", s.serverPassword())+"\n"), 0o600), link("node-token")); err != nil {
+	err := errors.Join(writeFile(file, []byte(s.secureToken("server", s.serverPassword())+"\n"), 0o600),
+		link("node-token"))
+	if err != nil {
 		return err
 	}
 	if s.agentPassword == s.serverPassword() {

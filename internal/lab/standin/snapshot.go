@@ -23,7 +23,8 @@ func resetCluster(g *group, n *node) error {
 	case file == "":
 		return errors.New("the stand-in does not imitate --cluster-reset without a snapshot")
 	case n.cfg.text("server") != "":
-		return errors.New("cannot perform cluster-reset while server URL is set - remove server from configuration before resetting")
+		return errors.New(
+			"cannot perform cluster-reset while server URL is set - remove server from configuration before resetting")
 	case n.cfg.text("token") == "" && !exists(n.data("server/token")):
 		return fmt.Errorf("%s does not exist, please pass --token to complete the restoration", n.data("server/token"))
 	case filepath.Ext(file) == ".zip":
@@ -32,7 +33,8 @@ func resetCluster(g *group, n *node) error {
 	case n.cfg.on("etcd-s3"):
 		return errors.New("the stand-in has no S3 to fetch a snapshot from")
 	case exists(n.data(resetFlag)):
-		return errors.New("cluster-reset was successfully performed, please remove the cluster-reset flag and start k3s normally")
+		return errors.New("cluster-reset was successfully performed, " +
+			"please remove the cluster-reset flag and start k3s normally")
 	}
 	if exists(n.data(etcdDir)) {
 		if err := os.Rename(n.data(etcdDir), n.data(fmt.Sprint(etcdDir, "-old-", time.Now().Unix()))); err != nil {
@@ -44,19 +46,23 @@ func resetCluster(g *group, n *node) error {
 	}
 	s.store, s.memberName = resumedEtcd, s.name+"-"+randomHex(4)
 	peer := s.memberURL(2380)
-	if err := errors.Join(os.RemoveAll(s.data(stateDB)), s.command(g.ctx, "etcdctl", "snapshot", "restore", n.path(file), "--data-dir="+s.data(etcdDir),
-		"--name="+s.memberName, "--initial-cluster="+s.memberName+"="+peer, "--initial-advertise-peer-urls="+peer).Run()); err != nil {
+	if err := errors.Join(os.RemoveAll(s.data(stateDB)),
+		s.command(g.ctx, "etcdctl", "snapshot", "restore", n.path(file), "--data-dir="+s.data(etcdDir),
+			"--name="+s.memberName, "--initial-cluster="+s.memberName+"="+peer,
+			"--initial-advertise-peer-urls="+peer).Run()); err != nil {
 		return fmt.Errorf("restore the snapshot: %w", err)
 	}
 
 	// The CAs are in the snapshot, so etcd first runs without any.
 	g.spawn(g.ctx, s.command(g.ctx, "etcd", "--data-dir="+s.data(etcdDir), "--log-level=error", "--name="+s.memberName,
-		"--listen-client-urls="+loneStore.clientURL(), "--advertise-client-urls="+loneStore.clientURL(), "--listen-peer-urls=http://127.0.0.1:2400"))
+		"--listen-client-urls="+loneStore.clientURL(), "--advertise-client-urls="+loneStore.clientURL(),
+		"--listen-peer-urls=http://127.0.0.1:2400"))
 	var data *bootstrapData
-	err := retry(g.ctx, 500*time.Millisecond, "info", "Waiting for etcd server to become available: ", func() (err error) {
-		data, err = readSeal(g.ctx, newClient(loneStore.clientURL(), &tls.Config{}, supervisorTimeout))
-		return err
-	})
+	err := retry(g.ctx, 500*time.Millisecond, "info", "Waiting for etcd server to become available: ",
+		func() (err error) {
+			data, err = readSeal(g.ctx, newClient(loneStore.clientURL(), &tls.Config{}, supervisorTimeout))
+			return err
+		})
 	g.fail(context.Canceled)
 	_ = g.wait() // it has just been told to end
 	if err != nil || data == nil || data.PasswordDigest != digest([]byte(s.password)) {
@@ -64,5 +70,6 @@ func resetCluster(g *group, n *node) error {
 	}
 	text, err := json.Marshal(data)
 	logf("info", "Managed etcd cluster membership has been reset, restart without --cluster-reset flag now")
-	return errors.Join(err, writeDurably(s.bootstrapPath(), text), writeFile(s.data(etcdDir, "name"), []byte(s.memberName), 0o600), writeFile(s.data(resetFlag), nil, 0o600))
+	return errors.Join(err, writeDurably(s.bootstrapPath(), text),
+		writeFile(s.data(etcdDir, "name"), []byte(s.memberName), 0o600), writeFile(s.data(resetFlag), nil, 0o600))
 }

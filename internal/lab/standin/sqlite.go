@@ -24,7 +24,8 @@ func (s *server) openSQLite(g *group) error {
 	if s.store != loneStore && s.store != migratedEtcd {
 		return nil
 	}
-	if err := errors.Join(os.MkdirAll(filepath.Dir(s.data(stateDB)), 0o700), os.RemoveAll(s.bootstrapPath())); err != nil {
+	if err := errors.Join(os.MkdirAll(filepath.Dir(s.data(stateDB)), 0o700),
+		os.RemoveAll(s.bootstrapPath())); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(g.ctx)

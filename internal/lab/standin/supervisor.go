@@ -24,7 +24,8 @@ const (
 	groupHeader = "X-Remote-Group"
 )
 
-// loadListenerCertificate keeps the file in which k3s caches its serving certificate. With a damaged one, k3s never serves.
+// loadListenerCertificate keeps the file in which k3s caches its serving certificate.
+// With a damaged one, k3s never serves.
 func (s *server) loadListenerCertificate(ctx context.Context) error {
 	return retry(ctx, 2*time.Second, "warning", "Failed to load dynamic-cert.json: ", func() error {
 		text, err := readOrCreate(s.tls("dynamic-cert.json"), `{"kind": "Secret"}`)
@@ -76,7 +77,9 @@ func (s *server) routes() http.Handler {
 	agents("client-ca.crt", text(s.clientCA.bundle))
 	agents("readyz", s.whenReady(text([]byte("ok"))))
 	agents("config", func(w http.ResponseWriter, _ *http.Request, _ identity) { writeJSON(w, s.shared) })
-	agents("apiservers", s.whenReady(func(w http.ResponseWriter, _ *http.Request, _ identity) { writeJSON(w, s.apiservers.Load()) }))
+	agents("apiservers", s.whenReady(func(w http.ResponseWriter, _ *http.Request, _ identity) {
+		writeJSON(w, s.apiservers.Load())
+	}))
 	agents("client-kubelet.crt", s.whenReady(s.signKubelet))
 	agents("serving-kubelet.crt", s.whenReady(s.signKubelet))
 	agents("client-k3s-controller.crt", func(w http.ResponseWriter, r *http.Request, _ identity) {
@@ -135,7 +138,7 @@ func (s *server) admit(h guarded, groups ...string) http.Handler {
 }
 
 // authenticate tries a password, then a certificate, then a bearer token. The
-// real API server judges the last, with its expiry and its groups.
+// real API server checks the last, with its expiry and its groups.
 func (s *server) authenticate(r *http.Request) (identity, bool) {
 	switch user, password, _ := r.BasicAuth(); {
 	case user == "server" && password == s.serverPassword():
@@ -169,8 +172,8 @@ func (s *server) certified(r *http.Request) (identity, bool) {
 	return identity{leaf.Subject.CommonName, leaf.Subject.Organization}, true
 }
 
-// apiProxy vouches for callers with a certificate. The others reach the API
-// server over a connection that has none, to be judged by their token alone.
+// apiProxy authenticates callers with a certificate. The others reach the API
+// server over a connection that has none, to be checked by their token alone.
 func (s *server) apiProxy() http.Handler {
 	proxy := func(own ...tls.Certificate) *httputil.ReverseProxy {
 		return &httputil.ReverseProxy{
@@ -185,7 +188,7 @@ func (s *server) apiProxy() http.Handler {
 			},
 		}
 	}
-	vouching, plain := proxy(s.frontProxy), proxy()
+	authenticated, plain := proxy(s.frontProxy), proxy()
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		who, ok := s.certified(r)
 		switch {
@@ -193,7 +196,7 @@ func (s *server) apiProxy() http.Handler {
 			http.Error(w, "apiserver not ready", http.StatusServiceUnavailable)
 		case ok:
 			r.Header[userHeader], r.Header[groupHeader] = []string{who.Username}, who.Groups
-			vouching.ServeHTTP(w, r)
+			authenticated.ServeHTTP(w, r)
 		default:
 			plain.ServeHTTP(w, r)
 		}

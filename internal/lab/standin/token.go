@@ -41,7 +41,8 @@ func parseToken(text string) (token, error) {
 	case !secure:
 		t.password = rest
 	default:
-		if t.user, t.password, _ = strings.Cut(rest, ":"); t.password == "" {
+		t.user, t.password, _ = strings.Cut(rest, ":")
+		if t.password == "" {
 			return token{}, errors.New("invalid token format")
 		}
 	}
@@ -107,7 +108,8 @@ func trustServer(ctx context.Context, url string, t token) ([]byte, error) {
 		return nil, fmt.Errorf("CA cert validation failed: %w", err)
 	}
 	if t.caHash == "" {
-		logf("warning", "Cluster CA certificate is not trusted by the host CA bundle, but the token does not include a CA hash")
+		logf("warning",
+			"Cluster CA certificate is not trusted by the host CA bundle, but the token does not include a CA hash")
 	} else if got := caHash(bundle); got != t.caHash {
 		return nil, fmt.Errorf("token CA hash does not match the Cluster CA certificate hash: %s != %s", t.caHash, got)
 	}

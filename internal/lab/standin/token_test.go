@@ -40,7 +40,8 @@ func TestCAHash(t *testing.T) {
 	stem := filepath.Join(t.TempDir(), "ca")
 	ca, err := ensureAuthority(stem, "root")
 	must(t, err)
-	if got := caHash(ca.bundle); got != fmt.Sprintf("%x", sha256.Sum256(ca.bundle)) || got == caHash(bytes.TrimSpace(ca.bundle)) {
+	got := caHash(ca.bundle)
+	if got != fmt.Sprintf("%x", sha256.Sum256(ca.bundle)) || got == caHash(bytes.TrimSpace(ca.bundle)) {
 		t.Errorf("one certificate: %s is not the hash of the literal PEM", got)
 	}
 	key, err := ensureKey(stem + "-leaf.key")

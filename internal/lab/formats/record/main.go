@@ -100,7 +100,8 @@ func (r *recorder) add(name string, data []byte) {
 }
 
 func (r *recorder) keepNode(part string, n *scenario.Native) {
-	r.keep(part, n.Path("/"), filepath.Dir(paths.Manifest), paths.NodeDir, "/etc/rancher/node", "/etc/rancher/k3s/prole-token")
+	r.keep(part, n.Path("/"), filepath.Dir(paths.Manifest), paths.NodeDir, "/etc/rancher/node",
+		"/etc/rancher/k3s/prole-token")
 }
 
 // keep adds the files under some paths of root, but for programs.
@@ -111,7 +112,8 @@ func (r *recorder) keep(part, root string, names ...string) {
 				return nil
 			}
 			data, err := os.ReadFile(file)
-			if err == nil && len(data) > 0 && !bytes.ContainsRune(data, 0) && d.Name() != config.SchemaFile && d.Name() != "k3s.sha256" {
+			if err == nil && len(data) > 0 && !bytes.ContainsRune(data, 0) && d.Name() != config.SchemaFile &&
+				d.Name() != "k3s.sha256" {
 				r.add(part+file[len(root):], data)
 			}
 			return err
@@ -119,7 +121,7 @@ func (r *recorder) keep(part, root string, names ...string) {
 	}
 }
 
-// enrol records the two calls by which a new card joins.
+// enrol records the two calls by which a new machine joins.
 func (r *recorder) enrol(server *scenario.Native) {
 	p, err := project.Open(r.Config)
 	r.Must(err)

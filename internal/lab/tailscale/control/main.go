@@ -34,7 +34,9 @@ func main() {
 	if !listen.IsValid() {
 		log.Fatal("give -listen ADDRESS:PORT")
 	}
-	control := &testcontrol.Server{DERPMap: relayMap(listen.Addr()), ExplicitBaseURL: "http://" + listen.String(), AllOnline: true}
+	control := &testcontrol.Server{
+		DERPMap: relayMap(listen.Addr()), ExplicitBaseURL: "http://" + listen.String(), AllOnline: true,
+	}
 
 	mux := http.NewServeMux()
 	mux.Handle("/", control)
@@ -60,7 +62,8 @@ func main() {
 	// A client that dials the control server twice in a row turns to the port of TLS, so both serve everything.
 	serveTLS(netip.AddrPortFrom(listen.Addr(), tlsPort), mux)
 	go func() {
-		log.Fatal(stunserver.New(context.Background()).ListenAndServe(netip.AddrPortFrom(listen.Addr(), stunPort).String()))
+		log.Fatal(stunserver.New(context.Background()).ListenAndServe(
+			netip.AddrPortFrom(listen.Addr(), stunPort).String()))
 	}()
 	log.Fatal(http.ListenAndServe(listen.String(), mux))
 }

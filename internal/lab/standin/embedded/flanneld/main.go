@@ -25,7 +25,8 @@ import (
 const resyncSeconds = 60
 
 var (
-	kubeconfig = flag.String("kubeconfig", "", "credentials that may watch Nodes, and patch the one named by $NODE_NAME")
+	kubeconfig = flag.String("kubeconfig", "",
+		"credentials that may watch Nodes, and patch the one named by $NODE_NAME")
 	netConf    = flag.String("net-conf", "", "flannel's configuration")
 	iface      = flag.String("iface", "", "the interface that reaches the other nodes")
 	subnetFile = flag.String("subnet-file", "", "where the CNI plugin reads this node's range")
@@ -71,7 +72,8 @@ func run(ctx context.Context) error {
 		return fmt.Errorf("failed to setup masq rules: %w", err)
 	}
 	traffic.SetupAndEnsureForwardRules(ctx, config.Network, config.IPv6Network, resyncSeconds)
-	if err := subnet.WriteSubnetFile(*subnetFile, config, true, lease.Subnet, lease.IPv6Subnet, network.MTU()); err != nil {
+	if err := subnet.WriteSubnetFile(*subnetFile, config, true, lease.Subnet, lease.IPv6Subnet,
+		network.MTU()); err != nil {
 		return err
 	}
 	log.Print("Running flannel backend.")

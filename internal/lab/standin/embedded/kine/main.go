@@ -35,8 +35,9 @@ func serve(ctx context.Context, file, address, gateway string) error {
 	_, backend, err := sqlite.New(ctx, new(sync.WaitGroup), &drivers.Config{
 		ConnectionPoolConfig: generic.ConnectionPoolConfig{MaxIdle: 20},
 		DataSourceName:       file + "?" + sqlite.DefaultParams,
-		CompactInterval:      5 * time.Minute, CompactTimeout: 5 * time.Second, CompactMinRetain: 1000, CompactBatchSize: 1000,
-		PollBatchSize: 500, PollInterval: time.Second,
+		CompactInterval:      5 * time.Minute, CompactTimeout: 5 * time.Second, CompactMinRetain: 1000,
+		CompactBatchSize: 1000,
+		PollBatchSize:    500, PollInterval: time.Second,
 	})
 	if err != nil {
 		return err
