@@ -4,12 +4,12 @@
 package cmdline
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/kernelarg"
 )
 
 // The kernel silently cuts its command line at these lengths, and the Pi's
@@ -86,9 +86,9 @@ func Tokens(content []byte) ([]string, error) {
 		if strings.HasPrefix(strings.TrimLeft(line, blanks), "#") {
 			continue
 		}
-		more, err := split(line)
-		if err != nil {
-			return nil, hint.With(fmt.Errorf("line %d: %w", i+1, err), "close or remove the quote")
+		more, closed := kernelarg.Fields(line)
+		if !closed {
+			return nil, hint.With(fmt.Errorf("line %d: a double quote is never closed", i+1), "close or remove the quote")
 		}
 		// Joining a spare copy of the whole line to the first would change what boots.
 		if slices.ContainsFunc(tokens, isRoot) && slices.ContainsFunc(more, isRoot) {
@@ -114,28 +114,6 @@ func checkLength(n, limit int) error {
 
 func oneLine(tokens []string) []byte { return []byte(strings.Join(tokens, " ") + "\n") }
 
-func isRoot(token string) bool { return parse(token).key == "root" }
+func isRoot(token string) bool { return kernelarg.Parse(token).Key == "root" }
 
 const blanks = " \t\v\f"
-
-// split cuts a line as the kernel does: at blanks outside double quotes.
-func split(line string) ([]string, error) {
-	quoted := false
-	var tokens []string
-	start := 0
-	for i := 0; i <= len(line); i++ {
-		switch {
-		case i == len(line), !quoted && strings.IndexByte(blanks, line[i]) >= 0:
-			if i > start {
-				tokens = append(tokens, line[start:i])
-			}
-			start = i + 1
-		case line[i] == '"':
-			quoted = !quoted
-		}
-	}
-	if quoted {
-		return nil, errors.New("a double quote is never closed")
-	}
-	return tokens, nil
-}

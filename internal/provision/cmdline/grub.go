@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/prole-image/prole-image/internal/shared/kernelarg"
 )
 
 // ErrNoLinuxLine means that a grub.cfg boots no kernel itself, as with the stub
@@ -82,10 +84,10 @@ func GRUBDefaults(args []string) (string, error) {
 	b.WriteString("# GRUB_CMDLINE_LINUX_DEFAULT comes later on the line, so what it would undo is repeated there.\n")
 	for _, token := range wanted {
 		rival, _, _ := strings.Cut(strings.ReplaceAll(token, `"`, ""), "=")
-		switch p := parse(token); {
-		case p.key == "cgroup_enable":
+		switch p := kernelarg.Parse(token); {
+		case p.Key == "cgroup_enable":
 			rival = "cgroup_disable"
-		case !p.hasValue || slices.Contains(additive, p.key):
+		case !p.HasValue || slices.Contains(additive, p.Key):
 			continue
 		}
 		fmt.Fprintf(&b, "case \" $GRUB_CMDLINE_LINUX_DEFAULT\" in *' %s='*) GRUB_CMDLINE_LINUX_DEFAULT=\"$GRUB_CMDLINE_LINUX_DEFAULT %s\" ;; esac\n",

@@ -4,23 +4,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"unicode"
 	"unicode/utf8"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
+	"github.com/prole-image/prole-image/internal/shared/kernelarg"
 )
-
-// param is a token as the kernel understands it: quotes mean nothing, and in
-// the key a dash and an underscore are the same.
-type param struct {
-	key, value string
-	hasValue   bool
-}
-
-func parse(token string) param {
-	key, value, hasValue := strings.Cut(strings.ReplaceAll(token, `"`, ""), "=")
-	return param{strings.ReplaceAll(key, "-", "_"), value, hasValue}
-}
 
 // additive lists the keys whose repeats add up. For the others the last one wins.
 var additive = []string{
@@ -29,12 +18,12 @@ var additive = []string{
 }
 
 // undoes reports whether p cancels an earlier q.
-func (p param) undoes(q param) bool {
-	if p.key == "cgroup_disable" && q.key == "cgroup_enable" {
-		enabled := strings.Split(q.value, ",")
-		return slices.ContainsFunc(strings.Split(p.value, ","), func(c string) bool { return slices.Contains(enabled, c) })
+func undoes(p, q kernelarg.Param) bool {
+	if p.Key == "cgroup_disable" && q.Key == "cgroup_enable" {
+		enabled := strings.Split(q.Value, ",")
+		return slices.ContainsFunc(strings.Split(p.Value, ","), func(c string) bool { return slices.Contains(enabled, c) })
 	}
-	return p.key == q.key && p != q && !slices.Contains(additive, p.key)
+	return p.Key == q.Key && p != q && !slices.Contains(additive, p.Key)
 }
 
 // Split returns args as single tokens, without repeats. One entry may hold
@@ -42,27 +31,28 @@ func (p param) undoes(q param) bool {
 func Split(args []string) ([]string, error) {
 	var tokens []string
 	for _, arg := range args {
-		if !utf8.ValidString(arg) || strings.ContainsFunc(arg, func(r rune) bool { return r != '\t' && !unicode.IsPrint(r) }) {
+		if line := strings.ReplaceAll(arg, "\t", " "); text.Printable(line) != line || !utf8.ValidString(arg) {
 			return nil, badArg(arg, "holds a line break or another character that cannot be printed")
 		}
-		more, err := split(arg)
-		if err != nil {
+		more, closed := kernelarg.Fields(arg)
+		if !closed {
 			return nil, badArg(arg, "has a double quote that is never closed")
 		}
 		for _, token := range more {
-			p := parse(token)
-			if p.key == "" || p.key == "__" || token[0] == '#' {
+			p := kernelarg.Parse(token)
+			if p.Key == "" || p.Key == "__" || token[0] == '#' {
 				return nil, badArg(token, "is not a kernel parameter")
 			}
 			// Each hugepages= counts for the hugepagesz= before it, so a repeat has a meaning.
-			if p.key == "hugepages" || !slices.ContainsFunc(tokens, func(t string) bool { return parse(t) == p }) {
+			repeated := slices.ContainsFunc(tokens, func(t string) bool { return kernelarg.Parse(t) == p })
+			if p.Key == "hugepages" || !repeated {
 				tokens = append(tokens, token)
 			}
 		}
 	}
 	for _, off := range tokens {
 		for _, on := range tokens {
-			if p, q := parse(off), parse(on); p.key != q.key && p.undoes(q) {
+			if p, q := kernelarg.Parse(off), kernelarg.Parse(on); p.Key != q.Key && undoes(p, q) {
 				return nil, badArg(off, "contradicts "+on)
 			}
 		}
@@ -85,15 +75,17 @@ func kernelPart(tokens []string) []string {
 // place returns those of wanted that have no effect in tokens, and the index
 // at which they belong.
 func place(tokens, wanted []string) (at int, missing []string) {
-	var have, want []param
+	var have, want []kernelarg.Param
 	for _, token := range kernelPart(tokens) {
-		have = append(have, parse(token))
+		have = append(have, kernelarg.Parse(token))
 	}
 	for _, token := range wanted {
-		want = append(want, parse(token))
+		want = append(want, kernelarg.Parse(token))
 	}
 	// Vendor scripts cut the line from one of these to its end.
-	at = slices.IndexFunc(have, func(p param) bool { return p.key == "quiet" || p.key == "init" || p.key == "systemd.run" })
+	at = slices.IndexFunc(have, func(p kernelarg.Param) bool {
+		return p.Key == "quiet" || p.Key == "init" || p.Key == "systemd.run"
+	})
 	if at < 0 {
 		at = len(have)
 	}
@@ -109,12 +101,12 @@ func place(tokens, wanted []string) (at int, missing []string) {
 			switch {
 			case p == w:
 				copies++
-			case p.undoes(w) && !slices.Contains(want[i:], p):
+			case undoes(p, w) && !slices.Contains(want[i:], p):
 				copies, after = 0, j+1
 			}
 		}
 		// What goes in ahead of w in this same edit must not have the last word either.
-		if copies <= 0 || slices.ContainsFunc(missing, func(m string) bool { return parse(m).undoes(w) }) {
+		if copies <= 0 || slices.ContainsFunc(missing, func(m string) bool { return undoes(kernelarg.Parse(m), w) }) {
 			missing = append(missing, wanted[i])
 			at = max(at, after)
 		}
@@ -127,7 +119,7 @@ func lastOf(tokens, args []string) []int {
 	var found []int
 	for _, arg := range args {
 		for i, token := range slices.Backward(kernelPart(tokens)) {
-			if parse(token) == parse(arg) && !slices.Contains(found, i) {
+			if kernelarg.Parse(token) == kernelarg.Parse(arg) && !slices.Contains(found, i) {
 				found = append(found, i)
 				break
 			}

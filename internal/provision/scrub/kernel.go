@@ -11,6 +11,7 @@ import (
 	"github.com/prole-image/prole-image/internal/provision/bootloader"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/shared/kernelarg"
 )
 
 // oneMachine matches the arguments that name a disk or hold a credential, and those with which
@@ -91,7 +92,7 @@ func (s *scrubber) rootDevice(file, device string) (string, bool) {
 
 func unfitArg(arg string, hasFirstRun bool) (finding, bool) {
 	name, _, _ := strings.Cut(arg, "=")
-	switch harm, identity := cmdline.Harm(arg), cmdline.Identity(arg); {
+	switch harm, identity := kernelarg.Harm(arg), kernelarg.Identity(arg); {
 	case harm != "":
 		return finding{"the kernel argument " + arg + ", which " + harm, ""}, true
 	case identity == "address":

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/provision/cmdline"
+	"github.com/prole-image/prole-image/internal/shared/kernelarg"
 )
 
 // everyMachine is the fault of a value that is one machine's, where one image gives it to all.
@@ -16,19 +16,15 @@ func (l *loader) kernelArgs(given []string) []string {
 	var args []string
 	for i, text := range given {
 		key := item("kernel-args", i)
-		quoted := false
-		tokens := strings.FieldsFunc(text, func(c rune) bool {
-			quoted = quoted != (c == '"')
-			return !quoted && (c == ' ' || c == '\t' || c == '\n')
-		})
-		if quoted {
+		tokens, closed := kernelarg.Fields(text)
+		if !closed {
 			l.fault(key, quote(text)+" has a quote that is not closed", `write it like name="a b"`)
 			continue
 		}
 		for _, arg := range tokens {
 			if problem := kernelArgProblem(arg); problem != "" {
 				l.fault(key, quote(arg)+" "+problem, "remove it")
-			} else if what := cmdline.Identity(arg); what != "" {
+			} else if what := kernelarg.Identity(arg); what != "" {
 				l.fault(key, quote(arg)+" "+everyMachine+what,
 					"remove it; a machine's name and address go under `nodes`")
 			}
@@ -58,7 +54,7 @@ func kernelArgProblem(arg string) string {
 	case arg == "--":
 		return "would hide the arguments after it from the kernel"
 	}
-	return cmdline.Harm(arg)
+	return kernelarg.Harm(arg)
 }
 
 // maxConfigTxtLine is where a Pi's firmware stops reading a line.
