@@ -13,7 +13,8 @@ import (
 // OpenKeyless reads the config, as config.LoadOutline does, and the lock.
 func OpenKeyless(configPath string) (p *Project, err error) {
 	p = &Project{ConfigPath: configPath}
-	if p.Config, err = config.LoadOutline(configPath); err != nil {
+	p.Config, err = config.LoadOutline(configPath)
+	if err != nil {
 		return nil, err
 	}
 	p.Lock, err = lock.Load(p.beside(lock.FileName))
@@ -45,7 +46,8 @@ func OpenToOperate(configPath string) (*Project, *trust.Credential, error) {
 	case cred.Kind != trust.KindOperator:
 		return nil, nil, hint.With(fmt.Errorf("%s is not an operator's credential", path), ask)
 	case p.Lock.Key != "" && cred.KeyFingerprint() != p.Lock.Key:
-		return nil, nil, hint.With(fmt.Errorf("%s stems from another cluster key than %s names", path, p.Lock.Path()), ask)
+		err := fmt.Errorf("%s stems from another cluster key than %s names", path, p.Lock.Path())
+		return nil, nil, hint.With(err, ask)
 	default:
 		return p, cred, nil
 	}

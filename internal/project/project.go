@@ -60,11 +60,8 @@ func Start(configPath string, starter *config.Starter) (p *Project, err error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.withLockAndKey()
-}
-
-func (p *Project) withLockAndKey() (_ *Project, err error) {
-	if p.Lock, err = lock.Load(p.beside(lock.FileName)); err != nil {
+	p.Lock, err = lock.Load(p.beside(lock.FileName))
+	if err != nil {
 		return nil, err
 	}
 	if err := p.readKey(); err != nil {
@@ -99,12 +96,13 @@ func (p *Project) readKey() error {
 	case err != nil:
 		return fmt.Errorf("read the cluster key: %w", err)
 	}
-	if p.Key, err = trust.ParseClusterKey(data); err != nil {
+	p.Key, err = trust.ParseClusterKey(data)
+	if err != nil {
 		return hint.With(fmt.Errorf("read %s: %w", path, err), "restore it from your backup")
 	}
 	if have := p.Key.Fingerprint(); p.Lock.Key != "" && have != p.Lock.Key {
-		return hint.With(fmt.Errorf("%s is the key %s, but %s was made with the key %s", path, have, p.Lock.Path(), p.Lock.Key),
-			restore, KeyFile, p.Lock.Path())
+		err := fmt.Errorf("%s is the key %s, but %s was made with the key %s", path, have, p.Lock.Path(), p.Lock.Key)
+		return hint.With(err, restore, KeyFile, p.Lock.Path())
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package project
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -29,7 +30,8 @@ func (p *Project) Save(log io.Writer, outputs ...string) error {
 	if p.unsavedKey {
 		switch err := create(p.KeyPath(), p.Key.PEM(), 0o600); {
 		case err == nil:
-			fmt.Fprintf(log, "Created the cluster key %s. Back it up and keep it out of version control: every later image needs it.\n", p.KeyPath())
+			fmt.Fprintf(log, "Created the cluster key %s. Back it up and keep it out of version control: "+
+				"every later image needs it.\n", p.KeyPath())
 		case !errors.Is(err, fs.ErrExist):
 			return err
 		}
@@ -61,10 +63,8 @@ func create(path string, data []byte, perm fs.FileMode) error {
 		return err
 	}
 	defer f.Discard()
-	if _, err = f.Write(data); err == nil {
-		err = f.Sync()
-	}
-	if err != nil {
+	_, err = f.Write(data)
+	if err := cmp.Or(err, f.Sync()); err != nil {
 		return fmt.Errorf("write %s: %w", path, err)
 	}
 	// A link, unlike a rename, fails if the name is taken.

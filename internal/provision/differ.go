@@ -27,7 +27,8 @@ func differing(tree plan.Tree, changes []plan.Change, fatDir string) []plan.Chan
 		}
 		const modeBits = fs.ModePerm | fs.ModeSetuid | fs.ModeSetgid | fs.ModeSticky
 		uid, gid := draft.Owner(info)
-		if onFAT := fatDir != "" && strings.HasPrefix(c.Path, fatDir+"/"); !onFAT && (info.Mode()&modeBits != c.Mode || uid != c.UID || gid != c.GID) {
+		onFAT := fatDir != "" && strings.HasPrefix(c.Path, fatDir+"/")
+		if !onFAT && (info.Mode()&modeBits != c.Mode || uid != c.UID || gid != c.GID) {
 			return false
 		}
 		if c.Op == plan.OpMkdir {

@@ -39,7 +39,6 @@ func (p *planner) files() ([]plan.Change, error) {
 }
 
 func (p *planner) file(f config.File) ([]plan.Change, error) {
-	const why = WhyFiles
 	if err := bootloader.CheckReplace(p.tree, p.Board, p.boot.Dir, f.Path); err != nil {
 		return nil, err
 	}
@@ -51,18 +50,20 @@ func (p *planner) file(f config.File) ([]plan.Change, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := plan.Change{Op: plan.OpWrite, Path: f.Path, Source: f.Source, Mode: mode, Secret: mode&0o004 == 0, Why: why}
+	c := plan.Write(f.Path, nil, WhyFiles)
+	c.Source, c.Mode, c.Secret = f.Source, mode, mode&0o004 == 0
 	if f.Source == "" {
 		c.Data = []byte(f.Content)
 	}
-	if c.Secret && p.Node.Boot.Dir != "" && strings.HasPrefix(f.Path, p.Node.Boot.Dir+"/") {
-		return nil, hint.With(fmt.Errorf("its mode is %s, but anyone can read the FAT partition at %s", f.Mode, p.Node.Boot.Dir),
+	if fat := p.boot.Dir; c.Secret && fat != "" && strings.HasPrefix(f.Path, fat+"/") {
+		return nil, hint.With(fmt.Errorf("its mode is %s, but anyone can read the FAT partition at %s", f.Mode, fat),
 			"put it elsewhere, or give it mode 0644 if it is no secret")
 	}
 	// A new directory in someone's home is theirs, or they could add nothing to it.
 	changes := []plan.Change{owner.Own(c)}
-	for dir := path.Dir(f.Path); owner.Home != "" && strings.HasPrefix(dir, owner.Home+"/") && !draft.Exists(p.tree, dir); dir = path.Dir(dir) {
-		changes = append(changes, owner.Own(plan.Mkdir(dir, 0o755, why)))
+	inHome := func(dir string) bool { return owner.Home != "" && strings.HasPrefix(dir, owner.Home+"/") }
+	for dir := path.Dir(f.Path); inHome(dir) && !draft.Exists(p.tree, dir); dir = path.Dir(dir) {
+		changes = append(changes, owner.Own(plan.Mkdir(dir, 0o755, WhyFiles)))
 	}
 	slices.Reverse(changes)
 	return changes, nil

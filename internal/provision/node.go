@@ -25,13 +25,15 @@ func (p *planner) node() ([]plan.Change, error) {
 	if err := p.tree.Apply(plan.Remove(paths.Manifest, "the node manifest")); err != nil {
 		return nil, err
 	}
-	changes := slices.Concat(plan.Last(slices.Clone(p.Payload)...), plan.Last(p.k3sLinks()...), p.tailscale(), p.units(),
-		[]plan.Change{plan.WriteSecret(paths.Manifest, text, "the node manifest")})
+	changes := slices.Concat(plan.Last(slices.Clone(p.Payload)...), plan.Last(p.k3sLinks()...), p.tailscale(),
+		p.units(), []plan.Change{plan.WriteSecret(paths.Manifest, text, "the node manifest")})
 
 	ours := []string{record.Path, paths.NodeBinary, paths.K3sBinary, paths.Credential, paths.Known}
 	for _, f := range p.Config.Files {
-		if slices.Contains(ours, f.Path) || slices.ContainsFunc(changes, func(c plan.Change) bool { return c.Path == f.Path }) {
-			return nil, hint.Usage(hint.With(fmt.Errorf("add %s to the image: prole-image writes that file itself", f.Path),
+		planned := slices.ContainsFunc(changes, func(c plan.Change) bool { return c.Path == f.Path })
+		if planned || slices.Contains(ours, f.Path) {
+			err := fmt.Errorf("add %s to the image: prole-image writes that file itself", f.Path)
+			return nil, hint.Usage(hint.With(err,
 				"choose another path under files; a unit is changed with a drop-in, such as k3s.service.d/mine.conf"))
 		}
 	}
@@ -41,7 +43,8 @@ func (p *planner) node() ([]plan.Change, error) {
 func (p *planner) k3sLinks() (changes []plan.Change) {
 	for _, name := range []string{"kubectl", "crictl", "ctr"} {
 		link := path.Join(path.Dir(paths.K3sBinary), name)
-		if shadows := p.Node.InPlace != nil && draft.Exists(p.tree, "/usr/bin/"+name); !shadows && !draft.Exists(p.tree, link) {
+		shadows := p.Node.InPlace != nil && draft.Exists(p.tree, "/usr/bin/"+name)
+		if !shadows && !draft.Exists(p.tree, link) {
 			changes = append(changes, plan.Symlink(link, path.Base(paths.K3sBinary), "k3s"))
 		}
 	}
@@ -75,7 +78,7 @@ func (p *planner) units() []plan.Change {
 
 func (p *planner) manifest() *manifest.Manifest {
 	m, cfg := p.Node, p.Config
-	// A running node is given a config that is cut to its role already, and that may not be its card's.
+	// A running node is given a config that is cut to its role already, and that may not be its image's.
 	if p.Target == Image {
 		cfg = manifest.ForRole(cfg, m.Role)
 	}

@@ -3,7 +3,6 @@
 package provision
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 
@@ -102,9 +101,9 @@ func Plan(base plan.Tree, s Spec) (Result, error) {
 	}
 	for _, path := range edited {
 		if _, planned := added.Files[path]; s.Target == Image {
-			p.warn(fmt.Sprintf("%s was changed after the base was built, so it may keep settings of that build", path))
+			p.warn(path + " was changed after the base was built, so it may keep settings of that build")
 		} else if !planned {
-			p.warn(fmt.Sprintf("%s has been changed on the machine, so it stays though the config no longer asks for it", path))
+			p.warn(path + " has been changed on the machine, so it stays though the config no longer asks for it")
 		}
 	}
 	p.Changes = p.tree.Changes()
@@ -137,7 +136,8 @@ func (p *planner) undoEarlierPlan() (kept *record.Record, edited []string, err e
 	if err != nil {
 		return nil, nil, err
 	}
-	if kept = record.New(); p.Target == Running {
+	kept = record.New()
+	if p.Target == Running {
 		kept = earlier.TakeLasting()
 	}
 	edited, err = earlier.Undo(p.tree)
@@ -147,7 +147,7 @@ func (p *planner) undoEarlierPlan() (kept *record.Record, edited []string, err e
 func (p *planner) basePasswords() ([]plan.Change, error) {
 	changes, locked, err := account.LockPasswords(p.tree)
 	if len(locked) > 0 {
-		p.warn("every card would share the base's password for " + strings.Join(locked, " and ") + ", so it is erased")
+		p.warn("every machine would share the base's password for " + strings.Join(locked, " and ") + ", so it is erased")
 	}
 	return changes, err
 }
@@ -245,8 +245,10 @@ func (p *planner) network() ([]plan.Change, error) {
 	return changes, err
 }
 
+// networkAside only has the managers leave cluster interfaces alone, on a machine whose network is its owner's.
 func (p *planner) networkAside() ([]plan.Change, error) {
-	return netconf.Aside(p.tree, p.Config.Network)
+	changes, _, err := netconf.Plan(p.tree, netconf.None, p.Config.Network, nil)
+	return changes, err
 }
 
 // cloudInit is for a first boot alone.

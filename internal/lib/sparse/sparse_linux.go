@@ -16,7 +16,8 @@ func next(f *os.File, from, to int64) (start, end int64) {
 	if err != nil || start < from {
 		return from, to
 	}
-	if end, err = f.Seek(start, unix.SEEK_HOLE); err != nil || end <= start {
+	end, err = f.Seek(start, unix.SEEK_HOLE)
+	if err != nil || end <= start {
 		return start, to
 	}
 	return start, min(end, to)

@@ -3,6 +3,8 @@ package text
 
 import (
 	"bytes"
+	"io"
+	"os"
 	"strings"
 	"unicode"
 
@@ -15,11 +17,21 @@ import (
 func Decode(data []byte) string {
 	// Without a mark, UTF-16 shows in the zero half of each ASCII character.
 	var unmarked transform.Transformer = transform.Nop
-	if len(data)%2 == 0 && bytes.Count(data, []byte{0}) > 1 && (data[0] == 0) != (data[1] == 0) {
+	if len(data)%2 == 0 && bytes.Count(data, []byte{0}) > max(1, len(data)/8) && (data[0] == 0) != (data[1] == 0) {
 		unmarked = utf.UTF16(utf.Endianness(data[0] != 0), utf.IgnoreBOM).NewDecoder()
 	}
 	data, _, _ = transform.Bytes(utf.BOMOverride(unmarked), data) // these decoders put U+FFFD where others fail
 	return strings.TrimLeft(string(data), "\ufeff")
+}
+
+// ReadLimited returns up to one byte more than limit, so that the caller can tell a file that is too large.
+func ReadLimited(path string, limit int64) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(io.LimitReader(f, limit+1))
 }
 
 var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")

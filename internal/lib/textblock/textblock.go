@@ -20,7 +20,7 @@ func New(name, text string) []string {
 func Without(lines []string, name string) []string {
 	start := -1
 	for i, line := range lines {
-		if line = strings.TrimSpace(line); line == Begin(name) {
+		if line := strings.TrimSpace(line); line == Begin(name) {
 			start = i
 		} else if line == end(name) && start >= 0 {
 			return slices.Delete(lines, start, i+1)

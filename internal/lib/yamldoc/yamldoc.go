@@ -148,8 +148,9 @@ func (l Limits) syntax(text string, err error) *Fault {
 	message := m[2]
 	f := &Fault{Message: "is not valid YAML: " + message,
 		Fix: "check the indentation, and put quotes around a value that holds punctuation"}
+	f.Line, _ = strconv.Atoi(m[1])
 	line := ""
-	if f.Line, _ = strconv.Atoi(m[1]); len(text) <= maxSearch {
+	if len(text) <= maxSearch {
 		f.Line, line = failingLine(text, err)
 	}
 	switch indent := strings.TrimSuffix(line, strings.TrimLeftFunc(line, unicode.IsSpace)); {
@@ -179,6 +180,16 @@ func Resolve(n *yaml.Node) *yaml.Node {
 		return n.Alias
 	}
 	return n
+}
+
+// Copy returns n with no comments and no aliases, so that any part can stand without the rest.
+func Copy(n *yaml.Node) *yaml.Node {
+	n = Resolve(n)
+	copied := &yaml.Node{Kind: n.Kind, Style: n.Style, Tag: n.Tag, Value: n.Value}
+	for _, child := range n.Content {
+		copied.Content = append(copied.Content, Copy(child))
+	}
+	return copied
 }
 
 // IsNull reports whether n is an empty value.

@@ -4,12 +4,11 @@ package lock
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
-	"os"
 	"regexp"
 	"slices"
 	"time"
@@ -17,6 +16,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
@@ -65,7 +65,8 @@ const Revoked = "revoked"
 
 // RevokedOperators lists those names.
 func (l *Lock) RevokedOperators() []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(l.Operators)), func(name string) bool { return l.Operators[name] != Revoked })
+	names := slices.Sorted(maps.Keys(l.Operators))
+	return slices.DeleteFunc(names, func(name string) bool { return l.Operators[name] != Revoked })
 }
 
 // Base pins one base image.
@@ -96,19 +97,22 @@ type Release struct {
 // Load reads the lock at path. A missing file gives an empty lock that Save will create.
 func Load(path string) (*Lock, error) {
 	l := &Lock{path: path}
-	data, err := readLimited(path)
+	data, err := text.ReadLimited(path, maxSize)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		l.Version = version
 	case err != nil:
 		return nil, fmt.Errorf("read %s: %w", path, err)
+	case len(data) > maxSize:
+		return nil, fmt.Errorf("read %s: it is over 1 MiB, which no lock is", path)
 	default:
 		if err := l.parse(data); err != nil {
-			return nil, hint.Usage(fmt.Errorf("read %s: %w", path, err))
+			next := cmp.Or(hint.Next(err), "restore it from version control, or delete it to resolve everything again")
+			return nil, hint.Usage(hint.With(fmt.Errorf("read %s: %w", path, err), "%s", next))
 		}
 	}
 	l.Generation = max(l.Generation, 1)
-	l.makeMaps()
+	l = l.clone()
 	l.saved = l.clone()
 	return l, nil
 }
@@ -124,91 +128,55 @@ func (l *Lock) Stamp(now time.Time) time.Time {
 	return l.Epoch
 }
 
-func readLimited(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, maxSize+1))
-	if len(data) > maxSize {
-		return nil, errors.New("it is over 1 MiB, which no lock is")
-	}
-	return data, err
-}
-
 var conflictMark = regexp.MustCompile(`(?m)^(<{7}|={7}|>{7})(\s|$)`)
 
 func (l *Lock) parse(data []byte) error {
-	const restore = "restore it from version control, or delete it to resolve everything again"
 	if at := conflictMark.FindIndex(data); at != nil {
 		err := fmt.Errorf("line %d is a merge conflict mark", 1+bytes.Count(data[:at[0]], []byte("\n")))
 		return hint.With(err, "keep one side of each conflict, and remove the marks")
 	}
 	// Aliases would be expanded when the lock is saved.
 	if _, fault := yamldoc.Read(string(data)); fault != nil {
-		return hint.With(fault, restore)
+		return fault
 	}
 	// The version comes first, since a newer release may have changed any other key.
-	var head struct {
-		Version int `yaml:"version"`
-	}
+	var head struct{ Version int }
 	if err := yaml.Unmarshal(data, &head); err != nil {
-		return hint.With(err, restore)
+		return err
 	}
 	if head.Version > version {
 		err := fmt.Errorf("it has version %d, and this release reads version %d", head.Version, version)
 		return hint.With(err, "upgrade prole-image")
 	}
 	if head.Version < 1 {
-		return hint.With(errors.New("it has no version"), restore)
+		return errors.New("it has no version")
 	}
 	dec := yaml.NewDecoder(bytes.NewReader(data))
 	dec.KnownFields(true)
 	if err := dec.Decode(l); err != nil {
-		return hint.With(err, restore)
+		return err
 	}
 	if l.Generation < 0 {
-		return hint.With(fmt.Errorf("generation is %d, and must be 1 or more", l.Generation), restore)
+		return fmt.Errorf("generation is %d, and must be 1 or more", l.Generation)
 	}
 	return nil
 }
 
-func (l *Lock) makeMaps() {
-	if l.Bases == nil {
-		l.Bases = map[string]Base{}
-	}
-	if l.K3s.Assets == nil {
-		l.K3s.Assets = map[string]string{}
-	}
-	if l.Addons == nil {
-		l.Addons = map[string]Addon{}
-	}
-	if l.Operators == nil {
-		l.Operators = map[string]string{}
-	}
-	if l.HostKeys == nil {
-		l.HostKeys = map[string]string{}
-	}
-	if l.Tailscale.Assets == nil {
-		l.Tailscale.Assets = map[string]string{}
-	}
-}
-
+// clone returns a copy in which no map is nil.
 func (l *Lock) clone() *Lock {
 	c := *l
-	c.Bases, c.K3s.Assets, c.saved = maps.Clone(l.Bases), maps.Clone(l.K3s.Assets), nil
-	c.Addons, c.HostKeys = maps.Clone(l.Addons), maps.Clone(l.HostKeys)
-	c.Tailscale.Assets, c.Operators = maps.Clone(l.Tailscale.Assets), maps.Clone(l.Operators)
+	c.Bases, c.Addons, c.HostKeys = copyOf(l.Bases), copyOf(l.Addons), copyOf(l.HostKeys)
+	c.K3s.Assets, c.Tailscale.Assets = copyOf(l.K3s.Assets), copyOf(l.Tailscale.Assets)
+	c.Operators, c.saved = copyOf(l.Operators), nil
 	return &c
 }
+
+func copyOf[T any](m map[string]T) map[string]T { return maps.Collect(maps.All(m)) }
 
 func (l *Lock) marshal() ([]byte, error) {
 	out := bytes.NewBufferString(header)
 	enc := yaml.NewEncoder(out)
 	enc.SetIndent(2)
-	if err := errors.Join(enc.Encode(l), enc.Close()); err != nil {
-		return nil, err
-	}
-	return out.Bytes(), nil
+	err := errors.Join(enc.Encode(l), enc.Close())
+	return out.Bytes(), err
 }

@@ -117,7 +117,8 @@ func mergeMap[T comparable](theirs, was, ours map[string]T) bool {
 			if !merge(&value, was[key], ours[key]) {
 				return false
 			}
-			if theirs[key] = value; value == absent {
+			theirs[key] = value
+			if value == absent {
 				delete(theirs, key)
 			}
 		}

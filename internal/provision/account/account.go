@@ -3,7 +3,7 @@
 package account
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"io/fs"
 	"path"
@@ -30,7 +30,7 @@ const (
 var userGroups = []string{"adm", "sudo", "video", manifest.KubeconfigGroup}
 
 // LockPasswords erases every password in the base, an empty one too, since every
-// card would share it. It returns the accounts that a password used to open.
+// machine would share it. It returns the accounts that a password used to open.
 func LockPasswords(tree plan.Tree) (changes []plan.Change, locked []string, err error) {
 	const why = "no password of the base survives"
 	db, err := readDatabase(tree)
@@ -49,9 +49,7 @@ func LockPasswords(tree plan.Tree) (changes []plan.Change, locked []string, err 
 			t.set(row, fieldPassword, "!")
 		}
 	}
-	if changes, err = db.changes(tree, why); err != nil {
-		return nil, nil, err
-	}
+	changes = db.changes(tree, why)
 	for _, t := range []*table{db.passwd, db.shadow} {
 		if t.changed {
 			backup := path.Base(t.path) + ".bak"
@@ -79,10 +77,6 @@ func Plan(tree plan.Tree, user config.User) ([]plan.Change, error) {
 		db.group.addMember(group, user.Name)
 		db.gshadow.addMember(group, user.Name)
 	}
-	changes, err := db.changes(tree, why)
-	if err != nil {
-		return nil, err
-	}
 	home, err := makeHome(tree, owner, why)
 	if err != nil {
 		return nil, err
@@ -92,13 +86,14 @@ func Plan(tree plan.Tree, user config.User) ([]plan.Change, error) {
 		return nil, err
 	}
 	// The last matching rule wins, hence the file's name.
-	sudo := plan.Write("/etc/sudoers.d/zz-prole", fmt.Appendf(nil, "%s ALL=(ALL:ALL) NOPASSWD: ALL\n", user.Name), "sudo for "+user.Name)
+	rule := user.Name + " ALL=(ALL:ALL) NOPASSWD: ALL\n"
+	sudo := plan.Write("/etc/sudoers.d/zz-prole", []byte(rule), "sudo for "+user.Name)
 	sudo.Mode = 0o440
-	return slices.Concat(plan.Last(changes...), plan.Last(home...), keys, []plan.Change{sudo}), nil
+	return slices.Concat(plan.Last(db.changes(tree, why)...), plan.Last(home...), keys, []plan.Change{sudo}), nil
 }
 
 func loginShell(tree plan.Tree) string {
-	if draft.Exists(tree, "/bin/bash") || draft.Exists(tree, "/usr/bin/bash") {
+	if draft.Exists(tree, "/bin/bash", "/usr/bin/bash") {
 		return "/bin/bash"
 	}
 	return "/bin/sh"
@@ -146,11 +141,7 @@ func (db *database) ensureUser(user config.User, shell string) (Owner, error) {
 	db.passwd.set(row, fieldPassword, "x")
 	// "*" matches no password, but unlike "!" does not make an sshd without PAM
 	// refuse keys too. The empty dates turn expiry off, for a clock that may be wrong.
-	hash := "*"
-	if user.PasswordHash != "" {
-		hash = string(user.PasswordHash)
-	}
-	db.shadow.put(user.Name, hash, "", "", "", "", "", "", "")
+	db.shadow.put(user.Name, cmp.Or(string(user.PasswordHash), "*"), "", "", "", "", "", "", "")
 	return owner, nil
 }
 
@@ -164,9 +155,9 @@ func Withdraw(tree plan.Tree, user string, keys []string) ([]plan.Change, error)
 	if err != nil {
 		return nil, err
 	}
-	lines := slices.DeleteFunc(slices.Collect(strings.Lines(text)), func(line string) bool { return slices.Contains(keys, strings.TrimSpace(line)) })
-	c, err := draft.Rewrite(tree, owner.AuthorizedKeys(), []byte(strings.Join(lines, "")), "SSH keys")
-	return []plan.Change{c}, err
+	withdrawn := func(line string) bool { return slices.Contains(keys, strings.TrimSpace(line)) }
+	text = strings.Join(slices.DeleteFunc(slices.Collect(strings.Lines(text)), withdrawn), "")
+	return []plan.Change{draft.Rewrite(tree, owner.AuthorizedKeys(), []byte(text), "SSH keys")}, nil
 }
 
 // makeHome creates a missing home from /etc/skel.
@@ -210,7 +201,7 @@ func authorize(tree plan.Tree, owner Owner, keys []string) ([]plan.Change, error
 	}
 	file := owner.AuthorizedKeys()
 	text, err := draft.ReadText(tree, file)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err != nil {
 		return nil, err
 	}
 	lines := strings.FieldsFunc(text, func(r rune) bool { return r == '\n' })

@@ -53,7 +53,10 @@ func Lookup(tree plan.Tree, spec string) (Owner, error) {
 		owner = Owner{UID: int(id), GID: int(id)}
 	} else if row := db.passwd.find(user); row == nil {
 		return Owner{}, fmt.Errorf("the image has no user %q", user)
-	} else if owner, err = db.owner(row); err != nil {
+	} else {
+		owner, err = db.owner(row)
+	}
+	if err != nil {
 		return Owner{}, err
 	}
 	if id, notNumber := strconv.ParseUint(group, 10, 31); notNumber == nil {

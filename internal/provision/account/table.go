@@ -3,12 +3,10 @@ package account
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
@@ -36,33 +34,27 @@ type table struct {
 // readTable reads a file whose rows have at least the given number of fields.
 // A file that is absent gives an empty table.
 func readTable(tree plan.Tree, path string, fields int) (*table, error) {
-	t := &table{path: path}
 	text, err := draft.ReadText(tree, path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return t, nil
-	}
 	if err != nil {
 		return nil, err
 	}
-	t.present = true
+	_, err = tree.Stat(draft.Name(path))
+	t := &table{path: path, present: err == nil}
 	for i, line := range strings.Split(text, "\n") {
-		switch line = strings.TrimSpace(line); {
+		line = strings.TrimSpace(line)
+		switch {
 		case line == "":
 		case strings.ContainsAny(line[:1], "#+-"): // comments and NIS entries
 			t.lines = append(t.lines, []string{line})
 		default:
 			row := strings.Split(line, ":")
 			if len(row) < fields {
-				return nil, damaged(path, "line %d has %d of its %d fields", i+1, len(row), fields)
+				return nil, draft.Damaged(path, fmt.Sprintf("line %d has %d of its %d fields", i+1, len(row), fields))
 			}
 			t.lines = append(t.lines, row)
 		}
 	}
 	return t, nil
-}
-
-func damaged(path, format string, args ...any) error {
-	return hint.With(fmt.Errorf("read %s in the base: %s", path, fmt.Sprintf(format, args...)), "mend it in the base, or use the vendor's image")
 }
 
 // rows returns the entries, which may be edited in place through set.
@@ -102,21 +94,17 @@ func (t *table) freeID(first, last int) (int, error) {
 		step = -1
 	}
 	for id := first; id != last+step; id += step {
-		if !t.hasID(id) {
+		if !slices.ContainsFunc(t.rows(), func(row []string) bool { return row[fieldID] == strconv.Itoa(id) }) {
 			return id, nil
 		}
 	}
 	return 0, fmt.Errorf("%s in the base has no free ID from %d to %d", t.path, first, last)
 }
 
-func (t *table) hasID(id int) bool {
-	return slices.ContainsFunc(t.rows(), func(row []string) bool { return row[fieldID] == strconv.Itoa(id) })
-}
-
 func (t *table) number(row []string, field int) (int, error) {
 	id, err := strconv.ParseUint(row[field], 10, 31)
 	if err != nil {
-		return 0, damaged(t.path, "%s has the ID %q, which is no number", row[fieldName], row[field])
+		return 0, draft.Damaged(t.path, fmt.Sprintf("%s has the ID %q, which is no number", row[fieldName], row[field]))
 	}
 	return int(id), nil
 }
@@ -149,14 +137,14 @@ func readDatabase(tree plan.Tree) (*database, error) {
 	}
 	for _, t := range []*table{db.passwd, db.group} {
 		if t.find("root") == nil {
-			return nil, damaged(t.path, "it is missing, or has no entry for root")
+			return nil, draft.Damaged(t.path, "it is missing, or has no entry for root")
 		}
 	}
 	return &db, nil
 }
 
 // changes rewrites the files that were edited.
-func (db *database) changes(tree plan.Tree, why string) ([]plan.Change, error) {
+func (db *database) changes(tree plan.Tree, why string) []plan.Change {
 	var changes []plan.Change
 	for _, t := range []*table{db.passwd, db.shadow, db.group, db.gshadow} {
 		if !t.changed || !t.present && t == db.gshadow {
@@ -168,10 +156,7 @@ func (db *database) changes(tree plan.Tree, why string) ([]plan.Change, error) {
 		}
 		c := plan.WriteSecret(t.path, data, why)
 		if t.present {
-			var err error
-			if c, err = draft.Rewrite(tree, t.path, data, why); err != nil {
-				return nil, err
-			}
+			c = draft.Rewrite(tree, t.path, data, why)
 		}
 		if t == db.shadow || t == db.gshadow {
 			c.Secret = true
@@ -179,5 +164,5 @@ func (db *database) changes(tree plan.Tree, why string) ([]plan.Change, error) {
 		}
 		changes = append(changes, c)
 	}
-	return changes, nil
+	return changes
 }

@@ -5,6 +5,7 @@ package bootloader
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -51,11 +52,13 @@ type ledger struct {
 	Added map[string][]string `json:"added"`
 }
 
+// planner keeps the first error, so that its callers read as lists.
 type planner struct {
 	Options
 	Result
 	tree   *draft.Draft
 	ledger ledger
+	err    error
 }
 
 // Plan returns the changes, and warnings about what the kernel lacks for k3s.
@@ -78,73 +81,58 @@ func Plan(tree plan.Tree, o Options) (Result, error) {
 		err = errors.New("it lists no files")
 	}
 	if err != nil {
-		return Result{}, hint.With(fmt.Errorf("read %s in the base: %w", ledgerPath, err), "build on the vendor's image instead")
+		return Result{}, draft.Damaged(ledgerPath, err.Error())
 	}
 	if o.Board.Boot == boards.BootPi {
-		err = p.pi()
+		p.pi()
 	} else {
-		err = p.grub()
+		p.grub()
 	}
-	if err != nil {
-		return Result{}, err
-	}
-	if content, err = json.MarshalIndent(p.ledger, "", "  "); err != nil {
-		return Result{}, err
-	}
-	if err := p.write(ledgerPath, append(content, '\n'), "which kernel arguments are ours"); err != nil {
-		return Result{}, err
-	}
+	content, _ = json.MarshalIndent(p.ledger, "", "  ") // it holds only strings
+	p.write(ledgerPath, append(content, '\n'), "which kernel arguments are ours")
 	p.Warnings = append(p.Warnings, checkKernel(tree)...)
-	return p.Result, nil
+	return p.Result, p.err
 }
 
 // checkFit refuses a base that the board cannot boot.
 func (p *planner) checkFit() error {
 	pi := p.FATDir != "" && exists(p.tree, path.Join(p.FATDir, "config.txt"))
 	grub := len(grubConfigs(p.tree, p.FATDir)) > 0
+	board := p.Board.Name
 	switch onPi := p.Board.Boot == boards.BootPi; {
 	case onPi && !pi && grub && p.Arch == "amd64":
-		return hint.With(fmt.Errorf("the base is for a PC, with GRUB, and board %s needs the Raspberry Pi's firmware", p.Board.Name),
-			"build with --board x86, or use a Raspberry Pi base")
+		err := fmt.Errorf("the base is for a PC, with GRUB, and board %s needs the Raspberry Pi's firmware", board)
+		return hint.With(err, "build with --board x86, or use a Raspberry Pi base")
 	case onPi && !pi:
-		return hint.With(fmt.Errorf("board %s boots by a config.txt on a FAT partition, and the base has none", p.Board.Name), namedBases)
+		return unsuited("board %s boots by a config.txt on a FAT partition, and the base has none", board)
 	case !onPi && !grub && pi:
-		return hint.With(fmt.Errorf("the base is for a Raspberry Pi, with %s/config.txt, and board %s needs GRUB", p.FATDir, p.Board.Name),
-			"name the Pi with --board, or use a PC base")
+		err := fmt.Errorf("the base is for a Raspberry Pi, with %s/config.txt, and board %s needs GRUB",
+			p.FATDir, board)
+		return hint.With(err, "name the Pi with --board, or use a PC base")
 	case !onPi && !grub:
-		return hint.With(fmt.Errorf("board %s boots by GRUB, and the base has no grub.cfg under /boot; other boot loaders are not supported", p.Board.Name), namedBases)
+		return unsuited("board %s boots by GRUB, and the base has no grub.cfg under /boot; "+
+			"other boot loaders are not supported", board)
 	case !p.Board.Runs(p.Arch):
-		return hint.With(fmt.Errorf("the base's programs are for %s, and board %s runs %s", p.Arch, p.Board.Name, strings.Join(p.Board.Arches, " or ")), namedBases)
+		arches := strings.Join(p.Board.Arches, " or ")
+		return unsuited("the base's programs are for %s, and board %s runs %s", p.Arch, board, arches)
 	}
 	return nil
 }
 
-const namedBases = "`prole-image boards` lists the bases that suit each board"
-
-// syntax is how the tokens of one kind of file are edited.
-type syntax struct {
-	add, remove func(content []byte, args []string) ([]byte, error)
-	missing     func(content []byte, args []string) ([]string, error)
+func unsuited(format string, args ...any) error {
+	return hint.With(fmt.Errorf(format, args...), "`prole-image boards` lists the bases that suit each board")
 }
 
-var (
-	lineSyntax = syntax{cmdline.Add, cmdline.Remove, cmdline.Missing}
-	grubSyntax = syntax{cmdline.AddGRUB, cmdline.RemoveGRUB, cmdline.MissingGRUB}
-)
+// replacer is cmdline.Replace or cmdline.ReplaceGRUB.
+type replacer func(content []byte, old, args []string) (out []byte, added []string, err error)
 
 // edit replaces the tokens of an earlier build with the wanted ones, and
 // returns the file's new content. A missing file counts as empty.
-func (p *planner) edit(file string, s syntax, why string) ([]byte, error) {
+func (p *planner) edit(file string, replace replacer, why string) ([]byte, error) {
 	content, err := readIfThere(p.tree, file)
-	if err == nil {
-		content, err = s.remove(content, p.ledger.Added[file])
-	}
 	var added []string
 	if err == nil {
-		added, err = s.missing(content, p.Boot.KernelArgs)
-	}
-	if err == nil {
-		content, err = s.add(content, p.Boot.KernelArgs)
+		content, added, err = replace(content, p.ledger.Added[file], p.Boot.KernelArgs)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("add kernel arguments to %s: %w", file, err)
@@ -153,25 +141,26 @@ func (p *planner) edit(file string, s syntax, why string) ([]byte, error) {
 	if len(added) > 0 {
 		p.ledger.Added[file] = added
 	}
-	return content, p.write(file, content, why)
+	p.write(file, content, why)
+	return content, nil
 }
 
-// write plans a file's content, keeping its mode, unless it has that content.
-func (p *planner) write(file string, content []byte, why string) error {
+// write plans a file's content, keeping its mode, unless it has that content. Boot files are root's.
+func (p *planner) write(file string, content []byte, why string) {
 	if old, err := p.tree.ReadFile(file[1:]); err == nil && bytes.Equal(old, content) {
-		return nil
+		return
 	}
-	c := plan.Write(file, content, why)
-	if info, err := p.tree.Stat(file[1:]); err == nil {
-		c.Mode = info.Mode().Perm()
-	}
-	return p.add(c)
+	c := draft.Rewrite(p.tree, file, content, why)
+	c.UID, c.GID = 0, 0
+	p.add(c)
 }
 
-func (p *planner) add(c plan.Change) error {
+func (p *planner) add(c plan.Change) {
 	p.Changes = append(p.Changes, c)
-	return p.tree.Apply(c)
+	p.check(p.tree.Apply(c))
 }
+
+func (p *planner) check(err error) { p.err = cmp.Or(p.err, err) }
 
 func (p *planner) warn(format string, args ...any) {
 	p.Warnings = append(p.Warnings, fmt.Sprintf(format, args...))
@@ -193,12 +182,9 @@ func readIfThere(tree plan.Tree, file string) ([]byte, error) {
 
 // readText is readIfThere for a file that someone may have saved with any editor.
 func readText(tree plan.Tree, file string) (string, error) {
-	content, err := readIfThere(tree, file)
-	text := ""
-	if err == nil {
-		text, err = cmdline.Text(content)
-	}
-	if err != nil {
+	content, readErr := readIfThere(tree, file)
+	text, err := cmdline.Text(content)
+	if err := cmp.Or(readErr, err); err != nil {
 		return "", fmt.Errorf("read %s in the base: %w", file, err)
 	}
 	return text, nil

@@ -64,14 +64,14 @@ func TestEveryLayout(t *testing.T) {
 		edited []string
 		kernel string
 	}{
-		fixture.RaspiOSTrixie:   {[]string{usual}, "kernel8.img initramfs8"},
-		fixture.RaspiOSBookworm: {[]string{usual}, "kernel8.img initramfs8"},
-		fixture.RaspiOSArmhf:    {[]string{usual}, "kernel8.img initramfs8"},
-		fixture.RaspiOSBullseye: {[]string{"/boot/cmdline.txt"}, "kernel8.img initramfs8"},
-		fixture.RetroPie:        {[]string{"/boot/cmdline.txt"}, "kernel7l.img initramfs7l"},
-		fixture.UbuntuPi2404:    {[]string{usual}, "vmlinuz initrd.img"},
-		fixture.UbuntuPi2604:    {[]string{firmware + "/current/cmdline.txt"}, "current/vmlinuz current/initrd.img"},
-		fixture.DebianPi:        {[]string{usual, debianExtra}, "vmlinuz-6.12.48+deb13-arm64 initrd.img-6.12.48+deb13-arm64"},
+		fixture.RaspiOSTrixie:   {[]string{usual}, "kernel8.img"},
+		fixture.RaspiOSBookworm: {[]string{usual}, "kernel8.img"},
+		fixture.RaspiOSArmhf:    {[]string{usual}, "kernel8.img"},
+		fixture.RaspiOSBullseye: {[]string{"/boot/cmdline.txt"}, "kernel8.img"},
+		fixture.RetroPie:        {[]string{"/boot/cmdline.txt"}, "kernel7l.img"},
+		fixture.UbuntuPi2404:    {[]string{usual}, "vmlinuz"},
+		fixture.UbuntuPi2604:    {[]string{firmware + "/current/cmdline.txt"}, "current/vmlinuz"},
+		fixture.DebianPi:        {[]string{usual, debianExtra}, "vmlinuz-6.12.48+deb13-arm64"},
 		fixture.DebianCloud:     {edited: grub},
 		fixture.UbuntuCloud:     {edited: grub},
 		fixture.DebianX86:       {edited: grub},
@@ -106,9 +106,13 @@ func TestEveryLayout(t *testing.T) {
 			if again, err := Plan(im.Tree(), o); err != nil || len(again.Changes) > 0 {
 				t.Errorf("a second build would make %+v, %v", again.Changes, err)
 			}
-			loaded, err := Kernel(im.Tree(), o.Board, o.FATDir)
-			if got := strings.ReplaceAll(loaded.Kernel+" "+loaded.Initramfs, o.FATDir+"/", ""); (err != nil) != (want.kernel == "") || err == nil && got != want.kernel {
-				t.Errorf("loads %q, %v", got, err)
+			if o.Board.Boot != boards.BootPi {
+				return
+			}
+			config, err := readConfig(im.Tree(), o.FATDir, "config.txt")
+			check(t, err)
+			if got, _ := config.loaded(machines(o.Board)[0]); got != o.FATDir+"/"+want.kernel {
+				t.Errorf("loads %q", got)
 			}
 		})
 	}
@@ -190,9 +194,11 @@ func TestSmallPages(t *testing.T) {
 		o.SmallPages = want == "kernel8.img"
 		build(t, tree, o)
 		config := string(tree["boot/firmware/config.txt"].Data)
-		if got, err := Kernel(tree, o.Board, firmware); err != nil || got.Kernel != firmware+"/"+want ||
+		read, err := readConfig(tree, firmware, "config.txt")
+		check(t, err)
+		if got, _ := read.loaded(machines(o.Board)[0]); got != firmware+"/"+want ||
 			strings.Count(config, "kernel=") > 1 || !o.SmallPages && config != stock {
-			t.Errorf("loads %s, %v, with\n%s", got.Kernel, err, config)
+			t.Errorf("loads %s, with\n%s", got, config)
 		}
 	}
 	ubuntu := files(map[string]string{"config.txt": "kernel=vmlinuz\n", "cmdline.txt": "ro", "vmlinuz": ""})

@@ -191,6 +191,12 @@ func (c *configTxt) usable(m machine, prefix string) string {
 	return prefix
 }
 
+// loaded returns the kernel, or "", and the command line file that m loads when no other filter matches.
+func (c *configTxt) loaded(m machine) (kernel, cmdline string) {
+	prefix := c.usable(m, c.value(m, "os_prefix", ""))
+	return c.kernel(m, prefix), c.prefixed(prefix, c.value(m, "cmdline", "cmdline.txt"))
+}
+
 // cmdlines returns the command line files that exist and that m may read.
 func (c *configTxt) cmdlines(m machine) []string {
 	var files []string

@@ -2,13 +2,11 @@ package bootloader
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"path"
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
@@ -26,7 +24,8 @@ func grubConfigs(tree plan.Tree, fatDir string) []string {
 		}
 		// A directory that cannot be read holds nothing that could be edited either.
 		_ = fs.WalkDir(tree, top[1:], func(name string, d fs.DirEntry, err error) error {
-			if base := strings.ToLower(path.Base(name)); err == nil && d.Type().IsRegular() && (base == "grub.cfg" || base == "custom.cfg") {
+			base := strings.ToLower(path.Base(name))
+			if err == nil && d.Type().IsRegular() && (base == "grub.cfg" || base == "custom.cfg") {
 				found = append(found, "/"+name)
 			}
 			return nil
@@ -36,24 +35,21 @@ func grubConfigs(tree plan.Tree, fatDir string) []string {
 	return slices.Compact(found)
 }
 
-func (p *planner) grub() error {
+func (p *planner) grub() {
 	configs := grubConfigs(p.tree, p.FATDir)
 	for _, file := range configs {
-		if _, err := p.edit(file, grubSyntax, "kernel arguments"); errors.Is(err, cmdline.ErrNoLinuxLine) {
-			continue
-		} else if err != nil {
-			return err
+		_, err := p.edit(file, cmdline.ReplaceGRUB, "kernel arguments")
+		if !errors.Is(err, cmdline.ErrNoLinuxLine) {
+			p.check(err)
+			p.Boot.GrubFiles = append(p.Boot.GrubFiles, file)
 		}
-		p.Boot.GrubFiles = append(p.Boot.GrubFiles, file)
 	}
 	if len(p.Boot.GrubFiles) == 0 {
-		return hint.With(fmt.Errorf("the base's %s has no linux line to put kernel arguments on; boot loader entries (blscfg) are not supported",
-			strings.Join(configs, " and ")), namedBases)
+		p.check(unsuited("the base's %s has no linux line to put kernel arguments on; "+
+			"boot loader entries (blscfg) are not supported", strings.Join(configs, " and ")))
 	}
 	defaults, err := cmdline.GRUBDefaults(p.Boot.KernelArgs)
-	if err != nil {
-		return err
-	}
+	p.check(err)
 	const header = "# Written by prole-image, so that update-grub keeps these kernel arguments.\n"
-	return p.write(grubDropIn, []byte(header+defaults), "kernel arguments, after a kernel update")
+	p.write(grubDropIn, []byte(header+defaults), "kernel arguments, after a kernel update")
 }

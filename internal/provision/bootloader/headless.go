@@ -48,14 +48,9 @@ func Headless(tree plan.Tree, fatDir string) ([]plan.Change, error) {
 		if err != nil {
 			return nil, fmt.Errorf("edit %s in the base: %w", file, err)
 		}
-		if bytes.Equal(content, old) {
-			continue
+		if !bytes.Equal(content, old) {
+			changes = append(changes, draft.Rewrite(tree, file, content, why))
 		}
-		c, err := draft.Rewrite(tree, file, content, why)
-		if err != nil {
-			return nil, err
-		}
-		changes = append(changes, c)
 	}
 	return changes, nil
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
@@ -24,7 +25,8 @@ var features = []struct{ name, option, module string }{
 func checkKernel(tree plan.Tree) []string {
 	releases := kernelReleases(tree)
 	if len(releases) == 0 {
-		return []string{"cannot check that the kernel suits k3s: the base has neither /boot/config-* nor modules under /lib/modules"}
+		return []string{"cannot check that the kernel suits k3s: " +
+			"the base has neither /boot/config-* nor modules under /lib/modules"}
 	}
 	// Kernels with the same finding share a warning.
 	var findings []string
@@ -52,11 +54,8 @@ func kernelReleases(tree plan.Tree) []string {
 			releases = append(releases, entry.Name())
 		}
 	}
-	boot, _ := tree.ReadDir("boot")
-	for _, entry := range boot {
-		if release, ok := strings.CutPrefix(entry.Name(), "config-"); ok && release != "" && release[0] >= '0' && release[0] <= '9' {
-			releases = append(releases, release)
-		}
+	for _, file := range draft.Glob(tree, "/boot/config-[0-9]*") {
+		releases = append(releases, strings.TrimPrefix(file, "/boot/config-"))
 	}
 	slices.Sort(releases)
 	return slices.Compact(releases)
@@ -72,7 +71,7 @@ func checkRelease(tree plan.Tree, release string) (findings []string) {
 		set := func(value string) bool { return strings.Contains("\n"+config+"\n", "\n"+f.option+"="+value+"\n") }
 		switch listed := f.module != "" && loadable != ""; {
 		case set("y"):
-		case listed && (strings.Contains(loadable, "/"+f.module+".ko") || strings.Contains(builtIn, "/"+f.module+".ko")):
+		case listed && strings.Contains(loadable+"\n"+builtIn, "/"+f.module+".ko"):
 		case listed || config != "" && !set("m"):
 			lacking = append(lacking, f.name)
 		default:
@@ -80,10 +79,12 @@ func checkRelease(tree plan.Tree, release string) (findings []string) {
 		}
 	}
 	if len(lacking) > 0 {
-		findings = append(findings, "lacks "+strings.Join(lacking, ", ")+", which k3s needs; install the vendor's extra modules package or another kernel")
+		findings = append(findings, "lacks "+strings.Join(lacking, ", ")+
+			", which k3s needs; install the vendor's extra modules package or another kernel")
 	}
 	if len(unknown) > 0 {
-		findings = append(findings, "cannot check for "+strings.Join(unknown, ", ")+", which k3s needs: the base lacks the kernel's config or its list of modules")
+		findings = append(findings, "cannot check for "+strings.Join(unknown, ", ")+
+			", which k3s needs: the base lacks the kernel's config or its list of modules")
 	}
 	return findings
 }

@@ -45,23 +45,26 @@ type file struct {
 }
 
 // Write writes the bundle of a spec.
-func Write(w io.Writer, s provision.Spec) (err error) {
-	h := header{Version: version}
+func Write(w io.Writer, s provision.Spec) error {
 	var sources []string
 	sourceName := func(i int) string { return fmt.Sprint("files/", i) }
-	if h.Config, err = manifest.ForRole(s.Config, s.Node.Role).Portable(func(local string) (string, error) {
+	cfg, err := manifest.ForRole(s.Config, s.Node.Role).Portable(func(local string) (string, error) {
 		sources = append(sources, local)
 		return sourceName(len(sources) - 1), nil
-	}); err != nil {
+	})
+	if err != nil {
 		return err
 	}
 	s.Node.Version, s.Node.Board = manifest.Version, s.Board.Name
 	s.Node.K3s.K3sSettings = config.K3sSettings{} // the plan takes them from the config
-	if h.Node, err = s.Node.Marshal(); err != nil {
+	node, err := s.Node.Marshal()
+	if err != nil {
 		return err
 	}
+	h := header{Version: version, Config: cfg, Node: node}
 	// A running machine has its own clock, and loses nothing to a bundle.
-	payload := slices.DeleteFunc(slices.Clone(s.Payload), func(c plan.Change) bool { return c.Op != plan.OpWrite || c.Path == paths.ClockEpoch })
+	leftOut := func(c plan.Change) bool { return c.Op != plan.OpWrite || c.Path == paths.ClockEpoch }
+	payload := slices.DeleteFunc(slices.Clone(s.Payload), leftOut)
 	for _, c := range payload {
 		entry := "root" + c.Path
 		if c.Path == paths.NodeBinary {
@@ -93,7 +96,8 @@ func Read(r io.Reader, dir string) (s provision.Spec, err error) {
 		return s, fmt.Errorf("it has version %d, and this release reads version %d", h.Version, version)
 	}
 	locate := func(entry string) string { return filepath.Join(dir, path.Clean("/"+entry)) }
-	if s.Config, err = h.Config.Open(locate); err != nil {
+	s.Config, err = h.Config.Open(locate)
+	if err != nil {
 		return s, err
 	}
 	node, err := manifest.Parse(h.Node)
@@ -101,7 +105,9 @@ func Read(r io.Reader, dir string) (s provision.Spec, err error) {
 		return s, err
 	}
 	for _, f := range h.Payload {
-		s.Payload = append(s.Payload, plan.Change{Op: plan.OpWrite, Path: f.Path, Source: locate(f.Entry), Mode: fs.FileMode(f.Mode), Secret: f.Secret, Why: f.Why})
+		c := plan.Write(f.Path, nil, f.Why)
+		c.Source, c.Mode, c.Secret = locate(f.Entry), fs.FileMode(f.Mode), f.Secret
+		s.Payload = append(s.Payload, c)
 	}
 	s.Target, s.Node = provision.Running, *node
 	s.Board, err = boards.Lookup(node.Board)

@@ -32,13 +32,9 @@ type Options struct {
 	OwnNetwork bool
 }
 
-func installed(tree plan.Tree) bool {
-	return draft.Exists(tree, "/usr/bin/cloud-init") || draft.Exists(tree, "/etc/cloud/cloud.cfg")
-}
-
 // Plan configures and seeds cloud-init, where the base has it.
 func Plan(tree plan.Tree, o Options) (changes []plan.Change, warnings []string) {
-	if !installed(tree) {
+	if !draft.Exists(tree, "/usr/bin/cloud-init", "/etc/cloud/cloud.cfg") {
 		if o.UserData != "" {
 			warnings = append(warnings, fmt.Sprintf("the base has no cloud-init, so %s is left out", o.UserData))
 		}

@@ -24,55 +24,36 @@ const (
 // is one line of UTF-8, because the firmware reads no more: flags stranded on
 // later lines join the first, and comment lines go.
 func Add(content []byte, args []string) ([]byte, error) {
+	out, _, err := Replace(content, nil, args)
+	return out, err
+}
+
+// Replace is Add, after taking out the last occurrence of each of old, so that a copy
+// that was there before stays. It also returns the tokens that it has inserted.
+func Replace(content []byte, old, args []string) (out []byte, added []string, err error) {
 	wanted, err := Split(args)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	for _, arg := range wanted {
 		// Raspberry Pi OS looks for these as substrings of the whole line.
 		if strings.Contains(arg, "firstboot") || strings.HasPrefix(arg, "resize") {
-			return nil, badArg(arg, "would set off Raspberry Pi OS's first-boot scripts at every boot")
+			return nil, nil, badArg(arg, "would set off Raspberry Pi OS's first-boot scripts at every boot")
 		}
 	}
 	tokens, err := Tokens(content)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	at, missing := place(tokens, wanted)
-	out := oneLine(slices.Insert(tokens, at, missing...))
-	if len(missing) > 0 {
-		if err := checkLength(len(out), limit64); err != nil {
-			return nil, err
-		}
-	}
-	return out, nil
-}
-
-// Remove undoes Add: it takes out the last occurrence of each of args, so that
-// a copy that was there before stays.
-func Remove(content []byte, args []string) ([]byte, error) {
-	tokens, err := Tokens(content)
-	if err != nil {
-		return nil, err
-	}
-	for _, i := range lastOf(tokens, args) {
+	for _, i := range lastOf(tokens, old) {
 		tokens = slices.Delete(tokens, i, i+1)
 	}
-	return oneLine(tokens), nil
-}
-
-// Missing returns the tokens that Add would insert.
-func Missing(content []byte, args []string) ([]string, error) {
-	wanted, err := Split(args)
-	if err != nil {
-		return nil, err
+	at, added := place(tokens, wanted)
+	out = oneLine(slices.Insert(tokens, at, added...))
+	if err := checkLength(len(out), limit64); err != nil && len(added) > 0 {
+		return nil, nil, err
 	}
-	tokens, err := Tokens(content)
-	if err != nil {
-		return nil, err
-	}
-	_, missing := place(tokens, wanted)
-	return missing, nil
+	return out, added, nil
 }
 
 // Tokens returns the tokens of a cmdline.txt, from all its lines but comments.
@@ -106,7 +87,8 @@ func Check32Bit(content []byte) error { return checkLength(len(content), limit32
 
 func checkLength(n, limit int) error {
 	if room := limit - loaderShare; n > room {
-		return hint.With(fmt.Errorf("the kernel command line would be %d bytes long, and only %d are sure to reach the kernel", n, room),
+		return hint.With(fmt.Errorf("the kernel command line would be %d bytes long, and only %d are sure to "+
+			"reach the kernel", n, room),
 			"shorten kernel-args; module options can go in a file under /etc/modprobe.d instead")
 	}
 	return nil

@@ -90,7 +90,7 @@ func FuzzAdd(f *testing.F) {
 		}
 		before, _ := Tokens(content)
 		after, _ := Tokens(once)
-		missing, _ := Missing(content, args)
+		_, missing, _ := Replace(content, nil, args)
 		at, _ := place(before, must(Split(args)))
 		if !slices.Equal(after, slices.Insert(before, at, missing...)) {
 			t.Fatalf("%q became %q", content, once)

@@ -27,7 +27,8 @@ func EditGRUB(content []byte, edit func(token string) string) ([]byte, error) {
 				continue
 			}
 			out.WriteString(text[done:line[i].end])
-			if done = w.end; edited != "" {
+			done = w.end
+			if edited != "" {
 				out.WriteString(" " + grubWords([]string{edited}))
 			}
 		}

@@ -16,59 +16,44 @@ var ErrNoLinuxLine = errors.New("it has no linux line")
 // AddGRUB returns a grub.cfg in which every one of args takes effect on every
 // linux line. The rest of the script is left as it is.
 func AddGRUB(content []byte, args []string) ([]byte, error) {
+	out, _, err := ReplaceGRUB(content, nil, args)
+	return out, err
+}
+
+// ReplaceGRUB is Replace for a grub.cfg. It returns the tokens that it has inserted
+// in all linux lines, which are those that can be removed again without loss.
+func ReplaceGRUB(content []byte, old, args []string) (out []byte, added []string, err error) {
 	wanted, err := splitForGRUB(args)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	text, lines, err := linuxLines(content)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	for _, line := range slices.Backward(lines) {
+		for _, i := range lastOf(line.tokens(), old) {
+			text = text[:line[i].end] + text[line[i+1].end:]
+		}
+	}
+	text, lines, err = linuxLines([]byte(text))
+	if err != nil {
+		return nil, nil, err
+	}
+	added = slices.Clone(wanted)
+	for _, line := range slices.Backward(lines) {
 		at, missing := place(line.tokens(), wanted)
+		added = slices.DeleteFunc(added, func(t string) bool { return !slices.Contains(missing, t) })
 		if len(missing) == 0 {
 			continue
 		}
 		if err := checkLength(len(oneLine(append(line.tokens(), missing...))), limit64); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		end := line[at].end
 		text = text[:end] + " " + grubWords(missing) + text[end:]
 	}
-	return []byte(text), nil
-}
-
-// RemoveGRUB undoes AddGRUB, as Remove undoes Add.
-func RemoveGRUB(content []byte, args []string) ([]byte, error) {
-	text, lines, err := linuxLines(content)
-	if err != nil {
-		return nil, err
-	}
-	for _, line := range slices.Backward(lines) {
-		for _, i := range lastOf(line.tokens(), args) {
-			text = text[:line[i].end] + text[line[i+1].end:]
-		}
-	}
-	return []byte(text), nil
-}
-
-// MissingGRUB returns the tokens that AddGRUB would insert in all linux lines,
-// which are those that can be removed again without loss.
-func MissingGRUB(content []byte, args []string) ([]string, error) {
-	wanted, err := splitForGRUB(args)
-	if err != nil {
-		return nil, err
-	}
-	_, lines, err := linuxLines(content)
-	if err != nil {
-		return nil, err
-	}
-	everywhere := slices.Clone(wanted)
-	for _, line := range lines {
-		_, missing := place(line.tokens(), wanted)
-		everywhere = slices.DeleteFunc(everywhere, func(t string) bool { return !slices.Contains(missing, t) })
-	}
-	return everywhere, nil
+	return []byte(text), added, nil
 }
 
 // GRUBDefaults returns shell lines for /etc/default/grub.d that put args into
@@ -90,7 +75,8 @@ func GRUBDefaults(args []string) (string, error) {
 		case !p.HasValue || slices.Contains(additive, p.Key):
 			continue
 		}
-		fmt.Fprintf(&b, "case \" $GRUB_CMDLINE_LINUX_DEFAULT\" in *' %s='*) GRUB_CMDLINE_LINUX_DEFAULT=\"$GRUB_CMDLINE_LINUX_DEFAULT %s\" ;; esac\n",
+		fmt.Fprintf(&b, "case \" $GRUB_CMDLINE_LINUX_DEFAULT\" in *' %s='*) "+
+			"GRUB_CMDLINE_LINUX_DEFAULT=\"$GRUB_CMDLINE_LINUX_DEFAULT %s\" ;; esac\n",
 			rival, escape(grubWords([]string{token})))
 	}
 	return b.String(), nil
@@ -100,7 +86,7 @@ func splitForGRUB(args []string) ([]string, error) {
 	wanted, err := Split(args)
 	for _, arg := range wanted {
 		if strings.ContainsAny(arg, `'\`) {
-			return nil, badArg(arg, "holds a single quote or a backslash, which GRUB does not hand to the kernel unchanged")
+			return nil, badArg(arg, "holds a single quote or a backslash, which GRUB does not pass on unchanged")
 		}
 	}
 	return wanted, err

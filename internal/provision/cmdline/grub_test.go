@@ -30,10 +30,10 @@ func TestGRUB(t *testing.T) {
 			t.Errorf("got %v\n%s", err, got)
 		}
 	}
-	if got, err := RemoveGRUB([]byte(want), args); err != nil || string(got) != stock {
+	if got, _, err := ReplaceGRUB([]byte(want), args, nil); err != nil || string(got) != stock {
 		t.Errorf("removal left %v\n%s", err, got)
 	}
-	if got, _ := MissingGRUB([]byte(stock), []string{"quiet", "new"}); !slices.Equal(got, []string{"new"}) {
+	if _, got, _ := ReplaceGRUB([]byte(stock), nil, []string{"quiet", "new"}); !slices.Equal(got, []string{"new"}) {
 		t.Errorf("missing everywhere: %q", got)
 	}
 }

@@ -25,14 +25,16 @@ func (l linuxLine) tokens() []string {
 	return tokens
 }
 
-func linuxLines(content []byte) (text string, lines []linuxLine, err error) {
-	if text, err = Text(content); err != nil {
+func linuxLines(content []byte) (string, []linuxLine, error) {
+	text, err := Text(content)
+	if err != nil {
 		return "", nil, err
 	}
 	all, err := commands(text)
 	if err != nil {
 		return "", nil, err
 	}
+	var lines []linuxLine
 	for _, words := range all {
 		// A memory tester is loaded like a kernel, but has options of its own.
 		if len(words) >= 2 && slices.Contains([]string{"linux", "linux16", "linuxefi"}, words[0].value) &&
@@ -69,8 +71,8 @@ func commands(text string) ([][]word, error) {
 		default:
 			w, ok := readWord(text, i)
 			if !ok {
-				return nil, hint.With(fmt.Errorf("line %d: a quote, escape or ${ is never closed", 1+strings.Count(text[:i], "\n")),
-					"mend the script; grub-script-check finds such faults")
+				err := fmt.Errorf("line %d: a quote, escape or ${ is never closed", 1+strings.Count(text[:i], "\n"))
+				return nil, hint.With(err, "fix the script; grub-script-check finds such faults")
 			}
 			if last := len(all) - 1; all[last] != nil || !slices.Contains(keywords, w.value) {
 				all[last] = append(all[last], w)
@@ -91,7 +93,8 @@ func readWord(text string, i int) (w word, ok bool) {
 		case quote == '\'':
 			value.WriteByte(c)
 		case c == '\\':
-			if i++; i == len(text) {
+			i++
+			if i == len(text) {
 				return word{}, false
 			}
 			if text[i] != '\n' {

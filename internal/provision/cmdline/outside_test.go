@@ -24,7 +24,7 @@ func TestStockFilesComeBackWhole(t *testing.T) {
 		if err != nil || !bytes.Contains(added, []byte(" "+flags)) {
 			t.Fatalf("%s: %q, %v", file, added, err)
 		}
-		back, _ := cmdline.Remove(added, strings.Fields(flags))
+		back, _, _ := cmdline.Replace(added, strings.Fields(flags), nil)
 		if !bytes.Equal(bytes.TrimSpace(back), bytes.TrimSpace(stock)) {
 			t.Errorf("%s came back as %q", file, back)
 		}

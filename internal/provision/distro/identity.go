@@ -19,9 +19,9 @@ const (
 	firstBootID = "uninitialized"
 )
 
-// ForgetMachineID has each card make its own.
+// ForgetMachineID has each machine make its own.
 func ForgetMachineID(tree plan.Tree) []plan.Change {
-	const why = "each card makes its own"
+	const why = "each machine makes its own"
 	var changes []plan.Change
 	if hasMachineID(tree) {
 		// An empty file gets a new ID without the presets of a first boot, which
@@ -48,7 +48,7 @@ func hasMachineID(tree plan.Tree) bool {
 	return id != "" && id != firstBootID
 }
 
-// RefuseNode fails for a base that has run as a node. Every card made from it
+// RefuseNode fails for a base that has run as a node. Every machine flashed from it
 // would claim to be that node, and its keys are not ours to delete.
 func RefuseNode(tree plan.Tree) error {
 	found, err := nodeState(tree)
@@ -71,8 +71,8 @@ var nodeFiles = strings.Fields(`etc/rancher/node/password etc/rancher/*/k3s.yaml
 
 func nodeState(tree plan.Tree) (found string, err error) {
 	for _, pattern := range nodeFiles {
-		if names, _ := fs.Glob(tree, pattern); names != nil {
-			return "/" + names[0], nil
+		if files := draft.Glob(tree, pattern); files != nil {
+			return files[0], nil
 		}
 	}
 	if draft.Exists(tree, paths.Manifest) && hasMachineID(tree) {

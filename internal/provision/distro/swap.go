@@ -1,24 +1,22 @@
 package distro
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-// NoSwap turns off and deletes swap files, which wear a card out. A swap device is turned off too,
-// since it is on the card or on a disk that other machines lack. Swap in RAM stays.
+// NoSwap turns off and deletes swap files, which wear an SD card out. A swap device is turned off too,
+// since it is on the boot disk or on a disk that other machines lack. Swap in RAM stays.
 func NoSwap(tree plan.Tree) (changes []plan.Change, warnings []string, err error) {
-	const fstab, why = "/etc/fstab", "no swap on the card"
+	const fstab, why = "/etc/fstab", "no swap on the boot disk"
 	changes = maskInstalled(tree, why, "dphys-swapfile.service")
 	if len(changes) == 0 && draft.Exists(tree, "/etc/init.d/dphys-swapfile") {
 		changes = append(changes, mask("dphys-swapfile.service", why))
 	}
-	if firstOf(tree, "/etc/rpi/swap.conf", "/etc/rpi/swap.conf.d", "/usr/lib/systemd/system-generators/rpi-swap-generator") != "" {
+	if draft.Exists(tree, "/etc/rpi/swap.conf", "/etc/rpi/swap.conf.d", "/usr/lib/systemd/system-generators/rpi-swap-generator") {
 		const zramOnly = "[Main]\nMechanism=zram\n"
 		changes = append(changes, plan.Write("/etc/rpi/swap.conf.d/90-prole.conf", []byte(zramOnly), why))
 	}
@@ -28,7 +26,7 @@ func NoSwap(tree plan.Tree) (changes []plan.Change, warnings []string, err error
 	}
 
 	text, err := draft.ReadText(tree, fstab)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err != nil {
 		return nil, nil, err
 	}
 	var edited strings.Builder
@@ -45,11 +43,7 @@ func NoSwap(tree plan.Tree) (changes []plan.Change, warnings []string, err error
 		edited.WriteString(line)
 	}
 	if edited.String() != text {
-		c, err := draft.Rewrite(tree, fstab, []byte(edited.String()), why)
-		if err != nil {
-			return nil, nil, err
-		}
-		changes = append(changes, c)
+		changes = append(changes, draft.Rewrite(tree, fstab, []byte(edited.String()), why))
 	}
 	for _, file := range files {
 		if info, err := tree.Lstat(draft.Name(file)); err == nil && info.Mode().IsRegular() {

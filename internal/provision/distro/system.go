@@ -45,14 +45,14 @@ func Timezone(tree plan.Tree, zone string) (changes []plan.Change, warnings []st
 func Warnings(tree plan.Tree, cfg *config.Config) []string {
 	var warnings []string
 	need := func(program, consequence string) {
-		for _, dir := range []string{"/usr/local/sbin/", "/usr/local/bin/", "/usr/sbin/", "/usr/bin/", "/sbin/", "/bin/"} {
-			if draft.Exists(tree, dir+program) {
+		for _, dir := range []string{"/usr/local", "/usr", ""} {
+			if draft.Exists(tree, dir+"/sbin/"+program, dir+"/bin/"+program) {
 				return
 			}
 		}
 		warnings = append(warnings, fmt.Sprintf("the base has no %s, so %s", program, consequence))
 	}
-	if firstOf(tree, "/usr/lib/systemd/systemd", "/lib/systemd/systemd") == "" {
+	if !draft.Exists(tree, "/usr/lib/systemd/systemd", "/lib/systemd/systemd") {
 		warnings = append(warnings, "the base has no systemd, so nothing will start the node; use another base")
 	}
 	// A package is installed at boot, so it serves only for what can wait for the network.

@@ -12,16 +12,7 @@ const unitDir = "/etc/systemd/system/"
 
 // findUnit returns the path of a unit that a package installed, or "".
 func findUnit(tree plan.Tree, unit string) string {
-	return firstOf(tree, "/usr/lib/systemd/system/"+unit, "/lib/systemd/system/"+unit)
-}
-
-func firstOf(tree plan.Tree, paths ...string) string {
-	for _, p := range paths {
-		if draft.Exists(tree, p) {
-			return p
-		}
-	}
-	return ""
+	return draft.First(tree, "/usr/lib/systemd/system/"+unit, "/lib/systemd/system/"+unit)
 }
 
 // wantLink is the symlink by which target starts unit.
@@ -35,7 +26,7 @@ func mask(unit, why string) plan.Change { return plan.Symlink(unitDir+unit, "/de
 func maskInstalled(tree plan.Tree, why string, units ...string) []plan.Change {
 	var changes []plan.Change
 	for _, unit := range units {
-		if findUnit(tree, unit) != "" || firstOf(tree, unitDir+unit, wantLink("multi-user.target", unit)) != "" {
+		if findUnit(tree, unit) != "" || draft.Exists(tree, unitDir+unit, wantLink("multi-user.target", unit)) {
 			changes = append(changes, mask(unit, why))
 		}
 	}
@@ -55,7 +46,8 @@ func Unattended(tree plan.Tree) []plan.Change {
 	// Raspberry Pi OS gives the console to its wizard, and has sshd print a notice about it.
 	changes = append(changes, wizard...)
 	if getty := findUnit(tree, "getty@.service"); getty != "" {
-		changes = append(changes, plan.Symlink(wantLink("getty.target", "getty@tty1.service"), getty, "a login prompt in place of the wizard"))
+		link := wantLink("getty.target", "getty@tty1.service")
+		changes = append(changes, plan.Symlink(link, getty, "a login prompt in place of the wizard"))
 	}
 	return append(changes,
 		plan.Remove("/etc/ssh/sshd_config.d/rename_user.conf", why),
@@ -78,7 +70,7 @@ func SSH(tree plan.Tree, keysOnly bool) []plan.Change {
 		changes = append(changes, plan.Remove(unitDir+unit, why))
 	}
 	// Ubuntu starts sshd through a socket, and enabling both makes them compete for the port.
-	if firstOf(tree, wantLink("sockets.target", "ssh.socket"), wantLink("multi-user.target", unit)) == "" {
+	if !draft.Exists(tree, wantLink("sockets.target", "ssh.socket"), wantLink("multi-user.target", unit)) {
 		changes = append(changes, plan.Symlink(wantLink("multi-user.target", unit), file, why))
 	}
 	if keysOnly {

@@ -37,10 +37,26 @@ func Name(p string) string {
 	return "."
 }
 
-// Exists reports whether tree has anything at p, a dangling symlink included.
-func Exists(tree plan.Tree, p string) bool {
-	_, err := tree.Lstat(Name(p))
-	return err == nil
+// Exists reports whether tree has anything at one of paths, a dangling symlink included.
+func Exists(tree plan.Tree, paths ...string) bool { return First(tree, paths...) != "" }
+
+// First returns the first of paths that exists, or "".
+func First(tree plan.Tree, paths ...string) string {
+	for _, p := range paths {
+		if _, err := tree.Lstat(Name(p)); err == nil {
+			return p
+		}
+	}
+	return ""
+}
+
+// Glob returns the paths that match a pattern.
+func Glob(tree plan.Tree, pattern string) []string {
+	names, _ := fs.Glob(tree, Name(pattern)) // fails only on a bad pattern
+	for i := range names {
+		names[i] = "/" + names[i]
+	}
+	return names
 }
 
 // Apply adds changes, in order.
@@ -129,14 +145,12 @@ func Owner(info fs.FileInfo) (uid, gid int) {
 	return 0, 0
 }
 
-// Rewrite returns a change that gives the existing file at p new content, and keeps its mode and owner.
-func Rewrite(tree plan.Tree, p string, data []byte, why string) (plan.Change, error) {
-	info, err := tree.Stat(Name(p))
-	if err != nil {
-		return plan.Change{}, err
-	}
+// Rewrite is plan.Write, but a file that is there keeps its mode and owner.
+func Rewrite(tree plan.Tree, p string, data []byte, why string) plan.Change {
 	c := plan.Write(p, data, why)
-	c.Mode = info.Mode().Perm()
-	c.UID, c.GID = Owner(info)
-	return c, nil
+	if info, err := tree.Stat(Name(p)); err == nil {
+		c.Mode = info.Mode().Perm()
+		c.UID, c.GID = Owner(info)
+	}
+	return c
 }

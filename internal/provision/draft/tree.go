@@ -12,46 +12,29 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/lib/symlink"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
-
-// maxLinks is Linux's own limit on symlinks in one lookup.
-const maxLinks = 40
 
 // resolve follows the symlinks in name's parents, and its own if follow is set.
 // The result need not exist.
 func (d *Draft) resolve(name string, follow bool) (string, error) {
-	done, todo := ".", strings.Split(name, "/")
-	for links := 0; len(todo) > 0; {
-		next := Name(path.Join(done, todo[0]))
-		todo = todo[1:]
-		if len(todo) == 0 && !follow {
-			return next, nil
+	resolved, err := symlink.Resolve(name, func(at string, last bool) (string, error) {
+		if last && !follow {
+			return "", nil
 		}
-		info, err := d.lstat(next)
-		switch {
+		switch info, err := d.lstat(Name(at)); {
 		case errors.Is(err, fs.ErrNotExist):
 		case err != nil:
 			return "", err
 		case info.Mode()&fs.ModeSymlink != 0:
-			if links++; links > maxLinks {
-				return "", fmt.Errorf("/%s: too many levels of symbolic links", next)
-			}
-			target, err := d.readLink(next)
-			if err != nil {
-				return "", err
-			}
-			if path.IsAbs(target) {
-				done = "."
-			}
-			todo = append(strings.Split(target, "/"), todo...)
-			continue
-		case !info.IsDir() && len(todo) > 0:
-			return "", fmt.Errorf("/%s is not a directory", next)
+			return d.readLink(Name(at))
+		case !info.IsDir() && !last:
+			return "", fmt.Errorf("%s is not a directory", at)
 		}
-		done = next
-	}
-	return done, nil
+		return "", nil
+	})
+	return Name(resolved), err
 }
 
 func (d *Draft) baseLstat(name string) (fs.FileInfo, error) {
@@ -172,7 +155,8 @@ func (d *Draft) ReadDir(name string) ([]fs.DirEntry, error) {
 	}
 	var entries []fs.DirEntry
 	if old, err := d.baseLstat(name); err == nil && old.IsDir() {
-		if entries, err = d.base.ReadDir(name); err != nil {
+		entries, err = d.base.ReadDir(name)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -24,7 +24,8 @@ func (p *planner) dhcpcdStatic(s StaticAddress) {
 		return
 	}
 	p.edit(dhcpcdConf, staticWhy, func(lines []string) []string {
-		if lines = textblock.Without(lines, staticWhy); !s.Address.IsValid() {
+		lines = textblock.Without(lines, staticWhy)
+		if !s.Address.IsValid() {
 			return lines
 		}
 		text := "interface " + s.Interface + "\n"

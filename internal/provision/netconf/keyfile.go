@@ -8,7 +8,7 @@ import (
 // keyFile is the lines of a GLib key file, edited in place so that comments stay.
 type keyFile []string
 
-// editKeyFile mends the lines for which GLib would refuse the whole file, and
+// editKeyFile fixes the lines for which GLib would refuse the whole file, and
 // with it our settings, and then lets change work on it.
 func (p *planner) editKeyFile(path, firstGroup, why string, change func(f *keyFile)) {
 	p.edit(path, why, func(lines []string) []string {
@@ -26,7 +26,8 @@ func (p *planner) editKeyFile(path, firstGroup, why string, change func(f *keyFi
 				p.warn("%s: line %d made the whole file unreadable, and is now a comment", path, i+1)
 				line = "# " + line
 			case !grouped:
-				p.warn("%s: line %d stood above every group, which made the whole file unreadable; it is now under [%s]", path, i+1, firstGroup)
+				p.warn("%s: line %d stood above every group, which made the whole file unreadable; "+
+					"it is now under [%s]", path, i+1, firstGroup)
 				f, grouped = append(f, "["+firstGroup+"]"), true
 			}
 			f = append(f, line)
@@ -57,7 +58,8 @@ func (f *keyFile) find(group, key string) (setting, next int) {
 	inside := false
 	for i, line := range *f {
 		if name, ok := groupName(line); ok {
-			if inside = name == group; inside {
+			inside = name == group
+			if inside {
 				next = i + 1
 			}
 		} else if k, _, ok := strings.Cut(trim(line), "="); ok && inside && !strings.HasPrefix(k, "#") {

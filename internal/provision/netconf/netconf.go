@@ -3,14 +3,13 @@
 package netconf
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
-	"io/fs"
-	"path"
 	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
@@ -77,7 +76,7 @@ func Detect(tree plan.Tree) Manager {
 		return running[0]
 	}
 	// netplan starts networkd by itself, from a generator.
-	netplan := exists(tree, "/usr/sbin/netplan", "/etc/netplan")
+	netplan := draft.Exists(tree, "/usr/sbin/netplan", "/etc/netplan")
 	if netplan && unitFile(tree, Networkd.unit()) != "" && !masked(tree, Networkd.unit()) {
 		return Networkd
 	}
@@ -85,24 +84,13 @@ func Detect(tree plan.Tree) Manager {
 }
 
 func enabledManagers(tree plan.Tree) []Manager {
-	var running []Manager
-	for _, m := range managers {
-		if enabled(tree, m.unit()) {
-			running = append(running, m)
-		}
-	}
-	return running
+	return slices.DeleteFunc(slices.Clone(managers[:]), func(m Manager) bool { return !enabled(tree, m.unit()) })
 }
 
-var unitDirs = [...]string{"/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"}
+var unitDirs = [...]string{"/etc/systemd/system/", "/usr/lib/systemd/system/", "/lib/systemd/system/"}
 
 func unitFile(tree plan.Tree, unit string) string {
-	for _, dir := range unitDirs {
-		if file := path.Join(dir, unit); exists(tree, file) {
-			return file
-		}
-	}
-	return ""
+	return draft.First(tree, unitDirs[0]+unit, unitDirs[1]+unit, unitDirs[2]+unit)
 }
 
 func masked(tree plan.Tree, unit string) bool {
@@ -111,37 +99,15 @@ func masked(tree plan.Tree, unit string) bool {
 }
 
 func enabled(tree plan.Tree, unit string) bool {
-	if unitFile(tree, unit) == "" || masked(tree, unit) {
-		return false
-	}
-	for _, dir := range unitDirs {
-		if len(glob(tree, path.Join(dir, "*.target.wants", unit))) > 0 {
-			return true
-		}
-	}
-	return false
-}
-
-// exists reports whether any of the paths is there, be it as a symlink.
-func exists(tree plan.Tree, paths ...string) bool {
-	return slices.ContainsFunc(paths, func(p string) bool {
-		_, err := tree.Lstat(p[1:])
-		return err == nil
-	})
-}
-
-func glob(tree plan.Tree, pattern string) []string {
-	names, _ := fs.Glob(tree, pattern[1:]) // fails only on a bad pattern
-	for i := range names {
-		names[i] = "/" + names[i]
-	}
-	return names
+	wants := func(dir string) bool { return draft.Glob(tree, dir+"*.target.wants/"+unit) != nil }
+	return unitFile(tree, unit) != "" && !masked(tree, unit) && slices.ContainsFunc(unitDirs[:], wants)
 }
 
 // Plan returns the changes for an image whose manager is active. Every
 // installed manager is told to leave cluster interfaces alone, in case the user
 // switches; the active one also gets wired DHCP and, unless it is nil, wifi.
-func Plan(tree plan.Tree, active Manager, network config.Network, wifi *config.WiFi) (changes []plan.Change, warnings []string, err error) {
+func Plan(tree plan.Tree, active Manager, network config.Network, wifi *config.WiFi,
+) (changes []plan.Change, warnings []string, err error) {
 	if active == None && wifi != nil {
 		return nil, nil, noManager("set up Wi-Fi")
 	}
@@ -152,11 +118,11 @@ func Plan(tree plan.Tree, active Manager, network config.Network, wifi *config.W
 			through = wifi
 		}
 		switch installed := m == active || unitFile(tree, m.unit()) != ""; {
-		case m == Connman && (installed || exists(tree, connmanConf)):
+		case m == Connman && (installed || draft.Exists(tree, connmanConf)):
 			p.connman(through)
-		case m == NetworkManager && (installed || exists(tree, nmDir+"/NetworkManager.conf")):
+		case m == NetworkManager && (installed || draft.Exists(tree, nmDir+"/NetworkManager.conf")):
 			p.networkManager(m == active, through)
-		case m == Dhcpcd && (installed || exists(tree, dhcpcdConf)):
+		case m == Dhcpcd && (installed || draft.Exists(tree, dhcpcdConf)):
 			p.dhcpcd(through)
 		case m == Networkd && installed:
 			p.networkd(m == active, through)
@@ -164,24 +130,18 @@ func Plan(tree plan.Tree, active Manager, network config.Network, wifi *config.W
 	}
 	p.radio(active, wifi)
 	if running := enabledManagers(tree); active == None {
-		p.warn("the base enables none of connman, NetworkManager, dhcpcd and networkd: it must bring up its own network, and static addresses will not work")
+		p.warn(noneEnabled + ": it must bring up its own network, and static addresses will not work")
 	} else if len(running) > 1 {
-		p.warn("the base enables both %s and %s, which may fight over an interface; Wi-Fi and static addresses go through %s", running[0], running[1], active)
+		p.warn("the base enables both %s and %s, which may fight over an interface; "+
+			"Wi-Fi and static addresses go through %s", running[0], running[1], active)
 	}
-	if p.err != nil {
-		return nil, nil, p.err
-	}
-	return p.changes, p.warnings, nil
+	return p.changes, p.warnings, p.err
 }
 
-// Aside only tells each installed manager to leave cluster interfaces alone, on a machine whose network is its owner's.
-func Aside(tree plan.Tree, network config.Network) ([]plan.Change, error) {
-	changes, _, err := Plan(tree, None, network, nil)
-	return changes, err
-}
+const noneEnabled = "the base enables none of connman, NetworkManager, dhcpcd and networkd"
 
 func noManager(action string) error {
-	return hint.With(fmt.Errorf("%s: the base enables none of connman, NetworkManager, dhcpcd and networkd", action),
+	return hint.With(fmt.Errorf("%s: %s", action, noneEnabled),
 		"use a base with one of them, or take the setting out of the config and configure the base's own network")
 }
 
@@ -212,7 +172,7 @@ func (p *planner) writeSecret(path, text, why string) {
 // drop removes files of ours that an earlier build or boot left.
 func (p *planner) drop(paths ...string) {
 	for _, path := range paths {
-		if exists(p.tree, path) {
+		if draft.Exists(p.tree, path) {
 			p.changes = append(p.changes, plan.Remove(path, "no longer in the config"))
 		}
 	}
@@ -221,34 +181,18 @@ func (p *planner) drop(paths ...string) {
 // edit rewrites a file of the base, which may be missing, and keeps its mode and owner.
 // The lines that change sees have no BOM and no CR, which the managers would take for text.
 func (p *planner) edit(path, why string, change func(lines []string) []string) {
-	data, err := p.tree.ReadFile(path[1:])
-	if slices.Contains(data, 0) {
-		err = hint.With(errors.New("it is UTF-16 or not text"), "save it as UTF-8 in the base")
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		if p.err == nil {
-			p.err = fmt.Errorf("edit %s: %w", path, err)
-		}
-		return
-	}
+	text, err := draft.ReadText(p.tree, path)
+	p.err = cmp.Or(p.err, err)
 	var lines []string
-	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimPrefix(string(data), "\ufeff"))
 	for line := range strings.Lines(text) {
 		lines = append(lines, strings.TrimSuffix(line, "\n"))
 	}
-	c := plan.Write(path, []byte(strings.Join(change(lines), "\n")+"\n"), why)
-	if info, err := p.tree.Stat(path[1:]); err == nil {
-		c.Mode = info.Mode().Perm()
-		if owned, ok := info.Sys().(plan.Owned); ok {
-			c.UID, c.GID = owned.Owner()
-		}
-	}
-	p.changes = append(p.changes, c)
+	p.changes = append(p.changes, draft.Rewrite(p.tree, path, []byte(strings.Join(change(lines), "\n")+"\n"), why))
 }
 
 // mentions reports whether a file that matches pattern has a line that begins with word.
 func (p *planner) mentions(pattern, word string) bool {
-	for _, path := range glob(p.tree, pattern) {
+	for _, path := range draft.Glob(p.tree, pattern) {
 		data, _ := p.tree.ReadFile(path[1:]) // an unreadable file configures nothing
 		for line := range strings.Lines(string(data)) {
 			if strings.HasPrefix(strings.TrimSpace(line), word) {
@@ -268,7 +212,7 @@ func (p *planner) globs(lead, separator string) string {
 func union(lists ...[]string) []string {
 	var all []string
 	for _, item := range slices.Concat(lists...) {
-		if item = strings.TrimSpace(item); item != "" && !slices.Contains(all, item) {
+		if item := strings.TrimSpace(item); item != "" && !slices.Contains(all, item) {
 			all = append(all, item)
 		}
 	}

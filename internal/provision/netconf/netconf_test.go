@@ -15,6 +15,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/lib/textblock"
+	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
@@ -138,7 +139,7 @@ func TestRepeatsAndUndoes(t *testing.T) {
 			}
 			holders := 0
 			for name, f := range once {
-				// NetworkManager has the password itself, escaped, and the judge reads that back.
+				// NetworkManager has the password itself, escaped, and GLib reads that back.
 				if "/"+name == nmWiFi {
 					holders++
 					equal(t, f.Mode, 0o600)
@@ -207,11 +208,11 @@ func TestDhcpcdKeepsTheUsersLines(t *testing.T) {
 func TestNetworkManagerRunsWiredDHCP(t *testing.T) {
 	const wirelessOnly = "/conf.d/10-globally-managed-devices.conf"
 	tree, _ := built(t, base(NetworkManager), nil)
-	equal(t, exists(tree, nmWired, nmDir+wirelessOnly), false)
+	equal(t, draft.Exists(tree, nmWired, nmDir+wirelessOnly), false)
 	tree["usr/lib/NetworkManager"+wirelessOnly] = file("[keyfile]\nunmanaged-devices=*,except:type:wifi\n")
 	tree["etc/NetworkManager/NetworkManager.conf"] = file("[main]\nno-auto-default=*\n")
 	tree, _ = built(t, tree, nil)
-	equal(t, exists(tree, nmWired) && exists(tree, nmDir+wirelessOnly), true)
+	equal(t, draft.Exists(tree, nmWired) && draft.Exists(tree, nmDir+wirelessOnly), true)
 }
 
 func TestWarningsAndRefusals(t *testing.T) {
@@ -227,13 +228,22 @@ func TestWarningsAndRefusals(t *testing.T) {
 	_, warnings = built(t, base(), nil)
 	equal(t, len(warnings), 1)
 
-	bare[connmanConf[1:]] = file("\xff\xfe[\x00G\x00")
-	_, _, utf16 := Plan(bare, Connman, config.Network{}, nil)
+	bare[connmanConf[1:]] = file("[General]\x00\n")
+	_, _, notText := Plan(bare, Connman, config.Network{}, nil)
 	_, _, noWiFi := Plan(base(), None, config.Network{}, awkward)
 	_, _, noStatic := Static(base(), None, someAddress, nil)
-	for i, err := range []error{utf16, noWiFi, noStatic} {
+	for i, err := range []error{notText, noWiFi, noStatic} {
 		if hint.Next(err) == "" {
 			t.Errorf("case %d: got %v, want an error with a next step", i, err)
 		}
 	}
+}
+
+func TestASettingsFileInUTF16IsReadAsText(t *testing.T) {
+	planned := func(content string) string {
+		changes, _, err := Plan(fstest.MapFS{dhcpcdConf[1:]: file(content)}, Dhcpcd, config.Network{}, nil)
+		equal(t, err, nil)
+		return string(changes[0].Data)
+	}
+	equal(t, planned("\xff\xfed\x00u\x00i\x00d\x00\r\x00\n\x00"), planned("duid\n"))
 }

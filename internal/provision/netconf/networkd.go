@@ -33,7 +33,7 @@ func (p *planner) networkd(active bool, wifi *config.WiFi) {
 	} else {
 		p.write(networkdWiFi, networkdDHCP("Type=wlan", wifiMetric), "DHCP on Wi-Fi")
 		if p.mentions("/etc/netplan/*.yaml", "wifis:") {
-			p.warn("the base's netplan files set up Wi-Fi too, and will compete with the config's wifi section for the radio")
+			p.warn("the base's netplan files set up Wi-Fi too, and will compete with the config's for the radio")
 		}
 	}
 	if !active {
@@ -43,7 +43,8 @@ func (p *planner) networkd(active bool, wifi *config.WiFi) {
 	p.write(networkdWait, "[Service]\nExecStart=\nExecStart=/lib/systemd/systemd-networkd-wait-online --any\n", "an unplugged port does not hold up the boot")
 	// netplan starts networkd only while it has files of its own, which may have been cloud-init's.
 	if unit := unitFile(p.tree, Networkd.unit()); unit != "" && !enabled(p.tree, Networkd.unit()) {
-		for _, link := range []string{"multi-user.target.wants/" + Networkd.unit(), "dbus-org.freedesktop.network1.service"} {
+		wanted := "multi-user.target.wants/" + Networkd.unit()
+		for _, link := range []string{wanted, "dbus-org.freedesktop.network1.service"} {
 			p.changes = append(p.changes, plan.Symlink("/etc/systemd/system/"+link, unit, "enable networkd"))
 		}
 	}
@@ -53,9 +54,10 @@ func (p *planner) networkd(active bool, wifi *config.WiFi) {
 }
 
 // networkdDHCP asks by MAC. The default identifier comes from the machine ID,
-// so a freshly flashed card would get another address.
+// so a freshly flashed machine would get another address.
 func networkdDHCP(match string, metric int) string {
-	return fmt.Sprintf("[Match]\n%s\n\n[Network]\nDHCP=ipv4\n\n[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nUseDomains=yes\nRouteMetric=%d\n", match, metric)
+	return fmt.Sprintf("[Match]\n%s\n\n[Network]\nDHCP=ipv4\n\n"+
+		"[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nUseDomains=yes\nRouteMetric=%d\n", match, metric)
 }
 
 func (p *planner) networkdStatic(s StaticAddress) (commands [][]string) {
@@ -64,7 +66,8 @@ func (p *planner) networkdStatic(s StaticAddress) (commands [][]string) {
 		p.drop(networkdStatic)
 		return commands
 	}
-	text := fmt.Sprintf("[Match]\nName=%s\nMACAddress=%s\n\n[Network]\nAddress=%s\n", s.Interface, s.MAC, s.Address) + line("DNS=", s.nameServers(" "))
+	text := fmt.Sprintf("[Match]\nName=%s\nMACAddress=%s\n\n[Network]\nAddress=%s\n", s.Interface, s.MAC, s.Address)
+	text += line("DNS=", s.nameServers(" "))
 	if s.Gateway.IsValid() {
 		metric := wiredMetric
 		if s.Wireless {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
@@ -37,7 +38,8 @@ func (p *planner) networkManager(active bool, wifi *config.WiFi) {
 		p.drop(nmWiFi)
 		return
 	}
-	p.writeSecret(nmWiFi, nmConnection("prole-wifi", nmWiFiUUID, "wifi", 10)+nmWireless(wifi, "")+nmDHCP, "Wi-Fi network")
+	profile := nmConnection("prole-wifi", nmWiFiUUID, "wifi", 10)
+	p.writeSecret(nmWiFi, profile+nmWireless(wifi, "")+nmDHCP, "Wi-Fi network")
 	p.editKeyFile(nmState, "main", "NetworkManager starts with Wi-Fi on", func(f *keyFile) {
 		f.set("main", "NetworkingEnabled", "true")
 		f.set("main", "WirelessEnabled", "true")
@@ -47,13 +49,14 @@ func (p *planner) networkManager(active bool, wifi *config.WiFi) {
 // nmWiredDHCP undoes the two ways in which a base keeps NetworkManager from running DHCP unasked.
 func (p *planner) nmWiredDHCP() {
 	const vendor, wirelessOnly = "/usr/lib/NetworkManager/conf.d/", "10-globally-managed-devices.conf"
-	if exists(p.tree, vendor+wirelessOnly) && !exists(p.tree, nmDir+"/conf.d/"+wirelessOnly) && !enabled(p.tree, Networkd.unit()) {
+	if draft.Exists(p.tree, vendor+wirelessOnly) && !draft.Exists(p.tree, nmDir+"/conf.d/"+wirelessOnly) && !enabled(p.tree, Networkd.unit()) {
 		p.write(nmDir+"/conf.d/"+wirelessOnly, "", "NetworkManager manages wired interfaces too")
 	}
 	for _, files := range []string{nmDir + "/*.conf", nmDir + "/conf.d/*.conf", vendor + "*.conf"} {
 		if p.mentions(files, "no-auto-default") {
 			// multi-connect=3 lets the one profile serve every wired interface.
-			p.writeSecret(nmWired, nmConnection("prole-wired", nmWiredUUID, "ethernet", -999)+"multi-connect=3\n"+nmDHCP, "wired DHCP")
+			profile := nmConnection("prole-wired", nmWiredUUID, "ethernet", -999)
+			p.writeSecret(nmWired, profile+"multi-connect=3\n"+nmDHCP, "wired DHCP")
 			return
 		}
 	}
@@ -61,7 +64,8 @@ func (p *planner) nmWiredDHCP() {
 
 // nmConnection begins a profile that never stops trying, since nobody is there to restart it.
 func nmConnection(id, uuid, kind string, priority int) string {
-	return fmt.Sprintf("[connection]\nid=%s\nuuid=%s\ntype=%s\nautoconnect-priority=%d\nautoconnect-retries=0\nauth-retries=0\n", id, uuid, kind, priority)
+	return fmt.Sprintf("[connection]\nid=%s\nuuid=%s\ntype=%s\n"+
+		"autoconnect-priority=%d\nautoconnect-retries=0\nauth-retries=0\n", id, uuid, kind, priority)
 }
 
 func nmWireless(wifi *config.WiFi, mac string) string {
@@ -70,7 +74,8 @@ func nmWireless(wifi *config.WiFi, mac string) string {
 		fmt.Fprintf(&ssid, "%d;", b)
 	}
 	// powersave=2 means off.
-	text := fmt.Sprintf("\n[wifi]\nmode=infrastructure\nssid=%s\nhidden=%t\npowersave=2\n", &ssid, wifi.Hidden) + line("mac-address=", mac)
+	text := fmt.Sprintf("\n[wifi]\nmode=infrastructure\nssid=%s\nhidden=%t\npowersave=2\n", &ssid, wifi.Hidden)
+	text += line("mac-address=", mac)
 	if wifi.Password == "" {
 		return text
 	}
@@ -84,10 +89,11 @@ func (p *planner) nmStatic(s StaticAddress, wifi *config.WiFi) (commands [][]str
 		p.drop(nmStatic)
 		return commands
 	}
-	text := nmConnection("prole-static", nmStaticUUID, "ethernet", 100) + "\n[ethernet]\nmac-address=" + s.MAC.String() + "\n"
+	kind, link := "ethernet", "\n[ethernet]\nmac-address="+s.MAC.String()+"\n"
 	if s.Wireless {
-		text = nmConnection("prole-static", nmStaticUUID, "wifi", 100) + nmWireless(wifi, s.MAC.String())
+		kind, link = "wifi", nmWireless(wifi, s.MAC.String())
 	}
+	text := nmConnection("prole-static", nmStaticUUID, kind, 100) + link
 	family, other, address := "ipv4", "ipv6", s.Address.String()
 	if s.Address.Addr().Is6() {
 		family, other = other, family

@@ -58,7 +58,7 @@ func line(setting, value string) string {
 
 // Static returns the changes that give an interface its address, or that take
 // an earlier one away, and the commands that make the running manager read them.
-func Static(tree plan.Tree, m Manager, s StaticAddress, wifi *config.WiFi) (changes []plan.Change, commands [][]string, err error) {
+func Static(tree plan.Tree, m Manager, s StaticAddress, wifi *config.WiFi) ([]plan.Change, [][]string, error) {
 	if s.Address.IsValid() && (s.Interface == "" || len(s.MAC) == 0) {
 		return nil, nil, fmt.Errorf("set the address %s: there is no interface with a MAC address to put it on", s.Address)
 	}
@@ -66,6 +66,7 @@ func Static(tree plan.Tree, m Manager, s StaticAddress, wifi *config.WiFi) (chan
 		return nil, nil, hint.With(errors.New("set a static address on "+s.Interface+": the config names no Wi-Fi network"), "add a wifi section and build again")
 	}
 	p := &planner{tree: tree}
+	var commands [][]string
 	switch m {
 	case Connman:
 		p.connmanStatic(s, wifi)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
@@ -44,13 +45,13 @@ func (p *planner) radio(active Manager, wifi *config.WiFi) {
 		return
 	}
 	p.write(radioOptions, "options rfkill default_state=1\noptions cfg80211 ieee80211_regdom="+wifi.Country+"\n", "Wi-Fi country, and the radio unblocked")
-	for _, saved := range glob(p.tree, "/var/lib/systemd/rfkill/*wlan") {
+	for _, saved := range draft.Glob(p.tree, "/var/lib/systemd/rfkill/*wlan") {
 		p.edit(saved, "the radio unblocked", func([]string) []string { return []string{"0"} })
 	}
-	if !exists(p.tree, "/usr/sbin/wpa_supplicant", "/sbin/wpa_supplicant") {
+	if !draft.Exists(p.tree, "/usr/sbin/wpa_supplicant", "/sbin/wpa_supplicant") {
 		p.warn("the base has no wpa_supplicant, which Wi-Fi needs; %s", wifiAdvice)
 	}
-	hasFirmware := func(pattern string) bool { return len(glob(p.tree, "/lib/firmware/"+pattern)) > 0 }
+	hasFirmware := func(pattern string) bool { return len(draft.Glob(p.tree, "/lib/firmware/"+pattern)) > 0 }
 	if !slices.ContainsFunc(radioFirmware, hasFirmware) {
 		p.warn("the base has no firmware for any Wi-Fi radio in /lib/firmware; %s", wifiAdvice)
 	}
@@ -88,7 +89,8 @@ func (p *planner) supplicant(wifi *config.WiFi) {
 	if wifi.Hidden {
 		security += "\n\tscan_ssid=1"
 	}
-	p.writeSecret(supplicantConf, fmt.Sprintf("ctrl_interface=/run/wpa_supplicant\ncountry=%s\n\nnetwork={\n\tssid=%x\n\t%s\n}\n", wifi.Country, wifi.SSID, security), "Wi-Fi network")
+	network := fmt.Sprintf("country=%s\n\nnetwork={\n\tssid=%x\n\t%s\n}\n", wifi.Country, wifi.SSID, security)
+	p.writeSecret(supplicantConf, "ctrl_interface=/run/wpa_supplicant\n"+network, "Wi-Fi network")
 	p.write(supplicantUnit, supplicantService, "wpa_supplicant")
 	rule := `ACTION!="remove", SUBSYSTEM=="net", ENV{DEVTYPE}=="wlan", `
 	for _, prefix := range p.network.Ignore {

@@ -5,7 +5,6 @@ package record
 
 import (
 	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -76,7 +75,7 @@ func Read(tree plan.Tree) (*Record, error) {
 		err = fmt.Errorf("it has version %d, and this release reads version %d", r.Version, version)
 	}
 	if err != nil {
-		return nil, hint.With(fmt.Errorf("read %s in the image: %w", Path, err), "build from the vendor's image instead")
+		return nil, hint.With(fmt.Errorf("read %s in the image: %w", Path, err), "build from the vendor's image")
 	}
 	return r, nil
 }
@@ -103,7 +102,8 @@ func (r *Record) apply(d *draft.Draft, c plan.Change) (err error) {
 		if info, err := d.Lstat(draft.Name(c.Path)); err == nil && info.IsDir() && c.Op == plan.OpMkdir {
 			return d.Apply(c) // the directory is the base's, and stays
 		}
-		if entry.Was, err = original(d, c.Path); err != nil {
+		entry.Was, err = original(d, c.Path)
+		if err != nil {
 			return err
 		}
 	}
@@ -181,11 +181,9 @@ func (o *Original) restore(p, why string) plan.Change {
 	case o == nil:
 		return plan.Remove(p, why)
 	case o.Target != "":
-		return plan.Symlink(p, o.Target, "as in the base")
+		return plan.Symlink(p, o.Target, WhyRestored)
 	}
-	return plan.Change{
-		Op: plan.OpWrite, Path: p, Data: o.Data, Mode: o.Mode, UID: o.UID, GID: o.GID, Why: WhyRestored,
-	}
+	return plan.Change{Op: plan.OpWrite, Path: p, Data: o.Data, Mode: o.Mode, UID: o.UID, GID: o.GID, Why: WhyRestored}
 }
 
 func original(tree plan.Tree, p string) (*Original, error) {
@@ -225,6 +223,5 @@ func describe(tree plan.Tree, p string) (string, error) {
 		return fmt.Sprintf("%d bytes", info.Size()), nil
 	}
 	data, err := tree.ReadFile(name)
-	sum := sha256.Sum256(data)
-	return "sha256:" + hex.EncodeToString(sum[:]), err
+	return fmt.Sprintf("sha256:%x", sha256.Sum256(data)), err
 }

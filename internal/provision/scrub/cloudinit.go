@@ -32,14 +32,12 @@ var machineKeys = []string{
 }
 
 // cloudInit keeps of the base's seeds and settings all that suits any machine.
-func (s *scrubber) cloudInit() error {
-	edit := func(file, text string) error {
-		return s.editYAML(file, text, func(top *yaml.Node) bool { return s.cloudConfig(file, top) })
+func (s *scrubber) cloudInit() {
+	edit := func(file, text string) {
+		s.editYAML(file, text, func(top *yaml.Node) bool { return s.cloudConfig(file, top) })
 	}
-	if err := s.eachText(metaData+" "+cloudCfg, edit); err != nil {
-		return err
-	}
-	return s.eachText(userData, func(file, text string) error {
+	s.eachText(metaData+" "+cloudCfg, edit)
+	s.eachText(userData, func(file, text string) {
 		first, _, _ := strings.Cut(text, "\n")
 		script, packed := strings.HasPrefix(text, "#!"), strings.HasPrefix(text, "\x1f\x8b")
 		other := script || strings.Contains(first, "boothook") || strings.Contains(first, "archive") ||
@@ -47,11 +45,10 @@ func (s *scrubber) cloudInit() error {
 		switch {
 		case packed, strings.HasPrefix(first, "#include"), other && private.MatchString(text):
 			s.report(finding{"user-data that may set logins, tokens or addresses", seedAdvice}, file)
-			return s.rewrite(file, cloudConfig+"\n{}\n")
-		case other:
-			return nil
+			s.rewrite(file, cloudConfig+"\n{}\n")
+		case !other:
+			edit(file, text)
 		}
-		return edit(file, text)
 	})
 }
 

@@ -2,7 +2,6 @@ package scrub
 
 import (
 	"errors"
-	"fmt"
 	"path"
 	"regexp"
 	"slices"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/prole-image/prole-image/internal/provision/bootloader"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
-	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/kernelarg"
 )
 
@@ -21,44 +19,33 @@ var oneMachine = regexp.MustCompile(`^(resume(_offset)?=|(rd\.)?luks\.(uuid|name
 	`systemd\.(run=.*/firstrun\.sh|run_success_action=reboot|unit=kernel-command-line\.target)$)`)
 
 // kernelArgs edits each command line, and the settings from which a kernel update writes them again.
-func (s *scrubber) kernelArgs() error {
+func (s *scrubber) kernelArgs() {
 	cmdlines, scripts, err := bootloader.CommandLines(s.tree, s.Board, s.BootDir)
-	if err != nil {
-		return err
-	}
+	s.check(err)
 	for _, file := range slices.Concat(cmdlines, s.glob("/etc/default/raspi-extra-cmdline /etc/kernel/cmdline")) {
-		if err := s.editArgs(file, cmdline.Edit); err != nil {
-			return err
-		}
+		s.editArgs(file, cmdline.Edit)
 	}
 	for _, file := range scripts {
-		if err := s.editArgs(file, cmdline.EditGRUB); err != nil && !errors.Is(err, cmdline.ErrNoLinuxLine) {
-			return err
-		}
+		s.editArgs(file, cmdline.EditGRUB)
 	}
 	for _, file := range s.glob("/etc/default/grub /etc/default/grub.d/*.cfg") {
-		if err := s.editArgs(file, cmdline.EditGRUBDefaults); err != nil {
-			return err
-		}
+		s.editArgs(file, cmdline.EditGRUBDefaults)
 	}
-	return s.checkCgroupDefault()
+	s.checkCgroupDefault()
 }
 
-func (s *scrubber) editArgs(file string, edit func([]byte, func(string) string) ([]byte, error)) error {
-	content, err := s.tree.ReadFile(draft.Name(file))
-	if err != nil {
-		return fmt.Errorf("read %s in the base: %w", file, err)
-	}
-	var refused error
+func (s *scrubber) editArgs(file string, edit func([]byte, func(string) string) ([]byte, error)) {
+	content := s.read(file)
 	changed, roots := false, 0
-	content, err = edit(content, func(arg string) string {
+	out, err := edit(content, func(arg string) string {
 		edited := arg
 		s.startsReadOnly = s.startsReadOnly || arg == "ro"
 		if device, isRoot := strings.CutPrefix(arg, "root="); isRoot {
 			// Later entries of a menu may be for other systems.
 			name, ok := s.rootDevice(file, device)
-			if edited = "root=" + name; !ok && roots == 0 {
-				refused = refusal(file, arg+", a root outside the image", "name the image's own root partition there")
+			edited = "root=" + name
+			if !ok && roots == 0 {
+				s.refuse(file, arg+", a root outside the image", "name the image's own root partition there")
 			}
 			roots++
 		} else if f, unfit := unfitArg(arg, strings.Contains(string(content), "firstrun.sh")); unfit {
@@ -68,13 +55,12 @@ func (s *scrubber) editArgs(file string, edit func([]byte, func(string) string) 
 		changed = changed || edited != arg
 		return edited
 	})
-	switch {
-	case err != nil:
-		return fmt.Errorf("read %s in the base: %w", file, err)
-	case refused != nil || !changed:
-		return refused
+	if !errors.Is(err, cmdline.ErrNoLinuxLine) {
+		s.checkRead(file, err)
 	}
-	return s.rewrite(file, string(content))
+	if changed {
+		s.rewrite(file, string(out))
+	}
 }
 
 // rootDevice returns what root= is to be, and whether it is in the image.
@@ -107,12 +93,12 @@ func unfitArg(arg string, hasFirstRun bool) (finding, bool) {
 
 // checkCgroupDefault refuses a systemd that mounts cgroup v1 unless it is told otherwise.
 // The argument is left to the config, so that apply keeps it.
-func (s *scrubber) checkCgroupDefault() error {
+func (s *scrubber) checkCgroupDefault() {
 	const unified = "systemd.unified_cgroup_hierarchy"
 	old := s.glob("/lib/systemd/libsystemd-shared-23?.so /lib/systemd/libsystemd-shared-24[0-6].so")
 	if old == nil || strings.Contains(strings.Join(s.KernelArgs, " "), unified) {
-		return nil
+		return
 	}
 	what := strings.TrimSuffix(strings.Replace(path.Base(old[0]), "libsystemd-shared-", "systemd ", 1), ".so")
-	return refusal(old[0], what+" with cgroup v1", "use a newer base, or add "+unified+"=1 to kernel-args")
+	s.refuse(old[0], what+" with cgroup v1", "use a newer base, or add "+unified+"=1 to kernel-args")
 }

@@ -1,8 +1,6 @@
 package scrub
 
 import (
-	"errors"
-	"io/fs"
 	"path"
 	"regexp"
 	"slices"
@@ -54,62 +52,49 @@ var (
 var keyFile = regexp.MustCompile(`(?m)^[ \t]*[^#\s]\S*[ \t]+\S+[ \t]+` +
 	`(?:.*\b(?:cred|credentials|secretfile)=)?(/[^,\s]+)`)
 
-func (s *scrubber) keyFiles() error {
-	return s.eachText(fstab+" /etc/crypttab", func(_, text string) error { return s.removeKeys(text) })
+func (s *scrubber) keyFiles() {
+	s.eachText(fstab+" /etc/crypttab", func(_, text string) { s.removeKeys(text) })
 }
 
-func (s *scrubber) removeKeys(lines string) error {
+func (s *scrubber) removeKeys(lines string) {
 	for _, match := range keyFile.FindAllStringSubmatch(lines, -1) {
-		if err := s.removeFile(finding{"keys and passwords for mounts", ""}, match[1]); err != nil {
-			return err
+		if s.isRegular(match[1]) {
+			s.remove(finding{"keys and passwords for mounts", ""}, match[1])
 		}
 	}
-	return nil
-}
-
-// removeFile leaves anything but a regular file alone.
-func (s *scrubber) removeFile(f finding, file string) error {
-	if info, err := s.tree.Stat(draft.Name(file)); err == nil && info.Mode().IsRegular() {
-		return s.remove(f, file)
-	}
-	return nil
 }
 
 // mounts leaves fstab with no line that can stop the boot on another machine.
-func (s *scrubber) mounts() error {
-	return s.eachText(fstab, func(file, text string) error {
+func (s *scrubber) mounts() {
+	s.eachText(fstab, func(file, text string) {
 		var edited strings.Builder
 		for line := range strings.Lines(text) {
 			if fields := strings.Fields(line); len(fields) >= 2 && path.IsAbs(fields[1]) && fields[0][0] != '#' {
 				fields = append(fields, []string{"auto", "defaults"}[min(len(fields)-2, 2):]...)
-				mended, err := s.mount(file, slices.Clone(fields))
-				if err != nil {
-					return err
-				}
-				if mended == nil {
+				fixed := s.mount(file, slices.Clone(fields))
+				if fixed == nil {
 					continue
 				}
-				if !slices.Equal(mended, fields) {
-					line = strings.Join(mended, " ") + "\n"
+				if !slices.Equal(fixed, fields) {
+					line = strings.Join(fixed, " ") + "\n"
 				}
 			}
 			edited.WriteString(line)
 		}
-		if edited.String() == text {
-			return nil
+		if edited.String() != text {
+			s.rewrite(file, edited.String())
 		}
-		return s.rewrite(file, edited.String())
 	})
 }
 
 // mount returns the fields of an fstab line as they are to be, or nil to have the line removed.
-func (s *scrubber) mount(file string, fields []string) ([]string, error) {
+func (s *scrubber) mount(file string, fields []string) []string {
 	device, point, kind, options := fields[0], path.Clean(fields[1]), fields[2], strings.Split(fields[3], ",")
 	name, same := "", true
 	if s.Partition != nil {
 		name, same = s.Partition(point, device)
 	}
-	hides := func(dir string) bool { return within(dir, point) }
+	hides := func(dir string) bool { return paths.Within(dir, point) }
 	has := func(option string) bool { return slices.Contains(options, option) }
 	switch {
 	case name != "" || point == "/":
@@ -124,25 +109,25 @@ func (s *scrubber) mount(file string, fields []string) ([]string, error) {
 		}
 	case slices.Contains([]string{"tmpfs", "ramfs", "overlay"}, kind) && slices.ContainsFunc(mustLast, hides):
 		s.report(forgetful, file)
-		return nil, nil
+		return nil
 	case kind == "cgroup", kind == "tmpfs" && point == "/sys/fs/cgroup":
 		s.report(finding{"mounts of cgroup v1", ""}, file)
-		return nil, nil
+		return nil
 	case loginOptions.MatchString(fields[3]), loginOptions.MatchString(device):
 		s.report(finding{"the mount of " + point + ", with its password", "the config has storage.mounts"}, file)
-		return nil, nil
-	case slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return within(point, b.Target) }):
+		return nil
+	case slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return paths.Within(point, b.Target) }):
 		s.report(ownDataDisk, file)
-		return nil, nil
+		return nil
 	case slices.Contains(noDevice, kind):
 	case !has("noauto") && slices.Contains([]string{"/usr", "/var", "/var/lib", "/etc"}, point):
-		return nil, refusal(file, point+" on "+device+", outside the image",
+		s.refuse(file, point+" on "+device+", outside the image",
 			"copy it into the root partition, and remove that line")
 	case !slices.Contains(s.Required, point) &&
 		(plugged.MatchString(device) || oneDisk.MatchString(device) && slices.ContainsFunc(paths.VolumeDirs, hides)):
 		// The first would mount whatever disk a machine has, and the guard would wait for the second.
 		s.report(finding{"the mount of " + device + " at " + point, "the config has storage.mounts"}, file)
-		return nil, nil
+		return nil
 	case !has("nofail") && !has("noauto"):
 		// A disk that every machine has, by its label, is still mounted.
 		const advice = "it is marked nofail, so machines boot without it"
@@ -150,40 +135,33 @@ func (s *scrubber) mount(file string, fields []string) ([]string, error) {
 		options = append(options, "nofail")
 	}
 	fields[3] = strings.Join(options, ",")
-	return fields, nil
+	return fields
 }
 
 // remountRoot gives root a line in fstab, without which systemd leaves it as the kernel mounted it.
-func (s *scrubber) remountRoot() error {
+func (s *scrubber) remountRoot() {
 	if !s.startsReadOnly || s.hasRootLine || s.Partition == nil {
-		return nil
+		return
 	}
 	text, err := draft.ReadText(s.tree, fstab)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
+	s.check(err)
 	name, _ := s.Partition("/", "")
 	s.report(forgetful, fstab)
-	return s.tree.Apply(plan.Write(fstab, []byte(name+" / ext4 defaults 0 1\n"+text), why))
+	s.check(s.tree.Apply(plan.Write(fstab, []byte(name+" / ext4 defaults 0 1\n"+text), why)))
 }
 
 // dataLinks takes out the symlinks with which a machine kept k3s's directories on another disk.
-func (s *scrubber) dataLinks() error {
+func (s *scrubber) dataLinks() {
 	for _, bind := range paths.Binds {
 		target, notLink := s.tree.ReadLink(draft.Name(bind.Target))
 		if notLink == nil {
 			if entries, _ := s.tree.ReadDir(draft.Name(bind.Target)); len(entries) > 0 {
-				return refusal(bind.Target, "a symlink to "+target, "move that directory into its place")
+				s.refuse(bind.Target, "a symlink to "+target, "move that directory into its place")
 			}
-			if err := s.remove(ownDataDisk, bind.Target); err != nil {
-				return err
-			}
+			s.remove(ownDataDisk, bind.Target)
 		}
 	}
-	return nil
 }
-
-func within(file, dir string) bool { return strings.HasPrefix(file+"/", dir+"/") }
 
 // byPosition reports whether a device's name depends on the kind of disk, or on the order in which disks appear.
 func byPosition(device string) bool {

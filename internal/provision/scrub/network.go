@@ -126,11 +126,11 @@ var networkRules = []rule{
 // setsMAC leaves out the key of the same name under [Match].
 const setsMAC = `^(\[(Link|NetDev)\].*\n` + section + `)[ \t]*MACAddress` + equals + mac + `.*\n?`
 
-// netplan mends its files, and cloud-init's network-config, which has the same form or an older one.
-func (s *scrubber) netplan() error {
+// netplan fixes its files, and cloud-init's network-config, which has the same form or an older one.
+func (s *scrubber) netplan() {
 	const files = "/etc/netplan/*.yaml* FAT/network-config /var/lib/cloud/seed/*/network-config"
-	return s.eachText(files, func(file, text string) error {
-		return s.editYAML(file, text, func(top *yaml.Node) bool { return s.networkYAML(file, "", top) })
+	s.eachText(files, func(file, text string) {
+		s.editYAML(file, text, func(top *yaml.Node) bool { return s.networkYAML(file, "", top) })
 	})
 }
 

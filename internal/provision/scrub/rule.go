@@ -1,11 +1,9 @@
 package scrub
 
 import (
-	"fmt"
 	"regexp"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
@@ -30,35 +28,27 @@ func dropLines(f finding, files, start string) rule {
 	return rule{finding: f, files: files, holding: line, edits: []string{line, ""}}
 }
 
-func (s *scrubber) applyRules() error {
+func (s *scrubber) applyRules() {
 	for _, r := range slices.Concat(loginRules, identityRules, networkRules, bootRules) {
-		if err := s.apply(r); err != nil {
-			return err
-		}
-		if s.files[r.finding] == nil {
-			continue
-		}
-		if err := s.tree.Apply(r.then...); err != nil {
-			return err
+		s.apply(r)
+		if s.files[r.finding] != nil {
+			s.check(s.tree.Apply(r.then...))
 		}
 	}
-	return nil
 }
 
-func (s *scrubber) apply(r rule) error {
+func (s *scrubber) apply(r rule) {
 	if r.holding == "" {
 		for _, file := range s.glob(r.files) {
-			if err := s.remove(r.finding, file); err != nil {
-				return err
-			}
+			s.remove(r.finding, file)
 		}
-		return nil
+		return
 	}
 	holding := regexp.MustCompile("(?m)" + r.holding)
-	return s.eachText(r.files, func(file, text string) error {
+	s.eachText(r.files, func(file, text string) {
 		matches := holding.FindAllString(text, -1)
 		if matches == nil {
-			return nil
+			return
 		}
 		f := r.finding
 		if f == fixedAddress {
@@ -66,25 +56,18 @@ func (s *scrubber) apply(r rule) error {
 		}
 		switch {
 		case r.refuse:
-			return refusal(file, f.what, "take it out there, or build from the vendor's image")
+			s.refuse(file, f.what, "take it out there, or build from the vendor's image")
 		case r.edits == nil:
 			target, err := s.tree.Resolve(file)
-			if err == nil {
-				err = s.remove(f, target)
+			s.check(err)
+			s.remove(f, target)
+			s.check(s.tree.Apply(plan.Remove(file, why)))
+		default:
+			for edit := range slices.Chunk(r.edits, 2) {
+				text = regexp.MustCompile("(?m)"+edit[0]).ReplaceAllString(text, edit[1])
 			}
-			if err != nil {
-				return err
-			}
-			return s.tree.Apply(plan.Remove(file, why))
+			s.report(f, file)
+			s.rewrite(file, text)
 		}
-		for edit := range slices.Chunk(r.edits, 2) {
-			text = regexp.MustCompile("(?m)"+edit[0]).ReplaceAllString(text, edit[1])
-		}
-		s.report(f, file)
-		return s.rewrite(file, text)
 	})
-}
-
-func refusal(file, what, next string) error {
-	return hint.With(fmt.Errorf("the base's %s has %s, which cannot go on every card", file, what), "%s", next)
 }

@@ -1,9 +1,10 @@
 // Package scrub takes out of a base what belongs to the machine that it came from. One image
-// goes on every card, so a login or a token would leak, and an address or a mount would break
+// goes on every machine, so a login or a token would leak, and an address or a mount would break
 // all the other machines. It is for images alone: a machine that runs keeps what is its own.
 package scrub
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"path"
@@ -11,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/account"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/plan"
@@ -34,20 +36,21 @@ type Options struct {
 }
 
 // Base changes tree, and returns a line for each kind of thing that it took out.
-// What it cannot mend is an error that names the file.
+// What it cannot fix is an error that names the file.
 func Base(tree *draft.Draft, o Options) (report []string, err error) {
-	s := &scrubber{Options: o, tree: tree, files: map[finding][]string{}}
-	if s.homes, err = account.Homes(tree); err != nil {
+	homes, err := account.Homes(tree)
+	if err != nil {
 		return nil, err
 	}
-	steps := []func() error{
+	s := &scrubber{Options: o, tree: tree, homes: homes, files: map[finding][]string{}}
+	for _, step := range []func(){
 		s.keyFiles, s.applyRules, s.cloudInit, s.netplan, s.kernelArgs, s.mounts, s.mountUnits, s.swapUnits,
 		s.remountRoot, s.dataLinks,
+	} {
+		step()
 	}
-	for _, step := range steps {
-		if err := step(); err != nil {
-			return nil, err
-		}
+	if s.err != nil {
+		return nil, s.err
 	}
 	for _, f := range s.findings {
 		report = append(report, f.line(s.files[f]))
@@ -55,6 +58,7 @@ func Base(tree *draft.Draft, o Options) (report []string, err error) {
 	return report, nil
 }
 
+// scrubber keeps the first error, so that its steps read as lists.
 type scrubber struct {
 	Options
 	tree  *draft.Draft
@@ -64,6 +68,13 @@ type scrubber struct {
 	// findings are in the order of their discovery.
 	findings []finding
 	files    map[finding][]string
+	err      error
+}
+
+func (s *scrubber) check(err error) { s.err = cmp.Or(s.err, err) }
+
+func (s *scrubber) refuse(file, what, next string) {
+	s.check(hint.With(fmt.Errorf("the base's %s has %s, which cannot go on every machine", file, what), "%s", next))
 }
 
 // finding is a kind of thing that is taken out, and what to do instead. Neither quotes a secret.
@@ -97,10 +108,7 @@ func (s *scrubber) glob(patterns string) (files []string) {
 			dirs, pattern = strings.Fields(s.BootDir), rest
 		}
 		for _, dir := range dirs {
-			names, _ := fs.Glob(s.tree, draft.Name(path.Join(dir, pattern))) // fails only on a bad pattern
-			for _, name := range names {
-				files = append(files, "/"+name)
-			}
+			files = append(files, draft.Glob(s.tree, path.Join(dir, pattern))...)
 		}
 	}
 	slices.Sort(files)
@@ -109,42 +117,50 @@ func (s *scrubber) glob(patterns string) (files []string) {
 
 // eachText calls do with every regular file that matches. One that is not text, such as
 // an editor's swap file, is passed as it is, since it may still hold a secret.
-func (s *scrubber) eachText(patterns string, do func(file, text string) error) error {
+func (s *scrubber) eachText(patterns string, do func(file, text string)) {
 	for _, file := range s.glob(patterns) {
-		if info, err := s.tree.Stat(draft.Name(file)); err != nil || !info.Mode().IsRegular() {
+		if !s.isRegular(file) {
 			continue
 		}
 		text, err := draft.ReadText(s.tree, file)
 		if err != nil {
-			data, rawErr := s.tree.ReadFile(draft.Name(file))
-			if text = string(data); rawErr != nil {
-				return err
-			}
+			text = string(s.read(file))
 		}
-		if err := do(file, text); err != nil {
-			return err
-		}
+		do(file, text)
 	}
-	return nil
+}
+
+func (s *scrubber) isRegular(file string) bool {
+	info, err := s.tree.Stat(draft.Name(file))
+	return err == nil && info.Mode().IsRegular()
+}
+
+func (s *scrubber) read(file string) []byte {
+	data, err := s.tree.ReadFile(draft.Name(file))
+	s.checkRead(file, err)
+	return data
+}
+
+func (s *scrubber) checkRead(file string, err error) {
+	if err != nil {
+		s.check(fmt.Errorf("read %s in the base: %w", file, err))
+	}
 }
 
 // rewrite follows a symlink, or the old content would stay at its target.
-func (s *scrubber) rewrite(file, text string) error {
+func (s *scrubber) rewrite(file, text string) {
 	file, err := s.tree.Resolve(file)
-	if err != nil {
-		return err
-	}
-	c, err := draft.Rewrite(s.tree, file, []byte(text), why)
-	if err != nil {
-		return err
-	}
-	return s.tree.Apply(c)
+	s.check(err)
+	s.check(s.tree.Apply(draft.Rewrite(s.tree, file, []byte(text), why)))
 }
 
 const why = "of one machine only"
 
 // remove takes out a file, or a directory with all that is in it. What holds nothing is left alone.
-func (s *scrubber) remove(f finding, top string) error {
+func (s *scrubber) remove(f finding, top string) {
+	if !draft.Exists(s.tree, top) { // it went under another name
+		return
+	}
 	var changes []plan.Change
 	holdsData := false
 	var walk func(file string) error
@@ -157,22 +173,16 @@ func (s *scrubber) remove(f finding, top string) error {
 		if info.IsDir() {
 			entries, err = s.tree.ReadDir(draft.Name(file))
 		}
-		for i := 0; i < len(entries) && err == nil; i++ {
-			err = walk(path.Join(file, entries[i].Name()))
+		for _, entry := range entries {
+			err = cmp.Or(err, walk(path.Join(file, entry.Name())))
 		}
 		holdsData = holdsData || !info.IsDir() && info.Size() > 0
 		changes = append(changes, plan.Remove(file, why))
 		return err
 	}
-	if !draft.Exists(s.tree, top) { // it went under another name
-		return nil
+	s.checkRead(top, walk(top))
+	if holdsData {
+		s.report(f, top)
+		s.check(s.tree.Apply(changes...))
 	}
-	if err := walk(top); err != nil {
-		return fmt.Errorf("read %s in the base: %w", top, err)
-	}
-	if !holdsData {
-		return nil
-	}
-	s.report(f, top)
-	return s.tree.Apply(changes...)
 }

@@ -26,47 +26,44 @@ func setting(unit, key string) (value string) {
 	return value
 }
 
-// mountUnits judges each unit as the line of fstab that says the same.
-func (s *scrubber) mountUnits() error {
-	return s.eachText(inUnitDirs("*.mount"), func(file, text string) error {
+// mountUnits treats each unit as the line of fstab that says the same.
+func (s *scrubber) mountUnits() {
+	s.eachText(inUnitDirs("*.mount"), func(file, text string) {
 		what, where := setting(text, "What"), setting(text, "Where")
 		if !path.IsAbs(where) || strings.HasSuffix(what, ".snap") { // a snap is in the image, and its unit is snapd's
-			return nil
+			return
 		}
 		fields := []string{what, where, setting(text, "Type"), cmp.Or(setting(text, "Options"), "defaults")}
-		if err := s.removeKeys(strings.Join(fields, " ")); err != nil {
-			return err
+		s.removeKeys(strings.Join(fields, " "))
+		fixed := s.mount(file, slices.Clone(fields))
+		if fixed == nil {
+			s.removeUnits(file, strings.TrimSuffix(file, ".mount")+".automount")
+		} else if !slices.Equal(fixed, fields) {
+			s.rewrite(file, fmt.Sprintf("%s\n[Mount]\nWhat=%s\nOptions=%s\n", text, fixed[0], fixed[3]))
 		}
-		switch mended, err := s.mount(file, slices.Clone(fields)); {
-		case err != nil || slices.Equal(mended, fields):
-			return err
-		case mended != nil:
-			return s.rewrite(file, fmt.Sprintf("%s\n[Mount]\nWhat=%s\nOptions=%s\n", text, mended[0], mended[3]))
-		}
-		return s.removeUnits(file, strings.TrimSuffix(file, ".mount")+".automount")
 	})
 }
 
-func (s *scrubber) swapUnits() error {
-	return s.eachText(inUnitDirs("*.swap"), func(file, text string) error {
+func (s *scrubber) swapUnits() {
+	s.eachText(inUnitDirs("*.swap"), func(file, text string) {
 		what := setting(text, "What")
 		if strings.HasPrefix(what, "/dev/zram") {
-			return nil
+			return
 		}
 		swap := finding{"swap on " + what, ""}
 		s.report(swap, file)
-		return cmp.Or(s.removeFile(swap, what), s.removeUnits(file))
+		if s.isRegular(what) {
+			s.remove(swap, what)
+		}
+		s.removeUnits(file)
 	})
 }
 
 // removeUnits also takes out the links that enable them.
-func (s *scrubber) removeUnits(files ...string) error {
+func (s *scrubber) removeUnits(files ...string) {
 	for _, file := range s.glob(inUnitDirs("*") + inUnitDirs("*.wants/*")) {
 		if slices.ContainsFunc(files, func(unit string) bool { return path.Base(unit) == path.Base(file) }) {
-			if err := s.tree.Apply(plan.Remove(file, why)); err != nil {
-				return err
-			}
+			s.check(s.tree.Apply(plan.Remove(file, why)))
 		}
 	}
-	return nil
 }

@@ -15,46 +15,34 @@ var comment = regexp.MustCompile(`(?m)^[ \t]*#.*`)
 
 // editYAML lets edit work on each document, and rewrites the file if edit reports a change. Its comments
 // go then, since they often quote an earlier value. A file that is not YAML is refused if it looks private.
-func (s *scrubber) editYAML(file, text string, edit func(top *yaml.Node) bool) error {
+func (s *scrubber) editYAML(file, text string, edit func(top *yaml.Node) bool) {
 	docs, fault := yamldoc.Read(text)
 	if fault != nil {
 		if private.MatchString(comment.ReplaceAllString(text, "")) {
 			what := fmt.Sprintf("logins, tokens or addresses in text that is not valid YAML (%v)", fault)
-			return refusal(file, what, "mend or remove that file, or build from the vendor's image")
+			s.refuse(file, what, "fix or remove that file, or build from the vendor's image")
 		}
-		return nil
+		return
 	}
 	var out []string
 	changed := false
 	for _, doc := range docs {
-		doc = plain(doc)
+		doc = yamldoc.Copy(doc)
 		changed = edit(doc) || changed
 		data, err := yaml.Marshal(doc)
 		if err != nil {
-			return fmt.Errorf("rewrite %s in the base: %w", file, err)
+			s.check(fmt.Errorf("rewrite %s in the base: %w", file, err))
 		}
 		out = append(out, string(data))
 	}
 	if !changed {
-		return nil
+		return
 	}
 	header := ""
 	if strings.HasPrefix(text, cloudConfig) {
 		header = cloudConfig + "\n"
 	}
-	return s.rewrite(file, header+strings.Join(out, "---\n"))
-}
-
-// plain returns a copy of n with no comments and no aliases, so that any part can go without the rest.
-func plain(n *yaml.Node) *yaml.Node {
-	if n = yamldoc.Resolve(n); n.Kind == yaml.DocumentNode {
-		return plain(n.Content[0])
-	}
-	copied := &yaml.Node{Kind: n.Kind, Style: n.Style, Tag: n.Tag, Value: n.Value}
-	for _, child := range n.Content {
-		copied.Content = append(copied.Content, plain(child))
-	}
-	return copied
+	s.rewrite(file, header+strings.Join(out, "---\n"))
 }
 
 // value returns what a mapping has under key, or an empty node.

@@ -3,6 +3,7 @@ package addonfile
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"crypto/sha256"
 	"encoding/json"
@@ -66,7 +67,8 @@ func Open(file io.Reader) (*Reader, error) {
 		return nil, fmt.Errorf("read the add-ons: %w", err)
 	}
 	r := &Reader{lines: bufio.NewReader(z)}
-	if r.Index, err = readLine[Index](r.lines); err != nil {
+	line, err := r.lines.ReadBytes('\n')
+	if err := cmp.Or(err, json.Unmarshal(line, &r.Index)); err != nil {
 		return nil, fmt.Errorf("read the add-ons: %w", err)
 	}
 	if r.Version < 1 || r.Version > Version {
@@ -80,27 +82,12 @@ func (r *Reader) Object(number int) (o Object, err error) {
 	if number < r.next {
 		return o, fmt.Errorf("object %d of the add-ons has been passed", number)
 	}
-	for r.next < number && err == nil {
-		if _, err = r.lines.ReadSlice('\n'); err == nil {
-			r.next++
-		} else if errors.Is(err, bufio.ErrBufferFull) {
-			err = nil
-		}
+	var line []byte
+	for ; r.next <= number && err == nil; r.next++ {
+		line, err = r.lines.ReadBytes('\n')
 	}
-	if err == nil {
-		o, err = readLine[Object](r.lines)
-		r.next++
-	}
-	if err != nil {
+	if err := cmp.Or(err, json.Unmarshal(line, &o)); err != nil {
 		return o, fmt.Errorf("read object %d of the add-ons: %w", number, err)
 	}
 	return o, nil
-}
-
-func readLine[T any](lines *bufio.Reader) (value T, err error) {
-	line, err := lines.ReadBytes('\n')
-	if err == nil {
-		err = json.Unmarshal(line, &value)
-	}
-	return value, err
 }

@@ -85,23 +85,16 @@ func (l *loader) decodeDocument(n *yaml.Node, key string) Document {
 	if yamldoc.IsNull(n) {
 		return ""
 	}
-	text, err := yaml.Marshal(standalone(n))
+	n = yamldoc.Copy(n)
+	for inner := range yamldoc.Nodes(n) {
+		inner.Style &^= yaml.FlowStyle
+		if inner.Style&yaml.TaggedStyle == 0 {
+			inner.Tag = ""
+		}
+	}
+	text, err := yaml.Marshal(n)
 	if n.Kind != yaml.MappingNode || err != nil {
 		l.refuse(key, "must be a section of `key: value` lines", "indent the values under it; name a file under values-files")
 	}
 	return Document(text)
-}
-
-// standalone copies a node without its comments, and without aliases to the rest of the config.
-func standalone(n *yaml.Node) *yaml.Node {
-	n = yamldoc.Resolve(n)
-	c := &yaml.Node{Kind: n.Kind, Style: n.Style, Value: n.Value}
-	if n.Style&yaml.TaggedStyle != 0 {
-		c.Tag = n.Tag
-	}
-	c.Style &^= yaml.FlowStyle
-	for _, child := range n.Content {
-		c.Content = append(c.Content, standalone(child))
-	}
-	return c
 }

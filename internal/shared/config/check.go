@@ -24,16 +24,28 @@ func (l *loader) check(c *Config) {
 		l.loadUserData(&c.CloudInit)
 	}
 	l.checkStorage("storage", &c.Storage)
-	podsAndServices := l.checkK3s(c)
+	l.checkK3s(c)
 	l.checkRegistries(c)
 	if t := c.Drain.Timeout; t < time.Second || t > time.Hour {
 		l.fault("drain.timeout", t.String()+" is out of range", "use between 1s and 1h")
 	}
-	l.checkNodes(c, podsAndServices)
+	l.checkNodes(c)
 	l.checkMachineValues(c)
-	l.checkTailscale(c, podsAndServices)
-	l.checkAddons(c, podsAndServices)
-	l.checkExternal(c)
+	if l.filled("tailscale", c.Tailscale != nil, "auth-key") {
+		l.checkTailscale(c)
+	}
+	l.checkAddons(c)
+	if l.filled("external", c.External != nil, "url and token") {
+		l.checkExternal(c)
+	}
+}
+
+// filled returns present, and reports a section that is written with nothing under it.
+func (l *loader) filled(key string, present bool, needs string) bool {
+	if !present && l.given(key) {
+		l.fault(key, "is empty", "add "+needs+" under it, or remove it")
+	}
+	return present
 }
 
 func (l *loader) checkPeer(key, peer string) {
@@ -43,12 +55,13 @@ func (l *loader) checkPeer(key, peer string) {
 			host = h
 		}
 	}
-	if _, err := netip.ParseAddr(host); err == nil {
-		return
-	}
-	if !l.matches(`^`+hostName+`\.?$`, host) || l.matches(`^[0-9.]+$`, host) {
+	if _, err := netip.ParseAddr(host); err != nil && !l.isDNSName(strings.TrimSuffix(host, ".")) {
 		l.fault(key, quote(peer)+" is neither an address nor a DNS name", "write it like 192.0.2.10 or pi1.example.com, one in each list item")
 	}
+}
+
+func (l *loader) isDNSName(host string) bool {
+	return l.matches(`^`+hostName+`$`, host) && !l.matches(`^[0-9.]+$`, host)
 }
 
 func (l *loader) checkUser(u *User) {
@@ -67,13 +80,13 @@ func (l *loader) checkUser(u *User) {
 }
 
 // countries are the codes of ISO 3166-1, and Kosovo's.
-const countries = "AD AE AF AG AI AL AM AO AQ AR AS AT AU AW AX AZ BA BB BD BE BF BG BH BI BJ BL BM BN BO BQ BR BS BT BV BW BY BZ " +
-	"CA CC CD CF CG CH CI CK CL CM CN CO CR CU CV CW CX CY CZ DE DJ DK DM DO DZ EC EE EG EH ER ES ET FI FJ FK FM FO FR " +
-	"GA GB GD GE GF GG GH GI GL GM GN GP GQ GR GS GT GU GW GY HK HM HN HR HT HU ID IE IL IM IN IO IQ IR IS IT JE JM JO JP " +
-	"KE KG KH KI KM KN KP KR KW KY KZ LA LB LC LI LK LR LS LT LU LV LY MA MC MD ME MF MG MH MK ML MM MN MO MP MQ MR MS MT " +
-	"MU MV MW MX MY MZ NA NC NE NF NG NI NL NO NP NR NU NZ OM PA PE PF PG PH PK PL PM PN PR PS PT PW PY QA RE RO RS RU RW " +
-	"SA SB SC SD SE SG SH SI SJ SK SL SM SN SO SR SS ST SV SX SY SZ TC TD TF TG TH TJ TK TL TM TN TO TR TT TV TW TZ " +
-	"UA UG UM US UY UZ VA VC VE VG VI VN VU WF WS XK YE YT ZA ZM ZW"
+const countries = "AD AE AF AG AI AL AM AO AQ AR AS AT AU AW AX AZ BA BB BD BE BF BG BH BI BJ BL BM BN BO BQ BR BS " +
+	"BT BV BW BY BZ CA CC CD CF CG CH CI CK CL CM CN CO CR CU CV CW CX CY CZ DE DJ DK DM DO DZ EC EE EG EH ER ES ET " +
+	"FI FJ FK FM FO FR GA GB GD GE GF GG GH GI GL GM GN GP GQ GR GS GT GU GW GY HK HM HN HR HT HU ID IE IL IM IN IO " +
+	"IQ IR IS IT JE JM JO JP KE KG KH KI KM KN KP KR KW KY KZ LA LB LC LI LK LR LS LT LU LV LY MA MC MD ME MF MG MH " +
+	"MK ML MM MN MO MP MQ MR MS MT MU MV MW MX MY MZ NA NC NE NF NG NI NL NO NP NR NU NZ OM PA PE PF PG PH PK PL PM " +
+	"PN PR PS PT PW PY QA RE RO RS RU RW SA SB SC SD SE SG SH SI SJ SK SL SM SN SO SR SS ST SV SX SY SZ TC TD TF TG " +
+	"TH TJ TK TL TM TN TO TR TT TV TW TZ UA UG UM US UY UZ VA VC VE VG VI VN VU WF WS XK YE YT ZA ZM ZW"
 
 func (l *loader) checkWiFi(w *WiFi) {
 	if len(w.SSID) > 32 {
@@ -82,16 +95,18 @@ func (l *loader) checkWiFi(w *WiFi) {
 	if n := len(w.Password); n > 0 && (n < 8 || n > 63) && !l.matches(`^[0-9A-Fa-f]{64}$`, string(w.Password)) {
 		l.fault("wifi.password", "is neither 8 to 63 characters nor 64 hex digits", "check it, and put quotes around it; leave it out for an open network")
 	}
-	if w.Country = strings.ToUpper(w.Country); !strings.Contains(countries, w.Country) {
+	w.Country = strings.ToUpper(w.Country)
+	if !strings.Contains(countries, w.Country) {
 		l.fault("wifi.country", quote(w.Country)+" is not a country in ISO 3166", "use the country's code, such as GB for the United Kingdom")
 	}
 }
 
 func (l *loader) checkNetwork(key string, n *Network) {
+	named := !slices.Contains([]string{"", InterfaceWired, InterfaceWiFi}, n.Interface)
 	for i := range n.Ignore {
 		prefix := strings.TrimSuffix(n.Ignore[i], "*")
 		n.Ignore[i] = prefix
-		if n.Interface != InterfaceWired && n.Interface != InterfaceWiFi && n.Interface != "" && strings.HasPrefix(n.Interface, prefix) {
+		if named && strings.HasPrefix(n.Interface, prefix) {
 			l.fault(item(key+".ignore", i), fmt.Sprintf("covers %s, which is to carry the cluster", n.Interface), "remove it, or make it longer")
 		}
 	}

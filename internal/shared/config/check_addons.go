@@ -3,30 +3,24 @@ package config
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
 	"net/url"
 	"os"
 	"slices"
 	"strings"
 )
 
-func (l *loader) checkAddons(c *Config, podsAndServices []netip.Prefix) {
+func (l *loader) checkAddons(c *Config) {
 	a := &c.Addons
-	for key, absent := range map[string]bool{"addons.vip": a.VIP == nil, "addons.flux": a.Flux == nil} {
-		if absent && l.given(key) {
-			l.fault(key, "is empty", "add its settings under it, or remove it")
-		}
-	}
 	if a.Calico == nil && l.given("addons.calico") {
 		a.Calico = &Calico{}
 	}
-	if a.VIP != nil {
-		l.checkVIP(c, podsAndServices)
+	if l.filled("addons.vip", a.VIP != nil, "its settings") {
+		l.checkVIP(c)
 	}
 	if a.Calico != nil {
-		l.checkCalico(c, podsAndServices)
+		l.checkCalico(c)
 	}
-	if a.Flux != nil {
+	if l.filled("addons.flux", a.Flux != nil, "its settings") {
 		l.checkFlux(a.Flux)
 	}
 	sources := map[Manifest]string{}
@@ -83,7 +77,8 @@ func (l *loader) plainURL(key, text string, schemes ...string) *url.URL {
 		l.refuse(key, "is not an "+strings.Join(schemes, " or ")+" URL", "write it like "+schemes[0]+"://HOST/PATH")
 		return nil
 	}
-	if _, password := u.User.Password(); password || u.User != nil && u.Scheme != "ssh" || u.RawQuery != "" || u.Fragment != "" {
+	_, password := u.User.Password()
+	if password || u.User != nil && u.Scheme != "ssh" || u.RawQuery != "" || u.Fragment != "" {
 		l.refuse(key, "has a login, a query or a fragment, which may be a secret", "leave that out; use username and password where there are such keys, or else a local file")
 		return nil
 	}
@@ -101,12 +96,11 @@ func (l *loader) release(key string, version *string, standard string, source []
 
 func (k K3sKeys) is(name, value string) bool { return slices.Contains(k[name].Items, value) }
 
-// imply sets a server key that an add-on needs, and reports whether the config leaves room for that.
-func (c *Config) imply(name, value string) bool {
+// imply sets a server key that an add-on needs, unless the config gives it.
+func (c *Config) imply(name, value string) {
 	if _, given := c.K3s.Server[name]; !given {
 		c.setServerKey(name, Scalar(value))
 	}
-	return c.K3s.Server.is(name, value)
 }
 
 // addSAN puts a name or an address into the API's certificate.
@@ -132,7 +126,8 @@ func (l *loader) checkChart(key string, c *Chart, server K3sKeys) {
 	if server.is("disable-helm-controller", "true") {
 		l.fault(key, "needs k3s's Helm controller, which is turned off", "remove k3s.server.disable-helm-controller")
 	}
-	if _, disabled := serverList(server, "disable"); (c.Name == "traefik" || c.Name == "traefik-crd") && !slices.Contains(disabled, "traefik") {
+	_, disabled := serverList(server, "disable")
+	if (c.Name == "traefik" || c.Name == "traefik-crd") && !slices.Contains(disabled, "traefik") {
 		l.fault(key+".name", "is that of a chart which k3s installs itself", "add traefik to k3s.server.disable")
 	}
 	if l.given(key+".username") != l.given(key+".password") {
@@ -161,7 +156,8 @@ func (l *loader) checkChart(key string, c *Chart, server K3sKeys) {
 			l.fault(key+".version", "is missing, and the lock cannot pin a chart in a registry", "add it")
 		}
 	default:
-		if c.Chart = l.source(key+".chart", c.Chart); c.Version != "" {
+		c.Chart = l.source(key+".chart", c.Chart)
+		if c.Version != "" {
 			l.fault(key+".version", "has no effect without repo", "remove it, or add repo")
 		}
 	}

@@ -16,19 +16,16 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
-func within(p string, dirs ...string) bool {
-	return slices.ContainsFunc(dirs, func(dir string) bool { return p == dir || strings.HasPrefix(p, dir+"/") })
-}
-
 // nodePath returns the clean form of a path on the node that is the user's to fill.
 func (l *loader) nodePath(key, p string) string {
 	if p == "" {
 		return ""
 	}
-	switch p = path.Clean(p); {
-	case p == "/", within(p, "/proc", "/sys", "/dev", "/run"):
+	p = path.Clean(p)
+	switch {
+	case p == "/", paths.Within(p, "/proc", "/sys", "/dev", "/run"):
 		l.fault(key, quote(p)+" belongs to the running system", "choose a path such as /srv/NAME")
-	case within(p, paths.NodeBinary, paths.K3sBinary, paths.Manifest, paths.Credential, addonfile.Path, paths.CardDir, registryDir):
+	case paths.Within(p, paths.NodeBinary, paths.K3sBinary, paths.Manifest, paths.Credential, addonfile.Path, paths.CardDir, registryDir):
 		l.fault(key, quote(p)+" is written by prole-image", "choose another path")
 	}
 	return p
@@ -65,7 +62,8 @@ func (l *loader) disk(text string) (spec string, ok bool) {
 
 func (l *loader) checkStorage(key string, s *Storage) {
 	mountPoints := map[string]string{}
-	if s.Data = cmp.Or(s.Data, DataAuto); s.Data != DataAuto {
+	s.Data = cmp.Or(s.Data, DataAuto)
+	if s.Data != DataAuto {
 		spec, ok := l.disk(s.Data)
 		if !ok {
 			l.fault(key+".data", quote(s.Data)+" does not name a disk", "write auto, "+diskForms)
@@ -107,7 +105,7 @@ func (l *loader) checkDataPaths(section string, s *Storage) {
 		key, dir := item(section+".paths", i), path.Clean(s.Paths[i])
 		s.Paths[i] = dir
 		l.once(seen, key, dir)
-		bound := slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return within(dir, b.Target) })
+		bound := slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return paths.Within(dir, b.Target) })
 		if len(dir) > maxDataPath {
 			l.fault(key, quote(dir)+" is longer than the limit of 60 bytes", "name a directory above it")
 		} else if !bound && !paths.Movable(dir) {
@@ -162,7 +160,8 @@ func (l *loader) checkLogin(key string, a *RegistryAuth) {
 	if a.Username != "" && a.Password == "" && a.Auth == "" && a.IdentityToken == "" {
 		l.fault(key+".password", "is missing, though there is a username", "add it")
 	}
-	if login, err := base64.StdEncoding.DecodeString(string(a.Auth)); a.Auth != "" && (err != nil || !slices.Contains(login, ':')) {
+	login, err := base64.StdEncoding.DecodeString(string(a.Auth))
+	if a.Auth != "" && (err != nil || !slices.Contains(login, ':')) {
 		l.fault(key+".auth", "is not user:password in base64", "give username and password instead")
 	}
 }
@@ -174,18 +173,14 @@ func (l *loader) registryFiles(key, host string, t *RegistryTLS) []File {
 	}
 	dir := path.Join(registryDir, strings.NewReplacer(":", "_", "*", "_default", "[", "", "]", "").Replace(host))
 	var files []File
-	for _, f := range []struct {
-		key, name, mode string
-		path            *string
-	}{
-		{"ca_file", "ca.crt", "0644", &t.CAFile},
-		{"cert_file", "client.crt", "0644", &t.CertFile},
-		{"key_file", "client.key", "0600", &t.KeyFile},
-	} {
-		if *f.path != "" && !path.IsAbs(*f.path) {
-			file := File{Path: path.Join(dir, f.name), Source: l.localFile(child(key, f.key), *f.path), Mode: f.mode}
-			files, *f.path = append(files, file), file.Path
+	carry := func(field, name, mode string, local *string) {
+		if *local != "" && !path.IsAbs(*local) {
+			file := File{Path: path.Join(dir, name), Source: l.localFile(child(key, field), *local), Mode: mode}
+			files, *local = append(files, file), file.Path
 		}
 	}
+	carry("ca_file", "ca.crt", "0644", &t.CAFile)
+	carry("cert_file", "client.crt", "0644", &t.CertFile)
+	carry("key_file", "client.key", "0600", &t.KeyFile)
 	return files
 }

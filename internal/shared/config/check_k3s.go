@@ -13,8 +13,7 @@ import (
 // defaultPods is k3s's cluster-cidr.
 const defaultPods = "10.42.0.0/16"
 
-// checkK3s returns the address ranges of pods and services.
-func (l *loader) checkK3s(c *Config) []netip.Prefix {
+func (l *loader) checkK3s(c *Config) {
 	k := &c.K3s
 	if strings.HasPrefix(k.Version, "1.") {
 		k.Version = "v" + k.Version
@@ -27,7 +26,7 @@ func (l *loader) checkK3s(c *Config) []netip.Prefix {
 	if _, ok := k.Server["datastore-endpoint"]; ok && c.Servers > 1 {
 		l.fault("k3s.server.datastore-endpoint", fmt.Sprintf("cannot go with servers: %d, which means embedded etcd", c.Servers), "remove it")
 	}
-	return l.checkRanges(k.Server)
+	l.clusterRanges = l.checkRanges(k.Server)
 }
 
 func (l *loader) checkNodeK3s(key string, n *Node, newKeys []string) {
@@ -138,21 +137,11 @@ func (l *loader) checkK3sItem(key, name, text string) {
 			}
 		}
 	case "kubelet-arg":
-		if strings.HasPrefix(strings.ReplaceAll(strings.TrimLeft(text, "-"), "_", "-"), "hostname-override=") {
+		if flag, _ := splitFlag(text); flag == "hostname-override" && strings.Contains(text, "=") {
 			l.fault(key, "sets hostname-override, and prole-image names the Node", ownedKey("node-name"))
 		}
-	case "write-kubeconfig-mode":
-		if !l.matches(`^0?[0-7]{3}$`, text) {
-			l.fault(key, quote(text)+" is not an octal mode", `write it like "0640"`)
-		}
-	case "service-node-port-range":
-		if !l.matches(`^[0-9]{1,5}[-+][0-9]{1,5}$`, text) {
-			l.fault(key, quote(text)+" is not a range of ports", "write it like 30000-32767")
-		}
-	case "etcd-snapshot-schedule-cron":
-		if !l.matches(`^((CRON_)?TZ=\S+ +)?(@.+|\S+( +\S+){4})$`, text) {
-			l.fault(key, quote(text)+" is not a cron schedule of five fields", `write it like "0 */12 * * *"`)
-		}
+	case "write-kubeconfig-mode", "service-node-port-range", "etcd-snapshot-schedule-cron":
+		l.hasFormat(key, text, name)
 	}
 }
 
@@ -172,12 +161,25 @@ func serverList(server K3sKeys, name string) (key string, list []string) {
 // Flag returns the values that a key such as kubelet-arg gives to one flag.
 func (k K3sKeys) Flag(key, flag string) (values []string) {
 	for _, arg := range slices.Concat(k[key].Items, k[key+"+"].Items) {
-		name, value, _ := strings.Cut(strings.TrimLeft(arg, "-"), "=")
-		if strings.ReplaceAll(name, "_", "-") == flag {
+		if name, value := splitFlag(arg); name == flag {
 			values = append(values, value)
 		}
 	}
 	return values
+}
+
+// splitFlag reads an item of a key such as kubelet-arg.
+func splitFlag(arg string) (name, value string) {
+	name, value, _ = strings.Cut(strings.TrimLeft(arg, "-"), "=")
+	return strings.ReplaceAll(name, "_", "-"), value
+}
+
+// rangeOf returns the first of ranges that holds addr, or the zero Prefix.
+func rangeOf(addr netip.Addr, ranges []netip.Prefix) netip.Prefix {
+	if i := slices.IndexFunc(ranges, func(p netip.Prefix) bool { return p.Contains(addr) }); i >= 0 {
+		return ranges[i]
+	}
+	return netip.Prefix{}
 }
 
 // Pods returns the pods' ranges, by a server's keys.
@@ -229,14 +231,15 @@ func (l *loader) checkRanges(server K3sKeys) []netip.Prefix {
 			}
 		}
 	}
-	if len(pods) > 0 && len(services) > 0 && !slices.EqualFunc(pods, services, func(p, s netip.Prefix) bool { return !both || p.Addr().Is4() == s.Addr().Is4() }) {
+	sameFamily := func(p, s netip.Prefix) bool { return !both || p.Addr().Is4() == s.Addr().Is4() }
+	if len(pods) > 0 && len(services) > 0 && !slices.EqualFunc(pods, services, sameFamily) {
 		l.fault(key, fmt.Sprintf("the pods' %v and the services' %v differ in their IP families", pods, services),
 			"give cluster-cidr and service-cidr each IPv4, IPv6 or both, in the same order")
 	}
 	key, list := serverList(server, "cluster-dns")
 	for _, text := range list {
 		addr := l.address(key, &text)
-		if addr.IsValid() && len(services) > 0 && !slices.ContainsFunc(services, func(s netip.Prefix) bool { return s.Contains(addr) }) {
+		if addr.IsValid() && len(services) > 0 && !rangeOf(addr, services).IsValid() {
 			l.fault(key, fmt.Sprintf("%s is outside the services' range %s", addr, services[0]), "choose an address in service-cidr, or remove the key")
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
@@ -44,8 +45,8 @@ func machineValues(section string, keys K3sKeys) (found []machineValue) {
 		for _, value := range items {
 			flag := name
 			if strings.HasSuffix(name, "-arg") || name == "node-label" {
-				flag, value, _ = strings.Cut(strings.TrimLeft(value, "-"), "=")
-				flag = name + " " + strings.ReplaceAll(flag, "_", "-")
+				flag, value = splitFlag(value)
+				flag = name + " " + flag
 			}
 			switch v := (machineValue{child(section, written), flag, "name", value}); {
 			case slices.Contains(nameFlags, flag):
@@ -64,12 +65,12 @@ func isOneMachine(text string) bool {
 	if u, err := url.Parse(text); err == nil && u.Host != "" {
 		text = u.Host
 	}
+	if _, err := netip.ParseAddr(text); err != nil {
+		text = (&url.URL{Host: text}).Hostname()
+	}
 	addr, err := netip.ParseAddr(text)
 	if err != nil {
-		host := (&url.URL{Host: text}).Hostname()
-		if addr, err = netip.ParseAddr(host); err != nil {
-			return host != "" && host != "localhost"
-		}
+		return text != "" && text != "localhost"
 	}
 	return !addr.IsUnspecified() && !addr.IsLoopback()
 }
@@ -116,9 +117,9 @@ func (l *loader) checkMachineFile(key string, f File) {
 	case path.Dir(f.Path) == "/etc/rancher/k3s/config.yaml.d":
 		data := []byte(f.Content)
 		if f.Source != "" {
-			data, _ = readBounded(f.Source, maxFileSize) // the build reports a file that it cannot copy
+			data, _ = text.ReadLimited(f.Source, maxFileSize) // the build reports a file that it cannot copy
 		}
-		// What is not a set of keys is for k3s to judge.
+		// What is not a set of keys is for k3s to check.
 		var keys K3sKeys
 		if docs, _ := yamldoc.Read(PlainText(data)); len(docs) > 0 && docs[0].Decode(&keys) == nil {
 			values := machineValues("", keys)

@@ -38,7 +38,7 @@ func canonicalID(id string) string {
 	return id
 }
 
-func (l *loader) checkNodes(c *Config, podsAndServices []netip.Prefix) {
+func (l *loader) checkNodes(c *Config) {
 	matches, hostnames, addresses := map[string]string{}, map[string]string{}, map[string]string{}
 	servers := 0
 	for i := range c.Nodes {
@@ -46,11 +46,12 @@ func (l *loader) checkNodes(c *Config, podsAndServices []netip.Prefix) {
 		l.checkMatch(key+".match", n)
 		l.once(matches, key+".match", n.Match)
 		l.once(hostnames, key+".name", n.Name)
-		if addr := l.checkAddress(key, n, podsAndServices); addr.IsValid() {
+		if addr := l.checkAddress(key, n); addr.IsValid() {
 			l.once(addresses, key+".address", addr.String())
 		}
 		if n.Role == RoleServer {
-			if servers++; servers == c.Servers+1 && !l.unread["servers"] {
+			servers++
+			if servers == c.Servers+1 && !l.unread["servers"] {
 				l.fault(key+".role", fmt.Sprintf("makes %d servers, and servers is %d", servers, c.Servers), "raise servers, or make this node an agent")
 			}
 		}
@@ -85,7 +86,7 @@ func (l *loader) checkMatch(key string, n *Node) {
 }
 
 // checkAddress returns the node's static address, if it has a good one.
-func (l *loader) checkAddress(key string, n *Node, podsAndServices []netip.Prefix) netip.Addr {
+func (l *loader) checkAddress(key string, n *Node) netip.Addr {
 	for i := range n.DNS {
 		l.address(item(key+".dns", i), &n.DNS[i])
 	}
@@ -106,12 +107,12 @@ func (l *loader) checkAddress(key string, n *Node, podsAndServices []netip.Prefi
 	}
 	n.Address = prefix.String()
 	addr := prefix.Addr()
-	edge := addr == prefix.Masked().Addr() || addr.Is4() && !prefix.Contains(addr.Next())
-	if !addr.IsGlobalUnicast() || addr.Is4In6() || prefix.IsSingleIP() || edge && prefix.Bits() < addr.BitLen()-1 {
+	edge := isEdge(addr, prefix) && prefix.Bits() < addr.BitLen()-1
+	if !addr.IsGlobalUnicast() || addr.Is4In6() || prefix.IsSingleIP() || edge {
 		l.fault(key+".address", n.Address+" is not the address of a host on a LAN", "use a free address, and the prefix length of the LAN, such as /24")
 		return netip.Addr{}
 	}
-	for _, taken := range podsAndServices {
+	for _, taken := range l.clusterRanges {
 		if taken.Overlaps(prefix) {
 			l.fault(key+".address", fmt.Sprintf("%s overlaps %s, which is for pods or services", prefix, taken), "move cluster-cidr or service-cidr, under k3s.server, off the LAN's range")
 		}
@@ -121,6 +122,11 @@ func (l *loader) checkAddress(key string, n *Node, podsAndServices []netip.Prefi
 		l.fault(key+".gateway", fmt.Sprintf("%s is not another host in %s", gateway, prefix.Masked()), "give the router's address on that LAN")
 	}
 	return addr
+}
+
+// isEdge reports whether addr is that of the network itself, or its broadcast address.
+func isEdge(addr netip.Addr, lan netip.Prefix) bool {
+	return addr == lan.Masked().Addr() || addr.Is4() && !lan.Contains(addr.Next())
 }
 
 // address parses text, and puts it into canonical form.
@@ -148,7 +154,8 @@ func (l *loader) checkNodeLabel(key, name, value string) {
 
 func (l *loader) checkLabel(key, name, value string) {
 	if l.hasFormat(key, name, "label-key") && l.hasFormat(key, value, "label-value") && reservedLabel(name) {
-		l.fault(key, quote(name)+" is reserved by Kubernetes, and would stop the kubelet", "use a name outside kubernetes.io and k8s.io, or one under node.kubernetes.io/; a role label goes in nodes[].labels")
+		l.fault(key, quote(name)+" is reserved by Kubernetes, and would stop the kubelet", "use a name outside kubernetes.io and k8s.io, or one under node.kubernetes.io/; "+
+			"a role label goes in nodes[].labels")
 	}
 }
 

@@ -3,13 +3,12 @@ package config
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 )
 
 const vipKey = "addons.vip.address"
 
-func (l *loader) checkVIP(c *Config, podsAndServices []netip.Prefix) {
+func (l *loader) checkVIP(c *Config) {
 	v := c.Addons.VIP
 	l.release("addons.vip", &v.Version, defaultKubeVIP, nil)
 	if v.Interface == InterfaceWired || v.Interface == InterfaceWiFi {
@@ -25,8 +24,8 @@ func (l *loader) checkVIP(c *Config, podsAndServices []netip.Prefix) {
 	if !vip.IsGlobalUnicast() || vip.Is4In6() {
 		l.fault(vipKey, v.Address+" is not the address of a host on a LAN", "choose a free address on the servers' LAN")
 	}
-	if i := slices.IndexFunc(podsAndServices, func(p netip.Prefix) bool { return p.Contains(vip) }); i >= 0 {
-		l.fault(vipKey, fmt.Sprintf("%s is in %s, which is for pods or services", vip, podsAndServices[i]), "choose a free address on the servers' LAN, or move that range")
+	if taken := rangeOf(vip, l.clusterRanges); taken.IsValid() {
+		l.fault(vipKey, fmt.Sprintf("%s is in %s, which is for pods or services", vip, taken), "choose a free address on the servers' LAN, or move that range")
 	}
 	l.checkVIPKeys(vip, "k3s", c.K3s.K3sSettings)
 	for i, n := range c.Nodes {
@@ -51,7 +50,8 @@ func (l *loader) checkVIPKeys(vip netip.Addr, section string, s K3sSettings) {
 			l.vipTaken(vip, section+".agent."+name, text)
 		}
 	}
-	if bound, err := netip.ParseAddr(strings.Join(s.Server["bind-address"].Items, "")); err == nil && !bound.IsUnspecified() {
+	bound, err := netip.ParseAddr(strings.Join(s.Server["bind-address"].Items, ""))
+	if err == nil && !bound.IsUnspecified() {
 		l.fault(section+".server.bind-address", "keeps the API from listening on the virtual IP", "remove it")
 	}
 }
@@ -63,8 +63,8 @@ func (l *loader) checkVIPNode(vip netip.Addr, key string, n Node) {
 	}
 	l.vipTaken(vip, key+".address", lan.Addr().String())
 	l.vipTaken(vip, key+".gateway", n.Gateway)
-	switch edge := vip == lan.Masked().Addr() || vip.Is4() && !lan.Contains(vip.Next()); {
-	case lan.Contains(vip) && edge:
+	switch {
+	case lan.Contains(vip) && isEdge(vip, lan):
 		l.refuse(vipKey, fmt.Sprintf("%s is not the address of a host in %s", vip, lan.Masked()), "choose a free address on that LAN")
 	case !lan.Contains(vip) && n.Role == RoleServer && lan.Addr().Is4() == vip.Is4():
 		l.refuse(vipKey, fmt.Sprintf("%s is outside %s, the LAN of the server %s", vip, lan.Masked(), key), "choose a free address on the servers' LAN")

@@ -18,10 +18,10 @@ type Role string
 
 // The roles. A node's own role is only ever RoleServer or RoleAgent.
 const (
-	RoleAuto   Role = "auto"   // joins a cluster if there is one, and founds it if none answers
-	RoleInit   Role = "init"   // a server; founds the cluster unless one exists
-	RoleServer Role = "server" // joins as a server; never founds
-	RoleAgent  Role = "agent"  // joins as an agent; never founds
+	RoleAuto   Role = "auto"   // joins a cluster if there is one, and starts it if none answers
+	RoleInit   Role = "init"   // a server; starts the cluster unless one exists
+	RoleServer Role = "server" // joins as a server; never starts a cluster
+	RoleAgent  Role = "agent"  // joins as an agent; never starts a cluster
 )
 
 // Roles lists every role.

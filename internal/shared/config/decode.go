@@ -45,7 +45,8 @@ func shortField(t reflect.Type) (field, bool) {
 // decode stores n in v. Unlike yaml's own decoder it goes on after a fault,
 // notes each key's line, and takes text as it was typed: NO stays NO and 007 stays 007.
 func (l *loader) decode(n *yaml.Node, v reflect.Value, key string, tag reflect.StructTag) {
-	if n = yamldoc.Resolve(n); !l.literal(n, key) {
+	n = yamldoc.Resolve(n)
+	if !l.literal(n, key) {
 		return
 	}
 	switch out := v.Addr().Interface().(type) {
@@ -210,7 +211,8 @@ func unknownKeyFix(name string, known []string) string {
 func (l *loader) decodeScalar(text string, v reflect.Value, key string, tag reflect.StructTag) {
 	if enum := tag.Get("enum"); enum != "" && !slices.Contains(strings.Split(enum, ","), text) {
 		if n, err := strconv.Atoi(text); key == "servers" && err == nil && n > 0 && n%2 == 0 {
-			l.refuse(key, fmt.Sprintf("%d is even: etcd needs a majority, so %d servers survive no more failures than %d", n, n, n-1), "use 1, 3 or 5")
+			const even = "%d is even: etcd needs a majority, so %d servers survive no more failures than %d"
+			l.refuse(key, fmt.Sprintf(even, n, n, n-1), "use 1, 3 or 5")
 		} else if v.Kind() == reflect.Int {
 			l.refuse(key, "cannot be "+quote(text), "use one of: "+strings.ReplaceAll(enum, ",", ", "))
 		} else {
@@ -228,12 +230,14 @@ func (l *loader) decodeScalar(text string, v reflect.Value, key string, tag refl
 			text += "s"
 		}
 		d, err := time.ParseDuration(text)
-		if *out = d; err != nil {
+		*out = d
+		if err != nil {
 			l.refuse(key, quote(text)+" is not a duration", "write it like 90s or 5m")
 		}
 	case *int:
 		n, err := strconv.Atoi(text)
-		if *out = n; err != nil {
+		*out = n
+		if err != nil {
 			l.refuse(key, quote(text)+" is not a whole number", "write digits only")
 		}
 	case *bool:
@@ -257,7 +261,7 @@ func (l *loader) boolean(key, text string) bool {
 func (l *loader) k3sValue(n *yaml.Node, key string) K3sValue {
 	v := K3sValue{List: n.Kind == yaml.SequenceNode}
 	for _, element := range items(n) {
-		if element = yamldoc.Resolve(element); l.literal(element, key) {
+		if element := yamldoc.Resolve(element); l.literal(element, key) {
 			v.Items = append(v.Items, l.secret(element, key, false))
 		}
 	}

@@ -1,16 +1,15 @@
 package config
 
 import (
-	"bytes"
-	"encoding/binary"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
-	"unicode/utf16"
 	"unicode/utf8"
 
 	"gopkg.in/yaml.v3"
 
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
@@ -43,30 +42,11 @@ func (r *report) document(data []byte) *yaml.Node {
 	return nil
 }
 
-// PlainText undoes what editors do to a file: UTF-16, a BOM, and CRLF or CR line ends.
-func PlainText(data []byte) string {
-	text := string(data)
-	if order := utf16Order(data); order != nil {
-		units := make([]uint16, len(data)/2)
-		for i := range units {
-			units[i] = order.Uint16(data[2*i:])
-		}
-		text = string(utf16.Decode(units))
-	}
-	text = strings.TrimRight(strings.TrimLeft(text, "\ufeff"), "\x1a")
-	return strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n").Replace(text)
-}
+var lineEnds = strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n")
 
-func utf16Order(data []byte) binary.ByteOrder {
-	switch {
-	case len(data) < 2 || len(data)%2 != 0:
-		return nil
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}), data[0] != 0 && data[1] == 0:
-		return binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}), data[0] == 0 && data[1] != 0:
-		return binary.BigEndian
-	}
-	return nil
+// PlainText is text.Plain that also undoes a CR that has been added twice, and DOS's end-of-file mark.
+func PlainText(data []byte) string {
+	return lineEnds.Replace(strings.TrimRight(text.Decode(data), "\x1a"))
 }
 
 func notText(c rune) bool {
@@ -75,10 +55,11 @@ func notText(c rune) bool {
 
 // knownVersion stops at a later format, whose keys would all look like mistakes.
 func (r *report) knownVersion(root *yaml.Node) bool {
-	for i := 0; i < len(root.Content); i += 2 {
+	for pair := range slices.Chunk(root.Content, 2) {
 		var version int
-		if k := root.Content[i]; k.Value == "version" && root.Content[i+1].Decode(&version) == nil && version > formatVersion {
-			r.at(k.Line, "version", fmt.Sprintf("is %d, and this release reads version %d", version, formatVersion), "install a newer prole-image")
+		if pair[0].Value == "version" && pair[1].Decode(&version) == nil && version > formatVersion {
+			message := fmt.Sprintf("is %d, and this release reads version %d", version, formatVersion)
+			r.at(pair[0].Line, "version", message, "install a newer prole-image")
 			return false
 		}
 	}
@@ -102,11 +83,11 @@ func (r *report) entries(n *yaml.Node, key string) []entry {
 			r.at(line, key, "has a key that is not a plain word", "put quotes around a value that begins with { or [")
 		case k.ShortTag() == "!!merge":
 			for _, m := range items(v) {
-				if m = yamldoc.Resolve(m); m.Kind != yaml.MappingNode {
+				if m := yamldoc.Resolve(m); m.Kind == yaml.MappingNode {
+					merged = append(merged, r.entries(m, key)...)
+				} else {
 					r.at(line, child(key, "<<"), "can merge only a mapping", "name an anchor that is set on `key: value` lines")
-					continue
 				}
-				merged = append(merged, r.entries(m, key)...)
 			}
 		case seen[k.Value] > 0:
 			r.at(line, child(key, k.Value), fmt.Sprintf("is already set on line %d", seen[k.Value]), "join the two, or remove one")

@@ -13,15 +13,11 @@ type External struct {
 
 func (l *loader) checkExternal(c *Config) {
 	e := c.External
-	if e == nil {
-		if l.given("external") {
-			l.fault("external", "is empty", "add url and token under it, or remove it")
-		}
-		return
-	}
-	if u, err := url.Parse(e.URL); e.URL != "" && (err != nil || u.Scheme != "https" || u.Hostname() == "" || u.User != nil || strings.Trim(u.Path, "/") != "") {
+	u, err := url.Parse(e.URL)
+	isServer := err == nil && u.Scheme == "https" && u.Hostname() != "" && u.User == nil
+	if e.URL != "" && (!isServer || strings.Trim(u.Path, "/") != "") {
 		l.fault("external.url", "is not the address of a k3s server", "write it like https://192.0.2.10:6443")
-	} else if err == nil && strings.HasSuffix(strings.ToLower(strings.TrimSuffix(u.Hostname(), ".")), ".local") && strings.Count(strings.TrimSuffix(u.Hostname(), "."), ".") == 1 {
+	} else if isServer && l.matches(`(?i)^[^.]*\.local\.?$`, u.Hostname()) {
 		l.fault("external.url", "is a name of mDNS, which k3s cannot resolve", "give the server's IP address")
 	}
 	e.Token = Secret(strings.TrimSpace(string(e.Token)))

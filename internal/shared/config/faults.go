@@ -34,7 +34,11 @@ func (f Fault) String() string {
 // Faults is everything wrong with a config, in the order of its lines.
 type Faults struct {
 	List []Fault `json:"faults"`
+	// cause is the system's error, for a config that cannot be read.
+	cause error
 }
+
+func (f *Faults) Unwrap() error { return f.cause }
 
 func (f *Faults) Error() string {
 	var lines []string
@@ -57,10 +61,6 @@ type report struct {
 	// unread holds the keys whose value was refused while decoding. Later checks
 	// see a zero value there, about which they must keep quiet.
 	unread map[string]bool
-}
-
-func newReport(file string) *report {
-	return &report{file: file, lines: map[string]int{}, unread: map[string]bool{}}
 }
 
 func (r *report) at(line int, key, message, fix string) {
@@ -102,7 +102,7 @@ func (r *report) err() error {
 		return nil
 	}
 	slices.SortStableFunc(r.faults, func(a, b Fault) int { return cmp.Compare(a.Line, b.Line) })
-	return hint.Usage(&Faults{r.faults})
+	return hint.Usage(&Faults{List: r.faults})
 }
 
 func child(key, name string) string {

@@ -104,7 +104,7 @@ var faultCases = []struct {
 	{"k3s: {version: v1.36.4}", "+k3s1", true},
 	{"k3s: {server: {disabel: a}}", `did you mean "disable"?`, false},
 	{"k3s: {agent: {disable: a}}", "servers only", false},
-	{"k3s: {server: {disable-agent: true}}", "judged by its Node", false},
+	{"k3s: {server: {disable-agent: true}}", "that of its Node", false},
 	{"k3s: {server: {disable-apiserver-lb: true}}", "agents only", false},
 	{"k3s: {new-keys: token-file, agent: {token-file: a}}", "set by prole-image", false},
 	{"k3s: {server: {data-dir: /mnt}}", "storage.data", false},
@@ -157,7 +157,7 @@ func TestEveryFaultAtOnce(t *testing.T) {
 		got = append(got, fmt.Sprintf("%s:%d %s", f.File, f.Line, f.Key))
 	}
 	equal(t, got, []string{"my.yaml:4 nodes[0].taints[0]", "my.yaml:5 servers", "my.yaml:6 wifi.country", "my.yaml:8 jion"})
-	data, _ := json.Marshal(Faults{faultsOf(t, err)[3:]})
+	data, _ := json.Marshal(Faults{List: faultsOf(t, err)[3:]})
 	equal(t, string(data), `{"faults":[{"file":"my.yaml","line":8,"key":"jion","message":"is not a known key","fix":"did you mean \"join\"?"}]}`)
 }
 

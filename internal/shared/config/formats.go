@@ -35,6 +35,9 @@ var formats = [...]format{
 	{"label-key", `^(` + dnsLabel + `(\.` + dnsLabel + `)*/)?` + labelName + `$`, "a Kubernetes key", "use up to 63 letters, digits and inner . _ -, after an optional prefix such as example.com/"},
 	{"label-value", `^(` + labelName + `)?$`, "a Kubernetes value", "use up to 63 letters, digits and inner . _ -"},
 	{"registry", `^(\*|(` + hostName + `|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?)$`, "a registry's host", `write host or host:port with no https:// and no path, or "*"`},
+	{"write-kubeconfig-mode", `^0?[0-7]{3}$`, "an octal mode", `write it like "0640"`},
+	{"service-node-port-range", `^[0-9]{1,5}[-+][0-9]{1,5}$`, "a range of ports", "write it like 30000-32767"},
+	{"etcd-snapshot-schedule-cron", `^((CRON_)?TZ=\S+ +)?(@.+|\S+( +\S+){4})$`, "a cron schedule of five fields", `write it like "0 */12 * * *"`},
 }
 
 func formatNamed(name string) format {

@@ -57,10 +57,8 @@ var k3sGroups = [...]k3sGroup{
 
 func k3sGroupOf(name string) (k3sGroup, bool) {
 	for _, g := range k3sGroups {
-		for known := range strings.FieldsSeq(g.names) {
-			if known == name {
-				return g, true
-			}
+		if slices.Contains(strings.Fields(g.names), name) {
+			return g, true
 		}
 	}
 	return k3sGroup{}, false
@@ -108,7 +106,7 @@ func ownedKey(name string) string {
 	case "private-registry":
 		return "put that file's content under `registries`"
 	case "disable-agent", "disable-apiserver", "disable-etcd":
-		return "remove it; every server is a whole one, whose health is judged by its Node. A taint keeps pods off it"
+		return "remove it; every server is a whole one, whose health is that of its Node. A taint keeps pods off it"
 	case "config", "https-listen-port", "supervisor-port", "write-kubeconfig":
 		return "remove it; nodes rely on k3s's default"
 	}

@@ -3,8 +3,8 @@ package config
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // The limits, which docs/configuration.md states.
@@ -36,6 +37,8 @@ type loader struct {
 	dir        string
 	patterns   map[string]*regexp.Regexp
 	secretText int
+	// clusterRanges are those of pods and services, once checkK3s has run.
+	clusterRanges []netip.Prefix
 	// outline leaves secrets unread.
 	outline bool
 }
@@ -50,7 +53,7 @@ func Load(path string) (*Config, error) { return load(path, false) }
 func LoadOutline(path string) (*Config, error) { return load(path, true) }
 
 func load(path string, outline bool) (*Config, error) {
-	data, err := readBounded(path, maxFileSize)
+	data, err := text.ReadLimited(path, maxFileSize)
 	if err == nil {
 		return parse(data, path, outline)
 	}
@@ -58,18 +61,9 @@ func load(path string, outline bool) (*Config, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		fix = "run `prole-image init` to write one, or name yours with --config"
 	}
-	r := newReport(path)
-	r.at(0, "", "cannot be read: "+hint.Cause(err).Error(), fix)
-	return nil, unreadable{r.err(), err}
+	fault := Fault{File: path, Message: "cannot be read: " + hint.Cause(err).Error(), Fix: fix}
+	return nil, hint.Usage(&Faults{List: []Fault{fault}, cause: err})
 }
-
-// unreadable is a fault that errors.Is can trace to the system's error.
-type unreadable struct {
-	error
-	cause error
-}
-
-func (u unreadable) Unwrap() []error { return []error{u.error, u.cause} }
 
 // Parse is Load for a config that is already in memory. Path names it in
 // faults, and relative paths in it start from path's directory.
@@ -80,7 +74,8 @@ func parse(data []byte, path string, outline bool) (*Config, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", path, err)
 	}
-	l := &loader{report: newReport(path), dir: dir, patterns: map[string]*regexp.Regexp{}, outline: outline}
+	r := &report{file: path, lines: map[string]int{}, unread: map[string]bool{}}
+	l := &loader{report: r, dir: dir, patterns: map[string]*regexp.Regexp{}, outline: outline}
 	root := l.document(data)
 	if root == nil {
 		return nil, l.err()
@@ -102,16 +97,6 @@ func parse(data []byte, path string, outline bool) (*Config, error) {
 		return nil, err
 	}
 	return c, nil
-}
-
-// readBounded reads one byte more than a file may have, so that the caller can tell.
-func readBounded(path string, limit int64) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	return io.ReadAll(io.LimitReader(f, limit+1))
 }
 
 // localPath makes a path on this computer absolute.

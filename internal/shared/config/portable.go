@@ -11,16 +11,18 @@ import (
 type Portable []byte
 
 // Portable replaces the path of each extra file's source with what carry returns for it.
-func (c Config) Portable(carry func(local string) (string, error)) (_ Portable, err error) {
+func (c Config) Portable(carry func(local string) (string, error)) (Portable, error) {
 	c.Addons, c.CloudInit, c.K3s.Images, c.Files = Addons{}, CloudInit{}, nil, slices.Clone(c.Files)
 	if c.Tailscale != nil {
 		c.Tailscale = &Tailscale{AuthKey: c.Tailscale.AuthKey, ControlURL: c.Tailscale.ControlURL}
 	}
 	for i, f := range c.Files {
 		if f.Source != "" {
-			if c.Files[i].Source, err = carry(f.Source); err != nil {
+			carried, err := carry(f.Source)
+			if err != nil {
 				return nil, err
 			}
+			c.Files[i].Source = carried
 		}
 	}
 	return yaml.Marshal(c)

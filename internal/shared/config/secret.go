@@ -8,6 +8,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
@@ -32,10 +33,11 @@ func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
 		l.unread[key] = true
 	case l.secretText > maxText:
 		l.refuse(key, "is past the limit of 16 MiB for all values from files and the environment", "give large files as files[].source")
+	case from == "env" && name != "" && !l.matches(`^[A-Za-z_][A-Za-z0-9_]*$`, name):
+		l.refuse(key, "does not name an environment variable", "write {env: NAME}, with no $")
 	case from == "env" && name != "":
-		if !l.matches(`^[A-Za-z_][A-Za-z0-9_]*$`, name) {
-			l.refuse(key, "does not name an environment variable", "write {env: NAME}, with no $")
-		} else if value = os.Getenv(name); value == "" {
+		value = os.Getenv(name)
+		if value == "" {
 			l.refuse(key, fmt.Sprintf("the environment variable %s is not set, or is empty", name), "export it before running prole-image")
 		}
 	case from == "file" && name != "":
@@ -52,7 +54,7 @@ func (l *loader) secretFile(key, name string, verbatim bool) string {
 	if path == "" {
 		return ""
 	}
-	data, err := readBounded(path, maxFileSize)
+	data, err := text.ReadLimited(path, maxFileSize)
 	switch {
 	case err != nil:
 		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)), "check the file's permissions")

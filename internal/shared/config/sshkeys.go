@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // LocalKey is a public SSH key found on this computer.
@@ -28,7 +30,7 @@ func LocalSSHKeys(home string) []LocalKey {
 			continue
 		}
 		file := filepath.Join(dir, e.Name())
-		data, err := readBounded(file, maxFileSize)
+		data, err := text.ReadLimited(file, maxFileSize)
 		if key := strings.TrimSpace(PlainText(data)); err == nil && sshKeyProblem(key) == "" && !seen[key] {
 			seen[key] = true
 			keys = append(keys, LocalKey{file, key})

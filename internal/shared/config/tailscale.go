@@ -22,35 +22,32 @@ type Tailscale struct {
 	Archive    string `yaml:"archive,omitempty" doc:"The path of a static archive, tailscale_VERSION_ARCH.tgz, instead of a download."`
 }
 
-func (l *loader) checkTailscale(c *Config, podsAndServices []netip.Prefix) {
+func (l *loader) checkTailscale(c *Config) {
 	t := c.Tailscale
-	if t == nil {
-		if l.given("tailscale") {
-			l.fault("tailscale", "is empty", "add auth-key under it, or remove it")
-		}
-		return
-	}
 	l.checkAuthKey(t)
 	l.checkControlURL(t)
 	if t.Archive != "" {
-		if t.Archive = l.localFile("tailscale.archive", t.Archive); t.Version != "" {
+		t.Archive = l.localFile("tailscale.archive", t.Archive)
+		if t.Version != "" {
 			l.fault("tailscale.version", "cannot go with archive, which has a version of its own", "remove one of the two")
 		}
 	}
 	t.Version = cmp.Or(strings.TrimPrefix(t.Version, "v"), TailscaleStable)
 
-	for _, r := range podsAndServices {
+	for _, r := range l.clusterRanges {
 		if i := slices.IndexFunc(tailnet.Ranges, r.Overlaps); i >= 0 {
 			l.fault("tailscale", fmt.Sprintf("the tailnet's range %s overlaps the cluster's range %s", tailnet.Ranges[i], r), "choose another cluster-cidr or service-cidr")
 		} else if r.Addr().Is6() {
 			l.fault("tailscale", fmt.Sprintf("cannot carry the IPv6 range %s, as its packets are too small for IPv6 inside VXLAN", r), "give cluster-cidr and service-cidr IPv4 ranges only")
 		}
 	}
-	l.checkTailnetKeys("k3s", c.K3s.K3sSettings)
+	l.checkTailnetKeys("k3s.server", c.K3s.Server)
+	l.checkTailnetKeys("k3s.agent", c.K3s.Agent)
 	l.checkTailnetLink("network", &c.Network)
 	for i, n := range c.Nodes {
 		key := item("nodes", i)
-		l.checkTailnetKeys(key+".k3s", n.K3s)
+		l.checkTailnetKeys(key+".k3s.server", n.K3s.Server)
+		l.checkTailnetKeys(key+".k3s.agent", n.K3s.Agent)
 		l.checkTailnetLink(key+".network", n.Network)
 		if p, err := netip.ParsePrefix(n.Address); err == nil && slices.ContainsFunc(tailnet.Ranges, p.Overlaps) {
 			l.fault(key+".address", "is in the tailnet's range, whose addresses the control server gives out", "give the machine's address on its own LAN, or remove the key")
@@ -60,7 +57,9 @@ func (l *loader) checkTailscale(c *Config, podsAndServices []netip.Prefix) {
 
 // checkAuthKey never shows the key.
 func (l *loader) checkAuthKey(t *Tailscale) {
-	const key, next = "tailscale.auth-key", "make a reusable auth key in the tailnet's admin console, or with `headscale preauthkeys create --reusable`"
+	const key = "tailscale.auth-key"
+	const next = "make a reusable auth key in the tailnet's admin console, " +
+		"or with `headscale preauthkeys create --reusable`"
 	switch text := strings.TrimSpace(string(t.AuthKey)); {
 	case t.AuthKey == "":
 	case strings.HasPrefix(text, "file:"):
@@ -68,7 +67,7 @@ func (l *loader) checkAuthKey(t *Tailscale) {
 	case strings.HasPrefix(text, "tskey-api-"):
 		l.fault(key, "is an API access token, which cannot log a machine in", next)
 	case strings.HasPrefix(text, "tskey-client-"):
-		l.fault(key, "is an OAuth client's secret, which is too powerful to put on every card", next)
+		l.fault(key, "is an OAuth client's secret, which is too powerful to put on every machine", next)
 	case !l.matches(`^[A-Za-z0-9_-]{8,512}(--TL[A-Za-z0-9+/=-]+)?$`, text): // Tailnet Lock appends a signature
 		l.fault(key, "is not an auth key, which is one word of letters, digits and hyphens", "give the key alone, or name its file as {file: PATH}")
 	default:
@@ -88,20 +87,20 @@ func (l *loader) checkControlURL(t *Tailscale) {
 	t.ControlURL = strings.TrimRight(u.String(), "/")
 }
 
+var addressKeys = []string{
+	"node-ip", "node-ip+", "advertise-address", "bind-address", "flannel-iface", "flannel-external-ip",
+	"vpn-auth", "vpn-auth-file",
+}
+
 // checkTailnetKeys refuses the k3s keys that would take traffic off the tailnet.
-func (l *loader) checkTailnetKeys(section string, s K3sSettings) {
-	for _, role := range []struct {
-		section string
-		keys    K3sKeys
-	}{{section + ".server", s.Server}, {section + ".agent", s.Agent}} {
-		for _, name := range []string{"node-ip", "node-ip+", "advertise-address", "bind-address", "flannel-iface", "flannel-external-ip", "vpn-auth", "vpn-auth-file"} {
-			if _, ok := role.keys[name]; ok {
-				l.fault(child(role.section, name), "cannot go with tailscale, where each node uses its tailnet address", "remove it")
-			}
+func (l *loader) checkTailnetKeys(section string, keys K3sKeys) {
+	for _, name := range addressKeys {
+		if _, ok := keys[name]; ok {
+			l.fault(child(section, name), "cannot go with tailscale, where each node uses its tailnet address", "remove it")
 		}
-		if slices.Contains(role.keys["flannel-backend"].Items, "host-gw") {
-			l.fault(role.section+".flannel-backend", "host-gw needs one Ethernet segment, which a tailnet is not", "remove it, for vxlan")
-		}
+	}
+	if keys.is("flannel-backend", "host-gw") {
+		l.fault(section+".flannel-backend", "host-gw needs one Ethernet segment, which a tailnet is not", "remove it, for vxlan")
 	}
 }
 

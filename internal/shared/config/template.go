@@ -53,7 +53,8 @@ func Template(s Starter) []byte {
 			keys += "\n    - " + strconv.Quote(key)
 		}
 	}
-	return fmt.Appendf(nil, starterText, SchemaFile, yamlWord(cmp.Or(s.Cluster, defaultCluster)), yamlWord(cmp.Or(s.User, defaultUser)), keys)
+	cluster, user := cmp.Or(s.Cluster, defaultCluster), cmp.Or(s.User, defaultUser)
+	return fmt.Appendf(nil, starterText, SchemaFile, yamlWord(cluster), yamlWord(user), keys)
 }
 
 // yamlWord quotes all but plain words. Go's escapes are a subset of YAML's.

@@ -20,6 +20,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
@@ -51,10 +52,11 @@ func userDataType(text string) string {
 // loadUserData refuses user-data that cloud-init would skip, which it does with one line in a log.
 func (l *loader) loadUserData(c *CloudInit) {
 	const key = "cloud-init.user-data"
-	if c.UserData = l.localFile(key, c.UserData); c.UserData == "" {
+	c.UserData = l.localFile(key, c.UserData)
+	if c.UserData == "" {
 		return
 	}
-	data, err := readBounded(c.UserData, maxUserData)
+	data, err := text.ReadLimited(c.UserData, maxUserData)
 	if err == nil {
 		c.Content, err = cleanUserData(data)
 	}
@@ -199,7 +201,8 @@ type mimeWalk struct {
 const maxParts = 100
 
 func (w *mimeWalk) part(header textproto.MIMEHeader, body io.Reader) *yamldoc.Fault {
-	if w.parts++; w.parts > maxParts || w.size > maxUserData {
+	w.parts++
+	if w.parts > maxParts || w.size > maxUserData {
 		return &yamldoc.Fault{Message: "is past the limit of 100 parts or 16 MiB", Fix: "move large content to `files`"}
 	}
 	mediaType, parameters, _ := mime.ParseMediaType(header.Get("Content-Type")) // what has none is plain text
@@ -218,13 +221,14 @@ func (w *mimeWalk) part(header textproto.MIMEHeader, body io.Reader) *yamldoc.Fa
 		return mimeFault(err)
 	}
 	if bytes.HasPrefix(data, []byte{0x1f, 0x8b}) {
-		if data, err = cleanUserData(data); err != nil {
+		data, err = cleanUserData(data)
+		if err != nil {
 			return mimeFault(err)
 		}
 		mediaType = ""
 	}
 	w.size += len(data)
-	f := w.judge(mediaType, string(data))
+	f := w.check(mediaType, string(data))
 	if f != nil {
 		f.Message, f.Line = fmt.Sprintf("line %d of its part %d %s", max(f.Line, 1), max(w.parts-1, 1), f.Message), 0
 	}
@@ -245,7 +249,7 @@ func (w *mimeWalk) multipart(parts *multipart.Reader) *yamldoc.Fault {
 	}
 }
 
-func (w *mimeWalk) judge(mediaType, text string) *yamldoc.Fault {
+func (w *mimeWalk) check(mediaType, text string) *yamldoc.Fault {
 	switch mediaType {
 	case "", "text/plain", "text/x-not-multipart":
 		mediaType = userDataType(text)

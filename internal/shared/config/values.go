@@ -29,7 +29,8 @@ func (v K3sValue) MarshalYAML() (any, error) {
 
 // UnmarshalYAML reads a scalar or a list of scalars.
 func (v *K3sValue) UnmarshalYAML(n *yaml.Node) error {
-	if v.List = n.Kind == yaml.SequenceNode; v.List {
+	v.List = n.Kind == yaml.SequenceNode
+	if v.List {
 		return n.Decode(&v.Items)
 	}
 	v.Items = make([]string, 1)

@@ -88,7 +88,8 @@ func NewAsset(v Version, arch string, kind Kind, sum string) (Asset, error) {
 	if err != nil {
 		return Asset{}, err
 	}
-	if a.Sum, err = download.ParseSum(sum); err != nil {
+	a.Sum, err = download.ParseSum(sum)
+	if err != nil {
 		return Asset{}, fmt.Errorf("checksum of %s: %w", a.Name, err)
 	}
 	return a, nil
@@ -108,7 +109,8 @@ func Lookup(ctx context.Context, client *download.Client, v Version, arch string
 	if err != nil {
 		return Asset{}, fmt.Errorf("find k3s %s for %s: %w", v, arch, err)
 	}
-	if a.Sum = sums[a.Name]; a.Sum == "" {
+	a.Sum = sums[a.Name]
+	if a.Sum == "" {
 		err := fmt.Errorf("find k3s %s for %s: %s has no checksum for %s", v, arch, list, a.Name)
 		return Asset{}, hint.With(err, "choose another version, or use a local file")
 	}

@@ -2,9 +2,9 @@ package manifest
 
 import "encoding/json"
 
-// Known is what a card knows of its cluster's history. An image has it from the lock, and the node keeps it up to date.
+// Known is what a boot disk knows of its cluster's history. An image has it from the lock, and the node keeps it up to date.
 type Known struct {
-	// Revision is the last of `apply` that the card's files are as new as.
+	// Revision is the last of `apply` that the disk's files are as new as.
 	Revision int `json:"revision,omitempty"`
 	// RevokedOperators are names, in order.
 	RevokedOperators []string `json:"revokedOperators,omitempty"`

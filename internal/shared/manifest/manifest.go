@@ -17,7 +17,7 @@ const Version = 1
 type Manifest struct {
 	Version int    `yaml:"version"`
 	Cluster string `yaml:"cluster"`
-	// ClusterID, when set, pins the cluster: the node joins no other and never founds.
+	// ClusterID, when set, pins the cluster: the node joins no other and never starts one.
 	ClusterID string            `yaml:"cluster-id,omitempty"`
 	Role      config.Role       `yaml:"role"`
 	Servers   int               `yaml:"servers"`
@@ -41,7 +41,7 @@ type Manifest struct {
 	Registries     config.Registries `yaml:"registries,omitempty"`
 	Drain          config.Drain      `yaml:"drain"`
 	Nodes          []config.Node     `yaml:"nodes,omitempty"`
-	// AgentsOnly is true on a card that may serve, once `apply` has taken the servers' settings off it.
+	// AgentsOnly is true on a machine that may serve, once `apply` has taken the servers' settings off it.
 	AgentsOnly bool `yaml:"agents-only,omitempty"`
 	// SSHKeys are those that the config has given the user.
 	SSHKeys  []string         `yaml:"ssh-keys,omitempty"`
@@ -77,7 +77,7 @@ func (m *Manifest) Adopted() *Adopted {
 	return m.InPlace.Adopted
 }
 
-// Boot says where the kernel command line is, so that the node can mend it.
+// Boot says where the kernel command line is, so that the node can repair it.
 // Paths are as the running system sees them.
 type Boot struct {
 	// Dir is the mount point of the FAT partition, which any laptop can read.

@@ -25,7 +25,10 @@ func Movable(dir string) bool {
 	if dir == "/" || dir == "/home" || path.Dir(dir) == "/home" {
 		return false
 	}
-	return !slices.ContainsFunc(systemTrees, func(tree string) bool {
-		return strings.HasPrefix(dir+"/", tree+"/") || strings.HasPrefix(tree, dir+"/")
-	})
+	return !slices.ContainsFunc(systemTrees, func(tree string) bool { return Within(dir, tree) || Within(tree, dir) })
+}
+
+// Within reports whether file is one of dirs, or below one.
+func Within(file string, dirs ...string) bool {
+	return slices.ContainsFunc(dirs, func(dir string) bool { return strings.HasPrefix(file+"/", dir+"/") })
 }

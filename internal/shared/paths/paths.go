@@ -16,7 +16,7 @@ const (
 	ClockEpoch = "/usr/lib/clock-epoch"
 )
 
-// Kept on the card by the node.
+// Kept on the boot disk by the node.
 const (
 	CardDir = "/var/lib/prole"
 	// DataMount is where the data disk is mounted. Where root is the data disk it is a plain directory.

@@ -14,6 +14,7 @@ import (
 	"testing/fstest"
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
@@ -149,7 +150,7 @@ func TestOrderAroundNetplan(t *testing.T) {
 	if out, err := exec.Command(labtest.Tool(t, "netplan"), "generate", "--root-dir", root).CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
-	generated := glob(os.DirFS(root).(plan.Tree), "/run/systemd/network/*.network")
+	generated := draft.Glob(os.DirFS(root).(plan.Tree), "/run/systemd/network/*.network")
 	equal(t, len(generated), 2)
 	for _, path := range generated {
 		names := []string{networkdUnmanaged, networkdStatic, path, networkdWired}
