@@ -5,6 +5,7 @@ package reason
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // Code names a blocked state. Scripts match on it, so a code never changes its meaning.
@@ -27,6 +28,20 @@ type Reason struct {
 	Area     Area
 	Sentence string
 	Next     string
+}
+
+// Table explains every code. Within an area it is in the order of their declarations.
+var Table []Reason
+
+// code declares one, with its row in the table.
+func (a Area) code(c Code, sentence, next string) Code {
+	Table = append(Table, Reason{c, a, sentence, next})
+	return c
+}
+
+// Passing reports whether c is a normal stage of a boot, which deserves attention only if it lasts.
+func (c Code) Passing() bool {
+	return slices.Contains([]Code{TailscaleStarting, DataDiskSettling, Electing, ServerStarting, K3sStarting}, c)
 }
 
 // Blocked is an error that has a code.
