@@ -20,7 +20,7 @@ import (
 const (
 	serviceType = "_prole._tcp"
 	serviceName = serviceType + ".local."
-	// serverName is a DNS-SD subtype. Were every machine to answer every joiner, the answers would grow as the square of their number.
+	// serverName is a DNS-SD subtype. If all machines answered every joiner, answers would grow quadratically.
 	serverName = "_server._sub." + serviceName
 	serverHint = "role=server"
 	// wantsUnicast is the bit of a question's class by which it does without a multicast answer.

@@ -11,7 +11,6 @@ import (
 
 	"github.com/prole-image/prole-image/internal/image/addons"
 	"github.com/prole-image/prole-image/internal/image/nodebin"
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/project/lock"
@@ -30,23 +29,25 @@ The node binary of this release goes along. k3s itself changes with upgrade.`
 
 func applyCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "apply [NODE]",
-		Short: "Bring running nodes to the config, one at a time",
-		Long:  applyHelp,
+		Use:  "apply [NODE]",
+		Long: applyHelp,
 		Example: `  prole-image apply --dry-run
   prole-image apply
   prole-image apply pi2`,
 		Args: cobra.MaximumNArgs(1),
 	}
 	flags := cmd.Flags()
-	yes, dryRun := flags.BoolP("yes", "y", false, "change without asking"), flags.Bool("dry-run", false, "only show the difference")
+	yes := flags.BoolP("yes", "y", false, "change without asking")
+	dryRun := flags.Bool("dry-run", false, "only show the difference")
 	overwrite := flags.Bool("overwrite", false, "replace changes that another copy of the config has applied")
 	how := rollingFlags(cmd, ui, 10*time.Minute, "how long a node may take to be healthy, before it undoes the change")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
 		if how.Timeout < time.Minute {
-			return hint.Usage(hint.With(errors.New("no node can show that it is healthy in under a minute"), "give a longer --timeout"))
+			return badUsage(errors.New("no node can show that it is healthy in under a minute"),
+				"give a longer --timeout")
 		}
-		if op.Project.Config, err = config.Load(op.Project.ConfigPath); err != nil {
+		op.Project.Config, err = config.Load(op.Project.ConfigPath)
+		if err != nil {
 			return err
 		}
 		a, err := op.StartApply(ctx, strings.Join(args, ""))
@@ -86,20 +87,20 @@ func applyCommand(ui *ui) *cobra.Command {
 }
 
 // gather makes a revision's content from the project.
-func gather(ctx context.Context, ui *ui, p *project.Project, arches []string, dryRun bool) (c revision.Content, _ operator.Files, _ error) {
+func gather(ctx context.Context, ui *ui, p *project.Project, arches []string,
+	dryRun bool) (c revision.Content, _ operator.Files, _ error) {
 	client, cache, err := downloads(ui)
 	if err != nil {
 		return c, nil, err
 	}
 	defer cache.Close()
 	files := operator.Files{}
-	rendered, err := addons.Render(ctx, addons.Options{Project: p, Client: client, Cache: cache, Log: ui.stderr, DryRun: dryRun})
+	options := addons.Options{Project: p, Client: client, Cache: cache, Log: ui.stderr, DryRun: dryRun}
+	rendered, err := addons.Render(ctx, options)
 	if err != nil {
 		return c, nil, err
 	}
-	for _, warning := range rendered.Warnings {
-		ui.warn(warning)
-	}
+	ui.warn(rendered.Warnings...)
 	if rendered.Bundle != nil {
 		c.Addons = files.Add(rendered.Bundle)
 	}
@@ -126,9 +127,10 @@ func (u *ui) showPreview(a *operator.Applying) (question string) {
 	question = "Apply it?"
 	for _, t := range a.Nodes {
 		text := describePreview(t.Preview)
-		if names[text] = append(names[text], t.Name); len(names[text]) == 1 {
+		if names[text] == nil {
 			texts = append(texts, text)
 		}
+		names[text] = append(names[text], t.Name)
 		if len(t.Preview.Irreversible) > 0 {
 			question = "Apply it, though not all of it can be undone?"
 		}

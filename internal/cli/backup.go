@@ -13,18 +13,18 @@ import (
 	"golang.org/x/term"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/prompt"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/shared/backup"
 	"github.com/prole-image/prole-image/internal/shared/backup/seal"
-	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 const noVolumes = "Volumes are not in it: back those up by their own means."
 
 func backupCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "backup FILE",
-		Short: "Save the datastore, the server token and the cluster identity, encrypted",
+		Use: "backup FILE",
 		Long: `Save the datastore, the server token and the cluster identity, encrypted.
 
 The file is encrypted with age, to a passphrase or to public keys, and is read
@@ -33,22 +33,22 @@ containers run on. ` + noVolumes + `
 A FILE of - is standard output.`,
 		Example: `  prole-image backup homelab.age
   prole-image backup homelab.age --recipient "$(age-keygen -y key.txt)"`,
-		Args: takes("FILE"),
 	}
-	recipients := cmd.Flags().StringArrayP("recipient", "r", nil, "encrypt to this public `KEY` of age, and not to a passphrase")
+	recipients := cmd.Flags().StringArrayP("recipient", "r", nil,
+		"encrypt to this public `KEY` of age, and not to a passphrase")
 	passphraseFile := passphraseFlag(cmd, "recipient")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
 		piped := args[0] == "-"
 		switch {
-		case piped && isTerminal(ui.stdout):
-			return hint.Usage(hint.With(errors.New("a backup is not for a terminal"), "name a file, or pipe it into a program"))
+		case piped && prompt.IsTerminal(ui.stdout):
+			return badUsage(errors.New("a backup is not for a terminal"), "name a file, or pipe it into a program")
 		case !piped && exists(args[0]):
 			return hint.With(fmt.Errorf("%s exists, and a backup replaces no file", args[0]), "name another")
 		}
 		var to seal.Lock
 		if len(*recipients) > 0 {
 			to, err = seal.Recipients(*recipients)
-			err = hint.Usage(hint.With(err, "`age-keygen` makes a pair of keys"))
+			err = badUsage(err, "`age-keygen` makes a pair of keys")
 		} else {
 			to, err = passphraseLock(ui, *passphraseFile, true)
 		}
@@ -82,20 +82,19 @@ A FILE of - is standard output.`,
 
 func restoreCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "restore FILE NODE",
-		Short: "Bring the cluster back from a backup, with one machine as its first server",
+		Use: "restore FILE NODE",
 		Long: `Bring the cluster back from a backup, with one machine as its first server.
 
 The cluster's other machines follow by themselves. What is replaced is set
 aside on each, in /var/lib/rancher/k3s/prole-set-aside.`,
 		Example: `  prole-image restore homelab.age prole-1a2b3c4d
   prole-image restore homelab.age pi1 --identity key.txt`,
-		Args: takes("FILE", "NODE"),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "restore without asking")
-	identity := cmd.Flags().StringP("identity", "i", "", "the `FILE` with the private key, for a backup that was made to a recipient")
+	identity := cmd.Flags().StringP("identity", "i", "",
+		"the `FILE` with the private key, for a backup that was made to a recipient")
 	passphraseFile := passphraseFlag(cmd, "identity")
-	patience := cmd.Flags().Duration("timeout", 20*time.Minute, "how long the server may take to come up")
+	timeout := cmd.Flags().Duration("timeout", 20*time.Minute, "how long the server may take to come up")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
 		saved, err := readBackup(ui, args[0], *identity, *passphraseFile)
 		if err != nil {
@@ -105,7 +104,8 @@ aside on each, in /var/lib/rancher/k3s/prole-set-aside.`,
 		if err != nil {
 			return err
 		}
-		ui.tell(fmt.Sprintf("%s, at %s, will serve cluster %.12s as it was on %s.", r.Target.Hello.Name, r.Target.Addr.Addr(), saved.ClusterID(), saved.Time.Local().Format(time.DateTime)))
+		ui.tell(fmt.Sprintf("%s, at %s, will serve cluster %.12s as it was on %s.",
+			r.Target.Hello.Name, r.Target.Addr.Addr(), saved.ClusterID(), saved.Time.Local().Format(time.DateTime)))
 		ui.say("What has changed in the cluster since is not carried over. %s", noVolumes)
 		if id := r.Target.Holder.ClusterID; id != "" {
 			ui.warn(fmt.Sprintf("it is a member of cluster %.12s now, and sets that aside", id))
@@ -121,7 +121,7 @@ aside on each, in /var/lib/rancher/k3s/prole-set-aside.`,
 		}
 		ui.pin(op, saved.ClusterID())
 		ui.say("The machine has the backup, and is starting k3s with it")
-		if err := op.AwaitRestored(ctx, r, *patience); err != nil {
+		if err := op.AwaitRestored(ctx, r, *timeout); err != nil {
 			return fmt.Errorf("%s is not up: %w", args[1], err)
 		}
 		fmt.Fprintf(ui.stdout, "Cluster %.12s is restored.\n", saved.ClusterID())
@@ -143,11 +143,14 @@ func readBackup(ui *ui, path, identity, passphraseFile string) (saved operator.S
 	if err != nil {
 		return saved, err
 	}
-	switch saved, err = operator.ReadBackup(path, with.Check); {
+	saved, err = operator.ReadBackup(path, with.Check)
+	switch {
 	case errors.Is(err, seal.ErrWrongKey):
-		err = hint.With(fmt.Errorf("read %s: %w", path, err), "check the passphrase; for a backup that was made to a recipient, give --identity")
+		err = hint.With(fmt.Errorf("read %s: %w", path, err),
+			"check the passphrase; for a backup that was made to a recipient, give --identity")
 	case err != nil:
-		err = hint.With(fmt.Errorf("%s is cut short, altered or no backup, so nothing was changed: %w", path, err), "use another copy of it")
+		err = hint.With(fmt.Errorf("%s is cut short, altered or no backup, so nothing was changed: %w", path, err),
+			"use another copy of it")
 	}
 	return saved, err
 }
@@ -160,28 +163,30 @@ func passphraseFlag(cmd *cobra.Command, alternative string) *string {
 
 // passphraseLock reads a passphrase from a file or the terminal, where a new one is typed twice.
 func passphraseLock(ui *ui, file string, isNew bool) (seal.Lock, error) {
-	ask := func(prompt string) ([]byte, error) {
-		fmt.Fprint(ui.stderr, prompt)
+	ask := func(question string) ([]byte, error) {
+		fmt.Fprint(ui.stderr, question)
 		defer ui.say("")
 		return term.ReadPassword(int(os.Stdin.Fd()))
 	}
-	var text []byte
+	var typed []byte
 	var err error
 	switch {
 	case file != "":
-		text, err = os.ReadFile(file)
+		typed, err = os.ReadFile(file)
 	case !ui.interactive:
-		return seal.Lock{}, hint.Usage(hint.With(errors.New("there is no terminal to ask for a passphrase on"), "give --passphrase-file, or a key of age"))
+		return seal.Lock{}, badUsage(errors.New("there is no terminal to ask for a passphrase on"),
+			"give --passphrase-file, or a key of age")
 	default:
-		if text, err = ask("Passphrase: "); err == nil && isNew {
-			if again, _ := ask("Again: "); !bytes.Equal(again, text) {
+		typed, err = ask("Passphrase: ")
+		if err == nil && isNew {
+			if again, _ := ask("Again: "); !bytes.Equal(again, typed) {
 				err = hint.With(errors.New("the two differ"), "run this again")
 			}
 		}
 	}
-	passphrase := strings.TrimRight(config.PlainText(text), "\n")
+	passphrase := strings.TrimRight(text.Plain(typed), "\n")
 	if err == nil && passphrase == "" {
-		err = hint.Usage(hint.With(errors.New("the passphrase is empty"), "choose one of several words"))
+		err = badUsage(errors.New("the passphrase is empty"), "choose one of several words")
 	}
 	if err != nil {
 		return seal.Lock{}, err

@@ -15,7 +15,6 @@ func boardsCommand(ui *ui) *cobra.Command {
 		Use:     "boards",
 		Short:   "List the boards, and the bases that each can use",
 		Example: "  prole-image boards",
-		Args:    takes(),
 		RunE: func(*cobra.Command, []string) error {
 			table := ui.table()
 			for i, board := range boards.All() {

@@ -16,22 +16,22 @@ import (
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/imagebuild"
 	"github.com/prole-image/prole-image/internal/lib/download"
-	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-const buildHelp = `Build an image that can go on every card of a cluster.
+const buildHelp = `Build an image that can go on every boot disk of a cluster.
 
 With no config, build writes a commented prole.yaml. It creates the cluster key
 prole.key beside the config, and pins what it downloads in prole.lock.
 
 Roles:
-  auto    joins the cluster if there is one, and founds it if none answers
-  init    a server; founds the cluster unless one exists
-  server  joins as a server, and never founds
-  agent   joins as an agent, and never founds
+  auto    joins the cluster if there is one, and starts one if none answers
+  init    a server; starts the cluster unless one exists
+  server  joins as a server, and never starts a cluster
+  agent   joins as an agent, and never starts a cluster
 
 Environment:
   XDG_CACHE_HOME     holds the cache of downloads
@@ -46,46 +46,57 @@ func buildCommand(ui *ui) *cobra.Command {
 		Example: `  prole-image build --board rpi4
   prole-image build --board x86 --role agent -o agent.img.zst
   prole-image build --board rpi4 --base retropie.img.gz --k3s at-boot --dry-run`,
-		Args: takes(),
 	}
 	o, resolve := buildFlags(ui, cmd)
 	flags := cmd.Flags()
-	flags.StringVar(&o.Base, "base", "", "the system to start from, as `NAME|FILE|URL` (default: the board's vendor image)")
-	flags.StringVarP(&o.Output, "output", "o", "", "the `FILE` to write, compressed if it ends in .zst or .xz (default prole-BOARD[-ROLE].img)")
+	flags.StringVar(&o.Base, "base", "",
+		"the system to start from, as `NAME|FILE|URL` (default: the board's vendor image)")
+	flags.StringVarP(&o.Output, "output", "o", "",
+		"the `FILE` to write, compressed if it ends in .zst or .xz (default prole-BOARD[-ROLE].img)")
 	flags.BoolVar(&o.DryRun, "dry-run", false, "print the changes to the base, and write no image, config, key or lock")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if err := resolve(".img"); err != nil {
 			return err
 		}
+		defer o.Cache.Close()
 		return build(cmd.Context(), ui, *o)
 	}
 	return cmd
 }
 
-// buildFlags adds the flags that build and bundle share. resolve completes the options, once those have been parsed.
+// buildFlags adds the flags that build and bundle share. Once they are parsed, resolve completes the options,
+// and opens their cache, which the caller closes.
 func buildFlags(ui *ui, cmd *cobra.Command) (o *imagebuild.Options, resolve func(extension string) error) {
 	o = &imagebuild.Options{Log: ui.stderr, Progress: ui.progress}
 	flags := cmd.Flags()
 	board := flags.StringP("board", "b", "", "the `BOARD` to build for; \"prole-image boards\" lists them")
 	configPath := configFlag(cmd)
-	flags.StringVar(&o.K3s, "k3s", "", "the k3s to use, as `VERSION|FILE|at-boot`, or a channel (default: k3s.version in the config)")
-	role := flags.String("role", string(config.RoleAuto), "the machines' `ROLE`: auto, init, server or agent")
+	flags.StringVar(&o.K3s, "k3s", "",
+		"the k3s to use, as `VERSION|FILE|at-boot`, or a channel (default: k3s.version in the config)")
+	flags.StringVar((*string)(&o.Role), "role", string(config.RoleAuto),
+		"the machines' `ROLE`: auto, init, server or agent")
 	flags.BoolVar(&o.Update, "update", false, "look for a newer base, k3s, Tailscale and add-ons than the lock pins")
 	return o, func(extension string) (err error) {
 		if *board == "" {
-			return hint.Usage(hint.With(errors.New(cmd.Name()+" needs --board"), "add --board rpi4, or another that `prole-image boards` lists"))
+			return badUsage(errors.New(cmd.Name()+" needs --board"),
+				"add --board rpi4, or another that `prole-image boards` lists")
 		}
-		if o.Board, err = boards.Lookup(*board); err != nil {
+		o.Board, err = boards.Lookup(*board)
+		if err != nil {
 			return err
 		}
-		if o.Role = config.Role(*role); !slices.Contains(config.Roles, o.Role) {
-			return hint.Usage(hint.With(fmt.Errorf("unknown role %q", *role), "use auto, init, server or agent"))
+		if !slices.Contains(config.Roles, o.Role) {
+			return badUsage(fmt.Errorf("unknown role %q", o.Role), "use auto, init, server or agent")
 		}
-		if o.Epoch, err = sourceDateEpoch(); err != nil {
+		o.Epoch, err = sourceDateEpoch()
+		if err != nil {
 			return err
 		}
 		o.Output = cmp.Or(o.Output, defaultOutput(o.Board, o.Role)+extension)
 		o.Project, err = startProject(cmd.Context(), ui, *configPath, flags.Changed("config"), o.DryRun)
+		if err == nil {
+			o.Client, o.Cache, err = downloads(ui)
+		}
 		return err
 	}
 }
@@ -104,8 +115,8 @@ func sourceDateEpoch() (time.Time, error) {
 	}
 	seconds, err := strconv.ParseUint(text, 10, 32)
 	if err != nil {
-		return time.Time{}, hint.Usage(hint.With(fmt.Errorf("SOURCE_DATE_EPOCH is %q, which is no time", text),
-			"set it to seconds since 1970, or unset it"))
+		return time.Time{}, badUsage(fmt.Errorf("SOURCE_DATE_EPOCH is %q, which is no time", text),
+			"set it to seconds since 1970, or unset it")
 	}
 	return time.Unix(int64(seconds), 0).UTC(), nil
 }
@@ -133,18 +144,12 @@ func downloads(ui *ui) (*download.Client, *download.Cache, error) {
 	return &download.Client{Mirror: os.Getenv(download.MirrorEnv), Progress: ui.progress}, cache, nil
 }
 
-func build(ctx context.Context, ui *ui, o imagebuild.Options) (err error) {
-	if o.Client, o.Cache, err = downloads(ui); err != nil {
-		return err
-	}
-	defer o.Cache.Close()
+func build(ctx context.Context, ui *ui, o imagebuild.Options) error {
 	result, err := imagebuild.Build(ctx, o)
 	if err != nil {
 		return err
 	}
-	for _, warning := range result.Warnings {
-		ui.warn(warning)
-	}
+	ui.warn(result.Warnings...)
 	if o.DryRun {
 		defer ui.next("run it again without --dry-run to write %s", o.Output)
 		return printPlan(ui, result.Changes)
@@ -153,10 +158,12 @@ func build(ctx context.Context, ui *ui, o imagebuild.Options) (err error) {
 		return err
 	}
 	if runtime.GOOS == "windows" {
-		ui.next("write %s to each card with Raspberry Pi Imager (\"Use custom\", with no customisation), and power the machines on", o.Output)
+		ui.next("write %s to each boot disk with Raspberry Pi Imager (\"Use custom\", with no customisation), "+
+			"and power the machines on", o.Output)
 		return nil
 	}
-	ui.next("write it to each card, and power the machines on. With no device, this lists the cards:\n  sudo prole-image flash %s DEVICE", o.Output)
+	ui.next("write it to each boot disk, and power the machines on. With no device, this lists the disks:\n"+
+		"  sudo prole-image flash %s DEVICE", o.Output)
 	return nil
 }
 
@@ -171,7 +178,7 @@ func printPlan(ui *ui, changes []plan.Change) error {
 		case plan.OpRemove:
 			mode = ""
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s  (%s)\n", c.Op, mode, printable(what), printable(c.Why))
+		fmt.Fprintf(table, "%s\t%s\t%s  (%s)\n", c.Op, mode, text.PrintableLines(what), text.PrintableLines(c.Why))
 	}
 	return table.Flush()
 }

@@ -12,24 +12,20 @@ import (
 
 func bundleCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "bundle --board BOARD",
-		Short: "Write the file that makes a running machine a node, or adopts its k3s",
+		Use: "bundle --board BOARD",
 		Long: `Write the file that makes a running machine a node, or adopts its k3s.
 
 It holds what an image does but the base, with the same secrets. It is for a
 machine that runs Debian, Ubuntu or Raspberry Pi OS, and is not to be flashed.`,
 		Example: `  prole-image bundle --board x86
   prole-image bundle --board rpi3 --arch arm --role agent`,
-		Args: takes(),
 	}
 	o, resolve := buildFlags(ui, cmd)
-	arch := cmd.Flags().String("arch", "", "the `ARCH` of the machine's programs: amd64, arm64 or arm (default: the board's)")
+	arch := cmd.Flags().String("arch", "",
+		"the `ARCH` of the machine's programs: amd64, arm64 or arm (default: the board's)")
 	cmd.Flags().StringVarP(&o.Output, "output", "o", "", "the `FILE` to write (default prole-BOARD[-ROLE].tar.gz)")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if err := resolve(".tar.gz"); err != nil {
-			return err
-		}
-		if o.Client, o.Cache, err = downloads(ui); err != nil {
 			return err
 		}
 		defer o.Cache.Close()
@@ -37,11 +33,10 @@ machine that runs Debian, Ubuntu or Raspberry Pi OS, and is not to be flashed.`,
 		if err != nil {
 			return err
 		}
-		for _, warning := range result.Warnings {
-			ui.warn(warning)
-		}
+		ui.warn(result.Warnings...)
 		fmt.Fprintln(ui.stdout, o.Output)
-		ui.next("copy it to the machine, and there run:\n  tar xzf %[1]s %[2]s\n  sudo ./%[2]s install %[1]s --dry-run", filepath.Base(o.Output), bundle.Program)
+		ui.next("copy it to the machine, and there run:\n  tar xzf %[1]s %[2]s\n  sudo ./%[2]s install %[1]s --dry-run",
+			filepath.Base(o.Output), bundle.Program)
 		return nil
 	}
 	return cmd

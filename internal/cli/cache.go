@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 func cacheCommand(ui *ui) *cobra.Command {
@@ -17,7 +18,6 @@ func cacheCommand(ui *ui) *cobra.Command {
 		Long:  "List or remove cached downloads and unpacked bases. XDG_CACHE_HOME moves the cache.",
 		Example: `  prole-image cache list
   prole-image cache prune --older-than 30`,
-		Args: takes(),
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(cacheListCommand(ui), cachePruneCommand(ui))
@@ -29,7 +29,6 @@ func cacheListCommand(ui *ui) *cobra.Command {
 		Use:     "list",
 		Short:   "List what the cache holds",
 		Example: "  prole-image cache list",
-		Args:    takes(),
 		RunE: func(*cobra.Command, []string) error {
 			cache, err := download.OpenCache("")
 			if err != nil {
@@ -53,7 +52,6 @@ func cachePruneCommand(ui *ui) *cobra.Command {
 		Short: "Remove what no running build is using",
 		Example: `  prole-image cache prune
   prole-image cache prune --older-than 30`,
-		Args: takes(),
 	}
 	days := cmd.Flags().Uint16("older-than", 0, "remove only what has not been used for this many `DAYS`")
 	cmd.RunE = func(*cobra.Command, []string) error {
@@ -82,7 +80,8 @@ func printItems(ui *ui, items []download.Item) (total int64, err error) {
 		if item.Partial {
 			item.Label += " (unfinished)"
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", item.Kind, size(item.Size), item.Used.Format(time.DateOnly), printable(item.Label))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", item.Kind, size(item.Size), item.Used.Format(time.DateOnly),
+			text.PrintableLines(item.Label))
 		total += item.Size
 	}
 	return total, table.Flush()

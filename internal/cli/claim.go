@@ -20,8 +20,7 @@ const claimTimeout = 15 * time.Minute
 
 func claimCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "claim NODE DISK",
-		Short: "Erase a disk of a waiting machine, and make it that node's data disk",
+		Use: "claim NODE DISK",
 		Long: `Erase a disk of a waiting machine, and make it that node's data disk.
 
 With --all in place of NODE and DISK, it takes the disk of every waiting machine
@@ -46,7 +45,7 @@ if you name it.`,
 			return err
 		}
 		if disk.Caution != "" {
-			ui.warn(protocol.Printable(disk.Caution))
+			ui.warn(disk.Caution)
 		}
 		if err := ui.consent(ctx, *yes, "Erase it?"); err != nil {
 			return err
@@ -61,9 +60,7 @@ if you name it.`,
 }
 
 func claim(ctx context.Context, op *operator.Operator, machine protocol.Peer, disk protocol.Disk) error {
-	ctx, cancel := context.WithTimeout(ctx, claimTimeout)
-	defer cancel()
-	_, err := protocol.ClaimDisk.Call(ctx, op.Credential, machine,
+	_, err := protocol.ClaimDisk.CallWithin(ctx, claimTimeout, op.Credential, machine,
 		protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
 	if err != nil {
 		return fmt.Errorf("claim %s: %w", disk.Name, err)
@@ -85,7 +82,7 @@ func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) erro
 	}
 	var lines []string
 	for _, c := range waiting {
-		name := protocol.Printable(c.Machine.Hello.Name)
+		name := c.Machine.Hello.Name
 		if c.Err != nil {
 			ui.tell(fmt.Sprintf("%s is left out: %v.", name, c.Err))
 			continue
@@ -100,14 +97,14 @@ func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) erro
 	}
 	var left []string
 	for _, c := range waiting {
-		name := protocol.Printable(c.Machine.Hello.Name)
+		name := c.Machine.Hello.Name
 		if c.Err != nil {
 			left = append(left, name)
 		} else if err := claim(ctx, op, c.Machine, c.Disk); err != nil {
 			ui.tell(fmt.Sprintf("%s: %v", name, err))
 			left = append(left, name)
 		} else {
-			fmt.Fprintf(ui.stdout, "%s is now the data disk of %s.\n", protocol.Printable(c.Disk.Name), name)
+			fmt.Fprintf(ui.stdout, "%s is now the data disk of %s.\n", c.Disk.Name, name)
 		}
 	}
 	if len(left) > 0 {
@@ -119,18 +116,20 @@ func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) erro
 }
 
 // chooseDisk finds a machine's disk, and says that it will be erased. cannot begins a refusal.
-func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator, list protocol.Endpoint[protocol.None, []protocol.Disk], node, name, cannot string,
+func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator,
+	list protocol.Endpoint[protocol.None, []protocol.Disk], node, name, cannot string,
 ) (machine protocol.Peer, disk protocol.Disk, err error) {
-	if machine, err = op.Machine(ctx, node); err != nil {
+	machine, err = op.Machine(ctx, node)
+	if err != nil {
 		return machine, disk, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, claimTimeout)
-	defer cancel()
-	disks, err := list.Call(ctx, op.Credential, machine, protocol.None{})
+	disks, err := list.CallWithin(ctx, claimTimeout, op.Credential, machine, protocol.None{})
 	if err != nil {
 		return machine, disk, fmt.Errorf("list the disks of %s: %w", node, err)
 	}
-	i := slices.IndexFunc(disks, func(d protocol.Disk) bool { return slices.Contains([]string{d.Name, "/dev/" + d.Name, d.Path}, name) })
+	i := slices.IndexFunc(disks, func(d protocol.Disk) bool {
+		return name == d.Name || name == "/dev/"+d.Name || name == d.Path
+	})
 	if i < 0 {
 		lines := []string{"its disks are:"}
 		for _, d := range disks {
@@ -138,13 +137,15 @@ func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator, list protoco
 		}
 		return machine, disk, hint.With(fmt.Errorf("%s has no disk %s", node, name), "%s", strings.Join(lines, "\n  "))
 	}
-	if disk = disks[i]; disk.Refusal != "" {
+	disk = disks[i]
+	if disk.Refusal != "" {
 		return machine, disk, hint.With(fmt.Errorf("%s %s: %s", disk.Name, cannot, disk.Refusal), "name another disk")
 	}
-	ui.say("This erases all of this disk of %s (%s):\n  %s", protocol.Printable(machine.Hello.Name), machine.Addr.Addr(), describeDisk(disk))
+	ui.say("This erases all of this disk of %s (%s):\n  %s", machine.Hello.Name, machine.Addr.Addr(),
+		describeDisk(disk))
 	return machine, disk, nil
 }
 
 func describeDisk(d protocol.Disk) string {
-	return protocol.Printable(fmt.Sprintf("%s, %s, %s: %s", d.Name, size(d.Size), strings.TrimSpace(d.Model+" "+d.Serial), d.Contents))
+	return fmt.Sprintf("%s, %s, %s: %s", d.Name, size(d.Size), strings.TrimSpace(d.Model+" "+d.Serial), d.Contents)
 }

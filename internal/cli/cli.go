@@ -3,6 +3,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -38,7 +39,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	case ctx.Err() != nil:
 		err = errors.New("interrupted")
 	case !started:
-		err = hint.Usage(hint.With(err, "see `%s --help`", cmd.CommandPath()))
+		err = badUsage(err, "see `%s --help`", cmd.CommandPath())
 	}
 	ui.fail(err)
 	return hint.ExitCode(err)
@@ -47,7 +48,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 func rootCommand(ui *ui) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "prole-image",
-		Short: "Flash one image to every card, power the machines on, get a k3s cluster",
+		Short: "Flash one image to every boot disk, power the machines on, get a k3s cluster",
 		Example: `  prole-image build --board rpi4
   prole-image inspect prole-rpi4.img`,
 		Version:       version(),
@@ -85,16 +86,25 @@ func rootCommand(ui *ui) *cobra.Command {
 		validateCommand(ui),
 		versionCommand(ui),
 	)
+	// A command states each thing once: its arguments in its usage line, and its summary as the first line of its help.
+	for _, cmd := range commands(root)[1:] {
+		summary, _, _ := strings.Cut(cmd.Long, ".\n")
+		cmd.Short = cmp.Or(cmd.Short, summary)
+		if cmd.Args == nil {
+			cmd.Args = takes(argumentUsage.FindAllString(flagUsage.ReplaceAllString(cmd.Use, ""), -1)...)
+		}
+	}
 	complete(root)
 	return root
 }
 
 // configFlag adds --config, which also locates the key and the lock.
 func configFlag(cmd *cobra.Command) *string {
-	return cmd.Flags().StringP("config", "c", project.DefaultConfig, "the config `FILE`; the key and the lock are beside it")
+	const usage = "the config `FILE`; the key and the lock are beside it"
+	return cmd.Flags().StringP("config", "c", project.DefaultConfig, usage)
 }
 
-// takes checks a command's arguments against their names in its usage line.
+// takes checks a command's arguments against their names.
 func takes(names ...string) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		if len(args) < len(names) {
@@ -105,6 +115,11 @@ func takes(names ...string) cobra.PositionalArgs {
 		}
 		return nil
 	}
+}
+
+// badUsage makes err exit with status 2, and gives it a next step. It returns nil for a nil err.
+func badUsage(err error, format string, args ...any) error {
+	return hint.Usage(hint.With(err, format, args...))
 }
 
 // exists reports false only for a path that is surely not there.

@@ -70,15 +70,6 @@ func mode(ts *testscript.TestScript, _ bool, args []string) {
 	}
 }
 
-func TestConfirmAsksAgain(t *testing.T) {
-	for typed, want := range map[string]bool{"\n": true, "N\n": false, "what\nyes\r\n": true, "maybe\nno\n": false} {
-		got, err := newUI(strings.NewReader(typed), io.Discard, io.Discard).confirm(t.Context(), "Sure?", true)
-		if got != want || err != nil {
-			t.Errorf("%q gives %t, %v", typed, got, err)
-		}
-	}
-}
-
 func TestLiveBarEndsHoweverFarItGot(t *testing.T) {
 	for _, tc := range []struct{ total, done int64 }{{2048, 2048}, {2048, 1024}, {-1, 1024}} {
 		var screen strings.Builder

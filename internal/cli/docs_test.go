@@ -116,7 +116,8 @@ func TestDocsLinksLeadSomewhere(t *testing.T) {
 				target = filepath.Join(filepath.Dir(name), link[1])
 			}
 			_, err := os.Stat(target)
-			if err != nil || link[2] != "" && !slices.ContainsFunc(heading.FindAllStringSubmatch(pages[target], -1), func(h []string) bool {
+			headings := heading.FindAllStringSubmatch(pages[target], -1)
+			if err != nil || link[2] != "" && !slices.ContainsFunc(headings, func(h []string) bool {
 				return strings.ReplaceAll(notInAnchor.ReplaceAllString(strings.ToLower(h[1]), ""), " ", "-") == link[2]
 			}) {
 				t.Errorf("%s links to %s, which is not there", filepath.Base(name), link[0][1:])

@@ -12,9 +12,10 @@ import (
 
 	"github.com/prole-image/prole-image/internal/image/flash"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
-const flashHelp = `Write an image to cards or disks, and read it back to verify it.
+const flashHelp = `Write an image to SD cards or other disks, and read it back to verify it.
 
 With no DEVICE, flash lists the removable disks. A DEVICE is a whole disk, or a
 regular file that exists. flash shows what it will erase, and asks first. It
@@ -26,11 +27,12 @@ type flashFlags struct{ yes, eraseData, noVerify bool }
 func flashCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "flash [IMAGE [DEVICE...]]",
-		Short: "Write an image to cards, or list the cards",
+		Short: "Write an image to boot disks, or list the removable disks",
 		Long:  flashHelp,
 		Example: `  prole-image flash
   sudo prole-image flash prole-rpi4.img /dev/sdb
   sudo prole-image flash agent.img.zst /dev/sdb /dev/sdc /dev/sdd --yes`,
+		Args:              cobra.ArbitraryArgs,
 		ValidArgsFunction: completeFlash,
 	}
 	var f flashFlags
@@ -82,7 +84,7 @@ func flashImage(ctx context.Context, ui *ui, path string, devices []string, f fl
 	bars := newFlashBars(ui, devices, image.Used)
 	errs := flash.Write(ctx, image, targets, flash.Options{SkipVerify: f.noVerify, Progress: bars.update})
 	bars.wait()
-	closeAll() // whoever reads that a card is written will pull it
+	closeAll() // whoever reads that a disk is written will pull it
 	return reportFlash(ui, devices, errs, f)
 }
 
@@ -106,7 +108,7 @@ func showErasure(ui *ui, image *flash.Image, targets []*flash.Target) {
 	}
 	for _, t := range targets {
 		if t.Fixed {
-			ui.warn(t.Path + " is built into this computer, and is not a card or a USB disk")
+			ui.warn(t.Path + " is built into this computer, and is not an SD card or a USB disk")
 		}
 		if i := slices.IndexFunc(t.Volumes, func(v flash.Volume) bool { return v.Node != flash.NoNode }); i >= 0 {
 			ui.warn(t.Path + " " + t.Volumes[i].Node.Warning())
@@ -135,13 +137,14 @@ func reportFlash(ui *ui, devices []string, errs []error, f flashFlags) error {
 		failed = append(failed, devices[i])
 	}
 	if failed != nil {
-		return hint.With(fmt.Errorf("%d of %d failed", len(failed), len(errs)), "flash again, or replace: %s", strings.Join(failed, " "))
+		return hint.With(fmt.Errorf("%d of %d failed", len(failed), len(errs)), "flash again, or replace: %s",
+			strings.Join(failed, " "))
 	}
 	ui.next("power the machines on, and follow them with `prole-image status --watch`")
 	return nil
 }
 
 // oneLine is for what a disk says of itself, which could otherwise forge a line of the question.
-func oneLine(text string) string {
-	return strings.NewReplacer("\n", " ", "\t", " ").Replace(printable(text))
+func oneLine(s string) string {
+	return strings.NewReplacer("\n", " ", "\t", " ").Replace(text.PrintableLines(s))
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/internal/image/flash"
-	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // offerDisks lists the removable disks. With an image named that is bad usage,
@@ -25,10 +24,10 @@ func offerDisks(ctx context.Context, ui *ui, args []string) error {
 	}
 	next := "sudo prole-image flash IMAGE DEVICE"
 	if len(disks) == 0 {
-		next = "plug a card in, and run this again"
+		next = "plug an SD card or a USB disk in, and run this again"
 	}
 	if len(args) > 0 {
-		return hint.Usage(hint.With(errors.New("nothing was written, as flash needs a DEVICE after the IMAGE"), "%s", next))
+		return badUsage(errors.New("nothing was written, as flash needs a DEVICE after the IMAGE"), "%s", next)
 	}
 	ui.next("%s", next)
 	return nil
@@ -52,7 +51,8 @@ func printDisks(ui *ui, disks []flash.Disk) error {
 }
 
 // completeFlash offers files for the image, and then the removable disks. For anything else the shell offers files.
-func completeFlash(cmd *cobra.Command, args []string, typed string) (offers []cobra.Completion, _ cobra.ShellCompDirective) {
+func completeFlash(cmd *cobra.Command, args []string, typed string) ([]cobra.Completion, cobra.ShellCompDirective) {
+	var offers []cobra.Completion
 	if len(args) > 0 {
 		disks, _ := flash.Removable(cmd.Context()) // completion has nowhere to report to
 		for _, d := range disks {

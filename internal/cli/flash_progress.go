@@ -39,7 +39,8 @@ func newFlashBars(ui *ui, names []string, total int64) *flashBars {
 	for _, name := range names {
 		b := &flashBar{name: oneLine(name)}
 		b.stage.Store(new(flash.Stage))
-		if f.bars = append(f.bars, b); !ui.live {
+		f.bars = append(f.bars, b)
+		if !ui.live {
 			continue
 		}
 		short := []rune(b.name)

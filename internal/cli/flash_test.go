@@ -14,7 +14,8 @@ import (
 func TestDiskListCannotBeForgedByALabel(t *testing.T) {
 	var out strings.Builder
 	err := printDisks(newUI(nil, &out, io.Discard), []flash.Disk{
-		{Path: "/dev/sdb", Size: 32 << 30, Model: "Generic SD/MMC", Labels: []string{"bootfs", "rootfs"}, Mounts: []string{"/media/bootfs"}},
+		{Path: "/dev/sdb", Size: 32 << 30, Model: "Generic SD/MMC", Labels: []string{"bootfs", "rootfs"},
+			Mounts: []string{"/media/bootfs"}},
 		{Path: "/dev/sdc", Size: 1 << 40, Model: "SSD\x1b[2J", Labels: []string{"a\n/dev/sda"}},
 	})
 	want := `DEVICE    SIZE      MODEL           LABELS
@@ -26,7 +27,7 @@ func TestDiskListCannotBeForgedByALabel(t *testing.T) {
 	}
 }
 
-func TestFlashReportsEachCard(t *testing.T) {
+func TestFlashReportsEachDisk(t *testing.T) {
 	var stdout, stderr strings.Builder
 	err := reportFlash(newUI(nil, &stdout, &stderr), []string{"a", "b", "c"},
 		[]error{hint.With(errors.New("flash a: it broke"), "use another"), nil, context.Canceled}, flashFlags{})
@@ -41,7 +42,7 @@ func TestFlashReportsEachCard(t *testing.T) {
 	}
 }
 
-func TestFlashBarsEndWhereEachCardDid(t *testing.T) {
+func TestFlashBarsEndWhereEachDiskDid(t *testing.T) {
 	var screen strings.Builder
 	ui := newUI(nil, io.Discard, &screen)
 	ui.live = true

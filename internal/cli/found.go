@@ -12,49 +12,48 @@ import (
 
 func foundCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "found NODE",
-		Short: "Start an empty cluster on a machine, in place of one that is lost",
+		Use: "found NODE",
 		Long: `Start an empty cluster on a machine, in place of one that is lost.
 
 Every member of the old cluster, now or whenever it is next powered on, sets its
 datastore and certificates aside and joins the new one. Volumes stay on the disks.
 
 It is also how to start again from nothing: once prole.lock names a cluster, the
-machines of a new image found no other by themselves.`,
+machines of a new image start no other by themselves.`,
 		Example: "  prole-image found pi1",
-		Args:    takes("NODE"),
 	}
-	yes := cmd.Flags().BoolP("yes", "y", false, "found without asking")
+	yes := cmd.Flags().BoolP("yes", "y", false, "start it without asking")
 	force := cmd.Flags().Bool("force", false, "go on though a blocked server may still have the datastore")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
 		if err := op.Project.NeedKey(); err != nil {
 			return err
 		}
-		f, err := op.PlanFounding(ctx, args[0], *force)
+		plan, err := op.PlanInit(ctx, args[0], *force)
 		if err != nil {
 			return err
 		}
-		ui.tell(fmt.Sprintf("%s, at %s with the key %.16s, will found an empty cluster.", f.Server.Hello.Name, f.Server.Addr.Addr(), f.Key))
-		for _, id := range f.Lost {
+		ui.say("%s, at %s with the key %.16s, will start an empty cluster.",
+			plan.Server.Hello.Name, plan.Server.Addr.Addr(), plan.Key)
+		for _, id := range plan.Lost {
 			ui.warn(fmt.Sprintf("cluster %.12s is given up for good, with its workloads and secrets", id))
 		}
-		if len(f.Datastores) > 0 {
-			ui.warn("the datastore may be intact on " + strings.Join(f.Datastores, ", "))
-		} else if len(f.Lost) > 0 {
+		if len(plan.Datastores) > 0 {
+			ui.warn("the datastore may be intact on " + strings.Join(plan.Datastores, ", "))
+		} else if len(plan.Lost) > 0 {
 			ui.say("A server that is only off still has it: power that on instead. " +
 				"A backup comes back with `prole-image restore`.")
 		}
-		if len(f.Members) > 0 {
-			ui.tell("These members answer, and will join the new one: " + strings.Join(f.Members, ", "))
+		if len(plan.Members) > 0 {
+			ui.tell("These members answer, and will join the new one: " + strings.Join(plan.Members, ", "))
 		}
-		if err := ui.consent(ctx, *yes, "Found it?"); err != nil {
+		if err := ui.consent(ctx, *yes, "Start it?"); err != nil {
 			return err
 		}
-		id, err := op.Found(ctx, op.Project.Key, f)
+		id, err := op.InitCluster(ctx, op.Project.Key, plan)
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(ui.stdout, "Cluster %.12s is founded.\n", id)
+		fmt.Fprintf(ui.stdout, "Cluster %.12s is started.\n", id)
 		ui.pin(op, id)
 		ui.next("follow it with `prole-image status --watch`, and then run `prole-image kubeconfig`")
 		return nil

@@ -66,7 +66,8 @@ func TestHelpGivesExamplesThatParse(t *testing.T) {
 }
 
 func TestAWrongExampleDoesNotParse(t *testing.T) {
-	for _, line := range []string{"biuld", "build --bord rpi4", "claim pi1", "cache prune --older-than soon", "completion csh", "help cache lsit"} {
+	for _, line := range []string{"biuld", "build --bord rpi4", "claim pi1", "cache prune --older-than soon",
+		"completion csh", "help cache lsit"} {
 		if _, err := parseCall(line); err == nil {
 			t.Errorf("%q parses", line)
 		}

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
@@ -31,7 +33,6 @@ func initCommand(ui *ui) *cobra.Command {
 On a terminal it asks for what the flags leave open. It never replaces a config.`,
 		Example: `  prole-image init
   prole-image init --cluster attic --servers 3 --ssh-key ~/.ssh/id_ed25519.pub`,
-		Args: takes(),
 	}
 	var a answers
 	flags := cmd.Flags()
@@ -39,7 +40,8 @@ On a terminal it asks for what the flags leave open. It never replaces a config.
 	flags.StringVar(&a.Cluster, "cluster", "prole", "the cluster's `NAME`")
 	flags.StringVar(&a.servers, "servers", "1", "the `NUMBER` of servers: 1, 3 or 5")
 	flags.StringVar(&a.User, "user", "admin", "the `NAME` to log in with")
-	keys := flags.StringArray("ssh-key", nil, "a public `KEY` or a file of them; may be repeated (default: yours in ~/.ssh)")
+	keys := flags.StringArray("ssh-key", nil,
+		"a public `KEY` or a file of them; may be repeated (default: yours in ~/.ssh)")
 	yes := flags.BoolP("yes", "y", false, "ask nothing, and take the defaults")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
@@ -47,7 +49,8 @@ On a terminal it asks for what the flags leave open. It never replaces a config.
 			return hint.With(fmt.Errorf("%s exists already", *path), "edit it, or name another file with --config")
 		}
 		// A bad flag is refused before any question.
-		if a.SSHKeys, err = readKeys(*keys); err != nil {
+		a.SSHKeys, err = readKeys(*keys)
+		if err != nil {
 			return err
 		}
 		if err := a.check(); err != nil {
@@ -85,36 +88,38 @@ On a terminal it asks for what the flags leave open. It never replaces a config.
 // askUntil asks until accept takes the answer, and says what is wrong with each other one.
 func (u *ui) askUntil(ctx context.Context, question, fallback string, accept func(string) error) error {
 	for {
-		typed, err := u.ask(ctx, question, fallback)
+		typed, err := u.Ask(ctx, question, fallback)
 		if err != nil {
 			return err
 		}
-		if err = accept(typed); err == nil {
+		err = accept(typed)
+		if err == nil {
 			return nil
 		}
-		for _, text := range []string{err.Error(), hint.Next(err)} {
-			u.say("%s", strings.Join(wrap(printable(text), "  ", 80), "\n"))
+		for _, line := range []string{err.Error(), hint.Next(err)} {
+			u.say("%s", strings.Join(wrap(text.PrintableLines(line), "  ", 80), "\n"))
 		}
 	}
 }
 
 // chooseKeys offers the user's own keys, and if that gives none asks for another.
 func (a *answers) chooseKeys(ctx context.Context, ui *ui, ask bool) (err error) {
-	if a.SSHKeys, err = offerKeys(ctx, ui, ask); err != nil || !ask || len(a.SSHKeys) > 0 {
+	a.SSHKeys, err = offerKeys(ctx, ui, ask)
+	if err != nil || !ask || len(a.SSHKeys) > 0 {
 		return err
 	}
-	return ui.askUntil(ctx, "Paste a public key or name its file, or press Enter for no SSH:", "", func(typed string) (err error) {
-		if a.SSHKeys = nil; typed == "" {
+	const question = "Paste a public key or name its file, or press Enter for no SSH:"
+	return ui.askUntil(ctx, question, "", func(typed string) (err error) {
+		a.SSHKeys = nil
+		if typed == "" {
 			return nil
 		}
 		// No shell has seen it.
 		if home, err := os.UserHomeDir(); err == nil && strings.HasPrefix(typed, "~/") {
 			typed = filepath.Join(home, typed[2:])
 		}
-		if a.SSHKeys, err = readKeys([]string{typed}); err != nil {
-			return err
-		}
-		return a.check()
+		a.SSHKeys, err = readKeys([]string{typed})
+		return cmp.Or(err, a.check())
 	})
 }
 
@@ -125,13 +130,14 @@ func (a *answers) config() []byte {
 // check refuses what validate would.
 func (a *answers) check() error {
 	if !slices.Contains([]string{"1", "3", "5"}, a.servers) {
-		return hint.Usage(hint.With(fmt.Errorf("servers: %q is not 1, 3 or 5", a.servers), "count only the servers; all further machines become agents"))
+		return badUsage(fmt.Errorf("servers: %q is not 1, 3 or 5", a.servers),
+			"count only the servers; all further machines become agents")
 	}
 	_, err := config.Parse(a.config(), project.DefaultConfig)
 	if faults, ok := errors.AsType[*config.Faults](err); ok {
 		// Its line numbers are of a file that was never written.
 		f := faults.List[0]
-		return hint.Usage(hint.With(fmt.Errorf("%s: %s", f.Key, f.Message), "%s", f.Fix))
+		return badUsage(fmt.Errorf("%s: %s", f.Key, f.Message), "%s", f.Fix)
 	}
 	return err
 }
@@ -159,13 +165,14 @@ func readKeys(values []string) ([]string, error) {
 	for _, value := range values {
 		data, err := os.ReadFile(value)
 		if err != nil && !strings.Contains(value, " AAAA") {
-			return nil, hint.Usage(hint.With(fmt.Errorf("read the SSH key: %w", err), "name a file such as ~/.ssh/id_ed25519.pub"))
+			return nil, badUsage(fmt.Errorf("read the SSH key: %w", err), "name a file such as ~/.ssh/id_ed25519.pub")
 		}
 		if err == nil {
 			value = strings.TrimPrefix(string(data), "\ufeff")
 		}
 		for line := range strings.Lines(value) {
-			if line = strings.TrimSpace(line); line != "" && !strings.HasPrefix(line, "#") {
+			line = strings.TrimSpace(line)
+			if line != "" && !strings.HasPrefix(line, "#") {
 				keys = append(keys, line)
 			}
 		}
@@ -186,7 +193,7 @@ func offerKeys(ctx context.Context, ui *ui, ask bool) ([]string, error) {
 	var keys []string
 	for _, key := range found {
 		if ask {
-			agreed, err := ui.confirm(ctx, "Let "+key.File+" log in to the nodes?", true)
+			agreed, err := ui.Confirm(ctx, "Let "+key.File+" log in to the nodes?", true)
 			if err != nil {
 				return nil, err
 			}

@@ -8,24 +8,23 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/imagebuild"
-	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 func inspectCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "inspect IMAGE",
-		Short: "Show what an image holds, and no secret",
-		Long:  "Show what an image holds, and no secret. It may be a base or a built image: raw, xz, gz, zst, zip or qcow2.",
+		Use: "inspect IMAGE",
+		Long: `Show what an image holds, and no secret.
+It may be a base or a built image: raw, xz, gz, zst, zip or qcow2.`,
 		Example: `  prole-image inspect prole-rpi4.img
   prole-image inspect --json agent.img.zst`,
-		Args: takes("IMAGE"),
 	}
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		report, err := imagebuild.Inspect(cmd.Context(), args[0], ui.progress)
 		switch {
 		case err != nil && !exists(args[0]):
-			return hint.Usage(hint.With(err, "check the path"))
+			return badUsage(err, "check the path")
 		case err != nil:
 			return err
 		case *asJSON:
@@ -42,7 +41,7 @@ func printReport(ui *ui, r *imagebuild.Report) error {
 	row := func(label string, values ...string) {
 		for _, value := range values {
 			if value != "" {
-				fmt.Fprintf(table, "%s\t%s\n", label, printable(value))
+				fmt.Fprintf(table, "%s\t%s\n", label, text.PrintableLines(value))
 				label = ""
 			}
 		}
@@ -51,11 +50,11 @@ func printReport(ui *ui, r *imagebuild.Report) error {
 	row("Network", r.NetworkManager)
 	row("Table", r.Table)
 	for _, p := range r.Partitions {
-		text := fmt.Sprintf("%s, %s", size(p.Size), cmp.Or(p.Type, "no filesystem"))
+		about := fmt.Sprintf("%s, %s", size(p.Size), cmp.Or(p.Type, "no filesystem"))
 		if p.Mount != "" {
-			text += fmt.Sprintf(" at %s, %s free", p.Mount, size(p.Free))
+			about += fmt.Sprintf(" at %s, %s free", p.Mount, size(p.Free))
 		}
-		row(fmt.Sprintf("Partition %d", p.Number), text)
+		row(fmt.Sprintf("Partition %d", p.Number), about)
 	}
 	n := r.Node
 	if n == nil {

@@ -13,14 +13,12 @@ import (
 
 func installCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "install NODE DISK",
-		Short: "Erase a machine's internal disk, and move its system there from the stick or card",
-		Long: `Erase a machine's internal disk, and move its system there from the stick or card.
+		Use: "install NODE DISK",
+		Long: `Erase a machine's internal disk, and move its system there from the stick or SD card.
 
 It stays the same node. If DISK is its data disk, the data waits on the stick
 meanwhile, and comes along. Afterwards it boots with or without the stick.`,
 		Example: "  prole-image install prole-1a2b3c4d nvme0n1",
-		Args:    takes("NODE", "DISK"),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "erase without asking")
 	how := rollingFlags(cmd, ui, time.Hour, "how long the copy may take, and then the reboot")
@@ -29,7 +27,7 @@ meanwhile, and comes along. Afterwards it boots with or without the stick.`,
 		if err != nil {
 			return err
 		}
-		ui.say("The node is drained, and keeps its data. Its stick or card will no longer start a system of its own.")
+		ui.say("The node is drained, and keeps its data. Its old boot disk will no longer start a system of its own.")
 		if err := ui.consent(ctx, *yes, "Erase it, and install?"); err != nil {
 			return err
 		}
@@ -37,7 +35,7 @@ meanwhile, and comes along. Afterwards it boots with or without the stick.`,
 			return err
 		}
 		fmt.Fprintf(ui.stdout, "%s now runs from %s.\n", args[0], args[1])
-		ui.next("take the stick out when you like. It still holds the node's secrets, so erase it before it goes elsewhere")
+		ui.next("take the stick out when you like. It still holds the node's secrets: erase it before you pass it on")
 		return nil
 	})
 }

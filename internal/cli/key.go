@@ -24,18 +24,17 @@ func keyReplaceCommand(ui *ui) *cobra.Command {
 		Short: "Give a live cluster a new key",
 		Long: `Give a live cluster a new key. Members stay, and nothing restarts.
 
-All that the old key has signed ends: cards that have not joined, the other
+All that the old key has signed ends: images built so far, the other
 operators, and every kubeconfig. If the key is lost, run this on a server:
   sudo prole-firstboot replace-key > prole.key.new`,
 		Example: "  prole-image key replace",
-		Args:    takes(),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "replace it without asking")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, _ []string) error {
 		if err := op.Project.NeedKey(); err != nil {
 			return err
 		}
-		ui.say("This ends every card that has not joined, every other operator, and every kubeconfig. Members stay.")
+		ui.say("This ends every image built so far, every other operator, and every kubeconfig. Members stay.")
 		if err := ui.consent(ctx, *yes, "Replace the cluster key?"); err != nil {
 			return err
 		}
@@ -55,7 +54,6 @@ func keyUseCommand(ui *ui) *cobra.Command {
 		Use:     "use FILE",
 		Short:   "Make a key that the cluster has taken this config's key",
 		Example: "  prole-image key use prole.key.new",
-		Args:    takes("FILE"),
 	}
 	config, peers := configFlag(cmd), peerFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -73,7 +71,8 @@ func keyUseCommand(ui *ui) *cobra.Command {
 		}
 		p.IgnoreSecrets(ui.stderr, args[0])
 		if old := p.Lock.Key; old != "" && old != key.Fingerprint() && !slices.Contains(cred.Earlier(), old) {
-			return hint.With(fmt.Errorf("%s does not replace the key that %s names", args[0], p.Lock.Path()), "name its config with --config")
+			return hint.With(fmt.Errorf("%s does not replace the key that %s names", args[0], p.Lock.Path()),
+				"name its config with --config")
 		}
 		return useKey(cmd.Context(), ui, operator.New(p, cred, *peers), key)
 	}
@@ -95,6 +94,6 @@ func useKey(ctx context.Context, ui *ui, op *operator.Operator, key *trust.Clust
 		ui.say("The old one is in %s, and may be deleted.", retired)
 	}
 	ui.warnOfMissed(missed)
-	ui.next("back the key up, commit %s, and run `prole-image kubeconfig`. Build again for new cards", lock.FileName)
+	ui.next("back the key up, commit %s, and run `prole-image kubeconfig`. Build again for new machines", lock.FileName)
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/operator/kubeconfig"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -17,8 +18,7 @@ import (
 
 func kubeconfigCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "kubeconfig",
-		Short: "Let kubectl on this computer use the cluster",
+		Use: "kubeconfig",
 		Long: `Let kubectl on this computer use the cluster.
 
 It adds a context named for the cluster to your kubeconfig, once it has seen it
@@ -26,7 +26,6 @@ work. Other contexts stay. The certificate lasts a year; run this again to renew
 it, or when the server has a new address. With addons.vip it uses the virtual IP.`,
 		Example: `  prole-image kubeconfig && kubectl get nodes
   prole-image kubeconfig --kubeconfig attic.yaml`,
-		Args: takes(),
 	}
 	flags := cmd.Flags()
 	toStdout := flags.Bool("print", false, "print a kubeconfig, and change no file")
@@ -34,7 +33,8 @@ it, or when the server has a new address. With addons.vip it uses the virtual IP
 	name := flags.String("context", "", "the context's `NAME` (default: the cluster's)")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		if *toStdout && *path != "" {
-			return hint.Usage(hint.With(errors.New("--print changes no file, so it does not go with --kubeconfig"), "leave one of them out"))
+			return badUsage(errors.New("--print changes no file, so it does not go with --kubeconfig"),
+				"leave one of them out")
 		}
 		return nil
 	}
@@ -50,9 +50,9 @@ it, or when the server has a new address. With addons.vip it uses the virtual IP
 		if !*toStdout {
 			return mergeLogin(ctx, ui, login, *path)
 		}
-		text, err := login.YAML()
+		yaml, err := login.YAML()
 		if err == nil {
-			_, err = ui.stdout.Write(text)
+			_, err = ui.stdout.Write(yaml)
 		}
 		return err
 	})
@@ -63,18 +63,20 @@ func workingLogin(ctx context.Context, ui *ui, op *operator.Operator) (*kubeconf
 	if err != nil {
 		return nil, err
 	}
-	login, err := kubeconfig.Request(ctx, op.Credential, server, op.Cluster)
+	login, err := kubeconfig.Request(ctx, op.Credential, server, op.Project.Config.Cluster)
 	if err != nil {
-		return nil, hint.With(fmt.Errorf("ask %s for a certificate: %s", server.Hello.Name, protocol.Printable(err.Error())),
-			"try again; `prole-image logs %s` may say more", server.Hello.Name)
+		err := fmt.Errorf("ask %s for a certificate: %s", server.Hello.Name, text.Printable(err.Error()))
+		return nil, hint.With(err, "try again; `prole-image logs %s` may say more", server.Hello.Name)
 	}
 	if err := login.Check(ctx); errors.Is(err, kubeconfig.ErrForbidden) {
-		ui.warn(fmt.Sprintf("%v; to restore all rights, delete the ClusterRoleBinding %s and run this again", err, protocol.KubernetesUser(op.Credential.Name, op.Credential)))
+		ui.warn(fmt.Sprintf("%v; to restore all rights, delete the ClusterRoleBinding %s and run this again",
+			err, protocol.KubernetesUser(op.Credential.Name, op.Credential)))
 	} else if err != nil {
 		return nil, err
 	}
 	if err := login.UseVIP(ctx); err != nil {
-		ui.warn(fmt.Sprintf("%v; this kubeconfig uses the server %s, so run this again once `prole-image status` shows vip as ready", err, server.Hello.Name))
+		ui.warn(fmt.Sprintf("%v; this kubeconfig uses the server %s, "+
+			"so run this again once `prole-image status` shows vip as ready", err, server.Hello.Name))
 	}
 	if host := login.ProxiedHost(); host != "" {
 		ui.warn("kubectl will go through your HTTPS_PROXY; if that fails, add " + host + " to NO_PROXY")
@@ -91,7 +93,8 @@ func mergeLogin(ctx context.Context, ui *ui, login *kubeconfig.Login, path strin
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(ui.stdout, "The context %s in %s reaches %s, until %s.\n", login.Context, merged.Path, login.Server(), login.Expires.Format(time.DateOnly))
+	fmt.Fprintf(ui.stdout, "The context %s in %s reaches %s, until %s.\n", login.Context, merged.Path, login.Server(),
+		login.Expires.Format(time.DateOnly))
 	if merged.Switched {
 		ui.warn("it reached another cluster before, or this one under another certificate authority")
 	}
@@ -101,7 +104,8 @@ func mergeLogin(ctx context.Context, ui *ui, login *kubeconfig.Login, path strin
 	if merged.Current == login.Context {
 		ui.next("run `%s get nodes`", kubectl)
 	} else {
-		ui.next("your current context is still %s; switch with `%s config use-context %s`", merged.Current, kubectl, login.Context)
+		ui.next("your current context is still %s; switch with `%s config use-context %s`", merged.Current, kubectl,
+			login.Context)
 	}
 	return nil
 }

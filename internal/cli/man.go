@@ -36,7 +36,8 @@ Downloads and unpacked bases.
 func Manual(version string, date time.Time) string {
 	root := rootCommand(newUI(nil, io.Discard, io.Discard))
 	var page strings.Builder
-	fmt.Fprintf(&page, ".TH PROLE\\-IMAGE 1 %s \"prole\\-image %s\"\n.nh\n.ad l\n", date.Format(time.DateOnly), roff(version))
+	fmt.Fprintf(&page, ".TH PROLE\\-IMAGE 1 %s \"prole\\-image %s\"\n.nh\n.ad l\n", date.Format(time.DateOnly),
+		roff(version))
 	fmt.Fprintf(&page, ".SH NAME\nprole\\-image \\- %s\n", roff(root.Short))
 	page.WriteString(".SH SYNOPSIS\n.B prole\\-image\n.I COMMAND\n.RI [ FLAGS ]\n.SH DESCRIPTION\n")
 	manualEntry(&page, root)
@@ -75,6 +76,6 @@ func manualEntry(page io.Writer, cmd *cobra.Command) {
 
 // roff escapes text so that it shows as typed, and can be pasted into a shell.
 func roff(text string) string {
-	escapes := strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, "`", `\(ga`, "~", `\(ti`, "^", `\(ha`, "\n.", "\n\\&.")
-	return escapes.Replace("\n" + text)[1:]
+	return strings.NewReplacer(`\`, `\e`, "-", `\-`, "'", `\(aq`, "`", `\(ga`, "~", `\(ti`, "^", `\(ha`,
+		"\n.", "\n\\&.").Replace("\n" + text)[1:]
 }

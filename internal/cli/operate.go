@@ -2,21 +2,18 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/project/lock"
-	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // operates makes cmd run f as the operator of the cluster that its flags name.
-func operates(cmd *cobra.Command, f func(ctx context.Context, op *operator.Operator, args []string) error) *cobra.Command {
+func operates(cmd *cobra.Command, f func(context.Context, *operator.Operator, []string) error) *cobra.Command {
 	config, peers := configFlag(cmd), peerFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		op, err := operator.Open(*config, *peers)
@@ -50,25 +47,7 @@ func peerFlag(cmd *cobra.Command) *[]string {
 	return cmd.Flags().StringSlice("peer", nil, "also try this `ADDRESS`, where multicast does not reach")
 }
 
-// consent asks before something that cannot be undone. Without a terminal only --yes will do.
-func (u *ui) consent(ctx context.Context, yes bool, question string) error {
-	if yes {
-		return nil
-	}
-	if !u.interactive {
-		return hint.Usage(hint.With(errors.New("nothing was changed, as there is no terminal to ask on"), "check the above, and add --yes"))
-	}
-	agreed, err := u.confirm(ctx, question, false)
-	if err == nil && !agreed {
-		return errors.New("nothing was changed")
-	}
-	return err
-}
-
-// tell says a line that may hold a node's words.
-func (u *ui) tell(line string) { u.say("%s", protocol.Printable(line)) }
-
-// pin records the cluster so that later commands act on no other, and later images found none.
+// pin records the cluster so that later commands act on no other, and later images start none.
 func (u *ui) pin(op *operator.Operator, clusterID string) {
 	if op.Lock.ClusterID == clusterID {
 		return
@@ -78,6 +57,6 @@ func (u *ui) pin(op *operator.Operator, clusterID string) {
 		u.warn(fmt.Sprintf("%s does not name this cluster yet: %v", lock.FileName, err))
 		return
 	}
-	u.say("%s now names cluster %.12s: commands act on it alone, and images built from now on found no other.",
+	u.say("%s now names cluster %.12s: commands act on it alone, and images built from now on start no other.",
 		lock.FileName, clusterID)
 }

@@ -25,7 +25,7 @@ var operatorName = regexp.MustCompile(`^[a-z][a-z0-9-]{0,31}$`)
 func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 	cmd := &cobra.Command{Use: name, Short: short, Example: commands[0].Example, Args: cobra.NoArgs}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return hint.Usage(hint.With(fmt.Errorf("%s needs a command", name), "see `%s --help`", cmd.CommandPath()))
+		return badUsage(fmt.Errorf("%s needs a command", name), "see `%s --help`", cmd.CommandPath())
 	}
 	cmd.AddCommand(commands...)
 	return cmd
@@ -33,26 +33,26 @@ func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 
 func operatorCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "add NAME",
-		Short: "Write a credential for another administrator, without the cluster key",
+		Use: "add NAME",
 		Long: `Write a credential for another administrator, without the cluster key.
 
 With it beside the config as ` + project.OperatorFile + `, they can run every command
 but those that need the key: build, bundle, found, operator add, key replace,
 and revoke of an operator. "prole-image revoke NAME" ends it.`,
 		Example: "  prole-image operator add on-call",
-		Args:    takes("NAME"),
 	}
 	output := cmd.Flags().StringP("output", "o", "", "the `FILE` to write (default prole-operator-NAME.pem)")
-	return group("operator", "Add administrators", operates(cmd, func(_ context.Context, op *operator.Operator, args []string) error {
+	operates(cmd, func(_ context.Context, op *operator.Operator, args []string) error {
 		name := args[0]
 		switch {
 		case op.Project.NeedKey() != nil:
 			return op.Project.NeedKey()
 		case !operatorName.MatchString(name) || name == trust.Owner:
-			return hint.Usage(hint.With(fmt.Errorf("%q is no name for an operator", name), "use up to 32 small letters, digits and hyphens, and not %s", trust.Owner))
+			return badUsage(fmt.Errorf("%q is no name for an operator", name),
+				"use up to 32 small letters, digits and hyphens, and not %s", trust.Owner)
 		case op.Lock.Operators[name] != "":
-			return hint.With(fmt.Errorf("%s has been an operator before, and a kubeconfig goes by the name", name), "choose another name")
+			return hint.With(fmt.Errorf("%s has been an operator before, and a kubeconfig goes by the name", name),
+				"choose another name")
 		}
 		cred, err := op.Project.Key.AddOperator(name)
 		if err != nil {
@@ -68,9 +68,11 @@ and revoke of an operator. "prole-image revoke NAME" ends it.`,
 			return errors.Join(err, os.Remove(path)) // a credential that the lock does not list could not be revoked
 		}
 		fmt.Fprintln(ui.stdout, path)
-		ui.next("commit %s, and give them this file in private. It goes beside the config, as %s", lock.FileName, project.OperatorFile)
+		ui.next("commit %s, and give them this file in private. It goes beside the config, as %s", lock.FileName,
+			project.OperatorFile)
 		return nil
-	}))
+	})
+	return group("operator", "Add administrators", cmd)
 }
 
 func revokeOperator(ctx context.Context, ui *ui, op *operator.Operator, name string, yes bool) error {
@@ -87,19 +89,23 @@ func revokeOperator(ctx context.Context, ui *ui, op *operator.Operator, name str
 	}
 	op.Lock.Operators[name] = lock.Revoked
 	if err := op.Lock.Save(); err != nil {
-		return hint.With(fmt.Errorf("the cluster has revoked them, but %s was not updated: %w", lock.FileName, err), "run this command again")
+		return hint.With(fmt.Errorf("the cluster has revoked them, but %s was not updated: %w", lock.FileName, err),
+			"run this command again")
 	}
 	fmt.Fprintf(ui.stdout, "The operator %s is revoked.\n", name)
-	if ui.warnOfMissed(missed); op.Project.Config.External != nil {
+	ui.warnOfMissed(missed)
+	if op.Project.Config.External != nil {
 		ui.next("commit %s, and run this again for any machine that is off now", lock.FileName)
 		return nil
 	}
-	ui.next("commit %s. If they are not to be trusted, look for what they may have left in the cluster, and run `prole-image token rotate`", lock.FileName)
+	ui.next("commit %s. If they are not to be trusted, look for what they may have left in the cluster, "+
+		"and run `prole-image token rotate`", lock.FileName)
 	return nil
 }
 
 func (u *ui) warnOfMissed(members []string) {
 	if len(members) > 0 {
-		u.warn("these members do not answer, and hear of it from a server once they are up: " + strings.Join(members, ", "))
+		u.warn("these members do not answer, and hear of it from a server once they are up: " +
+			strings.Join(members, ", "))
 	}
 }

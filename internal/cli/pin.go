@@ -18,9 +18,8 @@ func pinCommand(ui *ui) *cobra.Command {
 		Long: `Work with the cluster of this machine from now on. No machine is changed.
 
 prole.lock names the first cluster that a command sees alone. This is for when
-two answer, or when blank machines have founded a new one in its place.`,
+two answer, or when blank machines have started a new one in its place.`,
 		Example: "  prole-image pin pi1",
-		Args:    takes("NODE"),
 	}
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
 		p, err := op.Machine(ctx, args[0])

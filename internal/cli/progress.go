@@ -8,6 +8,7 @@ import (
 	"github.com/vbauerster/mpb/v8/decor"
 
 	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // plainInterval is how often a long transfer shows life in a log.
@@ -15,7 +16,7 @@ const plainInterval = 10 * time.Second
 
 // progress starts a bar on a terminal, and elsewhere prints plain lines. A total of -1 is unknown.
 func (u *ui) progress(name string, total int64) download.Bar {
-	name = printable(name)
+	name = text.PrintableLines(name)
 	if !u.live {
 		if total > 0 {
 			u.say("%s (%s)", name, size(total))
@@ -54,7 +55,8 @@ type plainBar struct {
 }
 
 func (b *plainBar) Add(n int64) {
-	if b.done += n; time.Since(b.shown) < plainInterval {
+	b.done += n
+	if time.Since(b.shown) < plainInterval {
 		return
 	}
 	b.shown = time.Now()

@@ -40,12 +40,10 @@ func rebootCommand(ui *ui) *cobra.Command {
 	})
 }
 
-const forceUsage = "stop a server even if etcd loses its quorum meanwhile"
-
 // rollingFlags gives --timeout and --force to a command that may stop servers.
 func rollingFlags(cmd *cobra.Command, ui *ui, timeout time.Duration, timeoutUsage string) *operator.Rolling {
 	how := &operator.Rolling{Tell: ui.tell}
 	cmd.Flags().DurationVar(&how.Timeout, "timeout", timeout, timeoutUsage)
-	cmd.Flags().BoolVar(&how.Force, "force", false, forceUsage)
+	cmd.Flags().BoolVar(&how.Force, "force", false, "stop a server even if etcd loses its quorum meanwhile")
 	return how
 }

@@ -14,14 +14,12 @@ import (
 
 func removeCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "remove NODE",
-		Short: "Take a node out of the cluster, alive or dead",
+		Use: "remove NODE",
 		Long: `Take a node out of the cluster, alive or dead.
 
 The machine keeps its volumes, and does not join again until it is approved.
 Nothing, not even --force, removes the last server or breaks etcd's quorum.`,
 		Example: "  prole-image remove pi3",
-		Args:    takes("NODE"),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "remove without asking")
 	force := cmd.Flags().Bool("force", false, "go on if the drain fails, and strip finalizers that hold the Node")
@@ -49,7 +47,7 @@ Nothing, not even --force, removes the last server or breaks etcd's quorum.`,
 		fmt.Fprintf(ui.stdout, "%s is removed.\n", r.Name)
 		ui.pin(op, r.Server.Holder.ClusterID)
 		if r.Role == config.RoleServer {
-			ui.next("power on a machine to take its seat, and run `prole-image approve NODE`")
+			ui.next("power on a machine to take its slot, and run `prole-image approve NODE`")
 		}
 		return nil
 	})

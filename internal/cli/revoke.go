@@ -16,9 +16,8 @@ import (
 
 func revokeCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "revoke CREDENTIAL",
-		Short: "Stop the cards of an image from joining, or end an operator's rights",
-		Long: `Stop the cards of an image from joining, or end an operator's rights.
+		Use: "revoke CREDENTIAL",
+		Long: `Stop the machines of an image from joining, or end an operator's rights.
 
 CREDENTIAL is an image, or its generation as inspect shows it. Every image of
 that generation or an earlier one is ended, whatever its board or role.
@@ -26,7 +25,6 @@ Members stay. Or it is the name of an operator that was added.`,
 		Example: `  prole-image revoke prole-rpi4.img
   prole-image revoke 1
   prole-image revoke on-call`,
-		Args: takes("CREDENTIAL"),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "revoke without asking")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
@@ -41,7 +39,8 @@ Members stay. Or it is the name of an operator that was added.`,
 		if err != nil {
 			return err
 		}
-		ui.say("No card of generation %d or earlier will join cluster %.12s again. Machines that have joined stay.", generation, server.Holder.ClusterID)
+		ui.say("No image of generation %d or earlier will join cluster %.12s again. Machines that have joined stay.",
+			generation, server.Holder.ClusterID)
 		if err := ui.consent(ctx, *yes, "Revoke them?"); err != nil {
 			return err
 		}
@@ -49,40 +48,41 @@ Members stay. Or it is the name of an operator that was added.`,
 		if err != nil {
 			return fmt.Errorf("revoke generation %d: %w", generation, err)
 		}
-		// A stolen card can still found a false cluster, which the pin keeps later images out of.
+		// A stolen image can still start a false cluster, which the pin keeps later images out of.
 		op.Lock.Generation, op.Lock.ClusterID = max(op.Lock.Generation, ended.Generation+1), server.Holder.ClusterID
 		if err := op.Lock.Save(); err != nil {
-			return hint.With(fmt.Errorf("the cluster has revoked it, but %s was not updated: %w", lock.FileName, err), "run this command again")
+			return hint.With(fmt.Errorf("the cluster has revoked it, but %s was not updated: %w", lock.FileName, err),
+				"run this command again")
 		}
 		fmt.Fprintf(ui.stdout, "Generation %d is revoked.\n", ended.Generation)
-		ui.next("commit %s and build again; new images are of generation %d, and join this cluster only", lock.FileName, op.Lock.Generation)
+		ui.next("commit %s and build again; new images are of generation %d, and join this cluster only", lock.FileName,
+			op.Lock.Generation)
 		return nil
 	})
 }
 
 // generationOf reads a number or an image, and refuses what this project cannot have built.
 func generationOf(ctx context.Context, ui *ui, op *operator.Operator, credential string) (int, error) {
-	refuse := func(next, format string, args ...any) (int, error) {
-		return 0, hint.Usage(hint.With(fmt.Errorf(format, args...), "%s", next))
-	}
+	latest := op.Lock.Generation
 	generation, err := strconv.Atoi(credential)
 	if err != nil {
 		if !exists(credential) {
-			return refuse(fmt.Sprintf("name an image, an operator that the lock lists, or a generation; the current one is %d", op.Lock.Generation),
-				"%s is neither a file nor a number", credential)
+			return 0, badUsage(fmt.Errorf("%s is neither a file nor a number", credential),
+				"name an image, an operator that the lock lists, or a generation; the current one is %d", latest)
 		}
 		report, err := imagebuild.Inspect(ctx, credential, ui.progress)
 		if err != nil {
 			return 0, err
 		}
 		if report.Node == nil || report.Node.ClusterKey != op.Credential.KeyFingerprint() {
-			return refuse("check the image with `prole-image inspect`, and --config", "%s was not built with this cluster key", credential)
+			return 0, badUsage(fmt.Errorf("%s was not built with this cluster key", credential),
+				"check the image with `prole-image inspect`, and --config")
 		}
 		generation = report.Node.Generation
 	}
-	if generation < 1 || generation > op.Lock.Generation {
-		return refuse("check the number; if someone else has built a later one, fetch their "+lock.FileName,
-			"there is no generation %d: the latest is %d", generation, op.Lock.Generation)
+	if generation < 1 || generation > latest {
+		return 0, badUsage(fmt.Errorf("there is no generation %d: the latest is %d", generation, latest),
+			"check the number; if someone else has built a later one, fetch their %s", lock.FileName)
 	}
 	return generation, nil
 }

@@ -11,7 +11,6 @@ func schemaCommand(ui *ui) *cobra.Command {
 		Use:     "schema",
 		Short:   "Print the config's JSON Schema, for an editor",
 		Example: "  prole-image schema > " + config.SchemaFile,
-		Args:    takes(),
 		RunE: func(*cobra.Command, []string) error {
 			_, err := ui.stdout.Write(config.Schema())
 			return err

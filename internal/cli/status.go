@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,7 +30,6 @@ reach, one server's address in --peer finds all members.`,
 		Example: `  prole-image status --watch
   prole-image status --wait 3 --timeout 10m --json
   prole-image status --peer 192.0.2.10`,
-		Args: takes(),
 	}
 	var o statusOptions
 	flags := cmd.Flags()
@@ -49,7 +49,7 @@ reach, one server's address in --peer finds all members.`,
 		default:
 			return nil
 		}
-		return hint.Usage(hint.With(errors.New(fault), "write it like `prole-image status --wait 3 --timeout 10m`"))
+		return badUsage(errors.New(fault), "write it like `prole-image status --wait 3 --timeout 10m`")
 	}
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, _ []string) error {
 		if o.watch || o.wait > 0 {
@@ -67,7 +67,8 @@ reach, one server's address in --peer finds all members.`,
 const statusPause = time.Second
 
 // followStatus asks again and again, until enough machines have joined, the time is up, or Ctrl-C.
-func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operator.Report, error), o statusOptions) (err error) {
+func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operator.Report, error),
+	o statusOptions) (err error) {
 	if o.wait > 0 && o.timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, o.timeout)
@@ -75,11 +76,7 @@ func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operat
 	}
 	view := newStatusView(ui, o)
 	var last *operator.Report
-	defer func() {
-		if endErr := view.end(last); err == nil {
-			err = endErr
-		}
-	}()
+	defer func() { err = cmp.Or(err, view.end(last)) }()
 	var told string
 	for {
 		report, err := ask(ctx)
@@ -95,7 +92,8 @@ func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operat
 			ui.warn(told + "; " + hint.Next(err))
 		}
 		last = &report
-		if err := view.show(report); err != nil || o.wait > 0 && report.Joined >= o.wait {
+		err = view.show(report)
+		if err != nil || o.wait > 0 && report.Joined >= o.wait {
 			return err
 		}
 		select {

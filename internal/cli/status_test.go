@@ -19,16 +19,19 @@ import (
 
 func sampleReport(name string) operator.Report {
 	entry := func(name, address string, state protocol.State, step string, err error) operator.Entry {
-		s := protocol.Status{Name: name, Role: "agent", Address: address, K3sVersion: "v1.36.4+k3s1", State: state, Step: step}
+		s := protocol.Status{Name: name, Role: "agent", Address: address, K3sVersion: "v1.36.4+k3s1",
+			State: state, Step: step}
 		if err != nil {
 			s.Reason = new(protocol.NewProblem(err))
 		}
 		return operator.Entry{Status: s}
 	}
 	server := entry("pi1", "192.0.2.101", protocol.StateJoined, "", nil)
-	server.Role, server.DataDisk, server.Node = "server", "/dev/nvme0n1p1", &protocol.Member{Ready: true, Cordoned: true}
+	server.Role, server.DataDisk = "server", "/dev/nvme0n1p1"
+	server.Node = &protocol.Member{Ready: true, Cordoned: true}
 	return operator.Report{Joined: 1, Machines: []operator.Entry{
-		server, entry(name, "192.0.2.102", protocol.StateBlocked, "storage", reason.DataDiskChoice.Errorf("The disks are sda (ext4 photos) and sdb (blank).")),
+		server, entry(name, "192.0.2.102", protocol.StateBlocked, "storage",
+			reason.DataDiskChoice.Errorf("The disks are sda (ext4 photos) and sdb (blank).")),
 	}, Silent: []protocol.Member{{Name: "pi2", Role: "agent", Address: "192.0.2.103"}, {Name: "pi3", Role: "server"}}}
 }
 
@@ -90,15 +93,18 @@ func TestFollowStatus(t *testing.T) {
 
 	out, messages, err := follow(statusOptions{wait: 2, json: true})
 	var r operator.Report
-	if err != nil || json.Unmarshal([]byte(out), &r) != nil || r.Joined != 2 || strings.Count(messages, "of 2 machines") != 3 {
+	if err != nil || json.Unmarshal([]byte(out), &r) != nil || r.Joined != 2 ||
+		strings.Count(messages, "of 2 machines") != 3 {
 		t.Errorf("a wait gives %v, and:\n%s%s", err, messages, out)
 	}
 	out, _, err = follow(statusOptions{wait: 3, timeout: time.Minute})
-	if hint.ExitCode(err) != 1 || !strings.Contains(err.Error(), "2 of 3") || !strings.Contains(out, "data-disk-choice") {
+	if hint.ExitCode(err) != 1 || !strings.Contains(err.Error(), "2 of 3") ||
+		!strings.Contains(out, "data-disk-choice") {
 		t.Errorf("a wait in vain gives %v, and:\n%s", err, out)
 	}
 	out, _, err = follow(statusOptions{watch: true})
-	if err != nil || !strings.HasPrefix(out, "No machine") || strings.Count(out, "NAME") != 2 || strings.Contains(out, "\x1b") {
+	if err != nil || !strings.HasPrefix(out, "No machine") || strings.Count(out, "NAME") != 2 ||
+		strings.Contains(out, "\x1b") {
 		t.Errorf("a watch without a terminal gives %v, and:\n%s", err, out)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 func (u *ui) printStatus(r operator.Report, asJSON bool) error {
@@ -46,14 +47,19 @@ type statusRow struct {
 var (
 	silentProblem = protocol.Problem{Code: "silent", Message: "This member of the cluster does not answer.",
 		Next: "Check its power and its cable."}
-	unreachedProblem = protocol.Problem{Code: "silent", Message: "This member does not answer here, though Kubernetes still has it as Ready.",
-		Next: fmt.Sprintf("It may have only just gone off. If this lasts, check that this computer can reach its port %d.", protocol.Port)}
+	unreachedProblem = protocol.Problem{Code: "silent",
+		Message: "This member does not answer here, though Kubernetes still has it as Ready.",
+		Next: fmt.Sprintf("It may have only just gone off. If this lasts, "+
+			"check that this computer can reach its port %d.", protocol.Port)}
 	stateColors = map[protocol.State]int{protocol.StateJoined: green, protocol.StateStarting: yellow}
+	addonColors = map[protocol.AddonState]int{
+		protocol.AddonReady: green, protocol.AddonWaiting: yellow, protocol.AddonFailed: red}
 )
 
 func statusRows(r operator.Report) (rows []statusRow) {
 	for _, m := range r.Machines {
-		row := statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, m.Data(), string(m.State), cmp.Or(stateColors[m.State], red), m.Problems()}
+		row := statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, m.Data(), string(m.State),
+			cmp.Or(stateColors[m.State], red), m.Problems()}
 		switch {
 		case m.Step != "":
 			row.state += ": " + m.Step
@@ -71,7 +77,8 @@ func statusRows(r operator.Report) (rows []statusRow) {
 		if m.Ready {
 			problem = unreachedProblem
 		}
-		rows = append(rows, statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, "", "silent", red, []protocol.Problem{problem}})
+		rows = append(rows, statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, "", "silent", red,
+			[]protocol.Problem{problem}})
 	}
 	slices.SortStableFunc(rows, func(a, b statusRow) int { return cmp.Compare(a.name, b.name) })
 	return rows
@@ -80,7 +87,8 @@ func statusRows(r operator.Report) (rows []statusRow) {
 func (l statusLayout) lines(r operator.Report) []string {
 	rows := statusRows(r)
 	if len(rows) == 0 {
-		return slices.Concat(l.wrap("No machine of this cluster key answers.", ""), l.wrap("Next: "+hint.Next(operator.ErrNobody)+".", "  "))
+		return slices.Concat(l.wrap("No machine of this cluster key answers.", ""),
+			l.wrap("Next: "+hint.Next(operator.ErrNobody)+".", "  "))
 	}
 	lines := l.table(rows)
 	if lines == nil {
@@ -91,14 +99,16 @@ func (l statusLayout) lines(r operator.Report) []string {
 	}
 	lines = slices.Concat(lines, l.problems(rows), l.addons(r.Addons))
 	if r.NoRoster {
-		lines = slices.Concat(lines, []string{""}, l.wrap("No server lists the members now, so silent ones may be missing.", ""))
+		lines = slices.Concat(lines, []string{""},
+			l.wrap("No server lists the members now, so silent ones may be missing.", ""))
 	}
 	return lines
 }
 
 // table returns nil if it would be too wide.
 func (l statusLayout) table(rows []statusRow) (lines []string) {
-	rows = slices.Concat([]statusRow{{name: "NAME", role: "ROLE", address: "ADDRESS", k3s: "K3S", data: "DATA", state: "STATE"}}, rows)
+	heading := statusRow{name: "NAME", role: "ROLE", address: "ADDRESS", k3s: "K3S", data: "DATA", state: "STATE"}
+	rows = append([]statusRow{heading}, rows...)
 	cells := func(r statusRow) [5]string { return [...]string{r.name, r.role, r.address, r.k3s, r.data} }
 	var widths [5]int
 	for _, row := range rows {
@@ -135,7 +145,8 @@ func (l statusLayout) list(rows []statusRow) (lines []string) {
 		for _, line := range l.wrap(row.name+": "+row.state, "") {
 			lines = append(lines, l.paint(row.color, line))
 		}
-		facts := slices.DeleteFunc([]string{row.role, row.address, row.k3s, row.data}, func(s string) bool { return s == "" })
+		facts := []string{row.role, row.address, row.k3s, row.data}
+		facts = slices.DeleteFunc(facts, func(s string) bool { return s == "" })
 		lines = append(lines, l.wrap(strings.Join(facts, ", "), "  ")...)
 	}
 	return lines
@@ -172,4 +183,31 @@ func (l statusLayout) paint(color int, text string) string {
 		return text
 	}
 	return paint(color, text)
+}
+
+// addons lists each one's state, and under it what it waits for or why it has failed.
+func (l statusLayout) addons(addons []protocol.Addon) []string {
+	if len(addons) == 0 {
+		return nil
+	}
+	const heading = "ADD-ON"
+	width := len(heading)
+	for _, a := range addons {
+		width = max(width, runewidth.StringWidth(a.Name))
+	}
+	lines := []string{"", runewidth.FillRight(heading, width+2) + "STATE"}
+	for _, a := range addons {
+		state := string(a.State)
+		if a.Step != "" {
+			state += ": " + a.Step
+		}
+		lines = append(lines, runewidth.FillRight(a.Name, width+2)+l.paint(addonColors[a.State], state))
+		if a.Detail != "" {
+			lines = append(lines, l.wrap(a.Detail, "  ")...)
+		}
+	}
+	if slices.ContainsFunc(addons, func(a protocol.Addon) bool { return a.State == protocol.AddonFailed }) {
+		lines = append(lines, l.wrap("Next: "+reason.AddonFailed.Reason().Next, "")...)
+	}
+	return lines
 }

@@ -12,18 +12,16 @@ import (
 
 func tokenCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "rotate",
-		Short: "Change k3s's server token, on one server after another",
+		Use: "rotate",
 		Long: `Change k3s's server token, on one server after another.
 
 Agents never had it. Backups hold the token of their own time, but a snapshot
 that k3s has taken before needs the old one.`,
 		Example: "  prole-image token rotate",
-		Args:    takes(),
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "rotate it without asking")
 	how := rollingFlags(cmd, ui, 15*time.Minute, "how long each server may take to return")
-	return group("token", "Change k3s's server token", operates(cmd, func(ctx context.Context, op *operator.Operator, _ []string) error {
+	operates(cmd, func(ctx context.Context, op *operator.Operator, _ []string) error {
 		ui.say("This restarts k3s on each server in turn. Snapshots from before cannot be restored with the new token.")
 		if err := ui.consent(ctx, *yes, "Rotate it?"); err != nil {
 			return err
@@ -36,5 +34,6 @@ that k3s has taken before needs the old one.`,
 		ui.warnOfMissed(missed)
 		ui.next("take a new backup with `prole-image backup FILE`")
 		return nil
-	}))
+	})
+	return group("token", "Change k3s's server token", cmd)
 }

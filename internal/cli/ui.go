@@ -1,24 +1,22 @@
 package cli
 
 import (
-	"bufio"
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
-	"os"
-	"strings"
 	"text/tabwriter"
-	"unicode"
 
-	"golang.org/x/term"
+	"github.com/vbauerster/mpb/v8/decor"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/prompt"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // ui is how a command talks to whoever runs it.
 type ui struct {
-	stdin          *bufio.Reader
+	prompt.Prompt
 	stdout, stderr io.Writer
 	// live says that stderr is a terminal that can redraw; interactive, that someone can also answer.
 	live, interactive, color bool
@@ -29,17 +27,12 @@ type ui struct {
 func newUI(stdin io.Reader, stdout, stderr io.Writer) *ui {
 	messages := screenOf(stderr)
 	return &ui{
-		stdin: bufio.NewReader(stdin), stdout: stdout, stderr: stderr,
+		Prompt: prompt.New(stdin, stderr), stdout: stdout, stderr: stderr,
 		live:        messages != nil,
-		interactive: isTerminal(stdin) && isTerminal(stderr),
+		interactive: prompt.IsTerminal(stdin) && prompt.IsTerminal(stderr),
 		color:       messages != nil && messages.color,
 		screen:      screenOf(stdout),
 	}
-}
-
-func isTerminal(stream any) bool {
-	f, ok := stream.(*os.File)
-	return ok && term.IsTerminal(int(f.Fd()))
 }
 
 // The ANSI colours of the labels.
@@ -49,15 +42,24 @@ const (
 	yellow = 33
 )
 
-func (u *ui) labelled(color int, label, text string) {
+func (u *ui) labelled(color int, label, message string) {
 	if u.color {
 		label = paint(color, label)
 	}
-	fmt.Fprintln(u.stderr, label, printable(text))
+	fmt.Fprintln(u.stderr, label, text.PrintableLines(message))
 }
 
 func (u *ui) say(format string, args ...any) { fmt.Fprintf(u.stderr, format+"\n", args...) }
-func (u *ui) warn(text string)               { u.labelled(yellow, "warning:", text) }
+
+// tell says a line that may hold a node's text.
+func (u *ui) tell(line string) { u.say("%s", text.Printable(line)) }
+
+func (u *ui) warn(messages ...string) {
+	for _, message := range messages {
+		u.labelled(yellow, "warning:", message)
+	}
+}
+
 func (u *ui) next(format string, args ...any) {
 	u.labelled(green, "next:", fmt.Sprintf(format, args...))
 }
@@ -72,64 +74,20 @@ func (u *ui) fail(err error) {
 // table aligns tab-separated columns on stdout. The caller flushes it.
 func (u *ui) table() *tabwriter.Writer { return tabwriter.NewWriter(u.stdout, 0, 0, 2, ' ', 0) }
 
-// printable keeps text that came from an image or a server from steering the terminal.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.In(r, unicode.Cc, unicode.Bidi_Control, unicode.Zl, unicode.Zp) && r != '\n' && r != '\t' {
-			return '?'
-		}
-		return r
-	}, text)
-}
-
-// ask returns the line that is typed, or fallback for an empty one.
-func (u *ui) ask(ctx context.Context, question, fallback string) (string, error) {
-	if fallback != "" {
-		question += " [" + fallback + "]"
+// consent asks before something that cannot be undone. Without a terminal only --yes will do.
+func (u *ui) consent(ctx context.Context, yes bool, question string) error {
+	if yes {
+		return nil
 	}
-	fmt.Fprint(u.stderr, question, " ")
-	type reply struct {
-		line string
-		err  error
+	if !u.interactive {
+		return badUsage(errors.New("nothing was changed, as there is no terminal to ask on"),
+			"check the above, and add --yes")
 	}
-	// A read from a terminal cannot be cancelled, so Ctrl-C leaves it behind.
-	typed := make(chan reply, 1)
-	go func() {
-		line, err := u.stdin.ReadString('\n')
-		typed <- reply{line, err}
-	}()
-	select {
-	case <-ctx.Done():
-		u.say("")
-		return "", ctx.Err()
-	case r := <-typed:
-		if r.err != nil {
-			u.say("")
-			return "", hint.With(fmt.Errorf("no answer was given: %w", r.err), "run it again and answer, or add --yes")
-		}
-		return cmp.Or(strings.TrimSpace(r.line), fallback), nil
+	agreed, err := u.Confirm(ctx, question, false)
+	if err == nil && !agreed {
+		return errors.New("nothing was changed")
 	}
-}
-
-// confirm asks until the answer is yes or no.
-func (u *ui) confirm(ctx context.Context, question string, fallback bool) (bool, error) {
-	choices := "y/N"
-	if fallback {
-		choices = "Y/n"
-	}
-	for {
-		answer, err := u.ask(ctx, question, choices)
-		switch {
-		case err != nil:
-			return false, err
-		case answer == choices:
-			return fallback, nil
-		case strings.HasPrefix("yes", strings.ToLower(answer)):
-			return true, nil
-		case strings.HasPrefix("no", strings.ToLower(answer)):
-			return false, nil
-		}
-	}
+	return err
 }
 
 // size writes a number of bytes in the unit that suits it.
@@ -137,9 +95,5 @@ func size(n int64) string {
 	if n < 1024 {
 		return fmt.Sprintf("%d B", n)
 	}
-	value, units := float64(n)/1024, "KMGT"
-	for ; value >= 1024 && len(units) > 1; units = units[1:] {
-		value /= 1024
-	}
-	return fmt.Sprintf("%.1f %ciB", value, units[0])
+	return fmt.Sprintf("% .1f", decor.SizeB1024(n))
 }

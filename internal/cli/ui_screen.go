@@ -9,6 +9,8 @@ import (
 
 	"github.com/mattn/go-runewidth"
 	"golang.org/x/term"
+
+	"github.com/prole-image/prole-image/internal/lib/prompt"
 )
 
 // screen is a terminal that can redraw.
@@ -20,7 +22,7 @@ type screen struct {
 // screenOf returns nil for a stream that is no such terminal.
 func screenOf(stream io.Writer) *screen {
 	f, ok := stream.(*os.File)
-	if !ok || !isTerminal(f) || os.Getenv("TERM") == "dumb" || !enableEscapes(f) {
+	if !ok || !prompt.IsTerminal(f) || os.Getenv("TERM") == "dumb" || !enableEscapes(f) {
 		return nil
 	}
 	return &screen{f, os.Getenv("NO_COLOR") == ""}

@@ -17,7 +17,6 @@ func validateCommand(ui *ui) *cobra.Command {
 		Short: "Check the config, and report every fault with its fix",
 		Example: `  prole-image validate
   prole-image validate --config lab/prole.yaml --json`,
-		Args: takes(),
 	}
 	path := configFlag(cmd)
 	asJSON := cmd.Flags().Bool("json", false, "print the verdict and the faults as JSON")

@@ -24,7 +24,6 @@ func versionCommand(ui *ui) *cobra.Command {
 		Use:     "version",
 		Short:   "Print the version",
 		Example: "  prole-image version",
-		Args:    takes(),
 		RunE: func(*cobra.Command, []string) error {
 			_, err := fmt.Fprintln(ui.stdout, "prole-image", version())
 			return err

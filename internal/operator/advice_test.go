@@ -17,7 +17,7 @@ func memberOf(cluster string, role config.Role) (p protocol.Peer) {
 	return p
 }
 
-func cardOf(cluster string, ready bool) (p protocol.Peer) {
+func imageOf(cluster string, ready bool) (p protocol.Peer) {
 	p.Holder = trust.Holder{Kind: trust.KindImage, Role: config.RoleAuto}
 	p.Hello.Role, p.Hello.ClusterID, p.Hello.Ready = config.RoleAuto, cluster, ready
 	return p
@@ -30,20 +30,21 @@ func TestStatusOffersFoundOnlyWhereNoDiskHasTheCluster(t *testing.T) {
 	}
 	server := func(code reason.Code) machine { return machine{memberOf("ours", config.RoleServer), code} }
 	agent := machine{memberOf("ours", config.RoleAgent), reason.NoServer}
-	blank := machine{cardOf("ours", true), reason.NoServer}
+	blank := machine{imageOf("ours", true), reason.NoServer}
 	for name, tc := range map[string]struct {
 		servers  int
 		machines []machine
 		offers   bool
 	}{
-		"the server is off":               {1, []machine{agent}, false},
-		"two of three are off":            {3, []machine{server(reason.NoQuorum), agent, blank}, false},
-		"the server's disk is full":       {1, []machine{server(reason.DataDiskFull), blank}, false},
-		"the server's disk is unplugged":  {1, []machine{{cardOf("ours", false), reason.DataDiskMissing}, blank}, false},
+		"the server is off":         {1, []machine{agent}, false},
+		"two of three are off":      {3, []machine{server(reason.NoQuorum), agent, blank}, false},
+		"the server's disk is full": {1, []machine{server(reason.DataDiskFull), blank}, false},
+		"the server's disk is unplugged": {1,
+			[]machine{{imageOf("ours", false), reason.DataDiskMissing}, blank}, false},
 		"one of three has lost its data":  {3, []machine{server(reason.DatastoreLost), agent}, false},
 		"the only one has lost its data":  {1, []machine{server(reason.DatastoreLost), agent}, true},
 		"all is blank":                    {3, []machine{blank, blank}, true},
-		"all is blank, and one lacks SSD": {1, []machine{blank, {cardOf("ours", false), reason.DataOnSD}}, true},
+		"all is blank, and one lacks SSD": {1, []machine{blank, {imageOf("ours", false), reason.DataOnSD}}, true},
 	} {
 		var peers []protocol.Peer
 		entries := make([]Entry, len(tc.machines))
@@ -74,19 +75,19 @@ func TestAHealthyServersWarningDoesNotNameIt(t *testing.T) {
 
 func TestOnlyAClusterThatIsAloneIsPinnedOrUsed(t *testing.T) {
 	ours, agent := memberOf("ours", config.RoleServer), memberOf("ours", config.RoleAgent)
-	spare := memberOf("spare", config.RoleServer)
+	other := memberOf("other", config.RoleServer)
 	heir := memberOf("heir", config.RoleServer)
 	heir.Holder.Replaces = "older ours"
 	for name, tc := range map[string]struct {
 		peers             []protocol.Peer
 		pinned, pins, use string
 	}{
-		"alone":                      {[]protocol.Peer{cardOf("", true), agent, ours}, "", "ours", "ours"},
-		"only cards":                 {[]protocol.Peer{cardOf("claimed", true)}, "", "", ""},
-		"two":                        {[]protocol.Peer{spare, ours}, "", "", ""},
-		"two, and our server is off": {[]protocol.Peer{spare, agent}, "", "", ""},
-		"two, pinned":                {[]protocol.Peer{spare, ours}, "ours", "", "ours"},
-		"ours is off":                {[]protocol.Peer{spare}, "ours", "", ""},
+		"alone":                      {[]protocol.Peer{imageOf("", true), agent, ours}, "", "ours", "ours"},
+		"only images":                {[]protocol.Peer{imageOf("claimed", true)}, "", "", ""},
+		"two":                        {[]protocol.Peer{other, ours}, "", "", ""},
+		"two, and our server is off": {[]protocol.Peer{other, agent}, "", "", ""},
+		"two, pinned":                {[]protocol.Peer{other, ours}, "ours", "", "ours"},
+		"ours is off":                {[]protocol.Peer{other}, "ours", "", ""},
 		"ours has been given up":     {[]protocol.Peer{ours, heir}, "ours", "heir", "heir"},
 	} {
 		o := Operator{Lock: &lock.Lock{ClusterID: tc.pinned}}

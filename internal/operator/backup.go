@@ -49,7 +49,8 @@ func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string
 }
 
 // BackupTo is Backup for a stream, which gets nothing of a backup that has not been read back whole.
-func (o *Operator) BackupTo(ctx context.Context, server protocol.Peer, w io.Writer, to seal.Lock) (backup.Header, error) {
+func (o *Operator) BackupTo(ctx context.Context, server protocol.Peer, w io.Writer, to seal.Lock) (backup.Header,
+	error) {
 	dir, err := os.MkdirTemp("", "prole-backup")
 	if err != nil {
 		return backup.Header{}, err
@@ -108,7 +109,8 @@ func (o *Operator) PlanRestore(ctx context.Context, saved Saved, node string) (r
 	id, under := saved.ClusterID(), saved.identity.Credential()
 	if pinned := o.Lock.ClusterID; pinned != "" && pinned != id {
 		return r, hint.With(fmt.Errorf("the backup is of cluster %.12s, and %s names %.12s", id, lock.FileName, pinned),
-			"take a backup of that cluster; or, if it is given up, delete cluster-id from %s and flash its machines", lock.FileName)
+			"take a backup of that cluster; or, if it is given up, delete cluster-id from %s and flash its machines",
+			lock.FileName)
 	}
 	r.saved, r.request.RevokedOperators, r.request.Revoked = saved, o.Lock.RevokedOperators(), o.Lock.Generation-1
 	switch {

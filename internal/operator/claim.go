@@ -1,11 +1,12 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
-	"sync"
 
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -43,30 +44,20 @@ type Candidate struct {
 }
 
 // Candidates asks every machine that waits for a claim for its disks.
-func (o *Operator) Candidates(ctx context.Context) ([]Candidate, error) {
+func (o *Operator) Candidates(ctx context.Context) ([]*Candidate, error) {
 	peers, err := o.machines(ctx)
 	if err != nil {
 		return nil, err
 	}
-	var all []Candidate
-	for i, status := range o.statuses(ctx, peers) {
-		if WaitsForClaim(status) {
-			all = append(all, Candidate{Machine: peers[i]})
+	all := each(peers, func(p protocol.Peer) *Candidate {
+		if !WaitsForClaim(o.statusOf(ctx, p)) {
+			return nil
 		}
-	}
-	var wg sync.WaitGroup
-	for i := range all {
-		wg.Go(func() {
-			c := &all[i]
-			disks, err := protocol.ListDisks.Call(ctx, o.Credential, c.Machine, protocol.None{})
-			c.Err = err
-			if err == nil {
-				c.Disk, c.Err = onlyCandidate(disks)
-			}
-		})
-	}
-	wg.Wait()
-	return all, ctx.Err()
+		disks, err := protocol.ListDisks.Call(ctx, o.Credential, p, protocol.None{})
+		disk, unfit := onlyCandidate(disks)
+		return &Candidate{p, disk, cmp.Or(err, unfit)}
+	})
+	return slices.DeleteFunc(all, func(c *Candidate) bool { return c == nil }), ctx.Err()
 }
 
 // onlyCandidate never picks among several, nor on a machine that has a node of this cluster on a disk.

@@ -49,7 +49,8 @@ type cluster struct {
 
 func (o *Operator) look(ctx context.Context, clusterID string) (c cluster, err error) {
 	c.id = clusterID
-	if c.peers, err = o.machines(ctx); err != nil {
+	c.peers, err = o.machines(ctx)
+	if err != nil {
 		return c, err
 	}
 	err = c.onAnyServer(func(p protocol.Peer) (err error) {

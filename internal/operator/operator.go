@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
@@ -30,8 +31,6 @@ type Operator struct {
 	Credential *trust.Credential
 	Project    *project.Project
 	Lock       *lock.Lock
-	// Cluster is the cluster's name in the config.
-	Cluster string
 	// SeenAlone, if set, is called for a cluster that the lock should name: no other answers, and
 	// the lock names none, or one that the holder of the key has given up for this.
 	SeenAlone func(clusterID string)
@@ -47,7 +46,8 @@ func Open(configPath string, peers []string) (*Operator, error) {
 		return nil, err
 	}
 	if p.Lock.Operators[cred.Name] == lock.Revoked {
-		return nil, hint.With(fmt.Errorf("the operator %s has been revoked", cred.Name), "ask the holder of the cluster key")
+		return nil, hint.With(fmt.Errorf("the operator %s has been revoked", cred.Name),
+			"ask the holder of the cluster key")
 	}
 	return New(p, cred, peers), nil
 }
@@ -55,7 +55,7 @@ func Open(configPath string, peers []string) (*Operator, error) {
 // New is Open for a project that has been read.
 func New(p *project.Project, cred *trust.Credential, peers []string) *Operator {
 	o := &Operator{Network: protocol.Sockets{}, Interfaces: net.Interfaces, Credential: cred,
-		Project: p, Lock: p.Lock, Cluster: p.Config.Cluster, known: slices.Concat(p.Config.Peers, peers)}
+		Project: p, Lock: p.Lock, known: slices.Concat(p.Config.Peers, peers)}
 	if p.Config.Tailscale != nil {
 		o.Tailnet = tailnetPeers
 	}
@@ -66,6 +66,17 @@ func New(p *project.Project, cred *trust.Credential, peers []string) *Operator {
 func (o *Operator) as(cred *trust.Credential) *Operator {
 	return &Operator{Network: o.Network, Interfaces: o.Interfaces, Tailnet: o.Tailnet, Credential: cred,
 		Project: o.Project, Lock: o.Lock, known: o.known}
+}
+
+// each calls f for every item at once, and returns the results in order.
+func each[T, R any](items []T, f func(T) R) []R {
+	results := make([]R, len(items))
+	var wg sync.WaitGroup
+	for i, item := range items {
+		wg.Go(func() { results[i] = f(item) })
+	}
+	wg.Wait()
+	return results
 }
 
 // ErrNobody means that no machine of this cluster key answered.
@@ -105,7 +116,8 @@ func (o *Operator) Machine(ctx context.Context, name string) (protocol.Peer, err
 	case len(matches) > 1:
 		return protocol.Peer{}, hint.With(fmt.Errorf("%d machines answer to %s", len(matches), name), "%s", next)
 	case slices.ContainsFunc(found.silent(), named):
-		return protocol.Peer{}, hint.With(fmt.Errorf("%s is a member of the cluster, but does not answer", name), "check its power and its cable")
+		return protocol.Peer{}, hint.With(fmt.Errorf("%s is a member of the cluster, but does not answer", name),
+			"check its power and its cable")
 	}
 	return protocol.Peer{}, hint.With(fmt.Errorf("no machine answers to %s", name), "%s", next)
 }
@@ -124,7 +136,8 @@ func (o *Operator) serverAmong(all []protocol.Peer) (protocol.Peer, error) {
 	switch other := slices.IndexFunc(all, func(p protocol.Peer) bool { return p.Serves("") }); {
 	case len(peers) == 0 && other >= 0:
 		h := all[other].Holder
-		err := fmt.Errorf("no server of cluster %.12s is up; %s serves another, %.12s", o.Lock.ClusterID, h.Name, h.ClusterID)
+		err := fmt.Errorf("no server of cluster %.12s is up; %s serves another, %.12s", o.Lock.ClusterID, h.Name,
+			h.ClusterID)
 		return protocol.Peer{}, hint.With(err,
 			"power your servers on; or, to work with the other, run `prole-image pin` with that name")
 	case len(peers) == 0 && o.Lock.ClusterID != "":

@@ -21,9 +21,10 @@ func must[T any](value T, err error) T {
 
 func TestStatusOfAMachineThatChangesAfterItsGreeting(t *testing.T) {
 	key, own := must(trust.NewClusterKey()), must(trust.NewKey())
-	card, op := must(key.ImageCredential(config.RoleInit, 1)), Operator{Network: protocol.Sockets{}, Credential: must(key.OperatorCredential())}
+	image := must(key.ImageCredential(config.RoleInit, 1))
+	op := Operator{Network: protocol.Sockets{}, Credential: must(key.OperatorCredential())}
 	var shown atomic.Pointer[trust.Credential]
-	shown.Store(card)
+	shown.Store(image)
 	server := &protocol.Server{Credential: shown.Load}
 	protocol.SayHello.Handle(server, func(context.Context, trust.Holder, protocol.None) (protocol.Hello, error) {
 		return protocol.Hello{Name: "pi"}, nil
@@ -33,9 +34,11 @@ func TestStatusOfAMachineThatChangesAfterItsGreeting(t *testing.T) {
 	})
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	go func() { _ = server.Serve(t.Context(), listener) }()
-	greeted := must(protocol.Greet(t.Context(), protocol.Sockets{}, op.Credential, listener.Addr().(*net.TCPAddr).AddrPort()))
+	addr := listener.Addr().(*net.TCPAddr).AddrPort()
+	greeted := must(protocol.Greet(t.Context(), protocol.Sockets{}, op.Credential, addr))
 
-	shown.Store(must(card.Adopt(own, must(must(card.NewIdentity()).SignNode(own.Public(), "pi", config.RoleServer)))))
+	signed := must(must(image.NewIdentity()).SignNode(own.Public(), "pi", config.RoleServer))
+	shown.Store(must(image.Adopt(own, signed)))
 	if s := op.statusOf(t.Context(), greeted); s.State != protocol.StateJoined || s.Name != "pi" {
 		t.Errorf("after it has enrolled:\n%s", s)
 	}

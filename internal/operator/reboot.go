@@ -20,7 +20,8 @@ func (o *Operator) RebootAll(ctx context.Context, how Rolling) error {
 	}
 	for _, m := range c.members {
 		if err := c.healthy(m.Name); err != nil {
-			return hint.With(fmt.Errorf("nothing was rebooted, as %w", err), "bring it back or remove it; or reboot the others by name")
+			return hint.With(fmt.Errorf("nothing was rebooted, as %w", err),
+				"bring it back or remove it; or reboot the others by name")
 		}
 	}
 	names := c.serversFirst()

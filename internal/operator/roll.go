@@ -29,7 +29,7 @@ type task struct {
 	begin, await func(context.Context) error
 }
 
-// roll does one machine after another, and stops at the first that fails. Each task is planned when its turn has come.
+// roll does one machine after another, and stops at the first that fails. Each task is planned just before it runs.
 func (o *Operator) roll(ctx context.Context, how Rolling, names []string, plan func(i int) (task, error)) error {
 	for i, name := range names {
 		t, err := plan(i)

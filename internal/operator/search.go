@@ -78,7 +78,8 @@ func (o *Operator) search(ctx context.Context, also ...string) (findings, error)
 	case ctx.Err() != nil:
 		return found, ctx.Err()
 	case len(found.peers) == 0 && offTailnet != nil:
-		return found, hint.With(fmt.Errorf("%w, and %w", ErrNobody, offTailnet), "put this computer on the cluster's tailnet, or on the LAN of one of its machines")
+		return found, hint.With(fmt.Errorf("%w, and %w", ErrNobody, offTailnet),
+			"put this computer on the cluster's tailnet, or on the LAN of one of its machines")
 	case len(found.peers) == 0 && unsent != nil:
 		return found, hint.With(fmt.Errorf("%w, and this computer refuses to %w", ErrNobody, unsent),
 			"let UDP port 5353 out through its firewall, or pass --peer ADDRESS; "+

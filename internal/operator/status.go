@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -36,7 +35,7 @@ type Entry struct {
 // Report asks every machine, joined or not, how it is. With ErrNobody it still lists the members seen before.
 func (o *Operator) Report(ctx context.Context) (Report, error) {
 	found, err := o.search(ctx)
-	statuses := o.statuses(ctx, found.peers)
+	statuses := each(found.peers, func(p protocol.Peer) protocol.Status { return o.statusOf(ctx, p) })
 	if ctx.Err() != nil {
 		return Report{}, ctx.Err()
 	}
@@ -51,21 +50,21 @@ func (f findings) report(statuses []protocol.Status, pinned string) Report {
 	joined, addons := map[string]int{}, map[string][]protocol.Addon{}
 	largest := pinned
 	for i, p := range f.peers {
-		r.Machines[i].Status = statuses[i]
-		id := p.Holder.ClusterID
+		s, id := statuses[i], p.Holder.ClusterID
+		r.Machines[i].Status = s
 		if p.Holder.Kind != trust.KindNode || pinned != "" && id != pinned {
 			continue
 		}
-		if statuses[i].State == protocol.StateJoined {
+		if s.State == protocol.StateJoined {
 			joined[id]++
 			if joined[id] > r.Joined {
 				r.Joined, largest = joined[id], id
 			}
 		}
 		// Every server repeats the cluster's record, and the one that writes it has it first.
-		works := slices.ContainsFunc(statuses[i].Addons, func(a protocol.Addon) bool { return a.Server == p.Holder.Name })
+		works := slices.ContainsFunc(s.Addons, func(a protocol.Addon) bool { return a.Server == p.Holder.Name })
 		if p.Holder.Role == config.RoleServer && (addons[id] == nil || works) {
-			addons[id], largest = statuses[i].Addons, cmp.Or(largest, id)
+			addons[id], largest = s.Addons, cmp.Or(largest, id)
 		}
 		roster := f.rosters[id]
 		j := slices.IndexFunc(roster.members, func(m protocol.Member) bool { return isMember(p, id, m) })
@@ -89,16 +88,6 @@ func (o *Operator) Names(ctx context.Context) (names []string) {
 		names = append(names, m.Name)
 	}
 	return names
-}
-
-func (o *Operator) statuses(ctx context.Context, peers []protocol.Peer) []protocol.Status {
-	all := make([]protocol.Status, len(peers))
-	var wg sync.WaitGroup
-	for i, p := range peers {
-		wg.Go(func() { all[i] = o.statusOf(ctx, p) })
-	}
-	wg.Wait()
-	return all
 }
 
 // statusTimeout keeps a machine that loses power after its greeting from holding up the others.

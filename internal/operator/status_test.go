@@ -14,8 +14,10 @@ func TestReportMatchesMachinesToMembers(t *testing.T) {
 	var f findings
 	var statuses []protocol.Status
 	add := func(name, address string, kind trust.Kind, cluster string, state protocol.State) {
-		p := protocol.Peer{Addr: netip.AddrPortFrom(netip.MustParseAddr(address), protocol.Port), Holder: trust.Holder{Kind: kind}}
-		if p.Hello.Name, p.Hello.ClusterID = name, cluster; kind == trust.KindNode {
+		addr := netip.AddrPortFrom(netip.MustParseAddr(address), protocol.Port)
+		p := protocol.Peer{Addr: addr, Holder: trust.Holder{Kind: kind}}
+		p.Hello.Name, p.Hello.ClusterID = name, cluster
+		if kind == trust.KindNode {
 			p.Holder.ClusterID = cluster
 		}
 		f.peers, statuses = append(f.peers, p), append(statuses, protocol.Status{Name: name, State: state})
@@ -34,7 +36,8 @@ func TestReportMatchesMachinesToMembers(t *testing.T) {
 		f.rosters = rosters{"ours": {members, fresh}}
 		r := f.report(statuses, "ours")
 		want := []protocol.Member{{Name: "off", Address: "192.0.2.4", Ready: fresh}, members[2]}
-		if !slices.Equal(r.Silent, want) || r.Joined != 1 || r.NoRoster == fresh || (r.Machines[0].Node != nil) != fresh || r.Machines[3].Node != nil {
+		if !slices.Equal(r.Silent, want) || r.Joined != 1 || r.NoRoster == fresh ||
+			(r.Machines[0].Node != nil) != fresh || r.Machines[3].Node != nil {
 			t.Errorf("with a roster that is fresh=%t: %#v", fresh, r)
 		}
 	}
@@ -47,8 +50,10 @@ func TestReportTakesTheAddonsFromTheServerThatWorksOnThem(t *testing.T) {
 	var f findings
 	var statuses []protocol.Status
 	add := func(name string, role config.Role, cluster string) {
-		f.peers = append(f.peers, protocol.Peer{Holder: trust.Holder{Kind: trust.KindNode, Name: name, Role: role, ClusterID: cluster}})
-		statuses = append(statuses, protocol.Status{State: protocol.StateJoined, Addons: []protocol.Addon{{Name: "as " + name + " says", Server: "b"}}})
+		holder := trust.Holder{Kind: trust.KindNode, Name: name, Role: role, ClusterID: cluster}
+		f.peers = append(f.peers, protocol.Peer{Holder: holder})
+		statuses = append(statuses, protocol.Status{State: protocol.StateJoined,
+			Addons: []protocol.Addon{{Name: "as " + name + " says", Server: "b"}}})
 	}
 	add("a", config.RoleServer, "ours")
 	add("b", config.RoleServer, "ours")

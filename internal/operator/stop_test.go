@@ -31,14 +31,14 @@ const (
 // serversOf starts servers named a, b and so on, on loopback, and looks at them.
 func serversOf(t *testing.T, kinds ...serverKind) (*Operator, cluster) {
 	key := must(trust.NewClusterKey())
-	card := must(key.ImageCredential(config.RoleInit, 1))
-	identity := must(card.NewIdentity())
+	image := must(key.ImageCredential(config.RoleInit, 1))
+	identity := must(image.NewIdentity())
 	o := &Operator{Network: protocol.Sockets{}, Credential: must(key.OperatorCredential())}
 	o.Project = &project.Project{Config: &config.Config{Servers: len(kinds)}}
 	c := cluster{id: identity.ID()}
 	for i, kind := range kinds {
 		name, own := string(rune('a'+i)), must(trust.NewKey())
-		cred := must(card.Adopt(own, must(identity.SignNode(own.Public(), name, config.RoleServer))))
+		cred := must(image.Adopt(own, must(identity.SignNode(own.Public(), name, config.RoleServer))))
 		s := &protocol.Server{Credential: func() *trust.Credential { return cred }}
 		answerWith(s, protocol.SayHello, protocol.Hello{Serving: kind < starts}, false)
 		answerWith(s, protocol.ListMembers, nil, kind == stale)

@@ -1,11 +1,11 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -22,10 +22,7 @@ func (o *Operator) RevokeOperator(ctx context.Context, name string) (missed []st
 	// No server of ours passes it on there, or knows which machines are off.
 	if o.Project.Config.External != nil {
 		peers, err := o.machines(ctx)
-		for _, p := range peers {
-			err = errors.Join(err, call(p))
-		}
-		return nil, err
+		return nil, cmp.Or(err, errors.Join(each(peers, call)...))
 	}
 	c, err := o.current(ctx)
 	if err != nil {
@@ -35,15 +32,10 @@ func (o *Operator) RevokeOperator(ctx context.Context, name string) (missed []st
 	if err := call(c.server); err != nil {
 		return nil, fmt.Errorf("revoke %s: %w", name, err)
 	}
-	var told sync.WaitGroup
-	failed := make([]bool, len(c.peers))
-	for i, p := range c.peers {
-		told.Go(func() { failed[i] = call(p) != nil })
-	}
-	told.Wait()
+	errs := each(c.peers, call)
 	for _, m := range c.members {
 		i := slices.IndexFunc(c.peers, func(p protocol.Peer) bool { return p.Holder.Name == m.Name })
-		if i < 0 || failed[i] {
+		if i < 0 || errs[i] != nil {
 			missed = append(missed, m.Name)
 		}
 	}
@@ -57,7 +49,8 @@ func (o *Operator) ReplaceKey(ctx context.Context, key *trust.ClusterKey) error 
 		return err
 	}
 	if !next.Follows(o.Credential) {
-		return hint.With(fmt.Errorf("%s was not made to replace this cluster key", o.Project.NextKeyPath()), "move it away, and run this again")
+		return hint.With(fmt.Errorf("%s was not made to replace this cluster key", o.Project.NextKeyPath()),
+			"move it away, and run this again")
 	}
 	if _, err := o.as(next).Server(ctx); err == nil {
 		return nil
@@ -81,7 +74,8 @@ func (o *Operator) ReplaceKey(ctx context.Context, key *trust.ClusterKey) error 
 	return hint.With(err, "run this again; it goes on with the same new key")
 }
 
-// UnderKey looks at the cluster as the holder of key, and brings the lock in line with it. It returns the members that do not answer to that key.
+// UnderKey looks at the cluster as the holder of key, and brings the lock in line with it.
+// It returns the members that do not answer to that key.
 func (o *Operator) UnderKey(ctx context.Context, key *trust.ClusterKey) (missed []string, _ error) {
 	cred, err := key.OperatorCredential()
 	if err != nil {

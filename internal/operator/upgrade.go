@@ -6,14 +6,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
-// Upgrade starts an upgrade at a server and follows it to its end. It fails when no node has moved for timeout.
-func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version string, timeout time.Duration, tell func(string)) error {
+// Upgrade starts an upgrade at a server and follows it to its end. It fails when no node has moved for how.Timeout.
+func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version string, how Rolling) error {
 	start := func(ctx context.Context) (protocol.UpgradePlan, error) {
 		return protocol.StartUpgrade.Call(ctx, o.Credential, server, protocol.Upgrade{Version: version})
 	}
@@ -26,21 +25,21 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 			"or stop it with `kubectl -n %[1]s delete plans prole-servers prole-agents`", plan.Namespace)
 	}
 	if plan.Waiting != "" {
-		tell("Waiting, as " + plan.Waiting)
-		if err := until(ctx, timeout, func(ctx context.Context) error {
+		how.Tell("Waiting, as " + plan.Waiting)
+		if err := until(ctx, how.Timeout, func(ctx context.Context) error {
 			again, err := start(ctx)
 			if err == nil && again.Waiting != "" {
 				return errors.New(again.Waiting)
 			}
 			return err
 		}); err != nil {
-			return stuck(fmt.Errorf("no upgrade has begun after %v: %w", timeout, err))
+			return stuck(fmt.Errorf("no upgrade has begun after %v: %w", how.Timeout, err))
 		}
 	}
-	tell("Upgrading the servers, and then the agents, one at a time")
+	how.Tell("Upgrading the servers, and then the agents, one at a time")
 	var done []string
 	for left := []string{""}; len(left) > 0; {
-		if err := until(ctx, timeout, func(ctx context.Context) error {
+		if err := until(ctx, how.Timeout, func(ctx context.Context) error {
 			c, err := o.look(ctx, server.Holder.ClusterID)
 			if err != nil {
 				return err // the server that is asked restarts too
@@ -52,7 +51,7 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 					left = append(left, m.Name)
 				} else if !slices.Contains(done, m.Name) {
 					done = append(done, m.Name)
-					tell(fmt.Sprintf("%s runs %s (%d of %d)", m.Name, version, len(done), len(c.members)))
+					how.Tell(fmt.Sprintf("%s runs %s (%d of %d)", m.Name, version, len(done), len(c.members)))
 				}
 			}
 			if len(done) == had && len(left) > 0 {
@@ -60,7 +59,7 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 			}
 			return nil
 		}); err != nil {
-			return stuck(fmt.Errorf("no node has moved for %v; %w", timeout, err))
+			return stuck(fmt.Errorf("no node has moved for %v; %w", how.Timeout, err))
 		}
 	}
 	return nil

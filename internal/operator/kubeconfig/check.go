@@ -45,7 +45,8 @@ func (l *Login) Check(ctx context.Context) error {
 	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok && invalid.Reason == x509.Expired {
 		return hint.With(err, "check the clocks of this computer and of the server")
 	}
-	return hint.With(err, "check that this computer can reach port %d of the server, and see `prole-image status`", apiPort)
+	return hint.With(err, "check that this computer can reach port %d of the server, and see `prole-image status`",
+		apiPort)
 }
 
 // UseVIP moves l to the cluster's virtual IP, if it has one. Where the API does not answer there, l stays as it is.

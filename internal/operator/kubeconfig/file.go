@@ -84,7 +84,8 @@ func (f *file) exposed() bool {
 
 func (f *file) write() error {
 	if err := checkWhole(f.data); err != nil {
-		return hint.With(fmt.Errorf("%s is left alone, as a part of it would be lost: %w", f.path, err), "fix it, "+elsewhere)
+		return hint.With(fmt.Errorf("%s is left alone, as a part of it would be lost: %w", f.path, err),
+			"fix it, "+elsewhere)
 	}
 	// A rename would not notice.
 	if f.info != nil && f.info.Mode().Perm()&0o200 == 0 {
@@ -159,7 +160,8 @@ func lock(ctx context.Context, path string) (unlock func(), err error) {
 		case !errors.Is(err, fs.ErrExist):
 			return nil, hint.With(err, elsewhere)
 		case try == lockTries:
-			return nil, hint.With(fmt.Errorf("%s is locked by another program", path), "try again; if no kubectl is running, delete %s", name)
+			return nil, hint.With(fmt.Errorf("%s is locked by another program", path),
+				"try again; if no kubectl is running, delete %s", name)
 		}
 		time.Sleep(lockPause)
 	}

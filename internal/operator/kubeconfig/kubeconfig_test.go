@@ -39,15 +39,18 @@ func newLogin() *Login {
 
 func selfSigned(subject pkix.Name) (*x509.Certificate, *ecdsa.PrivateKey) {
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
-	template := &x509.Certificate{Subject: subject, DNSNames: []string{"kubernetes"}, NotAfter: time.Now().Add(time.Hour)}
-	return must(x509.ParseCertificate(must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)))), key
+	template := &x509.Certificate{Subject: subject, DNSNames: []string{"kubernetes"},
+		NotAfter: time.Now().Add(time.Hour)}
+	der := must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
+	return must(x509.ParseCertificate(der)), key
 }
 
 func TestAcceptKeepsOnlyCertificates(t *testing.T) {
 	leaf, key := selfSigned(pkix.Name{CommonName: "ada"})
 	ca := must(cert.EncodeCertificates(leaf))
 	l := newLogin()
-	if err := l.accept(protocol.Access{Certificate: leaf.Raw, CA: slices.Concat(ca, []byte("exec: {command: sh}\n"))}, key, "ada"); err != nil ||
+	hostile := protocol.Access{Certificate: leaf.Raw, CA: slices.Concat(ca, []byte("exec: {command: sh}\n"))}
+	if err := l.accept(hostile, key, "ada"); err != nil ||
 		string(l.cluster.CertificateAuthorityData) != string(ca) {
 		t.Errorf("the CA is %s, %v", l.cluster.CertificateAuthorityData, err)
 	}
@@ -73,7 +76,8 @@ func TestCheck(t *testing.T) {
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.WriteHeader(int(status.Swap(http.StatusOK)))
 	}))
-	server.TLS = &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{leaf.Raw}, PrivateKey: key}}, ClientAuth: tls.RequireAnyClientCert}
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{leaf.Raw}, PrivateKey: key}},
+		ClientAuth: tls.RequireAnyClientCert}
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)
 	server.StartTLS()
 	defer server.Close()

@@ -56,7 +56,8 @@ func (l *Login) Merge(ctx context.Context, paths []string) (Merged, error) {
 
 	target := files[i]
 	if old := target.config.Contexts[l.Context]; old != nil && old.Cluster != l.clusterName {
-		return Merged{}, hint.With(fmt.Errorf("%s has a context %s already, for another cluster", target.path, l.Context),
+		err := fmt.Errorf("%s has a context %s already, for another cluster", target.path, l.Context)
+		return Merged{}, hint.With(err,
 			"choose another name with --context, or remove that one with `kubectl config delete-context %s`", l.Context)
 	}
 	before := target.config.Clusters[l.clusterName]

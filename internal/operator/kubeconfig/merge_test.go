@@ -48,17 +48,21 @@ func ok(t *testing.T, err error) {
 func text(path string) string { return string(must(os.ReadFile(path))) }
 
 func TestMergeKeepsTheRest(t *testing.T) {
-	for name, old := range map[string]string{"plain": work, "from Windows": "\ufeff" + strings.ReplaceAll(work, "\n", "\r\n"), "framed": "---\n" + work + "---\n"} {
+	for name, old := range map[string]string{"plain": work,
+		"from Windows": "\ufeff" + strings.ReplaceAll(work, "\n", "\r\n"), "framed": "---\n" + work + "---\n"} {
 		path := put(t, old, 0o644)
-		if merged, err := newLogin().Merge(t.Context(), []string{path}); err != nil || merged != (Merged{path, "work", true, false}) {
+		if merged, err := newLogin().Merge(t.Context(), []string{path}); err != nil ||
+			merged != (Merged{path, "work", true, false}) {
 			t.Fatalf("%s: %+v, %v", name, merged, err)
 		}
-		for _, want := range []string{"certificate-authority: ca.crt", "command: ./login", "colour: teal", "namespace: web", "current-context: work", "name: attic\n"} {
+		for _, want := range []string{"certificate-authority: ca.crt", "command: ./login", "colour: teal",
+			"namespace: web", "current-context: work", "name: attic\n"} {
 			if !strings.Contains(text(path), want) {
 				t.Errorf("%s lacks %q:\n%s", name, want, text(path))
 			}
 		}
-		if mode, left := must(os.Stat(path)).Mode(), must(os.ReadDir(filepath.Dir(path))); mode != 0o600 || len(left) != 1 {
+		mode, left := must(os.Stat(path)).Mode(), must(os.ReadDir(filepath.Dir(path)))
+		if mode != 0o600 || len(left) != 1 {
 			t.Errorf("%s has mode %s, among %v", name, mode, left)
 		}
 	}
@@ -69,7 +73,8 @@ func TestMergeFollowsKubectlThroughAList(t *testing.T) {
 	pipe := filepath.Join(t.TempDir(), "pipe")
 	ok(t, syscall.Mkfifo(pipe, 0o600))
 	t.Setenv("KUBECONFIG", strings.Join([]string{pipe, missing, "", empty, busy}, ":"))
-	if merged := must(newLogin().Merge(t.Context(), Paths())); merged != (Merged{empty, "work", false, false}) || text(busy) != work {
+	if merged := must(newLogin().Merge(t.Context(), Paths())); merged != (Merged{empty, "work", false, false}) ||
+		text(busy) != work {
 		t.Errorf("at first: %+v", merged)
 	}
 
@@ -80,14 +85,17 @@ func TestMergeFollowsKubectlThroughAList(t *testing.T) {
 	moved := newLogin()
 	moved.cluster.Server = "https://192.0.2.2:6443"
 	must(moved.Merge(t.Context(), []string{busy, empty}))
-	if got := text(empty); !strings.Contains(got, "192.0.2.2") || strings.Contains(got, "192.0.2.1") || !strings.Contains(got, "media") || text(busy) != work {
+	if got := text(empty); !strings.Contains(got, "192.0.2.2") || strings.Contains(got, "192.0.2.1") ||
+		!strings.Contains(got, "media") || text(busy) != work {
 		t.Errorf("after the renewal:\n%s", got)
 	}
 
-	if merged := must(newLogin().Merge(t.Context(), []string{missing, pipe})); merged != (Merged{missing, "attic", false, false}) {
+	merged := must(newLogin().Merge(t.Context(), []string{missing, pipe}))
+	if merged != (Merged{missing, "attic", false, false}) {
 		t.Errorf("with no file yet: %+v", merged)
 	}
-	if _, err := newLogin().Merge(t.Context(), []string{pipe}); hint.Next(err) == "" || must(os.Stat(pipe)).Mode().IsRegular() {
+	if _, err := newLogin().Merge(t.Context(), []string{pipe}); hint.Next(err) == "" ||
+		must(os.Stat(pipe)).Mode().IsRegular() {
 		t.Errorf("with no plain file: %v", err)
 	}
 }
@@ -105,7 +113,8 @@ func TestMergeWritesThroughLinks(t *testing.T) {
 		l.Context = name
 		must(l.Merge(t.Context(), []string{"config"}))
 	}
-	if got := must(clientcmd.LoadFromFile("dotfiles/real")); len(got.Contexts) != 2 || must(os.Readlink("kube/config")) != "../real" {
+	if got := must(clientcmd.LoadFromFile("dotfiles/real")); len(got.Contexts) != 2 ||
+		must(os.Readlink("kube/config")) != "../real" {
 		t.Errorf("the target has %v", got.Contexts)
 	}
 }
@@ -152,7 +161,8 @@ func TestMergeRefusesAndChangesNothing(t *testing.T) {
 		locked:                                                   "locked",
 	} {
 		before := text(path)
-		if _, err := newLogin().Merge(t.Context(), []string{path}); hint.Next(err) == "" || !strings.Contains(err.Error(), want) || text(path) != before {
+		if _, err := newLogin().Merge(t.Context(), []string{path}); hint.Next(err) == "" ||
+			!strings.Contains(err.Error(), want) || text(path) != before {
 			t.Errorf("want %q, got %v, for:\n%s", want, err, before)
 		}
 		if _, err := os.Stat(path + ".lock"); (err == nil) != (path == locked) {

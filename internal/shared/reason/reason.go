@@ -71,7 +71,8 @@ func (c Code) Reason() Reason {
 			return r
 		}
 	}
-	return Reason{c, AreaSystem, "The node cannot go on.", "Look the code up in the troubleshooting page of the node's release."}
+	return Reason{c, AreaSystem, "The node cannot go on.",
+		"Look the code up in the troubleshooting page of the node's release."}
 }
 
 // Of returns the Blocked in err's chain. Any other error counts as StepFailed.

@@ -16,11 +16,13 @@ const page = "../../../docs/troubleshooting.md"
 // tables is the page from its first area on.
 func tables() string {
 	var text strings.Builder
-	for area, name := range []string{AreaNetwork: "Network", AreaStorage: "Storage", AreaCluster: "Cluster", AreaSystem: "System"} {
+	for area, name := range []string{AreaNetwork: "Network", AreaStorage: "Storage",
+		AreaCluster: "Cluster", AreaSystem: "System"} {
 		if name == "" {
 			continue
 		}
-		fmt.Fprintf(&text, "\n## %s: 1 long flash, %d short\n\n| Code | Meaning | Next step |\n|---|---|---|\n", name, area)
+		fmt.Fprintf(&text, "\n## %s: 1 long flash, %d short\n\n| Code | Meaning | Next step |\n|---|---|---|\n",
+			name, area)
 		for _, r := range Table {
 			if r.Area == Area(area) {
 				fmt.Fprintf(&text, "| `%s` | %s | %s |\n", r.Code, r.Sentence, r.Next)
@@ -60,7 +62,8 @@ func TestEveryCodeHasOneRow(t *testing.T) {
 }
 
 func TestCodesSurviveWrapping(t *testing.T) {
-	if !Is(fmt.Errorf("mount: %w", DataOnSD.Errorf("x")), DataOnSD) || Of(errors.New("x")).Code != StepFailed || Is(nil, StepFailed) {
+	if !Is(fmt.Errorf("mount: %w", DataOnSD.Errorf("x")), DataOnSD) || Of(errors.New("x")).Code != StepFailed ||
+		Is(nil, StepFailed) {
 		t.Error("an error got the wrong code")
 	}
 	if Code("from-a-newer-node").Reason().Next == "" {

@@ -15,8 +15,8 @@ import (
 // maxLost bounds an init credential, which every node of the new cluster shows in each handshake.
 const maxLost = 8
 
-// Founding is a new cluster as it is put to the operator.
-type Founding struct {
+// InitPlan is what the operator confirms before a new cluster is started.
+type InitPlan struct {
 	Server protocol.Peer
 	// Key is the fingerprint of that machine's node key, as it states it.
 	Key string
@@ -26,28 +26,29 @@ type Founding struct {
 	Datastores []string
 }
 
-// PlanFounding refuses for as long as any cluster of this key works, or may be about to.
+// PlanInit refuses for as long as any cluster of this key works, or may be about to.
 // Without force it also does while a machine that answers may have a datastore.
-func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f Founding, err error) {
-	f.Server, err = o.Machine(ctx, name)
+func (o *Operator) PlanInit(ctx context.Context, name string, force bool) (plan InitPlan, err error) {
+	plan.Server, err = o.Machine(ctx, name)
 	if err != nil {
-		return f, err
+		return plan, err
 	}
-	if h := f.Server.Holder; h.Kind == trust.KindImage && h.Generation < o.Lock.Generation {
-		return f, hint.With(fmt.Errorf("the image on %s has been revoked", name), "build the image again, and flash the boot disk with it")
+	if h := plan.Server.Holder; h.Kind == trust.KindImage && h.Generation < o.Lock.Generation {
+		return plan, hint.With(fmt.Errorf("the image on %s has been revoked", name),
+			"build the image again, and flash the boot disk with it")
 	}
 	peers, err := o.machines(ctx)
 	if err != nil {
-		return f, err
+		return plan, err
 	}
 	lose := func(ids ...string) {
 		for _, id := range ids {
-			if len(id) == len(o.Credential.KeyID) && !slices.Contains(f.Lost, id) && len(f.Lost) < maxLost {
-				f.Lost = append(f.Lost, id)
+			if len(id) == len(o.Credential.KeyID) && !slices.Contains(plan.Lost, id) && len(plan.Lost) < maxLost {
+				plan.Lost = append(plan.Lost, id)
 			}
 		}
 	}
-	lose(o.Lock.ClusterID, f.Server.Hello.ClusterID)
+	lose(o.Lock.ClusterID, plan.Server.Hello.ClusterID)
 	waiting := map[string]int{}
 	for _, p := range peers {
 		s, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
@@ -56,47 +57,50 @@ func (o *Operator) PlanFounding(ctx context.Context, name string, force bool) (f
 		}
 		starting := s.State != protocol.StateBlocked || blockedBy(s, reason.K3sStarting)
 		if h := p.Holder; h.IsServer() && (p.Hello.Serving || err != nil || starting || waiting[h.ClusterID] > 1) {
-			return f, hint.With(fmt.Errorf("%s is a server of cluster %.12s, and is up or starting", h.Name, h.ClusterID),
+			err := fmt.Errorf("%s is a server of cluster %.12s, and is up or starting", h.Name, h.ClusterID)
+			return plan, hint.With(err,
 				"`found` is for a cluster that is lost; to work with this one, run `prole-image pin` with that name")
 		}
 		if mayHoldDatastore(p, s) {
-			f.Datastores = append(f.Datastores, p.Hello.Name)
+			plan.Datastores = append(plan.Datastores, p.Hello.Name)
 		}
-		if p.Addr == f.Server.Addr || p.Hello.ID == f.Server.Hello.ID {
-			f.Key = s.Key
+		if p.Addr == plan.Server.Addr || p.Hello.ID == plan.Server.Hello.ID {
+			plan.Key = s.Key
 		}
 		if p.Holder.Kind == trust.KindNode {
-			f.Members = append(f.Members, p.Holder.Name)
+			plan.Members = append(plan.Members, p.Holder.Name)
 		}
 		lose(p.Hello.ClusterID)
 	}
-	if len(f.Datastores) > 0 && !force {
+	if len(plan.Datastores) > 0 && !force {
 		err := fmt.Errorf("the cluster is not lost while the disk of %s may hold its datastore",
-			strings.Join(f.Datastores, " or "))
-		return f, hint.With(err, "do what `prole-image status` says; or, to give up its workloads and secrets, add --force")
+			strings.Join(plan.Datastores, " or "))
+		return plan, hint.With(err,
+			"do what `prole-image status` says; or, to give up its workloads and secrets, add --force")
 	}
 	// Machines that were off when an earlier cluster was replaced still pin that one.
 	for _, p := range peers {
 		lose(strings.Fields(p.Holder.Replaces)...)
 	}
-	return f, nil
+	return plan, nil
 }
 
-// Found signs an init credential, hands it to the first server, and returns the new cluster's ID.
-func (o *Operator) Found(ctx context.Context, key *trust.ClusterKey, f Founding) (string, error) {
-	cred, err := key.InitCredential(f.Lost)
+// InitCluster signs an init credential, hands it to the first server, and returns the new cluster's ID.
+func (o *Operator) InitCluster(ctx context.Context, key *trust.ClusterKey, plan InitPlan) (string, error) {
+	cred, err := key.InitCredential(plan.Lost)
 	if err != nil {
 		return "", err
 	}
 	request := protocol.InitRequest{Credential: cred.PEM(), Revoked: o.Lock.Generation - 1}
-	started, err := protocol.InitCluster.CallWithin(ctx, requestTimeout, o.Credential, f.Server, request)
+	started, err := protocol.InitCluster.CallWithin(ctx, requestTimeout, o.Credential, plan.Server, request)
 	if err != nil {
-		return "", fmt.Errorf("start a cluster on %s: %w", f.Server.Hello.Name, err)
+		return "", fmt.Errorf("start a cluster on %s: %w", plan.Server.Hello.Name, err)
 	}
 	// The ID goes into the lock, so it is taken from the certificate.
-	p, err := protocol.Greet(ctx, o.Network, o.Credential, f.Server.Addr)
+	p, err := protocol.Greet(ctx, o.Network, o.Credential, plan.Server.Addr)
 	if err != nil || p.Holder.ClusterID != started.ClusterID || p.Holder.Replaces != cred.Replaces {
-		return "", hint.With(fmt.Errorf("%s does not show the certificate of the new cluster", f.Server.Hello.Name), seeStatus)
+		return "", hint.With(fmt.Errorf("%s does not show the certificate of the new cluster", plan.Server.Hello.Name),
+			seeStatus)
 	}
 	return p.Holder.ClusterID, nil
 }
