@@ -46,7 +46,7 @@ func (n *node) installAddons(ctx context.Context) {
 			continue
 		}
 		if id := v.desk.Identity.ID(); id != cluster {
-			cluster, installer = id, &addons.Installer{Card: n.path(addonfile.Path), Log: n.Log, Now: n.Now}
+			cluster, installer = id, &addons.Installer{Bundle: n.path(addonfile.Path), Log: n.Log, Now: n.Now}
 		}
 		report, err := installer.Advance(ctx, addons.Server{Client: v.desk.Client, Name: v.cred.Name, Address: v.desk.Address})
 		seen := addonsView{Report: report}
@@ -55,7 +55,7 @@ func (n *node) installAddons(ctx context.Context) {
 			continue // another server has got on
 		case err != nil:
 			seen = addonsView{n.viewAddons().Report, reason.AddonsUnreadable.Errorf("%.300v", err)}
-		case report.CardDiffers:
+		case report.Differs:
 			seen.warning = &reason.Blocked{Code: reason.AddonsDiffer}
 		}
 		n.addons.Store(&seen)

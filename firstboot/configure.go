@@ -118,7 +118,7 @@ func (n *node) sharedKeys() config.K3sKeys {
 func (n *node) k3sConfig(m *manifest.Manifest, own config.Node, shared config.K3sKeys) k3s.Config {
 	c := k3s.Config{
 		Name: n.name, Role: n.role(), Address: n.link.Addr.Addr(), Second: n.second, Interface: n.link.Name,
-		URL: n.membership().URL, Etcd: n.usesEtcd(), Founding: n.membership().Founding, InPlace: m.InPlace != nil,
+		URL: n.membership().URL, Etcd: n.usesEtcd(), Init: n.membership().Founding, InPlace: m.InPlace != nil,
 		Labels: own.Labels, Taints: own.Taints, Registries: m.Registries,
 	}
 	var found config.K3sKeys

@@ -120,7 +120,7 @@ func (o *observed) condition(kind string) condition {
 }
 
 func (o *observed) has(kind string) bool {
-	return o.condition(kind).Status == string(metav1.ConditionTrue) || kind == "Available" && o.Status.NumberAvailable > 0
+	return o.condition(kind).Status == "True" || kind == "Available" && o.Status.NumberAvailable > 0
 }
 
 // lags reports whether a condition may still be that of an earlier spec of made, which is o or its cause.
@@ -143,7 +143,10 @@ func (o *observed) failure(r addonfile.Ref, signs []addonfile.Condition) *obstac
 }
 
 // stuck are the reasons for which a container does not start without help.
-var stuck = []string{"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CrashLoopBackOff", "CreateContainerConfigError", "CreateContainerError"}
+var stuck = []string{
+	"ErrImagePull", "ImagePullBackOff", "InvalidImageName",
+	"CrashLoopBackOff", "CreateContainerConfigError", "CreateContainerError",
+}
 
 // podFailure looks at a workload's pods, since its own conditions do not tell of a missing image or a crash.
 func (o *observed) podFailure(ctx context.Context, client *kube.Client) *obstacle {
@@ -154,13 +157,14 @@ func (o *observed) podFailure(ctx context.Context, client *kube.Client) *obstacl
 		Metadata struct{ Name string }
 		Status   struct{ InitContainerStatuses, ContainerStatuses []corev1.ContainerStatus }
 	}
-	pods, _ := kube.Get[struct{ Items []pod }](ctx, client, kube.Ref{ // without them, the workload's own account stands
-		APIVersion: "v1", Resource: "pods", Namespace: o.Metadata.Namespace, Selector: labels.FormatLabels(o.Spec.Selector.MatchLabels),
-	})
+	selector := labels.FormatLabels(o.Spec.Selector.MatchLabels)
+	ref := kube.Ref{APIVersion: "v1", Resource: "pods", Namespace: o.Metadata.Namespace, Selector: selector}
+	pods, _ := kube.Get[struct{ Items []pod }](ctx, client, ref) // without them, the workload's own account stands
 	for _, p := range pods.Items {
 		for _, c := range slices.Concat(p.Status.InitContainerStatuses, p.Status.ContainerStatuses) {
 			if w := c.State.Waiting; w != nil && slices.Contains(stuck, w.Reason) {
-				return failed("the Pod %s/%s does not start%s", o.Metadata.Namespace, p.Metadata.Name, condition{Reason: w.Reason, Message: w.Message}.says())
+				why := condition{Reason: w.Reason, Message: w.Message}
+				return failed("the Pod %s/%s does not start%s", o.Metadata.Namespace, p.Metadata.Name, why.says())
 			}
 		}
 	}

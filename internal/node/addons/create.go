@@ -3,9 +3,11 @@ package addons
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/prole-image/prole-image/internal/node/kube"
@@ -25,8 +27,9 @@ func create(ctx context.Context, s Server, o addonfile.Object, changed bool) *ob
 	if o.Addressed {
 		o.Body = bytes.ReplaceAll(o.Body, []byte(addonfile.ServerAddress), []byte(s.Address.String()))
 	}
-	if err = kube.Create(ctx, s.Client, ref, o.Body); err != nil {
-		// The API judges an object before it looks for the name: a Service's own port is taken, for one.
+	err = kube.Create(ctx, s.Client, ref, o.Body)
+	if err != nil {
+		// The API checks an object before it looks for the name: a Service's own port is taken, for one.
 		_, absent := kube.Get[struct{}](ctx, s.Client, ref)
 		switch {
 		case absent != nil && !apierrors.IsAlreadyExists(err):
@@ -41,10 +44,11 @@ func create(ctx context.Context, s Server, o addonfile.Object, changed bool) *ob
 		return nil
 	case apierrors.IsNotFound(err):
 		return waiting("the %s cannot be created yet: %v", o.Ref, err)
-	case !apierrors.IsInvalid(err) && !apierrors.IsBadRequest(err) && !apierrors.IsForbidden(err) && !apierrors.IsRequestEntityTooLargeError(err):
-		return waiting("the %s has not been taken yet: %s", o.Ref, explain(o.Ref, err))
+	case apierrors.IsInvalid(err), apierrors.IsBadRequest(err), apierrors.IsForbidden(err),
+		apierrors.IsRequestEntityTooLargeError(err):
+		return failed("the API refuses the %s: %s", o.Ref, explain(o.Ref, err))
 	}
-	return failed("the API refuses the %s: %s", o.Ref, explain(o.Ref, err))
+	return waiting("the %s has not been taken yet: %s", o.Ref, explain(o.Ref, err))
 }
 
 // explain names only the fields of a Secret, since the API's message may quote their values.
@@ -60,4 +64,41 @@ func explain(r addonfile.Ref, err error) string {
 		}
 	}
 	return strings.Join(words, " ")
+}
+
+// update gives an object the fields of o, and takes away those that we gave it before and o lacks.
+// Fields that only others have set stay.
+func update(ctx context.Context, client *kube.Client, ref kube.Ref, o addonfile.Object) error {
+	if err := client.TakeOver(ctx, ref); err != nil {
+		return err
+	}
+	body, err := asStored(o)
+	if err == nil {
+		err = kube.Apply(ctx, client, ref, body)
+	}
+	// Server-side apply answers so to a list that repeats a key, such as a variable, which the API otherwise takes;
+	// and to an unknown field, which a merge patch then names.
+	if apierrors.IsInternalError(err) {
+		return kube.Merge(ctx, client, ref, body)
+	}
+	return err
+}
+
+// asStored moves a Secret's stringData to data, since only there does server-side apply drop a key.
+func asStored(o addonfile.Object) (json.RawMessage, error) {
+	if !o.IsSecret() {
+		return o.Body, nil
+	}
+	var secret corev1.Secret
+	if err := json.Unmarshal(o.Body, &secret); err != nil || secret.StringData == nil {
+		return o.Body, nil //nolint:nilerr // the API says what is wrong with it
+	}
+	if secret.Data == nil {
+		secret.Data = map[string][]byte{}
+	}
+	for key, text := range secret.StringData {
+		secret.Data[key] = []byte(text)
+	}
+	secret.StringData = nil
+	return json.Marshal(secret)
 }

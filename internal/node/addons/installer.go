@@ -9,8 +9,6 @@ import (
 	"net/netip"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-
 	"github.com/prole-image/prole-image/internal/node/kube"
 	"github.com/prole-image/prole-image/internal/shared/addonfile"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -25,14 +23,13 @@ const (
 
 // Installer is one server's part in one cluster. It is not safe for concurrent use.
 type Installer struct {
-	// Card is the path of the server's own bundle, which need not exist.
-	Card string
-	Log  *slog.Logger
-	Now  func() time.Time
+	// Bundle is the path of the server's own bundle, which need not exist.
+	Bundle string
+	Log    *slog.Logger
+	Now    func() time.Time
 
-	card *addonfile.Index
-	// index is that of the cluster's bundle.
-	index *addonfile.Index
+	// own is the index of that bundle, and index that of the cluster's.
+	own, index *addonfile.Index
 	// seen is the record's latest version, and seenAt when that was first seen.
 	seen    string
 	seenAt  time.Time
@@ -52,37 +49,38 @@ type Report struct {
 	VIP    netip.Addr
 	// Busy is true until all are ready.
 	Busy bool
-	// CardDiffers is true if this server's card has other add-ons than the cluster.
-	CardDiffers bool
+	// Differs is true if this server's own bundle has other add-ons than the cluster.
+	Differs bool
 }
 
-// Advance does what can be done now, if it is this server's turn.
+// Advance does what can be done now, if this server can have the lease.
 func (in *Installer) Advance(ctx context.Context, s Server) (Report, error) {
-	var cardErr error
-	if in.card == nil {
-		in.card, cardErr = readIndex(in.Card)
+	var ownErr error
+	if in.own == nil {
+		in.own, ownErr = readIndex(in.Bundle)
 	}
-	r, err := loadRecord(ctx, s.Client)
-	if err != nil && in.card == nil && in.seen == "" {
-		return Report{}, cardErr // as far as this server knows, there are no add-ons
-	}
-	if apierrors.IsNotFound(err) {
-		// Deleting the record asks for a new start from the card of the next server to boot, and not from this one's.
-		if in.seen != "" {
-			return Report{}, cardErr
-		}
-		r, err = store(ctx, s.Client, in.Card, in.card, noRecord())
+	stored, err := kube.Load[record](ctx, s.Client, recordName)
+	missing := err == nil && stored.Version() == ""
+	switch {
+	case (missing || err != nil) && in.own == nil && in.seen == "":
+		return Report{}, ownErr // as far as this server knows, there are no add-ons
+	// Deleting the record asks for a new start from the bundle of the next server to boot, and not from this one's.
+	case missing && in.seen != "":
+		return Report{}, ownErr
+	case missing:
+		err = store(ctx, s.Client, in.Bundle, in.own, stored)
 	}
 	if err != nil {
 		return Report{}, err
 	}
-	in.observe(r)
+	in.observe(stored.Version())
+	r := &stored.Value
 	if !r.done() && (r.Holder == "" || r.Holder == s.Name || in.stillFor(leaseTime)) {
-		if err := (&turn{Installer: in, Server: s, record: r}).take(ctx); err != nil {
+		if err := (&round{in, s, stored, r}).run(ctx); err != nil {
 			return Report{}, err
 		}
 	}
-	report := Report{VIP: r.VIP, Busy: !r.done(), CardDiffers: in.card != nil && in.card.ID != r.ID}
+	report := Report{VIP: r.VIP, Busy: !r.done(), Differs: in.own != nil && in.own.ID != r.ID}
 	for _, p := range r.Addons {
 		if p.State != protocol.AddonReady {
 			p.Server = r.Holder
@@ -92,8 +90,8 @@ func (in *Installer) Advance(ctx context.Context, s Server) (Report, error) {
 	return report, nil
 }
 
-func (in *Installer) observe(r *record) {
-	if version := r.object.ResourceVersion; version != in.seen {
+func (in *Installer) observe(version string) {
+	if version != in.seen {
 		in.seen, in.seenAt = version, in.Now()
 	}
 }

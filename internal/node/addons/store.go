@@ -28,10 +28,10 @@ const (
 func digest(chunk []byte) string { return fmt.Sprintf("%.12x", sha256.Sum256(chunk)) }
 
 func chunkRef(id, digest string) kube.Ref {
-	return kube.Ref{APIVersion: "v1", Resource: "secrets", Namespace: metav1.NamespaceSystem, Name: fmt.Sprintf("%s-%.8s-%s", recordName, id, digest)}
+	return kube.System("secrets", fmt.Sprintf("%s-%.8s-%s", recordName, id, digest))
 }
 
-// readIndex returns nil for a card without add-ons.
+// readIndex returns nil for an image without add-ons.
 func readIndex(path string) (*addonfile.Index, error) {
 	f, err := os.Open(path)
 	if errors.Is(err, os.ErrNotExist) {
@@ -47,19 +47,19 @@ func readIndex(path string) (*addonfile.Index, error) {
 	return new(r.Index), nil
 }
 
-// store makes the card's bundle the cluster's, in place of old, unless another server is quicker.
+// store makes the bundle at path the cluster's, unless another server is quicker.
 // The record comes last, so it names only chunks that are there.
-func store(ctx context.Context, client *kube.Client, path string, index *addonfile.Index, old *record) (*record, error) {
+func store(ctx context.Context, client *kube.Client, path string, index *addonfile.Index, to *kube.Record[record]) error {
 	f, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer f.Close()
-	r := &record{ID: index.ID, VIP: index.VIP, object: old.object}
+	r := record{ID: index.ID, VIP: index.VIP}
 	for {
 		chunk, err := io.ReadAll(io.LimitReader(f, chunkSize))
 		if err != nil {
-			return nil, err
+			return err
 		}
 		if len(chunk) == 0 {
 			break
@@ -70,26 +70,28 @@ func store(ctx context.Context, client *kube.Client, path string, index *addonfi
 			Immutable:  new(true), Data: map[string][]byte{chunkKey: chunk},
 		})
 		if err != nil && !apierrors.IsAlreadyExists(err) {
-			return nil, fmt.Errorf("store the add-ons: %w", err)
+			return fmt.Errorf("store the add-ons: %w", err)
 		}
 		r.Chunks = append(r.Chunks, sum)
 	}
 	for _, a := range index.Addons {
 		p := progress{Addon: protocol.Addon{Name: a.Name, State: protocol.AddonPending}, Digest: a.Digest}
-		if before := old.find(a.Name); before != nil && before.Digest == a.Digest {
+		if before := to.Value.find(a.Name); before != nil && before.Digest == a.Digest {
 			p = *before
 		} else if before != nil {
 			p.Update, p.Jobs = true, before.Jobs
 		}
 		r.Addons = append(r.Addons, p)
 	}
-	return r, r.swap(ctx, client)
+	to.Value = r
+	return to.Swap(ctx)
 }
 
 // sweep deletes the chunks of every bundle but the cluster's.
 func (r *record) sweep(ctx context.Context, client *kube.Client) error {
-	return client.Delete(ctx, kube.Ref{APIVersion: "v1", Resource: "secrets", Namespace: metav1.NamespaceSystem,
-		Selector: chunkLabel + "," + chunkLabel + "!=" + r.ID})
+	others := kube.System("secrets", "")
+	others.Selector = chunkLabel + "," + chunkLabel + "!=" + r.ID
+	return client.Delete(ctx, others)
 }
 
 // open reads the cluster's bundle, a chunk at a time.

@@ -1,5 +1,5 @@
 // Package admit is a server's side of enrolment: who may have a name, who gets a
-// seat, and which token each is given. Its records are in the Kubernetes API and
+// slot, and which token each is given. Its records are in the Kubernetes API and
 // change only by compare-and-swap, so every server decides alike.
 package admit
 
@@ -11,8 +11,6 @@ import (
 	"slices"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/prole-image/prole-image/internal/node/k3s"
@@ -45,69 +43,62 @@ type Server struct {
 	Up func(ctx context.Context, name string, at netip.Addr) bool
 }
 
-func bind(ctx context.Context, client *kube.Client, name, key string, role config.Role, at time.Time) error {
-	rec, err := load[nodeRecord](ctx, client, nodeRecordName(name))
-	if err != nil {
-		return err
-	}
-	former := rec.Value.Former
-	if old := rec.Value.Key; old != "" && old != key && !slices.Contains(former, old) {
-		former = append(former, old)
-	}
-	rec.Value = nodeRecord{Key: key, Role: role, Granted: at, Former: former}
-	return rec.swap(ctx, client)
-}
-
-// Enrol answers a card that wants to join, or a member that needs a fresh token.
-func (d *Server) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enrolment) (g protocol.Grant, err error) {
-	key, err := trust.ParseRequest(req.CSR, d.Identity.ID())
+// Enrol answers a machine that wants to join, or a member that needs a fresh token.
+func (s *Server) Enrol(ctx context.Context, caller trust.Holder, req protocol.Enrolment) (protocol.Grant, error) {
+	var g protocol.Grant
+	key, err := trust.ParseRequest(req.CSR, s.Identity.ID())
 	if err != nil {
 		return g, err
 	}
 	who := holder{req.Name, trust.Fingerprint(key)}
-	if err := d.permit(caller, who, req.Role); err != nil {
+	if err := s.permit(caller, who, req.Role); err != nil {
 		return g, err
 	}
-	cluster, err := d.cluster(ctx)
+	cluster, err := loadCluster(ctx, s.Client)
 	if err != nil {
 		return g, err
 	}
-	// Every member passes, whatever card it once came with.
+	// Every member passes, whatever image it once came with.
 	if caller.Kind == trust.KindImage && caller.Generation <= cluster.Revoked {
 		return g, reason.Revoked.Errorf("It is of generation %d.", caller.Generation)
 	}
-	var role config.Role
-	if err := retry(ctx, func() (err error) {
+	role := req.Role
+	if err := kube.Retry(func() (err error) {
 		if req.Proof != nil {
-			role = req.Role
-			return d.adopt(ctx, who, req)
+			return s.adopt(ctx, who, req)
 		}
-		role, err = d.decide(ctx, who, req.Role)
+		role, err = s.decide(ctx, who, req.Role)
 		return err
 	}); err != nil {
 		return g, err
 	}
-	if err := d.letIn(ctx, who.Name); err != nil {
+	if err := letIn(ctx, s.Client, who.Name); err != nil {
 		return g, err
 	}
-	if g.CheckInResponse, _, err = d.standing(ctx, cluster, who.Name); err != nil {
+	g.CheckInResponse, _, err = s.describe(ctx, cluster, who.Name)
+	if err != nil {
 		return g, err
 	}
-	if g.Chain, err = d.Identity.SignNode(key, who.Name, role); err != nil {
+	g.Chain, err = s.Identity.SignNode(key, who.Name, role)
+	if err != nil {
 		return g, err
 	}
 	if role == config.RoleAgent {
-		g.Token, g.Expires, err = d.bootstrapToken(ctx, who.Name, g.CAHash)
+		g.Expires = s.now().Add(tokenLife)
+		token, err := bootstrapToken(ctx, s.Client, who.Name, g.Expires)
+		g.Token = k3s.Secure(g.CAHash, token)
 		return g, err
 	}
-	tokens := d.K3s.Tokens().Read()
+	tokens := s.K3s.Tokens().Read()
 	g.Token = k3s.Secure(g.CAHash, "server:"+k3s.Password(tokens.Token))
-	g.Server = &protocol.ServerGrant{AgentToken: k3s.Password(tokens.Agent), Identity: d.Identity.PEM(), Settings: d.Settings, Restored: d.Restored}
+	g.Server = &protocol.ServerGrant{
+		AgentToken: k3s.Password(tokens.Agent), Identity: s.Identity.PEM(), Settings: s.Settings, Restored: s.Restored,
+	}
 	return g, nil
 }
 
 // permit checks a request against the caller's certificate alone.
-func (d *Server) permit(caller trust.Holder, who holder, role config.Role) error {
+func (s *Server) permit(caller trust.Holder, who holder, role config.Role) error {
 	switch {
 	case checkName(who.Name) != nil:
 		return checkName(who.Name)
@@ -115,8 +106,8 @@ func (d *Server) permit(caller trust.Holder, who holder, role config.Role) error
 		return fmt.Errorf("%.20q is no role to enrol in", role)
 	case role != config.RoleAgent && !caller.Role.MayServe():
 		return errors.New("this credential is good for agents only")
-	case caller.Kind == trust.KindNode && caller.ClusterID != d.Identity.ID():
-		return reason.OtherCluster.Errorf("The server is of cluster %.12s.", d.Identity.ID())
+	case caller.Kind == trust.KindNode && caller.ClusterID != s.Identity.ID():
+		return reason.OtherCluster.Errorf("The server is of cluster %.12s.", s.Identity.ID())
 	case caller.Kind == trust.KindNode && who != holder{caller.Name, caller.KeyID}:
 		return errors.New("a member may enrol only as itself")
 	}
@@ -131,14 +122,14 @@ func checkName(name string) error {
 }
 
 // decide gives who its name and role, or records that it waits for the operator.
-func (d *Server) decide(ctx context.Context, who holder, wanted config.Role) (config.Role, error) {
-	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(who.Name))
+func (s *Server) decide(ctx context.Context, who holder, wanted config.Role) (config.Role, error) {
+	rec, err := loadNode(ctx, s.Client, who.Name)
 	if err != nil {
 		return "", err
 	}
 	hold := func(code reason.Code) (config.Role, error) {
 		rec.Value.Waiting = &applicant{who.Key, wanted}
-		if err := rec.swap(ctx, d.Client); err != nil {
+		if err := rec.Swap(ctx); err != nil {
 			return "", err
 		}
 		return "", code.Errorf("Its name is %s and its key %.16s.", who.Name, who.Key)
@@ -149,23 +140,23 @@ func (d *Server) decide(ctx context.Context, who holder, wanted config.Role) (co
 	case rec.Value.Removed:
 		// If it was off at its removal, its k3s has run once more since.
 		if rec.Value.Key == who.Key && rec.Value.Waiting == nil {
-			if err := d.sweep(ctx, who.Name); err != nil {
+			if err := sweep(ctx, s.Client, who.Name); err != nil {
 				return "", err
 			}
 		}
 		return hold(reason.Removed)
 	case rec.Value.Key != who.Key:
-		if taken, err := d.taken(ctx, who.Name, rec.Value); err != nil {
+		if taken, err := taken(ctx, s.Client, who.Name, rec.Value, s.Now()); err != nil {
 			return "", err
 		} else if taken {
 			return hold(reason.NameTaken)
 		}
-		switch removed, err := d.wasRemoved(ctx, who.Key); {
+		switch removed, err := wasRemoved(ctx, s.Client, who.Key); {
 		case err != nil:
 			return "", err
 		case removed:
 			return hold(reason.Removed)
-		case d.Settings.Join == config.JoinApprove:
+		case s.Settings.Join == config.JoinApprove:
 			return hold(reason.NeedsApproval)
 		}
 		rec.Value.Waiting = nil
@@ -175,7 +166,7 @@ func (d *Server) decide(ctx context.Context, who holder, wanted config.Role) (co
 		return hold(reason.NeedsApproval)
 	}
 	if role != config.RoleAgent {
-		switch outcome, err := d.seat(ctx, who); {
+		switch outcome, err := s.claimSlot(ctx, who); {
 		case err != nil:
 			return "", err
 		case outcome == election.Granted:
@@ -190,40 +181,27 @@ func (d *Server) decide(ctx context.Context, who holder, wanted config.Role) (co
 			role = config.RoleAgent
 		}
 	}
-	rec.Value.Key, rec.Value.Role, rec.Value.Granted = who.Key, role, d.now()
-	return role, rec.swap(ctx, d.Client)
+	rec.Value.Key, rec.Value.Role, rec.Value.Granted = who.Key, role, s.now()
+	return role, rec.Swap(ctx)
 }
 
 // taken reports whether a name is still someone else's. An agent's name is free
 // again once its Node has been deleted and its last token has run out; a server's never is.
-func (d *Server) taken(ctx context.Context, name string, rec nodeRecord) (bool, error) {
-	if rec.Key != "" && (rec.Role != config.RoleAgent || d.Now().Sub(rec.Granted) < tokenLife) {
+func taken(ctx context.Context, client *kube.Client, name string, rec nodeRecord, now time.Time) (bool, error) {
+	if rec.Key != "" && (rec.Role != config.RoleAgent || now.Sub(rec.Granted) < tokenLife) {
 		return true, nil
 	}
-	node, err := d.node(ctx, name)
+	node, err := findNode(ctx, client, name)
 	return node != nil, err
 }
 
-// node returns nil for a Node that does not exist.
-func (d *Server) node(ctx context.Context, name string) (*corev1.Node, error) {
-	node, err := d.Client.Node(ctx, name)
-	if apierrors.IsNotFound(err) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	return node, nil
+// Revoke ends image credentials on every server. Nothing brings one back.
+func (s *Server) Revoke(ctx context.Context, asked protocol.Revocation) (protocol.Revocation, error) {
+	cluster, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
+		c.Revoked = max(c.Revoked, asked.Generation)
+		return nil
+	})
+	return protocol.Revocation{Generation: cluster.Revoked}, err
 }
 
-func (d *Server) standing(ctx context.Context, cluster clusterRecord, name string) (protocol.CheckInResponse, *corev1.Node, error) {
-	hash, err := d.K3s.CAHash()
-	if err != nil {
-		return protocol.CheckInResponse{}, nil, err
-	}
-	node, err := d.node(ctx, name)
-	return protocol.CheckInResponse{
-		URL: "https://" + netip.AddrPortFrom(d.Address, k3s.Port).String(), CAHash: hash,
-		K3sVersion: d.oldestK3s(cluster.Slots), Registered: node != nil, Time: d.Now(), Servers: cluster.Slots.Addresses(),
-		Revision: cluster.History.Current,
-	}, node, err
-}
+func (s *Server) now() time.Time { return s.Now().UTC().Truncate(time.Second) }

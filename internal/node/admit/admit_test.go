@@ -11,7 +11,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// Whatever an agent's card sends, it gets past the checks only as an agent, with its own key and a name that is safe in a path.
+// Whatever an agent's card sends, it gets past the checks only as an agent,
+// with its own key and a name that is safe in a path.
 func FuzzEnrolment(f *testing.F) {
 	key, card := labtest.FixedKey(1), trust.Holder{Kind: trust.KindImage, Role: config.RoleAgent}
 	csr, err := key.Request("ours")
@@ -51,21 +52,21 @@ func TestAMemberEnrolsOnlyAsItself(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	desk := new(Server)
-	if desk.Identity, err = card.NewIdentity(); err != nil {
+	server := new(Server)
+	if server.Identity, err = card.NewIdentity(); err != nil {
 		t.Fatal(err)
 	}
 	for name, tc := range map[string]struct {
 		cluster string
 		as      holder
 	}{
-		"":                {desk.Identity.ID(), holder{"pi", "its"}},
-		"another name":    {desk.Identity.ID(), holder{"other", "its"}},
-		"another key":     {desk.Identity.ID(), holder{"pi", "other"}},
+		"":                {server.Identity.ID(), holder{"pi", "its"}},
+		"another name":    {server.Identity.ID(), holder{"other", "its"}},
+		"another key":     {server.Identity.ID(), holder{"pi", "other"}},
 		"another cluster": {"other", holder{"pi", "its"}},
 	} {
 		member := trust.Holder{Kind: trust.KindNode, Role: config.RoleAgent, Name: "pi", KeyID: "its", ClusterID: tc.cluster}
-		if err := desk.permit(member, tc.as, config.RoleAgent); (err == nil) != (name == "") {
+		if err := server.permit(member, tc.as, config.RoleAgent); (err == nil) != (name == "") {
 			t.Errorf("with %q: %v", name, err)
 		}
 	}

@@ -13,11 +13,11 @@ import (
 )
 
 // Applicant describes the machine that waits under a name.
-func (d *Server) Applicant(ctx context.Context, name string) (a protocol.Applicant, err error) {
+func (s *Server) Applicant(ctx context.Context, name string) (a protocol.Applicant, err error) {
 	if err := checkName(name); err != nil {
 		return a, err
 	}
-	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(name))
+	rec, err := loadNode(ctx, s.Client, name)
 	if err != nil {
 		return a, err
 	}
@@ -25,7 +25,7 @@ func (d *Server) Applicant(ctx context.Context, name string) (a protocol.Applica
 	if waiting == nil {
 		return a, fmt.Errorf("no machine waits for approval under the name %s", name)
 	}
-	node, err := d.node(ctx, name)
+	node, err := findNode(ctx, s.Client, name)
 	if err != nil {
 		return a, err
 	}
@@ -33,24 +33,26 @@ func (d *Server) Applicant(ctx context.Context, name string) (a protocol.Applica
 		return a, fmt.Errorf("the Node %s is Ready, so another machine seems to be using the name; "+
 			"if that one has only just been powered off, try again in a minute", name)
 	}
-	cluster, err := d.cluster(ctx)
+	cluster, err := loadCluster(ctx, s.Client)
 	if err != nil {
 		return a, err
 	}
 	if cluster.Leaving == name {
 		return a, unfinished(name)
 	}
-	if i := cluster.Slots.Index(name); i >= 0 && cluster.Slots[i].Address.IsValid() && d.Up(ctx, name, cluster.Slots[i].Address) {
-		return a, fmt.Errorf("the server %s is up at %s, so another machine is using the name", name, cluster.Slots[i].Address)
+	for _, slot := range cluster.Slots {
+		if slot.Name == name && slot.Address.IsValid() && s.Up(ctx, name, slot.Address) {
+			return a, fmt.Errorf("the server %s is up at %s, so another machine is using the name", name, slot.Address)
+		}
 	}
 	// Approval takes the name out of etcd, which is safe for the quorum only with a member that is down.
-	if votes, err := d.votes(ctx, name); err != nil {
+	if votes, err := s.quorum().votes(ctx, name); err != nil {
 		return a, err
 	} else if votes {
 		return a, fmt.Errorf("the server %s still votes in etcd, so another machine is using the name", name)
 	}
-	seat, err := d.spareSeat(cluster.Slots, name, waiting.Role)
-	serves := seat >= 0 || waiting.Role != config.RoleAgent && len(cluster.Slots) < d.Settings.Servers
+	slot, err := freeSlot(cluster.Slots, s.Settings.Servers, name, waiting.Role)
+	serves := slot >= 0 || waiting.Role != config.RoleAgent && len(cluster.Slots) < s.Settings.Servers
 	return protocol.Applicant{
 		Name: name, Key: waiting.Key, Role: waiting.Role, Replaces: node != nil, Slot: serves,
 		NewKey: rec.Value.Key != "" && rec.Value.Key != waiting.Key,
@@ -58,20 +60,20 @@ func (d *Server) Applicant(ctx context.Context, name string) (a protocol.Applica
 }
 
 // Approve gives the name to the applicant that the operator was shown, and to no later one.
-func (d *Server) Approve(ctx context.Context, shown protocol.Applicant) error {
-	a, err := d.Applicant(ctx, shown.Name)
+func (s *Server) Approve(ctx context.Context, shown protocol.Applicant) error {
+	a, err := s.Applicant(ctx, shown.Name)
 	if err != nil {
 		return err
 	}
 	if a.Key != shown.Key || a.Role != shown.Role {
 		return fmt.Errorf("another machine has since asked for the name %s; nothing was changed", shown.Name)
 	}
-	if err := d.expel(ctx, a.Name, false); err != nil {
+	if err := s.quorum().remove(ctx, a.Name, false); err != nil {
 		return err
 	}
 	role := a.Role
-	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
-		i, err := d.spareSeat(c.Slots, a.Name, a.Role)
+	if _, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
+		i, err := freeSlot(c.Slots, s.Settings.Servers, a.Name, a.Role)
 		switch {
 		case err != nil:
 			return err
@@ -80,10 +82,10 @@ func (d *Server) Approve(ctx context.Context, shown protocol.Applicant) error {
 			c.vacate(a.Name) // an agent has taken a server's name
 			return nil
 		}
-		role, c.Slots[i] = config.RoleServer, election.Slot{Name: a.Name, Key: a.Key, Taken: d.now()}
+		role, c.Slots[i] = config.RoleServer, election.Slot{Name: a.Name, Key: a.Key, Taken: s.now()}
 		return nil
 	}); err != nil {
 		return err
 	}
-	return retry(ctx, func() error { return bind(ctx, d.Client, a.Name, a.Key, role, d.now()) })
+	return kube.Retry(func() error { return bind(ctx, s.Client, a.Name, a.Key, role, s.now()) })
 }

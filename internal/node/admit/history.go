@@ -9,39 +9,41 @@ import (
 )
 
 // History returns the cluster's record of `apply`.
-func (d *Server) History(ctx context.Context) (protocol.History, error) {
-	cluster, err := d.cluster(ctx)
+func (s *Server) History(ctx context.Context) (protocol.History, error) {
+	cluster, err := loadCluster(ctx, s.Client)
 	return cluster.History, err
 }
 
-// ClaimApply gives an operator the turn, provided that nobody has begun another since they looked.
-func (d *Server) ClaimApply(ctx context.Context, operator string, turn protocol.ApplyLock) error {
-	_, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
+// ClaimApply gives an operator the apply lock, provided that nobody has begun another since they looked.
+func (s *Server) ClaimApply(ctx context.Context, operator string, lock protocol.ApplyLock) error {
+	_, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
 		h := &c.History
 		switch {
-		case h.Issued == turn.RevisionRef:
-		case h.Issued != turn.After || turn.Number <= h.Issued.Number:
+		case h.Issued == lock.RevisionRef:
+		case h.Issued != lock.After || lock.Number <= h.Issued.Number:
 			return overtaken(*h)
-		case h.By != operator && d.now().Before(h.Until):
-			return fmt.Errorf("%s is applying revision %d, and has the turn for %v more", h.By, h.Issued.Number, h.Until.Sub(d.now()))
+		case h.By != operator && s.now().Before(h.Until):
+			return fmt.Errorf("%s is applying revision %d, and has the apply lock for %v more",
+				h.By, h.Issued.Number, h.Until.Sub(s.now()))
 		default:
-			h.Issued, h.By, h.At = turn.RevisionRef, operator, d.now()
+			h.Issued, h.By, h.At = lock.RevisionRef, operator, s.now()
 		}
-		h.Until = d.now().Add(turn.For)
+		h.Until = s.now().Add(lock.For)
 		return nil
 	})
 	return err
 }
 
-// EndApply ends a turn.
-func (d *Server) EndApply(ctx context.Context, turn protocol.ApplyLock) error {
-	_, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
+// EndApply gives the lock back.
+func (s *Server) EndApply(ctx context.Context, lock protocol.ApplyLock) error {
+	_, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
 		h := &c.History
-		if h.Issued != turn.RevisionRef {
+		if h.Issued != lock.RevisionRef {
 			return overtaken(*h)
 		}
-		if h.Until = (time.Time{}); turn.Content != "" {
-			h.Current, h.Content = turn.RevisionRef, turn.Content
+		h.Until = time.Time{}
+		if lock.Content != "" {
+			h.Current, h.Content = lock.RevisionRef, lock.Content
 		}
 		return nil
 	})

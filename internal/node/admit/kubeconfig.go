@@ -25,22 +25,24 @@ import (
 
 // GrantAccess certifies an operator's key for the Kubernetes API. The certificate
 // has no group, so all its rights come from a binding that can be deleted.
-func (d *Server) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest) (a protocol.Access, err error) {
-	if a.CA, err = os.ReadFile(d.K3s.Authority("server-ca.crt")); err != nil {
+func (s *Server) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest,
+) (a protocol.Access, err error) {
+	a.CA, err = os.ReadFile(s.K3s.Authority("server-ca.crt"))
+	if err != nil {
 		return a, err
 	}
-	signer, err := tls.LoadX509KeyPair(d.K3s.Authority("client-ca.crt"), d.K3s.Authority("client-ca.key"))
+	signer, err := tls.LoadX509KeyPair(s.K3s.Authority("client-ca.crt"), s.K3s.Authority("client-ca.key"))
 	if err != nil {
 		return a, fmt.Errorf("read k3s's client CA: %w", err)
 	}
 	var user string
-	if err := retry(ctx, func() (err error) {
-		user, err = d.boundUser(ctx, protocol.KubernetesUser(operator.Name, d.Identity.Credential()))
+	if err := kube.Retry(func() (err error) {
+		user, err = boundUser(ctx, s.Client, protocol.KubernetesUser(operator.Name, s.Identity.Credential()))
 		return err
 	}); err != nil {
 		return a, err
 	}
-	a.Certificate, err = certify(signer, user, req.CSR, d.Now())
+	a.Certificate, err = certify(signer, user, req.CSR, s.Now())
 	return a, err
 }
 
@@ -75,9 +77,9 @@ func bindingRef(name string) kube.Ref {
 
 // boundUser returns the user of an operator's binding. One that is there is left alone, since someone may have
 // narrowed it. A new one is for a user that no certificate names yet, so that those which were shut out stay out.
-func (d *Server) boundUser(ctx context.Context, name string) (user string, _ error) {
+func boundUser(ctx context.Context, client *kube.Client, name string) (user string, _ error) {
 	ref := bindingRef(name)
-	binding, err := kube.Get[rbacv1.ClusterRoleBinding](ctx, d.Client, ref)
+	binding, err := kube.Get[rbacv1.ClusterRoleBinding](ctx, client, ref)
 	for _, s := range binding.Subjects {
 		if s.Kind == rbacv1.UserKind && protocol.IsUserOf(s.Name, name) {
 			return s.Name, nil
@@ -86,7 +88,7 @@ func (d *Server) boundUser(ctx context.Context, name string) (user string, _ err
 	if !apierrors.IsNotFound(err) {
 		return name, err
 	}
-	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
+	if _, err := updateCluster(ctx, client, func(c *clusterRecord) error {
 		if c.AllLogins && !slices.Contains(c.Logins, name) {
 			user, c.Logins = name, append(c.Logins, name)
 		} else {
@@ -96,7 +98,7 @@ func (d *Server) boundUser(ctx context.Context, name string) (user string, _ err
 	}); err != nil {
 		return "", err
 	}
-	if err := kube.Create(ctx, d.Client, ref, rbacv1.ClusterRoleBinding{
+	if err := kube.Create(ctx, client, ref, rbacv1.ClusterRoleBinding{
 		TypeMeta:   metav1.TypeMeta{APIVersion: ref.APIVersion, Kind: "ClusterRoleBinding"},
 		ObjectMeta: metav1.ObjectMeta{Name: name},
 		Subjects:   []rbacv1.Subject{{APIGroup: rbacv1.GroupName, Kind: rbacv1.UserKind, Name: user}},
@@ -108,20 +110,19 @@ func (d *Server) boundUser(ctx context.Context, name string) (user string, _ err
 }
 
 // EndAccess deletes the bindings of revoked operators, and all that were made under an earlier cluster key.
-func (d *Server) EndAccess(ctx context.Context, revoked []string) error {
-	earlier := d.Identity.Credential().Earlier()
+func (s *Server) EndAccess(ctx context.Context, revoked []string) error {
+	earlier := s.Identity.Credential().Earlier()
 	if len(revoked)+len(earlier) == 0 {
 		return nil
 	}
-	ref := bindingRef("")
-	list, err := kube.Get[metav1.PartialObjectMetadataList](ctx, d.Client, ref)
+	list, err := kube.Get[metav1.PartialObjectMetadataList](ctx, s.Client, bindingRef(""))
 	for _, binding := range list.Items {
 		user, ours := strings.CutPrefix(binding.Name, protocol.KubernetesPrefix)
 		// One of the first key names none, and so matches whichever is earlier.
 		name, key, _ := strings.Cut(user, "@")
 		outdated := slices.ContainsFunc(earlier, func(old string) bool { return strings.HasPrefix(old, key) })
-		if ref.Name = binding.Name; ours && (outdated || slices.Contains(revoked, name)) {
-			err = errors.Join(err, d.Client.Delete(ctx, ref))
+		if ours && (outdated || slices.Contains(revoked, name)) {
+			err = errors.Join(err, s.Client.Delete(ctx, bindingRef(binding.Name)))
 		}
 	}
 	return err

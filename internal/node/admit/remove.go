@@ -20,40 +20,44 @@ import (
 const maxLoosePods = 50
 
 // PlanRemoval says what the removal of a node means, or why it must not be.
-func (d *Server) PlanRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (protocol.RemovalPlan, error) {
-	cluster, err := d.cluster(ctx)
+func (s *Server) PlanRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal,
+) (protocol.RemovalPlan, error) {
+	cluster, err := loadCluster(ctx, s.Client)
 	if err != nil {
 		return protocol.RemovalPlan{}, err
 	}
-	return d.planRemoval(ctx, cluster, caller, r.Name)
+	return s.planRemoval(ctx, cluster, caller, r.Name)
 }
 
-func (d *Server) planRemoval(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) (plan protocol.RemovalPlan, err error) {
-	if err := d.mayRemove(ctx, cluster, caller, name); err != nil {
+func (s *Server) planRemoval(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string,
+) (plan protocol.RemovalPlan, err error) {
+	if err := s.mayRemove(ctx, cluster, caller, name); err != nil {
 		return plan, err
 	}
 	plan.Role = config.RoleAgent
-	etcd, err := d.etcdMembers(ctx)
+	etcd, err := s.quorum().members(ctx)
 	if err != nil {
 		return plan, err
 	}
 	if cluster.Slots.Filled().Index(name) >= 0 || slices.ContainsFunc(etcd, named(name)) {
-		voters := d.voters(ctx, etcd)
+		voters := askVoters(ctx, s.Etcd, etcd)
 		// One that is down adds nothing to the quorum, and may be what holds the other removal up.
-		if cluster.Leaving != "" && cluster.Leaving != name && slices.Contains(voters, election.Voter{Name: name, Up: true}) {
+		up := slices.Contains(voters, election.Voter{Name: name, Up: true})
+		if up && cluster.Leaving != "" && cluster.Leaving != name {
 			return plan, unfinished(cluster.Leaving)
 		}
 		if err := election.MayRemove(voters, name); err != nil {
 			return plan, err
 		}
-		if err := d.lockIsFree(ctx, caller, name, voters); err != nil {
+		wanted := stopLock{Server: name, By: caller.Name, Taken: s.now()}
+		if err := lockIsFree(ctx, s.Client, wanted, voters); err != nil {
 			return plan, err
 		}
 		loss, _ := election.Without(voters, name)
 		plan.Role, plan.Needed = config.RoleServer, loss == election.Needed
 		plan.Voters = len(slices.DeleteFunc(voters, func(v election.Voter) bool { return v.Name == name }))
 	}
-	pods, err := d.Client.PodsOn(ctx, name)
+	pods, err := s.Client.PodsOn(ctx, name)
 	for _, pod := range pods {
 		running := pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed
 		if metav1.GetControllerOf(&pod) == nil && running && len(plan.LoosePods) < maxLoosePods {
@@ -64,15 +68,15 @@ func (d *Server) planRemoval(ctx context.Context, cluster clusterRecord, caller 
 }
 
 // mayRemove lets the operator remove any node that the cluster knows, and a member only itself.
-func (d *Server) mayRemove(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) error {
+func (s *Server) mayRemove(ctx context.Context, cluster clusterRecord, caller trust.Holder, name string) error {
 	if err := checkName(name); err != nil {
 		return err
 	}
-	rec, err := load[nodeRecord](ctx, d.Client, nodeRecordName(name))
+	rec, err := loadNode(ctx, s.Client, name)
 	if err != nil {
 		return err
 	}
-	node, err := d.node(ctx, name)
+	node, err := findNode(ctx, s.Client, name)
 	unknown := node == nil && rec.Value.Key == "" && cluster.Slots.Filled().Index(name) < 0
 	switch {
 	case err != nil:
@@ -82,7 +86,7 @@ func (d *Server) mayRemove(ctx context.Context, cluster clusterRecord, caller tr
 	case caller.Kind == trust.KindOperator:
 		return nil
 	// A member that has left already may ask again.
-	case caller.ClusterID != d.Identity.ID() || caller.Name != name || rec.Value.Key != caller.KeyID && !unknown:
+	case caller.ClusterID != s.Identity.ID() || caller.Name != name || rec.Value.Key != caller.KeyID && !unknown:
 		return errors.New("a member may remove only itself")
 	}
 	return nil
@@ -94,12 +98,14 @@ func unfinished(name string) error {
 
 // BeginRemoval bars a node from enrolling. Only one working server at a time gets so far,
 // since two removals that are each safe can break the quorum together.
-func (d *Server) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) (plan protocol.RemovalPlan, err error) {
-	if err := d.lockRemoval(ctx, caller, r); err != nil {
+func (s *Server) BeginRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal,
+) (plan protocol.RemovalPlan, err error) {
+	if err := s.lockRemoval(ctx, caller, r); err != nil {
 		return plan, err
 	}
-	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) (err error) {
-		if plan, err = d.planRemoval(ctx, *c, caller, r.Name); plan.Role == config.RoleServer && c.Leaving == "" {
+	if _, err := updateCluster(ctx, s.Client, func(c *clusterRecord) (err error) {
+		plan, err = s.planRemoval(ctx, *c, caller, r.Name)
+		if plan.Role == config.RoleServer && c.Leaving == "" {
 			c.Leaving = r.Name
 		}
 		return err
@@ -109,11 +115,11 @@ func (d *Server) BeginRemoval(ctx context.Context, caller trust.Holder, r protoc
 	if caller.Kind != trust.KindOperator {
 		return plan, nil // it leaves of its own will, and may come back
 	}
-	return plan, d.bar(ctx, r.Name)
+	return plan, bar(ctx, s.Client, r.Name)
 }
 
-func (d *Server) bar(ctx context.Context, name string) error {
-	if _, err := update(ctx, d.Client, nodeRecordName(name), func(n *nodeRecord) error {
+func bar(ctx context.Context, client *kube.Client, name string) error {
+	if _, err := kube.Update(ctx, client, nodeRecordName(name), func(n *nodeRecord) error {
 		if !n.Removed {
 			n.Removed, n.Waiting = true, nil
 		}
@@ -121,40 +127,36 @@ func (d *Server) bar(ctx context.Context, name string) error {
 	}); err != nil {
 		return err
 	}
-	return errors.Join(d.endTokens(ctx, name), d.RefuseRemoved(ctx))
+	return errors.Join(endTokens(ctx, client, name), refuseRemoved(ctx, client))
 }
 
-func (d *Server) endTokens(ctx context.Context, name string) error {
-	return d.Client.Delete(ctx, kube.Ref{APIVersion: "v1", Resource: "secrets", Namespace: metav1.NamespaceSystem, Selector: tokenLabel + "=" + name})
-}
-
-// FinishRemoval takes a node out of etcd and the API, and frees its seat.
-func (d *Server) FinishRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
+// FinishRemoval takes a node out of etcd and the API, and frees its slot.
+func (s *Server) FinishRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
 	// Servers may have gone down since it began.
-	if _, err := d.BeginRemoval(ctx, caller, r); err != nil {
+	if _, err := s.BeginRemoval(ctx, caller, r); err != nil {
 		return err
 	}
-	if err := d.expel(ctx, r.Name, r.Force); err != nil {
+	if err := s.quorum().remove(ctx, r.Name, r.Force); err != nil {
 		return err
 	}
-	if _, err := update(ctx, d.Client, clusterRecordName, func(c *clusterRecord) error {
+	if _, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
 		c.vacate(r.Name)
 		return nil
 	}); err != nil || caller.Kind == trust.KindOperator {
 		return err
 	}
-	if err := d.endTokens(ctx, r.Name); err != nil {
+	if err := endTokens(ctx, s.Client, r.Name); err != nil {
 		return err
 	}
 	// The name is free for the machine's next key, unless the operator has removed it too.
-	_, err := update(ctx, d.Client, nodeRecordName(r.Name), func(n *nodeRecord) error {
+	_, err := kube.Update(ctx, s.Client, nodeRecordName(r.Name), func(n *nodeRecord) error {
 		*n = nodeRecord{Removed: n.Removed, Former: n.Former}
 		return nil
 	})
 	return err
 }
 
-// vacate leaves the seat of this name, if there is one, for the operator to give away.
+// vacate leaves the slot of this name, if there is one, for the operator to give away.
 func (c *clusterRecord) vacate(name string) {
 	if i := c.Slots.Index(name); i >= 0 {
 		c.Slots[i] = election.Slot{Name: name}

@@ -2,6 +2,7 @@ package admit
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -9,28 +10,44 @@ import (
 	"strings"
 	"time"
 
-	admission "k8s.io/api/admissionregistration/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/prole-image/prole-image/internal/node/kube"
 )
 
 const (
+	policyAPI  = "admissionregistration.k8s.io/v1"
 	policyName = "prole-removed-nodes"
 	// policyDelay covers an API server's next look at its policies, which it takes once a second.
 	policyDelay = 2 * time.Second
 )
 
+// The objects are text, since the Go types of their API group would add half a megabyte to every node's memory.
+const (
+	// policyText leaves a kubelet its updates and evictions, by which it runs on and drains until its Node is deleted.
+	policyText = `{"apiVersion": "` + policyAPI + `", "kind": "ValidatingAdmissionPolicy",
+	"metadata": {"name": "` + policyName + `", "resourceVersion": %q},
+	"spec": {
+		"matchConstraints": {
+			"resourceRules": [{` + creating + `, "resources": ["*/*"]}],
+			"excludeResourceRules": [{` + creating + `, "resources": ["pods/eviction"]}]},
+		"matchConditions": [{"name": "removed", "expression": %q}],
+		"validations": [{"expression": "false", "reason": "Forbidden",
+			"message": "this node has been removed, and waits for prole-image approve"}]}}`
+	creating    = `"operations": ["CREATE"], "apiGroups": ["*"], "apiVersions": ["*"]`
+	bindingText = `{"apiVersion": "` + policyAPI + `", "kind": "ValidatingAdmissionPolicyBinding",
+	"metadata": {"name": "` + policyName + `"},
+	"spec": {"policyName": "` + policyName + `", "validationActions": ["Deny"]}}`
+)
+
 var (
-	policyAPI        = admission.SchemeGroupVersion.String()
 	policyRef        = kube.Ref{APIVersion: policyAPI, Resource: "validatingadmissionpolicies", Name: policyName}
 	policyBindingRef = kube.Ref{APIVersion: policyAPI, Resource: "validatingadmissionpolicybindings", Name: policyName}
 )
 
 // wasRemoved reports whether the operator has ended a key's membership, under any name.
-func (d *Server) wasRemoved(ctx context.Context, key string) (bool, error) {
-	records, err := d.nodeRecords(ctx)
+func wasRemoved(ctx context.Context, client *kube.Client, key string) (bool, error) {
+	records, err := nodeRecords(ctx, client)
 	for _, rec := range records {
 		if rec.Removed && rec.Key == key || slices.Contains(rec.Former, key) {
 			return true, nil
@@ -41,8 +58,10 @@ func (d *Server) wasRemoved(ctx context.Context, key string) (bool, error) {
 
 // RefuseRemoved has the API refuse what the kubelets of removed nodes create, above all their Nodes: Kubernetes
 // cannot revoke their certificates. It does nothing before Kubernetes 1.30, which has no such policies.
-func (d *Server) RefuseRemoved(ctx context.Context) error {
-	err := retry(ctx, func() error { return d.writePolicy(ctx) })
+func (s *Server) RefuseRemoved(ctx context.Context) error { return refuseRemoved(ctx, s.Client) }
+
+func refuseRemoved(ctx context.Context, client *kube.Client) error {
+	err := kube.Retry(func() error { return writePolicy(ctx, client) })
 	if err != nil && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("write the ValidatingAdmissionPolicy %s: %w", policyName, err)
 	}
@@ -50,39 +69,37 @@ func (d *Server) RefuseRemoved(ctx context.Context) error {
 }
 
 // letIn takes a name that has been approved again out of the policy.
-func (d *Server) letIn(ctx context.Context, name string) error {
-	policy, err := d.policy(ctx)
-	if err != nil || !strings.Contains(conditionOf(policy), quotedKubelet(name)) {
+func letIn(ctx context.Context, client *kube.Client, name string) error {
+	_, condition, err := readPolicy(ctx, client)
+	if err != nil || !strings.Contains(condition, quotedKubelet(name)) {
 		return err
 	}
-	return d.RefuseRemoved(ctx)
+	return refuseRemoved(ctx, client)
 }
 
-// policy is zero if there is none.
-func (d *Server) policy(ctx context.Context) (admission.ValidatingAdmissionPolicy, error) {
-	policy, err := kube.Get[admission.ValidatingAdmissionPolicy](ctx, d.Client, policyRef)
+// readPolicy returns two empty strings if there is none.
+func readPolicy(ctx context.Context, client *kube.Client) (version, condition string, _ error) {
+	policy, err := kube.Get[struct {
+		Metadata struct{ ResourceVersion string }
+		Spec     struct {
+			MatchConditions [1]struct{ Expression string }
+		}
+	}](ctx, client, policyRef)
 	if apierrors.IsNotFound(err) {
 		err = nil
 	}
-	return policy, err
-}
-
-func conditionOf(policy admission.ValidatingAdmissionPolicy) string {
-	if len(policy.Spec.MatchConditions) == 0 {
-		return ""
-	}
-	return policy.Spec.MatchConditions[0].Expression
+	return policy.Metadata.ResourceVersion, policy.Spec.MatchConditions[0].Expression, err
 }
 
 func quotedKubelet(node string) string { return strconv.Quote("system:node:" + node) }
 
-func (d *Server) writePolicy(ctx context.Context) error {
+func writePolicy(ctx context.Context, client *kube.Client) error {
 	// It is read before the records, so that its version refuses a list which another server has outdated.
-	old, err := d.policy(ctx)
+	version, old, err := readPolicy(ctx, client)
 	if err != nil {
 		return err
 	}
-	records, err := d.nodeRecords(ctx)
+	records, err := nodeRecords(ctx, client)
 	if err != nil {
 		return err
 	}
@@ -92,56 +109,24 @@ func (d *Server) writePolicy(ctx context.Context) error {
 			users = append(users, quotedKubelet(name))
 		}
 	}
-	if old.Name == "" && len(users) == 0 {
+	if version == "" && len(users) == 0 {
 		return nil
 	}
-	if err := kube.Apply(ctx, d.Client, policyBindingRef, admission.ValidatingAdmissionPolicyBinding{
-		TypeMeta:   metav1.TypeMeta{APIVersion: policyAPI, Kind: "ValidatingAdmissionPolicyBinding"},
-		ObjectMeta: metav1.ObjectMeta{Name: policyName},
-		Spec: admission.ValidatingAdmissionPolicyBindingSpec{
-			PolicyName: policyName, ValidationActions: []admission.ValidationAction{admission.Deny},
-		},
-	}); err != nil {
+	if err := kube.Apply(ctx, client, policyBindingRef, json.RawMessage(bindingText)); err != nil {
 		return err
 	}
-	policy := policyAgainst(users)
-	policy.ResourceVersion = old.ResourceVersion
+	condition := "request.userInfo.username in [" + strings.Join(users, ", ") + "]"
+	policy := json.RawMessage(fmt.Sprintf(policyText, version, condition))
 	switch {
-	case conditionOf(policy) == conditionOf(old):
+	case condition == old:
 		return nil
-	case old.Name == "":
-		err = kube.Create(ctx, d.Client, policyRef, policy)
+	case version == "":
+		err = kube.Create(ctx, client, policyRef, policy)
 	default:
-		err = kube.Merge(ctx, d.Client, policyRef, policy)
+		err = kube.Merge(ctx, client, policyRef, policy)
 	}
 	if err == nil {
 		time.Sleep(policyDelay)
 	}
 	return err
-}
-
-// policyAgainst leaves a kubelet its updates and evictions, by which it runs on and drains until its Node is deleted.
-func policyAgainst(quotedUsers []string) admission.ValidatingAdmissionPolicy {
-	creating := func(resource string) []admission.NamedRuleWithOperations {
-		return []admission.NamedRuleWithOperations{{RuleWithOperations: admission.RuleWithOperations{
-			Operations: []admission.OperationType{admission.Create},
-			Rule:       admission.Rule{APIGroups: []string{"*"}, APIVersions: []string{"*"}, Resources: []string{resource}},
-		}}}
-	}
-	return admission.ValidatingAdmissionPolicy{
-		TypeMeta:   metav1.TypeMeta{APIVersion: policyAPI, Kind: "ValidatingAdmissionPolicy"},
-		ObjectMeta: metav1.ObjectMeta{Name: policyName},
-		Spec: admission.ValidatingAdmissionPolicySpec{
-			MatchConstraints: &admission.MatchResources{
-				ResourceRules: creating("*/*"), ExcludeResourceRules: creating("pods/eviction"),
-			},
-			MatchConditions: []admission.MatchCondition{{
-				Name: "removed", Expression: "request.userInfo.username in [" + strings.Join(quotedUsers, ", ") + "]",
-			}},
-			Validations: []admission.Validation{{
-				Expression: "false", Reason: new(metav1.StatusReasonForbidden),
-				Message: "this node has been removed, and waits for prole-image approve",
-			}},
-		},
-	}
 }

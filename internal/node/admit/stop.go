@@ -11,6 +11,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/kube"
 	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/trust"
@@ -42,21 +43,21 @@ func (l stopLock) admits(wanted stopLock, voters []election.Voter) error {
 }
 
 // LockStop gives the lock if etcd can do without the server, and no other has it.
-func (d *Server) LockStop(ctx context.Context, caller trust.Holder, s protocol.Stop) (protocol.StopAnswer, error) {
-	if err := d.mayAskToStop(ctx, caller, s); err != nil {
+func (s *Server) LockStop(ctx context.Context, caller trust.Holder, stop protocol.Stop) (protocol.StopAnswer, error) {
+	if err := s.mayAskToStop(ctx, caller, stop); err != nil {
 		return protocol.StopAnswer{}, err
 	}
-	return d.lock(ctx, caller, s, election.MayStop)
+	return s.lock(ctx, caller, stop, election.MayStop)
 }
 
-// MayStopOne is the rule for a working server that has no desk to ask. It is the same for each that is up.
+// MayStopOne is the rule for a working server that has no Server to ask. It is the same for each that is up.
 func MayStopOne(ctx context.Context, etcd Etcd, listed []k3s.EtcdMember) error {
 	const self = "this server"
 	var members []etcdMember
 	for _, m := range listed {
 		members = append(members, etcdMember{m, m.Name})
 	}
-	voters := (&Server{Etcd: etcd}).voters(ctx, members)
+	voters := askVoters(ctx, etcd, members)
 	if i := slices.IndexFunc(voters, func(v election.Voter) bool { return v.Up }); i >= 0 {
 		voters[i].Name = self
 	}
@@ -65,15 +66,15 @@ func MayStopOne(ctx context.Context, etcd Etcd, listed []k3s.EtcdMember) error {
 
 // lockRemoval takes the lock for a server that votes. It ends when that is out of etcd.
 // One that is down needs none: its removal can only help the quorum.
-func (d *Server) lockRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
-	if up, err := d.votes(ctx, r.Name); err != nil || !up {
+func (s *Server) lockRemoval(ctx context.Context, caller trust.Holder, r protocol.Removal) error {
+	if up, err := s.quorum().votes(ctx, r.Name); err != nil || !up {
 		return err
 	}
-	if _, err := d.PlanRemoval(ctx, caller, r); err != nil {
+	if _, err := s.PlanRemoval(ctx, caller, r); err != nil {
 		return err
 	}
 	stop := protocol.Stop{Server: r.Name, Why: "its removal", For: removalFor}
-	answer, err := d.lock(ctx, caller, stop, election.MayRemove)
+	answer, err := s.lock(ctx, caller, stop, election.MayRemove)
 	if err != nil {
 		return err
 	}
@@ -81,13 +82,12 @@ func (d *Server) lockRemoval(ctx context.Context, caller trust.Holder, r protoco
 }
 
 // lockIsFree lets a removal be refused before its drain.
-func (d *Server) lockIsFree(ctx context.Context, caller trust.Holder, name string, voters []election.Voter) error {
-	r, err := load[stopLock](ctx, d.Client, stopLockName)
-	if err != nil || !slices.Contains(voters, election.Voter{Name: name, Up: true}) {
+func lockIsFree(ctx context.Context, client *kube.Client, wanted stopLock, voters []election.Voter) error {
+	r, err := kube.Load[stopLock](ctx, client, stopLockName)
+	if err != nil || !slices.Contains(voters, election.Voter{Name: wanted.Server, Up: true}) {
 		return err
 	}
-	refusal := r.Value.admits(stopLock{Server: name, By: caller.Name, Taken: d.now()}, voters)
-	return inOneLine(protocol.NewStopAnswer(refusal))
+	return inOneLine(protocol.NewStopAnswer(r.Value.admits(wanted, voters)))
 }
 
 // inOneLine is for a call that has no field for the next step.
@@ -98,31 +98,24 @@ func inOneLine(answer protocol.StopAnswer) error {
 	return errors.New(strings.TrimSuffix(answer.Refusal+"; "+answer.Next, "; "))
 }
 
-// votes reports whether etcd has a working voter of this name.
-func (d *Server) votes(ctx context.Context, name string) (bool, error) {
-	members, err := d.etcdMembers(ctx)
-	members = slices.DeleteFunc(members, func(m etcdMember) bool { return m.node != name })
-	return slices.Contains(d.voters(ctx, members), election.Voter{Name: name, Up: true}), err
-}
-
 // lock asks etcd only after it has read the lock, so a server that has had it meanwhile makes the swap fail.
-func (d *Server) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
+func (s *Server) lock(ctx context.Context, caller trust.Holder, stop protocol.Stop,
 	rule func([]election.Voter, string) error,
 ) (answer protocol.StopAnswer, err error) {
-	_, err = update(ctx, d.Client, stopLockName, func(l *stopLock) error {
-		members, err := d.etcdMembers(ctx)
+	_, err = kube.Update(ctx, s.Client, stopLockName, func(l *stopLock) error {
+		members, err := s.quorum().members(ctx)
 		if err != nil {
 			return err
 		}
-		wanted := stopLock{Server: s.Server, By: caller.Name, Why: s.Why, Taken: d.now(), For: s.For}
+		wanted := stopLock{Server: stop.Server, By: caller.Name, Why: stop.Why, Taken: s.now(), For: stop.For}
 		var unsafe, held error
-		if !s.Force {
-			voters := d.voters(ctx, members)
-			unsafe, held = rule(voters, s.Server), l.admits(wanted, voters)
+		if !stop.Force {
+			voters := askVoters(ctx, s.Etcd, members)
+			unsafe, held = rule(voters, stop.Server), l.admits(wanted, voters)
 		}
 		answer = protocol.NewStopAnswer(cmp.Or(unsafe, held))
 		answer.Passing = held != nil && l.By == l.Server
-		if !answer.Granted || s.DryRun || len(members) == 0 {
+		if !answer.Granted || stop.DryRun || len(members) == 0 {
 			return errUnchanged
 		}
 		*l = wanted
@@ -138,26 +131,26 @@ func (d *Server) lock(ctx context.Context, caller trust.Holder, s protocol.Stop,
 var errUnchanged = errors.New("nothing to store")
 
 // UnlockStop ends the lock of a server that is back, or was never stopped.
-func (d *Server) UnlockStop(ctx context.Context, caller trust.Holder, s protocol.Stop) error {
-	if err := d.mayAskToStop(ctx, caller, s); err != nil {
+func (s *Server) UnlockStop(ctx context.Context, caller trust.Holder, stop protocol.Stop) error {
+	if err := s.mayAskToStop(ctx, caller, stop); err != nil {
 		return err
 	}
-	return retry(ctx, func() error {
-		r, err := load[stopLock](ctx, d.Client, stopLockName)
-		if err != nil || r.Value.Server != s.Server {
+	return kube.Retry(func() error {
+		r, err := kube.Load[stopLock](ctx, s.Client, stopLockName)
+		if err != nil || r.Value.Server != stop.Server {
 			return err
 		}
 		r.Value = stopLock{}
-		return r.swap(ctx, d.Client)
+		return r.Swap(ctx)
 	})
 }
 
-func (d *Server) mayAskToStop(ctx context.Context, caller trust.Holder, s protocol.Stop) error {
+func (s *Server) mayAskToStop(ctx context.Context, caller trust.Holder, stop protocol.Stop) error {
 	switch {
 	case caller.Kind == trust.KindOperator:
-		return checkName(s.Server)
-	case !caller.IsServer() || caller.Name != s.Server || s.Force:
+		return checkName(stop.Server)
+	case !caller.IsServer() || caller.Name != stop.Server || stop.Force:
 		return errors.New("a member may ask only for its own stop, as a server, and without force")
 	}
-	return d.IsMember(ctx, caller)
+	return s.IsMember(ctx, caller)
 }

@@ -80,8 +80,8 @@ func (api *configMapAPI) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// deskOf is a server of a cluster in which each member of etcd has had a seat for a day.
-func deskOf(t *testing.T, etcd letterEtcd) *Server {
+// serverOf is a server of a cluster in which each member of etcd has had a slot for a day.
+func serverOf(t *testing.T, etcd letterEtcd) *Server {
 	server := httptest.NewServer(&configMapAPI{stored: map[string]corev1.ConfigMap{}})
 	t.Cleanup(server.Close)
 	file := filepath.Join(t.TempDir(), "kubeconfig")
@@ -104,7 +104,7 @@ func deskOf(t *testing.T, etcd letterEtcd) *Server {
 
 func store[T any](t *testing.T, client *kube.Client, name string, change func(*T)) {
 	t.Helper()
-	if _, err := update(t.Context(), client, name, func(value *T) error { change(value); return nil }); err != nil {
+	if _, err := kube.Update(t.Context(), client, name, func(value *T) error { change(value); return nil }); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -134,13 +134,13 @@ func TestTheLockGoesByEtcd(t *testing.T) {
 	for etcd, want := range map[letterEtcd]string{
 		"A": "", "ABC": "", "aBC": "", "AB": "two voters", "ABc": "as c is down", "": "no answer",
 	} {
-		wantOutcome(t, string(etcd), askToStop(t, deskOf(t, etcd), "ada", protocol.Stop{Server: "a"}), want)
+		wantOutcome(t, string(etcd), askToStop(t, serverOf(t, etcd), "ada", protocol.Stop{Server: "a"}), want)
 	}
-	wantOutcome(t, "by force", askToStop(t, deskOf(t, "AB"), "ada", protocol.Stop{Server: "a", Force: true}), "")
+	wantOutcome(t, "by force", askToStop(t, serverOf(t, "AB"), "ada", protocol.Stop{Server: "a", Force: true}), "")
 }
 
 func TestOneOfManyGetsTheLock(t *testing.T) {
-	d := deskOf(t, "ABCDE")
+	d := serverOf(t, "ABCDE")
 	for range 20 {
 		var granted atomic.Int32
 		var asked sync.WaitGroup
@@ -179,7 +179,7 @@ func TestWhatEndsTheLock(t *testing.T) {
 		"another's return":   {func(d *Server) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), b) }, held},
 		"the server's going": {func(d *Server) error { d.Etcd = letterEtcd("BCD"); return nil }, ""},
 	} {
-		d := deskOf(t, "ABC")
+		d := serverOf(t, "ABC")
 		wantOutcome(t, "a dry run", askToStop(t, d, "bob", protocol.Stop{Server: "c", DryRun: true}), "")
 		if err := errors.Join(askToStop(t, d, "ada", a), tc.event(d)); err != nil {
 			t.Fatal(err)
@@ -190,7 +190,7 @@ func TestWhatEndsTheLock(t *testing.T) {
 
 func TestALockThatAServerHasTakenByItself(t *testing.T) {
 	for _, etcd := range []letterEtcd{"ABC", "aBC"} {
-		d := deskOf(t, etcd)
+		d := serverOf(t, etcd)
 		store(t, d.Client, stopLockName, func(l *stopLock) {
 			*l = stopLock{Server: "a", By: "a", Taken: time.Now(), For: time.Hour}
 		})
@@ -208,7 +208,7 @@ func TestALockThatAServerHasTakenByItself(t *testing.T) {
 }
 
 func TestAMemberAsksOnlyForItsOwnStop(t *testing.T) {
-	d := deskOf(t, "ABC")
+	d := serverOf(t, "ABC")
 	for _, tc := range []struct {
 		role config.Role
 		stop protocol.Stop
@@ -228,7 +228,7 @@ func TestRemovalTakesTheLock(t *testing.T) {
 	remove := func(d *Server, name string) error {
 		return d.lockRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: name})
 	}
-	d := deskOf(t, "ABCDe")
+	d := serverOf(t, "ABCDe")
 	wantOutcome(t, "a reboot", askToStop(t, d, "ada", protocol.Stop{Server: "a"}), "")
 	_, err := d.PlanRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
 	wantOutcome(t, "the plan of a removal during it", err, "a has the lock")
@@ -236,25 +236,25 @@ func TestRemovalTakesTheLock(t *testing.T) {
 	wantOutcome(t, "a removal during it", err, "a has the lock")
 	wantOutcome(t, "that of a dead server", remove(d, "e"), "")
 
-	d = deskOf(t, "ABC")
+	d = serverOf(t, "ABC")
 	wantOutcome(t, "a removal", remove(d, "b"), "")
 	wantOutcome(t, "a reboot during it", askToStop(t, d, "ada", protocol.Stop{Server: "a"}),
 		"b has the lock for its removal")
-	wantOutcome(t, "one of two", remove(deskOf(t, "AB"), "b"), "")
-	wantOutcome(t, "beside a dead one", remove(deskOf(t, "ABc"), "b"), "as c is down")
+	wantOutcome(t, "one of two", remove(serverOf(t, "AB"), "b"), "")
+	wantOutcome(t, "beside a dead one", remove(serverOf(t, "ABc"), "b"), "as c is down")
 }
 
 // No server has a Node here, as after `kubectl delete node`.
 func TestApprovalTakesNoWorkingServerOutOfEtcd(t *testing.T) {
 	for name, want := range map[string]string{"new": "run `prole-image remove`", "b": "still votes in etcd"} {
-		d := deskOf(t, "ABC")
+		d := serverOf(t, "ABC")
 		store(t, d.Client, nodeRecordName(name), func(n *nodeRecord) {
 			n.Waiting = &applicant{Key: "key", Role: config.RoleServer}
 		})
 		shown := protocol.Applicant{Name: name, Key: "key", Role: config.RoleServer}
 		wantOutcome(t, name, d.Approve(t.Context(), shown), want)
-		if cluster, err := d.cluster(t.Context()); err != nil || cluster.Slots[0].Key+cluster.Slots[1].Key != "oldold" {
-			t.Errorf("%s: the seats are %v (%v)", name, cluster.Slots, err)
+		if cluster, err := loadCluster(t.Context(), d.Client); err != nil || cluster.Slots[0].Key+cluster.Slots[1].Key != "oldold" {
+			t.Errorf("%s: the slots are %v (%v)", name, cluster.Slots, err)
 		}
 	}
 }

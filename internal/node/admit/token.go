@@ -9,7 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/kube"
 )
 
 // tokenLife is enough for a Pi to unpack k3s and fetch its certificates.
@@ -19,10 +19,9 @@ const tokenLife = 15 * time.Minute
 const tokenLabel = "prole-image/node"
 
 // bootstrapToken does what `k3s token create` does.
-func (d *Server) bootstrapToken(ctx context.Context, node, caHash string) (token string, expires time.Time, err error) {
+func bootstrapToken(ctx context.Context, client *kube.Client, node string, expires time.Time) (string, error) {
 	text := strings.ToLower(rand.Text())
 	id, secret := text[:6], text[6:22]
-	expires = d.now().Add(tokenLife)
 	object := &corev1.Secret{Type: corev1.SecretTypeBootstrapToken, StringData: map[string]string{
 		"token-id":                       id,
 		"token-secret":                   secret,
@@ -33,8 +32,14 @@ func (d *Server) bootstrapToken(ctx context.Context, node, caHash string) (token
 		"description":                    "prole-image: enrolment of " + node,
 	}}
 	object.Name, object.Labels = "bootstrap-token-"+id, map[string]string{tokenLabel: node}
-	if err := d.Client.CreateSecret(ctx, object); err != nil {
-		return "", expires, fmt.Errorf("create a bootstrap token: %w", err)
+	if err := client.CreateSecret(ctx, object); err != nil {
+		return "", fmt.Errorf("create a bootstrap token: %w", err)
 	}
-	return k3s.Secure(caHash, id+"."+secret), expires, nil
+	return id + "." + secret, nil
+}
+
+func endTokens(ctx context.Context, client *kube.Client, name string) error {
+	tokens := kube.System("secrets", "")
+	tokens.Selector = tokenLabel + "=" + name
+	return client.Delete(ctx, tokens)
 }

@@ -34,13 +34,16 @@ type Found struct {
 
 const (
 	unitDir    = "/etc/systemd/system"
+	wantsDir   = unitDir + "/multi-user.target.wants"
 	configFile = "/etc/rancher/k3s/config.yaml"
 )
 
-// environment maps the variables that matter here to their flags. The others stay in the unit's file of variables, which our unit reads too.
+// environment maps the variables that matter here to their flags.
+// The others stay in the unit's file of variables, which our unit reads too.
 var environment = map[string]string{
 	"K3S_URL": "server", "K3S_TOKEN": "token", "K3S_TOKEN_FILE": "token-file", "K3S_DATA_DIR": "data-dir",
-	"K3S_CONFIG_FILE": "config", "K3S_DATASTORE_ENDPOINT": "datastore-endpoint", "K3S_KUBECONFIG_OUTPUT": "write-kubeconfig",
+	"K3S_CONFIG_FILE": "config", "K3S_DATASTORE_ENDPOINT": "datastore-endpoint",
+	"K3S_KUBECONFIG_OUTPUT": "write-kubeconfig",
 }
 
 // unsupported are the keys with which k3s is not what a node can look after.
@@ -53,7 +56,10 @@ var unsupported = []string{
 var harmless = []string{"false", "6443", configFile, "/etc/rancher/k3s/k3s.yaml"}
 
 // taken are the keys that the node sets itself, to what it finds.
-var taken = []string{"server", "token", "token-file", "agent-token", "agent-token-file", "data-dir", "node-name", "with-node-id", "cluster-init"}
+var taken = []string{
+	"server", "token", "token-file", "agent-token", "agent-token-file",
+	"data-dir", "node-name", "with-node-id", "cluster-init",
+}
 
 // Find changes nothing.
 func Find(k k3s.Install) (f Found, err error) {
@@ -61,8 +67,10 @@ func Find(k k3s.Install) (f Found, err error) {
 	if name == "" {
 		return f, err
 	}
-	if f, err = read(k, name); err != nil {
-		return f, hint.With(fmt.Errorf("the k3s of %s cannot be adopted: %w", name, err), "nothing was changed; mend that, or uninstall k3s and run this again")
+	f, err = read(k, name)
+	if err != nil {
+		return f, hint.With(fmt.Errorf("the k3s of %s cannot be adopted: %w", name, err),
+			"nothing was changed; fix that, or uninstall k3s and run this again")
 	}
 	return f, nil
 }
@@ -71,7 +79,7 @@ func Find(k k3s.Install) (f Found, err error) {
 func enabledUnit(root string) (string, error) {
 	installed, _ := filepath.Glob(filepath.Join(root, unitDir, "k3s*.service")) // the pattern is valid
 	enabled := slices.DeleteFunc(slices.Clone(installed), func(file string) bool {
-		_, err := os.Lstat(filepath.Join(root, unitDir, "multi-user.target.wants", filepath.Base(file)))
+		_, err := os.Lstat(filepath.Join(root, wantsDir, filepath.Base(file)))
 		return err != nil
 	})
 	switch {
@@ -80,8 +88,8 @@ func enabledUnit(root string) (string, error) {
 	case len(installed) == 0:
 		return "", nil
 	}
-	return "", hint.With(fmt.Errorf("%s has %d units of k3s, and %d are enabled", unitDir, len(installed), len(enabled)),
-		"enable the one that is to be adopted, or uninstall k3s")
+	err := fmt.Errorf("%s has %d units of k3s, and %d are enabled", unitDir, len(installed), len(enabled))
+	return "", hint.With(err, "enable the one that is to be adopted, or uninstall k3s")
 }
 
 func read(k k3s.Install, name string) (f Found, err error) {
@@ -119,13 +127,15 @@ func read(k k3s.Install, name string) (f Found, err error) {
 		}
 	}
 
-	a := &manifest.Adopted{Role: u.role, DataDir: filepath.Clean(cmp.Or(text("data-dir"), k3s.DefaultDataDir)), URL: text("server"), Keys: k3s.Merge(main, u.args)}
+	k.DataDir = filepath.Clean(cmp.Or(text("data-dir"), k3s.DefaultDataDir))
+	a := &manifest.Adopted{Role: u.role, DataDir: k.DataDir, URL: text("server"), Keys: k3s.Merge(main, u.args)}
 	maps.DeleteFunc(a.Keys, func(key string, _ config.K3sValue) bool { return slices.Contains(taken, key) })
-	k.DataDir, f.Adopted = a.DataDir, a
-	if f.Name, err = k.Kubelet().NodeName(); err != nil {
+	f.Adopted, f.Tokens.Token = a, text("token")
+	f.Name, err = k.Kubelet().NodeName()
+	if err != nil {
 		return f, fmt.Errorf("it has never joined a cluster: %w", err)
 	}
-	if f.Tokens.Token = text("token"); u.role == config.RoleServer {
+	if u.role == config.RoleServer {
 		a.Shared, f.Tokens = k3s.Shared(all), k.DataTokens()
 		f.Tokens.Agent = cmp.Or(f.Tokens.Agent, f.Tokens.Token)
 	} else if file := text("token-file"); file != "" {
@@ -141,7 +151,8 @@ func read(k k3s.Install, name string) (f Found, err error) {
 		return f, errors.New("it names no server")
 	}
 	if ours := k3s.Unit(u.role); name != ours {
-		f.Unit, f.Retire = name, []plan.Change{plan.Remove(unitDir+"/multi-user.target.wants/"+name, ""), plan.Remove(unitDir+"/"+name, "")}
+		f.Unit = name
+		f.Retire = []plan.Change{plan.Remove(wantsDir+"/"+name, ""), plan.Remove(unitDir+"/"+name, "")}
 	}
 	if ours := unitDir + "/" + k3s.Unit(u.role) + ".env"; u.variables != u.variablesIn[ours] {
 		f.Retire = append(f.Retire, plan.WriteSecret(ours, []byte(u.variables), ""))

@@ -28,12 +28,15 @@ type command struct {
 	variablesIn map[string]string
 }
 
-var shortFlags = map[string]string{"t": "token", "s": "server", "d": "data-dir", "i": "node-ip", "o": "write-kubeconfig", "c": "config", "l": "log"}
+var shortFlags = map[string]string{
+	"t": "token", "s": "server", "d": "data-dir", "i": "node-ip", "o": "write-kubeconfig", "c": "config", "l": "log",
+}
 
 func readUnit(root, name string) (c command, _ error) {
 	c = command{env: config.K3sKeys{}, variablesIn: map[string]string{}}
 	file := filepath.Join(root, unitDir, name)
 	dropIns, _ := filepath.Glob(file + ".d/*.conf") // the pattern is valid
+	specifiers := strings.NewReplacer("%n", name, "%N", strings.TrimSuffix(name, ".service"))
 	var start string
 	for i, file := range append([]string{file}, dropIns...) {
 		data, err := os.ReadFile(file)
@@ -55,7 +58,7 @@ func readUnit(root, name string) (c command, _ error) {
 					c.variables += variable + "\n"
 				}
 			case o.Name == "EnvironmentFile":
-				path := strings.NewReplacer("%n", name, "%N", strings.TrimSuffix(name, ".service")).Replace(strings.TrimPrefix(o.Value, "-"))
+				path := specifiers.Replace(strings.TrimPrefix(o.Value, "-"))
 				text, err := os.ReadFile(filepath.Join(root, path))
 				if err != nil && !os.IsNotExist(err) { // as a rule it is optional
 					return c, err
@@ -117,7 +120,8 @@ func flags(args []string) (config.K3sKeys, error) {
 			return nil, fmt.Errorf("its argument %d is not a flag", i+1)
 		}
 		key, value, has := strings.Cut(strings.TrimLeft(args[i], "-"), "=")
-		if key = cmp.Or(shortFlags[key], key); !has && i+1 < len(args) && !strings.HasPrefix(args[i+1], "-") {
+		key = cmp.Or(shortFlags[key], key)
+		if !has && i+1 < len(args) && !strings.HasPrefix(args[i+1], "-") {
 			i++
 			value = args[i]
 		} else if !has {

@@ -24,9 +24,9 @@ const annotation = "prole-image/cordoned-in-boot"
 
 const (
 	poll = time.Second
-	// patience is how long the API may fail before the drain gives up, as it
+	// apiTimeout is how long the API may fail before the drain gives up, as it
 	// does when every machine is shut down at once.
-	patience = 15 * time.Second
+	apiTimeout = 15 * time.Second
 )
 
 // Node is this machine's Node, in this boot.
@@ -39,7 +39,7 @@ type Node struct {
 // Drain cordons the node and evicts the pods that it then has. It returns when those are gone, when ctx
 // ends, or when the API does not answer. A replacement that tolerates the cordon is not waited for.
 func (n Node) Drain(ctx context.Context) error {
-	if err := n.cordon(ctx); err != nil {
+	if err := kube.Retry(func() error { return n.cordon(ctx) }); err != nil {
 		return fmt.Errorf("cordon %s: %w", n.Name, err)
 	}
 	var (
@@ -64,7 +64,7 @@ func (n Node) Drain(ctx context.Context) error {
 			return nil
 		case err == nil:
 			left, answered = pods, time.Now()
-		case time.Since(answered) > patience:
+		case time.Since(answered) > apiTimeout:
 			return fmt.Errorf("drain %s: %w", n.Name, err)
 		}
 		select {
@@ -77,18 +77,15 @@ func (n Node) Drain(ctx context.Context) error {
 
 // cordon leaves an administrator's cordon unmarked, so that it is never lifted.
 func (n Node) cordon(ctx context.Context) error {
-	for {
-		node, err := n.Client.Node(ctx, n.Name)
-		if _, ours := node.Annotations[annotation]; err != nil || node.Spec.Unschedulable && !ours {
-			return err
-		}
-		if err = n.patch(ctx, node, &n.BootID); !apierrors.IsConflict(err) {
-			if err == nil {
-				n.Log.Info("cordoned", "node", n.Name)
-			}
-			return err
-		}
+	node, err := n.Client.Node(ctx, n.Name)
+	if _, ours := node.Annotations[annotation]; err != nil || node.Spec.Unschedulable && !ours {
+		return err
 	}
+	if err := n.patch(ctx, node, &n.BootID); err != nil {
+		return err
+	}
+	n.Log.Info("cordoned", "node", n.Name)
+	return nil
 }
 
 // Uncordon lifts the cordon that an earlier boot set, once node is Ready.
@@ -112,7 +109,7 @@ func (n Node) patch(ctx context.Context, node *corev1.Node, boot *string) error 
 	patch.Metadata.ResourceVersion = node.ResourceVersion
 	patch.Metadata.Annotations = map[string]*string{annotation: boot}
 	patch.Spec.Unschedulable = new(boot != nil)
-	return n.Client.PatchNode(ctx, n.Name, patch)
+	return kube.Merge(ctx, n.Client, kube.NodeRef(n.Name), patch)
 }
 
 // evict makes one attempt at each pod that has to go, and names those that are still there.
@@ -133,7 +130,8 @@ func (n Node) evict(ctx context.Context, pods []corev1.Pod) (left []string, err 
 			n.Log.Info("evicted", "pod", name)
 		case apierrors.IsTooManyRequests(err), apierrors.IsNotFound(err), apierrors.IsConflict(err):
 			// A budget holds it for now, or it has just gone.
-		case apierrors.ReasonForError(err) == metav1.StatusReasonUnknown && !apierrors.IsInternalError(err), apierrors.IsTimeout(err), apierrors.IsServiceUnavailable(err):
+		case apierrors.ReasonForError(err) == metav1.StatusReasonUnknown && !apierrors.IsInternalError(err),
+			apierrors.IsTimeout(err), apierrors.IsServiceUnavailable(err):
 			return nil, err // the API has gone, and each further pod would cost another timeout
 		default:
 			n.Log.Warn("cannot evict", "pod", name, "error", err)

@@ -61,7 +61,8 @@ func (a Aside) move(from, to string, patterns []string, except ...string) error 
 				continue
 			}
 			target := filepath.Join(a.Dir(), to, name)
-			if err := errors.Join(atomicfile.MkdirAll(a.Dir(), 0o700), atomicfile.MkdirAll(filepath.Dir(target), 0o700)); err != nil {
+			err := errors.Join(atomicfile.MkdirAll(a.Dir(), 0o700), atomicfile.MkdirAll(filepath.Dir(target), 0o700))
+			if err != nil {
 				return err
 			}
 			if err := atomicfile.Rename(a.in.path(from, name), target); err != nil {

@@ -19,12 +19,12 @@ import (
 const (
 	keptBinary = paths.NodeDir + "/k3s"
 	keptSum    = keptBinary + ".sha256"
-	// cardInUse exists on a card that has been synced since it was flashed.
-	cardInUse = paths.CardDir + "/k3s-synced"
+	// syncedMark exists on a boot disk that has been synced since it was flashed.
+	syncedMark = paths.CardDir + "/k3s-synced"
 )
 
-// ErrNoBinary means that neither the card nor the data disk has a k3s that works.
-var ErrNoBinary = errors.New("neither the card nor the data disk has one that runs")
+// ErrNoBinary means that neither the boot disk nor the data disk has a k3s that works.
+var ErrNoBinary = errors.New("neither the boot disk nor the data disk has one that runs")
 
 // KeptSum is the checksum of the data disk's k3s, or "".
 func (b Binary) KeptSum() string { return b.in.readLine(keptSum) }
@@ -45,57 +45,59 @@ func (b Binary) Replace(ctx context.Context, save func(path string) error) error
 	if _, err := b.versionOf(ctx, fresh); err != nil {
 		return err
 	}
-	// With no checksum on the data disk, Sync lets the card win.
+	// With no checksum on the data disk, Sync lets the boot disk win.
 	if err := os.Remove(b.in.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return copyFile(fresh, b.in.path(paths.K3sBinary), 0o755)
 }
 
-// Sync makes the card and the data disk hold the same k3s, and reports
-// whether it had to replace the card's. flashed is the checksum that the image
-// came with. The data disk wins over a card that is freshly flashed or damaged;
-// a card whose k3s was replaced, as an upgrade does it, wins over the data disk.
+// Sync makes the boot disk and the data disk hold the same k3s, and reports
+// whether it had to replace the boot disk's. flashed is the checksum that the image
+// came with. The data disk wins over a boot disk that is freshly flashed or damaged;
+// a boot disk whose k3s was replaced, as an upgrade does it, wins over the data disk.
 //
 // The two copies share a modification time, so unless verify is set a healthy
 // node reads neither. Damage changes a file's bytes but not its time.
 func (b Binary) Sync(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
-	// On a card in use, the version that it came with is an upgrade like any other.
-	if b.in.exists(cardInUse) {
+	// On a boot disk in use, the version that it came with is an upgrade like any other.
+	if b.in.exists(syncedMark) {
 		return b.reconcile(ctx, "", verify)
 	}
-	if restored, err = b.reconcile(ctx, flashed, verify); err == nil && sameStamp(b.in.path(paths.K3sBinary), b.in.path(keptBinary)) {
-		_, _ = atomicfile.Write(b.in.path(cardInUse), nil, 0o644) // a card that takes no write takes no upgrade either
+	restored, err = b.reconcile(ctx, flashed, verify)
+	if err == nil && sameStamp(b.in.path(paths.K3sBinary), b.in.path(keptBinary)) {
+		// A boot disk that takes no write takes no upgrade either.
+		_, _ = atomicfile.Write(b.in.path(syncedMark), nil, 0o644)
 	}
 	return restored, err
 }
 
 func (b Binary) reconcile(ctx context.Context, flashed string, verify bool) (restored bool, err error) {
-	card, kept := b.in.path(paths.K3sBinary), b.in.path(keptBinary)
+	boot, kept := b.in.path(paths.K3sBinary), b.in.path(keptBinary)
 	recorded := b.KeptSum()
-	untouched := sameStamp(card, kept)
+	untouched := sameStamp(boot, kept)
 	if untouched && recorded != "" && !verify {
 		return false, nil
 	}
-	cardSum := checksum(card)
+	bootSum := checksum(boot)
 	keptGood := recorded != "" && checksum(kept) == recorded
 	switch {
-	case keptGood && cardSum == recorded:
-		return false, copyStamp(card, kept)
-	case keptGood && !untouched && justWritten(card):
+	case keptGood && bootSum == recorded:
+		return false, copyStamp(boot, kept)
+	case keptGood && !untouched && justWritten(boot):
 		return false, nil // an upgrade may be halfway through its copy
-	case keptGood && (cardSum == flashed || untouched || !b.runs(ctx)):
-		return true, copyFile(kept, card, 0o755)
+	case keptGood && (bootSum == flashed || untouched || !b.runs(ctx)):
+		return true, copyFile(kept, boot, 0o755)
 	case !b.runs(ctx):
 		return false, ErrNoBinary
 	}
 	if err := os.Remove(b.in.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return false, err
 	}
-	if err := copyFile(card, kept, 0o755); err != nil {
+	if err := copyFile(boot, kept, 0o755); err != nil {
 		return false, err
 	}
-	_, err = atomicfile.Write(b.in.path(keptSum), []byte(cardSum+"\n"), 0o600)
+	_, err = atomicfile.Write(b.in.path(keptSum), []byte(bootSum+"\n"), 0o600)
 	return false, err
 }
 
@@ -104,7 +106,7 @@ func (b Binary) runs(ctx context.Context) bool {
 	return err == nil
 }
 
-// Version asks the card's binary. Call it only with the data disk mounted: k3s may unpack itself.
+// Version asks the boot disk's binary. Call it only with the data disk mounted: k3s may unpack itself.
 func (b Binary) Version(ctx context.Context) (string, error) {
 	return b.versionOf(ctx, b.in.path(paths.K3sBinary))
 }

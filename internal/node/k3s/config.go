@@ -33,13 +33,14 @@ type Config struct {
 	// Tunnel is the index of Interface if that is a VPN's, and otherwise 0. A VPN that
 	// restarts makes a new interface, and flannel's device is gone with the old one.
 	Tunnel int
-	// URL is the server to join. It is empty on the founder.
+	// URL is the server to join. It is empty on the first server.
 	URL string
 	// Etcd is true on the servers of a cluster with several.
 	Etcd bool
-	// Founding is true until k3s has made the founder's datastore.
-	Founding bool
-	// InPlace is true on a machine that was not flashed, which has no group of ours. Adopted is true if it ran k3s before.
+	// Init is true until k3s has made the first server's datastore.
+	Init bool
+	// InPlace is true on a machine that was not flashed, which has no group of ours.
+	// Adopted is true if it ran k3s before.
 	InPlace, Adopted bool
 	// ResolvConf is the file with the pods' name servers, where k3s would not find them.
 	ResolvConf string
@@ -65,22 +66,23 @@ func Merge(layers ...config.K3sKeys) config.K3sKeys {
 	return merged
 }
 
-// Shared picks from a server's keys those that the founder gives to every server.
+// Shared picks from a server's keys those that the first server gives to every server.
 func Shared(server config.K3sKeys) config.K3sKeys {
 	shared := Merge(server)
-	maps.DeleteFunc(shared, func(key string, _ config.K3sValue) bool { return !config.IsSharedKey(key) && key != "tls-san" })
+	own := func(key string, _ config.K3sValue) bool { return !config.IsSharedKey(key) && key != "tls-san" }
+	maps.DeleteFunc(shared, own)
 	return shared
 }
 
 // keys returns config.yaml without cluster-init.
 func (c Config) keys() config.K3sKeys {
-	defaults := config.K3sKeys{"node-ip": config.Scalar(c.Address.String()), "flannel-iface": config.Scalar(c.Interface)}
+	defaults := config.K3sKeys{"node-ip": config.Scalar(c.Address.String())}
 	ours := config.K3sKeys{"node-name": config.Scalar(c.Name), "token-file": config.Scalar(tokenFile)}
 	if c.Second.IsValid() {
 		defaults["node-ip"] = config.Scalar(c.Address.String() + "," + c.Second.String())
 	}
-	if c.Adopted {
-		delete(defaults, "flannel-iface") // flannel stays where it has been
+	if !c.Adopted { // there, flannel stays where it has been
+		defaults["flannel-iface"] = config.Scalar(c.Interface)
 	}
 	if c.URL != "" {
 		ours["server"] = config.Scalar(c.URL)
@@ -119,12 +121,14 @@ func (i Install) render(c Config) (settings, registries []byte, digest string, e
 	if i.DataDir != "" && i.DataDir != DefaultDataDir {
 		keys["data-dir"] = config.Scalar(i.DataDir)
 	}
-	if settings, err = yaml.Marshal(keys); err != nil {
+	settings, err = yaml.Marshal(keys)
+	if err != nil {
 		return nil, nil, "", err
 	}
 	registries, err = yaml.Marshal(c.Registries)
 	tokens := i.Tokens().Read()
-	digest = fmt.Sprintf("%x", sha256.Sum256(fmt.Append(slices.Concat(settings, registries), tokens.Token, " ", tokens.Agent, c.Etcd)))
+	all := fmt.Append(slices.Concat(settings, registries), tokens.Token, " ", tokens.Agent, c.Etcd)
+	digest = fmt.Sprintf("%x", sha256.Sum256(all))
 	if c.Tunnel != 0 {
 		digest += fmt.Sprint("@", c.Tunnel)
 	}
@@ -143,8 +147,9 @@ func (i Install) Write(c Config) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	// The key also has k3s move a lone server's SQLite into etcd. Dropping it changes nothing for a server that runs, so it is not in the digest.
-	if c.Etcd && c.Founding {
+	// The key also has k3s move a lone server's SQLite into etcd.
+	// Dropping it changes nothing for a server that runs, so it is not in the digest.
+	if c.Etcd && c.Init {
 		settings = append(settings, "cluster-init: true\n"...)
 	}
 	// Nor is this, or a new lease would restart k3s.

@@ -52,7 +52,8 @@ func (e Etcd) Members(ctx context.Context) ([]EtcdMember, error) {
 	var info struct {
 		Members []EtcdMember `json:"members"`
 	}
-	if answer.StatusCode != http.StatusOK || json.NewDecoder(answer.Body).Decode(&info) != nil || len(info.Members) == 0 {
+	err = json.NewDecoder(answer.Body).Decode(&info)
+	if answer.StatusCode != http.StatusOK || err != nil || len(info.Members) == 0 {
 		return nil, fmt.Errorf("list etcd's members: k3s answered %s, with none", answer.Status)
 	}
 	return info.Members, nil

@@ -55,9 +55,9 @@ func TestAgentConfig(t *testing.T) {
 
 func TestOnlyAChangeRestarts(t *testing.T) {
 	i := newInstall(t)
-	c := Config{Name: "a", Role: config.RoleServer, Etcd: true, Founding: true}
+	c := Config{Name: "a", Role: config.RoleServer, Etcd: true, Init: true}
 	founding, text := write(t, i, c)
-	c.Founding = false
+	c.Init = false
 	founded, later := write(t, i, c)
 	if !strings.Contains(text, "cluster-init: true") || strings.Contains(later, "cluster-init") || founding != founded {
 		t.Errorf("founding:\n%s\nlater:\n%s\nrestarted: %t", text, later, founding != founded)
@@ -130,7 +130,7 @@ func TestSyncBinary(t *testing.T) {
 		var flashed string
 		if tc.flashed {
 			flashed = checksum(i.path(paths.K3sBinary))
-			first = errors.Join(first, os.Remove(i.path(cardInUse)))
+			first = errors.Join(first, os.Remove(i.path(syncedMark)))
 		}
 		_, err := i.Binary().Sync(t.Context(), flashed, true)
 		if card, kept := i.readLine(paths.K3sBinary), i.readLine(keptBinary); errors.Join(first, err) != nil || card != tc.wantCard || kept != tc.wantKept {

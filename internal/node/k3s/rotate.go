@@ -43,7 +43,8 @@ func (f TokenFiles) EndRotation() error {
 // Reseal has this server's k3s seal the cluster's secrets with a password, as
 // `k3s token rotate` does, which would show both tokens in its arguments. It can be repeated.
 func (f TokenFiles) Reseal(ctx context.Context, password string) error {
-	answer, err := f.in.askSupervisor(ctx, http.MethodPut, "/v1-k3s/token", strings.NewReader(fmt.Sprintf(`{"newToken": %q}`, password)))
+	request := strings.NewReader(fmt.Sprintf(`{"newToken": %q}`, password))
+	answer, err := f.in.askSupervisor(ctx, http.MethodPut, "/v1-k3s/token", request)
 	if err != nil {
 		return fmt.Errorf("rotate the token: %w", err)
 	}

@@ -18,7 +18,7 @@ import (
 // Tokens are what k3s is started with. An agent has only Token.
 type Tokens struct{ Token, Agent string }
 
-// NewTokens makes a founder's passwords. The agent token is separate, or every
+// NewTokens makes a first server's passwords. The agent token is separate, or every
 // agent would hold the secret that downloads the CA keys.
 func NewTokens() Tokens { return Tokens{randomHex(), randomHex()} }
 
@@ -109,4 +109,9 @@ func hashCA(bundle []byte) string {
 		}
 	}
 	return fmt.Sprintf("%x", sha256.Sum256(bundle))
+}
+
+// DataTokens are the passwords that a server's data says it has.
+func (i Install) DataTokens() Tokens {
+	return Tokens{Password(i.readLine(serverDir, "token")), Password(i.readLine(serverDir, "agent-token"))}
 }

@@ -1,22 +1,19 @@
 // Package kube is the few Kubernetes calls that a node makes. It uses
-// client-go's REST client with two API groups, where the generated clientset
+// client-go's REST client with one API group, where the generated clientset
 // would link them all and double the node's memory.
 package kube
 
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	policyv1 "k8s.io/api/policy/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 )
@@ -51,7 +48,6 @@ func Open(kubeconfig string, via http.RoundTripper) (*Client, error) {
 	scheme := runtime.NewScheme()
 	scheme.AddKnownTypes(corev1.SchemeGroupVersion,
 		&corev1.Node{}, &corev1.Pod{}, &corev1.PodList{}, &corev1.ConfigMap{}, &corev1.Secret{})
-	scheme.AddKnownTypes(policyv1.SchemeGroupVersion, &policyv1.Eviction{})
 	metav1.AddToGroupVersion(scheme, corev1.SchemeGroupVersion)
 	cfg.APIPath, cfg.GroupVersion = "/api", &corev1.SchemeGroupVersion
 	cfg.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
@@ -59,9 +55,11 @@ func Open(kubeconfig string, via http.RoundTripper) (*Client, error) {
 	cfg.WarningHandler = rest.NoWarnings{}
 
 	// client-go's own transports are cached for the life of the process; this one can be closed.
-	transport := &http.Transport{TLSClientConfig: tls, MaxConnsPerHost: 16, MaxIdleConnsPerHost: 16, IdleConnTimeout: time.Minute}
-	client, err := rest.RESTClientForConfigAndClient(cfg, &http.Client{Transport: cmp.Or[http.RoundTripper](via, transport), Timeout: timeout})
-	return &Client{client, transport}, err
+	own := &http.Transport{TLSClientConfig: tls, IdleConnTimeout: time.Minute}
+	own.MaxConnsPerHost, own.MaxIdleConnsPerHost = 16, 16
+	via = cmp.Or[http.RoundTripper](via, own)
+	client, err := rest.RESTClientForConfigAndClient(cfg, &http.Client{Transport: via, Timeout: timeout})
+	return &Client{client, own}, err
 }
 
 // Close drops the client's connections.
@@ -91,15 +89,6 @@ type NodePatch struct {
 	} `json:"spec"`
 }
 
-// PatchNode changes a Node.
-func (c *Client) PatchNode(ctx context.Context, name string, patch NodePatch) error {
-	body, err := json.Marshal(patch)
-	if err != nil {
-		return err
-	}
-	return c.rest.Patch(types.MergePatchType).Resource("nodes").Name(name).Body(body).Do(ctx).Error()
-}
-
 // PodsOn lists the pods of one node, which is all that a kubelet may list.
 func (c *Client) PodsOn(ctx context.Context, node string) ([]corev1.Pod, error) {
 	var list corev1.PodList
@@ -110,32 +99,11 @@ func (c *Client) PodsOn(ctx context.Context, node string) ([]corev1.Pod, error) 
 // Evict asks for this very pod, not a successor of the same name, to be evicted.
 // A disruption budget refuses with status 429.
 func (c *Client) Evict(ctx context.Context, pod *corev1.Pod) error {
-	body, err := json.Marshal(&policyv1.Eviction{
-		TypeMeta:      metav1.TypeMeta{APIVersion: "policy/v1", Kind: "Eviction"},
-		ObjectMeta:    metav1.ObjectMeta{Name: pod.Name, Namespace: pod.Namespace},
-		DeleteOptions: metav1.NewPreconditionDeleteOptions(string(pod.UID)),
-	})
-	if err != nil {
-		return err
-	}
+	const eviction = `{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": %q, "namespace": %q},
+		"deleteOptions": {"preconditions": {"uid": %q}}}`
+	body := fmt.Appendf(nil, eviction, pod.Name, pod.Namespace, pod.UID)
 	return c.rest.Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
 		SetHeader("Content-Type", "application/json").Body(body).MaxRetries(0).Do(ctx).Error()
-}
-
-// ConfigMap gets a ConfigMap of kube-system.
-func (c *Client) ConfigMap(ctx context.Context, name string) (*corev1.ConfigMap, error) {
-	var m corev1.ConfigMap
-	return &m, c.rest.Get().Namespace(metav1.NamespaceSystem).Resource("configmaps").Name(name).Do(ctx).Into(&m)
-}
-
-// SwapConfigMap creates m in kube-system, or, if m was read, replaces it unless
-// it has changed since. On success m is what the server now holds.
-func (c *Client) SwapConfigMap(ctx context.Context, m *corev1.ConfigMap) error {
-	req := c.rest.Post()
-	if m.ResourceVersion != "" {
-		req = c.rest.Put().Name(m.Name)
-	}
-	return req.Namespace(metav1.NamespaceSystem).Resource("configmaps").Body(m).Do(ctx).Into(m)
 }
 
 // CreateSecret creates a Secret in kube-system.

@@ -1,9 +1,11 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"strings"
 
@@ -24,12 +26,21 @@ type Ref struct {
 	Selector string
 }
 
+// System names a core object of kube-system.
+func System(resource, name string) Ref {
+	return Ref{APIVersion: "v1", Resource: resource, Namespace: metav1.NamespaceSystem, Name: name}
+}
+
+// NodeRef names a Node.
+func NodeRef(name string) Ref { return Ref{APIVersion: "v1", Resource: "nodes", Name: name} }
+
 func (c *Client) request(verb string, ref Ref) *rest.Request {
 	prefix := "/api"
 	if strings.Contains(ref.APIVersion, "/") {
 		prefix = "/apis"
 	}
-	req := c.rest.Verb(verb).AbsPath(prefix, ref.APIVersion).NamespaceIfScoped(ref.Namespace, ref.Namespace != "").Resource(ref.Resource)
+	req := c.rest.Verb(verb).AbsPath(prefix, ref.APIVersion).Resource(ref.Resource)
+	req = req.NamespaceIfScoped(ref.Namespace, ref.Namespace != "")
 	if ref.Name != "" {
 		req = req.Name(ref.Name)
 	}
@@ -96,4 +107,26 @@ func (c *Client) Delete(ctx context.Context, ref Ref) error {
 		return err
 	}
 	return nil
+}
+
+// ErrNoKind means that the API does not serve a kind, or not yet.
+var ErrNoKind = errors.New("the API has no kind")
+
+// Locate asks the API where an object of a kind is.
+// The namespace is dropped for a kind that has none, and is by default "default".
+func (c *Client) Locate(ctx context.Context, apiVersion, kind, namespace, name string) (Ref, error) {
+	list, err := Get[metav1.APIResourceList](ctx, c, Ref{APIVersion: apiVersion})
+	if err != nil && !apierrors.IsNotFound(err) {
+		return Ref{}, err
+	}
+	for _, r := range list.APIResources {
+		if r.Kind == kind && !strings.Contains(r.Name, "/") {
+			ref := Ref{APIVersion: apiVersion, Resource: r.Name, Name: name}
+			if r.Namespaced {
+				ref.Namespace = cmp.Or(namespace, metav1.NamespaceDefault)
+			}
+			return ref, nil
+		}
+	}
+	return Ref{}, fmt.Errorf("%w %s in %s", ErrNoKind, kind, apiVersion)
 }

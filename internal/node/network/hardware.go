@@ -50,11 +50,13 @@ func HardwareLinks(root string) ([]Link, error) {
 		}
 		devices[name] = device
 		index, _ := strconv.Atoi(readText(linkFile(root, name, "ifindex")))
-		links = append(links, Link{Name: name, Index: index, MAC: permanentMAC(root, name), Wireless: isWireless(root, name)})
+		link := Link{Name: name, Index: index, MAC: permanentMAC(root, name), Wireless: isWireless(root, name)}
+		links = append(links, link)
 	}
 	slices.SortStableFunc(links, func(a, b Link) int {
 		da, db := devices[a.Name], devices[b.Name]
-		return cmp.Or(falseFirst(a.Wireless, b.Wireless), falseFirst(strings.Contains(da, "/usb"), strings.Contains(db, "/usb")), cmp.Compare(da, db))
+		usbLast := falseFirst(strings.Contains(da, "/usb"), strings.Contains(db, "/usb"))
+		return cmp.Or(falseFirst(a.Wireless, b.Wireless), usbLast, cmp.Compare(da, db))
 	})
 	return links, nil
 }

@@ -97,7 +97,8 @@ func Choose(cfg config.Network, want netip.Addr, fallback bool) (Link, error) {
 func (l Link) OtherFamily() (netip.Addr, error) {
 	all, err := candidates(nil, l.Name)
 	for _, other := range all {
-		if addr := other.Addr.Addr(); other.Index == l.Index && addr.Is4() != l.Addr.Addr().Is4() && addr.IsGlobalUnicast() {
+		addr := other.Addr.Addr()
+		if other.Index == l.Index && addr.Is4() != l.Addr.Addr().Is4() && addr.IsGlobalUnicast() {
 			return addr, nil
 		}
 	}
@@ -113,7 +114,8 @@ func choose(all []Link, kind string, want netip.Addr, fallback bool) (Link, erro
 		return Link{}, noLink(kind)
 	}
 	// A remembered 169.254/16 address must not keep the node from a real one.
-	if i := slices.IndexFunc(all, func(l Link) bool { return l.Addr.Addr() == want }); i >= 0 && (all[i].class() != classLinkLocal || all[0].class() == classLinkLocal) {
+	i := slices.IndexFunc(all, func(l Link) bool { return l.Addr.Addr() == want })
+	if i >= 0 && (all[i].class() != classLinkLocal || all[0].class() == classLinkLocal) {
 		return all[i], nil
 	}
 	return all[0], nil
@@ -133,7 +135,7 @@ func candidates(ignore []string, named string) ([]Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	addrs, err := dump("addresses", func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	addrs, err := addresses(nil)
 	if err != nil {
 		return nil, err
 	}
@@ -146,7 +148,10 @@ func candidates(ignore []string, named string) ([]Link, error) {
 		}
 		for _, addr := range addrs {
 			if addr.LinkIndex == a.Index && usableAddress(addr, a.RawFlags&unix.IFF_POINTOPOINT != 0) {
-				all = append(all, Link{a.Name, a.Index, a.HardwareAddr, isWireless("/", a.Name), toPrefix(addr.IPNet), addr.Flags&unix.IFA_F_PERMANENT != 0, held(addr)})
+				all = append(all, Link{
+					Name: a.Name, Index: a.Index, MAC: a.HardwareAddr, Wireless: isWireless("/", a.Name),
+					Addr: toPrefix(addr.IPNet), Static: permanent(addr), Held: held(addr),
+				})
 			}
 		}
 	}
@@ -157,7 +162,7 @@ func candidates(ignore []string, named string) ([]Link, error) {
 // rank keeps the kernel's order within a link, which has the primary address first.
 func rank(links []Link) {
 	slices.SortStableFunc(links, func(a, b Link) int {
-		return cmp.Or(cmp.Compare(a.class(), b.class()), falseFirst(a.Wireless, b.Wireless), cmp.Compare(a.Name, b.Name))
+		return cmp.Or(a.class()-b.class(), falseFirst(a.Wireless, b.Wireless), cmp.Compare(a.Name, b.Name))
 	})
 }
 
@@ -174,12 +179,15 @@ func falseFirst(a, b bool) int {
 // onLAN tells Ethernet and Wi-Fi from loopback, tunnels and what the cluster or the user has claimed.
 func onLAN(link netlink.Link, ignore []string) bool {
 	a := link.Attrs()
-	return a.EncapType == "ether" && link.Type() != "dummy" && !netconf.IsClusterInterface(a.Name) && !ignored(a.Name, ignore)
+	return a.EncapType == "ether" && link.Type() != "dummy" &&
+		!netconf.IsClusterInterface(a.Name) && !ignored(a.Name, ignore)
 }
 
 func ignored(name string, prefixes []string) bool {
 	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
+
+func permanent(a netlink.Addr) bool { return a.Flags&unix.IFA_F_PERMANENT != 0 }
 
 func usableAddress(a netlink.Addr, pointToPoint bool) bool {
 	prefix := toPrefix(a.IPNet)
@@ -187,7 +195,7 @@ func usableAddress(a netlink.Addr, pointToPoint bool) bool {
 	if addr.Is6() {
 		// A /128 with a lifetime is from DHCPv6; one without is a virtual IP.
 		const passing = unix.IFA_F_TENTATIVE | unix.IFA_F_DADFAILED | unix.IFA_F_TEMPORARY | unix.IFA_F_DEPRECATED
-		return addr.IsGlobalUnicast() && a.Flags&passing == 0 && (pointToPoint || !prefix.IsSingleIP() || a.Flags&unix.IFA_F_PERMANENT == 0)
+		return addr.IsGlobalUnicast() && a.Flags&passing == 0 && (pointToPoint || !prefix.IsSingleIP() || !permanent(a))
 	}
 	// On a LAN a /32 is a virtual IP, which moves between nodes.
 	return (addr.IsGlobalUnicast() || addr.IsLinkLocalUnicast()) && (pointToPoint || !prefix.IsSingleIP())
@@ -198,12 +206,25 @@ func toAddr(ip net.IP) netip.Addr {
 	return addr.Unmap()
 }
 
+func device(index int) netlink.Link {
+	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}
+}
+
+func toIPNet(p netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
+}
+
 func toPrefix(n *net.IPNet) netip.Prefix {
 	if n == nil {
 		return netip.Prefix{}
 	}
 	bits, _ := n.Mask.Size()
 	return netip.PrefixFrom(toAddr(n.IP), bits)
+}
+
+// addresses lists those of a link, or with nil of all.
+func addresses(link netlink.Link) ([]netlink.Addr, error) {
+	return dump("addresses", func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 }
 
 // dump asks again when a change, such as a pod starting, interrupts the kernel's answer.
@@ -217,4 +238,20 @@ func dump[T any](what string, list func() ([]T, error)) ([]T, error) {
 			return nil, fmt.Errorf("list %s: %w", what, err)
 		}
 	}
+}
+
+// Tunnel returns link as seen through the tunnel of this name, if that is there and has addr.
+// The hardware stays link's, and an address on a tunnel is a fixed one.
+func Tunnel(link Link, name string, addr netip.Addr) (Link, bool) {
+	tunnel, err := netlink.LinkByName(name)
+	if err != nil {
+		return link, false
+	}
+	addrs, err := addresses(tunnel)
+	if err != nil || !slices.ContainsFunc(addrs, func(a netlink.Addr) bool { return toAddr(a.IP) == addr }) {
+		return link, false
+	}
+	link.Name, link.Index, link.Addr = name, tunnel.Attrs().Index, netip.PrefixFrom(addr, addr.BitLen())
+	link.Static, link.Held = true, false
+	return link, true
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -18,7 +19,8 @@ func UnblockWiFi(root string) error {
 	radios, _ := filepath.Glob(filepath.Join("/", root, "sys/class/rfkill/*")) // fails only on a bad pattern
 	var errs []error
 	for _, dir := range radios {
-		if soft := filepath.Join(dir, "soft"); readText(filepath.Join(dir, "type")) == "wlan" && readText(soft) == "1" {
+		soft := filepath.Join(dir, "soft")
+		if readText(filepath.Join(dir, "type")) == "wlan" && readText(soft) == "1" {
 			if err := os.WriteFile(soft, []byte("0"), 0o644); err != nil {
 				errs = append(errs, fmt.Errorf("unblock Wi-Fi: %w", err))
 			}
@@ -50,7 +52,8 @@ func SetCountry(country string) error {
 	if radios, err := radios(); len(radios) == 0 {
 		return err
 	}
-	if err := nl80211(unix.NL80211_CMD_REQ_SET_REG, nl.NewRtAttr(unix.NL80211_ATTR_REG_ALPHA2, nl.ZeroTerminated(country))); err != nil {
+	code := nl.NewRtAttr(unix.NL80211_ATTR_REG_ALPHA2, nl.ZeroTerminated(country))
+	if err := nl80211(unix.NL80211_CMD_REQ_SET_REG, code); err != nil {
 		return fmt.Errorf("set the Wi-Fi country to %s: %w", country, err)
 	}
 	return nil
@@ -59,13 +62,7 @@ func SetCountry(country string) error {
 // radios is asked first, because merely looking nl80211 up makes the kernel try to load it.
 func radios() ([]Link, error) {
 	links, err := HardwareLinks("/")
-	var wireless []Link
-	for _, l := range links {
-		if l.Wireless {
-			wireless = append(wireless, l)
-		}
-	}
-	return wireless, err
+	return slices.DeleteFunc(links, func(l Link) bool { return !l.Wireless }), err
 }
 
 func nl80211(command uint8, attributes ...*nl.RtAttr) error {

@@ -73,7 +73,8 @@ func Settle(link Link, ignore []string) (changed bool, err error) {
 	for _, r := range theirs {
 		if name, ok := rivals[r.index]; ok && r.to == link.Addr.Masked() && r.to.Addr().Is4() {
 			set, err := answerOwnARPOnly(name)
-			if changed = changed || set; err != nil {
+			changed = changed || set
+			if err != nil {
 				return changed, err
 			}
 		}
@@ -96,8 +97,8 @@ func mainTable() (ours, theirs []route, err error) {
 
 func (r route) netlink() *netlink.Route {
 	n := &netlink.Route{
-		Dst: &net.IPNet{IP: r.to.Addr().AsSlice(), Mask: net.CIDRMask(r.to.Bits(), r.to.Addr().BitLen())},
-		Gw:  r.via.AsSlice(), Src: r.src.AsSlice(), LinkIndex: r.index, Priority: r.metric, Protocol: ourProtocol,
+		Dst: toIPNet(r.to), Gw: r.via.AsSlice(), Src: r.src.AsSlice(),
+		LinkIndex: r.index, Priority: r.metric, Protocol: ourProtocol,
 	}
 	if !r.via.IsValid() {
 		n.Scope = netlink.SCOPE_LINK
@@ -174,7 +175,8 @@ func router(link Link, theirs []route, everywhere netip.Prefix) netip.Addr {
 			return r.via
 		case r.to == everywhere && link.Addr.Contains(r.via):
 			shared = r.via
-		case own && r.to.IsSingleIP() && !r.via.IsValid() && r.to.Addr().Is4() && !r.src.IsValid() && link.Addr.Contains(r.to.Addr()):
+		case own && r.to.IsSingleIP() && !r.via.IsValid() && !r.src.IsValid() &&
+			r.to.Addr().Is4() && link.Addr.Contains(r.to.Addr()):
 			hosts = append(hosts, r.to.Addr())
 		}
 	}
@@ -195,13 +197,13 @@ func answerOwnARPOnly(name string) (changed bool, err error) {
 	return true, os.WriteFile(path, []byte("1"), 0o644)
 }
 
-// DefaultSource is the address that the machine uses on its default route, which k3s takes unless told otherwise. It is zero if there is none.
+// DefaultSource is the address that the machine uses on its default route, which k3s takes unless told otherwise.
+// It is zero if there is none.
 func DefaultSource() netip.Addr {
 	// Only the routing table is asked. The address is one for documentation.
 	routes, err := netlink.RouteGet(net.IPv4(203, 0, 113, 255))
 	if err != nil || len(routes) == 0 {
 		return netip.Addr{}
 	}
-	addr, _ := netip.AddrFromSlice(routes[0].Src)
-	return addr.Unmap()
+	return toAddr(routes[0].Src)
 }

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/program"
@@ -25,10 +26,14 @@ import (
 // It need not outlast the boot, because a manager that starts reads its files.
 const reloadOwed = paths.RunDir + "/network-reload"
 
+// reloadTimeout is above the 90 s that systemd and NetworkManager wait by themselves.
+const reloadTimeout = 2 * time.Minute
+
 // StaticLink picks the interface for node's static address from HardwareLinks:
 // of those that cfg allows, the one whose MAC the node is matched by, else the first.
 func StaticLink(hardware []Link, cfg config.Network, node config.Node) (Link, error) {
-	allowed := slices.DeleteFunc(slices.Clone(hardware), func(l Link) bool { return !l.is(cfg.Interface) || ignored(l.Name, cfg.Ignore) })
+	barred := func(l Link) bool { return !l.is(cfg.Interface) || ignored(l.Name, cfg.Ignore) }
+	allowed := slices.DeleteFunc(slices.Clone(hardware), barred)
 	if len(allowed) == 0 {
 		return Link{}, noLink(cfg.Interface)
 	}
@@ -55,6 +60,8 @@ func ApplyStatic(ctx context.Context, root string, run program.Runner,
 	if readText(owed) == "" {
 		return nil
 	}
+	ctx, cancel := context.WithTimeout(ctx, reloadTimeout)
+	defer cancel()
 	for _, command := range commands {
 		if out, err := run(ctx, command[0], command[1:]...); err != nil {
 			return fmt.Errorf("run %s: %w: %s", strings.Join(command, " "), err, bytes.TrimSpace(out))
@@ -64,7 +71,8 @@ func ApplyStatic(ctx context.Context, root string, run program.Runner,
 }
 
 // PlanStatic returns what ApplyStatic would write into a tree, and run.
-func PlanStatic(root string, tree plan.Tree, manager netconf.Manager, link Link, node config.Node, wifi *config.WiFi) ([]plan.Change, [][]string, error) {
+func PlanStatic(root string, tree plan.Tree, manager netconf.Manager, link Link, node config.Node, wifi *config.WiFi,
+) ([]plan.Change, [][]string, error) {
 	static, err := staticAddress(root, link, node)
 	if err != nil {
 		return nil, nil, fmt.Errorf("read the static address of %s: %w", node.Match, err)
@@ -87,7 +95,8 @@ func apply(path string, c plan.Change, owed string) error {
 }
 
 func staticAddress(root string, link Link, node config.Node) (netconf.StaticAddress, error) {
-	s := netconf.StaticAddress{Interface: link.Name, MAC: link.MAC, Wireless: link.Wireless, DNS: make([]netip.Addr, len(node.DNS))}
+	s := netconf.StaticAddress{Interface: link.Name, MAC: link.MAC, Wireless: link.Wireless}
+	s.DNS = make([]netip.Addr, len(node.DNS))
 	if s.MAC == nil {
 		s.MAC = currentMAC(root, link.Name)
 	}

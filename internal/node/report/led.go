@@ -52,7 +52,8 @@ func (l *led) release() {
 }
 
 func (l *led) run(dir, trigger string, blinks int) {
-	set := func(file, value string) { _ = os.WriteFile(filepath.Join(dir, file), []byte(value), 0) } // a light is a courtesy
+	// A light is a courtesy.
+	set := func(file, value string) { _ = os.WriteFile(filepath.Join(dir, file), []byte(value), 0) }
 	defer close(l.stopped)
 	defer set("trigger", trigger)
 	set("trigger", "none")

@@ -11,7 +11,7 @@ import (
 
 	"github.com/coreos/go-systemd/v22/journal"
 
-	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // logHandler writes "message key=value" lines. The journal adds the time itself.
@@ -35,7 +35,8 @@ func (h logHandler) Handle(_ context.Context, r slog.Record) error {
 	for attr := range r.Attrs {
 		line += " " + attr.String()
 	}
-	if line = protocol.Printable(line); h.journal {
+	line = text.Printable(line)
+	if h.journal {
 		priority := journal.PriInfo
 		if r.Level >= slog.LevelError {
 			priority = journal.PriErr

@@ -15,6 +15,7 @@ import (
 	"syscall"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -42,20 +43,6 @@ type Reporter struct {
 	led   led
 }
 
-// mayRewrite keeps a detail that never stays the same, such as a port in an error, from wearing the card.
-func (r *Reporter) mayRewrite(s protocol.Status) bool {
-	const mostPerReason = 5
-	var code reason.Code
-	if s.Reason != nil {
-		code = s.Reason.Code
-	}
-	if code != r.code {
-		r.code, r.shown = code, 0
-	}
-	r.shown++
-	return r.shown <= mostPerReason
-}
-
 // Show brings every place up to date. A place that cannot be written does not stop the node.
 func (r *Reporter) Show(s protocol.Status) {
 	data, _ := json.Marshal(s) // plain data
@@ -70,21 +57,38 @@ func (r *Reporter) Show(s protocol.Status) {
 			r.Log.Info(line)
 		}
 	}
-	// A boot passes through many states, and only where it ends is worth a write to the card.
-	if text := notice(s); s.State != protocol.StateStarting && text != r.settled && r.mayRewrite(s) {
-		r.settled = text
-		r.toConsoles(text)
-		r.led.show(r.Root, s)
-		errs = append(errs, r.write(motdFile, text), r.write(paths.Banner, strings.ReplaceAll(text, `\`, `\\`)+"\n"))
-		// agetty watches this file, and then prints its banner again.
-		errs = append(errs, os.WriteFile(filepath.Join(r.Root, "/run/agetty.reload"), nil, 0o600))
-		if r.BootDir != "" {
-			errs = append(errs, r.write(filepath.Join(r.BootDir, BootFile), strings.ReplaceAll(text, "\n", "\r\n")))
-		}
+	// A boot passes through many states, and only where it ends is worth a write to the boot disk.
+	if text := notice(s); s.State != protocol.StateStarting && text != r.settled {
+		errs = append(errs, r.showNotice(s, text))
 	}
 	if err := errors.Join(errs...); err != nil {
 		r.Log.Warn("cannot show the node's state", "error", err)
 	}
+}
+
+func (r *Reporter) showNotice(s protocol.Status, text string) error {
+	// A detail that never stays the same, such as a port in an error, must not wear the boot disk.
+	const mostPerReason = 5
+	var code reason.Code
+	if s.Reason != nil {
+		code = s.Reason.Code
+	}
+	if code != r.code {
+		r.code, r.shown = code, 0
+	}
+	if r.shown == mostPerReason {
+		return nil
+	}
+	r.settled, r.shown = text, r.shown+1
+	r.toConsoles(text)
+	r.led.show(r.Root, s)
+	err := errors.Join(r.write(motdFile, text), r.write(paths.Banner, strings.ReplaceAll(text, `\`, `\\`)+"\n"),
+		// agetty watches this file, and then prints its banner again.
+		os.WriteFile(filepath.Join(r.Root, "/run/agetty.reload"), nil, 0o600))
+	if r.BootDir == "" {
+		return err
+	}
+	return errors.Join(err, r.write(filepath.Join(r.BootDir, BootFile), strings.ReplaceAll(text, "\n", "\r\n")))
 }
 
 // Close gives the LED back.
@@ -100,7 +104,8 @@ func (r *Reporter) toConsoles(text string) {
 	active, _ := os.ReadFile(filepath.Join(r.Root, "/sys/class/tty/console/active"))
 	for name := range strings.FieldsSeq(string(active)) {
 		// A serial line that nobody reads must not hold up the node.
-		fd, err := syscall.Open(filepath.Join(r.Root, "/dev", name), syscall.O_WRONLY|syscall.O_NOCTTY|syscall.O_NONBLOCK|syscall.O_CLOEXEC, 0)
+		const flags = syscall.O_WRONLY | syscall.O_NOCTTY | syscall.O_NONBLOCK | syscall.O_CLOEXEC
+		fd, err := syscall.Open(filepath.Join(r.Root, "/dev", name), flags, 0)
 		if err == nil {
 			_, _ = syscall.Write(fd, []byte(strings.ReplaceAll("\n"+text, "\n", "\r\n")))
 			_ = syscall.Close(fd)
@@ -125,11 +130,11 @@ func summary(s protocol.Status) string {
 	case s.Reason == nil:
 		return "step " + s.Step
 	}
-	return protocol.Printable(fmt.Sprintf("%s at %s (%s): %s", s.State, s.Step, s.Reason.Code, s.Reason.Message))
+	return text.Printable(fmt.Sprintf("%s at %s (%s): %s", s.State, s.Step, s.Reason.Code, s.Reason.Message))
 }
 
 // notice is the state for a person at the machine. A joined node's has no
-// address, so that a new lease is no reason to write to the card.
+// address, so that a new lease is no reason to write to the boot disk.
 func notice(s protocol.Status) string {
 	if s.State == protocol.StateJoined {
 		return fmt.Sprintf("prole: %s has joined as %s.\n", s.Name, s.Role)
@@ -137,6 +142,6 @@ func notice(s protocol.Status) string {
 	if s.Reason == nil {
 		return ""
 	}
-	who := strings.TrimSpace(s.Name + " " + s.Address)
-	return fmt.Sprintf("prole: %s is blocked (%s).\n  %s\n  Next: %s\n", who, s.Reason.Code, protocol.Printable(s.Reason.Message), s.Reason.Next)
+	who, message := strings.TrimSpace(s.Name+" "+s.Address), text.Printable(s.Reason.Message)
+	return fmt.Sprintf("prole: %s is blocked (%s).\n  %s\n  Next: %s\n", who, s.Reason.Code, message, s.Reason.Next)
 }

@@ -16,13 +16,15 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-// bootMark shows that the kernel was started with the arguments on trial. The dot makes the kernel and systemd pass over it.
+// bootMark shows that the kernel was started with the arguments on trial.
+// The dot makes the kernel and systemd pass over it.
 const bootMark = "prole.trial"
 
 // trialArgs make a kernel that panics reboot, into the old arguments.
 var trialArgs = []string{"panic=10", bootMark}
 
-// PiRebootFile holds the argument with which systemd reboots, and PiRebootArgument has the firmware read tryboot.txt once.
+// PiRebootFile holds the argument with which systemd reboots,
+// and PiRebootArgument has the firmware read tryboot.txt once.
 const (
 	PiRebootFile     = "/run/systemd/reboot-param"
 	PiRebootArgument = "0 tryboot"
@@ -30,7 +32,8 @@ const (
 
 // IsBootFile reports whether the boot loader reads a file.
 func IsBootFile(boot manifest.Boot, file string) bool {
-	return slices.Contains(boot.CmdlineFiles, file) || slices.Contains(boot.GrubFiles, file) || len(boot.CmdlineFiles) > 0 && file == path.Join(boot.Dir, "config.txt")
+	return slices.Contains(boot.CmdlineFiles, file) || slices.Contains(boot.GrubFiles, file) ||
+		len(boot.CmdlineFiles) > 0 && file == path.Join(boot.Dir, "config.txt")
 }
 
 // OneBoot turns changes to the boot loader's files into those that hold for the next
@@ -61,7 +64,8 @@ func (s Store) content(file string, changes []plan.Change) ([]byte, error) {
 	return os.ReadFile(s.path(file))
 }
 
-// tryboot needs the Raspberry Pi's own kernel, which passes the request to the firmware, and a system that does not use tryboot itself.
+// tryboot needs the Raspberry Pi's own kernel, which passes the request to the firmware,
+// and a system that does not use tryboot itself.
 func (s Store) tryboot(boot manifest.Boot, changes []plan.Change) ([]plan.Change, error) {
 	config, err := s.content(path.Join(boot.Dir, "config.txt"), changes)
 	if err != nil {
@@ -75,7 +79,8 @@ func (s Store) tryboot(boot manifest.Boot, changes []plan.Change) ([]plan.Change
 		_, err := os.Stat(s.path(path.Join(boot.Dir, name)))
 		return err == nil
 	})
-	if !has(release, "+rpt", "-v7", "-v8", "-raspi") || taken || has(config, "tryboot", "os_prefix") || len(boot.CmdlineFiles) != 1 {
+	able := has(release, "+rpt", "-v7", "-v8", "-raspi")
+	if !able || taken || has(config, "tryboot", "os_prefix") || len(boot.CmdlineFiles) != 1 {
 		return nil, nil
 	}
 	line, err := s.content(boot.CmdlineFiles[0], changes)
@@ -107,7 +112,8 @@ func (s Store) grubOnce(changes []plan.Change) ([]plan.Change, error) {
 		return nil, err
 	}
 	hooked, dir := changes[0], path.Dir(changes[0].Path)
-	if leaves := sys.Follow(dir); len(leaves) != 1 || len(leaves[0].Via) > 0 || !slices.Contains([]string{"ext2", "ext3", "ext4", "vfat"}, sys.Holding(dir).FSType) {
+	writable := slices.Contains([]string{"ext2", "ext3", "ext4", "vfat"}, sys.Holding(dir).FSType)
+	if leaves := sys.Follow(dir); len(leaves) != 1 || len(leaves[0].Via) > 0 || !writable {
 		return nil, nil
 	}
 	old, err := os.ReadFile(s.path(hooked.Path))

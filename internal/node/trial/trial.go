@@ -2,7 +2,7 @@
 
 // Package trial changes a running node's files so that the change can be taken back.
 //
-// Before the first write it keeps the old files and the old node binary on the card, with
+// Before the first write it keeps the old files and the old node binary on the boot disk, with
 // a journal. That binary then watches, across reboots, and undoes what is not confirmed in time.
 package trial
 
@@ -40,7 +40,8 @@ const (
 	Undone    State = "undone"
 )
 
-// Journal is one trial. The node binaries from before and after the change both read and write it, so fields may only be added.
+// Journal is one trial.
+// The node binaries from before and after the change both read and write it, so fields may only be added.
 type Journal struct {
 	protocol.RevisionRef
 	State State `json:"state"`
@@ -127,12 +128,14 @@ func (s Store) Prepare(j *Journal, changes []plan.Change) (err error) {
 	if err := errors.Join(os.RemoveAll(dir), atomicfile.MkdirAll(dir, 0o700)); err != nil {
 		return err
 	}
-	if j.Undo, err = livefs.Keep(s.root, filepath.Join(dir, "old"), changes); err != nil {
+	j.Undo, err = livefs.Keep(s.root, filepath.Join(dir, "old"), changes)
+	if err != nil {
 		return err
 	}
-	watcher := plan.Change{Op: plan.OpWrite, Path: path.Join(paths.TrialDir, path.Base(paths.NodeBinary)), Source: s.path(paths.NodeBinary), Mode: 0o700}
-	// A link spares the card. A change replaces the name, never the file.
-	if os.Link(watcher.Source, s.path(watcher.Path)) != nil {
+	kept := path.Join(paths.TrialDir, path.Base(paths.NodeBinary))
+	watcher := plan.Change{Op: plan.OpWrite, Path: kept, Source: s.path(paths.NodeBinary), Mode: 0o700}
+	// A link spares the boot disk. A change replaces the name, never the file.
+	if err := os.Link(watcher.Source, s.path(kept)); err != nil {
 		if err := livefs.Write(s.root, watcher); err != nil {
 			return err
 		}
@@ -166,14 +169,15 @@ func (s Store) Confirm() (*Journal, error) {
 	})
 }
 
-// TakeBack puts the card's old files back, unless the change has been confirmed. Those
+// TakeBack puts the boot disk's old files back, unless the change has been confirmed. Those
 // of the data disk, which may not be mounted, are left to Finish.
 func (s Store) TakeBack(why string) (*Journal, error) {
 	return s.update(func(j *Journal) error {
 		j.State, j.Why = Undone, why
 		var failed error
 		for _, old := range j.Undo {
-			if !slices.ContainsFunc(paths.Binds, func(b paths.Bind) bool { return strings.HasPrefix(old.Path, b.Target+"/") }) {
+			holds := func(b paths.Bind) bool { return strings.HasPrefix(old.Path, b.Target+"/") }
+			if !slices.ContainsFunc(paths.Binds, holds) {
 				failed = errors.Join(failed, livefs.Write(s.root, old))
 			}
 		}

@@ -21,7 +21,7 @@ func (j *Journal) Runs(b Boot) bool {
 	return !j.Reboot || b.ID != j.Boots[0] && (!j.OneBoot || slices.Contains(b.Cmdline, bootMark))
 }
 
-// Watch returns once the trial has an outcome, or with the reason to undo it now. Each boot has the whole of the patience.
+// Watch returns once the trial has an outcome, or with the reason to undo it now. Each boot has the whole timeout.
 func (s Store) Watch(ctx context.Context, b Boot, now func() time.Time) (undoBecause string, _ error) {
 	j, err := s.update(func(j *Journal) error {
 		if !slices.Contains(j.Boots, b.ID) {
@@ -45,7 +45,7 @@ func (s Store) Watch(ctx context.Context, b Boot, now func() time.Time) (undoBec
 			return "", nil
 		case <-time.After(time.Second):
 		}
-		if j, err = s.Read(); !j.Open() {
+		if j, err := s.Read(); !j.Open() {
 			return "", err
 		}
 	}

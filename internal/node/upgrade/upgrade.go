@@ -8,7 +8,6 @@ import (
 	_ "embed"
 	"encoding/json"
 	"fmt"
-	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -35,7 +34,8 @@ var (
 type controller struct{ Namespace, Account, Image string }
 
 // Start checks an upgrade, and unless it is a dry run takes it as far as it can. It may be called again.
-func Start(ctx context.Context, client *kube.Client, members []protocol.Member, u protocol.Upgrade) (plan protocol.UpgradePlan, err error) {
+func Start(ctx context.Context, client *kube.Client, members []protocol.Member, u protocol.Upgrade,
+) (plan protocol.UpgradePlan, err error) {
 	target, err := k3srelease.ParseVersion(u.Version)
 	if err != nil {
 		return plan, err
@@ -59,7 +59,8 @@ func Start(ctx context.Context, client *kube.Client, members []protocol.Member, 
 			return plan, err
 		}
 	}
-	if err = apply(ctx, client, plansText, c, target); apierrors.IsNotFound(err) {
+	err = apply(ctx, client, plansText, c, target)
+	if apierrors.IsNotFound(err) {
 		plan.Waiting, err = "the controller has not defined Plans yet", nil
 	}
 	return plan, err
@@ -71,13 +72,16 @@ func check(members []protocol.Member, target k3srelease.Version) error {
 		have, err := k3srelease.ParseVersion(m.K3sVersion)
 		switch {
 		case m.Role == config.RoleServer && !m.Ready:
-			return fmt.Errorf("the server %s is not Ready; bring it back, or remove it with `prole-image remove %[1]s`", m.Name)
+			return fmt.Errorf("the server %s is not Ready; "+
+				"bring it back, or remove it with `prole-image remove %[1]s`", m.Name)
 		case err != nil:
 			return fmt.Errorf("%s runs %.40q, which is no release of k3s; upgrade that one by hand", m.Name, m.K3sVersion)
 		case target.Compare(have) < 0:
-			return fmt.Errorf("%s runs %s, and k3s cannot be downgraded; to go back, restore a snapshot from before its upgrade", m.Name, have)
+			return fmt.Errorf("%s runs %s, and k3s cannot be downgraded; "+
+				"to go back, restore a snapshot from before its upgrade", m.Name, have)
 		case target.Major != have.Major || target.Minor > have.Minor+1:
-			return fmt.Errorf("%s runs %s, and no minor version may be skipped; upgrade to a v%d.%d release first", m.Name, have, have.Major, have.Minor+1)
+			return fmt.Errorf("%s runs %s, and no minor version may be skipped; upgrade to a v%d.%d release first",
+				m.Name, have, have.Major, have.Minor+1)
 		}
 	}
 	return nil
@@ -93,8 +97,10 @@ func findController(ctx context.Context, client *kube.Client) (controller, error
 	}](ctx, client, kube.Ref{APIVersion: "apps/v1", Resource: "deployments"})
 	for _, d := range deployments.Items {
 		pod := d.Spec.Template.Spec
-		if i := slices.IndexFunc(pod.Containers, func(c corev1.Container) bool { return strings.Contains(c.Image, "system-upgrade-controller") }); i >= 0 {
-			return controller{d.Metadata.Namespace, cmp.Or(pod.ServiceAccountName, "default"), pod.Containers[i].Image}, nil
+		for _, c := range pod.Containers {
+			if strings.Contains(c.Image, "system-upgrade-controller") {
+				return controller{d.Metadata.Namespace, cmp.Or(pod.ServiceAccountName, "default"), c.Image}, nil
+			}
 		}
 	}
 	return controller{}, err
@@ -113,7 +119,8 @@ func refuseRivals(ctx context.Context, client *kube.Client) error {
 	}
 	for _, p := range plans.Items {
 		if m := p.Metadata; strings.Contains(p.Spec.Upgrade.Image, "k3s-upgrade") && !strings.HasPrefix(m.Name, "prole-") {
-			return fmt.Errorf("the Plan %s/%s upgrades k3s already; change the version there, or delete it", m.Namespace, m.Name)
+			return fmt.Errorf("the Plan %s/%s upgrades k3s already; change the version there, or delete it",
+				m.Namespace, m.Name)
 		}
 	}
 	return err
@@ -121,7 +128,8 @@ func refuseRivals(ctx context.Context, client *kube.Client) error {
 
 func apply(ctx context.Context, client *kube.Client, text string, c controller, version k3srelease.Version) error {
 	// Not text/template, whose reflection keeps the linker from dropping unused methods.
-	text = strings.NewReplacer("$NAMESPACE", c.Namespace, "$ACCOUNT", c.Account, "$IMAGE", c.Image, "$VERSION", version.String()).Replace(text)
+	text = strings.NewReplacer("$NAMESPACE", c.Namespace, "$ACCOUNT", c.Account, "$IMAGE", c.Image,
+		"$VERSION", version.String()).Replace(text)
 	for document := range strings.SplitSeq(text, "---\n") {
 		object, err := yaml.ToJSON([]byte(document))
 		if err != nil {
@@ -131,7 +139,8 @@ func apply(ctx context.Context, client *kube.Client, text string, c controller, 
 		if err := json.Unmarshal(object, &head); err != nil {
 			return err
 		}
-		ref := kube.Ref{APIVersion: head.APIVersion, Resource: strings.ToLower(head.Kind) + "s", Namespace: head.Namespace, Name: head.Name}
+		resource := strings.ToLower(head.Kind) + "s"
+		ref := kube.Ref{APIVersion: head.APIVersion, Resource: resource, Namespace: head.Namespace, Name: head.Name}
 		if err := kube.Apply(ctx, client, ref, json.RawMessage(object)); err != nil {
 			return fmt.Errorf("apply the %s %s: %w", head.Kind, head.Name, err)
 		}

@@ -101,7 +101,7 @@ func (m *machine) pass(d time.Duration) {
 }
 
 func (m *machine) serve(joins *machine) {
-	m.configure(k3s.Config{Role: config.RoleServer, Etcd: true, Founding: joins == nil}, joins)
+	m.configure(k3s.Config{Role: config.RoleServer, Etcd: true, Init: joins == nil}, joins)
 	m.run(config.RoleServer)
 }
 
@@ -126,11 +126,11 @@ func (m *machine) condition(node string, kind corev1.NodeConditionType) corev1.C
 	return kube.Condition(object, kind)
 }
 
-func (m *machine) create(name string) *corev1.ConfigMap {
-	object := &corev1.ConfigMap{}
-	object.Name = name
-	must(m.t, m.admin().SwapConfigMap(m.t.Context(), object))
-	return object
+func (m *machine) create(name string) *kube.Record[string] {
+	record, err := kube.Load[string](m.t.Context(), m.admin(), name)
+	must(m.t, err)
+	must(m.t, record.Swap(m.t.Context()))
+	return record
 }
 
 func threeServers(a, b, c *machine) *fakek3s.Cluster {
@@ -219,10 +219,11 @@ func TestAStaleWriteConflicts(t *testing.T) {
 	simulate(t, func(t *testing.T, a, _, _, _ *machine) {
 		a.serve(nil)
 		first := a.create("record")
-		second := first.DeepCopy()
-		first.Data, second.Data = map[string]string{"by": "first"}, map[string]string{"by": "second"}
-		must(t, a.admin().SwapConfigMap(t.Context(), first))
-		if err := a.admin().SwapConfigMap(t.Context(), second); !apierrors.IsConflict(err) {
+		second, err := kube.Load[string](t.Context(), a.admin(), "record")
+		must(t, err)
+		first.Value, second.Value = "first", "second"
+		must(t, first.Swap(t.Context()))
+		if err := second.Swap(t.Context()); !apierrors.IsConflict(err) {
 			t.Errorf("the second write gives %v", err)
 		}
 	})
@@ -249,8 +250,8 @@ func TestAnAgentNeedsALiveTokenOrItsNode(t *testing.T) {
 		var patch kube.NodePatch
 		patch.Metadata.Labels = map[string]string{k3s.RolePrefix + "worker": ""}
 		_, otherNode := kubelet.Node(t.Context(), "a")
-		_, record := kubelet.ConfigMap(t.Context(), "record")
-		for i, err := range []error{otherNode, record, kubelet.PatchNode(t.Context(), "b", patch)} {
+		_, record := kube.Load[string](t.Context(), kubelet, "record")
+		for i, err := range []error{otherNode, record, kube.Merge(t.Context(), kubelet, kube.NodeRef("b"), patch)} {
 			if !apierrors.IsForbidden(err) {
 				t.Errorf("the kubelet's request %d gives %v", i, err)
 			}
@@ -296,7 +297,7 @@ func TestAnEtcdThatWasCutShortNeverStarts(t *testing.T) {
 				cut()
 			}
 		}
-		a.configure(k3s.Config{Role: config.RoleServer, Etcd: true, Founding: true}, nil)
+		a.configure(k3s.Config{Role: config.RoleServer, Etcd: true, Init: true}, nil)
 		must(t, a.Run(ctx, config.RoleServer))
 		cut()
 		a.run(config.RoleServer)

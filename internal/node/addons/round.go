@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/node/kube"
 	"github.com/prole-image/prole-image/internal/shared/addonfile"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
@@ -38,15 +39,17 @@ type retry struct {
 	why   *obstacle
 }
 
-// turn is one round of the server that holds the lease. An error from any of its methods
+// round is one pass of the server that holds the lease. An error from any of its methods
 // means that the record could not be written, so that the lease may be lost.
-type turn struct {
+type round struct {
 	*Installer
 	Server
+	stored *kube.Record[record]
+	// record is its value.
 	record *record
 }
 
-func (t *turn) take(ctx context.Context) error {
+func (t *round) run(ctx context.Context) error {
 	if t.record.Holder != t.Name {
 		t.Log.Info("taking on the add-ons", "after", t.record.Holder)
 		t.record.Holder = t.Name
@@ -64,7 +67,10 @@ func (t *turn) take(ctx context.Context) error {
 		var err error
 		if unreadable != nil {
 			stop = failed("%v", unreadable)
-		} else if stop, err = t.advance(ctx, t.index.Addons[i], p); err != nil {
+		} else {
+			stop, err = t.advance(ctx, t.index.Addons[i], p)
+		}
+		if err != nil {
 			return err
 		}
 		t.conclude(p, stop)
@@ -82,18 +88,18 @@ func (t *turn) take(ctx context.Context) error {
 }
 
 // save writes the record if it has changed, or if the lease is due for renewal.
-func (t *turn) save(ctx context.Context) error {
+func (t *round) save(ctx context.Context) error {
 	if t.stillFor(renewEvery) {
 		t.record.Beat++
 	}
-	if err := t.record.swap(ctx, t.Client); err != nil {
+	if err := t.stored.Swap(ctx); err != nil {
 		return err
 	}
-	t.observe(t.record)
+	t.observe(t.stored.Version())
 	return nil
 }
 
-func (t *turn) loadIndex(ctx context.Context) error {
+func (t *round) loadIndex(ctx context.Context) error {
 	if t.index == nil || t.index.ID != t.record.ID {
 		r, err := t.record.open(ctx, t.Client)
 		if err != nil {
@@ -108,7 +114,7 @@ func (t *turn) loadIndex(ctx context.Context) error {
 }
 
 // advance takes an add-on as far as it goes. It returns no obstacle for one that is ready.
-func (t *turn) advance(ctx context.Context, a addonfile.Addon, p *progress) (*obstacle, error) {
+func (t *round) advance(ctx context.Context, a addonfile.Addon, p *progress) (*obstacle, error) {
 	if t.record.awaits(a.After) {
 		return &obstacle{protocol.AddonPending, "it comes after " + a.After}, nil
 	}
@@ -139,7 +145,7 @@ func (t *turn) advance(ctx context.Context, a addonfile.Addon, p *progress) (*ob
 }
 
 // createAll records each object as it is made, so that one which is then deleted stays deleted.
-func (t *turn) createAll(ctx context.Context, step addonfile.Step, p *progress) (*obstacle, error) {
+func (t *round) createAll(ctx context.Context, step addonfile.Step, p *progress) (*obstacle, error) {
 	objects, err := t.record.open(ctx, t.Client)
 	if err != nil {
 		return failed("%v", err), nil
@@ -168,7 +174,7 @@ func (t *turn) createAll(ctx context.Context, step addonfile.Step, p *progress) 
 	return nil, nil
 }
 
-func (t *turn) conclude(p *progress, stop *obstacle) {
+func (t *round) conclude(p *progress, stop *obstacle) {
 	if stop == nil {
 		p.Addon, p.Jobs = protocol.Addon{Name: p.Name, State: protocol.AddonReady}, nil
 		t.Log.Info("an add-on is ready", "name", p.Name)

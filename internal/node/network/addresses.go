@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -24,7 +23,7 @@ const (
 )
 
 func held(a netlink.Addr) bool {
-	return a.Flags&unix.IFA_F_PERMANENT == 0 && a.ValidLft > heldLifetime/2 && a.ValidLft <= heldLifetime
+	return !permanent(a) && a.ValidLft > heldLifetime/2 && a.ValidLft <= heldLifetime
 }
 
 // Free reports whether no machine on link's network answers ARP for addr. It takes about ten seconds to say so.
@@ -41,7 +40,7 @@ func Free(ctx context.Context, link Link, addr netip.Addr) (bool, error) {
 	return true, nil
 }
 
-// probe has the kernel resolve an entry, and waits for its verdict.
+// probe has the kernel resolve an entry, and waits for the outcome.
 func probe(ctx context.Context, entry *netlink.Neigh) (answered bool, err error) {
 	use := *entry
 	use.Flags = netlink.NTF_USE
@@ -50,17 +49,19 @@ func probe(ctx context.Context, entry *netlink.Neigh) (answered bool, err error)
 	}
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
+	list := func() ([]netlink.Neigh, error) { return netlink.NeighList(entry.LinkIndex, entry.Family) }
 	for {
 		select {
 		case <-ctx.Done():
 			return false, fmt.Errorf("ask who has %s: %w", entry.IP, ctx.Err())
 		case <-time.After(100 * time.Millisecond):
 		}
-		all, err := dump("neighbours", func() ([]netlink.Neigh, error) { return netlink.NeighList(entry.LinkIndex, entry.Family) })
+		all, err := dump("neighbours", list)
 		if err != nil {
 			return false, err
 		}
-		if i := slices.IndexFunc(all, func(n netlink.Neigh) bool { return n.IP.Equal(entry.IP) }); i >= 0 && all[i].State != netlink.NUD_INCOMPLETE {
+		i := slices.IndexFunc(all, func(n netlink.Neigh) bool { return n.IP.Equal(entry.IP) })
+		if i >= 0 && all[i].State != netlink.NUD_INCOMPLETE {
 			return all[i].State != netlink.NUD_FAILED, nil
 		}
 	}
@@ -68,14 +69,28 @@ func probe(ctx context.Context, entry *netlink.Neigh) (answered bool, err error)
 
 // Hold adds addr to link, beside its lease. It lasts until the lease or the boot ends.
 func Hold(link Link, addr netip.Addr) error {
-	device, err := netlink.LinkByIndex(link.Index)
-	if err == nil {
-		err = netlink.AddrReplace(device, &netlink.Addr{
-			IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(link.Addr.Bits(), addr.BitLen())}, ValidLft: heldLifetime, PreferedLft: heldLifetime,
-		})
-	}
-	if err != nil {
+	beside := toIPNet(netip.PrefixFrom(addr, link.Addr.Bits()))
+	held := &netlink.Addr{IPNet: beside, ValidLft: heldLifetime, PreferedLft: heldLifetime}
+	if err := netlink.AddrReplace(device(link.Index), held); err != nil {
 		return fmt.Errorf("add %s to %s: %w", addr, link.Name, err)
+	}
+	return nil
+}
+
+// DropVirtual takes a virtual IP off whichever link has it. Only one with a full-length prefix is
+// touched, as kube-vip adds it, so that a mistaken config cannot cost a machine its own address.
+func DropVirtual(vip netip.Addr) error {
+	all, err := addresses(nil)
+	if err != nil {
+		return err
+	}
+	for _, a := range all {
+		if toPrefix(a.IPNet) != netip.PrefixFrom(vip, vip.BitLen()) {
+			continue
+		}
+		if err := netlink.AddrDel(device(a.LinkIndex), &netlink.Addr{IPNet: a.IPNet}); err != nil {
+			return fmt.Errorf("remove the virtual IP %s: %w", vip, err)
+		}
 	}
 	return nil
 }

@@ -13,9 +13,12 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/revision"
 )
 
-// mark gives a Node the labels and taints of the revision that its machine has taken, since k3s never removes
-// a label and sets taints only once. They are read from the revision, so a node cannot shed one that an administrator has set.
-func (d *Server) mark(ctx context.Context, rec *record[nodeRecord], node *corev1.Node, want protocol.CheckInRequest) error {
+// applyLabels gives a Node the labels and taints of the revision that its machine has taken, since k3s never removes
+// a label and sets taints only once.
+// They are read from the revision, so a node cannot shed one that an administrator has set.
+func (s *Server) applyLabels(ctx context.Context, rec *kube.Record[nodeRecord], node *corev1.Node,
+	want protocol.CheckInRequest,
+) error {
 	if rec.Value.Key == "" {
 		return nil
 	}
@@ -23,31 +26,32 @@ func (d *Server) mark(ctx context.Context, rec *record[nodeRecord], node *corev1
 		rec.Value.LabelsAndTaints = &want.Own
 	}
 	// Without the file, this is left to a later check-in.
-	if r, err := d.Revisions.Read(want.Applied); err == nil && r.Number > rec.Value.Marked {
-		marks, err := marksOf(r, want.Match)
+	if r, err := s.Revisions.Read(want.Applied); err == nil && r.Number > rec.Value.LabelledAt {
+		wanted, err := labelsOf(r, want.Match)
 		if err != nil {
 			return err
 		}
-		if err := kube.Merge(ctx, d.Client, nodeRef(node.Name), remark(node, *rec.Value.LabelsAndTaints, marks)); err != nil {
+		patch := diffLabels(node, *rec.Value.LabelsAndTaints, wanted)
+		if err := kube.Merge(ctx, s.Client, kube.NodeRef(node.Name), patch); err != nil {
 			return err
 		}
-		rec.Value.LabelsAndTaints, rec.Value.Marked = &marks, r.Number
+		rec.Value.LabelsAndTaints, rec.Value.LabelledAt = &wanted, r.Number
 	}
-	return rec.swap(ctx, d.Client)
+	return rec.Swap(ctx)
 }
 
-func marksOf(r revision.Revision, match string) (marks protocol.LabelsAndTaints, _ error) {
+func labelsOf(r revision.Revision, match string) (wanted protocol.LabelsAndTaints, _ error) {
 	cfg, err := r.Config.Open(func(source string) string { return source })
 	if err != nil {
-		return marks, err
+		return wanted, err
 	}
 	if i := slices.IndexFunc(cfg.Nodes, func(n config.Node) bool { return n.Match == match }); i >= 0 {
-		marks = protocol.LabelsAndTaints{Labels: cfg.Nodes[i].Labels, Taints: cfg.Nodes[i].Taints}
+		wanted = protocol.LabelsAndTaints{Labels: cfg.Nodes[i].Labels, Taints: cfg.Nodes[i].Taints}
 	}
-	return marks, nil
+	return wanted, nil
 }
 
-type marksPatch struct {
+type labelsPatch struct {
 	Metadata struct {
 		// ResourceVersion is there because the list of taints is replaced whole.
 		ResourceVersion string             `json:"resourceVersion"`
@@ -58,8 +62,8 @@ type marksPatch struct {
 	} `json:"spec"`
 }
 
-// remark changes only what differs between was and is.
-func remark(node *corev1.Node, was, is protocol.LabelsAndTaints) (patch marksPatch) {
+// diffLabels changes only what differs between was and is.
+func diffLabels(node *corev1.Node, was, is protocol.LabelsAndTaints) (patch labelsPatch) {
 	patch.Metadata.ResourceVersion, patch.Metadata.Labels = node.ResourceVersion, map[string]*string{}
 	for key := range was.Labels {
 		if _, stays := is.Labels[key]; !stays {
@@ -71,17 +75,18 @@ func remark(node *corev1.Node, was, is protocol.LabelsAndTaints) (patch marksPat
 			patch.Metadata.Labels[key] = &value
 		}
 	}
-	patch.Spec.Taints = slices.Clone(node.Spec.Taints)
+	taints := slices.Clone(node.Spec.Taints)
 	for _, text := range slices.Concat(was.Taints, is.Taints) {
 		if comes := slices.Contains(is.Taints, text); !comes || !slices.Contains(was.Taints, text) {
 			pair, effect, _ := strings.Cut(text, ":")
 			key, value, _ := strings.Cut(pair, "=")
 			taint := corev1.Taint{Key: key, Value: value, Effect: corev1.TaintEffect(effect)}
-			patch.Spec.Taints = slices.DeleteFunc(patch.Spec.Taints, func(t corev1.Taint) bool { return t.MatchTaint(&taint) })
+			taints = slices.DeleteFunc(taints, func(t corev1.Taint) bool { return t.MatchTaint(&taint) })
 			if comes {
-				patch.Spec.Taints = append(patch.Spec.Taints, taint)
+				taints = append(taints, taint)
 			}
 		}
 	}
+	patch.Spec.Taints = taints
 	return patch
 }
