@@ -9,10 +9,10 @@ import (
 	"os"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/node/tailscaled"
 	"github.com/prole-image/prole-image/internal/shared/paths"
-	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/tailnet"
 	"github.com/prole-image/prole-image/units"
@@ -142,7 +142,7 @@ func (n *node) logIn(ctx context.Context) {
 	if err != nil {
 		n.Log.Warn("not on the tailnet yet", "error", err)
 	}
-	*last = loginAttempt{n.Now(), key, protocol.Printable(refusal)}
+	*last = loginAttempt{n.Now(), key, text.Printable(refusal)}
 }
 
 // judgeTailnet returns why the tailnet cannot carry the cluster, if it cannot.

@@ -277,7 +277,7 @@ func (m *Manager) mountPath(ctx context.Context, sys *blockdev.System, f further
 
 // programOnTrial reports whether an undo may yet bring back an older program, which would not bind what this one moves.
 func (m *Manager) programOnTrial() bool {
-	j, err := trial.Card(m.host.Root).Read()
+	j, err := trial.At(m.host.Root).Read()
 	return err != nil || j != nil && j.NewBinary && j.State != trial.Confirmed
 }
 

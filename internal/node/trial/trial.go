@@ -76,9 +76,6 @@ type Store struct{ root string }
 // At returns the Store of the system at root.
 func At(root string) Store { return Store{root} }
 
-// Card is the old name of At.
-func Card(root string) Store { return At(root) }
-
 func (s Store) path(name string) string { return filepath.Join(s.root, name) }
 
 // Read returns nil if there is no trial.

@@ -14,9 +14,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// Printable is text.Printable.
-func Printable(s string) string { return text.Printable(s) }
-
 // maxText bounds a line or a field of a node's, in bytes. k3s logs command lines of half this length.
 const maxText = 8 << 10
 
