@@ -29,10 +29,12 @@ func (j *Job) renamed(text string) string {
 		}
 		for _, names := range [][2]string{
 			{p.old.UUID, p.fresh.UUID}, {p.old.PartUUID, p.fresh.PartUUID}, {p.Node, "UUID=" + p.fresh.UUID},
-			{"LABEL=" + p.old.Label, "UUID=" + p.fresh.UUID}, {"search.fs_label " + p.old.Label, "search.fs_uuid " + p.fresh.UUID},
+			{"LABEL=" + p.old.Label, "UUID=" + p.fresh.UUID},
+			{"search.fs_label " + p.old.Label, "search.fs_uuid " + p.fresh.UUID},
 		} {
 			if old := names[0]; old != "" && !strings.HasSuffix(old, "=") && !strings.HasSuffix(old, " ") {
-				text = regexp.MustCompile(`(^|[\s='"])`+regexp.QuoteMeta(old)+`($|[\s'"])`).ReplaceAllString(text, "${1}"+names[1]+"${2}")
+				whole := regexp.MustCompile(`(^|[\s='"])` + regexp.QuoteMeta(old) + `($|[\s'"])`)
+				text = whole.ReplaceAllString(text, "${1}"+names[1]+"${2}")
 			}
 		}
 	}
@@ -42,11 +44,12 @@ func (j *Job) renamed(text string) string {
 // rename edits, on the copy, the files that may name a partition.
 func (j *Job) rename(context.Context) error {
 	root, bootsRoot := j.parts[len(j.parts)-1], false
+	kinds := []string{".cfg", ".txt", "fstab", "grub", "raspi-firmware"}
 	edit := func(file string, d fs.DirEntry, err error) error {
 		if errors.Is(err, fs.ErrNotExist) {
 			return nil
 		}
-		if err != nil || !d.Type().IsRegular() || !slices.Contains([]string{".cfg", ".txt", "fstab", "grub", "raspi-firmware"}, cmp.Or(path.Ext(file), d.Name())) {
+		if err != nil || !d.Type().IsRegular() || !slices.Contains(kinds, cmp.Or(path.Ext(file), d.Name())) {
 			return err
 		}
 		old, err := os.ReadFile(file)
@@ -54,7 +57,8 @@ func (j *Job) rename(context.Context) error {
 		if err != nil || text == string(old) {
 			return err
 		}
-		bootsRoot = bootsRoot || strings.Contains(text, "root=UUID="+root.fresh.UUID) || strings.Contains(text, "root=PARTUUID="+root.fresh.PartUUID)
+		bootsRoot = bootsRoot || strings.Contains(text, "root=UUID="+root.fresh.UUID) ||
+			strings.Contains(text, "root=PARTUUID="+root.fresh.PartUUID)
 		return os.WriteFile(file, []byte(text), 0) // it exists, and keeps its mode
 	}
 	places := []string{root.dir + "/etc/fstab", root.dir + "/etc/default", root.dir + "/boot"}
@@ -69,7 +73,8 @@ func (j *Job) rename(context.Context) error {
 		}
 	}
 	if !bootsRoot {
-		return errors.New("no file of the boot loader names the root partition in a way that is known, so the copy would not boot")
+		return errors.New("no file of the boot loader names the root partition in a way that is known, " +
+			"so the copy would not boot")
 	}
 	return nil
 }
@@ -111,9 +116,10 @@ func (j *Job) stepAside() error {
 	}
 	// The firmware passes over a card that lacks its own files, so those go first, in case the power fails.
 	firmware := func(e os.DirEntry) bool { return strings.HasSuffix(strings.ToLower(e.Name()), ".elf") }
-	for _, e := range slices.Concat(slices.DeleteFunc(slices.Clone(entries), func(e os.DirEntry) bool { return !firmware(e) }), slices.DeleteFunc(entries, firmware)) {
+	first := slices.DeleteFunc(slices.Clone(entries), func(e os.DirEntry) bool { return !firmware(e) })
+	for _, e := range slices.Concat(first, slices.DeleteFunc(entries, firmware)) {
 		if e.Name() != before && !strings.EqualFold(e.Name(), "bootcode.bin") {
-			if err := atomicfile.Rename(filepath.Join(dir, e.Name()), filepath.Join(dir, before, e.Name())); err != nil {
+			if err := atomicfile.Rename(path.Join(dir, e.Name()), path.Join(dir, before, e.Name())); err != nil {
 				return err
 			}
 		}

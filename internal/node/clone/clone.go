@@ -2,8 +2,8 @@
 
 // Package clone copies the running system from its stick or card onto another disk.
 //
-// The partitions keep their numbers and their places, so the boot code can be copied
-// as it is; root grows to the end. Every filesystem is made anew, with a new identity, so that the two disks are never confused.
+// The partitions keep their numbers and their places, so the boot code can be copied as it is; root grows to the
+// end. Every filesystem is made anew, with a new identity, so that the two disks are never confused.
 package clone
 
 import (
@@ -30,7 +30,7 @@ const (
 	bootCodeSize = 440
 )
 
-// Host is the machine.
+// Host is the machine. Its Run sets the deadlines.
 type Host struct {
 	Root string
 	Run  program.Runner
@@ -72,26 +72,30 @@ func Plan(ctx context.Context, h Host, sys *blockdev.System, target blockdev.Dev
 	}
 	j := &Job{host: h, target: target, boot: boot}
 	j.source, _ = sys.Named(sys.Follow("/")[0].Name) // reading its table fails, if it is not there
-	var err error
-	if j.table, err = h.readTable(ctx, j.source); err != nil {
+	table, err := h.readTable(ctx, j.source)
+	if err != nil {
 		return nil, err
 	}
-	if size, _ := os.ReadFile(h.path("/sys/class/block/" + target.Name + "/queue/logical_block_size")); string(size) != fmt.Sprintln(j.table.SectorSize) {
+	j.table = table
+	size, _ := os.ReadFile(h.path("/sys/class/block/" + target.Name + "/queue/logical_block_size"))
+	if string(size) != fmt.Sprintln(j.table.SectorSize) {
 		return nil, errors.New("its sectors have another size than those of the running system")
 	}
 	for _, p := range j.table.Partitions {
-		found := part{partition: p}
-		if found.old, err = h.identify(ctx, p.Node); err != nil {
+		old, err := h.identify(ctx, p.Node)
+		if err != nil {
 			return nil, err
 		}
+		found := part{partition: p, old: old}
 		device, _ := sys.ByPath(p.Node)
 		for _, point := range sys.MountPointsOf(device) {
-			if mount, _ := sys.MountedAt(point); mount.Root == "/" && (found.mountPoint == "" || len(point) < len(found.mountPoint)) {
+			mount, _ := sys.MountedAt(point)
+			if mount.Root == "/" && (found.mountPoint == "" || len(point) < len(found.mountPoint)) {
 				found.mountPoint = point
 			}
 		}
-		if known := found.old.Type == "ext4" || found.old.Type == "vfat"; found.old.Type != "" && (!known || found.mountPoint == "") {
-			return nil, fmt.Errorf("%s holds %s; only mounted ext4 and FAT filesystems can be copied", p.Node, found.old.Type)
+		if known := old.Type == "ext4" || old.Type == "vfat"; old.Type != "" && (!known || found.mountPoint == "") {
+			return nil, fmt.Errorf("%s holds %s; only mounted ext4 and FAT filesystems can be copied", p.Node, old.Type)
 		}
 		j.parts = append(j.parts, found)
 	}
@@ -150,10 +154,12 @@ func (j *Job) copyFiles(ctx context.Context, p *part) error {
 	}
 	// A bind shows what other mounts hide, such as the bare mount points, and nothing that is mounted.
 	view := h.path(filepath.Join(workDir, "source"))
-	if err := errors.Join(atomicfile.MkdirAll(view, 0o700), h.run(ctx, "mount", "--bind", "--make-private", h.path(p.mountPoint), view)); err != nil {
+	err := errors.Join(atomicfile.MkdirAll(view, 0o700),
+		h.run(ctx, "mount", "--bind", "--make-private", h.path(p.mountPoint), view))
+	if err != nil {
 		return err
 	}
-	err := h.run(ctx, "cp", keep, "--no-target-directory", view, p.dir)
+	err = h.run(ctx, "cp", keep, "--no-target-directory", view, p.dir)
 	// The system's own files change as it runs, so only the node's are compared.
 	if _, absent := os.Stat(view + paths.DataDir); err == nil && absent == nil {
 		err = livefs.Compare(ctx, h.Run, view+paths.DataMount, p.dir+paths.DataMount)
@@ -176,7 +182,8 @@ func (j *Job) mount(ctx context.Context, p *part) error {
 func (j *Job) unmount(ctx context.Context) (err error) {
 	for i, p := range j.parts {
 		if p.dir != "" {
-			err, j.parts[i].dir = errors.Join(err, j.host.run(context.WithoutCancel(ctx), "umount", p.dir)), ""
+			err = errors.Join(err, j.host.run(context.WithoutCancel(ctx), "umount", p.dir))
+			j.parts[i].dir = ""
 		}
 	}
 	return err
@@ -186,7 +193,8 @@ func (j *Job) check(ctx context.Context) error {
 	return j.host.run(ctx, "e2fsck", "-fn", j.host.path(j.parts[len(j.parts)-1].copy))
 }
 
-// copyBootCode copies what a BIOS runs: the start of the first sector, and under an MBR the gap before the first partition.
+// copyBootCode copies what a BIOS runs: the start of the first sector, and under an MBR the gap before the first
+// partition.
 func (j *Job) copyBootCode(context.Context) error {
 	if sector := j.table.SectorSize; j.table.Label == "dos" {
 		if err := j.copyBytes(j.source.Path(), j.target.Path(), sector, (j.parts[0].Start-1)*sector); err != nil {

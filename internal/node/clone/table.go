@@ -65,7 +65,8 @@ func (j *Job) partition(ctx context.Context) error {
 	if _, err := atomicfile.Write(script, []byte(j.script()), 0o600); err != nil {
 		return err
 	}
-	if err := h.run(ctx, "sh", "-c", `sfdisk --quiet --lock --wipe always --wipe-partitions always "$0" <"$1" && udevadm settle`, h.path(j.target.Path()), script); err != nil {
+	const command = `sfdisk --quiet --lock --wipe always --wipe-partitions always "$0" <"$1" && udevadm settle`
+	if err := h.run(ctx, "sh", "-c", command, h.path(j.target.Path()), script); err != nil {
 		return err
 	}
 	made, err := h.readTable(ctx, j.target)
@@ -87,7 +88,10 @@ type identity struct{ Type, Version, UUID, Label, PartUUID string }
 
 func (h Host) identify(ctx context.Context, device string) (id identity, _ error) {
 	out, err := h.Run(ctx, "blkid", "--probe", "--output", "export", h.path(device))
-	fields := map[string]*string{"TYPE": &id.Type, "VERSION": &id.Version, "UUID": &id.UUID, "LABEL": &id.Label, "PART_ENTRY_UUID": &id.PartUUID}
+	fields := map[string]*string{
+		"TYPE": &id.Type, "VERSION": &id.Version, "UUID": &id.UUID, "LABEL": &id.Label,
+		"PART_ENTRY_UUID": &id.PartUUID,
+	}
 	for line := range strings.Lines(string(out)) {
 		if key, value, _ := strings.Cut(strings.TrimSpace(line), "="); fields[key] != nil {
 			*fields[key] = value

@@ -14,6 +14,7 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -60,15 +61,21 @@ func CheckRoom(dir string, bytes int64) error {
 		return &fs.PathError{Op: "statfs", Path: dir, Err: err}
 	}
 	const spare = 64 << 20
-	if free := int64(st.Bavail) * int64(st.Bsize); free < bytes+bytes/20+spare { //nolint:unconvert // Bsize has 32 bits on arm
+	free := int64(st.Bavail) * int64(st.Bsize) //nolint:unconvert // Bsize has 32 bits on arm
+	if free < bytes+bytes/20+spare {
 		return fmt.Errorf("it takes %d MiB, and %s has %d MiB free", bytes>>20, dir, free>>20)
 	}
 	return nil
 }
 
+// CopyTimeout ends a copy that has hung. It allows for some terabytes over USB 2.
+const CopyTimeout = 72 * time.Hour
+
 // CopyTree copies what is in from into to, with owners, modes, links and attributes. It then
 // reads the copy back from the disk, and compares. Nothing may write to from meanwhile.
 func CopyTree(ctx context.Context, run program.Runner, from, to string) error {
+	ctx, cancel := context.WithTimeout(ctx, CopyTimeout)
+	defer cancel()
 	if _, err := run(ctx, "cp", "--archive", "--one-file-system", "--no-target-directory", from, to); err != nil {
 		return err
 	}

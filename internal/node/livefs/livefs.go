@@ -53,7 +53,8 @@ func Write(root string, c plan.Change) error {
 func write(path string, c plan.Change) error {
 	if c.Op == plan.OpRemove {
 		// A directory that has been put to use stays.
-		if err := os.Remove(path); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTEMPTY) || errors.Is(err, syscall.EBUSY) {
+		err := os.Remove(path)
+		if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTEMPTY) || errors.Is(err, syscall.EBUSY) {
 			return nil
 		} else if err != nil {
 			return err
@@ -131,7 +132,8 @@ func Describe(root, name string) (plan.Change, error) {
 	return c, err
 }
 
-// Keep returns the changes that will undo these, in order. It copies each file that they replace to its own path under dir.
+// Keep returns the changes that will undo these, in order. It copies each file that they replace to its own path under
+// dir.
 func Keep(root, dir string, changes []plan.Change) (undo []plan.Change, _ error) {
 	for _, c := range slices.Backward(changes) {
 		old, err := Describe(root, c.Path)

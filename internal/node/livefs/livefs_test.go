@@ -26,10 +26,13 @@ func TestShowGivesNoSecretAway(t *testing.T) {
 			WiFi: &config.WiFi{SSID: "attic", Password: word}, External: &config.External{Token: "hunter2-kept"},
 			Registries: config.Registries{
 				Mirrors: map[string]config.Mirror{"a": {Endpoint: []string{"https://me:" + string(word) + "@b"}}},
-				Configs: map[string]config.RegistryConfig{"b": {Auth: &config.RegistryAuth{Username: "me", Password: word, Auth: word, IdentityToken: word}}},
+				Configs: map[string]config.RegistryConfig{"b": {Auth: &config.RegistryAuth{
+					Username: "me", Password: word, Auth: word, IdentityToken: word,
+				}}},
 			},
 			K3s: manifest.K3s{K3sSettings: config.K3sSettings{Server: config.K3sKeys{
-				"etcd-s3-secret-key": config.Scalar(string(word)), "etcd-s3-access-key": config.Scalar(string(word)), "vpn-auth": config.Scalar(string(word)),
+				"etcd-s3-secret-key": config.Scalar(string(word)),
+				"etcd-s3-access-key": config.Scalar(string(word)), "vpn-auth": config.Scalar(string(word)),
 				"kube-apiserver-arg": config.List("oidc-client-secret="+string(word), "v="+string(word[len(word)-3:])),
 			}}},
 		}).Marshal()
@@ -38,21 +41,27 @@ func TestShowGivesNoSecretAway(t *testing.T) {
 		}
 		return text
 	}
-	for _, c := range []plan.Change{plan.WriteSecret(paths.Manifest, secrets("hunter2-old"), ""), plan.WriteSecret("/was-private", []byte("hunter2"), ""),
+	for _, c := range []plan.Change{plan.WriteSecret(paths.Manifest, secrets("hunter2-old"), ""),
+		plan.WriteSecret("/was-private", []byte("hunter2"), ""),
 		plan.Write("/was-users", []byte("hunter2"), "")} {
 		if err := Write(root, c); err != nil {
 			t.Fatal(err)
 		}
 	}
 	shown := fmt.Sprint(Show(root, []plan.Change{
-		plan.WriteSecret(paths.Manifest, secrets("hunter2-new"), ""), plan.Write("/was-private", []byte("open"), ""), plan.WriteSecret("/private", []byte("hunter2"), ""),
-		plan.Write("/users", []byte("hunter2"), provision.WhyFiles), {Op: plan.OpWrite, Path: "/etc/shadow", Data: []byte("hunter2"), Mode: 0o640},
+		plan.WriteSecret(paths.Manifest, secrets("hunter2-new"), ""), plan.Write("/was-private", []byte("open"), ""),
+		plan.WriteSecret("/private", []byte("hunter2"), ""),
+		plan.Write("/users", []byte("hunter2"), provision.WhyFiles),
+		{Op: plan.OpWrite, Path: "/etc/shadow", Data: []byte("hunter2"), Mode: 0o640},
 		plan.Write("/public", []byte("for all\n"), ""), plan.Write("/was-users", []byte("stock"), record.WhyRestored),
 	}))
 	if strings.Contains(shown, "hunter2") || strings.Contains(shown, "external.token") {
 		t.Errorf("it shows: %s", shown)
 	}
-	for _, want := range []string{"- wifi.password: (secret ", "+ wifi.password: (secret ", "+ k3s.server.kube-apiserver-arg: v=new", "+ for all", "/private add"} {
+	for _, want := range []string{
+		"- wifi.password: (secret ", "+ wifi.password: (secret ", "+ k3s.server.kube-apiserver-arg: v=new",
+		"+ for all", "/private add",
+	} {
 		if !strings.Contains(shown, want) {
 			t.Errorf("it lacks %q: %s", want, shown)
 		}
@@ -61,7 +70,9 @@ func TestShowGivesNoSecretAway(t *testing.T) {
 
 func TestCopyTreeNoticesABadCopy(t *testing.T) {
 	from := t.TempDir()
-	for _, c := range []plan.Change{plan.WriteSecret("/a/file", []byte("data"), ""), plan.Symlink("/link", "a/file", "")} {
+	for _, c := range []plan.Change{
+		plan.WriteSecret("/a/file", []byte("data"), ""), plan.Symlink("/link", "a/file", ""),
+	} {
 		if err := Write(from, c); err != nil {
 			t.Fatal(err)
 		}

@@ -55,7 +55,8 @@ func Show(root string, changes []plan.Change) (shown []protocol.FileChange) {
 			var secrets []string
 			file.Lines = lines(settings(old(), &secrets), settings(c.Data, &secrets))
 		// The user's own files may hold anything, whatever their mode, and so may what the base's file replaces.
-		case c.Secret, c.Why == provision.WhyFiles, c.Why == record.WhyRestored, c.Source != "", !public(c.Mode), err == nil && (!public(info.Mode()) || info.Size() > maxText):
+		case c.Secret, c.Why == provision.WhyFiles, c.Why == record.WhyRestored, c.Source != "":
+		case !public(c.Mode), err == nil && (!public(info.Mode()) || info.Size() > maxText):
 		default:
 			file.Lines = lines(old(), c.Data)
 		}
@@ -85,7 +86,8 @@ func lines(before, after []byte) (changed []string) {
 var secretWords = []string{"password", "token", "secret", "access-key", "auth", "datastore-endpoint"}
 
 func isSecret(name string) bool {
-	return !strings.HasPrefix(name, "secrets-encryption") && slices.ContainsFunc(secretWords, func(word string) bool { return strings.Contains(name, word) })
+	return !strings.HasPrefix(name, "secrets-encryption") &&
+		slices.ContainsFunc(secretWords, func(word string) bool { return strings.Contains(name, word) })
 }
 
 // settings gives each value of a manifest a line with its whole key, so that a changed line says
