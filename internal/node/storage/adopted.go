@@ -22,16 +22,19 @@ type Adopted struct {
 
 // Dirs lists where the machine keeps cluster data. It uses nothing of the host but Root.
 func (a Adopted) Dirs() ([]string, error) {
-	named, err := a.configured(func(dir string) string { return dir })
-	volumes := slices.DeleteFunc(slices.Clone(paths.VolumeDirs), a.absent)
+	named, err := a.guard.configured(func(dir string) string { return dir })
+	volumes := slices.DeleteFunc(slices.Clone(paths.VolumeDirs), a.host.absent)
 	return slices.Concat([]string{a.DataDir, "/var/lib/kubelet"}, named, volumes), err
 }
 
 // Mount makes the required mounts.
 func (a Adopted) Mount(ctx context.Context) (device string, _ error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if err := errors.Join(atomicfile.MkdirAll(a.path(paths.NodeDir), 0o700), a.mountAllRequired(ctx)); err != nil {
+	if err := a.busy.Acquire(ctx, 1); err != nil {
+		return "", err
+	}
+	defer a.busy.Release(1)
+	err := errors.Join(atomicfile.MkdirAll(a.host.path(paths.NodeDir), 0o700), a.mounter.mountAllRequired(ctx))
+	if err != nil {
 		return "", err
 	}
 	sys, err := blockdev.Read(a.host.Root)
@@ -52,11 +55,11 @@ func (a Adopted) Guard() error {
 		return err
 	}
 	for _, dir := range dirs {
-		if err := a.checkPath(sys, dir); err != nil {
+		if err := a.guard.checkPath(sys, dir); err != nil {
 			return err
 		}
 	}
-	return a.checkRequired(sys)
+	return a.guard.checkRequired(sys)
 }
 
 // Health reports a disk that is read-only or full.
@@ -65,7 +68,7 @@ func (a Adopted) Health() error {
 	if err != nil {
 		return err
 	}
-	return a.checkRoom(sys, a.DataDir)
+	return a.guard.checkRoom(sys, a.DataDir)
 }
 
 // MovePaths has no data disk to move anything to.
@@ -76,14 +79,6 @@ func (Adopted) Release(context.Context) error { return nil }
 
 // Claim is refused.
 func (Adopted) Claim(context.Context, string, string) error {
-	return errors.New("an adopted machine has no data disk of ours; mount a disk yourself, and run `prole-firstboot move-data DIR` on it")
-}
-
-// Judge refuses a directory on a medium that may not hold data.
-func (m *Manager) Judge(dir string) error {
-	sys, err := blockdev.Read(m.host.Root)
-	if err != nil {
-		return err
-	}
-	return m.checkPath(sys, dir)
+	return errors.New("an adopted machine has no data disk of ours; " +
+		"mount a disk yourself, and run `prole-firstboot move-data DIR` on it")
 }

@@ -9,8 +9,6 @@ import (
 	"fmt"
 	"io/fs"
 	"slices"
-	"strings"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
@@ -26,13 +24,9 @@ var dataFilesystems = map[string]struct{ use, peek string }{
 	"btrfs": {"noatime", "rescue=nologreplay"},
 }
 
-// fsckTimeout ends a check that has hung. A full one takes well under an hour on the disks of such machines, and one
-// that is ended is begun again, as after a power cut: e2fsck marks a filesystem clean only at its end.
-const fsckTimeout = 3 * time.Hour
-
 const peekDir = paths.RunDir + "/peek"
 
-// refusal is a verdict that took a check or a mount to reach. It stands until
+// refusal is an error that took a check or a mount to reach. It stands until
 // the disk changes, which leaves the disk free for its owner to run fsck on.
 type refusal struct {
 	state string
@@ -40,17 +34,18 @@ type refusal struct {
 }
 
 // attach mounts v at paths.DataMount, unless it turns out not to be this node's to use.
-func (m *Manager) attach(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
+func (m *mounter) attach(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
 	if mount, ok := sys.MountedAt(paths.DataMount); ok {
 		if devices, _ := sys.DevicesOf(mount); !slices.Contains(devices, v.Device) {
-			return reason.DataDiskMissing.Errorf("%s is mounted at %s in place of %s.", deviceName(sys, mount), paths.DataMount, v.Path())
+			return reason.DataDiskMissing.Errorf("%s is mounted at %s in place of %s.",
+				deviceName(sys, mount), paths.DataMount, v.Path())
 		}
 		return m.keepIfOurs(ctx, v)
 	}
-	if paths.DataLabel.MatchString(v.label) && v.label != m.label() {
+	if paths.DataLabel.MatchString(v.label) && v.label != m.host.label() {
 		return reason.DataDiskForeign.Errorf("%s was set up under another cluster key.", v.Path())
 	}
-	err := m.judge(sys, v.Path(), sys.FollowDevice(v.Device))
+	err := m.guard.checkMedia(sys, v.Path(), sys.FollowDevice(v.Device))
 	if claimed := reason.Is(err, reason.DataOnRemovable) && isClaimedStick(v.uuid); err != nil && !claimed {
 		return err
 	}
@@ -64,25 +59,25 @@ func (m *Manager) attach(ctx context.Context, sys *blockdev.System, card Card, v
 }
 
 // unlessRefused calls try, unless v is just as it was when it was last refused.
-func (m *Manager) unlessRefused(v volume, try func() error) error {
-	if m.refused.err != nil && m.refused.state == m.stateOf(v) {
+func (m *mounter) unlessRefused(v volume, try func() error) error {
+	if m.refused.err != nil && m.refused.state == m.host.stateOf(v) {
 		return m.refused.err
 	}
 	err := try()
 	if disowned(err) || reason.Is(err, reason.DataDiskDamaged) {
-		m.refused = refusal{m.stateOf(v), err}
+		m.refused = refusal{m.host.stateOf(v), err}
 	}
 	return err
 }
 
-func (m *Manager) checkAndMount(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
-	if err := m.prepareMountPoint(ctx, paths.DataMount); err != nil {
+func (m *mounter) checkAndMount(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
+	if err := m.host.prepareMountPoint(ctx, paths.DataMount); err != nil {
 		return err
 	}
-	defer m.keepUdevOff(ctx, v.Device)()
+	defer m.host.keepUdevOff(ctx, v.Device)()
 	// A filesystem that is mounted elsewhere has been written to already, and cannot be checked.
 	if len(sys.MountPointsOf(v.Device)) == 0 {
-		if v.label != m.label() && v.uuid != card.DataUUID {
+		if v.label != m.host.label() && v.uuid != card.DataUUID {
 			if err := m.peek(ctx, v); err != nil {
 				return err
 			}
@@ -91,7 +86,8 @@ func (m *Manager) checkAndMount(ctx context.Context, sys *blockdev.System, card 
 			return err
 		}
 	}
-	if err := m.run(ctx, "mount", "-t", v.fsType, "-o", dataFilesystems[v.fsType].use, m.path(v.Path()), m.path(paths.DataMount)); err != nil {
+	options := dataFilesystems[v.fsType].use
+	if err := m.host.mount(ctx, v.fsType, options, m.host.path(v.Path()), paths.DataMount); err != nil {
 		return reason.DataDiskUnusable.Errorf("Mounting %s failed: %v.", v.Path(), err)
 	}
 	m.host.Log.Info("mounted the data disk", "device", v.Path(), "uuid", v.uuid)
@@ -99,10 +95,10 @@ func (m *Manager) checkAndMount(ctx context.Context, sys *blockdev.System, card 
 }
 
 // keepIfOurs unmounts the data disk again if its marker says to leave it alone.
-func (m *Manager) keepIfOurs(ctx context.Context, v volume) error {
-	_, err := m.readMarker(paths.DataMarker, v.Path())
+func (m *mounter) keepIfOurs(ctx context.Context, v volume) error {
+	_, err := m.host.readMarker(paths.DataMarker, v.Path())
 	if disowned(err) {
-		if err := m.unmount(ctx, paths.DataMount); err != nil {
+		if err := m.host.unmount(ctx, paths.DataMount); err != nil {
 			return err
 		}
 	}
@@ -118,30 +114,29 @@ func disowned(err error) bool {
 
 // peek reads the marker of a filesystem whose label does not say whose it is.
 // A read-only mount alone still tidies orphaned files; a read-only loop device lets nothing through.
-func (m *Manager) peek(ctx context.Context, v volume) error {
-	if err := atomicfile.MkdirAll(m.path(peekDir), 0o700); err != nil {
+func (m *mounter) peek(ctx context.Context, v volume) error {
+	if err := atomicfile.MkdirAll(m.host.path(peekDir), 0o700); err != nil {
 		return err
 	}
-	if err := m.run(ctx, "mount", "-t", v.fsType, "-o", "ro,loop,"+dataFilesystems[v.fsType].peek, m.path(v.Path()), m.path(peekDir)); err != nil {
+	options := "ro,loop," + dataFilesystems[v.fsType].peek
+	if err := m.host.mount(ctx, v.fsType, options, m.host.path(v.Path()), peekDir); err != nil {
 		return reason.DataDiskUnusable.Errorf("Mounting %s read-only failed: %v.", v.Path(), err)
 	}
-	_, verdict := m.readMarker(peekDir+strings.TrimPrefix(paths.DataMarker, paths.DataMount), v.Path())
-	if err := m.unmount(ctx, peekDir); err != nil || errors.Is(verdict, fs.ErrNotExist) {
+	_, markerErr := m.host.readMarker(markerUnder(peekDir), v.Path())
+	if err := m.host.unmount(ctx, peekDir); err != nil || errors.Is(markerErr, fs.ErrNotExist) {
 		return err
 	}
-	return verdict
+	return markerErr
 }
 
 // fsck makes the repairs that are safe unasked, and returns at once for a clean
 // filesystem. xfs and btrfs do the same by themselves as they are mounted.
-func (m *Manager) fsck(ctx context.Context, v volume) error {
+func (m *mounter) fsck(ctx context.Context, v volume) error {
 	if v.fsType != "ext4" {
 		return nil
 	}
 	const repaired, faultsLeft = 1 | 2, 4
-	ctx, cancel := context.WithTimeout(ctx, fsckTimeout)
-	defer cancel()
-	out, err := m.host.Run(ctx, "e2fsck", "-p", m.path(v.Path()))
+	out, err := m.host.Run(ctx, "e2fsck", "-p", m.host.path(v.Path()))
 	switch status := exitStatus(err); {
 	case err == nil:
 	case status > 0 && status&^repaired == 0:
@@ -156,28 +151,8 @@ func (m *Manager) fsck(ctx context.Context, v volume) error {
 }
 
 // stateOf changes when v is replugged or its superblock is written.
-func (m *Manager) stateOf(v volume) string {
+func (m *machine) stateOf(v volume) string {
 	const pastSuperblocks = 128 << 10
 	head, err := m.readAt(v.Device, 0, pastSuperblocks)
 	return fmt.Sprintf("%s %s %x %v", v.Name, v.Sequence(), sha256.Sum256(head), err)
-}
-
-// unmount takes away everything that is mounted at path, with the mounts under it.
-// It is lazy because a dead disk or a dead server would never let go, and it does not look at the path.
-func (m *Manager) unmount(ctx context.Context, path string) error {
-	const deepestStack = 16
-	for range deepestStack {
-		sys, err := blockdev.Read(m.host.Root)
-		if err != nil {
-			return err
-		}
-		mount, ok := sys.MountedAt(path)
-		if !ok {
-			return nil
-		}
-		if err := m.run(ctx, "umount", "--lazy", "--no-canonicalize", m.path(mount.Mountpoint)); err != nil {
-			return fmt.Errorf("unmount %s: %w", path, err)
-		}
-	}
-	return fmt.Errorf("unmount %s: it is still mounted", path)
 }

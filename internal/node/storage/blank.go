@@ -30,26 +30,26 @@ type listing struct {
 
 // inspect looks into the disks that are not in use, and finds which are blank. It writes to none.
 // With reuse, a volume that seems unchanged is not listed again, which will do for anything but erasing it.
-func (m *Manager) inspect(ctx context.Context, sys *blockdev.System, disks []disk, reuse bool) {
+func (p *prober) inspect(ctx context.Context, sys *blockdev.System, disks []disk, reuse bool) {
 	for i := range disks {
 		d := &disks[i]
 		if !d.IsDisk() || d.unreadable != nil || inUse(sys, *d) != "" {
 			continue
 		}
-		d.wanted = m.wantedBySystem(sys, *d)
+		d.wanted = p.wantedBySystem(sys, *d)
 		d.blank = d.wanted == ""
 		switch {
 		case d.unsigned():
 			d.blank = d.blank && d.zeroed
 		case d.fsType != "":
-			d.listing = m.listingOf(ctx, d.volume, reuse)
+			d.listing = p.listingOf(ctx, d.volume, reuse)
 			d.blank = d.blank && d.listing.empty
 		default:
-			zeros, err := m.gapsAreZeros(*d)
+			zeros, err := p.gapsAreZeros(*d)
 			d.stray, d.unreadable, d.blank = !zeros, err, d.blank && zeros
 		}
 		for j := range d.parts {
-			d.parts[j].listing = m.listingOf(ctx, d.parts[j], reuse)
+			d.parts[j].listing = p.listingOf(ctx, d.parts[j], reuse)
 			d.blank = d.blank && d.parts[j].listing.empty
 		}
 	}
@@ -61,27 +61,27 @@ type seen struct {
 	listing
 }
 
-func (m *Manager) listingOf(ctx context.Context, v volume, reuse bool) listing {
-	state := m.stateOf(v) + v.Written()
-	if old, ok := m.listings.Load(v.Name); ok && reuse && old.(seen).state == state {
+func (p *prober) listingOf(ctx context.Context, v volume, reuse bool) listing {
+	state := p.host.stateOf(v) + v.Written()
+	if old, ok := p.listings.Load(v.Name); ok && reuse && old.(seen).state == state {
 		return old.(seen).listing
 	}
-	found := m.lookInto(ctx, v)
-	m.listings.Store(v.Name, seen{state, found})
+	found := p.lookInto(ctx, v)
+	p.listings.Store(v.Name, seen{state, found})
 	return found
 }
 
-func (m *Manager) lookInto(ctx context.Context, v volume) listing {
+func (p *prober) lookInto(ctx context.Context, v volume) listing {
 	if paths.DataLabel.MatchString(v.label) {
 		return listing{} // it is some node's, even before that has written to it
 	}
 	if v.fsType == "" && v.partType == reservedType {
-		zeros, _ := m.allZeros(v.Device, 0, v.Size()) // false for what cannot be read
+		zeros, _ := p.allZeros(v.Device, 0, v.Size()) // false for what cannot be read
 		return listing{empty: zeros}
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	summary, err := contents.Read(ctx, m.host.Run, m.path(v.Path()), v.fsType)
+	summary, err := contents.Read(ctx, p.host.Run, p.host.path(v.Path()), v.fsType)
 	found := listing{Summary: summary, empty: err == nil && summary.Files == 0}
 	if err != nil && !errors.Is(err, contents.ErrUnknownType) {
 		found.doubt = err.Error()
@@ -90,22 +90,22 @@ func (m *Manager) lookInto(ctx context.Context, v volume) listing {
 }
 
 // gapsAreZeros samples what no partition covers, where a deleted one would still have its files.
-func (m *Manager) gapsAreZeros(d disk) (bool, error) {
+func (p *prober) gapsAreZeros(d disk) (bool, error) {
 	const tables = 1 << 20 // and a boot loader
 	at := int64(tables)
 	byStart := func(a, b volume) int { return cmp.Compare(a.Start(), b.Start()) }
 	for _, part := range slices.SortedFunc(slices.Values(d.parts), byStart) {
-		if zeros, err := m.allZeros(d.Device, at, part.Start()); !zeros {
+		if zeros, err := p.allZeros(d.Device, at, part.Start()); !zeros {
 			return false, err
 		}
 		at = max(at, part.Start()+part.Size())
 	}
-	return m.allZeros(d.Device, at, d.size-tables)
+	return p.allZeros(d.Device, at, d.size-tables)
 }
 
 // allZeros reads both ends of a range and samples between them. Encrypted
 // volumes and filesystems that have lost their first sectors have no signature.
-func (m *Manager) allZeros(d blockdev.Device, from, to int64) (bool, error) {
+func (p *prober) allZeros(d blockdev.Device, from, to int64) (bool, error) {
 	const end, sample, samples = 4 << 20, 64 << 10, 32
 	size := to - from
 	if size <= 0 {
@@ -121,7 +121,7 @@ func (m *Manager) allZeros(d blockdev.Device, from, to int64) (bool, error) {
 		spans = append(spans, span{(size / samples * i) &^ (sample - 1), sample})
 	}
 	for _, s := range spans {
-		data, err := m.readAt(d, from+s.offset, min(s.length, size-s.offset))
+		data, err := p.host.readAt(d, from+s.offset, min(s.length, size-s.offset))
 		if err != nil || bytes.Count(data, []byte{0}) != len(data) {
 			return false, err
 		}

@@ -92,7 +92,8 @@ func TestOneFileKeepsADiskAsItIsUntilItIsClaimed(t *testing.T) {
 			n.mustRefuse(reason.DataDiskChoice, "with 1 file, 2.5 kB: Thesis.txt")
 			n.reboot()
 			n.mustRefuse(reason.DataDiskChoice)
-			if n.listed("sda"); sums != [2]uint32{n.checksum("sda"), n.checksum("sda1")} {
+			n.listed("sda")
+			if sums != [2]uint32{n.checksum("sda"), n.checksum("sda1")} {
 				t.Error("the disk has changed")
 			}
 			check(t, n.claim("sda"))

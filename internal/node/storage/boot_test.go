@@ -12,7 +12,8 @@ func TestBootPartitionThatSystemdGaveUpOn(t *testing.T) {
 	const dir, job = "/boot/firmware", "start boot-firmware.mount"
 	n := runningPi(t)
 	for _, none := range []string{"", dir} {
-		if check(t, n.mgr.MountBoot(t.Context(), none)); n.ran(job) != 0 {
+		check(t, n.mgr.MountBoot(t.Context(), none))
+		if n.ran(job) != 0 {
 			t.Fatalf("with no line in fstab it ran %q", n.Commands)
 		}
 	}
@@ -27,7 +28,8 @@ func TestBootPartitionThatSystemdGaveUpOn(t *testing.T) {
 		return nil
 	}
 	for range 2 {
-		if check(t, n.mgr.MountBoot(t.Context(), dir)); n.ran(job) != 2 {
+		check(t, n.mgr.MountBoot(t.Context(), dir))
+		if n.ran(job) != 2 {
 			t.Errorf("want systemd asked until it is mounted, and no more: %q", n.Commands)
 		}
 	}

@@ -3,20 +3,25 @@
 package storage
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/provision/record"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -42,15 +47,15 @@ var nodeState = regexp.MustCompile(`^(` + strings.Join([]string{
 func IsNodeState(path string) bool { return nodeState.MatchString(path) }
 
 // checkNothingHidden refuses to bind over a datastore, or over the k3s of a machine's owner.
-func (m *Manager) checkNothingHidden(dir string) error {
-	built, err := record.Read(livefs.Tree(m.host.Root))
+func (g guard) checkNothingHidden(dir string) error {
+	built, err := record.Read(livefs.Tree(g.host.Root))
 	if err != nil {
 		built = record.New() // which only makes more files count
 	}
-	file, err := m.firstFile(dir, func(path string) bool {
+	file, err := g.host.firstFile(dir, func(path string) bool {
 		_, configured := built.Files[path]
 		return blockdev.Within(path, datastoreDir) ||
-			m.inPlace && dir != settingsDir && IsNodeState(path) && !configured
+			g.host.inPlace && dir != settingsDir && IsNodeState(path) && !configured
 	})
 	if file != "" {
 		return reason.DataInTheWay.Errorf("%s holds the data of another k3s, such as %s.", dir, file)
@@ -58,17 +63,17 @@ func (m *Manager) checkNothingHidden(dir string) error {
 	return err
 }
 
-// carry gives the data disk what the card has under the binds' targets, when the two first meet. The card keeps its
-// copy, for a later disk. From then on `apply` writes through the binds, and UpdateCard has that copy follow.
-func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
-	built, err := record.Read(livefs.Tree(m.host.Root))
+// carry gives the data disk what the boot disk has under the binds' targets, when the two first meet. The boot disk
+// keeps its copy, for a later disk. From then on `apply` writes through the binds, and UpdateCard has that copy follow.
+func carry(m *machine, sys *blockdev.System, firstMeeting bool) error {
+	built, err := record.Read(livefs.Tree(m.Root))
 	if err != nil && !firstMeeting {
-		m.host.Log.Warn("cannot read the card's list of files, which the data disk has already", "error", err)
+		m.Log.Warn("cannot read the boot disk's list of files, which the data disk has already", "error", err)
 		return nil
 	} else if err != nil {
 		return err
 	}
-	moved, err := Moved(m.host.Root)
+	moved, err := Moved(m.Root)
 	if err != nil {
 		return err
 	}
@@ -79,7 +84,7 @@ func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 		}
 	}
 	if firstMeeting {
-		if err := m.dropFormerFiles(planned); err != nil {
+		if err := dropFormerFiles(m, planned); err != nil {
 			return err
 		}
 	}
@@ -88,7 +93,7 @@ func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 		if _, mounted := sys.MountedAt(b.Target); mounted || !firstMeeting && len(entries) > 0 {
 			continue
 		}
-		if err := m.carryTree(b, built); err != nil {
+		if err := carryTree(m, b, built); err != nil {
 			return fmt.Errorf("copy %s to the data disk: %w", b.Target, err)
 		}
 	}
@@ -99,7 +104,7 @@ func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 	if err == nil {
 		_, err = atomicfile.Write(m.path(carriedFile), text, 0o600)
 	}
-	if Unwritable(err) {
+	if unwritable(err) {
 		return nil // k3s must start, to clear a full disk; the next boot writes it
 	}
 	return err
@@ -107,7 +112,7 @@ func (m *Manager) carry(sys *blockdev.System, firstMeeting bool) error {
 
 // carryTree lets the config's files replace the disk's, and adds the base's where the disk has none. The node's state
 // is never replaced, and is added to only by the config, as with a CA of the user's own.
-func (m *Manager) carryTree(b paths.Bind, built *record.Record) error {
+func carryTree(m *machine, b paths.Bind, built *record.Record) error {
 	return m.walk(b.Target, func(file string, e fs.DirEntry) error {
 		_, configured := built.Files[file]
 		inside := func(path string) bool { return blockdev.Within(path, file) }
@@ -122,22 +127,23 @@ func (m *Manager) carryTree(b paths.Bind, built *record.Record) error {
 		case !m.absent(to) && (!configured || isState || e.IsDir()):
 			return nil
 		}
-		c, err := livefs.Describe(m.host.Root, file)
+		c, err := livefs.Describe(m.Root, file)
 		if err != nil {
 			return err
 		}
 		c.Path = to
-		return livefs.Write(m.host.Root, c)
+		return livefs.Write(m.Root, c)
 	})
 }
 
-// dropFormerFiles takes away what an earlier card's config had and this one has not, unless it has been changed since.
-func (m *Manager) dropFormerFiles(planned *record.Record) error {
+// dropFormerFiles takes away what an earlier boot disk's config had and this one has not, unless it has been changed
+// since.
+func dropFormerFiles(m *machine, planned *record.Record) error {
 	text, err := os.ReadFile(m.path(carriedFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	former, tree := record.New(), draft.New(livefs.Tree(m.host.Root))
+	former, tree := record.New(), draft.New(livefs.Tree(m.Root))
 	if err == nil {
 		err = json.Unmarshal(text, former)
 	}
@@ -152,7 +158,7 @@ func (m *Manager) dropFormerFiles(planned *record.Record) error {
 	}
 	for _, c := range tree.Changes() {
 		if blockdev.Within(c.Path, paths.DataDir) && c.Op != plan.OpMkdir {
-			if err := livefs.Write(m.host.Root, c); err != nil {
+			if err := livefs.Write(m.Root, c); err != nil {
 				return err
 			}
 		}
@@ -170,8 +176,50 @@ func sourceIn(binds []paths.Bind, path string) string {
 	return path
 }
 
-// absent reports true only for a path that is surely not there.
-func (m *Manager) absent(path string) bool {
-	_, err := os.Lstat(m.path(path))
-	return errors.Is(err, fs.ErrNotExist)
+// UpdateCard repeats on the boot disk, which a later data disk is filled from, what has been changed through the binds.
+// The paths are in the order of their change. It may be repeated.
+func UpdateCard(ctx context.Context, h Host, changed []string) error {
+	m := New(h, config.Storage{}, "").host
+	for _, b := range paths.Binds {
+		files := slices.DeleteFunc(slices.Clone(changed), func(file string) bool {
+			return !strings.HasPrefix(file, b.Target+"/")
+		})
+		if len(files) == 0 || m.absent(b.Source) { // an adopted machine has no binds
+			continue
+		}
+		if err := copyUnderBind(ctx, m, b, files); err != nil {
+			return fmt.Errorf("update the boot disk's %s: %w", b.Target, err)
+		}
+	}
+	return nil
+}
+
+func copyUnderBind(ctx context.Context, m *machine, b paths.Bind, files []string) error {
+	// A copy of the parent's mount, attached nowhere, has none of the mounts on it.
+	parent, point := filepath.Split(b.Target)
+	fd, err := unix.OpenTree(unix.AT_FDCWD, m.path(parent), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	bare := *m
+	bare.Root = fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), fd)
+	bare.setImmutable(ctx, point, false)
+	defer bare.setImmutable(ctx, point, true)
+	for _, file := range files {
+		c, err := livefs.Describe(m.Root, sourceIn(paths.Binds, file))
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			c = plan.Remove(file, "")
+		case err != nil:
+			return err
+		case IsNodeState(file):
+			continue
+		}
+		c.Path = strings.TrimPrefix(file, parent)
+		if err := livefs.Write(bare.Root, c); err != nil {
+			return err
+		}
+	}
+	return nil
 }

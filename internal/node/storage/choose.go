@@ -24,35 +24,40 @@ const (
 	spinUpTime = 2 * time.Minute
 )
 
-// settling is a set of disks, and when it was first seen.
-type settling struct {
+// chooser decides which filesystem holds the data.
+type chooser struct {
+	host      *machine
+	guard     guard
+	prober    *prober
+	formatter formatter
+	// disks describes the set of disks that has been there since then.
 	disks string
 	since time.Time
 }
 
 // choose returns the filesystem that is to hold the data, after making it if
 // that is allowed. It returns nil where that is the root filesystem.
-func (m *Manager) choose(ctx context.Context, sys *blockdev.System, card Card) (*volume, error) {
+func (c *chooser) choose(ctx context.Context, sys *blockdev.System, card Card) (*volume, error) {
 	if card.OnRoot {
 		return nil, nil
 	}
-	disks, err := m.survey(ctx, sys)
+	disks, err := c.prober.survey(ctx, sys)
 	if err != nil {
 		return nil, err
 	}
 	if card.Format != nil {
-		if v, err := m.resumeFormat(ctx, sys, disks, *card.Format); v != nil || err != nil {
+		if v, err := c.formatter.resume(ctx, sys, disks, *card.Format); v != nil || err != nil {
 			return v, err
 		}
 	}
 	switch {
 	case card.DataUUID != "":
 		return only(find(sys, disks, "UUID="+card.DataUUID), "this node's UUID", missing(card))
-	case m.cfg.Data != config.DataAuto:
-		return only(find(sys, disks, m.cfg.Data), m.cfg.Data,
-			reason.DataDiskMissing.Errorf("Waiting for %s, which storage.data names.", m.cfg.Data))
+	case c.host.cfg.Data != config.DataAuto:
+		return only(find(sys, disks, c.host.cfg.Data), c.host.cfg.Data,
+			reason.DataDiskMissing.Errorf("Waiting for %s, which storage.data names.", c.host.cfg.Data))
 	}
-	return m.chooseForNewNode(ctx, sys, disks)
+	return c.chooseForNewNode(ctx, sys, disks)
 }
 
 // only returns the one volume found, and never picks among several.
@@ -66,90 +71,83 @@ func only(found []volume, mark string, none error) (*volume, error) {
 	return nil, reason.DataDiskChoice.Errorf("%s each have %s; unplug all but one.", volumeNames(found), mark)
 }
 
-func (m *Manager) chooseForNewNode(ctx context.Context, sys *blockdev.System, disks []disk) (*volume, error) {
-	unsettled := m.settle(sys, disks)
+func (c *chooser) chooseForNewNode(ctx context.Context, sys *blockdev.System, disks []disk) (*volume, error) {
+	unsettled := c.settle(sys, disks)
 	if _, mounted := sys.MountedAt(paths.DataMount); !mounted {
-		if _, err := os.Stat(m.path(paths.DataMarker)); err == nil {
+		if _, err := os.Stat(c.host.path(paths.DataMarker)); err == nil {
 			return nil, nil // root was chosen, and the power failed before that was noted
 		}
 	}
-	if ours := find(sys, disks, "LABEL="+m.label()); len(ours) > 0 {
+	if ours := find(sys, disks, "LABEL="+c.host.label()); len(ours) > 0 {
 		return only(ours, "a node of this cluster on them", nil)
 	}
 	for _, d := range disks {
 		if d.IsDisk() && d.unreadable != nil {
-			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read, and may be this node's data disk: %v.", d.Name, d.unreadable)
+			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read, and may be this node's data disk: %v.",
+				d.Name, d.unreadable)
 		}
 	}
 	root := sys.Follow(paths.CardDir)
-	rootRefused := m.judge(sys, "The root filesystem", root)
-	if rootRefused == nil && (m.inPlace || !isOn(root, blockdev.SD, blockdev.Removable)) {
+	rootRefused := c.guard.checkMedia(sys, "The root filesystem", root)
+	if rootRefused == nil && (c.host.inPlace || !isOn(root, blockdev.SD, blockdev.Removable)) {
 		return nil, unsettled
 	}
 
-	m.inspect(ctx, sys, disks, true)
+	c.prober.inspect(ctx, sys, disks, true)
 	candidates := slices.DeleteFunc(slices.Clone(disks), func(d disk) bool {
-		return !d.IsDisk() || m.refusalOf(sys, d) != "" || isStick(sys, d) && !m.cfg.AllowSD
+		return !d.IsDisk() || c.guard.refusalOf(sys, d) != "" || isStick(sys, d) && !c.host.cfg.AllowSD
 	})
 	blank := bestBlank(sys, candidates)
 	switch {
 	case len(blank) == 0 && rootRefused == nil:
 		return nil, unsettled
-	case len(blank) == 1 && m.inPlace:
+	case len(blank) == 1 && c.host.inPlace:
 	case len(blank) == 1 && unsettled != nil:
 		return nil, unsettled
 	case len(blank) == 1:
-		m.inspect(ctx, sys, blank, false)
+		c.prober.inspect(ctx, sys, blank, false)
 		if !blank[0].blank {
 			return nil, reason.DataDiskSettling.Errorf("%s has just changed.", blank[0].Name)
 		}
-		return m.format(ctx, blank[0], false)
+		return c.formatter.format(ctx, blank[0], false)
 	case len(candidates) == 0:
-		return nil, m.noCandidate(sys, disks, rootRefused)
+		return nil, c.noCandidate(sys, disks, rootRefused)
 	case len(candidates) == 1 && paths.DataLabel.MatchString(candidates[0].label):
-		return nil, reason.DataDiskForeign.Errorf("The only disk is %s.", m.describe(candidates))
+		return nil, reason.DataDiskForeign.Errorf("The only disk is %s.", describe(c.host, candidates))
 	case len(candidates) == 1:
-		return nil, reason.DataDiskChoice.Errorf("The only disk is %s.", m.describe(candidates))
+		return nil, reason.DataDiskChoice.Errorf("The only disk is %s.", describe(c.host, candidates))
 	}
-	return nil, reason.DataDiskChoice.Errorf("The disks are %s.", m.describe(candidates))
+	return nil, reason.DataDiskChoice.Errorf("The disks are %s.", describe(c.host, candidates))
 }
 
 // bestBlank returns the blank disks, less the sticks if there is any other.
 func bestBlank(sys *blockdev.System, disks []disk) []disk {
-	var sticks, others []disk
-	for _, d := range disks {
-		switch {
-		case !d.blank:
-		case isStick(sys, d):
-			sticks = append(sticks, d)
-		default:
-			others = append(others, d)
-		}
-	}
-	if len(others) > 0 {
+	blank := slices.DeleteFunc(slices.Clone(disks), func(d disk) bool { return !d.blank })
+	if others := slices.DeleteFunc(slices.Clone(blank), func(d disk) bool { return isStick(sys, d) }); len(others) > 0 {
 		return others
 	}
-	return sticks
+	return blank
 }
 
-// isStick also covers a card that is not the boot card.
+// isStick also covers an SD card that is not the boot disk.
 func isStick(sys *blockdev.System, d disk) bool {
 	return isOn(sys.FollowDevice(d.Device), blockdev.SD, blockdev.Removable)
 }
 
 // noCandidate explains a disk that was plugged in to no avail, or else why root will not do.
-func (m *Manager) noCandidate(sys *blockdev.System, disks []disk, rootRefused error) error {
+func (c *chooser) noCandidate(sys *blockdev.System, disks []disk, rootRefused error) error {
 	root := reason.Of(rootRefused)
 	for _, d := range disks {
-		if d.IsDisk() && m.refusalOf(sys, d) == "" {
-			return reason.DataOnRemovable.Errorf("%s is removable USB media. %s", m.describe([]disk{d}), root.Detail)
+		if d.IsDisk() && c.guard.refusalOf(sys, d) == "" {
+			return reason.DataOnRemovable.Errorf("%s is removable USB media. %s",
+				describe(c.host, []disk{d}), root.Detail)
 		}
 	}
 	return root.Code.Errorf("%s There is no other disk to use.", root.Detail)
 }
 
 // settle notes the set of disks, and returns an error until it has stayed the same for long enough.
-func (m *Manager) settle(sys *blockdev.System, disks []disk) error {
+func (c *chooser) settle(sys *blockdev.System, disks []disk) error {
 	wait := settleTime
 	if sys.SpinningUp() {
 		wait = spinUpTime
@@ -159,27 +157,27 @@ func (m *Manager) settle(sys *blockdev.System, disks []disk) error {
 		set += " " + d.fingerprint()
 	}
 	// Sub uses the monotonic readings, so setting the clock does not cut the wait short.
-	now := m.host.Now()
-	if set != m.settling.disks || now.Before(m.settling.since) {
-		m.settling = settling{set, now}
+	now := c.host.Now()
+	if set != c.disks || now.Before(c.since) {
+		c.disks, c.since = set, now
 	}
-	if now.Sub(m.settling.since) < wait {
+	if now.Sub(c.since) < wait {
 		return reason.DataDiskSettling.Errorf("This node's old data disk, if it has one, may still appear.")
 	}
 	return nil
 }
 
 // refusalOf says why d may not be formatted whatever it holds, or returns "".
-func (m *Manager) refusalOf(sys *blockdev.System, d disk) string {
+func (g guard) refusalOf(sys *blockdev.System, d disk) string {
 	if why := unavailable(sys, d); why != "" {
 		return why
 	}
-	for _, required := range m.cfg.Mounts {
+	for _, required := range g.host.cfg.Mounts {
 		if slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.matches(sys, required.Device) }) {
 			return "storage.mounts names it for " + required.Path
 		}
 	}
-	err := m.judge(sys, "its data", sys.FollowDevice(d.Device))
+	err := g.checkMedia(sys, "its data", sys.FollowDevice(d.Device))
 	if err != nil && !reason.Is(err, reason.DataOnRemovable) {
 		return strings.TrimSuffix(reason.Of(err).Detail, ".")
 	}

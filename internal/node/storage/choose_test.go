@@ -77,7 +77,9 @@ func TestNothingIsFormattedInDoubt(t *testing.T) {
 		"offline":            {set("device/state", "offline"), reason.DataOnSD, "SD card mmcblk0"},
 		"mounted":            {func(n *node) { n.MountDevice("/mnt", "sda") }, reason.DataOnSD, "no other disk"},
 		"under plain dm":     {func(n *node) { n.AddLayer("dm-0", "sda") }, reason.DataOnSD, "no other disk"},
-		"swap":               {func(n *node) { n.Write("/proc/swaps", "Filename\n/dev/sda partition 1 0 -2\n") }, reason.DataOnSD, "no other disk"},
+		"swap": {func(n *node) {
+			n.Write("/proc/swaps", "Filename\n/dev/sda partition 1 0 -2\n")
+		}, reason.DataOnSD, "no other disk"},
 		"wanted for a mount": {func(n *node) {
 			n.configure(config.Storage{Mounts: []config.Mount{{Path: "/mnt", Device: "/dev/sda"}}})
 		}, reason.DataOnSD, "no other disk"},
@@ -90,15 +92,17 @@ func TestNothingIsFormattedInDoubt(t *testing.T) {
 		}, reason.DataDiskUnusable, "killed"},
 		"two disks of this cluster": {func(n *node) {
 			n.AddDisk("sdb", st.USB)
-			n.mkfs("sda", n.mgr.label())
-			n.mkfs("sdb", n.mgr.label())
+			n.mkfs("sda", n.mgr.host.label())
+			n.mkfs("sdb", n.mgr.host.label())
 		}, reason.DataDiskChoice, "sda and sdb"},
 		"beside our write-protected disk": {func(n *node) {
 			n.AddDisk("sdb", st.USB)
-			n.mkfs("sdb", n.mgr.label())
+			n.mkfs("sdb", n.mgr.host.label())
 			n.Set("sdb", "ro", "1")
 		}, reason.DataDiskReadOnly, "sdb"},
-		"named in the config": {func(n *node) { n.configure(config.Storage{Data: "/dev/sda"}) }, reason.DataDiskUnusable, "/dev/sda"},
+		"named in the config": {func(n *node) {
+			n.configure(config.Storage{Data: "/dev/sda"})
+		}, reason.DataDiskUnusable, "/dev/sda"},
 		"the named one is late": {func(n *node) {
 			n.configure(config.Storage{Data: "LABEL=k3s"})
 		}, reason.DataDiskMissing, "LABEL=k3s"},
@@ -150,7 +154,7 @@ func TestRootIsUsedWhereItPasses(t *testing.T) {
 				t.Errorf("got %+v after %q", data, n.Commands)
 			}
 			// A data disk that turns up later does not take the node over.
-			n.mkfs("sda", n.mgr.label())
+			n.mkfs("sda", n.mgr.host.label())
 			n.reboot()
 			if data := n.mustMount(); data != want {
 				t.Errorf("after a reboot, got %+v", data)
@@ -225,7 +229,8 @@ func TestANamedDiskIsMountedAsItIs(t *testing.T) {
 			n.AddDisk("sdb", st.USB)
 			n.Tool("mkfs.ext4", "-q", "-L", "my disk", "-U", uuid, n.dev(n.AddPartition("sdb", 1)))
 			n.Symlink("../../sdb1", "/dev/disk/by-id/usb-Acme-part1")
-			if data := n.mustMount(); data != "/dev/sdb1" || n.UUID("sdb1") != uuid || n.ran("mkfs")+n.ran("wipefs") > 0 {
+			data := n.mustMount()
+			if data != "/dev/sdb1" || n.UUID("sdb1") != uuid || n.ran("mkfs")+n.ran("wipefs") > 0 {
 				t.Errorf("got %+v after %q", data, n.Commands)
 			}
 		})
@@ -250,7 +255,8 @@ func TestAnotherClustersDiskIsLeftAloneEvenIfNamed(t *testing.T) {
 			n.configure(config.Storage{Data: "/dev/sda"})
 			n.Plug("sda", st.USB, theirs.takeOut())
 			n.mustRefuse(reason.DataDiskForeign, "/dev/sda")
-			if n.ran("e2fsck") > 0 || n.ran("mount") != n.ran("mount -t ext4 -o ro,loop,noload ") || n.ran("mount") > 1 || len(n.MountPoints()) > 1 {
+			if n.ran("e2fsck") > 0 || n.ran("mount") != n.ran("mount -t ext4 -o ro,loop,noload ") ||
+				n.ran("mount") > 1 || len(n.MountPoints()) > 1 {
 				t.Errorf("ran %q, and left %q", n.Commands, n.MountPoints())
 			}
 		})
@@ -261,6 +267,6 @@ func TestARunningMachinesBlankDiskIsNotFormatted(t *testing.T) {
 	t.Parallel()
 	n := newPi(t)
 	n.AddDisk("sda", st.USB)
-	n.mgr.inPlace = true
+	n.mgr.host.inPlace = true
 	n.mustRefuse(reason.DataDiskChoice, "sda")
 }

@@ -19,38 +19,47 @@ import (
 
 // Disks lists the machine's disks, without writing to any.
 func (m *Manager) Disks(ctx context.Context) ([]protocol.Disk, error) {
-	return m.list(ctx, m.claimRefusal)
+	return m.list(ctx, m.chooser.claimRefusal)
 }
 
 // A refuser says why d cannot be erased for some purpose, or returns "".
-type refuser func(sys *blockdev.System, card Card, disks []disk, d disk) string
+type refuser func(ctx context.Context, sys *blockdev.System, card Card, disks []disk, d disk) string
 
 func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, error) {
-	sys, card, err := m.look()
-	if err != nil {
-		return nil, err
-	}
-	disks, err := m.survey(ctx, sys)
-	if err != nil {
-		return nil, err
-	}
-	m.inspect(ctx, sys, disks, false)
+	sys, disks, err := m.offer(ctx, refusal)
 	var list []protocol.Disk
 	for _, d := range disks {
-		if !d.IsDisk() {
-			continue
-		}
 		path := d.Path()
 		if id := sys.Link("by-id", d.Device); id != "" {
 			path = "/dev/disk/by-id/" + id
 		}
 		list = append(list, protocol.Disk{
 			Name: d.Name, Path: path, Model: d.Model(), Serial: d.Serial(), Size: d.size,
-			Contents: m.contents(d), Refusal: refusal(sys, card, disks, d), Fingerprint: d.fingerprint(),
-			Caution: m.caution(sys, d),
+			Contents: describeContents(m.host, d), Refusal: d.refusal, Fingerprint: d.fingerprint(),
+			Caution: caution(m.host, sys, d),
 		})
 	}
-	return list, nil
+	return list, err
+}
+
+// offer returns the whole disks, each looked into afresh and with its refusal.
+func (m *Manager) offer(ctx context.Context, refusal refuser) (sys *blockdev.System, whole []disk, _ error) {
+	sys, card, err := m.host.look()
+	if err != nil {
+		return nil, nil, err
+	}
+	disks, err := m.prober.survey(ctx, sys)
+	if err != nil {
+		return nil, nil, err
+	}
+	m.prober.inspect(ctx, sys, disks, false)
+	for _, d := range disks {
+		if d.IsDisk() {
+			d.refusal = refusal(ctx, sys, card, disks, d)
+			whole = append(whole, d)
+		}
+	}
+	return sys, whole, nil
 }
 
 // Claim erases a disk, given by name or path, and makes it this node's data
@@ -58,21 +67,23 @@ func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, e
 // Mount mounts it. If Claim is cut short while old signatures remain on the
 // disk, the disk has to be claimed again; after that point Mount finishes the job.
 func (m *Manager) Claim(ctx context.Context, name, fingerprint string) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	d, err := m.shown(ctx, "claim", name, fingerprint, m.claimRefusal)
+	if err := m.lock(ctx, claimWait); err != nil {
+		return err
+	}
+	defer m.busy.Release(1)
+	d, err := m.shown(ctx, "claim", name, fingerprint, m.chooser.claimRefusal)
 	if err != nil {
 		return err
 	}
 	sys, err := blockdev.Read(m.host.Root)
 	if err == nil {
-		_, err = m.format(ctx, d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
+		_, err = m.formatter.format(ctx, d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
 	}
 	return err
 }
 
 // caution says what the operator should know before naming d, or returns "".
-func (m *Manager) caution(sys *blockdev.System, d disk) string {
+func caution(m *machine, sys *blockdev.System, d disk) string {
 	switch {
 	case slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.label == m.label() }):
 		return "it holds a node of this cluster, with its volumes"
@@ -86,32 +97,28 @@ func (m *Manager) caution(sys *blockdev.System, d disk) string {
 
 // shown finds the disk that the operator has agreed to erase.
 func (m *Manager) shown(ctx context.Context, verb, name, fingerprint string, refusal refuser) (disk, error) {
-	sys, card, err := m.look()
+	sys, disks, err := m.offer(ctx, refusal)
 	if err != nil {
 		return disk{}, err
 	}
-	disks, err := m.survey(ctx, sys)
-	if err != nil {
-		return disk{}, err
-	}
-	m.inspect(ctx, sys, disks, false)
 	i := slices.IndexFunc(disks, func(d disk) bool {
-		return d.IsDisk() && (d.Name == name || strings.HasPrefix(name, "/") && d.matches(sys, name))
+		return d.Name == name || strings.HasPrefix(name, "/") && d.matches(sys, name)
 	})
-	if i < 0 {
-		return disk{}, hint.With(fmt.Errorf("%s %s: this node has no such disk", verb, name), "Name a whole disk from the node's list.")
-	}
-	if why := refusal(sys, card, disks, disks[i]); why != "" {
-		return disk{}, fmt.Errorf("%s %s: %s", verb, name, why)
-	}
-	if disks[i].fingerprint() != fingerprint {
-		return disk{}, hint.With(fmt.Errorf("%s %s: it is no longer what was shown, so nothing was erased", verb, name), "Run it again to see what it holds now.")
+	refuse := func(why string) error { return fmt.Errorf("%s %s: %s", verb, name, why) }
+	switch {
+	case i < 0:
+		return disk{}, hint.With(refuse("this node has no such disk"), "Name a whole disk from the node's list.")
+	case disks[i].refusal != "":
+		return disk{}, refuse(disks[i].refusal)
+	case disks[i].fingerprint() != fingerprint:
+		return disk{}, hint.With(refuse("it is no longer what was shown, so nothing was erased"),
+			"Run it again to see what it holds now.")
 	}
 	return disks[i], nil
 }
 
-func (m *Manager) claimRefusal(sys *blockdev.System, card Card, disks []disk, d disk) string {
-	if why := m.refusalOf(sys, d); why != "" {
+func (c *chooser) claimRefusal(_ context.Context, sys *blockdev.System, card Card, disks []disk, d disk) string {
+	if why := c.guard.refusalOf(sys, d); why != "" {
 		return why
 	}
 	if card.OnRoot {
@@ -124,19 +131,20 @@ func (m *Manager) claimRefusal(sys *blockdev.System, card Card, disks []disk, d 
 	if found := find(sys, disks, own); len(found) > 0 && len(find(sys, []disk{d}, own)) == 0 {
 		return fmt.Sprintf("this node's data disk %s is attached; unplug it first", volumeNames(found))
 	}
-	if !m.wouldBeNamed(sys, disks, d) {
-		return fmt.Sprintf("storage.data names %s, so a freshly flashed card would not find this disk", m.cfg.Data)
+	if !c.wouldBeNamed(sys, disks, d) {
+		return fmt.Sprintf("storage.data names %s, so a freshly flashed node would not find this disk", c.host.cfg.Data)
 	}
 	return ""
 }
 
 // wouldBeNamed reports whether storage.data would lead to d, and only to d, once it is formatted.
-func (m *Manager) wouldBeNamed(sys *blockdev.System, disks []disk, d disk) bool {
-	if label, ok := strings.CutPrefix(m.cfg.Data, "LABEL="); ok {
+func (c *chooser) wouldBeNamed(sys *blockdev.System, disks []disk, d disk) bool {
+	spec := c.host.cfg.Data
+	if label, ok := strings.CutPrefix(spec, "LABEL="); ok {
 		const longestLabel = 16
-		return len(label) <= longestLabel && len(find(sys, disks, m.cfg.Data)) == len(find(sys, []disk{d}, m.cfg.Data))
+		return len(label) <= longestLabel && len(find(sys, disks, spec)) == len(find(sys, []disk{d}, spec))
 	}
-	return m.cfg.Data == config.DataAuto || strings.HasPrefix(m.cfg.Data, "/") && d.matches(sys, m.cfg.Data)
+	return spec == config.DataAuto || strings.HasPrefix(spec, "/") && d.matches(sys, spec)
 }
 
 func (d disk) fingerprint() string {
@@ -148,7 +156,7 @@ func (d disk) fingerprint() string {
 	return fmt.Sprintf("%x", h.Sum(nil)[:16])
 }
 
-func (m *Manager) contents(d disk) string {
+func describeContents(m *machine, d disk) string {
 	if d.unreadable != nil {
 		return "unreadable"
 	}
@@ -194,10 +202,10 @@ func printable(text string) string {
 }
 
 // describe lists disks for a sentence: "sda (Acme SSD, 240.1 GB, blank)".
-func (m *Manager) describe(disks []disk) string {
+func describe(m *machine, disks []disk) string {
 	list := make([]string, len(disks))
 	for i, d := range disks {
-		facts := fmt.Sprintf("%s, %.1f GB, %s", d.Model(), float64(d.size)/1e9, m.contents(d))
+		facts := fmt.Sprintf("%s, %.1f GB, %s", d.Model(), float64(d.size)/1e9, describeContents(m, d))
 		list[i] = fmt.Sprintf("%s (%s)", d.Name, strings.TrimPrefix(facts, ", "))
 	}
 	return strings.Join(list, "; ")

@@ -25,7 +25,8 @@ func TestClaimErasesOnlyTheDiskShown(t *testing.T) {
 	music := n.checksum("sdb")
 
 	shown := n.listed("sda")
-	want := protocol.Disk{Name: "sda", Path: "/dev/disk/by-id/usb-Acme_S123", Model: "Acme Disk", Serial: "S123", Size: st.DiskSize,
+	want := protocol.Disk{Name: "sda", Path: "/dev/disk/by-id/usb-Acme_S123", Model: "Acme Disk",
+		Serial: "S123", Size: st.DiskSize,
 		Contents: "ext4 labelled photos with 1 file, 1.5 kB: a.jpg", Fingerprint: shown.Fingerprint}
 	if shown != want {
 		t.Errorf("got %+v, want %+v", shown, want)
@@ -52,16 +53,27 @@ func TestClaimRefuses(t *testing.T) {
 		"a file more": {func(n *node) { n.Tool("debugfs", "-w", "-R", "symlink b a.jpg", n.dev("sda")) },
 			"sda", "no longer"},
 		"its twin": {func(n *node) { n.Pull("sda"); n.AddDisk("sda", st.USB) }, "sda", "no longer"},
-		"mounted":  {func(n *node) { n.MountDevice("/mnt", n.AddPartition("sda", 1)) }, "sda", "sda1 is mounted at /mnt"},
-		"in LVM":   {func(n *node) { n.AddLayer("dm-0", "sda") }, "sda", "part of dm-0"},
+		"mounted": {func(n *node) {
+			n.MountDevice("/mnt", n.AddPartition("sda", 1))
+		}, "sda", "sda1 is mounted at /mnt"},
+		"in LVM": {func(n *node) { n.AddLayer("dm-0", "sda") }, "sda", "part of dm-0"},
 		"in a mounted btrfs": {func(n *node) {
 			n.AddDisk("sdb", st.USB)
 			n.AddBtrfs("u", "sda", "sdb")
 			n.Mount("/mnt", "0:40", "/", "btrfs /dev/sdb rw")
 		}, "sda", "mounted at /mnt"},
-		"not the named one":     {func(n *node) { n.configure(config.Storage{Data: "UUID=1"}) }, "sda", "storage.data names"},
-		"while data is mounted": {func(n *node) { n.AddDisk("sdb", st.USB); check(n.t, n.claim("sdb")); n.mustMount() }, "sda", "data is mounted"},
-		"while data is at hand": {func(n *node) { n.AddDisk("sdb", st.USB); check(n.t, n.claim("sdb")) }, "sda", "sdb is attached"},
+		"not the named one": {func(n *node) {
+			n.configure(config.Storage{Data: "UUID=1"})
+		}, "sda", "storage.data names"},
+		"while data is mounted": {func(n *node) {
+			n.AddDisk("sdb", st.USB)
+			check(n.t, n.claim("sdb"))
+			n.mustMount()
+		}, "sda", "data is mounted"},
+		"while data is at hand": {func(n *node) {
+			n.AddDisk("sdb", st.USB)
+			check(n.t, n.claim("sdb"))
+		}, "sda", "sdb is attached"},
 		"while data is on root": {func(n *node) { n.Write(cardFile, `{"version":1,"onRoot":true}`) },
 			"sda", "root filesystem"},
 	} {
@@ -72,7 +84,8 @@ func TestClaimRefuses(t *testing.T) {
 			shown := n.listed("sda")
 			c.after(n)
 			before := n.snapshot("/")
-			if err := n.mgr.Claim(t.Context(), c.disk, shown.Fingerprint); err == nil || !strings.Contains(err.Error(), c.why) {
+			err := n.mgr.Claim(t.Context(), c.disk, shown.Fingerprint)
+			if err == nil || !strings.Contains(err.Error(), c.why) {
 				t.Errorf("got %v, want %q", err, c.why)
 			}
 			if n.snapshot("/") != before {

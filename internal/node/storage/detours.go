@@ -8,7 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
+	"regexp"
 	"strings"
 	"syscall"
 
@@ -29,16 +29,12 @@ var linkDirs = []string{
 	datastoreDir, datastoreDir + "/etcd", datastoreDir + "/etcd/member", paths.DataDir, paths.NodeDir,
 }
 
-// workloadDirs match the places at and under which the kubelet and containerd make their own mounts.
-var workloadDirs = []string{
-	"/var/lib/kubelet/pods/*/*",
-	"/var/lib/kubelet/plugins/*",
-	k3sDir + "/agent/containerd/tmpmounts/*",
-	k3sDir + "/agent/containerd/*/*/*",
-}
+// workload matches the places at and under which the kubelet and containerd make their own mounts.
+var workload = regexp.MustCompile(`^(/var/lib/kubelet/(pods/[^/]+|plugins)|` +
+	k3sDir + `/agent/containerd/(tmpmounts|[^/]+/[^/]+))/[^/]`)
 
 // checkDetours applies the device check to the mounts and links that lead data away from the data disk.
-func (m *Manager) checkDetours(sys *blockdev.System) error {
+func (g guard) checkDetours(sys *blockdev.System) error {
 	var dirs []string
 	for _, b := range paths.Binds {
 		dirs = append(dirs, b.Target)
@@ -50,15 +46,15 @@ func (m *Manager) checkDetours(sys *blockdev.System) error {
 		}
 		for _, point := range sys.MountPointsUnder(resolved) {
 			path := asK3sSeesIt(dir + strings.TrimPrefix(point, resolved))
-			if isWorkload(path) {
+			if workload.MatchString(path) {
 				continue
 			}
-			if err := m.checkPath(sys, path); err != nil {
+			if err := g.checkPath(sys, path); err != nil {
 				return err
 			}
 		}
 		if !sys.Holding(resolved).MayHang() {
-			if err := m.checkLinks(sys, dir, resolved); err != nil {
+			if err := g.checkLinks(sys, dir, resolved); err != nil {
 				return err
 			}
 		}
@@ -76,20 +72,8 @@ func asK3sSeesIt(path string) string {
 	return path
 }
 
-func isWorkload(path string) bool {
-	for ; path != "/"; path = filepath.Dir(path) {
-		if slices.ContainsFunc(workloadDirs, func(pattern string) bool {
-			matched, _ := filepath.Match(pattern, path)
-			return matched
-		}) {
-			return true
-		}
-	}
-	return false
-}
-
-func (m *Manager) checkLinks(sys *blockdev.System, dir, resolved string) error {
-	entries, err := os.ReadDir(m.path(resolved))
+func (g guard) checkLinks(sys *blockdev.System, dir, resolved string) error {
+	entries, err := os.ReadDir(g.host.path(resolved))
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
 		return nil
 	}
@@ -102,18 +86,18 @@ func (m *Manager) checkLinks(sys *blockdev.System, dir, resolved string) error {
 		}
 		link := filepath.Join(dir, e.Name())
 		// Outside the datastore, a link to a single file is a setting and not a place for data.
-		if err := m.checkPath(sys, link); err != nil && (blockdev.Within(dir, datastoreDir) || !m.isFile(sys, link)) {
+		if err := g.checkPath(sys, link); err != nil && (blockdev.Within(dir, datastoreDir) || !g.isFile(sys, link)) {
 			return err
 		}
 	}
 	return nil
 }
 
-func (m *Manager) isFile(sys *blockdev.System, path string) bool {
+func (g guard) isFile(sys *blockdev.System, path string) bool {
 	resolved, err := sys.Resolve(path)
 	if err != nil || sys.Holding(resolved).MayHang() {
 		return false
 	}
-	info, err := os.Lstat(m.path(resolved))
+	info, err := os.Lstat(g.host.path(resolved))
 	return err == nil && !info.IsDir()
 }

@@ -5,9 +5,6 @@ package storage
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
-	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"strconv"
@@ -15,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
+	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -34,7 +32,7 @@ const (
 )
 
 // stickUUID begins the UUID of a stick that the operator has claimed. So the consent stays with
-// that filesystem alone, and a freshly flashed card sees it before it mounts anything.
+// that filesystem alone, and a freshly flashed boot disk sees it before it mounts anything.
 const stickUUID = "571c571c-571c"
 
 func isClaimedStick(uuid string) bool { return strings.HasPrefix(uuid, stickUUID) }
@@ -45,21 +43,29 @@ func (f Format) stamp() []byte {
 	return []byte("prole-image is formatting this disk as " + f.UUID + "\n")
 }
 
+// formatter makes a data disk. All its state is in the boot disk's record and in the stamp.
+type formatter struct {
+	host   *machine
+	guard  guard
+	prober *prober
+	card   *cardStore
+}
+
 // format erases d and makes it this node's data disk. The caller has decided that it may.
-func (m *Manager) format(ctx context.Context, d disk, asStick bool) (*volume, error) {
-	record := Format{Model: d.Model(), Serial: d.Serial(), Size: d.size, UUID: newUUID()}
+func (f formatter) format(ctx context.Context, d disk, asStick bool) (*volume, error) {
+	record := Format{Model: d.Model(), Serial: d.Serial(), Size: d.size, UUID: string(uuid.NewUUID())}
 	if asStick {
 		record.UUID = stickUUID + record.UUID[len(stickUUID):]
 	}
-	if err := m.updateCard(func(c *Card) { c.Format = &record }); err != nil {
+	if err := f.card.update(func(c *Card) { c.Format = &record }); err != nil {
 		return nil, err
 	}
-	return m.finishFormat(ctx, d, record)
+	return f.finishFormat(ctx, d, record)
 }
 
-// resumeFormat ends the format that the card records. It returns nil, and
+// resume ends the format that the boot disk records. It returns nil, and
 // leaves the disks alone, unless one of them is beyond doubt that format's.
-func (m *Manager) resumeFormat(ctx context.Context, sys *blockdev.System, disks []disk, record Format) (*volume, error) {
+func (f formatter) resume(ctx context.Context, sys *blockdev.System, disks []disk, record Format) (*volume, error) {
 	var alike []disk
 	for _, d := range disks {
 		if !d.IsDisk() || d.size != record.Size || d.Model() != record.Model || d.Serial() != record.Serial {
@@ -69,57 +75,57 @@ func (m *Manager) resumeFormat(ctx context.Context, sys *blockdev.System, disks 
 			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read: %v.", d.Name, d.unreadable)
 		}
 		alike = append(alike, d)
-		unfinished, err := m.unfinished(ctx, d, record)
+		unfinished, err := f.unfinished(ctx, d, record)
 		switch {
 		case err != nil:
 			return nil, reason.DataDiskUnusable.Errorf("%s cannot be read: %v.", d.Name, err)
-		case unfinished && m.refusalOf(sys, d) == "":
-			return m.finishFormat(ctx, d, record)
+		case unfinished && f.guard.refusalOf(sys, d) == "":
+			return f.finishFormat(ctx, d, record)
 		case d.uuid == record.UUID:
-			return &d.volume, m.rememberData(record.UUID)
+			return &d.volume, f.card.rememberData(record.UUID)
 		}
 	}
-	if len(alike) == 1 && alike[0].zeroed && m.refusalOf(sys, alike[0]) == "" {
-		return m.finishFormat(ctx, alike[0], record)
+	if len(alike) == 1 && alike[0].zeroed && f.guard.refusalOf(sys, alike[0]) == "" {
+		return f.finishFormat(ctx, alike[0], record)
 	}
 	return nil, nil
 }
 
 // unfinished reports whether d bears the record's stamp and has been put to no use since.
-func (m *Manager) unfinished(ctx context.Context, d disk, record Format) (bool, error) {
-	stamp, err := m.readAt(d.Device, record.filesystemSize(), int64(len(record.stamp())))
+func (f formatter) unfinished(ctx context.Context, d disk, record Format) (bool, error) {
+	stamp, err := f.host.readAt(d.Device, record.filesystemSize(), int64(len(record.stamp())))
 	if err != nil || !bytes.Equal(stamp, record.stamp()) {
 		return false, err
 	}
 	if d.uuid != record.UUID {
 		// The partitions are wiped before their table, and any that is left must be as empty as the disk was.
 		return !slices.ContainsFunc(d.volumes(), func(v volume) bool {
-			return v.fsType != "" && !m.lookInto(ctx, v).empty
+			return v.fsType != "" && !f.prober.lookInto(ctx, v).empty
 		}), nil
 	}
-	// Another card may have taken the disk meanwhile. Any mount for writing sets s_mtime.
+	// Another node may have taken the disk meanwhile. Any mount for writing sets s_mtime.
 	const mountTimeOffset = 1024 + 0x2c
-	mountTime, err := m.readAt(d.Device, mountTimeOffset, 4)
+	mountTime, err := f.host.readAt(d.Device, mountTimeOffset, 4)
 	return bytes.Equal(mountTime, make([]byte, 4)), err
 }
 
-func (m *Manager) finishFormat(ctx context.Context, d disk, record Format) (*volume, error) {
-	m.host.Log.Info("formatting the data disk", "disk", m.describe([]disk{d}), "uuid", record.UUID)
-	label := m.label()
-	if named, ok := strings.CutPrefix(m.cfg.Data, "LABEL="); ok {
-		label = strings.Trim(named, `"`) // or a freshly flashed card would not find the disk
+func (f formatter) finishFormat(ctx context.Context, d disk, record Format) (*volume, error) {
+	f.host.Log.Info("formatting the data disk", "disk", describe(f.host, []disk{d}), "uuid", record.UUID)
+	label := f.host.label()
+	if named, ok := strings.CutPrefix(f.host.cfg.Data, "LABEL="); ok {
+		label = strings.Trim(named, `"`) // or a freshly flashed boot disk would not find the disk
 	}
-	if err := m.makeFilesystem(ctx, d, record, label); err != nil {
+	if err := f.makeFilesystem(ctx, d, record, label); err != nil {
 		return nil, reason.DataDiskUnusable.Errorf("Formatting %s failed: %v.", d.Name, err)
 	}
 	made := signature{fsType: "ext4", label: label, uuid: record.UUID}
 	// The record goes before the first mount, so it never names a disk that holds state.
-	return &volume{Device: d.Device, signature: made}, m.rememberData(record.UUID)
+	return &volume{Device: d.Device, signature: made}, f.card.rememberData(record.UUID)
 }
 
-func (m *Manager) makeFilesystem(ctx context.Context, d disk, record Format, label string) error {
-	defer m.keepUdevOff(ctx, d.Device)()
-	if err := m.writeTail(d, record, record.stamp()); err != nil {
+func (f formatter) makeFilesystem(ctx context.Context, d disk, record Format, label string) error {
+	defer f.host.keepUdevOff(ctx, d.Device)()
+	if err := writeTail(f.host, d, record, record.stamp()); err != nil {
 		return err
 	}
 	// Partitions go first: they vanish with the table.
@@ -127,56 +133,44 @@ func (m *Manager) makeFilesystem(ctx context.Context, d disk, record Format, lab
 		if v.fsType == "" && v.Name != d.Name {
 			continue
 		}
-		if err := m.run(ctx, "wipefs", "--all", "--quiet", m.path(v.Path())); err != nil {
+		if err := f.host.run(ctx, "wipefs", "--all", "--quiet", f.host.path(v.Path())); err != nil {
 			return err
 		}
 	}
 	// Zeroing the tables, and discarding, take minutes on a big USB disk, and some bridges hang on a discard.
-	err := m.run(ctx, "mkfs.ext4", "-q", "-b", strconv.Itoa(blockSize), "-m", "1", "-e", "remount-ro",
+	err := f.host.run(ctx, "mkfs.ext4", "-q", "-b", strconv.Itoa(blockSize), "-m", "1", "-e", "remount-ro",
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-L", label, "-U", record.UUID,
-		m.path(d.Path()), strconv.FormatInt(record.filesystemSize()/blockSize, 10))
+		f.host.path(d.Path()), strconv.FormatInt(record.filesystemSize()/blockSize, 10))
 	if err != nil {
 		return err
 	}
-	return m.writeTail(d, record, nil)
+	return writeTail(f.host, d, record, nil)
 }
 
 // keepUdevOff takes the lock that udev honours. Without it, udev answers each
 // write by reading the partition table again, and the next program may find the
 // disk busy or a partition gone. That only costs a retry, so failing to lock is no error.
-func (m *Manager) keepUdevOff(ctx context.Context, d blockdev.Device) (unlock func()) {
+func (m *machine) keepUdevOff(ctx context.Context, d blockdev.Device) (unlock func()) {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
 	lock := flock.New(m.path(d.Path()), flock.SetFlag(os.O_RDONLY))
 	if _, err := lock.TryLockContext(ctx, 50*time.Millisecond); err != nil {
-		m.host.Log.Warn("cannot lock a disk against udev", "device", d.Path(), "error", err)
+		m.Log.Warn("cannot lock a disk against udev", "device", d.Path(), "error", err)
 	}
 	return func() { _ = lock.Close() }
 }
 
 // writeTail fills the space after the filesystem with stamp and then zeros, which also ends any backup GPT.
-func (m *Manager) writeTail(d disk, record Format, stamp []byte) error {
-	// With O_EXCL the kernel refuses a disk that anything has mounted or claimed, in any namespace.
-	f, err := os.OpenFile(m.path(d.Path()), os.O_WRONLY|os.O_EXCL, 0)
+func writeTail(m *machine, d disk, record Format, stamp []byte) error {
+	f, err := m.openExclusive(d, os.O_WRONLY)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	if d.Sequence() != d.sequence || d.Size() != d.size {
-		return errors.New("another disk has taken its name")
-	}
 	tail := make([]byte, record.Size-record.filesystemSize())
 	copy(tail, stamp)
 	if _, err := f.WriteAt(tail, record.filesystemSize()); err != nil {
 		return err
 	}
 	return f.Sync()
-}
-
-// newUUID returns a random (version 4) UUID.
-func newUUID() string {
-	b := make([]byte, 16)
-	_, _ = rand.Read(b) // documented never to fail
-	b[6], b[8] = b[6]&0x0f|0x40, b[8]&0x3f|0x80
-	return fmt.Sprintf("%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
 }

@@ -187,7 +187,8 @@ func TestOnlyTheRecordedFormatIsRedone(t *testing.T) {
 	t.Run("used by another card since", func(t *testing.T) {
 		n := cutAfterMkfs(t)
 		n.Tool("debugfs", "-w", "-R", "ssv mtime 20300101", n.dev("sda"))
-		if n.mustMount(); n.ran("mkfs")+n.ran("wipefs") > 0 {
+		n.mustMount()
+		if n.ran("mkfs")+n.ran("wipefs") > 0 {
 			t.Errorf("ran %q", n.Commands)
 		}
 	})
@@ -210,7 +211,8 @@ func TestADiskSwappedAfterTheSurveyIsNotFormatted(t *testing.T) {
 	}
 	defer func() { atomicfile.Interrupt = nil }()
 	_, err := n.mount()
-	if wantCode(t, err, reason.DataDiskUnusable, "another disk"); n.checksum("sda") != blank {
+	wantCode(t, err, reason.DataDiskUnusable, "another disk")
+	if n.checksum("sda") != blank {
 		t.Error("the disk was written to")
 	}
 }

@@ -17,42 +17,46 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// Guard reports why k3s may not run, or nil. It only reads, starts no program,
-// and needs no earlier call in the same process.
-func (m *Manager) Guard() error {
-	sys, card, err := m.look()
+// guard has the rules for where data may be. It only reads, starts no program and keeps no state, so it needs no lock.
+type guard struct{ host *machine }
+
+// Guard reports why k3s may not run, or nil. It needs no earlier call in the same process.
+func (m *Manager) Guard() error { return m.guard.checkAll() }
+
+func (g guard) checkAll() error {
+	sys, card, err := g.host.look()
 	if err != nil {
 		return err
 	}
-	if err := m.checkMounts(sys, card); err != nil {
+	if err := g.checkMounts(sys, card); err != nil {
 		return err
 	}
-	if err := m.checkPaths(sys, card); err != nil {
+	if err := g.checkPaths(sys, card); err != nil {
 		return err
 	}
-	return m.checkDetours(sys)
+	return g.checkDetours(sys)
 }
 
 // Health reports a data disk that is missing, read-only or full. It writes nothing.
 func (m *Manager) Health() error {
-	sys, card, err := m.look()
+	sys, card, err := m.host.look()
 	if err != nil {
 		return err
 	}
-	if err := m.checkData(sys, card); err != nil {
+	if err := m.guard.checkData(sys, card); err != nil {
 		return err
 	}
-	return m.checkRoom(sys, paths.DataMount)
+	return m.guard.checkRoom(sys, paths.DataMount)
 }
 
-func (m *Manager) checkRoom(sys *blockdev.System, dir string) error {
+func (g guard) checkRoom(sys *blockdev.System, dir string) error {
 	mount := holding(sys, dir)
 	device := deviceName(sys, mount)
 	if mount.ReadOnly() {
 		return reason.DataDiskReadOnly.Errorf("%s takes no writes.", device)
 	}
 	var st syscall.Statfs_t
-	if err := m.statfs(m.path(dir), &st); err != nil {
+	if err := g.host.statfs(g.host.path(dir), &st); err != nil {
 		return fmt.Errorf("read the free space of %s: %w", device, err)
 	}
 	// Writes begin to fail a little before either count reaches zero.
@@ -67,44 +71,44 @@ func (m *Manager) checkRoom(sys *blockdev.System, dir string) error {
 	return nil
 }
 
-func (m *Manager) look() (*blockdev.System, Card, error) {
-	card, err := m.Card()
+func (m *machine) look() (*blockdev.System, Card, error) {
+	card, err := m.readCard()
 	if err != nil {
 		return nil, card, err
 	}
-	sys, err := blockdev.Read(m.host.Root)
+	sys, err := blockdev.Read(m.Root)
 	return sys, card, err
 }
 
 // checkMounts checks everything that Mount puts in place.
-func (m *Manager) checkMounts(sys *blockdev.System, card Card) error {
-	if err := m.checkData(sys, card); err != nil {
+func (g guard) checkMounts(sys *blockdev.System, card Card) error {
+	if err := g.checkData(sys, card); err != nil {
 		return err
 	}
 	for _, b := range paths.Binds {
-		if err := m.checkBind(sys, b); err != nil {
+		if err := g.checkBind(sys, b); err != nil {
 			return err
 		}
 	}
-	return m.checkRequired(sys)
+	return g.checkRequired(sys)
 }
 
-func (m *Manager) checkRequired(sys *blockdev.System) error {
-	for _, required := range m.cfg.Mounts {
+func (g guard) checkRequired(sys *blockdev.System) error {
+	for _, required := range g.host.cfg.Mounts {
 		if _, ok := sys.MountedAt(required.Path); !ok {
 			return reason.MountMissing.Errorf("Nothing is mounted at %s.", required.Path)
 		}
-		if err := m.checkPath(sys, required.Path); err != nil {
+		if err := g.checkPath(sys, required.Path); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// checkData checks that paths.DataMount is the filesystem that the card remembers.
-func (m *Manager) checkData(sys *blockdev.System, card Card) error {
+// checkData checks that paths.DataMount is the filesystem that the boot disk remembers.
+func (g guard) checkData(sys *blockdev.System, card Card) error {
 	if card.DataUUID == "" && !card.OnRoot {
-		if err := m.judge(sys, "The root filesystem", sys.Follow(paths.CardDir)); err != nil {
+		if err := g.checkMedia(sys, "The root filesystem", sys.Follow(paths.CardDir)); err != nil {
 			return err
 		}
 		return missing(card)
@@ -112,22 +116,22 @@ func (m *Manager) checkData(sys *blockdev.System, card Card) error {
 	if _, mounted := sys.MountedAt(paths.DataMount); !mounted && !card.OnRoot || pulled(sys) {
 		return missing(card)
 	}
-	if err := m.checkPath(sys, paths.DataMount); err != nil {
+	if err := g.checkPath(sys, paths.DataMount); err != nil {
 		return err
 	}
-	mark, err := m.readMarker(paths.DataMarker, deviceName(sys, holding(sys, paths.DataMount)))
+	mark, err := g.host.readMarker(paths.DataMarker, deviceName(sys, holding(sys, paths.DataMount)))
 	if errors.Is(err, fs.ErrNotExist) || err == nil && mark.UUID != card.DataUUID {
 		return missing(card)
 	}
 	return err
 }
 
-func (m *Manager) checkBind(sys *blockdev.System, b paths.Bind) error {
+func (g guard) checkBind(sys *blockdev.System, b paths.Bind) error {
 	got, ok := sys.MountedAt(b.Target)
 	if !ok {
 		return reason.MountMissing.Errorf("%s is not mounted from the data disk.", b.Target)
 	}
-	if err := m.checkPath(sys, b.Target); err != nil {
+	if err := g.checkPath(sys, b.Target); err != nil {
 		return err
 	}
 	dir, err := sys.Resolve(paths.DataMount)
@@ -135,19 +139,21 @@ func (m *Manager) checkBind(sys *blockdev.System, b paths.Bind) error {
 		return err
 	}
 	data := sys.Holding(dir)
-	want := filepath.Join(data.Root, strings.TrimPrefix(dir, data.Mountpoint), strings.TrimPrefix(b.Source, paths.DataMount))
+	top := filepath.Join(data.Root, strings.TrimPrefix(dir, data.Mountpoint))
+	want := filepath.Join(top, strings.TrimPrefix(b.Source, paths.DataMount))
 	if got.Major != data.Major || got.Minor != data.Minor || got.Root != want {
-		return reason.MountMissing.Errorf("%s should be %s, but is %s of %s.", b.Target, b.Source, got.Root, deviceName(sys, got))
+		return reason.MountMissing.Errorf("%s should be %s, but is %s of %s.",
+			b.Target, b.Source, got.Root, deviceName(sys, got))
 	}
 	return nil
 }
 
-func (m *Manager) checkPath(sys *blockdev.System, path string) error {
-	return m.judge(sys, path, sys.Follow(path))
+func (g guard) checkPath(sys *blockdev.System, path string) error {
+	return g.checkMedia(sys, path, sys.Follow(path))
 }
 
-// judge is the device check: it refuses what, unless every one of its leaves may hold data.
-func (m *Manager) judge(sys *blockdev.System, what string, leaves []blockdev.Leaf) error {
+// checkMedia is the device check: it refuses what, unless every one of its leaves may hold data.
+func (g guard) checkMedia(sys *blockdev.System, what string, leaves []blockdev.Leaf) error {
 	for _, leaf := range leaves {
 		name := leaf.Name
 		if len(leaf.Via) > 0 {
@@ -156,18 +162,19 @@ func (m *Manager) judge(sys *blockdev.System, what string, leaves []blockdev.Lea
 		switch leaf.Medium {
 		case blockdev.Fixed:
 		case blockdev.SD:
-			if !m.cfg.AllowSD {
+			if !g.host.cfg.AllowSD {
 				return reason.DataOnSD.Errorf("%s is on the SD card %s.", what, name)
 			}
 		case blockdev.Removable:
-			if !m.cfg.AllowSD && !m.runsOnClaimedStick(sys, leaf) {
+			if !g.host.cfg.AllowSD && !g.runsOnClaimedStick(sys, leaf) {
 				return reason.DataOnRemovable.Errorf("%s is on the removable USB medium %s.", what, name)
 			}
 		case blockdev.Memory:
 			return reason.DataNotDurable.Errorf("%s is on %s.", what, name)
 		case blockdev.Network:
-			if !m.isRequired(sys, leaf.MountPoint) && !m.isRequired(sys, what) {
-				return reason.DataUnknownDevice.Errorf("%s is on the network (%s), and storage.mounts does not list it.", what, name)
+			if !g.isRequired(sys, leaf.MountPoint) && !g.isRequired(sys, what) {
+				return reason.DataUnknownDevice.Errorf(
+					"%s is on the network (%s), and storage.mounts does not list it.", what, name)
 			}
 		case blockdev.Gone:
 			return reason.MountMissing.Errorf("%s is on %s, which has gone.", what, name)
@@ -179,14 +186,14 @@ func (m *Manager) judge(sys *blockdev.System, what string, leaves []blockdev.Lea
 }
 
 // runsOnClaimedStick reports whether leaf is the data disk, and was claimed as a stick.
-func (m *Manager) runsOnClaimedStick(sys *blockdev.System, leaf blockdev.Leaf) bool {
-	card, _ := m.Card() // one that cannot be read has claimed nothing
+func (g guard) runsOnClaimedStick(sys *blockdev.System, leaf blockdev.Leaf) bool {
+	card, _ := g.host.readCard() // one that cannot be read has claimed nothing
 	_, mounted := sys.MountedAt(paths.DataMount)
 	return mounted && isClaimedStick(card.DataUUID) && sys.Follow(paths.DataMount)[0].Name == leaf.Name
 }
 
-func (m *Manager) isRequired(sys *blockdev.System, path string) bool {
-	return slices.ContainsFunc(m.cfg.Mounts, func(required config.Mount) bool {
+func (g guard) isRequired(sys *blockdev.System, path string) bool {
+	return slices.ContainsFunc(g.host.cfg.Mounts, func(required config.Mount) bool {
 		resolved, err := sys.Resolve(required.Path)
 		return required.Path == path || err == nil && resolved == path
 	})
@@ -195,7 +202,7 @@ func (m *Manager) isRequired(sys *blockdev.System, path string) bool {
 // pulled reports whether the data mount or a bind has outlived its disk.
 // systemd may have taken down some of them and not the others.
 func pulled(sys *blockdev.System) bool {
-	points := append(Bound(sys), paths.DataMount)
+	points := append(boundDirs(sys), paths.DataMount)
 	for _, b := range paths.Binds {
 		points = append(points, b.Target)
 	}
@@ -228,4 +235,13 @@ func deviceName(sys *blockdev.System, mount blockdev.Mount) string {
 		return devices[0].Path()
 	}
 	return mount.Source
+}
+
+// Judge refuses a directory on a medium that may not hold data.
+func (m *Manager) Judge(dir string) error {
+	sys, err := blockdev.Read(m.host.Root)
+	if err != nil {
+		return err
+	}
+	return m.guard.checkPath(sys, dir)
 }

@@ -47,9 +47,15 @@ func TestGuardFollowsEveryDetour(t *testing.T) {
 			n.Set("sdb", "removable", "1")
 			n.MountDevice(at, "sdb")
 		}, reason.DataOnRemovable, "sdb"},
-		"tmpfs":        {func(n *node, at string) { n.Mount(at, "0:50", "/", "tmpfs tmpfs rw") }, reason.DataNotDurable, "tmpfs"},
-		"zfs":          {func(n *node, at string) { n.Mount(at, "0:50", "/", "zfs tank rw") }, reason.DataUnknownDevice, "zfs"},
-		"unlisted NFS": {func(n *node, at string) { n.Mount(at, "0:50", "/", "nfs4 nas:/x rw") }, reason.DataUnknownDevice, "storage.mounts"},
+		"tmpfs": {func(n *node, at string) {
+			n.Mount(at, "0:50", "/", "tmpfs tmpfs rw")
+		}, reason.DataNotDurable, "tmpfs"},
+		"zfs": {func(n *node, at string) {
+			n.Mount(at, "0:50", "/", "zfs tank rw")
+		}, reason.DataUnknownDevice, "zfs"},
+		"unlisted NFS": {func(n *node, at string) {
+			n.Mount(at, "0:50", "/", "nfs4 nas:/x rw")
+		}, reason.DataUnknownDevice, "storage.mounts"},
 	}
 	for name, c := range detours {
 		t.Run(name, func(t *testing.T) {
@@ -86,30 +92,42 @@ func TestGuard(t *testing.T) {
 		setUp func(*node)
 		code  reason.Code
 	}{
-		"pulled":                 {func(n *node) { n.Pull("sda") }, reason.DataDiskMissing},
-		"pulled, name reused":    {func(n *node) { n.Pull("sda"); n.AddDisk("sda", st.USB) }, reason.DataDiskMissing},
-		"offline":                {func(n *node) { n.Set("sda", "device/state", "offline") }, reason.DataDiskMissing},
-		"unmounted":              {func(n *node) { n.Unmount(paths.DataMount) }, reason.DataDiskMissing},
-		"another node's disk":    {marker(`{"version":1,"key":"` + ourKey + `","uuid":"u2"}`), reason.DataDiskMissing},
-		"another cluster's disk": {marker(`{"version":1,"key":"` + theirKey + `","uuid":"u1"}`), reason.DataDiskForeign},
-		"a newer disk":           {marker(`{"version":2}`), reason.StateFromNewerNode},
-		"a garbled marker":       {marker("\x00"), reason.DataDiskDamaged},
-		"the disk is removable":  {func(n *node) { n.Set("sda", "removable", "1") }, reason.DataOnRemovable},
-		"a bind is gone":         {func(n *node) { n.Unmount("/var/lib/kubelet") }, reason.MountMissing},
-		"a bind is covered":      {func(n *node) { n.Bind("/srv", "/var/log") }, reason.MountMissing},
-		"the wrong directory":    {func(n *node) { n.Bind(paths.NodeDir, "/etc/rancher") }, reason.MountMissing},
+		"pulled":              {func(n *node) { n.Pull("sda") }, reason.DataDiskMissing},
+		"pulled, name reused": {func(n *node) { n.Pull("sda"); n.AddDisk("sda", st.USB) }, reason.DataDiskMissing},
+		"offline":             {func(n *node) { n.Set("sda", "device/state", "offline") }, reason.DataDiskMissing},
+		"unmounted":           {func(n *node) { n.Unmount(paths.DataMount) }, reason.DataDiskMissing},
+		"another node's disk": {marker(`{"version":1,"key":"` + ourKey + `","uuid":"u2"}`), reason.DataDiskMissing},
+		"another cluster's disk": {marker(`{"version":1,"key":"` + theirKey + `","uuid":"u1"}`),
+			reason.DataDiskForeign},
+		"a newer disk":          {marker(`{"version":2}`), reason.StateFromNewerNode},
+		"a garbled marker":      {marker("\x00"), reason.DataDiskDamaged},
+		"the disk is removable": {func(n *node) { n.Set("sda", "removable", "1") }, reason.DataOnRemovable},
+		"a bind is gone":        {func(n *node) { n.Unmount("/var/lib/kubelet") }, reason.MountMissing},
+		"a bind is covered":     {func(n *node) { n.Bind("/srv", "/var/log") }, reason.MountMissing},
+		"the wrong directory":   {func(n *node) { n.Bind(paths.NodeDir, "/etc/rancher") }, reason.MountMissing},
 		"the wrong disk": {func(n *node) {
 			secondDisk(n, "/mnt")
 			n.Bind("/mnt/prole/rancher", "/var/lib/rancher")
 		}, reason.MountMissing},
 
-		"a link to the card":        {func(n *node) { n.Write("/srv/k3s/x", ""); n.Symlink("/srv/k3s", k3sDir) }, reason.DataOnSD},
-		"a relative, dangling link": {func(n *node) { n.Symlink("../../../../srv/pv", k3sDir+"/storage") }, reason.DataOnSD},
-		"a linked database file":    {func(n *node) { n.Write("/srv/db", ""); n.Symlink("/srv/db", datastoreDir+"/state.db") }, reason.DataOnSD},
-		"a link in a circle":        {func(n *node) { n.Symlink("x", k3sDir+"/x") }, reason.DataUnknownDevice},
-		"a linked setting":          {func(n *node) { n.Write("/srv/x.yaml", ""); n.Symlink("/srv/x.yaml", "/etc/rancher/x.yaml") }, ""},
-		"a link that a pod made":    {func(n *node) { n.Symlink("/etc", k3sDir+"/storage/pvc-1/x") }, ""},
-		"a link to another disk":    {func(n *node) { secondDisk(n, "/mnt"); n.Symlink("/mnt", k3sDir) }, ""},
+		"a link to the card": {func(n *node) {
+			n.Write("/srv/k3s/x", "")
+			n.Symlink("/srv/k3s", k3sDir)
+		}, reason.DataOnSD},
+		"a relative, dangling link": {func(n *node) {
+			n.Symlink("../../../../srv/pv", k3sDir+"/storage")
+		}, reason.DataOnSD},
+		"a linked database file": {func(n *node) {
+			n.Write("/srv/db", "")
+			n.Symlink("/srv/db", datastoreDir+"/state.db")
+		}, reason.DataOnSD},
+		"a link in a circle": {func(n *node) { n.Symlink("x", k3sDir+"/x") }, reason.DataUnknownDevice},
+		"a linked setting": {func(n *node) {
+			n.Write("/srv/x.yaml", "")
+			n.Symlink("/srv/x.yaml", "/etc/rancher/x.yaml")
+		}, ""},
+		"a link that a pod made": {func(n *node) { n.Symlink("/etc", k3sDir+"/storage/pvc-1/x") }, ""},
+		"a link to another disk": {func(n *node) { secondDisk(n, "/mnt"); n.Symlink("/mnt", k3sDir) }, ""},
 		"the card behind that link": {func(n *node) {
 			secondDisk(n, "/mnt")
 			n.Symlink("/mnt", k3sDir)
@@ -120,15 +138,23 @@ func TestGuard(t *testing.T) {
 			n.Mount("/var/lib/kubelet/pods/u/volumes/kubernetes.io~projected/t", "0:50", "/", "tmpfs tmpfs rw")
 			n.Mount(paths.DataDir+"/kubelet/pods/u/volumes/kubernetes.io~projected/t", "0:50", "/", "tmpfs tmpfs rw")
 			n.Mount("/var/lib/kubelet/plugins/kubernetes.io/csi/x/globalmount", "0:51", "/", "nfs4 nas:/x rw")
-			n.Mount(k3sDir+"/agent/containerd/tmpmounts/containerd-mount1", "0:52", "/", "overlay overlay ro,lowerdir=/a:/b")
+			n.Mount(k3sDir+"/agent/containerd/tmpmounts/containerd-mount1", "0:52", "/",
+				"overlay overlay ro,lowerdir=/a:/b")
 			n.Bind("/etc/hosts.d", "/var/lib/kubelet/pods/u/volume-subpaths/v/c/0")
 		}, ""},
 
-		"required, absent":      {func(n *node) { require(n, "/mnt") }, reason.MountMissing},
-		"required, present":     {func(n *node) { require(n, "/mnt/my media"); secondDisk(n, "/mnt/my media") }, ""},
-		"required, pulled":      {func(n *node) { require(n, "/mnt"); secondDisk(n, "/mnt"); n.Pull("sdb") }, reason.MountMissing},
+		"required, absent":  {func(n *node) { require(n, "/mnt") }, reason.MountMissing},
+		"required, present": {func(n *node) { require(n, "/mnt/my media"); secondDisk(n, "/mnt/my media") }, ""},
+		"required, pulled": {func(n *node) {
+			require(n, "/mnt")
+			secondDisk(n, "/mnt")
+			n.Pull("sdb")
+		}, reason.MountMissing},
 		"required, on the card": {func(n *node) { require(n, "/mnt"); n.Bind("/srv", "/mnt") }, reason.DataOnSD},
-		"required, not fired":   {func(n *node) { require(n, "/mnt"); n.Mount("/mnt", "0:50", "/", "autofs systemd-1 rw") }, reason.MountMissing},
+		"required, not fired": {func(n *node) {
+			require(n, "/mnt")
+			n.Mount("/mnt", "0:50", "/", "autofs systemd-1 rw")
+		}, reason.MountMissing},
 		// The link stands for anything on the server: the guard would refuse it if it looked.
 		"required, on a server that is not asked": {func(n *node) {
 			require(n, k3sDir+"/storage")
@@ -159,7 +185,7 @@ func TestHealth(t *testing.T) {
 		free   syscall.Statfs_t
 		code   reason.Code
 	}{
-		"sound":        {"errors=remount-ro", syscall.Statfs_t{Bavail: 1e4, Files: 1e5, Ffree: 1e4}, ""},
+		"healthy":      {"errors=remount-ro", syscall.Statfs_t{Bavail: 1e4, Files: 1e5, Ffree: 1e4}, ""},
 		"btrfs":        {"ssd", syscall.Statfs_t{Bavail: 1e4}, ""},
 		"ro":           {"ro", syscall.Statfs_t{Bavail: 1e4}, reason.DataDiskReadOnly},
 		"emergency_ro": {"emergency_ro", syscall.Statfs_t{Bavail: 1e4}, reason.DataDiskReadOnly},
@@ -170,7 +196,7 @@ func TestHealth(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			n := mountedPi(t)
 			n.AddOption(paths.DataMount, c.option)
-			n.mgr.statfs = func(_ string, fs *syscall.Statfs_t) error {
+			n.mgr.host.statfs = func(_ string, fs *syscall.Statfs_t) error {
 				*fs = c.free
 				fs.Bsize, fs.Blocks = 4096, 1e6
 				return nil

@@ -25,46 +25,53 @@ import (
 // vacated holds a verified copy of the data disk, on root, until it takes the disk's place.
 const vacated = paths.CardDir + "/vacated"
 
+// installer sees whether a disk can take the running system, and clears the node's data off it.
+type installer struct {
+	host  *machine
+	guard guard
+	card  *cardStore
+}
+
 // Targets is Disks, with the reasons for which Install would refuse each.
 func (m *Manager) Targets(ctx context.Context) ([]protocol.Disk, error) {
-	return m.list(ctx, func(sys *blockdev.System, card Card, _ []disk, d disk) string {
-		return m.installRefusal(ctx, sys, card, d)
-	})
+	return m.list(ctx, m.installer.installRefusal)
 }
 
 func holdsData(card Card, d disk) bool {
-	return card.DataUUID != "" && slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.uuid == card.DataUUID })
+	isData := func(v volume) bool { return v.uuid == card.DataUUID }
+	return card.DataUUID != "" && slices.ContainsFunc(d.volumes(), isData)
 }
 
-func (m *Manager) installRefusal(ctx context.Context, sys *blockdev.System, card Card, d disk) string {
+func (in installer) installRefusal(ctx context.Context, sys *blockdev.System, card Card, _ []disk, d disk) string {
 	root := sys.Follow("/")
 	switch {
-	case m.inPlace:
+	case in.host.inPlace:
 		return "this machine's system is its owner's, and was not flashed"
 	case len(root) != 1 || len(root[0].Via) > 0:
 		return "the running system is not on a plain partition"
-	case root[0].Medium == blockdev.Fixed && !strings.Contains(sys.Link("by-path", m.rootDevice(sys)), "-usb"):
+	case root[0].Medium == blockdev.Fixed && !strings.Contains(sys.Link("by-path", rootDevice(sys)), "-usb"):
 		return "the running system is on an internal disk already"
 	case isOn(sys.FollowDevice(d.Device), blockdev.SD, blockdev.Removable) && !holdsData(card, d):
 		return "it is a card or a stick itself"
 	}
-	need, err := m.used("/")
-	if err != nil {
+	var st syscall.Statfs_t
+	if err := in.host.statfs(in.host.path("/"), &st); err != nil {
 		return err.Error()
 	}
+	need := int64(st.Blocks-st.Bfree) * int64(st.Bsize) //nolint:unconvert // Bsize has 32 bits on arm
 	if !holdsData(card, d) {
-		if why := m.refusalOf(sys, d); why != "" {
+		if why := in.guard.refusalOf(sys, d); why != "" {
 			return why
 		}
 	} else {
-		if len(d.parts) > 1 || m.checkData(sys, card) != nil || sys.Holding(paths.DataMount).Root != "/" {
+		if len(d.parts) > 1 || in.guard.checkData(sys, card) != nil || sys.Holding(paths.DataMount).Root != "/" {
 			return "it holds this node's data, and is not mounted whole or has other partitions"
 		}
-		data, err := livefs.Size(ctx, m.path(paths.DataMount))
+		data, err := livefs.Size(ctx, in.host.path(paths.DataMount))
 		if err == nil {
-			stale, _ := livefs.Size(ctx, m.path(vacated)) // what an interrupted try has left is deleted first
+			stale, _ := livefs.Size(ctx, in.host.path(vacated)) // what an interrupted try has left is deleted first
 			need -= stale
-			err = livefs.CheckRoom(m.path(paths.CardDir), data-stale)
+			err = livefs.CheckRoom(in.host.path(paths.CardDir), data-stale)
 		}
 		if err != nil {
 			return "it holds this node's data, which must wait on the stick meanwhile: " + err.Error()
@@ -78,33 +85,31 @@ func (m *Manager) installRefusal(ctx context.Context, sys *blockdev.System, card
 	return ""
 }
 
-func (m *Manager) rootDevice(sys *blockdev.System) (root blockdev.Device) {
+func rootDevice(sys *blockdev.System) (root blockdev.Device) {
 	if devices, _ := sys.DevicesOf(holding(sys, "/")); len(devices) > 0 {
 		root = devices[0]
 	}
 	return root
 }
 
-func (m *Manager) used(dir string) (int64, error) {
-	var st syscall.Statfs_t
-	err := m.statfs(m.path(dir), &st)
-	return int64(st.Blocks-st.Bfree) * int64(st.Bsize), err //nolint:unconvert // Bsize has 32 bits on arm
-}
-
 // Install erases a disk, copies the running system onto it, and has the stick hand over to it from then on. If that
 // disk is the data disk, the data moves to the stick first, and so comes along. quiesce stops all that writes data.
 // Until the very last step the stick boots as before, with all of the node on it or on its data disk.
-func (m *Manager) Install(ctx context.Context, name, fingerprint string, boot manifest.Boot, quiesce func() error) error {
-	d, err := m.shown(ctx, "install on", name, fingerprint, func(sys *blockdev.System, card Card, _ []disk, d disk) string {
-		return m.installRefusal(ctx, sys, card, d)
-	})
+func (m *Manager) Install(
+	ctx context.Context, name, fingerprint string, boot manifest.Boot, quiesce func() error,
+) error {
+	if err := m.busy.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer m.busy.Release(1)
+	d, err := m.shown(ctx, "install on", name, fingerprint, m.installer.installRefusal)
 	if err != nil {
 		return err
 	}
 	if err := m.MountBoot(ctx, boot.Dir); err != nil {
 		return err
 	}
-	sys, card, err := m.look()
+	sys, card, err := m.host.look()
 	if err != nil {
 		return err
 	}
@@ -116,48 +121,46 @@ func (m *Manager) Install(ctx context.Context, name, fingerprint string, boot ma
 		return err
 	}
 	if holdsData(card, d) {
-		if err := m.vacate(ctx, sys); err != nil {
+		if err := m.installer.vacate(ctx, sys); err != nil {
 			return fmt.Errorf("move the node's data off %s: %w", name, err)
 		}
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if err := m.awaitUnused(ctx, d); err != nil {
+	if err := m.installer.awaitUnused(ctx, d); err != nil {
 		return err
 	}
-	m.host.Log.Warn("copying the system", "to", m.describe([]disk{d}))
+	m.host.Log.Warn("copying the system", "to", describe(m.host, []disk{d}))
 	return job.Run(ctx)
 }
 
 // vacate makes root the data disk, with a verified copy of the old one.
-func (m *Manager) vacate(ctx context.Context, sys *blockdev.System) error {
-	if err := os.RemoveAll(m.path(vacated)); err != nil {
+func (in installer) vacate(ctx context.Context, sys *blockdev.System) error {
+	if err := os.RemoveAll(in.host.path(vacated)); err != nil {
 		return err
 	}
-	if err := livefs.CopyTree(ctx, m.host.Run, m.path(paths.DataMount), m.path(vacated)); err != nil {
-		return errors.Join(err, os.RemoveAll(m.path(vacated)))
+	if err := livefs.CopyTree(ctx, in.host.Run, in.host.path(paths.DataMount), in.host.path(vacated)); err != nil {
+		return errors.Join(err, os.RemoveAll(in.host.path(vacated)))
 	}
-	if err := writeState(m, vacated+strings.TrimPrefix(paths.DataMarker, paths.DataMount), marker{Version: stateVersion, Key: m.key}); err != nil {
+	if err := in.host.writeMarker(vacated, ""); err != nil {
 		return err
 	}
 	// The roots of containers that were killed still hold the disk.
 	for _, point := range sys.MountPointsUnder("/run/k3s") {
-		if err := m.unmount(ctx, point); err != nil {
+		if err := in.host.unmount(ctx, point); err != nil {
 			return err
 		}
 	}
-	if err := m.Release(ctx); err != nil {
+	if err := release(ctx, in.host); err != nil {
 		return err
 	}
-	if err := m.rememberData(""); err != nil {
+	if err := in.card.rememberData(""); err != nil {
 		return err
 	}
-	return m.finishVacating(ctx)
+	return finishVacating(ctx, in.host)
 }
 
-// finishVacating is called only once the card says that root is the data disk.
-func (m *Manager) finishVacating(ctx context.Context) error {
-	if card, err := m.Card(); err != nil || !card.OnRoot {
+// finishVacating is called only once the boot disk says that root is the data disk.
+func finishVacating(ctx context.Context, m *machine) error {
+	if card, err := m.readCard(); err != nil || !card.OnRoot {
 		return err
 	}
 	if _, err := os.Stat(m.path(vacated)); errors.Is(err, fs.ErrNotExist) {
@@ -171,12 +174,11 @@ func (m *Manager) finishVacating(ctx context.Context) error {
 }
 
 // awaitUnused waits for the kernel to let go of a disk, which after a lazy unmount takes a moment.
-func (m *Manager) awaitUnused(ctx context.Context, d disk) error {
+func (in installer) awaitUnused(ctx context.Context, d disk) error {
 	for tries := 0; ; tries++ {
-		f, err := os.OpenFile(m.path(d.Path()), os.O_RDONLY|os.O_EXCL, 0)
-		switch {
-		case err == nil && (d.Sequence() != d.sequence || d.Size() != d.size):
-			return errors.Join(errors.New("another disk has taken the name "+d.Name), f.Close())
+		switch f, err := in.host.openExclusive(d, os.O_RDONLY); {
+		case errors.Is(err, errSwapped):
+			return fmt.Errorf("install on %s: %w", d.Name, err)
 		case err == nil:
 			return f.Close()
 		case tries == 60 || ctx.Err() != nil:

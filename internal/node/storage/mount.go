@@ -16,6 +16,16 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
+// mounter mounts the data disk, its binds and the required mounts.
+type mounter struct {
+	host    *machine
+	guard   guard
+	prober  *prober
+	card    *cardStore
+	chooser *chooser
+	refused refusal
+}
+
 // Mount puts the data disk, the binds and the required mounts in place, going
 // on from wherever an earlier call stopped. Once they are, it only reads.
 // It returns the device that holds the data, such as /dev/sda.
@@ -23,28 +33,34 @@ import (
 // It never takes down a pulled disk's mounts, which containers may be using:
 // after reason.DataDiskMissing the caller stops those and calls Release.
 func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	sys, card, err := m.look()
+	if err := m.busy.Acquire(ctx, 1); err != nil {
+		return "", err
+	}
+	defer m.busy.Release(1)
+	sys, card, err := m.host.look()
 	if err != nil {
 		return "", err
 	}
-	if card.Format == nil && m.checkMounts(sys, card) == nil {
-		return dataDevice(sys), cmp.Or(writeFailure(m.makeDirs()), m.mountPaths(ctx), m.mountAllRequired(ctx))
+	if card.Format == nil && m.guard.checkMounts(sys, card) == nil {
+		err := cmp.Or(writeFailure(makeDirs(m.host)), m.mover.mountPaths(ctx), m.mounter.mountAllRequired(ctx))
+		return dataDevice(sys), err
 	}
 	// The loop device of a look that was cut short would pass for a second disk.
-	if err := m.unmount(ctx, peekDir); err != nil {
+	if err := m.host.unmount(ctx, peekDir); err != nil {
 		return "", err
 	}
-	for _, step := range []func(context.Context) error{m.mountData, m.mountBinds, m.mountPaths, m.mountAllRequired} {
+	for _, step := range []func(context.Context) error{
+		m.mounter.mountData, m.mounter.mountBinds, m.mover.mountPaths, m.mounter.mountAllRequired,
+	} {
 		if err := step(ctx); err != nil {
 			return "", err
 		}
 	}
-	if sys, card, err = m.look(); err != nil {
+	sys, card, err = m.host.look()
+	if err != nil {
 		return "", err
 	}
-	if err := m.checkMounts(sys, card); err != nil {
+	if err := m.guard.checkMounts(sys, card); err != nil {
 		return "", err
 	}
 	return dataDevice(sys), nil
@@ -52,14 +68,21 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 
 // Release takes down the binds and the data mount, dead or alive, with all that
 // is mounted under them. It deletes nothing, and does nothing if none is mounted.
+// Behind long work it returns ErrBusy.
 func (m *Manager) Release(ctx context.Context) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	sys, err := blockdev.Read(m.host.Root)
+	if err := m.lock(ctx, releaseWait); err != nil {
+		return err
+	}
+	defer m.busy.Release(1)
+	return release(ctx, m.host)
+}
+
+func release(ctx context.Context, m *machine) error {
+	sys, err := blockdev.Read(m.Root)
 	if err != nil {
 		return err
 	}
-	for _, dir := range Bound(sys) {
+	for _, dir := range boundDirs(sys) {
 		if err := m.unmount(ctx, dir); err != nil {
 			return err
 		}
@@ -72,25 +95,25 @@ func (m *Manager) Release(ctx context.Context) error {
 		if err := m.unmount(ctx, b.Target); err != nil {
 			return err
 		}
-		if err := m.host.StopUnit(ctx, b.Unit); err != nil {
+		if err := m.StopUnit(ctx, b.Unit); err != nil {
 			return fmt.Errorf("stop %s: %w", b.Unit, err)
 		}
 	}
 	return m.unmount(ctx, paths.DataMount)
 }
 
-func (m *Manager) mountData(ctx context.Context) error {
-	sys, card, err := m.look()
+func (m *mounter) mountData(ctx context.Context) error {
+	sys, card, err := m.host.look()
 	if err != nil {
 		return err
 	}
 	if pulled(sys) {
 		return missing(card)
 	}
-	if card.Format == nil && m.checkData(sys, card) == nil {
-		return writeFailure(m.makeDirs())
+	if card.Format == nil && m.guard.checkData(sys, card) == nil {
+		return writeFailure(makeDirs(m.host))
 	}
-	v, err := m.choose(ctx, sys, card)
+	v, err := m.chooser.choose(ctx, sys, card)
 	if err != nil {
 		return err
 	}
@@ -106,40 +129,42 @@ func (m *Manager) mountData(ctx context.Context) error {
 	if err := writeFailure(m.prepare(sys, card, uuid)); err != nil {
 		return err
 	}
-	return m.rememberData(uuid)
+	return m.card.rememberData(uuid)
 }
 
-func (m *Manager) useRoot(ctx context.Context, sys *blockdev.System) error {
+func (m *mounter) useRoot(ctx context.Context, sys *blockdev.System) error {
 	if mount, ok := sys.MountedAt(paths.DataMount); ok {
-		return reason.DataInTheWay.Errorf("%s is mounted at %s; unmount it, or name it in storage.data.", deviceName(sys, mount), paths.DataMount)
+		return reason.DataInTheWay.Errorf("%s is mounted at %s; unmount it, or name it in storage.data.",
+			deviceName(sys, mount), paths.DataMount)
 	}
-	if err := m.finishVacating(ctx); err != nil {
+	if err := finishVacating(ctx, m.host); err != nil {
 		return err
 	}
-	if err := m.judge(sys, "The root filesystem", sys.Follow(paths.DataMount)); err != nil {
+	if err := m.guard.checkMedia(sys, "The root filesystem", sys.Follow(paths.DataMount)); err != nil {
 		return err
 	}
-	if _, err := m.readMarker(paths.DataMarker, "The root filesystem"); err != nil && !errors.Is(err, os.ErrNotExist) {
+	_, err := m.host.readMarker(paths.DataMarker, "The root filesystem")
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	m.setImmutable(ctx, paths.DataMount, false)
+	m.host.setImmutable(ctx, paths.DataMount, false)
 	return nil
 }
 
 // prepare lays out the data disk. The marker comes last, since the binds' units wait for it.
-func (m *Manager) prepare(sys *blockdev.System, card Card, uuid string) error {
-	if err := m.makeDirs(); err != nil {
+func (m *mounter) prepare(sys *blockdev.System, card Card, uuid string) error {
+	if err := makeDirs(m.host); err != nil {
 		return err
 	}
-	_, unmarked := os.Stat(m.path(paths.DataMarker))
+	_, unmarked := os.Stat(m.host.path(paths.DataMarker))
 	firstMeeting := unmarked != nil || card.DataUUID == "" && !card.OnRoot
-	if err := m.carry(sys, firstMeeting); err != nil {
+	if err := carry(m.host, sys, firstMeeting); err != nil {
 		return err
 	}
-	return writeState(m, paths.DataMarker, marker{Version: stateVersion, Key: m.key, UUID: uuid})
+	return m.host.writeMarker(paths.DataMount, uuid)
 }
 
-func (m *Manager) makeDirs() error {
+func makeDirs(m *machine) error {
 	for _, b := range paths.Binds {
 		if err := atomicfile.MkdirAll(m.path(b.Source), 0o755); err != nil {
 			return err
@@ -159,7 +184,7 @@ func writeFailure(err error) error {
 	return err
 }
 
-func (m *Manager) mountBinds(ctx context.Context) error {
+func (m *mounter) mountBinds(ctx context.Context) error {
 	sys, err := blockdev.Read(m.host.Root)
 	if err != nil {
 		return err
@@ -168,10 +193,10 @@ func (m *Manager) mountBinds(ctx context.Context) error {
 		if _, ok := sys.MountedAt(b.Target); ok {
 			continue
 		}
-		if err := m.checkNothingHidden(b.Target); err != nil {
+		if err := m.guard.checkNothingHidden(b.Target); err != nil {
 			return err
 		}
-		if err := m.makeMountPoint(ctx, b.Target); err != nil {
+		if err := m.host.makeMountPoint(ctx, b.Target); err != nil {
 			return err
 		}
 		if err := m.host.StartUnit(ctx, b.Unit); err != nil {

@@ -59,7 +59,8 @@ func TestAPulledDiskComesBackUnderAnotherName(t *testing.T) {
 			t.Fatalf("still mounted: %q", got)
 		}
 		n.Commands = nil
-		if check(t, n.mgr.Release(t.Context())); len(n.Commands) > 0 {
+		check(t, n.mgr.Release(t.Context()))
+		if len(n.Commands) > 0 {
 			t.Errorf("a second Release ran %q", n.Commands)
 		}
 		check(t, os.RemoveAll(n.Path("/var/lib/kubelet/pods"))) // a real bind would have taken these with it
@@ -178,7 +179,8 @@ func TestRequiredMounts(t *testing.T) {
 		return do()
 	}
 	_, err := n.mount()
-	if wantCode(t, err, reason.MountMissing, "no route to host"); strings.Contains(err.Error(), "hunter2") {
+	wantCode(t, err, reason.MountMissing, "no route to host")
+	if strings.Contains(err.Error(), "hunter2") {
 		t.Errorf("%q gives the password away", err)
 	}
 
@@ -206,7 +208,8 @@ func TestSwapOffCard(t *testing.T) {
 		"/var/my\\040swap file 1 0 -2\n/dev/zram0 partition 1 0 100\n/dev/mmcblk0p1 partition 1 0 -3\n"+
 		"/dev/loop0 partition 1 0 -4\n"+paths.DataMount+"/swap file 1 0 -5\n")
 	check(t, n.mgr.SwapOffCard(t.Context()))
-	if want := []string{"swapoff /var/my swap", "swapoff /dev/mmcblk0p1", "swapoff /dev/loop0"}; !slices.Equal(n.Commands, want) {
+	want := []string{"swapoff /var/my swap", "swapoff /dev/mmcblk0p1", "swapoff /dev/loop0"}
+	if !slices.Equal(n.Commands, want) {
 		t.Errorf("ran %q", n.Commands)
 	}
 }
@@ -243,7 +246,8 @@ func TestRecordsOfVersionOneOpen(t *testing.T) {
 	n.mustMount()
 	n.wantFile(nodeFile, "pi1")
 	check(t, n.guard())
-	if card, err := n.mgr.Card(); err != nil || card != (Card{Version: stateVersion, ClusterID: "ours", DataUUID: uuid}) {
+	card, err := n.mgr.Card()
+	if err != nil || card != (Card{Version: stateVersion, ClusterID: "ours", DataUUID: uuid}) {
 		t.Errorf("the card reads as %+v, %v", card, err)
 	}
 }

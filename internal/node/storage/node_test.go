@@ -153,7 +153,8 @@ func (n *node) snapshot(dir string) string {
 }
 
 func (n *node) ran(prefix string) int {
-	return len(slices.DeleteFunc(slices.Clone(n.Commands), func(c string) bool { return !strings.HasPrefix(c, prefix) }))
+	other := func(c string) bool { return !strings.HasPrefix(c, prefix) }
+	return len(slices.DeleteFunc(slices.Clone(n.Commands), other))
 }
 
 func (n *node) wantFile(path, content string) {

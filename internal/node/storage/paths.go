@@ -3,9 +3,7 @@
 package storage
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -16,9 +14,7 @@ import (
 	"github.com/coreos/go-systemd/v22/unit"
 	"gopkg.in/yaml.v3"
 
-	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/node/trial"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -49,9 +45,9 @@ func K3sPaths(layers ...config.K3sKeys) (dirs []string) {
 }
 
 // configured lists the directories that the config or a drop-in of k3s names. at says where a path can be read.
-func (m *Manager) configured(at func(path string) string) ([]string, error) {
-	settings, err := ReadSettings(m.path(at(settingsDir + "/k3s/config.yaml.d")))
-	return slices.Concat(m.cfg.Paths, K3sPaths(settings...)), err
+func (g guard) configured(at func(path string) string) ([]string, error) {
+	settings, err := ReadSettings(g.host.path(at(settingsDir + "/k3s/config.yaml.d")))
+	return slices.Concat(g.host.cfg.Paths, K3sPaths(settings...)), err
 }
 
 // ReadSettings reads the YAML files in a directory of k3s's settings, if it exists.
@@ -106,8 +102,8 @@ func Moved(root string) (binds []paths.Bind, _ error) {
 	return binds, nil
 }
 
-// Bound lists where those are mounted. It needs only the mount table, so it also serves for a disk that is gone.
-func Bound(sys *blockdev.System) (dirs []string) {
+// boundDirs lists where those are mounted. It needs only the mount table, so it also serves for a disk that is gone.
+func boundDirs(sys *blockdev.System) (dirs []string) {
 	for _, mount := range sys.Mounts() {
 		if strings.HasSuffix(mount.Root, strings.TrimPrefix(bindOf(mount.Mountpoint).Source, paths.DataMount)) {
 			dirs = append(dirs, mount.Mountpoint)
@@ -120,9 +116,9 @@ func Bound(sys *blockdev.System) (dirs []string) {
 type placing int
 
 const (
-	// judged is left where it is, and has to pass the guard there.
-	judged placing = iota
-	// ownersMount is judged too, as it lies on a mount of fstab or storage.mounts.
+	// leftAlone stays where it is, and has to pass the guard there.
+	leftAlone placing = iota
+	// ownersMount stays too, as it lies on a mount of fstab or storage.mounts.
 	ownersMount
 	// unmoved belongs on the data disk, which does not have it yet.
 	unmoved
@@ -140,10 +136,10 @@ type further struct {
 }
 
 // furthers lists the further directories, parents first.
-func (m *Manager) furthers(sys *blockdev.System, card Card) (all []further, _ error) {
-	named, err := m.configured(func(path string) string { return sourceIn(paths.Binds, path) })
-	moved, movedErr := Moved(m.host.Root)
-	system, systemErr := systemMounts(m.host.Root)
+func (g guard) furthers(sys *blockdev.System, card Card) (all []further, _ error) {
+	named, err := g.configured(func(path string) string { return sourceIn(paths.Binds, path) })
+	moved, movedErr := Moved(g.host.Root)
+	system, systemErr := systemMounts(g.host.Root)
 	if err := errors.Join(err, movedErr, systemErr); err != nil {
 		return nil, err
 	}
@@ -153,7 +149,7 @@ func (m *Manager) furthers(sys *blockdev.System, card Card) (all []further, _ er
 			owners = append(owners, s.point)
 		}
 	}
-	for _, required := range m.cfg.Mounts {
+	for _, required := range g.host.cfg.Mounts {
 		owners = append(owners, required.Path)
 	}
 	dirs := slices.Concat(named, paths.VolumeDirs)
@@ -162,15 +158,16 @@ func (m *Manager) furthers(sys *blockdev.System, card Card) (all []further, _ er
 	}
 	isNamed := map[string]bool{}
 	for i, dir := range dirs {
-		if dirs[i], err = sys.Resolve(dir); err != nil {
+		dirs[i], err = sys.Resolve(dir)
+		if err != nil {
 			return nil, err
 		}
 		isNamed[dirs[i]] = isNamed[dirs[i]] || i < len(named)
 	}
 	slices.Sort(dirs)
-	bound := Bound(sys)
+	bound := boundDirs(sys)
 	for _, dir := range slices.Compact(dirs) {
-		f := further{Bind: bindOf(dir), placing: judged, named: isNamed[dir]}
+		f := further{Bind: bindOf(dir), placing: leftAlone, named: isNamed[dir]}
 		covers := func(parent further) bool { return parent.placing >= unmoved && blockdev.Within(dir, parent.Target) }
 		_, mounted := sys.MountedAt(dir)
 		switch owner := slices.IndexFunc(owners, func(point string) bool { return blockdev.Within(dir, point) }); {
@@ -198,8 +195,8 @@ func onBootDisk(sys *blockdev.System, path string, mountPoint bool) bool {
 }
 
 // checkPaths is the guard of the further directories. One that awaits MovePaths passes, since k3s has run with it so.
-func (m *Manager) checkPaths(sys *blockdev.System, card Card) error {
-	all, err := m.furthers(sys, card)
+func (g guard) checkPaths(sys *blockdev.System, card Card) error {
+	all, err := g.furthers(sys, card)
 	if err != nil {
 		return err
 	}
@@ -211,111 +208,12 @@ func (m *Manager) checkPaths(sys *blockdev.System, card Card) error {
 			return reason.MountMissing.Errorf("%s is not mounted from the data disk.", f.Target)
 		case f.placing == ownersMount && !ownerMounted:
 			return reason.MountMissing.Errorf("Nothing is mounted at %s, which holds %s.", f.under, f.Target)
-		case !f.named && !sys.Holding(f.Target).MayHang() && m.absent(f.Target):
+		case !f.named && !sys.Holding(f.Target).MayHang() && g.host.absent(f.Target):
 		default:
-			if err := m.checkPath(sys, f.Target); err != nil {
+			if err := g.checkPath(sys, f.Target); err != nil {
 				return err
 			}
 		}
-	}
-	return nil
-}
-
-// mountPaths binds the further directories at which the card has no data, and leaves the others to MovePaths.
-func (m *Manager) mountPaths(ctx context.Context) error {
-	sys, card, err := m.look()
-	if err != nil {
-		return err
-	}
-	all, err := m.furthers(sys, card)
-	if err != nil {
-		return err
-	}
-	var waiting []string
-	for _, f := range all {
-		if slices.ContainsFunc(waiting, func(parent string) bool { return blockdev.Within(f.Target, parent) }) {
-			continue
-		}
-		done, err := m.mountPath(ctx, sys, f)
-		if err != nil {
-			return err
-		}
-		if !done {
-			waiting = append(waiting, f.Target)
-		}
-	}
-	return nil
-}
-
-func (m *Manager) mountPath(ctx context.Context, sys *blockdev.System, f further) (done bool, _ error) {
-	switch f.placing {
-	case ownersMount:
-		return true, m.giveWay(ctx, sys, f)
-	case unbound:
-		if file, err := m.dataOnCard(ctx, f); file != "" || err != nil {
-			return false, err
-		}
-		return true, m.bind(ctx, f.Bind)
-	case unmoved:
-		// A pod may have even an empty directory mounted, and would go on writing there.
-		if !m.absent(f.Target) || m.programOnTrial() {
-			return false, nil
-		}
-		err := atomicfile.MkdirAll(m.path(f.Target), 0o755)
-		if err == nil {
-			err = atomicfile.MkdirAll(m.path(f.Source), 0o755)
-		}
-		if Unwritable(err) {
-			return false, nil // then no pod can write there either, or the disk's health says why
-		} else if err != nil {
-			return false, err
-		}
-		return true, m.bind(ctx, f.Bind)
-	}
-	return true, nil
-}
-
-// programOnTrial reports whether an undo may yet bring back an older program, which would not bind what this one moves.
-func (m *Manager) programOnTrial() bool {
-	j, err := trial.At(m.host.Root).Read()
-	return err != nil || j != nil && j.NewBinary && j.State != trial.Confirmed
-}
-
-// giveWay lets a mount of the owner's take a directory over, unless the data disk has files for it.
-func (m *Manager) giveWay(ctx context.Context, sys *blockdev.System, f further) error {
-	if !m.absent(f.Source) {
-		if file, err := m.firstFile(f.Source, func(string) bool { return true }); err != nil {
-			return err
-		} else if file != "" {
-			return reason.DataInTheWay.Errorf("The mount at %s would hide the data disk's %s, which is in %s.",
-				f.under, f.Target, f.Source)
-		}
-		if slices.Contains(Bound(sys), f.Target) && m.checkBind(sys, f.Bind) == nil {
-			if err := m.unmount(ctx, f.Target); err != nil {
-				return err
-			}
-		}
-		if err := os.RemoveAll(m.path(f.Source)); err != nil {
-			return err
-		}
-	}
-	if _, mounted := sys.MountedAt(f.under); mounted || m.isRequired(sys, f.under) {
-		return nil
-	}
-	return m.startMountUnit(ctx, f.under)
-}
-
-func (m *Manager) bind(ctx context.Context, b paths.Bind) error {
-	if err := m.clearWay(ctx, b.Target); err != nil {
-		return err
-	}
-	if err := m.makeMountPoint(ctx, b.Target); err != nil {
-		return err
-	}
-	// The options are those of the binds' units.
-	err := m.run(ctx, "mount", "-t", "none", "-o", "bind,private,shared", m.path(b.Source), m.path(b.Target))
-	if err != nil {
-		return fmt.Errorf("bind %s to the data disk: %w", b.Target, err)
 	}
 	return nil
 }

@@ -48,7 +48,7 @@ func (n *node) wantOn(disk, path string) {
 
 func (n *node) wantAbsent(path string) {
 	n.t.Helper()
-	if !n.mgr.absent(path) {
+	if !n.mgr.host.absent(path) {
 		n.t.Errorf("%s is there", path)
 	}
 }
@@ -79,7 +79,8 @@ func (n *node) settle() (stops int, _ error) {
 func (n *node) mustSettle(wantStops int) {
 	n.t.Helper()
 	stops, err := n.settle()
-	if check(n.t, err); stops != wantStops {
+	check(n.t, err)
+	if stops != wantStops {
 		n.t.Errorf("the pods were stopped %d times, want %d", stops, wantStops)
 	}
 }
@@ -171,7 +172,8 @@ func TestAnOwnersMountTakesOverOnlyAnEmptyDirectory(t *testing.T) {
 		n.mkfs("sdb", "volumes")
 		n.configure(config.Storage{Mounts: []config.Mount{{Path: longhorn, Device: "LABEL=volumes"}}})
 		_, err := n.settle()
-		if wantCode(t, err, code); code == "" {
+		wantCode(t, err, code)
+		if code == "" {
 			n.wantOn("sdb", longhorn)
 		} else {
 			n.wantFile(n.onDisk(longhorn+replica), "volume")
@@ -257,7 +259,7 @@ func TestAMoveInterruptedAnywhere(t *testing.T) {
 			t.Logf("cut at %d moments", moments)
 			return
 		}
-		if !n.mgr.absent(bindOf(longhorn).Source) && !slices.Contains(n.MountPoints(), longhorn) {
+		if !n.mgr.host.absent(bindOf(longhorn).Source) && !slices.Contains(n.MountPoints(), longhorn) {
 			// The power may have failed halfway through the deletion, so k3s must not start on what is left.
 			check(t, os.RemoveAll(n.Path(longhorn+"/replicas")))
 			wantCode(t, n.guard(), reason.MountMissing)
@@ -354,7 +356,7 @@ func TestAReplacementDiskGetsTheFilesAsApplied(t *testing.T) {
 		n.Write(n.onDisk(file), "2")
 	}
 	check(t, os.Remove(n.Path(n.onDisk(dropped))))
-	err := UpdateCard(t.Context(), n.mgr.host, []string{"/etc/motd", changed, dropped, added, password})
+	err := UpdateCard(t.Context(), n.mgr.host.Host, []string{"/etc/motd", changed, dropped, added, password})
 	if errors.Is(err, syscall.EPERM) {
 		labtest.Lacking(t, "the right to mount")
 	}
@@ -384,7 +386,7 @@ func TestAReleasedNodeThatAFileHasBlockedGoesOn(t *testing.T) {
 func TestAnOwnersK3sIsNotMountedOver(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, "sda", st.SATA)
-	n.mgr.inPlace = true
+	n.mgr.host.inPlace = true
 	n.Write(k3sDir+"/agent/client-kubelet.key", "")
 	_, err := n.mount()
 	wantCode(t, err, reason.DataInTheWay, "client-kubelet.key")

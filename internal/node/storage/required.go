@@ -17,13 +17,13 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// mountPatience bounds one attempt at a mount that depends on a server or on systemd.
-const mountPatience = 10 * time.Second
+// mountTimeout bounds one attempt at a mount that depends on a server or on systemd.
+const mountTimeout = 10 * time.Second
 
 // mountAllRequired mounts storage.mounts, parents first.
-func (m *Manager) mountAllRequired(ctx context.Context) error {
+func (m *mounter) mountAllRequired(ctx context.Context) error {
 	byPath := func(a, b config.Mount) int { return cmp.Compare(a.Path, b.Path) }
-	for _, required := range slices.SortedFunc(slices.Values(m.cfg.Mounts), byPath) {
+	for _, required := range slices.SortedFunc(slices.Values(m.host.cfg.Mounts), byPath) {
 		if err := m.mountRequired(ctx, required); err != nil {
 			return err
 		}
@@ -31,32 +31,36 @@ func (m *Manager) mountAllRequired(ctx context.Context) error {
 	return nil
 }
 
-// FindRequired reports a required mount that has no disk, or no line in fstab. It mounts nothing, and so cannot judge a server's share.
+// FindRequired reports a required mount that has no disk, or no line in fstab. It mounts nothing, and so cannot check a
+// server's share.
 func (m *Manager) FindRequired(ctx context.Context) error {
-	if len(m.cfg.Mounts) == 0 {
+	if len(m.host.cfg.Mounts) == 0 {
 		return nil
 	}
 	sys, err := blockdev.Read(m.host.Root)
 	if err != nil {
 		return err
 	}
-	disks, err := m.survey(ctx, sys)
-	for _, required := range m.cfg.Mounts {
+	const orOwn = "or give the machine its own storage under nodes"
+	disks, err := m.prober.survey(ctx, sys)
+	for _, required := range m.host.cfg.Mounts {
 		atBoot, readErr := MountsAtBoot(m.host.Root, required.Path)
 		err = cmp.Or(err, readErr)
 		switch _, mounted := sys.MountedAt(required.Path); {
 		case mounted || err != nil:
 		case required.Device == "" && !atBoot:
-			return fmt.Errorf("storage.mounts requires %s, which this machine does not mount; add it to its fstab, or give the machine its own storage under nodes", required.Path)
+			return fmt.Errorf("storage.mounts requires %s, which this machine does not mount; add it to its fstab, %s",
+				required.Path, orOwn)
 		case isLocal(required.Device) && len(find(sys, disks, required.Device)) == 0:
-			return fmt.Errorf("storage.mounts requires %s, which this machine lacks; plug it in, or give the machine its own storage under nodes", required.Device)
+			return fmt.Errorf("storage.mounts requires %s, which this machine lacks; plug it in, %s",
+				required.Device, orOwn)
 		}
 	}
 	return err
 }
 
 // mountRequired also replaces a mount whose disk was pulled.
-func (m *Manager) mountRequired(ctx context.Context, required config.Mount) error {
+func (m *mounter) mountRequired(ctx context.Context, required config.Mount) error {
 	sys, err := blockdev.Read(m.host.Root)
 	if err != nil {
 		return err
@@ -65,13 +69,13 @@ func (m *Manager) mountRequired(ctx context.Context, required config.Mount) erro
 		if !dead(sys, required.Path) {
 			return nil
 		}
-		if err := m.unmount(ctx, required.Path); err != nil {
+		if err := m.host.unmount(ctx, required.Path); err != nil {
 			return err
 		}
 	}
 	switch {
 	case required.Device == "":
-		return m.startMountUnit(ctx, required.Path)
+		return m.host.startMountUnit(ctx, required.Path)
 	case isLocal(required.Device):
 		return m.mountLocal(ctx, sys, required)
 	}
@@ -84,18 +88,18 @@ func isLocal(device string) bool {
 }
 
 // startMountUnit has systemd try fstab's line again, which it does not do by itself after a failure.
-func (m *Manager) startMountUnit(ctx context.Context, path string) error {
-	ctx, cancel := context.WithTimeout(ctx, mountPatience)
+func (m *machine) startMountUnit(ctx context.Context, path string) error {
+	ctx, cancel := context.WithTimeout(ctx, mountTimeout)
 	defer cancel()
-	if err := m.host.StartUnit(ctx, unit.UnitNamePathEscape(path)+".mount"); err != nil {
-		m.host.Log.Debug("systemd did not mount a required path", "path", path, "error", err)
+	if err := m.StartUnit(ctx, unit.UnitNamePathEscape(path)+".mount"); err != nil {
+		m.Log.Debug("systemd did not mount a required path", "path", path, "error", err)
 		return reason.MountMissing.Errorf("Nothing is mounted at %s.", path)
 	}
 	return nil
 }
 
-func (m *Manager) mountLocal(ctx context.Context, sys *blockdev.System, required config.Mount) error {
-	disks, err := m.survey(ctx, sys)
+func (m *mounter) mountLocal(ctx context.Context, sys *blockdev.System, required config.Mount) error {
+	disks, err := m.prober.survey(ctx, sys)
 	if err != nil {
 		return err
 	}
@@ -107,7 +111,7 @@ func (m *Manager) mountLocal(ctx context.Context, sys *blockdev.System, required
 		return reason.MountMissing.Errorf("%s each match %s; unplug all but one.", volumeNames(found), required.Device)
 	}
 	v := found[0]
-	if err := m.judge(sys, required.Path, sys.FollowDevice(v.Device)); err != nil {
+	if err := m.guard.checkMedia(sys, required.Path, sys.FollowDevice(v.Device)); err != nil {
 		return err
 	}
 	writable := !v.ReadOnly() && !slices.Contains(strings.Split(required.Options, ","), "ro")
@@ -116,16 +120,16 @@ func (m *Manager) mountLocal(ctx context.Context, sys *blockdev.System, required
 			return reason.MountMissing.Errorf("%s cannot be mounted. %s", required.Path, reason.Of(err).Detail)
 		}
 	}
-	if err := m.prepareMountPoint(ctx, required.Path); err != nil {
+	if err := m.host.prepareMountPoint(ctx, required.Path); err != nil {
 		return err
 	}
-	return m.mountAs(ctx, required, m.path(v.Path()))
+	return m.mountAs(ctx, required, m.host.path(v.Path()))
 }
 
-func (m *Manager) mountNetwork(ctx context.Context, required config.Mount) error {
-	ctx, cancel := context.WithTimeout(ctx, mountPatience)
+func (m *mounter) mountNetwork(ctx context.Context, required config.Mount) error {
+	ctx, cancel := context.WithTimeout(ctx, mountTimeout)
 	defer cancel()
-	if err := m.prepareMountPoint(ctx, required.Path); err != nil {
+	if err := m.host.prepareMountPoint(ctx, required.Path); err != nil {
 		return err
 	}
 	if strings.HasPrefix(required.Device, "//") {
@@ -141,9 +145,9 @@ func (m *Manager) mountNetwork(ctx context.Context, required config.Mount) error
 	return m.mountAs(ctx, required, required.Device)
 }
 
-func (m *Manager) mountAs(ctx context.Context, required config.Mount, source string) error {
+func (m *mounter) mountAs(ctx context.Context, required config.Mount, source string) error {
 	options := cmp.Or(required.Options, "defaults")
-	if err := m.run(ctx, "mount", "-t", cmp.Or(required.Type, "auto"), "-o", options, source, m.path(required.Path)); err != nil {
+	if err := m.host.mount(ctx, cmp.Or(required.Type, "auto"), options, source, required.Path); err != nil {
 		// The options may hold a password, and the detail is shown to anyone.
 		why := strings.ReplaceAll(err.Error(), options, "...")
 		return reason.MountMissing.Errorf("Mounting %s at %s failed: %s.", required.Device, required.Path, why)

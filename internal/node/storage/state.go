@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
@@ -18,12 +20,12 @@ import (
 
 const (
 	cardFile = paths.CardDir + "/card.json"
-	// unsavedCardFile stands in for cardFile while the card takes no writes.
+	// unsavedCardFile stands in for cardFile while the boot disk takes no writes.
 	unsavedCardFile = paths.RunDir + "/card.json"
 	stateVersion    = 1
 )
 
-// Card is all that the card remembers.
+// Card is all that the boot disk remembers.
 type Card struct {
 	Version   int    `json:"version"`
 	ClusterID string `json:"clusterID,omitempty"`
@@ -51,8 +53,10 @@ type marker struct {
 	UUID string `json:"uuid,omitempty"`
 }
 
-// Card returns the card's memory, which is empty on a freshly flashed card.
-func (m *Manager) Card() (Card, error) {
+// Card returns the boot disk's record, which is empty on a freshly flashed one.
+func (m *Manager) Card() (Card, error) { return m.host.readCard() }
+
+func (m *machine) readCard() (Card, error) {
 	card, err := readState[Card](m, unsavedCardFile)
 	if errors.Is(err, fs.ErrNotExist) {
 		card, err = readState[Card](m, cardFile)
@@ -66,50 +70,65 @@ func (m *Manager) Card() (Card, error) {
 // MountedUUID returns the UUID in the marker of the data disk that is in place, which is
 // empty where that is root. With no such disk the error is fs.ErrNotExist.
 func (m *Manager) MountedUUID() (string, error) {
-	mark, err := readState[marker](m, paths.DataMarker)
+	mark, err := readState[marker](m.host, paths.DataMarker)
 	return mark.UUID, err
 }
 
-// RememberCluster notes on the card that this node is a member of the cluster id.
+// RememberCluster notes on the boot disk that this node is a member of the cluster id.
 func (m *Manager) RememberCluster(id string) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.updateCard(func(c *Card) { c.ClusterID = id })
+	return m.card.update(func(c *Card) { c.ClusterID = id })
+}
+
+// cardStore is the only writer of the Card. Its lock is held for one write, and readers need none.
+type cardStore struct {
+	host *machine
+	mu   sync.Mutex
 }
 
 // rememberData settles which filesystem is the node, and so ends any right to format.
 // An empty uuid stands for root.
-func (m *Manager) rememberData(uuid string) error {
-	return m.updateCard(func(c *Card) { c.DataUUID, c.OnRoot, c.Format = uuid, uuid == "", nil })
+func (s *cardStore) rememberData(uuid string) error {
+	return s.update(func(c *Card) { c.DataUUID, c.OnRoot, c.Format = uuid, uuid == "", nil })
 }
 
-func (m *Manager) updateCard(change func(*Card)) error {
-	card, err := m.Card()
+func (s *cardStore) update(change func(*Card)) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	card, err := s.host.readCard()
 	if err != nil {
 		return err
 	}
 	card.Version = stateVersion
 	change(&card)
-	err = writeState(m, cardFile, card)
-	// Where the data is on the card, the node is lost with what the card forgets.
-	if Unwritable(err) && !card.OnRoot {
-		m.host.Log.Debug("the card takes no writes, so its record lasts for this boot", "error", err)
-		return writeState(m, unsavedCardFile, card)
+	err = writeState(s.host, cardFile, card)
+	// Where the data is on the boot disk, the node is lost with what the boot disk forgets.
+	if unwritable(err) && !card.OnRoot {
+		s.host.Log.Debug("the boot disk takes no writes, so its record lasts for this boot", "error", err)
+		return writeState(s.host, unsavedCardFile, card)
 	}
-	if err != nil || m.absent(unsavedCardFile) {
+	if err != nil || s.host.absent(unsavedCardFile) {
 		return err
 	}
-	return os.Remove(m.path(unsavedCardFile))
+	return os.Remove(s.host.path(unsavedCardFile))
 }
 
-// Unwritable reports whether a write failed because its disk is read-only, full or failing.
-func Unwritable(err error) bool {
+// unwritable reports whether a write failed because its disk is read-only, full or failing.
+func unwritable(err error) bool {
 	return errors.Is(err, syscall.EROFS) || errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EIO)
+}
+
+// markerUnder is the marker's path on a data disk that is at dir.
+func markerUnder(dir string) string {
+	return dir + strings.TrimPrefix(paths.DataMarker, paths.DataMount)
+}
+
+func (m *machine) writeMarker(dir, uuid string) error {
+	return writeState(m, markerUnder(dir), marker{Version: stateVersion, Key: m.key, UUID: uuid})
 }
 
 // readMarker reads the marker at path, on the named device, and refuses another
 // cluster's. The error for a disk that has none is fs.ErrNotExist.
-func (m *Manager) readMarker(path, device string) (marker, error) {
+func (m *machine) readMarker(path, device string) (marker, error) {
 	mark, err := readState[marker](m, path)
 	switch {
 	case err == nil && mark.Key != m.key:
@@ -123,7 +142,7 @@ func (m *Manager) readMarker(path, device string) (marker, error) {
 	return mark, reason.DataDiskDamaged.Errorf("On %s: %v.", device, err)
 }
 
-func readState[T Card | marker](m *Manager, path string) (state T, err error) {
+func readState[T Card | marker](m *machine, path string) (state T, err error) {
 	data, err := os.ReadFile(m.path(path))
 	if err != nil {
 		return state, err
@@ -136,7 +155,8 @@ func readState[T Card | marker](m *Manager, path string) (state T, err error) {
 		return state, fmt.Errorf("read %s: %w", path, err)
 	}
 	if head.Version > stateVersion {
-		return state, reason.StateFromNewerNode.Errorf("%s has version %d, and this release reads version %d.", path, head.Version, stateVersion)
+		return state, reason.StateFromNewerNode.Errorf("%s has version %d, and this release reads version %d.",
+			path, head.Version, stateVersion)
 	}
 	if head.Version < 1 {
 		return state, fmt.Errorf("read %s: it has no version", path)
@@ -147,7 +167,7 @@ func readState[T Card | marker](m *Manager, path string) (state T, err error) {
 	return state, nil
 }
 
-func writeState[T Card | marker](m *Manager, path string, state T) error {
+func writeState[T Card | marker](m *machine, path string, state T) error {
 	data, err := json.Marshal(state)
 	if err != nil {
 		return err
@@ -158,7 +178,7 @@ func writeState[T Card | marker](m *Manager, path string, state T) error {
 
 // label is the filesystem label of this cluster's data disks. It tells whose a
 // disk is without mounting it, and fills the 16 bytes that ext4 allows.
-func (m *Manager) label() string {
+func (m *machine) label() string {
 	sum := sha256.Sum256([]byte(m.key))
 	return fmt.Sprintf("prole-%x", sum[:5])
 }

@@ -4,20 +4,23 @@
 //
 // It erases a disk in three cases only: the disk is the one blank candidate of
 // a new node, the operator has claimed it, or it bears the stamp of a format
-// that this card began and did not finish. When unsure it stops, with a code
+// that this boot disk began and did not finish. When unsure it stops, with a code
 // from package reason.
 package storage
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
 	"os/exec"
 	"path/filepath"
-	"sync"
 	"syscall"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
+	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
@@ -33,48 +36,92 @@ type Host struct {
 	Now                 func() time.Time
 }
 
-// InPlace returns m for a machine that was not flashed, whose disks are its owner's. It formats one only at a claim.
-func (m *Manager) InPlace() *Manager {
-	m.inPlace = true
-	return m
-}
-
-// Manager looks after one node's storage. It is safe for concurrent use, and
-// the methods that only read do not wait for those that write.
-type Manager struct {
-	host    Host
+// machine is a Host with its settings. It never changes, so every part shares it.
+type machine struct {
+	Host
 	cfg     config.Storage
 	key     string
 	inPlace bool
 	statfs  func(path string, st *syscall.Statfs_t) error
+}
 
-	// mu is held by whatever changes the card, a disk or the mounts.
-	mu         sync.Mutex
-	settling   settling
-	refused    refusal
-	failedMove failedMove
-	// listings holds a seen for each volume, by name.
-	listings sync.Map
+// path turns a path of the node into one that this process can open.
+func (m *machine) path(p string) string { return filepath.Join(m.Root, p) }
+
+func (m *machine) run(ctx context.Context, name string, args ...string) error {
+	_, err := m.Run(ctx, name, args...)
+	return err
+}
+
+// Manager looks after one node's storage. It is safe for concurrent use. Mount, MovePaths and Install may take hours,
+// and wait for each other. Claim and Release soon give up on those with ErrBusy, and no other method waits for them.
+type Manager struct {
+	host   *machine
+	guard  guard
+	prober *prober
+	card   *cardStore
+
+	// busy is held by whatever changes a disk or the mounts. It covers the state of the parts below.
+	busy      *semaphore.Weighted
+	formatter formatter
+	chooser   *chooser
+	mounter   *mounter
+	mover     *mover
+	installer installer
 }
 
 // New returns the Manager for a node of the cluster whose key has this fingerprint.
 // Guard, Health, Card and MountedUUID use nothing of h but Root.
 func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {
-	if h.Log == nil {
-		h.Log = slog.New(slog.DiscardHandler)
-	}
-	if cfg.Data == "" {
-		cfg.Data = config.DataAuto
-	}
-	return &Manager{host: h, cfg: cfg, key: keyFingerprint, statfs: syscall.Statfs}
+	h.Log, h.Run = cmp.Or(h.Log, slog.New(slog.DiscardHandler)), withTimeouts(h.Run)
+	cfg.Data = cmp.Or(cfg.Data, config.DataAuto)
+	host := &machine{Host: h, cfg: cfg, key: keyFingerprint, statfs: syscall.Statfs}
+	m := &Manager{host: host, guard: guard{host}, busy: semaphore.NewWeighted(1)}
+	m.prober, m.card = &prober{host: host}, &cardStore{host: host}
+	m.formatter = formatter{host: host, guard: m.guard, prober: m.prober, card: m.card}
+	m.chooser = &chooser{host: host, guard: m.guard, prober: m.prober, formatter: m.formatter}
+	m.mounter = &mounter{host: host, guard: m.guard, prober: m.prober, card: m.card, chooser: m.chooser}
+	m.mover = &mover{host: host, guard: m.guard, mounter: m.mounter}
+	m.installer = installer{host: host, guard: m.guard, card: m.card}
+	return m
 }
 
-// path turns a path of the node into one that this process can open.
-func (m *Manager) path(p string) string { return filepath.Join(m.host.Root, p) }
+// InPlace returns m, which must be new, for a machine that was not flashed, whose disks are its owner's.
+// It formats one only at a claim.
+func (m *Manager) InPlace() *Manager {
+	m.host.inPlace = true
+	return m
+}
 
-func (m *Manager) run(ctx context.Context, name string, args ...string) error {
-	_, err := m.host.Run(ctx, name, args...)
-	return err
+// ErrBusy says that nothing was done, because long work has the disks.
+var ErrBusy = errors.New("the storage is busy checking, formatting or copying a disk; try again when that has ended")
+
+// A claim has to outlast a Mount that is looking into disks. The caller of Release tries again by itself.
+const claimWait, releaseWait = time.Minute, 2 * time.Second
+
+func (m *Manager) lock(ctx context.Context, wait time.Duration) error {
+	waiting, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	if m.busy.Acquire(waiting, 1) != nil {
+		return cmp.Or(ctx.Err(), ErrBusy)
+	}
+	return nil
+}
+
+// timeouts end a program that has hung. One that is not listed has an hour, unless its caller gives it less.
+var timeouts = map[string]time.Duration{
+	"chattr": time.Minute, "swapoff": 10 * time.Minute, "cp": livefs.CopyTimeout, "sync": livefs.CopyTimeout,
+	// A full check takes well under an hour on the disks of such machines, and one that is ended is begun again, as
+	// after a power cut: e2fsck marks a filesystem clean only at its end.
+	"e2fsck": 3 * time.Hour,
+}
+
+func withTimeouts(run program.Runner) program.Runner {
+	return func(ctx context.Context, name string, args ...string) ([]byte, error) {
+		ctx, cancel := context.WithTimeout(ctx, cmp.Or(timeouts[name], time.Hour))
+		defer cancel()
+		return run(ctx, name, args...)
+	}
 }
 
 // exitStatus returns the status of the program behind err, or -1 if it did not exit by itself.

@@ -4,11 +4,13 @@ package storage
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
@@ -47,6 +49,8 @@ type disk struct {
 	wanted       string
 	// unreadable is why the contents are not known.
 	unreadable error
+	// refusal is set by offer.
+	refusal string
 }
 
 func (d disk) volumes() []volume { return append([]volume{d.volume}, d.parts...) }
@@ -56,8 +60,15 @@ func (d disk) unsigned() bool {
 	return d.unreadable == nil && d.signature == signature{} && len(d.parts) == 0
 }
 
+// prober reads disks, and writes to none. It is safe for concurrent use.
+type prober struct {
+	host *machine
+	// listings holds a seen for each volume, by name.
+	listings sync.Map
+}
+
 // survey reads every device, and writes to none.
-func (m *Manager) survey(ctx context.Context, sys *blockdev.System) ([]disk, error) {
+func (p *prober) survey(ctx context.Context, sys *blockdev.System) ([]disk, error) {
 	devices, err := sys.Devices()
 	if err != nil {
 		return nil, err
@@ -66,32 +77,32 @@ func (m *Manager) survey(ctx context.Context, sys *blockdev.System) ([]disk, err
 	for i, device := range devices {
 		d := &disks[i]
 		d.size, d.sequence = device.Size(), device.Sequence()
-		d.volume, d.unreadable = m.probe(ctx, device)
+		d.volume, d.unreadable = p.probe(ctx, device)
 		for _, part := range device.Partitions() {
-			v, err := m.probe(ctx, part)
+			v, err := p.probe(ctx, part)
 			if err != nil {
 				d.unreadable = err
 			}
 			d.parts = append(d.parts, v)
 		}
 		if d.IsDisk() && d.unsigned() {
-			d.zeroed, d.unreadable = m.allZeros(device, 0, d.size)
+			d.zeroed, d.unreadable = p.allZeros(device, 0, d.size)
 		}
 	}
 	return disks, ctx.Err()
 }
 
 // probe asks blkid about the device itself, since udev's links lag behind and hide duplicates.
-func (m *Manager) probe(ctx context.Context, d blockdev.Device) (volume, error) {
+func (p *prober) probe(ctx context.Context, d blockdev.Device) (volume, error) {
 	const nothingFound, ambivalent = 2, 8
 	v := volume{Device: d}
 	// blkid also says "nothing found" of a device that it cannot read.
-	if _, err := m.readAt(d, 0, 512); err != nil {
+	if _, err := p.host.readAt(d, 0, 512); err != nil {
 		return v, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
-	out, err := m.host.Run(ctx, "blkid", "-p", "-o", "udev", m.path(d.Path()))
+	out, err := p.host.Run(ctx, "blkid", "-p", "-o", "udev", p.host.path(d.Path()))
 	if exitStatus(err) == ambivalent {
 		v.fsType = "several filesystems' signatures"
 		return v, nil
@@ -100,8 +111,8 @@ func (m *Manager) probe(ctx context.Context, d blockdev.Device) (volume, error) 
 		return v, fmt.Errorf("probe %s: %w", d.Path(), err)
 	}
 	fields := map[string]*string{
-		"ID_FS_TYPE": &v.fsType, "ID_FS_LABEL_ENC": &v.label, "ID_FS_UUID_ENC": &v.uuid, "ID_FS_UUID_SUB_ENC": &v.member,
-		"ID_PART_TABLE_TYPE": &v.table, "ID_PART_TABLE_UUID": &v.tableUUID,
+		"ID_FS_TYPE": &v.fsType, "ID_FS_LABEL_ENC": &v.label, "ID_FS_UUID_ENC": &v.uuid,
+		"ID_FS_UUID_SUB_ENC": &v.member, "ID_PART_TABLE_TYPE": &v.table, "ID_PART_TABLE_UUID": &v.tableUUID,
 		"ID_PART_ENTRY_UUID": &v.partUUID, "ID_PART_ENTRY_NAME": &v.partLabel, "ID_PART_ENTRY_TYPE": &v.partType,
 	}
 	for line := range strings.Lines(string(out)) {
@@ -117,7 +128,7 @@ func (m *Manager) probe(ctx context.Context, d blockdev.Device) (volume, error) 
 	return v, nil
 }
 
-func (m *Manager) readAt(d blockdev.Device, offset, length int64) ([]byte, error) {
+func (m *machine) readAt(d blockdev.Device, offset, length int64) ([]byte, error) {
 	f, err := os.Open(m.path(d.Path()))
 	if err != nil {
 		return nil, err
@@ -153,8 +164,9 @@ func (v volume) matches(sys *blockdev.System, spec string) bool {
 		return ok && d.Name == v.Name
 	}
 	key, want, _ := strings.Cut(spec, "=")
+	want = strings.Trim(want, `"`)
 	// The members of an array may carry its label.
-	if want = strings.Trim(want, `"`); want == "" || len(v.Holders()) > 0 {
+	if want == "" || len(v.Holders()) > 0 {
 		return false
 	}
 	switch key {
@@ -177,3 +189,14 @@ func volumeNames(volumes []volume) string {
 	}
 	return strings.Join(names, " and ")
 }
+
+// openExclusive opens a disk, unless anything has mounted or claimed it, in any namespace, or it has been swapped.
+func (m *machine) openExclusive(d disk, access int) (*os.File, error) {
+	f, err := os.OpenFile(m.path(d.Path()), access|os.O_EXCL, 0)
+	if err == nil && (d.Sequence() != d.sequence || d.Size() != d.size) {
+		return nil, errors.Join(errSwapped, f.Close())
+	}
+	return f, err
+}
+
+var errSwapped = errors.New("another disk has taken its name")

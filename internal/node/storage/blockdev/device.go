@@ -110,15 +110,15 @@ func (d Device) Path() string { return "/dev/" + d.Name }
 // IsDisk reports whether d is a whole piece of hardware.
 func (d Device) IsDisk() bool { return diskName.MatchString(d.Name) }
 
-// Size is in bytes. Sysfs counts in 512s whatever the sector size.
-func (d Device) Size() int64 {
-	sectors, _ := strconv.ParseInt(d.attr("size"), 10, 64)
-	return sectors * 512
-}
+// Size is in bytes.
+func (d Device) Size() int64 { return d.bytes("size") }
 
 // Start is a partition's offset on its disk, in bytes.
-func (d Device) Start() int64 {
-	sectors, _ := strconv.ParseInt(d.attr("start"), 10, 64)
+func (d Device) Start() int64 { return d.bytes("start") }
+
+// bytes reads a count of sectors, which in sysfs have 512 bytes whatever the disk's have.
+func (d Device) bytes(attr string) int64 {
+	sectors, _ := strconv.ParseInt(d.attr(attr), 10, 64)
 	return sectors * 512
 }
 

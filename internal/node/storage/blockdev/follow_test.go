@@ -48,24 +48,30 @@ func TestFollow(t *testing.T) {
 		setUp func(*st.Machine)
 		want  string
 	}{
-		"/dev/root":             {func(*st.Machine) {}, "sd mmcblk0"},
-		"eMMC":                  {disk("mmcblk1", st.EMMC, "ro", "0"), "fixed mmcblk1"},
-		"a combo card":          {disk("mmcblk1", st.SD, "device/type", "SDcombo"), "sd mmcblk1"},
-		"an odd MMC type":       {disk("mmcblk1", st.SD, "device/type", ""), "unknown mmcblk1"},
-		"a USB stick":           {disk("sdb", st.USB, "removable", "1"), "removable sdb"},
-		"a hot-plug SATA bay":   {disk("sdb", st.SATA, "removable", "1"), "fixed sdb"},
-		"a dead NVMe disk":      {disk("nvme0n1", st.NVMe, "device/state", "dead"), "gone nvme0n1"},
-		"iSCSI":                 {disk("sdb", st.ISCSI, "ro", "0"), "network sdb"},
-		"zram":                  {disk("zram0", st.Virtual, "ro", "0"), "memory zram0"},
-		"an unheard-of driver":  {disk("mspblk0", st.Virtio, "ro", "0"), "unknown mspblk0"},
-		"dm with no members":    {disk("dm-0", st.Virtual, "ro", "0"), "unknown dm-0"},
-		"a mirror less one":     {array("raid1"), "fixed sda md0"},
-		"a stripe less one":     {array("raid0"), "gone md0"},
-		"btrfs":                 {btrfs("/dev/sda"), "sd mmcblk0; fixed sda"},
-		"btrfs as /dev/root":    {btrfs("/dev/root"), "sd mmcblk0; fixed sda"},
-		"btrfs, a disk pulled":  {func(m *st.Machine) { btrfs("/dev/sda")(m); m.Pull("sda") }, "gone /dev/sda"},
-		"a loop file on a disk": {func(m *st.Machine) { m.MountDevice("/mnt", "sda"); loop(m, "/mnt/x") }, "fixed sda loop0"},
-		"a loop on a partition": {func(m *st.Machine) { m.Mount("/dev", "0:5", "/", "devtmpfs udev rw"); loop(m, "/dev/mmcblk0p1") }, "sd mmcblk0 loop0"},
+		"/dev/root":            {func(*st.Machine) {}, "sd mmcblk0"},
+		"eMMC":                 {disk("mmcblk1", st.EMMC, "ro", "0"), "fixed mmcblk1"},
+		"a combo card":         {disk("mmcblk1", st.SD, "device/type", "SDcombo"), "sd mmcblk1"},
+		"an odd MMC type":      {disk("mmcblk1", st.SD, "device/type", ""), "unknown mmcblk1"},
+		"a USB stick":          {disk("sdb", st.USB, "removable", "1"), "removable sdb"},
+		"a hot-plug SATA bay":  {disk("sdb", st.SATA, "removable", "1"), "fixed sdb"},
+		"a dead NVMe disk":     {disk("nvme0n1", st.NVMe, "device/state", "dead"), "gone nvme0n1"},
+		"iSCSI":                {disk("sdb", st.ISCSI, "ro", "0"), "network sdb"},
+		"zram":                 {disk("zram0", st.Virtual, "ro", "0"), "memory zram0"},
+		"an unheard-of driver": {disk("mspblk0", st.Virtio, "ro", "0"), "unknown mspblk0"},
+		"dm with no members":   {disk("dm-0", st.Virtual, "ro", "0"), "unknown dm-0"},
+		"a mirror less one":    {array("raid1"), "fixed sda md0"},
+		"a stripe less one":    {array("raid0"), "gone md0"},
+		"btrfs":                {btrfs("/dev/sda"), "sd mmcblk0; fixed sda"},
+		"btrfs as /dev/root":   {btrfs("/dev/root"), "sd mmcblk0; fixed sda"},
+		"btrfs, a disk pulled": {func(m *st.Machine) { btrfs("/dev/sda")(m); m.Pull("sda") }, "gone /dev/sda"},
+		"a loop file on a disk": {func(m *st.Machine) {
+			m.MountDevice("/mnt", "sda")
+			loop(m, "/mnt/x")
+		}, "fixed sda loop0"},
+		"a loop on a partition": {func(m *st.Machine) {
+			m.Mount("/dev", "0:5", "/", "devtmpfs udev rw")
+			loop(m, "/dev/mmcblk0p1")
+		}, "sd mmcblk0 loop0"},
 		"a loop file in itself": {func(m *st.Machine) { loop(m, "/data/x") }, "unknown /data/x"},
 		"a deleted loop file": {func(m *st.Machine) {
 			m.MountDevice("/mnt", "sda")
@@ -82,10 +88,18 @@ func TestFollow(t *testing.T) {
 			m.Mount("/my rw", "0:41", "/", "tmpfs tmpfs rw")
 			m.Mount("/data", "0:42", "/", `overlay overlay rw,lowerdir=/usr,upperdir=/my\040rw,workdir=/w`)
 		}, "memory tmpfs an overlay"},
-		"an overlay with no upper": {func(m *st.Machine) { m.Mount("/data", "0:42", "/", "overlay overlay ro,lowerdir=/a:/b") }, "unknown overlay"},
-		"stacked mounts":           {func(m *st.Machine) { m.Bind("/srv", "/data"); m.MountDevice("/data", "sda") }, "fixed sda"},
-		"a covered mount":          {func(m *st.Machine) { m.MountDevice("/data/dir", "sda"); m.Bind("/srv", "/data") }, "sd mmcblk0"},
-		"a shorter name":           {func(m *st.Machine) { m.MountDevice("/dat", "sda") }, "sd mmcblk0"},
+		"an overlay with no upper": {func(m *st.Machine) {
+			m.Mount("/data", "0:42", "/", "overlay overlay ro,lowerdir=/a:/b")
+		}, "unknown overlay"},
+		"stacked mounts": {func(m *st.Machine) {
+			m.Bind("/srv", "/data")
+			m.MountDevice("/data", "sda")
+		}, "fixed sda"},
+		"a covered mount": {func(m *st.Machine) {
+			m.MountDevice("/data/dir", "sda")
+			m.Bind("/srv", "/data")
+		}, "sd mmcblk0"},
+		"a shorter name": {func(m *st.Machine) { m.MountDevice("/dat", "sda") }, "sd mmcblk0"},
 		"links, and .. after one": {func(m *st.Machine) {
 			m.MountDevice("/mnt/disk", "sda")
 			m.Symlink("/mnt/other", "/hop")
@@ -106,7 +120,8 @@ func TestFollow(t *testing.T) {
 			}
 			var got []string
 			for _, leaf := range sys.Follow("/data/dir/file") {
-				got = append(got, strings.TrimSpace(fmt.Sprintln(media[leaf.Medium], leaf.Name, strings.Join(leaf.Via, " "))))
+				line := fmt.Sprintln(media[leaf.Medium], leaf.Name, strings.Join(leaf.Via, " "))
+				got = append(got, strings.TrimSpace(line))
 			}
 			if got := strings.Join(got, "; "); got != c.want {
 				t.Errorf("got %q, want %q", got, c.want)

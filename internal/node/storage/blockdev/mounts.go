@@ -14,6 +14,8 @@ import (
 	"syscall"
 
 	"github.com/moby/sys/mountinfo"
+
+	"github.com/prole-image/prole-image/internal/lib/symlink"
 )
 
 // System is a machine with its mount table as it was at one moment.
@@ -123,33 +125,18 @@ func (s *System) MountPointsOf(d Device) []string {
 // Resolve follows the links in an absolute path. Whatever does not exist, or
 // lies on a filesystem that may hang, is taken as it is spelled.
 func (s *System) Resolve(path string) (string, error) {
-	const maxLinks = 40 // the kernel's limit
-	done, todo := "/", strings.Split(path, "/")
-	for links := 0; len(todo) > 0; {
-		next := filepath.Join(done, todo[0])
-		todo = todo[1:]
+	return symlink.Resolve(path, func(at string, _ bool) (string, error) {
 		// A mount point is no link, and a dead filesystem may not even say so.
-		if m := s.Holding(next); m.MayHang() || m.Mountpoint == next {
-			done = next
-			continue
+		if m := s.Holding(at); m.MayHang() || m.Mountpoint == at {
+			return "", nil
 		}
-		to, err := os.Readlink(s.host(next))
-		if errors.Is(err, syscall.EINVAL) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
-			done = next
-			continue
+		to, err := os.Readlink(s.host(at))
+		noLink := errors.Is(err, syscall.EINVAL) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+		if err == nil || noLink {
+			return to, nil
 		}
-		if err != nil {
-			return "", fmt.Errorf("resolve %s: %w", path, err)
-		}
-		if links++; links > maxLinks {
-			return "", fmt.Errorf("resolve %s: %w", path, syscall.ELOOP)
-		}
-		if filepath.IsAbs(to) {
-			done = "/"
-		}
-		todo = append(strings.Split(to, "/"), todo...)
-	}
-	return done, nil
+		return "", fmt.Errorf("resolve %s: %w", path, err)
+	})
 }
 
 var networkTypes = []string{
@@ -159,7 +146,8 @@ var networkTypes = []string{
 
 // MayHang reports whether looking at a file on m waits for a server or a program.
 func (m Mount) MayHang() bool {
-	return slices.Contains(networkTypes, m.FSType) || m.FSType == "autofs" || m.FSType == "fuse" || hasPrefix(m.FSType, "fuse.")
+	return slices.Contains(networkTypes, m.FSType) || m.FSType == "autofs" ||
+		m.FSType == "fuse" || hasPrefix(m.FSType, "fuse.")
 }
 
 // ReadOnly reports whether m takes no writes. After an error, ext4 in newer
@@ -198,5 +186,4 @@ func (s *System) Swaps() ([]Swap, error) {
 // Unescape undoes the octal escapes of the kernel's tables and of fstab.
 func Unescape(field string) string { return unescaper.Replace(field) }
 
-// unescaper undoes the kernel's octal escapes in paths and option values.
 var unescaper = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\054`, ",", `\075`, "=", `\134`, `\`)

@@ -88,7 +88,8 @@ func Read(ctx context.Context, run program.Runner, device, fsType string) (Summa
 
 // add notes one entry, by its path from the root.
 func (s *Summary) add(name string, isDir bool, size int64) error {
-	if s.entries++; s.entries > maxEntries || len(name) > 4096 {
+	s.entries++
+	if s.entries > maxEntries || len(name) > 4096 {
 		return errTooMany
 	}
 	if isDir || litter.MatchString(name) {

@@ -59,7 +59,7 @@ func readExt(ctx context.Context, run program.Runner, device *os.File, s *Summar
 	return checkSuperblock(source{ctx, device}, int64(len(inodes)))
 }
 
-// listInodes hands its commands over in memory, since the card may take no writes.
+// listInodes hands its commands over in memory, since the boot disk may take no writes.
 func listInodes(ctx context.Context, run program.Runner, device string, inodes []string) ([]byte, error) {
 	fd, err := unix.MemfdCreate("debugfs", unix.MFD_CLOEXEC)
 	if err != nil {

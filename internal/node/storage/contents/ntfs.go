@@ -53,7 +53,8 @@ func readNTFS(dev source, s *Summary) error {
 	if n := boot.number(13, 1); n > 128 {
 		v.clusterSize = boot.number(11, 2) << (256 - n)
 	}
-	if v.recordSize = boot.number(64, 1) * v.clusterSize; boot.number(64, 1) > 128 {
+	v.recordSize = boot.number(64, 1) * v.clusterSize
+	if boot.number(64, 1) > 128 {
 		v.recordSize = 1 << (256 - boot.number(64, 1))
 	}
 	if v.clusterSize <= 0 || v.recordSize < 512 || v.recordSize > 4096 {
@@ -79,7 +80,7 @@ func (v *ntfs) scan(at int64) error {
 	if err != nil {
 		return err
 	}
-	table := attribute(mended(first), attrData)
+	table := attribute(fixedUp(first), attrData)
 	records, number := table.number(56, 8)/v.recordSize, int64(0)
 	var pending block // a cluster may be smaller than a record
 	for _, run := range v.runs(table) {
@@ -89,7 +90,8 @@ func (v *ntfs) scan(at int64) error {
 			if err != nil {
 				return err
 			}
-			for pending = append(pending, piece...); int64(len(pending)) >= v.recordSize && number < records; number++ {
+			pending = append(pending, piece...)
+			for ; int64(len(pending)) >= v.recordSize && number < records; number++ {
 				if err := v.note(number, pending[:v.recordSize]); err != nil {
 					return err
 				}
@@ -111,7 +113,7 @@ func (v *ntfs) note(number int64, raw block) error {
 	if number >= ntfsFirstFree && (raw.number(0, 4) == 0 || raw.has(0, "FILE") && raw.number(22, 2)&inUse == 0) {
 		return nil
 	}
-	record := mended(raw)
+	record := fixedUp(raw)
 	switch {
 	case record == nil:
 		return errDamaged
@@ -135,7 +137,8 @@ func (v *ntfs) note(number int64, raw block) error {
 			}
 		case attrData, attrReparse:
 			f.isDir = false
-			if f.size += int64(len(content)); !resident(a) && a.number(16, 8) == 0 {
+			f.size += int64(len(content))
+			if !resident(a) && a.number(16, 8) == 0 {
 				f.size += a.number(48, 8)
 			}
 		}
@@ -183,8 +186,8 @@ func (v *ntfs) pathOf(number int64) (name string, own bool) {
 	return name, false
 }
 
-// mended puts back the ends of a record's sectors, which on the disk hold a mark. A torn record gives nil.
-func mended(record block) block {
+// fixedUp puts back the ends of a record's sectors, which on the disk hold a mark. A torn record gives nil.
+func fixedUp(record block) block {
 	marks := record.part(record.number(4, 2), 2*record.number(6, 2))
 	if !record.has(0, "FILE") || len(marks) != 2+len(record)/256 {
 		return nil

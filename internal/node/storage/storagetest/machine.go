@@ -49,13 +49,14 @@ type Machine struct {
 	store  string // holds the files of filesystems that are not mounted, by UUID
 	serial int
 	dirs   map[string]string // each device's sysfs directory
-	mounts []mount
+	table  mountTable
 }
 
 // New returns a machine whose root filesystem is the second partition of a
 // disk, and shows in the mount table as /dev/root.
 func New(t testing.TB, rootDisk string, bus Bus) *Machine {
 	m := &Machine{Root: tempDir(t), store: tempDir(t), Clock: time.Unix(1000, 0), t: t, dirs: map[string]string{}}
+	m.table = mountTable{t: t, root: m.Root}
 	m.AddDisk(rootDisk, bus)
 	m.AddPartition(rootDisk, 1)
 	root := m.AddPartition(rootDisk, 2)
@@ -86,20 +87,20 @@ func (m *Machine) Path(path string) string { return filepath.Join(m.Root, path) 
 
 // Write makes a file, with its parents.
 func (m *Machine) Write(path, content string) {
-	m.must(os.MkdirAll(filepath.Dir(m.Path(path)), 0o755))
-	m.must(os.WriteFile(m.Path(path), []byte(content), 0o644))
+	must(m.t, os.MkdirAll(filepath.Dir(m.Path(path)), 0o755))
+	must(m.t, os.WriteFile(m.Path(path), []byte(content), 0o644))
 }
 
 // Symlink makes a link, with its parents.
 func (m *Machine) Symlink(target, path string) {
-	m.must(os.MkdirAll(filepath.Dir(m.Path(path)), 0o755))
-	m.must(os.Symlink(target, m.Path(path)))
+	must(m.t, os.MkdirAll(filepath.Dir(m.Path(path)), 0o755))
+	must(m.t, os.Symlink(target, m.Path(path)))
 }
 
 // link makes a relative link, as sysfs and udev do.
 func (m *Machine) link(target, path string) {
 	rel, err := filepath.Rel(filepath.Dir(path), target)
-	m.must(err)
+	must(m.t, err)
 	m.Symlink(rel, path)
 }
 
@@ -111,7 +112,7 @@ func (m *Machine) Set(device, attribute, value string) {
 // Number returns a device's major:minor.
 func (m *Machine) Number(device string) string {
 	number, err := os.ReadFile(m.Path(m.dirs[device] + "/dev"))
-	m.must(err)
+	must(m.t, err)
 	return strings.TrimSpace(string(number))
 }
 
@@ -160,7 +161,7 @@ func (m *Machine) addDevice(name, dir string) {
 	m.link(dir, "/sys/class/block/"+name)
 	m.link(dir, "/sys/dev/block/"+number)
 	m.Write("/dev/"+name, "")
-	m.must(os.Truncate(m.Path("/dev/"+name), DiskSize))
+	must(m.t, os.Truncate(m.Path("/dev/"+name), DiskSize))
 }
 
 // AddPartition adds a partition, which is a file of its own, and returns its name.
@@ -205,7 +206,7 @@ type Unplugged struct{ file, store string }
 // Pull unplugs a disk that has no partitions. Its mounts stay in the table.
 func (m *Machine) Pull(name string) Unplugged {
 	disk := Unplugged{filepath.Join(m.store, name+"-"+m.Number(name)), m.store}
-	m.must(os.Rename(m.Path("/dev/"+name), disk.file))
+	must(m.t, os.Rename(m.Path("/dev/"+name), disk.file))
 	m.removeDevice(name)
 	return disk
 }
@@ -213,24 +214,27 @@ func (m *Machine) Pull(name string) Unplugged {
 // Plug plugs in a disk that was pulled from this machine or, once unmounted, from another.
 func (m *Machine) Plug(name string, bus Bus, disk Unplugged) {
 	m.AddDisk(name, bus)
-	m.must(os.Rename(disk.file, m.Path("/dev/"+name)))
+	must(m.t, os.Rename(disk.file, m.Path("/dev/"+name)))
 	if uuid := m.UUID(name); uuid != "" && disk.store != m.store {
 		if err := os.Rename(filepath.Join(disk.store, uuid), filepath.Join(m.store, uuid)); !os.IsNotExist(err) {
-			m.must(err)
+			must(m.t, err)
 		}
 	}
 }
 
 func (m *Machine) removeDevice(name string) {
-	for _, path := range []string{"/sys/dev/block/" + m.Number(name), "/sys/block/" + name, "/sys/class/block/" + name, "/dev/" + name, m.dirs[name]} {
-		m.must(os.RemoveAll(m.Path(path)))
+	for _, path := range []string{
+		"/sys/dev/block/" + m.Number(name), "/sys/block/" + name, "/sys/class/block/" + name, "/dev/" + name,
+		m.dirs[name],
+	} {
+		must(m.t, os.RemoveAll(m.Path(path)))
 	}
 	delete(m.dirs, name)
 }
 
-func (m *Machine) must(err error) {
-	m.t.Helper()
+func must(t testing.TB, err error) {
+	t.Helper()
 	if err != nil {
-		m.t.Fatal(err)
+		t.Fatal(err)
 	}
 }

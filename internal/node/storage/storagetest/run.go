@@ -3,7 +3,6 @@
 package storagetest
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -12,8 +11,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"testing"
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
@@ -24,13 +25,54 @@ type mount struct {
 	files string
 }
 
+// mountTable is the kernel's, for the machine at root.
+type mountTable struct {
+	t      testing.TB
+	root   string
+	mounts []mount
+}
+
+func (m *mountTable) detach(top mount) {
+	for _, mt := range slices.Backward(slices.Clone(m.mounts)) {
+		if mt.parent == top.id {
+			m.detach(mt)
+		}
+	}
+	if point := filepath.Join(m.root, top.point); top.files != "" {
+		must(m.t, errors.Join(os.Rename(point, top.files), os.Mkdir(point, 0o755)))
+	}
+	m.mounts = slices.DeleteFunc(m.mounts, func(mt mount) bool { return mt.id == top.id })
+}
+
+// holding relies on a later mount always covering an earlier one.
+func (m *mountTable) holding(path string) mount {
+	for _, mt := range slices.Backward(m.mounts) {
+		if mt.point == "/" || strings.HasPrefix(path+"/", mt.point+"/") {
+			return mt
+		}
+	}
+	return mount{}
+}
+
+func (m *mountTable) write() {
+	var text []byte
+	escape := strings.NewReplacer(" ", `\040`).Replace
+	for _, mt := range m.mounts {
+		text = fmt.Appendf(text, "%d %d %s %s %s rw,relatime shared:1 - %s\n",
+			mt.id, mt.parent, mt.number, escape(mt.root), escape(mt.point), mt.tail)
+	}
+	dir := filepath.Join(m.root, "/proc/self")
+	must(m.t, errors.Join(os.MkdirAll(dir, 0o755), os.WriteFile(dir+"/mountinfo", text, 0o644)))
+}
+
 // Mount adds a line to the mount table, and moves no file. root is the
 // directory inside the filesystem, and tail is "type source options".
 func (m *Machine) Mount(point, number, root, tail string) {
 	m.serial++
-	m.must(os.MkdirAll(m.Path(point), 0o755))
-	m.mounts = append(m.mounts, mount{id: m.serial, parent: m.holding(point).id, point: point, number: number, root: root, tail: tail})
-	m.writeTable()
+	must(m.t, os.MkdirAll(m.Path(point), 0o755))
+	added := mount{m.serial, m.table.holding(point).id, point, number, root, tail, ""}
+	m.table.mounts = append(m.table.mounts, added)
+	m.table.write()
 }
 
 // MountDevice adds a device's ext4 filesystem to the mount table.
@@ -40,30 +82,30 @@ func (m *Machine) MountDevice(point, device string) {
 
 // Bind adds a bind mount to the mount table.
 func (m *Machine) Bind(source, point string) {
-	from := m.holding(source)
+	from := m.table.holding(source)
 	m.Mount(point, from.number, filepath.Join(from.root, strings.TrimPrefix(source, from.point)), from.tail)
 }
 
 // AddOption adds to the filesystem options of the topmost mount at point.
 func (m *Machine) AddOption(point, option string) {
-	m.mounts[slices.Index(m.mounts, m.holding(point))].tail += "," + option
-	m.writeTable()
+	m.table.mounts[slices.Index(m.table.mounts, m.table.holding(point))].tail += "," + option
+	m.table.write()
 }
 
 // Unmount takes away the topmost mount at point, and those made on it.
 func (m *Machine) Unmount(point string) {
-	top := m.holding(point)
+	top := m.table.holding(point)
 	if top.point != point {
 		m.t.Fatalf("unmount %s: not mounted", point)
 	}
-	m.detach(top)
-	m.writeTable()
+	m.table.detach(top)
+	m.table.write()
 }
 
 // MountPoints lists the mount table.
 func (m *Machine) MountPoints() []string {
 	var points []string
-	for _, mt := range m.mounts {
+	for _, mt := range m.table.mounts {
 		points = append(points, mt.point)
 	}
 	return points
@@ -71,42 +113,10 @@ func (m *Machine) MountPoints() []string {
 
 // Reboot leaves only the root filesystem mounted.
 func (m *Machine) Reboot() {
-	for len(m.mounts) > 1 {
-		m.detach(m.mounts[1])
+	for len(m.table.mounts) > 1 {
+		m.table.detach(m.table.mounts[1])
 	}
-	m.writeTable()
-}
-
-func (m *Machine) detach(top mount) {
-	for _, mt := range slices.Backward(slices.Clone(m.mounts)) {
-		if mt.parent == top.id {
-			m.detach(mt)
-		}
-	}
-	if top.files != "" {
-		m.must(os.Rename(m.Path(top.point), top.files))
-		m.must(os.Mkdir(m.Path(top.point), 0o755))
-	}
-	m.mounts = slices.DeleteFunc(m.mounts, func(mt mount) bool { return mt.id == top.id })
-}
-
-// holding relies on a later mount always covering an earlier one.
-func (m *Machine) holding(path string) mount {
-	for _, mt := range slices.Backward(m.mounts) {
-		if mt.point == "/" || strings.HasPrefix(path+"/", mt.point+"/") {
-			return mt
-		}
-	}
-	return mount{}
-}
-
-func (m *Machine) writeTable() {
-	var table strings.Builder
-	escape := strings.NewReplacer(" ", `\040`).Replace
-	for _, mt := range m.mounts {
-		fmt.Fprintf(&table, "%d %d %s %s %s rw,relatime shared:1 - %s\n", mt.id, mt.parent, mt.number, escape(mt.root), escape(mt.point), mt.tail)
-	}
-	m.Write("/proc/self/mountinfo", table.String())
+	m.table.write()
 }
 
 // Run stands in for running a program.
@@ -116,16 +126,19 @@ func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []b
 		last := strings.TrimPrefix(args[len(args)-1], m.Root)
 		switch name {
 		case "blkid", "wipefs", "mkfs.ext4", "e2fsck", "debugfs":
-			if !slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, m.Root+"/dev/") }) {
+			isDisk := func(arg string) bool { return strings.HasPrefix(arg, m.Root+"/dev/") }
+			if !slices.ContainsFunc(args, isDisk) {
 				m.t.Fatalf("%s %q names no disk of the made-up machine", name, args)
 			}
-			out, err = m.tool(ctx, name, args...)
-			if name == "wipefs" && err == nil {
-				m.dropPartitions(filepath.Base(last))
+			out, err = program.Run(ctx, labtest.Tool(m.t, name), args...)
+			for part, dir := range m.dirs {
+				if name == "wipefs" && err == nil && filepath.Dir(dir) == m.dirs[filepath.Base(last)] {
+					m.removeDevice(part)
+				}
 			}
 			return err
 		case "cp":
-			_, err = m.tool(ctx, name, args...)
+			_, err = program.Run(ctx, labtest.Tool(m.t, name), args...)
 			return err
 		case "mount": // -t TYPE -o OPTIONS SOURCE POINT
 			if args[1] == "none" {
@@ -166,17 +179,18 @@ func (m *Machine) StopUnit(_ context.Context, unit string) error {
 	return m.record("stop "+unit, func() error { return nil })
 }
 
-// Tool runs a real program, for a test to set a disk up or to judge it.
+// Tool runs a real program, for a test to set a disk up or to check it.
 func (m *Machine) Tool(name string, args ...string) string {
 	m.t.Helper()
-	out, err := m.tool(m.t.Context(), name, args...)
-	m.must(err)
+	out, err := program.Run(m.t.Context(), labtest.Tool(m.t, name), args...)
+	must(m.t, err)
 	return strings.TrimSpace(string(out))
 }
 
 // UUID returns the UUID of the filesystem on a device, or "".
 func (m *Machine) UUID(device string) string {
-	out, _ := m.tool(m.t.Context(), "blkid", "-p", "-o", "value", "-s", "UUID", m.Path("/dev/"+device))
+	out, _ := program.Run(m.t.Context(), labtest.Tool(m.t, "blkid"),
+		"-p", "-o", "value", "-s", "UUID", m.Path("/dev/"+device))
 	return strings.TrimSpace(string(out))
 }
 
@@ -186,25 +200,6 @@ func (m *Machine) record(command string, do func() error) error {
 		return m.Around(command, do)
 	}
 	return do()
-}
-
-func (m *Machine) tool(ctx context.Context, name string, args ...string) ([]byte, error) {
-	var stderr bytes.Buffer
-	cmd := exec.CommandContext(ctx, labtest.Tool(m.t, name), args...)
-	cmd.Stderr = &stderr
-	out, err := cmd.Output()
-	if err != nil {
-		err = fmt.Errorf("%s: %w: %s", name, err, bytes.TrimSpace(stderr.Bytes()))
-	}
-	return out, err
-}
-
-func (m *Machine) dropPartitions(disk string) {
-	for name, dir := range m.dirs {
-		if filepath.Dir(dir) == m.dirs[disk] {
-			m.removeDevice(name)
-		}
-	}
 }
 
 // mountFiles puts a filesystem's files, which are kept in a directory, in the place of the empty mount point.
@@ -222,8 +217,8 @@ func (m *Machine) mountFiles(fsType, source, point string) error {
 	if err := errors.Join(os.MkdirAll(files, 0o755), os.Remove(m.Path(point))); err != nil {
 		return err
 	}
-	m.must(os.Rename(files, m.Path(point)))
+	must(m.t, os.Rename(files, m.Path(point)))
 	m.MountDevice(point, device)
-	m.mounts[len(m.mounts)-1].files = files
+	m.table.mounts[len(m.table.mounts)-1].files = files
 	return nil
 }

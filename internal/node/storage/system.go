@@ -3,7 +3,9 @@
 package storage
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -58,8 +60,8 @@ func MountsAtBoot(root, point string) (bool, error) {
 }
 
 // wantedBySystem says how the system names d for a mount that is not in place, or returns "".
-func (m *Manager) wantedBySystem(sys *blockdev.System, d disk) string {
-	mounts, err := systemMounts(m.host.Root)
+func (p *prober) wantedBySystem(sys *blockdev.System, d disk) string {
+	mounts, err := systemMounts(p.host.Root)
 	if err != nil {
 		return "fstab may name it: " + err.Error()
 	}
@@ -70,4 +72,47 @@ func (m *Manager) wantedBySystem(sys *blockdev.System, d disk) string {
 		}
 	}
 	return ""
+}
+
+// MountBoot has the boot partition mounted at dir, if the system means it to be. With nofail in fstab, systemd goes on
+// without a partition that udev is slow to report, and whatever is then written to dir lands on root.
+func (m *Manager) MountBoot(ctx context.Context, dir string) error {
+	if dir == "" {
+		return nil
+	}
+	if atBoot, err := MountsAtBoot(m.host.Root, dir); !atBoot {
+		return err
+	}
+	sys, err := blockdev.Read(m.host.Root)
+	if err != nil {
+		return err
+	}
+	if _, mounted := sys.MountedAt(dir); mounted || m.host.startMountUnit(ctx, dir) == nil {
+		return nil
+	}
+	return fmt.Errorf("the boot partition is not mounted at %s; run `sudo mount %[1]s` on the node to see why", dir)
+}
+
+// SwapOffCard turns off every swap area that is on an SD card, even with
+// storage.allow-sd. Swap in zram or on a disk stays on.
+func (m *Manager) SwapOffCard(ctx context.Context) error {
+	sys, err := blockdev.Read(m.host.Root)
+	if err != nil {
+		return err
+	}
+	swaps, err := sys.Swaps()
+	if err != nil {
+		return err
+	}
+	var errs []error
+	for _, swap := range swaps {
+		if !isOn(swap.Leaves, blockdev.SD) {
+			continue
+		}
+		m.host.Log.Info("turning off swap on the SD card", "path", swap.Path)
+		if err := m.host.run(ctx, "swapoff", m.host.path(swap.Path)); err != nil {
+			errs = append(errs, fmt.Errorf("turn off swap on %s: %w", swap.Path, err))
+		}
+	}
+	return errors.Join(errs...)
 }
