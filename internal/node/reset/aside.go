@@ -17,6 +17,8 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
@@ -41,49 +43,50 @@ type aside struct {
 }
 
 // findAside returns nil if there is nothing to set aside.
-func (j *job) findAside() (*aside, error) {
-	if j.EraseData || !j.hasDisk {
+func (l *layout) findAside() (*aside, error) {
+	if l.EraseData || !l.hasDisk {
 		return nil, nil
 	}
-	p := &picker{job: j}
-	p.addContent(j.rancher(datastoreDir), j.snapshots()...)
-	p.addAllButSetUp(j.rancher(serverDir), j.rancher(datastoreDir))
-	earlier, err := j.list(j.onData(asideDir), j.onData(asideDraft))
+	p := &picker{tree: l.tree}
+	p.addContent(l.rancher(datastoreDir), l.snapshots()...)
+	p.addAllButSetUp(l.setUp, l.rancher(serverDir), l.rancher(datastoreDir))
+	earlier, err := l.tree.list(l.onData(asideDir), l.onData(asideDraft))
 	if err := errors.Join(p.err, err); err != nil {
 		return nil, err
 	}
-	if len(p.places) == 0 && !j.exists(memberFile) && !j.exists(j.settings(tokenFile).String()) {
+	if len(p.places) == 0 && !l.tree.exists(memberFile) && !l.tree.exists(l.settings(tokenFile).String()) {
 		return nil, nil
 	}
 	for _, dir := range slices.Backward(earlier) {
-		if j.continues(dir, p.places) {
+		if l.continues(dir, p.places) {
 			return &aside{dir: dir, begun: true, server: p.places}, nil
 		}
 	}
-	day := j.Now().UTC().Format(time.DateOnly)
-	dir := j.onData(asideDir).join(day)
+	day := l.now().UTC().Format(time.DateOnly)
+	dir := l.onData(asideDir).join(day)
 	for n := 2; slices.Contains(earlier, dir); n++ {
-		dir = j.onData(asideDir).join(fmt.Sprintf("%s.%d", day, n))
+		dir = l.onData(asideDir).join(fmt.Sprintf("%s.%d", day, n))
 	}
 	return &aside{dir: dir, server: p.places}, nil
 }
 
 // continues reports whether dir is of this very membership, and has room for the rest of it.
-func (j *job) continues(dir place, server []place) bool {
+func (l *layout) continues(dir place, server []place) bool {
 	read := func(p place) []byte {
-		data, _ := os.ReadFile(j.host(p.String())) // a missing file matches only another
+		data, _ := os.ReadFile(l.tree.host(p.String())) // a missing file matches only another
 		return data
 	}
-	token := read(j.settings(tokenFile))
-	return bytes.Equal(read(j.onData(memberFile)), read(dir.join(asideNode).join(filepath.Base(memberFile)))) &&
+	token := read(l.settings(tokenFile))
+	taken := func(p place) bool { return l.tree.exists(dir.join(asideRancher).join(p.rel).String()) }
+	return bytes.Equal(read(l.onData(memberFile)), read(dir.join(asideNode).join(filepath.Base(memberFile)))) &&
 		(token == nil || bytes.Equal(token, read(dir.join(asideSettings).join(tokenFile)))) &&
-		!slices.ContainsFunc(server, func(p place) bool { return j.exists(dir.join(asideRancher).join(p.rel).String()) })
+		!slices.ContainsFunc(server, taken)
 }
 
 // setAside saves what a snapshot cannot be restored without, and takes the token, so that k3s stays stopped.
 func (j *job) setAside(ctx context.Context) error {
-	a, err := j.findAside()
-	if err != nil || !j.hasDisk {
+	a, err := j.at.findAside()
+	if err != nil || !j.at.hasDisk {
 		return err
 	}
 	if a != nil && !a.begun {
@@ -93,11 +96,12 @@ func (j *job) setAside(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := j.remove(ctx, j.settings(tokenFile)); err != nil || a == nil {
+	if err := j.tree.remove(ctx, j.at.settings(tokenFile)); err != nil || a == nil {
 		return err
 	}
 	for _, p := range a.server {
-		if err := j.move(ctx, place{j.binds[rancherBind].onDisk, p.rel}, a.dir.join(asideRancher).join(p.rel)); err != nil {
+		from := place{j.at.binds[rancherBind].onDisk, p.rel}
+		if err := j.tree.move(ctx, from, a.dir.join(asideRancher).join(p.rel)); err != nil {
 			return err
 		}
 	}
@@ -105,55 +109,32 @@ func (j *job) setAside(ctx context.Context) error {
 }
 
 func (j *job) copyIdentity(ctx context.Context, dir place) error {
-	draft := j.onData(asideDraft)
-	if err := j.remove(ctx, draft); err != nil {
+	draft := j.at.onData(asideDraft)
+	if err := j.tree.remove(ctx, draft); err != nil {
 		return err
 	}
 	for _, p := range []place{draft.parent(), draft, draft.join(asideNode)} {
-		if err := atomicfile.MkdirAll(j.host(p.String()), 0o700); err != nil {
+		if err := atomicfile.MkdirAll(j.tree.host(p.String()), 0o700); err != nil {
 			return err
 		}
 	}
-	node, err := j.list(j.onData(paths.NodeDir), j.lasting()...)
+	node, err := j.tree.list(j.at.onData(paths.NodeDir), j.at.lasting()...)
 	if err != nil {
 		return err
 	}
-	for into, places := range map[string][]place{asideNode: node, asideSettings: {j.settings("k3s"), j.settings("node")}} {
+	settings := []place{j.at.settings("k3s"), j.at.settings("node")}
+	for into, places := range map[string][]place{asideNode: node, asideSettings: settings} {
 		for _, from := range places {
 			to := draft.join(into).join(filepath.Base(from.rel))
-			if err := copyTree(ctx, j.host(from.String()), j.host(to.String())); err != nil {
+			if err := copyTree(ctx, j.tree.host(from.String()), j.tree.host(to.String())); err != nil {
 				return err
 			}
 		}
 	}
-	return j.move(ctx, draft, dir)
+	return j.tree.move(ctx, draft, dir)
 }
 
-// move renames durably, and replaces nothing.
-func (j *job) move(ctx context.Context, from, to place) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if err := atomicfile.MkdirAll(j.host(to.parent().String()), 0o700); err != nil {
-		return err
-	}
-	fromDir, err := j.enter(from.parent())
-	if err != nil {
-		return err
-	}
-	defer fromDir.Close()
-	toDir, err := j.enter(to.parent())
-	if err != nil {
-		return err
-	}
-	defer toDir.Close()
-	if err := unix.Renameat2(int(fromDir.Fd()), filepath.Base(from.rel), int(toDir.Fd()), filepath.Base(to.rel), unix.RENAME_NOREPLACE); err != nil {
-		return fmt.Errorf("move %s to %s: %w", from, to, err)
-	}
-	return errors.Join(syncDir(toDir), syncDir(fromDir))
-}
-
-// copyTree copies files, links and directories with their modes. It passes over
+// copyTree copies files, links and directories with their modes and owners. It passes over
 // a source that is missing, and a file that is there already.
 func copyTree(ctx context.Context, from, to string) error {
 	if _, err := os.Lstat(from); errors.Is(err, fs.ErrNotExist) {
@@ -163,35 +144,31 @@ func copyTree(ctx context.Context, from, to string) error {
 		if err := errors.Join(err, ctx.Err()); err != nil {
 			return err
 		}
-		info, err := entry.Info()
-		if err != nil {
-			return err
+		if entry.Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
+			return nil // a socket or a pipe holds nothing
 		}
 		dest := rebase(path, from, to)
 		if _, err := os.Lstat(dest); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
-		return copyEntry(path, dest, info.Mode())
+		c, err := livefs.Describe("/", path)
+		if err != nil {
+			return err
+		}
+		c.Path = dest
+		return livefs.Write("/", c)
 	})
 }
 
-func copyEntry(from, to string, mode fs.FileMode) error {
-	switch mode.Type() {
-	case fs.ModeDir:
-		return atomicfile.MkdirAll(to, mode.Perm())
-	case fs.ModeSymlink:
-		target, err := os.Readlink(from)
-		if err != nil {
-			return err
+// addAllButSetUp is addContent for what is to be moved whole. It opens a directory that holds a file to be spared.
+func (p *picker) addAllButSetUp(setUp []string, dir place, except ...place) {
+	found, err := p.tree.list(dir, except...)
+	p.err = errors.Join(p.err, err)
+	for _, at := range found {
+		if slices.ContainsFunc(setUp, func(file string) bool { return blockdev.Within(file, at.String()) }) {
+			p.addAllButSetUp(setUp, at)
+		} else {
+			p.add(at)
 		}
-		return errors.Join(os.Symlink(target, to), atomicfile.SyncDir(filepath.Dir(to)))
-	case 0:
-		f, err := os.Open(from)
-		if err != nil {
-			return err
-		}
-		defer f.Close()
-		return atomicfile.Copy(to, f, mode.Perm())
 	}
-	return nil // a socket or a pipe holds nothing
 }

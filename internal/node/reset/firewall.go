@@ -14,6 +14,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
@@ -32,10 +33,10 @@ type cleanup struct {
 }
 
 // findIptables returns a program for each backend: the system's, or else k3s's.
-func (j *job) findIptables() (programs []string) {
+func (l *layout) findIptables() (programs []string) {
 	dirs := slices.Clone(systemDirs)
-	if j.hasDisk {
-		unpacked := j.host(j.rancher(unpackedDir).String())
+	if l.hasDisk {
+		unpacked := l.tree.host(l.rancher(unpackedDir).String())
 		// Each release is unpacked under its hash. The pattern is valid.
 		bundled, _ := fs.Glob(os.DirFS(unpacked), "[0-9a-f][0-9a-f]*/bin/aux")
 		for _, dir := range bundled {
@@ -53,20 +54,20 @@ func (j *job) findIptables() (programs []string) {
 	return programs
 }
 
-func (j *job) findCleanups(ctx context.Context) ([]cleanup, error) {
+func findCleanups(ctx context.Context, run program.Runner, programs []string) ([]cleanup, error) {
 	var cleanups []cleanup
 	var errs []error
-	programs, answered := j.findIptables(), false
-	for _, program := range programs {
+	answered := false
+	for _, backend := range programs {
 		for _, family := range []string{"iptables", "ip6tables"} {
-			saved, err := j.Run(ctx, program, family+"-save")
+			saved, err := run(ctx, backend, family+"-save")
 			if err != nil {
 				errs = append(errs, err)
 				continue
 			}
 			answered = true
 			if script, chains := undoScript(string(saved)); script != "" {
-				cleanups = append(cleanups, cleanup{program, family, script, chains})
+				cleanups = append(cleanups, cleanup{backend, family, script, chains})
 			}
 		}
 	}
@@ -76,17 +77,17 @@ func (j *job) findCleanups(ctx context.Context) ([]cleanup, error) {
 	// A kernel may lack a backend or a family, which then has no rules, but not all of them.
 	if len(errs) > 0 && !answered {
 		return nil, hint.With(fmt.Errorf("read the firewall: %w", errors.Join(errs...)),
-			"mend iptables, so that `iptables-save` works, and run the reset again")
+			"fix iptables, so that `iptables-save` works, and run the reset again")
 	}
 	return cleanups, nil
 }
 
 func (j *job) clearFirewall(ctx context.Context) error {
-	cleanups, err := j.findCleanups(ctx)
+	cleanups, err := findCleanups(ctx, j.run, j.at.findIptables())
 	if err != nil {
 		return err
 	}
-	input := j.host(paths.RunDir + "/reset-firewall")
+	input := j.tree.host(paths.RunDir + "/reset-firewall")
 	defer os.Remove(input)
 	for _, c := range cleanups {
 		if err := ctx.Err(); err != nil {
@@ -95,8 +96,9 @@ func (j *job) clearFirewall(ctx context.Context) error {
 		if _, err := atomicfile.Write(input, []byte(c.script), 0o600); err != nil {
 			return err
 		}
-		if _, err := j.Run(ctx, c.program, c.family+"-restore", "--noflush", "--wait=30", input); err != nil {
-			return hint.With(fmt.Errorf("remove k3s's firewall rules: %w", err), "reboot, which clears them, and run the reset again")
+		if _, err := j.run(ctx, c.program, c.family+"-restore", "--noflush", "--wait=30", input); err != nil {
+			return hint.With(fmt.Errorf("remove k3s's firewall rules: %w", err),
+				"reboot, which clears them, and run the reset again")
 		}
 	}
 	return nil

@@ -17,7 +17,8 @@ const podBridge = "cni0"
 // k3sLinks is far fewer than netconf.Prefixes, which has Docker's and Tailscale's too.
 var k3sLinks = []string{podBridge, "flannel.1", "flannel-v6.1", "flannel-wg", "flannel-wg-v6", "kube-ipvs0"}
 
-// findLinks returns the pods' ends of their veth pairs, which only their bridge tells from others', and k3s's own links.
+// findLinks returns the pods' ends of their veth pairs, which only their bridge tells from others', and k3s's own
+// links.
 func findLinks() (pods, own []netlink.Link, err error) {
 	all, err := netlink.LinkList()
 	// The kernel is still taking the pods' namespaces apart.

@@ -3,28 +3,31 @@
 package reset
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-
-	"golang.org/x/sys/unix"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/provision/record"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
-// job is one reset, with what was found on the machine at its start.
-type job struct {
-	Machine
+// layout is what was found on the machine at the start of a reset. Once look has returned it does not change.
+type layout struct {
 	Options
-	// hasDisk is false only at the uninstall of a card that never had a data disk.
+	tree *tree
+	now  func() time.Time
+	// hasDisk is false only at the uninstall of a machine that never had a data disk.
 	hasDisk bool
 	// uuid is the data filesystem's. It is empty where that is root.
 	uuid string
@@ -37,12 +40,8 @@ type job struct {
 	kubelets []string
 	// hasTailscale says that the image brought one.
 	hasTailscale bool
-	// spared holds the paths that no deletion may enter.
-	spared map[string]bool
-	// setUp lists those of them that came with the config or the base.
+	// setUp lists the spared paths that came with the config or the base.
 	setUp []string
-	// busy lists the mounts that could not be unmounted.
-	busy []string
 }
 
 // bind is two ways to one directory.
@@ -55,39 +54,30 @@ type bind struct {
 }
 
 // look changes nothing, and refuses a machine that a reset would leave half a member.
-func (m Machine) look(opts Options) (*job, error) {
-	j := &job{Machine: m, Options: opts, binds: map[string]bind{}, spared: map[string]bool{}}
-	steps := []func() error{
-		j.findRoot, j.findRequired, j.findDisk, j.findBinds, j.checkPlain, j.findSetUp, j.findKubelets,
+func (m Machine) look(opts Options) (*layout, error) {
+	const next = "nothing was changed; run this as root, on a node whose disks can be read"
+	files, err := openTree(m.Root)
+	if err != nil {
+		return nil, orHint(err, next)
 	}
-	for _, step := range steps {
+	l := &layout{Options: opts, tree: files, now: m.Now, binds: map[string]bind{}}
+	if err := cmp.Or(l.findRequired(), l.findDisk()); err != nil {
+		return nil, orHint(err, next)
+	}
+	if !l.hasDisk {
+		return l, nil // whatever is at k3s's paths is then not ours
+	}
+	for _, step := range []func() error{l.findBinds, l.checkPlain, l.findSetUp, l.findKubelets} {
 		if err := step(); err != nil {
-			return nil, orHint(err, "nothing was changed; run this as root, on a node whose disks can be read")
+			return nil, orHint(err, next)
 		}
 	}
-	return j, nil
-}
-
-func (j *job) findRoot() (err error) {
-	if !filepath.IsAbs(j.Root) {
-		return fmt.Errorf("the root %q is not an absolute path", j.Root)
-	}
-	if j.Root, err = filepath.EvalSymlinks(j.Root); err != nil {
-		return err
-	}
-	d, err := j.open("/")
-	if errors.Is(err, unix.ENOSYS) {
-		return hint.With(errors.New("this kernel has no openat2, without which a deletion could cross a mount point"),
-			"boot Linux 5.6 or later")
-	} else if err != nil {
-		return err
-	}
-	return d.Close()
+	return l, nil
 }
 
 // findRequired takes the mounts of every entry under nodes, which saves knowing which one this machine is.
-func (j *job) findRequired() error {
-	data, err := os.ReadFile(j.host(paths.Manifest))
+func (l *layout) findRequired() error {
+	data, err := os.ReadFile(l.tree.host(paths.Manifest))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // an uninstall has got that far
 	} else if err != nil {
@@ -96,89 +86,89 @@ func (j *job) findRequired() error {
 	m, err := manifest.Parse(data)
 	if err != nil {
 		return hint.With(err, "run the prole-firstboot of the release that wrote it; "+
-			"flashing the card would erase any data on that")
+			"flashing the boot disk would erase any data on that")
 	}
-	j.required, j.hasTailscale = m.Storage.Mounts, m.Tailscale != nil
+	l.required, l.hasTailscale = m.Storage.Mounts, m.Tailscale != nil
 	for _, node := range m.Nodes {
 		if node.Storage != nil {
-			j.required = append(j.required, node.Storage.Mounts...)
+			l.required = append(l.required, node.Storage.Mounts...)
 		}
 	}
-	for i, required := range j.required {
-		j.required[i].Path = j.resolve(required.Path)
-		j.spared[j.required[i].Path] = true
+	for i, required := range l.required {
+		l.required[i].Path = l.tree.resolve(required.Path)
+		l.tree.spared[l.required[i].Path] = true
 	}
 	return nil
 }
 
-func (j *job) findDisk() error {
-	disks := storage.New(storage.Host{Root: j.Root}, config.Storage{}, "")
+func (l *layout) findDisk() error {
+	disks := storage.New(storage.Host{Root: l.tree.root}, config.Storage{}, "")
 	card, err := disks.Card()
 	if err != nil {
 		return err
 	}
-	if j.uuid, err = disks.MountedUUID(); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	l.uuid, err = disks.MountedUUID()
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if card.DataUUID != "" && card.DataUUID != j.uuid {
+	if card.DataUUID != "" && card.DataUUID != l.uuid {
 		return hint.With(errors.New("the data disk, which holds what makes this machine a node, is not mounted"),
-			"connect it and run `mount UUID=%s %s`; if it is lost, flash the card again", card.DataUUID, paths.DataMount)
+			"connect it and run `mount UUID=%s %s`; if it is lost, flash the machine again",
+			card.DataUUID, paths.DataMount)
 	}
-	if j.hasDisk = j.exists(paths.DataDir); !j.hasDisk && !j.Uninstall {
+	l.hasDisk = l.tree.exists(paths.DataDir)
+	if !l.hasDisk && !l.Uninstall {
 		return hint.With(errors.New("this machine has no data disk yet, so there is nothing to reset"),
 			"`prole-firstboot status` says what it waits for")
 	}
 	return nil
 }
 
-func (j *job) findBinds() error {
-	if !j.hasDisk {
-		return nil // whatever is at k3s's paths is then not ours
-	}
-	table, err := j.mounts()
+func (l *layout) findBinds() error {
+	table, err := l.tree.mounts()
 	if err != nil {
 		return err
 	}
-	if j.moved, err = storage.Moved(j.Root); err != nil {
+	l.moved, err = storage.Moved(l.tree.root)
+	if err != nil {
 		return err
 	}
-	for _, b := range slices.Concat(paths.Binds, j.moved) {
-		source, target := j.resolve(b.Source), j.resolve(b.Target)
+	for _, b := range slices.Concat(paths.Binds, l.moved) {
+		source, target := l.tree.resolve(b.Source), l.tree.resolve(b.Target)
 		switch {
-		case j.isLink(source) || j.isLink(target):
-			return hint.With(fmt.Errorf("%s or %s is a link, which a reset does not follow", b.Target, b.Source), "remove the link")
-		case table.has(target) && !j.sameDir(source, target):
-			return hint.With(fmt.Errorf("what is mounted at %s is not the data disk's %s", b.Target, b.Source), "unmount it")
+		case l.tree.isLink(source) || l.tree.isLink(target):
+			return hint.With(fmt.Errorf("%s or %s is a link, which a reset does not follow", b.Target, b.Source),
+				"remove the link")
+		case table.has(target) && !l.tree.sameDir(source, target):
+			return hint.With(fmt.Errorf("what is mounted at %s is not the data disk's %s", b.Target, b.Source),
+				"unmount it")
 		case table.has(target):
-			j.binds[b.Target] = bind{live: target, onDisk: source, mounted: true}
-		case j.exists(source):
-			j.binds[b.Target] = bind{live: source, onDisk: source}
+			l.binds[b.Target] = bind{live: target, onDisk: source, mounted: true}
+		case l.tree.exists(source):
+			l.binds[b.Target] = bind{live: source, onDisk: source}
 		default: // a disk that was laid out with no binds
-			j.binds[b.Target] = bind{live: target, onDisk: target}
+			l.binds[b.Target] = bind{live: target, onDisk: target}
 		}
 	}
 	return nil
 }
 
 // findKubelets goes by k3s's own settings, which are this machine's alone.
-func (j *job) findKubelets() error {
-	if !j.hasDisk {
-		return nil
-	}
+func (l *layout) findKubelets() error {
 	for _, dir := range []string{"k3s", "k3s/config.yaml.d"} {
-		settings, err := storage.ReadSettings(j.host(j.settings(dir).String()))
+		settings, err := storage.ReadSettings(l.tree.host(l.settings(dir).String()))
 		if err != nil {
 			return err
 		}
 		for _, keys := range settings {
 			for _, root := range keys.Flag("kubelet-arg", "root-dir") {
-				root = filepath.Dir(j.resolve(filepath.Join("/", root, "pods")))
-				for target, b := range j.binds {
+				root = filepath.Dir(l.tree.resolve(filepath.Join("/", root, "pods")))
+				for target, b := range l.binds {
 					if blockdev.Within(root, target) {
 						root = rebase(root, target, b.live)
 					}
 				}
-				j.kubelets = append(j.kubelets, root)
+				l.kubelets = append(l.kubelets, root)
 			}
 		}
 	}
@@ -186,23 +176,20 @@ func (j *job) findKubelets() error {
 }
 
 // checkPlain refuses a link or a mount that leads a part of the membership where no deletion goes.
-func (j *job) checkPlain() error {
-	if !j.hasDisk {
-		return nil
-	}
-	table, err := j.mounts()
+func (l *layout) checkPlain() error {
+	table, err := l.tree.mounts()
 	if err != nil {
 		return err
 	}
 	refuse := func(path string) error {
-		return hint.With(fmt.Errorf("%s is a link or a mount point, so a reset cannot clear what k3s keeps there", path),
-			"remove the link or unmount it, and keep or erase what it held yourself")
+		err := fmt.Errorf("%s is a link or a mount point, so a reset cannot clear what k3s keeps there", path)
+		return hint.With(err, "remove the link or unmount it, and keep or erase what it held yourself")
 	}
 	for _, p := range []place{
-		j.rancher("k3s"), j.rancher(agentDir), j.rancher(serverDir), j.rancher(datastoreDir),
-		j.settings("k3s"), j.settings("node"), j.onData(paths.NodeDir), j.onData(asideDir),
+		l.rancher("k3s"), l.rancher(agentDir), l.rancher(serverDir), l.rancher(datastoreDir),
+		l.settings("k3s"), l.settings("node"), l.onData(paths.NodeDir), l.onData(asideDir),
 	} {
-		d, err := j.enter(p)
+		d, err := l.tree.enter(p)
 		switch {
 		case err == nil:
 			_ = d.Close()
@@ -212,9 +199,10 @@ func (j *job) checkPlain() error {
 			return err
 		}
 	}
-	for _, base := range []string{j.binds[rancherBind].live, j.binds[rancherBind].onDisk} {
+	for _, base := range []string{l.binds[rancherBind].live, l.binds[rancherBind].onDisk} {
 		for _, mount := range table.under(filepath.Join(base, serverDir)) {
-			if !slices.ContainsFunc(snapshotDirs, func(dir string) bool { return blockdev.Within(mount.Mountpoint, filepath.Join(base, dir)) }) {
+			holds := func(dir string) bool { return blockdev.Within(mount.Mountpoint, filepath.Join(base, dir)) }
+			if !slices.ContainsFunc(snapshotDirs, holds) {
 				return refuse(mount.Mountpoint)
 			}
 		}
@@ -222,24 +210,39 @@ func (j *job) checkPlain() error {
 	return nil
 }
 
-// host turns a path of the machine into one that this process can open.
-func (j *job) host(path string) string { return filepath.Join(j.Root, path) }
-
-func (j *job) exists(path string) bool {
-	_, err := os.Lstat(j.host(path))
-	return err == nil
-}
-
-func (j *job) isLink(path string) bool { return j.linkTarget(path) != "" }
-
-// linkTarget is empty for anything but a link.
-func (j *job) linkTarget(path string) string {
-	target, _ := os.Readlink(j.host(path))
-	return target
-}
-
-func (j *job) sameDir(a, b string) bool {
-	x, errA := os.Stat(j.host(a))
-	y, errB := os.Stat(j.host(b))
-	return errA == nil && errB == nil && os.SameFile(x, y)
+// findSetUp spares what the config and the base have among k3s's files, such as
+// a manifest or a template for containerd, since the machine joins again with them.
+func (l *layout) findSetUp() error {
+	if l.Uninstall {
+		return nil
+	}
+	built, err := record.Read(livefs.Tree(l.tree.root))
+	if err != nil {
+		return err
+	}
+	files := built.Paths()
+	for _, target := range []string{rancherBind, kubeletBind} {
+		if l.binds[target].onDisk == l.tree.resolve(target) {
+			continue // without a bind, the boot disk has no copy of its own
+		}
+		if err := l.tree.underneath(target, func(bare *os.File) error {
+			return fs.WalkDir(os.DirFS(byDescriptor(bare)), ".", func(name string, e fs.DirEntry, err error) error {
+				if err == nil && !e.IsDir() && !storage.IsNodeState(filepath.Join(target, name)) {
+					files = append(files, filepath.Join(target, name))
+				}
+				return err
+			})
+		}); err != nil {
+			return err
+		}
+	}
+	for target, b := range l.binds {
+		for _, file := range files {
+			if blockdev.Within(file, target) {
+				l.tree.spared[rebase(file, target, b.live)] = true
+				l.setUp = append(l.setUp, rebase(file, target, b.live))
+			}
+		}
+	}
+	return nil
 }

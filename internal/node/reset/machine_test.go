@@ -63,29 +63,34 @@ const (
 // The files of a server, by what becomes of them. Each holds its own path.
 var (
 	state = []string{
-		k3sDir + "/agent/client-kubelet.key", k3sDir + "/agent/containerd/blobs/1", k3sDir + "/agent/images/.cache.json",
+		k3sDir + "/agent/client-kubelet.key", k3sDir + "/agent/containerd/blobs/1",
+		k3sDir + "/agent/images/.cache.json",
 		k3sDir + "/data/0a1b/bin/containerd", podDir + "/volumes/empty/scratch", "/var/lib/kubelet/cpu_manager_state",
 		"/var/log/pods/web/0.log", "/run/k3s/containerd/state", "/run/flannel/subnet.env", paths.RunDir + "/k3s-config",
 		"/var/lib/cni/networks/cbr0/10.42.0.2", "/var/lib/cni/results/cbr0-1-eth0", "/var/lib/cni/flannel/1",
 	}
 	identity = []string{
-		memberFile, keyFile, walFile, k3sDir + "/server/db/state.db", k3sDir + "/server/db/state.db-wal", k3sDir + "/server/token",
+		memberFile, keyFile, walFile, k3sDir + "/server/db/state.db",
+		k3sDir + "/server/db/state.db-wal", k3sDir + "/server/token",
 		k3sDir + "/server/tls/server-ca.key", "/etc/rancher/k3s/prole-token", "/etc/rancher/k3s/config.yaml",
 		"/etc/rancher/k3s/config.yaml.d/by-hand.yaml", "/etc/rancher/node/password",
 	}
 	data = []string{
-		k3sDir + "/storage/pvc-1/table", k3sDir + "/server/db/snapshots/daily", k3sDir + "/prole-set-aside/1/client.key",
+		k3sDir + "/storage/pvc-1/table", k3sDir + "/server/db/snapshots/daily",
+		k3sDir + "/prole-set-aside/1/client.key",
 		asideDir + "/2030-01-01/node/member.json",
 	}
 	installed = []string{
-		paths.K3sBinary, paths.NodeBinary, paths.Credential, paths.StagedImages + "/a.tar", k3sDir + "/agent/images/a.tar",
+		paths.K3sBinary, paths.NodeBinary, paths.Credential, paths.StagedImages + "/a.tar",
+		k3sDir + "/agent/images/a.tar",
 		paths.NodeDir + "/k3s", paths.NodeDir + "/k3s.sha256", paths.NodeDir + "/clock", paths.CardDir + "/packages",
 	}
 	foreign = []string{
 		"/var/lib/rancher/rke2/token", "/etc/rancher/rke2/config.yaml", "/var/lib/docker/a", "/var/lib/containerd/a",
 		"/run/containerd/a", "/var/lib/tailscale/a", "/etc/cni/net.d/podman.conflist", "/opt/cni/bin/bridge",
 		"/var/lib/cni/networks/podman/10.88.0.2", "/var/lib/cni/results/podman-1-eth0", "/var/log/containers/other.log",
-		"/run/netns/vpn", "/usr/local/bin/ctr", "/etc/systemd/system/prole-wifi@.service", "/etc/ssh/sshd_config.d/00-prole.conf",
+		"/run/netns/vpn", "/usr/local/bin/ctr", "/etc/systemd/system/prole-wifi@.service",
+		"/etc/ssh/sshd_config.d/00-prole.conf",
 		"/etc/systemd/system/k3s.service.d/mine.conf", paths.DataMount + "/photos/1.jpg",
 	}
 )
@@ -126,7 +131,8 @@ func newCard(t *testing.T) *machine {
 		labtest.Lacking(t, "mount and network namespaces")
 	}
 	m := &machine{T: t}
-	m.Machine = Machine{Root: t.TempDir(), Run: m.run, Now: func() time.Time { return time.Date(2031, 5, 4, 3, 2, 1, 0, time.UTC) }}
+	now := func() time.Time { return time.Date(2031, 5, 4, 3, 2, 1, 0, time.UTC) }
+	m.Machine = Machine{Root: t.TempDir(), Run: m.run, Now: now}
 	m.tmpfs("/")
 	t.Cleanup(func() { m.must(unix.Unmount(m.Root, unix.MNT_DETACH)) })
 	m.must(unix.Mount("", m.Root, "", unix.MS_SHARED, "")) // as under systemd

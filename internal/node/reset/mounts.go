@@ -20,21 +20,21 @@ import (
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 )
 
-// unmountPatience bounds the wait for a volume whose server has gone.
-const unmountPatience = 30 * time.Second
+// unmountTimeout bounds the wait for a volume whose server has gone.
+const unmountTimeout = 30 * time.Second
 
 // mountTable lists mounts, deepest first, by their paths on the machine.
 type mountTable []*mountinfo.Info
 
-func (j *job) mounts() (mountTable, error) {
+func (t *tree) mounts() (mountTable, error) {
 	all, err := mountinfo.GetMounts(nil)
 	if err != nil {
 		return nil, fmt.Errorf("read the mount table: %w", err)
 	}
 	var table mountTable
 	for _, m := range all {
-		if blockdev.Within(m.Mountpoint, j.Root) {
-			m.Mountpoint = rebase(m.Mountpoint, j.Root, "/")
+		if blockdev.Within(m.Mountpoint, t.root) {
+			m.Mountpoint = rebase(m.Mountpoint, t.root, "/")
 			table = append(table, m)
 		}
 	}
@@ -62,42 +62,38 @@ func (t mountTable) points() []string {
 }
 
 // workloads picks the mounts that the kubelet, containerd and CNI made.
-func (j *job) workloads(table mountTable) mountTable {
-	prefixes := []string{j.resolve(runDir) + "/", j.resolve(netnsDir + "/" + netnsPrefix)}
-	if j.hasDisk {
-		prefixes = append(prefixes, j.rancher(agentDir).String()+"/containerd/tmpmounts/")
-		for _, kubelet := range append([]string{j.binds[kubeletBind].live}, j.kubelets...) {
+func (l *layout) workloads(table mountTable) mountTable {
+	prefixes := []string{l.tree.resolve(runDir) + "/", l.tree.resolve(netnsDir + "/" + netnsPrefix)}
+	if l.hasDisk {
+		prefixes = append(prefixes, l.rancher(agentDir).String()+"/containerd/tmpmounts/")
+		for _, kubelet := range append([]string{l.binds[kubeletBind].live}, l.kubelets...) {
 			prefixes = append(prefixes, kubelet+"/pods/", kubelet+"/plugins/")
 		}
 	}
-	return table.where(func(path string) bool {
-		return !j.spared[path] && slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(path, p) })
-	})
+	return table.where(func(path string) bool { return !l.tree.spared[path] && hasPrefix(path, prefixes...) })
 }
 
 // inside picks the mounts that are among k3s's files.
-func (j *job) inside(table mountTable) mountTable {
-	dirs := []string{j.resolve(runDir)}
-	for _, b := range j.binds {
-		dirs = append(dirs, b.live)
+func (l *layout) inside(table mountTable) mountTable {
+	dirs := []string{l.tree.resolve(runDir) + "/"}
+	for _, b := range l.binds {
+		dirs = append(dirs, b.live+"/")
 	}
-	for _, kubelet := range j.kubelets {
-		dirs = append(dirs, kubelet+"/pods", kubelet+"/plugins")
+	for _, kubelet := range l.kubelets {
+		dirs = append(dirs, kubelet+"/pods/", kubelet+"/plugins/")
 	}
-	return table.where(func(path string) bool {
-		return slices.ContainsFunc(dirs, func(dir string) bool { return strings.HasPrefix(path, dir+"/") })
-	})
+	return table.where(func(path string) bool { return hasPrefix(path, dirs...) })
 }
 
 // unmountWorkloads goes round until nothing more gives, since one mount may cover another.
 func (j *job) unmountWorkloads(ctx context.Context) error {
 	hung := map[string]bool{}
 	for before := -1; ; {
-		table, err := j.mounts()
+		table, err := j.tree.mounts()
 		if err != nil {
 			return err
 		}
-		left := j.workloads(table)
+		left := j.at.workloads(table)
 		if len(left) == before {
 			j.busy = left.points()
 			j.spareSources(table)
@@ -106,7 +102,7 @@ func (j *job) unmountWorkloads(ctx context.Context) error {
 		before = len(left)
 		try := func(path string, call func(string) error) {
 			if !hung[path] && ctx.Err() == nil {
-				hung[path] = !j.atMountPoint(ctx, path, call)
+				hung[path] = !j.tree.atMountPoint(ctx, path, call)
 			}
 		}
 		// Under a recursive bind, an unmount would spread to the mount that was copied.
@@ -137,11 +133,11 @@ func unmount(at string) error { return unix.Unmount(at, unix.UMOUNT_NOFOLLOW) }
 
 // atMountPoint makes a call on a mount point, reached through no link, and
 // reports whether it returned. The mount table tells whether it worked.
-func (j *job) atMountPoint(ctx context.Context, path string, call func(at string) error) (returned bool) {
+func (t *tree) atMountPoint(ctx context.Context, path string, call func(at string) error) (returned bool) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		parent, err := j.openFromRoot(filepath.Dir(path), unix.RESOLVE_NO_SYMLINKS)
+		parent, err := t.openFromRoot(filepath.Dir(path), unix.RESOLVE_NO_SYMLINKS)
 		if err != nil {
 			return
 		}
@@ -152,25 +148,25 @@ func (j *job) atMountPoint(ctx context.Context, path string, call func(at string
 	case <-done:
 		return true
 	case <-ctx.Done():
-	case <-time.After(unmountPatience):
+	case <-time.After(unmountTimeout):
 	}
 	return false
 }
 
 // spareSources protects what the remaining binds show, such as an emptyDir behind a busy subPath.
 func (j *job) spareSources(table mountTable) {
-	for _, kept := range j.inside(table) {
+	for _, kept := range j.at.inside(table) {
 		for _, m := range table {
 			if m.Major == kept.Major && m.Minor == kept.Minor && blockdev.Within(kept.Root, m.Root) {
-				j.spared[rebase(kept.Root, m.Root, m.Mountpoint)] = true
+				j.tree.spared[rebase(kept.Root, m.Root, m.Mountpoint)] = true
 			}
 		}
 	}
 }
 
 // underneath calls use with the directory at path as it is with nothing mounted on it, if there is one.
-func (j *job) underneath(path string, use func(*os.File) error) error {
-	parent, err := j.open(filepath.Dir(path))
+func (t *tree) underneath(path string, use func(*os.File) error) error {
+	parent, err := t.open(filepath.Dir(path))
 	if unreachable(err) {
 		return nil
 	} else if err != nil {
@@ -180,7 +176,8 @@ func (j *job) underneath(path string, use func(*os.File) error) error {
 	d, err := openDir(parent, filepath.Base(path), confined)
 	if errors.Is(err, unix.EXDEV) {
 		// A copy of the parent's mount, attached nowhere, has none of the mounts on it.
-		fd, cloneErr := unix.OpenTree(int(parent.Fd()), "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
+		const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH
+		fd, cloneErr := unix.OpenTree(int(parent.Fd()), "", flags)
 		if cloneErr != nil {
 			return &fs.PathError{Op: "look under the mount at", Path: path, Err: cloneErr}
 		}

@@ -46,14 +46,16 @@ func TestLifecycleResetLeavesMountedVolumesIntact(t *testing.T) {
 		m.intact(append(files, "/var/lib/kubelet/mine/memory/e")...)
 		m.holds("/var/lib/kubelet/mine/bound/a/b", sameDisk+"/a/b")
 		m.holds("/var/lib/kubelet/mine/file", "/srv/file")
-		m.gone("/var/lib/kubelet/pods", "/var/lib/kubelet/plugins", "/var/lib/kubelet/mine/stray", "/run/k3s", "/run/netns/cni-1")
+		m.gone("/var/lib/kubelet/pods", "/var/lib/kubelet/plugins", "/var/lib/kubelet/mine/stray",
+			"/run/k3s", "/run/netns/cni-1")
 	})
 }
 
 func TestLifecycleResetReportsABusyMountAndLeavesItWhole(t *testing.T) {
 	forEveryOption(t, func(t *testing.T, opts Options) {
 		m := newMachine(t)
-		const volume, subPath, source = podDir + "/volumes/busy", podDir + "/volume-subpaths/0", podDir + "/volumes/shared/dir"
+		const volume, subPath = podDir + "/volumes/busy", podDir + "/volume-subpaths/0"
+		const source = podDir + "/volumes/shared/dir"
 		m.tmpfs(volume)
 		m.bind(source, subPath)
 		var held []*os.File
@@ -66,7 +68,8 @@ func TestLifecycleResetReportsABusyMountAndLeavesItWhole(t *testing.T) {
 
 		err := m.Apply(t.Context(), opts)
 		busy, ok := errors.AsType[*BusyError](err)
-		if !ok || !slices.Equal(slices.Sorted(slices.Values(busy.Mounts)), []string{subPath, volume}) || hint.Next(err) == "" {
+		if !ok || !slices.Equal(slices.Sorted(slices.Values(busy.Mounts)), []string{subPath, volume}) ||
+			hint.Next(err) == "" {
 			t.Fatalf("got %v, next %q", err, hint.Next(err))
 		}
 		m.intact(volume+"/file", subPath+"/file")
@@ -84,7 +87,9 @@ func TestLifecycleResetLeavesRequiredMounts(t *testing.T) {
 	forEveryOption(t, func(t *testing.T, opts Options) {
 		m := newMachine(t)
 		dirs := []string{"/var/lib/kubelet/plugins/nas", k3sDir + "/storage", k3sDir + "/server/db/snapshots"}
-		m.put(paths.Manifest, "{version: 1, storage: {mounts: [{path: "+dirs[0]+", device: a}, {path: "+dirs[1]+"}, {path: "+dirs[2]+"}]}}")
+		m.put(paths.Manifest,
+			"{version: 1, storage: {mounts: [{path: "+dirs[0]+", device: a}, "+
+				"{path: "+dirs[1]+"}, {path: "+dirs[2]+"}]}}")
 		m.mountPoint(dirs[0])
 		for _, dir := range dirs {
 			m.tmpfs(dir)
@@ -103,7 +108,10 @@ func TestLifecycleResetFollowsNoLink(t *testing.T) {
 	m.tmpfs("/home/mount")
 	files := []string{"/home/file", "/home/mount/file", "/home/cbr0/file"}
 	m.write(files...)
-	links := []string{podDir + "/out", "/var/lib/kubelet/plugins", k3sDir + "/storage", k3sDir + "/agent/images", k3sDir + "/server/tls", "/run/flannel"}
+	links := []string{
+		podDir + "/out", "/var/lib/kubelet/plugins", k3sDir + "/storage", k3sDir + "/agent/images",
+		k3sDir + "/server/tls", "/run/flannel",
+	}
 	for _, name := range append(links, "/var/lib/cni/networks") {
 		m.must(os.RemoveAll(m.path(name)))
 		m.link(name, m.path("/home"))
@@ -117,5 +125,6 @@ func TestLifecycleResetFollowsNoLink(t *testing.T) {
 
 	m.reset(Options{EraseData: true})
 	m.intact(append(files, "/home/.cache.json")...)
-	m.gone(podDir, "/var/lib/kubelet/plugins", "/var/lib/kubelet/relative", k3sDir+"/storage", k3sDir+"/server", "/run/flannel")
+	m.gone(podDir, "/var/lib/kubelet/plugins", "/var/lib/kubelet/relative",
+		k3sDir+"/storage", k3sDir+"/server", "/run/flannel")
 }

@@ -122,7 +122,8 @@ func (m *machine) eachFirewall(command string, args ...string) (out string) {
 	m.Helper()
 	for _, backend := range backends {
 		for _, family := range []string{"iptables-", "ip6tables-"} {
-			text, err := m.run(context.Background(), labtest.Tool(m, backend), append([]string{family + command}, args...)...)
+			line := append([]string{family + command}, args...)
+			text, err := m.run(context.Background(), labtest.Tool(m, backend), line...)
 			m.must(err)
 			out += string(text)
 		}
@@ -168,7 +169,8 @@ func TestLifecycleResetRemovesOnlyK3sFirewallRules(t *testing.T) {
 		m, want := withFirewall(t, "", hostPortRules)
 		useSystemIptables(t)
 		before := m.firewall()
-		if p, err := m.Plan(t.Context(), Options{}); err != nil || !strings.Contains(p.String(), "firewall chains (28)") {
+		p, err := m.Plan(t.Context(), Options{})
+		if err != nil || !strings.Contains(p.String(), "firewall chains (28)") {
 			t.Errorf("%v\n%s", err, p)
 		}
 		m.firewallIs(before)

@@ -3,12 +3,14 @@
 package reset
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
@@ -39,21 +41,24 @@ func (p Plan) String() string {
 
 // Plan changes nothing, and may be called while k3s runs. It refuses what Apply would refuse.
 func (m Machine) Plan(ctx context.Context, opts Options) (Plan, error) {
-	j, err := m.look(opts)
+	found, err := m.look(opts)
 	if err != nil {
 		return Plan{}, err
 	}
-	p := &planner{job: j}
-	for _, part := range []func(context.Context) error{p.mounted, p.state, p.data, p.network, p.programs, p.tailscale} {
-		if err := part(ctx); err != nil {
-			return Plan{}, orHint(err, "nothing was changed; run this as root")
-		}
+	p := &planner{Options: opts, tree: found.tree, at: found, run: m.run}
+	if err := cmp.Or(p.mounted(), p.data(), p.network(ctx)); err != nil {
+		return Plan{}, orHint(err, "nothing was changed; run this as root")
 	}
+	p.programs()
+	p.tailscale()
 	return p.plan, nil
 }
 
 type planner struct {
-	*job
+	Options
+	tree *tree
+	at   *layout
+	run  program.Runner
 	plan Plan
 }
 
@@ -62,10 +67,10 @@ func (p *planner) note(to *[]string, what string, places ...place) {
 	var found []string
 	for _, at := range places {
 		switch path := at.String(); {
-		case p.spared[path]: // it has a line of its own
-		case to == &p.plan.Goes && p.isLink(path):
+		case p.tree.spared[path]: // it has a line of its own
+		case to == &p.plan.Goes && p.tree.isLink(path):
 			found = append(found, path+" (only the link)")
-		case p.exists(path):
+		case p.tree.exists(path):
 			found = append(found, path)
 		}
 	}
@@ -74,22 +79,17 @@ func (p *planner) note(to *[]string, what string, places ...place) {
 	}
 }
 
-func (p *planner) state(context.Context) error {
-	if p.hasDisk {
-		p.note(&p.plan.Goes, "containers, pulled images and k3s's own files", p.rancher(agentDir), p.rancher(unpackedDir), p.whole(runDir))
-		p.note(&p.plan.Goes, "pods' emptyDir volumes and logs", place{p.binds[kubeletBind].live, "."}, place{p.binds[podLogsBind].live, "."})
-	}
-	for _, kubelet := range p.kubelets {
-		p.note(&p.plan.Goes, "pods' emptyDir volumes, and the kubelet's other files in", place{kubelet, "."})
-	}
-	return nil
-}
-
-func (p *planner) data(context.Context) error {
-	if !p.hasDisk {
+func (p *planner) data() error {
+	if !p.at.hasDisk {
 		return nil
 	}
-	a, err := p.findAside()
+	p.note(&p.plan.Goes, "containers, pulled images and k3s's own files",
+		p.at.rancher(agentDir), p.at.rancher(unpackedDir), p.tree.whole(runDir))
+	p.note(&p.plan.Goes, "pods' emptyDir volumes and logs", p.at.bound(kubeletBind), p.at.bound(podLogsBind))
+	for _, kubelet := range p.at.kubelets {
+		p.note(&p.plan.Goes, "pods' emptyDir volumes, and the kubelet's other files in", place{kubelet, "."})
+	}
+	a, err := p.at.findAside()
 	if err != nil {
 		return err
 	}
@@ -101,31 +101,33 @@ func (p *planner) data(context.Context) error {
 		kept = &p.plan.Goes
 	}
 	if p.EraseData || a != nil && len(a.server) > 0 {
-		p.note(membership, "the datastore, server token and CA keys", p.rancher(serverDir))
+		p.note(membership, "the datastore, server token and CA keys", p.at.rancher(serverDir))
 	}
-	p.note(membership, "the cluster identity and node key", p.onData(memberFile), p.onData(paths.NodeDir).join("node.key"))
-	p.note(membership, "k3s's config, tokens and node password", p.settings("k3s"), p.settings("node"))
-	p.note(kept, "local-path volumes", p.rancher(volumesDir))
-	p.note(kept, "further directories on the data disk", p.volumes()...)
-	p.note(kept, "etcd snapshots", p.snapshots()[0])
-	p.note(kept, "what was set aside earlier", p.onData(asideDir), p.rancher(agentAsideDir))
+	p.note(membership, "the cluster identity and node key",
+		p.at.onData(memberFile), p.at.onData(paths.NodeDir).join("node.key"))
+	p.note(membership, "k3s's config, tokens and node password", p.at.settings("k3s"), p.at.settings("node"))
+	p.note(kept, "local-path volumes", p.at.rancher(volumesDir))
+	p.note(kept, "further directories on the data disk", p.at.volumes()...)
+	p.note(kept, "etcd snapshots", p.at.snapshots()[0])
+	p.note(kept, "what was set aside earlier", p.at.onData(asideDir), p.at.rancher(agentAsideDir))
 	return nil
 }
 
-func (p *planner) mounted(context.Context) error {
-	table, err := p.mounts()
+func (p *planner) mounted() error {
+	table, err := p.tree.mounts()
 	if err != nil {
 		return err
 	}
-	workloads := p.workloads(table)
+	workloads := p.at.workloads(table)
 	if len(workloads) > 0 {
-		p.plan.Goes = append(p.plan.Goes, fmt.Sprintf("pods' mounts (%d), which are unmounted and not emptied", len(workloads)))
+		p.plan.Goes = append(p.plan.Goes,
+			fmt.Sprintf("pods' mounts (%d), which are unmounted and not emptied", len(workloads)))
 	}
-	for _, path := range p.inside(table).points() {
-		p.spared[path] = !workloads.has(path)
+	for _, path := range p.at.inside(table).points() {
+		p.tree.spared[path] = !workloads.has(path)
 	}
 	for _, path := range slices.Backward(table.points()) {
-		if p.spared[path] {
+		if p.tree.spared[path] {
 			p.plan.Stays = append(p.plan.Stays, "the mount at "+path+", with all its files")
 		}
 	}
@@ -147,36 +149,52 @@ func (p *planner) network(ctx context.Context) error {
 	if len(names) > 0 {
 		p.plan.Goes = append(p.plan.Goes, "network interfaces: "+strings.Join(names, ", "))
 	}
-	cleanups, err := p.findCleanups(ctx)
+	cleanups, err := findCleanups(ctx, p.run, p.at.findIptables())
 	chains := 0
 	for _, c := range cleanups {
 		chains += c.chains
 	}
 	if len(cleanups) > 0 {
-		p.plan.Goes = append(p.plan.Goes, fmt.Sprintf("k3s's firewall chains (%d), and the rules that jump to them", chains))
+		p.plan.Goes = append(p.plan.Goes,
+			fmt.Sprintf("k3s's firewall chains (%d), and the rules that jump to them", chains))
 	}
 	return err
 }
 
-func (p *planner) programs(context.Context) error {
-	k3s := []place{p.whole(paths.K3sBinary), p.lasting()[0], p.whole(paths.StagedImages)}
+func (p *planner) programs() {
+	k3s := []place{p.tree.whole(paths.K3sBinary), p.at.lasting()[0], p.tree.whole(paths.StagedImages)}
 	if !p.Uninstall {
-		p.note(&p.plan.Stays, "k3s and the image archives, to join again offline", append(k3s, p.rancher(imagesDir))...)
-		return nil
+		p.note(&p.plan.Stays, "k3s and the image archives, to join again offline",
+			append(k3s, p.at.rancher(imagesDir))...)
+		return
 	}
-	p.note(&p.plan.Goes, "k3s and the image archives", append(k3s, p.toolLinks()...)...)
-	p.note(&p.plan.Goes, "prole-firstboot", p.whole(paths.NodeBinary), p.whole(filepath.Dir(paths.Manifest)))
-	p.plan.Goes = append(p.plan.Goes, "the units of both, the data disk's bind mounts, and the card's record of the cluster")
+	p.note(&p.plan.Goes, "k3s and the image archives", append(k3s, p.tree.toolLinks()...)...)
+	p.note(&p.plan.Goes, "prole-firstboot", p.tree.whole(paths.NodeBinary), p.tree.whole(filepath.Dir(paths.Manifest)))
+	p.plan.Goes = append(p.plan.Goes,
+		"the units of both, the data disk's bind mounts, and the boot disk's record of the cluster")
 	p.plan.Stays = append(p.plan.Stays, "the network config, the user and SSH")
-	if p.hasDisk && !p.EraseData {
+	if p.at.hasDisk && !p.EraseData {
 		p.plan.KeptAt = fmt.Sprintf("The kept data will be under %s, with the volumes in %s.",
-			paths.DataDir, filepath.Join(p.binds[rancherBind].onDisk, volumesDir))
-		if len(p.volumes()) > 0 {
+			paths.DataDir, filepath.Join(p.at.binds[rancherBind].onDisk, volumesDir))
+		if len(p.at.volumes()) > 0 {
 			p.plan.KeptAt += " The further directories will be in " + paths.MovedDir + "."
 		}
-		if p.uuid != "" {
-			p.plan.KeptAt += fmt.Sprintf(" After a reboot, reach it with `mount UUID=%s %s`.", p.uuid, paths.DataMount)
+		if p.at.uuid != "" {
+			p.plan.KeptAt += fmt.Sprintf(" After a reboot, reach it with `mount UUID=%s %s`.",
+				p.at.uuid, paths.DataMount)
 		}
 	}
-	return nil
+}
+
+func (p *planner) tailscale() {
+	identity := p.at.onData(paths.TailscaleState)
+	switch {
+	case !p.at.hasTailscale:
+	case p.Uninstall:
+		p.note(&p.plan.Goes, "Tailscale, and any login that comes over it", p.tree.tailscaleFiles()...)
+		p.note(&p.plan.Goes, "the machine's identity on the tailnet, whose admin console will still list it",
+			identity)
+	default:
+		p.note(&p.plan.Stays, "the machine's identity and address on the tailnet", identity)
+	}
 }

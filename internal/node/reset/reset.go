@@ -6,7 +6,7 @@
 //
 // The order is what makes an interruption safe. The identity is copied aside
 // before the datastore follows it. The token goes next, and no server starts
-// without one. The membership goes last, and no member founds a cluster.
+// without one. The membership goes last, and no member starts a cluster.
 package reset
 
 import (
@@ -40,15 +40,34 @@ type Machine struct {
 type BusyError struct{ Mounts []string }
 
 func (e *BusyError) Error() string {
-	return "the reset is done, but these are in use and stay mounted with all their files: " + strings.Join(e.Mounts, ", ")
+	return "the reset is done, but these are in use and stay mounted with all their files: " +
+		strings.Join(e.Mounts, ", ")
+}
+
+// job carries a reset out.
+type job struct {
+	Options
+	tree *tree
+	at   *layout
+	run  program.Runner
+	// busy lists the mounts that could not be unmounted.
+	busy []string
+}
+
+// run gives a program longer than iptables waits for its lock, and than systemd waits for a unit to stop.
+func (m Machine) run(ctx context.Context, name string, args ...string) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
+	defer cancel()
+	return m.Run(ctx, name, args...)
 }
 
 // Apply resets the machine. After an interruption at any point it can be run again.
 func (m Machine) Apply(ctx context.Context, opts Options) error {
-	j, err := m.look(opts)
+	found, err := m.look(opts)
 	if err != nil {
 		return err
 	}
+	j := &job{Options: opts, tree: found.tree, at: found, run: m.run}
 	steps := []func(context.Context) error{
 		j.setAside, j.unmountWorkloads, deleteLinks,
 		j.clearFirewall, // while k3s's own iptables is still there
@@ -62,7 +81,8 @@ func (m Machine) Apply(ctx context.Context, opts Options) error {
 	}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {
-			return orHint(fmt.Errorf("the reset is unfinished: %w", err), "run it again; it goes on from where it stopped")
+			return orHint(fmt.Errorf("the reset is unfinished: %w", err),
+				"run it again; it goes on from where it stopped")
 		}
 	}
 	if len(j.busy) > 0 {

@@ -128,7 +128,9 @@ func (m *machine) safeToBoot(opts Options) {
 }
 
 func TestASetAsideIsNeverMixedWithAnother(t *testing.T) {
-	for name, member := range map[string]string{"another membership": "another", "the same one, copied back": memberFile} {
+	for name, member := range map[string]string{
+		"another membership": "another", "the same one, copied back": memberFile,
+	} {
 		t.Run(name, func(t *testing.T) {
 			m := newMachine(t)
 			m.reset(Options{})
@@ -172,7 +174,8 @@ func TestResetOfADiskWithNoBinds(t *testing.T) {
 
 func TestUninstall(t *testing.T) {
 	m := newMachine(t)
-	m.put(paths.Manifest, "{version: 1, nodes: [{match: a, storage: {mounts: [{path: /mnt/media, device: LABEL=media}]}}]}")
+	m.put(paths.Manifest,
+		"{version: 1, nodes: [{match: a, storage: {mounts: [{path: /mnt/media, device: LABEL=media}]}}]}")
 	m.mountPoint("/mnt/media")
 	m.tmpfs("/mnt/media")
 	m.write("/mnt/media/film")
@@ -181,7 +184,8 @@ func TestUninstall(t *testing.T) {
 	for _, change := range units.Changes(0) {
 		m.gone(change.Path)
 	}
-	m.gone("/etc/prole", "/usr/local/bin/kubectl", paths.CardDir+"/card.json", "/etc/systemd/system/cri-containerd-.scope.d")
+	m.gone("/etc/prole", "/usr/local/bin/kubectl", paths.CardDir+"/card.json",
+		"/etc/systemd/system/cri-containerd-.scope.d")
 	if !m.has("/usr/local/bin/crictl") || m.reloads != 1 {
 		t.Errorf("another's crictl is there: %v; systemd reloaded %d times", m.has("/usr/local/bin/crictl"), m.reloads)
 	}
@@ -270,7 +274,8 @@ func TestPlanSaysWhatHappensAndChangesNothing(t *testing.T) {
 			memberFile: &p.SetAside, "datastore": &p.SetAside, k3sDir + "/storage": &p.Stays, "db/snapshots": &p.Stays,
 		}
 		if opts.EraseData {
-			want[memberFile], want["datastore"], want[k3sDir+"/storage"], want["db/snapshots"] = &p.Goes, &p.Goes, &p.Goes, &p.Goes
+			want[memberFile], want["datastore"] = &p.Goes, &p.Goes
+			want[k3sDir+"/storage"], want["db/snapshots"] = &p.Goes, &p.Goes
 		}
 		if opts.Uninstall {
 			want[paths.K3sBinary] = &p.Goes

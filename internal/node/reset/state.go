@@ -49,25 +49,26 @@ const (
 	cniNetwork = "cbr0"
 )
 
-func (j *job) rancher(rel string) place  { return place{j.binds[rancherBind].live, rel} }
-func (j *job) settings(rel string) place { return place{j.binds[settingsBind].live, rel} }
+func (l *layout) bound(target string) place { return place{l.binds[target].live, "."} }
+func (l *layout) rancher(rel string) place  { return place{l.binds[rancherBind].live, rel} }
+func (l *layout) settings(rel string) place { return place{l.binds[settingsBind].live, rel} }
 
-func (j *job) onData(path string) place {
-	return place{j.resolve(paths.DataMount), rebase(path, paths.DataMount, ".")}
+func (l *layout) onData(path string) place {
+	return place{l.tree.resolve(paths.DataMount), rebase(path, paths.DataMount, ".")}
 }
 
-func (j *job) snapshots() (places []place) {
+func (l *layout) snapshots() (places []place) {
 	for _, dir := range snapshotDirs {
-		places = append(places, j.rancher(dir))
+		places = append(places, l.rancher(dir))
 	}
 	return places
 }
 
 // volumes lists the further directories of the data disk that hold anything.
-func (j *job) volumes() (places []place) {
-	for _, b := range j.moved {
-		dir := place{j.binds[b.Target].live, "."}
-		if found, err := j.list(dir); len(found) > 0 || err != nil {
+func (l *layout) volumes() (places []place) {
+	for _, b := range l.moved {
+		dir := l.bound(b.Target)
+		if found, err := l.tree.list(dir); len(found) > 0 || err != nil {
 			places = append(places, dir)
 		}
 	}
@@ -75,14 +76,14 @@ func (j *job) volumes() (places []place) {
 }
 
 // lasting is what the node's directory has that is no part of a membership.
-func (j *job) lasting() []place {
-	node := j.onData(paths.NodeDir)
+func (l *layout) lasting() []place {
+	node := l.onData(paths.NodeDir)
 	return []place{node.join("k3s"), node.join("k3s.sha256"), node.join("clock")}
 }
 
 // picker gathers places, and the errors of looking for them.
 type picker struct {
-	*job
+	tree   *tree
 	places []place
 	err    error
 }
@@ -90,16 +91,24 @@ type picker struct {
 func (p *picker) add(places ...place) { p.places = append(p.places, places...) }
 
 func (p *picker) addContent(dir place, except ...place) {
-	found, err := p.list(dir, except...)
+	found, err := p.tree.list(dir, except...)
 	p.add(found...)
 	p.err = errors.Join(p.err, err)
 }
 
 // addSome picks from a directory that other software uses too.
 func (p *picker) addSome(dir place, ours func(path string) bool) {
-	found, err := p.list(dir)
+	found, err := p.tree.list(dir)
 	p.add(slices.DeleteFunc(found, func(f place) bool { return !ours(f.String()) })...)
 	p.err = errors.Join(p.err, err)
+}
+
+// removeAll deletes nothing unless all the places could be listed.
+func (p *picker) removeAll(ctx context.Context) error {
+	if p.err != nil {
+		return p.err
+	}
+	return p.tree.remove(ctx, p.places...)
 }
 
 func named(prefix string) func(string) bool {
@@ -108,64 +117,63 @@ func named(prefix string) func(string) bool {
 
 // deleteState deletes all that k3s made, short of the membership.
 func (j *job) deleteState(ctx context.Context) error {
-	p := &picker{job: j}
-	if j.hasDisk {
-		p.pickFromDisk()
+	p := &picker{tree: j.tree}
+	if j.at.hasDisk {
+		j.pickFromDisk(p)
 	}
-	cni := j.whole("/var/lib/cni")
-	p.add(j.whole(runDir), j.whole("/run/flannel"), cni.join("flannel"), cni.join("networks/"+cniNetwork))
+	cni := j.tree.whole("/var/lib/cni")
+	p.add(j.tree.whole(runDir), j.tree.whole("/run/flannel"), cni.join("flannel"), cni.join("networks/"+cniNetwork))
 	p.addSome(cni.join("results"), named(cniNetwork+"-"))
-	p.addSome(j.whole("/var/log/containers"), func(path string) bool { return blockdev.Within(j.linkTarget(path), podLogsBind) })
+	p.addSome(j.tree.whole("/var/log/containers"), func(path string) bool {
+		return blockdev.Within(j.tree.linkTarget(path), podLogsBind)
+	})
 	// This one is mounted on itself.
-	if netns := j.resolve(netnsDir); !j.isLink(netns) {
+	if netns := j.tree.resolve(netnsDir); !j.tree.isLink(netns) {
 		p.addSome(place{netns, "."}, named(netnsPrefix))
 	}
 	// With its record of the last start, the service would not start a k3s of the same config.
-	p.add(j.whole(paths.RunDir).join("k3s-config"))
-	if p.err != nil {
-		return p.err
-	}
-	return j.remove(ctx, p.places...)
+	p.add(j.tree.whole(paths.RunDir).join("k3s-config"))
+	return p.removeAll(ctx)
 }
 
-func (p *picker) pickFromDisk() {
+func (j *job) pickFromDisk(p *picker) {
 	// These go before the settings that name them. Such a directory may hold its owner's files too.
-	for _, kubelet := range p.kubelets {
+	for _, kubelet := range j.at.kubelets {
 		p.addSome(place{kubelet, "."}, func(path string) bool {
 			return storage.IsNodeState(rebase(path, kubelet, kubeletBind))
 		})
 	}
-	p.add(p.settings("k3s"), p.settings("node"))
-	if p.EraseData {
-		p.add(p.rancher(serverDir), p.rancher(volumesDir), p.rancher(agentAsideDir))
-		earlier, err := p.list(p.onData(asideDir))
+	p.add(j.at.settings("k3s"), j.at.settings("node"))
+	if j.EraseData {
+		p.add(j.at.rancher(serverDir), j.at.rancher(volumesDir), j.at.rancher(agentAsideDir))
+		earlier, err := j.tree.list(j.at.onData(asideDir))
 		p.err = errors.Join(p.err, err)
 		for _, dir := range earlier {
 			p.add(dir.join(asideRancher)) // each datastore before its identity
 		}
-		p.add(p.onData(asideDir))
-		for _, dir := range p.volumes() {
+		p.add(j.at.onData(asideDir))
+		for _, dir := range j.at.volumes() {
 			p.addContent(dir)
 		}
 	}
-	if p.Uninstall {
-		p.add(p.rancher(agentDir))
+	if j.Uninstall {
+		p.add(j.at.rancher(agentDir))
 	} else {
-		p.addContent(p.rancher(agentDir), p.rancher(imagesDir))
-		p.add(p.rancher(imagesDir + "/.cache.json")) // or k3s would take the archives for imported
+		p.addContent(j.at.rancher(agentDir), j.at.rancher(imagesDir))
+		p.add(j.at.rancher(imagesDir + "/.cache.json")) // or k3s would take the archives for imported
 	}
-	p.add(p.rancher(unpackedDir))
-	p.addContent(place{p.binds[kubeletBind].live, "."})
-	p.addContent(place{p.binds[podLogsBind].live, "."})
+	p.add(j.at.rancher(unpackedDir))
+	p.addContent(j.at.bound(kubeletBind))
+	p.addContent(j.at.bound(podLogsBind))
 }
 
 // restoreSettings brings back the files for k3s that came with the image, as a first boot does.
 func (j *job) restoreSettings(ctx context.Context) error {
-	if b := j.binds[settingsBind]; b.onDisk == j.resolve(settingsBind) {
-		return nil // without a bind, the card has no copy of its own
+	if b := j.at.binds[settingsBind]; b.onDisk == j.tree.resolve(settingsBind) {
+		return nil // without a bind, the boot disk has no copy of its own
 	}
-	return j.underneath(settingsBind, func(card *os.File) error {
-		return copyTree(ctx, filepath.Join(byDescriptor(card), "k3s"), j.host(j.settings("k3s").String()))
+	return j.tree.underneath(settingsBind, func(bare *os.File) error {
+		return copyTree(ctx, filepath.Join(byDescriptor(bare), "k3s"), j.tree.host(j.at.settings("k3s").String()))
 	})
 }
 
@@ -173,11 +181,11 @@ func (j *job) restoreSettings(ctx context.Context) error {
 func (j *job) forget(ctx context.Context) error {
 	var keep []place
 	if !j.Uninstall {
-		keep = j.lasting()
+		keep = j.at.lasting()
 	}
-	rest, err := j.list(j.onData(paths.NodeDir), keep...)
+	rest, err := j.tree.list(j.at.onData(paths.NodeDir), keep...)
 	if err != nil {
 		return err
 	}
-	return j.remove(ctx, slices.Insert(rest, 0, j.onData(memberFile))...)
+	return j.tree.remove(ctx, slices.Insert(rest, 0, j.at.onData(memberFile))...)
 }

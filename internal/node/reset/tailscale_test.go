@@ -13,7 +13,9 @@ import (
 )
 
 func TestOnlyAnUninstallTakesOurTailscale(t *testing.T) {
-	files := []string{paths.Tailscale, paths.Tailscaled, units.TailscaledFile, paths.TailscaleState + "/tailscaled.state"}
+	files := []string{
+		paths.Tailscale, paths.Tailscaled, units.TailscaledFile, paths.TailscaleState + "/tailscaled.state",
+	}
 	forEveryOption(t, func(t *testing.T, opts Options) {
 		for manifest, ours := range map[string]bool{"{version: 1, tailscale: {}}": true, "{version: 1}": false} {
 			m := newMachine(t)
@@ -29,7 +31,8 @@ func TestOnlyAnUninstallTakesOurTailscale(t *testing.T) {
 			m.reset(opts)
 
 			goes := ours && opts.Uninstall
-			if said := strings.Contains(strings.Join(plan.Goes, "\n"), paths.TailscaleState); stopped != goes || said != goes {
+			said := strings.Contains(strings.Join(plan.Goes, "\n"), paths.TailscaleState)
+			if stopped != goes || said != goes {
 				t.Errorf("with %s, stopped is %v, and the plan:\n%s", manifest, stopped, plan)
 			}
 			if goes {

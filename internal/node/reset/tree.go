@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 )
@@ -27,9 +28,36 @@ func (p place) join(name string) place { return place{p.base, filepath.Join(p.re
 
 func (p place) parent() place { return place{p.base, filepath.Dir(p.rel)} }
 
+// tree is the machine's files and mounts. No deletion through it follows a link or enters a mount.
+type tree struct {
+	root string
+	// spared holds the paths that no deletion may enter.
+	spared map[string]bool
+}
+
+var errNoOpenat2 = errors.New("this kernel has no openat2, without which a deletion could cross a mount point")
+
+func openTree(root string) (*tree, error) {
+	if !filepath.IsAbs(root) {
+		return nil, fmt.Errorf("the root %q is not an absolute path", root)
+	}
+	root, err := filepath.EvalSymlinks(root)
+	if err != nil {
+		return nil, err
+	}
+	t := &tree{root: root, spared: map[string]bool{}}
+	d, err := t.open("/")
+	if errors.Is(err, unix.ENOSYS) {
+		return nil, hint.With(errNoOpenat2, "boot Linux 5.6 or later")
+	} else if err != nil {
+		return nil, err
+	}
+	return t, d.Close()
+}
+
 // whole is the place of a file or directory whose parent is the system's.
-func (j *job) whole(path string) place {
-	path = j.resolve(path)
+func (t *tree) whole(path string) place {
+	path = t.resolve(path)
 	return place{filepath.Dir(path), filepath.Base(path)}
 }
 
@@ -47,8 +75,9 @@ func unreachable(err error) bool { return errors.Is(err, fs.ErrNotExist) || lead
 // openDir opens a directory. The file's name is its path on the machine.
 func openDir(from *os.File, rel string, resolve uint64) (*os.File, error) {
 	path := filepath.Join(from.Name(), rel)
+	how := &unix.OpenHow{Flags: unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: resolve}
 	for {
-		fd, err := unix.Openat2(int(from.Fd()), rel, &unix.OpenHow{Flags: unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: resolve})
+		fd, err := unix.Openat2(int(from.Fd()), rel, how)
 		if err == nil {
 			return os.NewFile(uintptr(fd), path), nil
 		}
@@ -61,10 +90,10 @@ func openDir(from *os.File, rel string, resolve uint64) (*os.File, error) {
 // byDescriptor is a path to an open directory, for the calls that take no descriptor.
 func byDescriptor(d *os.File) string { return fmt.Sprint("/proc/self/fd/", d.Fd()) }
 
-func (j *job) openFromRoot(path string, resolve uint64) (*os.File, error) {
-	fd, err := unix.Open(j.Root, unix.O_PATH|unix.O_CLOEXEC, 0)
+func (t *tree) openFromRoot(path string, resolve uint64) (*os.File, error) {
+	fd, err := unix.Open(t.root, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: j.Root, Err: err}
+		return nil, &fs.PathError{Op: "open", Path: t.root, Err: err}
 	}
 	root := os.NewFile(uintptr(fd), "/")
 	defer root.Close()
@@ -72,12 +101,12 @@ func (j *job) openFromRoot(path string, resolve uint64) (*os.File, error) {
 }
 
 // open follows links as the machine would, so never out of its root.
-func (j *job) open(path string) (*os.File, error) {
-	return j.openFromRoot(path, unix.RESOLVE_NO_MAGICLINKS)
+func (t *tree) open(path string) (*os.File, error) {
+	return t.openFromRoot(path, unix.RESOLVE_NO_MAGICLINKS)
 }
 
-func (j *job) enter(p place) (*os.File, error) {
-	base, err := j.open(p.base)
+func (t *tree) enter(p place) (*os.File, error) {
+	base, err := t.open(p.base)
 	if err != nil {
 		return nil, err
 	}
@@ -86,11 +115,11 @@ func (j *job) enter(p place) (*os.File, error) {
 }
 
 // resolve spells path as the mount table would. It does not look at the last element, which may be a dead mount.
-func (j *job) resolve(path string) string {
-	if d, err := j.open(filepath.Dir(path)); err == nil {
+func (t *tree) resolve(path string) string {
+	if d, err := t.open(filepath.Dir(path)); err == nil {
 		defer d.Close()
-		if dir, err := os.Readlink(byDescriptor(d)); err == nil && blockdev.Within(dir, j.Root) {
-			return filepath.Join(rebase(dir, j.Root, "/"), filepath.Base(path))
+		if dir, err := os.Readlink(byDescriptor(d)); err == nil && blockdev.Within(dir, t.root) {
+			return filepath.Join(rebase(dir, t.root, "/"), filepath.Base(path))
 		}
 	}
 	return filepath.Clean(path)
@@ -100,8 +129,8 @@ func (j *job) resolve(path string) string {
 func rebase(path, from, to string) string { return filepath.Join(to, path[len(from):]) }
 
 // list returns what is in a directory, in order, without the places in except.
-func (j *job) list(dir place, except ...place) ([]place, error) {
-	d, err := j.enter(dir)
+func (t *tree) list(dir place, except ...place) ([]place, error) {
+	d, err := t.enter(dir)
 	if unreachable(err) {
 		return nil, nil
 	} else if err != nil {
@@ -121,20 +150,22 @@ func (j *job) list(dir place, except ...place) ([]place, error) {
 
 // remove deletes each place with all that is under it, durably and in order.
 // It leaves mounts and spared paths, and the directories that lead to them.
-func (j *job) remove(ctx context.Context, places ...place) error {
+func (t *tree) remove(ctx context.Context, places ...place) error {
 	for _, p := range places {
-		parent, err := j.enter(p.parent())
+		parent, err := t.enter(p.parent())
 		if unreachable(err) {
 			continue
 		} else if err != nil {
 			return err
 		}
-		if _, err = j.removeAt(ctx, parent, filepath.Base(p.rel)); err == nil {
+		_, err = t.removeAt(ctx, parent, filepath.Base(p.rel))
+		if err == nil {
 			err = syncDir(parent)
 		}
 		_ = parent.Close()
 		if errors.Is(err, unix.EPERM) {
-			return hint.With(err, "if `lsattr -d` shows that it is immutable, clear that with `chattr -i`; then run the reset again")
+			return hint.With(err,
+				"if `lsattr -d` shows that it is immutable, clear that with `chattr -i`; then run the reset again")
 		} else if err != nil {
 			return err
 		}
@@ -142,9 +173,9 @@ func (j *job) remove(ctx context.Context, places ...place) error {
 	return nil
 }
 
-func (j *job) removeAt(ctx context.Context, parent *os.File, name string) (gone bool, err error) {
+func (t *tree) removeAt(ctx context.Context, parent *os.File, name string) (gone bool, err error) {
 	path := filepath.Join(parent.Name(), name)
-	if j.spared[path] {
+	if t.spared[path] {
 		return false, nil
 	}
 	flags := 0
@@ -157,7 +188,7 @@ func (j *job) removeAt(ctx context.Context, parent *os.File, name string) (gone 
 	case err != nil:
 		return false, err
 	default:
-		empty, err := j.empty(ctx, d)
+		empty, err := t.empty(ctx, d)
 		_ = d.Close()
 		if !empty || err != nil {
 			return false, err
@@ -177,14 +208,14 @@ func (j *job) removeAt(ctx context.Context, parent *os.File, name string) (gone 
 	}
 }
 
-func (j *job) empty(ctx context.Context, d *os.File) (emptied bool, err error) {
+func (t *tree) empty(ctx context.Context, d *os.File) (emptied bool, err error) {
 	names, err := d.Readdirnames(0)
 	if err != nil {
 		return false, err
 	}
 	emptied = true
 	for _, name := range names {
-		gone, err := j.removeAt(ctx, d, name)
+		gone, err := t.removeAt(ctx, d, name)
 		if err != nil {
 			return false, err
 		}
@@ -194,8 +225,8 @@ func (j *job) empty(ctx context.Context, d *os.File) (emptied bool, err error) {
 }
 
 // prune removes a directory if it is empty.
-func (j *job) prune(p place) {
-	if parent, err := j.enter(p.parent()); err == nil {
+func (t *tree) prune(p place) {
+	if parent, err := t.enter(p.parent()); err == nil {
 		_ = unix.Unlinkat(int(parent.Fd()), filepath.Base(p.rel), unix.AT_REMOVEDIR)
 		_ = parent.Close()
 	}
@@ -208,3 +239,53 @@ func syncDir(d *os.File) error {
 	}
 	return nil
 }
+
+// host turns a path of the machine into one that this process can open.
+func (t *tree) host(path string) string { return filepath.Join(t.root, path) }
+
+func (t *tree) exists(path string) bool {
+	_, err := os.Lstat(t.host(path))
+	return err == nil
+}
+
+func (t *tree) isLink(path string) bool { return t.linkTarget(path) != "" }
+
+// linkTarget is empty for anything but a link.
+func (t *tree) linkTarget(path string) string {
+	target, _ := os.Readlink(t.host(path))
+	return target
+}
+
+func (t *tree) sameDir(a, b string) bool {
+	x, errA := os.Stat(t.host(a))
+	y, errB := os.Stat(t.host(b))
+	return errA == nil && errB == nil && os.SameFile(x, y)
+}
+
+// move renames durably, and replaces nothing.
+func (t *tree) move(ctx context.Context, from, to place) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if err := atomicfile.MkdirAll(t.host(to.parent().String()), 0o700); err != nil {
+		return err
+	}
+	fromDir, err := t.enter(from.parent())
+	if err != nil {
+		return err
+	}
+	defer fromDir.Close()
+	toDir, err := t.enter(to.parent())
+	if err != nil {
+		return err
+	}
+	defer toDir.Close()
+	fromName, toName := filepath.Base(from.rel), filepath.Base(to.rel)
+	if err := unix.Renameat2(int(fromDir.Fd()), fromName, int(toDir.Fd()), toName, unix.RENAME_NOREPLACE); err != nil {
+		return fmt.Errorf("move %s to %s: %w", from, to, err)
+	}
+	return errors.Join(syncDir(toDir), syncDir(fromDir))
+}
+
+// hasSystemd goes by a directory that only a system which systemd has booted has.
+func (t *tree) hasSystemd() bool { return t.exists("/run/systemd/system") }

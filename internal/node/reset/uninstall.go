@@ -19,20 +19,21 @@ import (
 )
 
 // unitFiles lists what package units installs with one kind of change.
-func (j *job) unitFiles(op plan.Op) (places []place) {
+func (t *tree) unitFiles(op plan.Op) (places []place) {
 	for _, change := range units.Changes(0) {
 		if change.Op == op {
-			places = append(places, j.whole(change.Path))
+			places = append(places, t.whole(change.Path))
 		}
 	}
 	return places
 }
 
 // toolLinks lists kubectl, crictl and ctr, where they are links to k3s.
-func (j *job) toolLinks() (places []place) {
+func (t *tree) toolLinks() (places []place) {
 	for _, name := range []string{"kubectl", "crictl", "ctr"} {
-		link := j.whole(filepath.Join(filepath.Dir(paths.K3sBinary), name))
-		if target := j.linkTarget(link.String()); target == paths.K3sBinary || target == filepath.Base(paths.K3sBinary) {
+		link := t.whole(filepath.Join(filepath.Dir(paths.K3sBinary), name))
+		target := t.linkTarget(link.String())
+		if target == paths.K3sBinary || target == filepath.Base(paths.K3sBinary) {
 			places = append(places, link)
 		}
 	}
@@ -40,36 +41,36 @@ func (j *job) toolLinks() (places []place) {
 }
 
 func (j *job) disableUnits(ctx context.Context) error {
-	return j.remove(ctx, j.unitFiles(plan.OpSymlink)...)
+	return j.tree.remove(ctx, j.tree.unitFiles(plan.OpSymlink)...)
 }
 
 // uninstall leaves the data disk and the required mounts in place until the next
 // boot. Our own binary goes last, so that it is there to be run again.
 func (j *job) uninstall(ctx context.Context) error {
-	for _, step := range []func(context.Context) error{j.removeTailscale, j.unlockMountPoints, j.unmountBinds, j.removeUnits} {
+	for _, step := range []func(context.Context) error{
+		j.removeTailscale, j.unlockMountPoints, j.unmountBinds, j.removeUnits,
+	} {
 		if err := step(ctx); err != nil {
 			return err
 		}
 	}
-	p := &picker{job: j}
-	p.add(j.toolLinks()...)
-	p.add(j.whole(paths.K3sBinary), j.whole(filepath.Dir(paths.StagedImages)), j.whole(paths.RunDir), j.whole("/run/motd.d/prole"))
-	card := j.whole(paths.CardDir)
+	p := &picker{tree: j.tree}
+	p.add(j.tree.toolLinks()...)
+	p.add(j.tree.whole(paths.K3sBinary), j.tree.whole(filepath.Dir(paths.StagedImages)))
+	p.add(j.tree.whole(paths.RunDir), j.tree.whole("/run/motd.d/prole"))
+	card := j.tree.whole(paths.CardDir)
 	p.addContent(card, card.join(filepath.Base(paths.DataMount)))
-	p.add(j.whole(filepath.Dir(paths.Manifest)), j.whole(paths.NodeBinary))
-	if p.err != nil {
-		return p.err
-	}
-	return j.remove(ctx, p.places...)
+	p.add(j.tree.whole(filepath.Dir(paths.Manifest)), j.tree.whole(paths.NodeBinary))
+	return p.removeAll(ctx)
 }
 
-// unlockMountPoints clears the flag with which package storage keeps writes off the card.
+// unlockMountPoints clears the flag with which package storage keeps writes off the boot disk.
 func (j *job) unlockMountPoints(ctx context.Context) error {
 	points := []string{paths.DataMount}
-	for _, b := range slices.Concat(paths.Binds, j.moved) {
+	for _, b := range slices.Concat(paths.Binds, j.at.moved) {
 		points = append(points, b.Target)
 	}
-	for _, required := range j.required {
+	for _, required := range j.at.required {
 		if required.Device != "" { // the others are fstab's
 			points = append(points, required.Path)
 		}
@@ -78,7 +79,7 @@ func (j *job) unlockMountPoints(ctx context.Context) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if err := j.underneath(point, clearImmutable); err != nil {
+		if err := j.tree.underneath(point, clearImmutable); err != nil {
 			return err
 		}
 	}
@@ -100,16 +101,16 @@ func clearImmutable(d *os.File) error {
 
 // unmountBinds leaves a bind that has a mount under it.
 func (j *job) unmountBinds(ctx context.Context) error {
-	for _, target := range slices.Backward(slices.Sorted(maps.Keys(j.binds))) {
+	for _, target := range slices.Backward(slices.Sorted(maps.Keys(j.at.binds))) {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		b := j.binds[target]
+		b := j.at.binds[target]
 		if !b.mounted {
 			continue
 		}
-		j.atMountPoint(ctx, b.live, unmount)
-		table, err := j.mounts()
+		j.tree.atMountPoint(ctx, b.live, unmount)
+		table, err := j.tree.mounts()
 		if err != nil {
 			return err
 		}
@@ -122,21 +123,36 @@ func (j *job) unmountBinds(ctx context.Context) error {
 }
 
 func (j *job) removeUnits(ctx context.Context) error {
-	files := j.unitFiles(plan.OpWrite)
-	if err := j.remove(ctx, files...); err != nil {
+	files := j.tree.unitFiles(plan.OpWrite)
+	if err := j.tree.remove(ctx, files...); err != nil {
 		return err
 	}
 	for _, file := range files {
 		if strings.HasSuffix(file.base, ".d") {
-			j.prune(j.whole(file.base))
+			j.tree.prune(j.tree.whole(file.base))
 		}
 	}
-	if !j.hasSystemd() {
+	if !j.tree.hasSystemd() {
 		return nil
 	}
-	_, err := j.Run(ctx, "systemctl", "daemon-reload")
+	_, err := j.run(ctx, "systemctl", "daemon-reload")
 	return err
 }
 
-// hasSystemd goes by a directory that only a system which systemd has booted has.
-func (j *job) hasSystemd() bool { return j.exists("/run/systemd/system") }
+// tailscaleFiles are those that came with the image. The auth key goes with the manifest.
+func (t *tree) tailscaleFiles() []place {
+	return []place{t.whole(paths.Tailscale), t.whole(paths.Tailscaled), t.whole(units.TailscaledFile)}
+}
+
+// removeTailscale leaves alone a Tailscale that did not come with the image.
+func (j *job) removeTailscale(ctx context.Context) error {
+	if !j.at.hasTailscale {
+		return nil
+	}
+	if j.tree.hasSystemd() && j.tree.exists(units.TailscaledFile) {
+		if _, err := j.run(ctx, "systemctl", "stop", units.Tailscaled); err != nil {
+			return err
+		}
+	}
+	return j.tree.remove(ctx, append(j.tree.tailscaleFiles(), j.at.onData(paths.TailscaleState))...)
+}
