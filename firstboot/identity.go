@@ -103,7 +103,7 @@ func (n *node) identify(context.Context) error {
 	if err != nil {
 		return err
 	}
-	if n.card, err = n.disks.Card(); err != nil {
+	if n.card, err = n.disks.BootRecord(); err != nil {
 		return err
 	}
 	// An entry that is matched by MAC may change the storage, so nothing is chosen before one is there.

@@ -206,7 +206,7 @@ func (n *node) needsAllowSD(cfg *config.Config, inPlace *manifest.InPlace) (need
 	}
 	disks := n.Storage(own, "", inPlace)
 	for _, dir := range dirs {
-		if err := disks.Judge(dir); reason.Is(err, reason.DataOnSD) || reason.Is(err, reason.DataOnRemovable) {
+		if err := disks.CheckDir(dir); reason.Is(err, reason.DataOnSD) || reason.Is(err, reason.DataOnRemovable) {
 			needs = true
 		} else if err != nil {
 			return false, err

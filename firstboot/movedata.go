@@ -106,5 +106,5 @@ func (n *node) checkMove(ctx context.Context, from, to, aside string) error {
 		return fmt.Errorf("%s is not in fstab, so the data would be missing after the reboot", sys.Holding(to).Mountpoint)
 	}
 	size, err := livefs.Size(ctx, n.path(from))
-	return cmp.Or(err, n.Storage(config.Storage{}, "", n.manifest.InPlace).Judge(to), livefs.CheckRoom(n.path(to), size))
+	return cmp.Or(err, n.Storage(config.Storage{}, "", n.manifest.InPlace).CheckDir(to), livefs.CheckRoom(n.path(to), size))
 }

@@ -65,7 +65,7 @@ type node struct {
 	// own is this machine's entry under nodes, if it has one.
 	own   config.Node
 	disks host.Storage
-	card  storage.Card
+	card  storage.BootRecord
 
 	// Set by network and announce. link carries the cluster: it is lan, or the
 	// tailnet over it. Both are zero while there is no network.

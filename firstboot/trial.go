@@ -164,7 +164,7 @@ func (n *node) finishTrial(ctx context.Context) error {
 			changed = append(changed, old.Path)
 		}
 		n.onCard("update its copy of k3s's files",
-			storage.UpdateCard(ctx, storage.Host{Root: n.Root, Run: n.Run, Log: n.Log}, changed))
+			storage.UpdateBootDisk(ctx, storage.Host{Root: n.Root, Run: n.Run, Log: n.Log}, changed))
 		return n.record(ctx, j)
 	})
 	if err == nil {

@@ -44,9 +44,9 @@ func (d disk) Guard() error {
 	return nil
 }
 
-func (d disk) Card() (storage.Card, error) {
+func (d disk) BootRecord() (storage.BootRecord, error) {
 	id, _ := os.ReadFile(d.path(paths.CardDir + "/cluster")) // absent on a fresh card
-	return storage.Card{ClusterID: string(id)}, nil
+	return storage.BootRecord{ClusterID: string(id)}, nil
 }
 
 func (d disk) RememberCluster(id string) error {
@@ -83,7 +83,7 @@ func (disk) Release(context.Context) error           { return nil }
 func (disk) MountBoot(context.Context, string) error { return nil }
 func (disk) SwapOffCard(context.Context) error       { return nil }
 func (disk) FindRequired(context.Context) error      { return nil }
-func (disk) Judge(string) error                      { return nil }
+func (disk) CheckDir(string) error                   { return nil }
 
 func (disk) MovePaths(context.Context, func() error) error { return nil }
 

@@ -83,9 +83,9 @@ type Storage interface {
 	Claim(ctx context.Context, disk, fingerprint string) error
 	Targets(ctx context.Context) ([]protocol.Disk, error)
 	Install(ctx context.Context, disk, fingerprint string, boot manifest.Boot, quiesce func() error) error
-	Judge(dir string) error
+	CheckDir(dir string) error
 	FindRequired(ctx context.Context) error
-	Card() (storage.Card, error)
+	BootRecord() (storage.BootRecord, error)
 	RememberCluster(id string) error
 }
 

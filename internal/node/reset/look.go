@@ -103,7 +103,7 @@ func (l *layout) findRequired() error {
 
 func (l *layout) findDisk() error {
 	disks := storage.New(storage.Host{Root: l.tree.root}, config.Storage{}, "")
-	card, err := disks.Card()
+	card, err := disks.BootRecord()
 	if err != nil {
 		return err
 	}

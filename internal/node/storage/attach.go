@@ -34,7 +34,7 @@ type refusal struct {
 }
 
 // attach mounts v at paths.DataMount, unless it turns out not to be this node's to use.
-func (m *mounter) attach(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
+func (m *mounter) attach(ctx context.Context, sys *blockdev.System, card BootRecord, v volume) error {
 	if mount, ok := sys.MountedAt(paths.DataMount); ok {
 		if devices, _ := sys.DevicesOf(mount); !slices.Contains(devices, v.Device) {
 			return reason.DataDiskMissing.Errorf("%s is mounted at %s in place of %s.",
@@ -70,7 +70,7 @@ func (m *mounter) unlessRefused(v volume, try func() error) error {
 	return err
 }
 
-func (m *mounter) checkAndMount(ctx context.Context, sys *blockdev.System, card Card, v volume) error {
+func (m *mounter) checkAndMount(ctx context.Context, sys *blockdev.System, card BootRecord, v volume) error {
 	if err := m.host.prepareMountPoint(ctx, paths.DataMount); err != nil {
 		return err
 	}

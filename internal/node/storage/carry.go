@@ -64,7 +64,7 @@ func (g guard) checkNothingHidden(dir string) error {
 }
 
 // carry gives the data disk what the boot disk has under the binds' targets, when the two first meet. The boot disk
-// keeps its copy, for a later disk. From then on `apply` writes through the binds, and UpdateCard has that copy follow.
+// keeps its copy, for a later disk. From then on `apply` writes through the binds, and UpdateBootDisk has that copy follow.
 func carry(m *machine, sys *blockdev.System, firstMeeting bool) error {
 	built, err := record.Read(livefs.Tree(m.Root))
 	if err != nil && !firstMeeting {
@@ -176,9 +176,9 @@ func sourceIn(binds []paths.Bind, path string) string {
 	return path
 }
 
-// UpdateCard repeats on the boot disk, which a later data disk is filled from, what has been changed through the binds.
+// UpdateBootDisk repeats on the boot disk, which a later data disk is filled from, what has been changed through the binds.
 // The paths are in the order of their change. It may be repeated.
-func UpdateCard(ctx context.Context, h Host, changed []string) error {
+func UpdateBootDisk(ctx context.Context, h Host, changed []string) error {
 	m := New(h, config.Storage{}, "").host
 	for _, b := range paths.Binds {
 		files := slices.DeleteFunc(slices.Clone(changed), func(file string) bool {

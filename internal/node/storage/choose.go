@@ -37,7 +37,7 @@ type chooser struct {
 
 // choose returns the filesystem that is to hold the data, after making it if
 // that is allowed. It returns nil where that is the root filesystem.
-func (c *chooser) choose(ctx context.Context, sys *blockdev.System, card Card) (*volume, error) {
+func (c *chooser) choose(ctx context.Context, sys *blockdev.System, card BootRecord) (*volume, error) {
 	if card.OnRoot {
 		return nil, nil
 	}

@@ -30,7 +30,7 @@ func TestTheOneBlankDiskIsFormatted(t *testing.T) {
 				t.Errorf("got %+v, want %+v", data, want)
 			}
 			n.Tool("e2fsck", "-fn", n.dev(name))
-			if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, DataUUID: n.UUID(name)}) {
+			if card, err := n.mgr.BootRecord(); err != nil || card != (BootRecord{Version: 1, DataUUID: n.UUID(name)}) {
 				t.Errorf("the card holds %+v (%v)", card, err)
 			}
 			if info, err := os.Stat(n.Path(paths.NodeDir)); err != nil || info.Mode().Perm() != 0o700 {
@@ -107,9 +107,9 @@ func TestNothingIsFormattedInDoubt(t *testing.T) {
 			n.configure(config.Storage{Data: "LABEL=k3s"})
 		}, reason.DataDiskMissing, "LABEL=k3s"},
 		"a card from a newer release": {func(n *node) {
-			n.Write(cardFile, `{"version":2,"dataUUID":["a","b"]}`)
-		}, reason.StateFromNewerNode, cardFile},
-		"a garbled card": {func(n *node) { n.Write(cardFile, "{}") }, reason.StepFailed, cardFile},
+			n.Write(recordFile, `{"version":2,"dataUUID":["a","b"]}`)
+		}, reason.StateFromNewerNode, recordFile},
+		"a garbled card": {func(n *node) { n.Write(recordFile, "{}") }, reason.StepFailed, recordFile},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newPi(t)
@@ -203,7 +203,7 @@ func TestARememberedDiskIsWaitedFor(t *testing.T) {
 	n.AddDisk("sda", st.USB)
 	n.Plug("sdb", st.USB, runningPi(t).takeOut())
 	n.mustRefuse(reason.DataDiskMissing, uuid)
-	if card, err := n.mgr.Card(); err != nil || card.ClusterID != "c1" {
+	if card, err := n.mgr.BootRecord(); err != nil || card.ClusterID != "c1" {
 		t.Errorf("the card holds %+v (%v)", card, err)
 	}
 

@@ -23,7 +23,7 @@ func (m *Manager) Disks(ctx context.Context) ([]protocol.Disk, error) {
 }
 
 // A refuser says why d cannot be erased for some purpose, or returns "".
-type refuser func(ctx context.Context, sys *blockdev.System, card Card, disks []disk, d disk) string
+type refuser func(ctx context.Context, sys *blockdev.System, card BootRecord, disks []disk, d disk) string
 
 func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, error) {
 	sys, disks, err := m.offer(ctx, refusal)
@@ -117,7 +117,7 @@ func (m *Manager) shown(ctx context.Context, verb, name, fingerprint string, ref
 	return disks[i], nil
 }
 
-func (c *chooser) claimRefusal(_ context.Context, sys *blockdev.System, card Card, disks []disk, d disk) string {
+func (c *chooser) claimRefusal(_ context.Context, sys *blockdev.System, card BootRecord, disks []disk, d disk) string {
 	if why := c.guard.refusalOf(sys, d); why != "" {
 		return why
 	}

@@ -74,7 +74,7 @@ func TestClaimRefuses(t *testing.T) {
 			n.AddDisk("sdb", st.USB)
 			check(n.t, n.claim("sdb"))
 		}, "sda", "sdb is attached"},
-		"while data is on root": {func(n *node) { n.Write(cardFile, `{"version":1,"onRoot":true}`) },
+		"while data is on root": {func(n *node) { n.Write(recordFile, `{"version":1,"onRoot":true}`) },
 			"sda", "root filesystem"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -104,7 +104,7 @@ func TestClaimReplacesAMissingDisk(t *testing.T) {
 	n.mustRefuse(reason.DataDiskMissing)
 	check(t, n.claim("sda"))
 	n.mustMount()
-	if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
+	if card, err := n.mgr.BootRecord(); err != nil || card != (BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
 		t.Errorf("the card holds %+v (%v)", card, err)
 	}
 }

@@ -48,7 +48,7 @@ type formatter struct {
 	host   *machine
 	guard  guard
 	prober *prober
-	card   *cardStore
+	card   *recordStore
 }
 
 // format erases d and makes it this node's data disk. The caller has decided that it may.
@@ -57,7 +57,7 @@ func (f formatter) format(ctx context.Context, d disk, asStick bool) (*volume, e
 	if asStick {
 		record.UUID = stickUUID + record.UUID[len(stickUUID):]
 	}
-	if err := f.card.update(func(c *Card) { c.Format = &record }); err != nil {
+	if err := f.card.update(func(c *BootRecord) { c.Format = &record }); err != nil {
 		return nil, err
 	}
 	return f.finishFormat(ctx, d, record)

@@ -102,7 +102,7 @@ func TestInterruptedAnywhere(t *testing.T) {
 			n.mustMount()
 			n.Write(nodeFile, "pi1")
 			n.reboot()
-			n.Write(cardFile, `{"version":1}`)
+			n.Write(recordFile, `{"version":1}`)
 			return n
 		}, act: mount, holdsState: true},
 		"a pulled disk": {setUp: func(t *testing.T) *node {
@@ -135,7 +135,7 @@ func TestInterruptedAnywhere(t *testing.T) {
 				if c.holdsState {
 					n.wantFile(nodeFile, "pi1")
 				}
-				if card, err := n.mgr.Card(); err != nil || card.Format != nil {
+				if card, err := n.mgr.BootRecord(); err != nil || card.Format != nil {
 					t.Fatalf("cut %s: the card holds %+v (%v)", where, card, err)
 				} else if !card.OnRoot {
 					n.Tool("e2fsck", "-fn", n.dev("sda"))

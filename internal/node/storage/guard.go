@@ -71,8 +71,8 @@ func (g guard) checkRoom(sys *blockdev.System, dir string) error {
 	return nil
 }
 
-func (m *machine) look() (*blockdev.System, Card, error) {
-	card, err := m.readCard()
+func (m *machine) look() (*blockdev.System, BootRecord, error) {
+	card, err := m.readRecord()
 	if err != nil {
 		return nil, card, err
 	}
@@ -81,7 +81,7 @@ func (m *machine) look() (*blockdev.System, Card, error) {
 }
 
 // checkMounts checks everything that Mount puts in place.
-func (g guard) checkMounts(sys *blockdev.System, card Card) error {
+func (g guard) checkMounts(sys *blockdev.System, card BootRecord) error {
 	if err := g.checkData(sys, card); err != nil {
 		return err
 	}
@@ -106,7 +106,7 @@ func (g guard) checkRequired(sys *blockdev.System) error {
 }
 
 // checkData checks that paths.DataMount is the filesystem that the boot disk remembers.
-func (g guard) checkData(sys *blockdev.System, card Card) error {
+func (g guard) checkData(sys *blockdev.System, card BootRecord) error {
 	if card.DataUUID == "" && !card.OnRoot {
 		if err := g.checkMedia(sys, "The root filesystem", sys.Follow(paths.CardDir)); err != nil {
 			return err
@@ -187,7 +187,7 @@ func (g guard) checkMedia(sys *blockdev.System, what string, leaves []blockdev.L
 
 // runsOnClaimedStick reports whether leaf is the data disk, and was claimed as a stick.
 func (g guard) runsOnClaimedStick(sys *blockdev.System, leaf blockdev.Leaf) bool {
-	card, _ := g.host.readCard() // one that cannot be read has claimed nothing
+	card, _ := g.host.readRecord() // one that cannot be read has claimed nothing
 	_, mounted := sys.MountedAt(paths.DataMount)
 	return mounted && isClaimedStick(card.DataUUID) && sys.Follow(paths.DataMount)[0].Name == leaf.Name
 }
@@ -216,7 +216,7 @@ func isOn(leaves []blockdev.Leaf, media ...blockdev.Medium) bool {
 }
 
 // missing has one detail from the moment a disk is pulled until it is back.
-func missing(card Card) error {
+func missing(card BootRecord) error {
 	if card.DataUUID == "" {
 		return reason.DataDiskMissing.Errorf("No data disk is set up at %s.", paths.DataMount)
 	}
@@ -237,8 +237,8 @@ func deviceName(sys *blockdev.System, mount blockdev.Mount) string {
 	return mount.Source
 }
 
-// Judge refuses a directory on a medium that may not hold data.
-func (m *Manager) Judge(dir string) error {
+// CheckDir refuses a directory on a medium that may not hold data.
+func (m *Manager) CheckDir(dir string) error {
 	sys, err := blockdev.Read(m.host.Root)
 	if err != nil {
 		return err

@@ -17,7 +17,7 @@ func mountedPi(t *testing.T) *node {
 	n := newPi(t)
 	n.AddDisk("sda", st.USB)
 	n.MountDevice(paths.DataMount, "sda")
-	n.Write(cardFile, `{"version":1,"dataUUID":"u1"}`)
+	n.Write(recordFile, `{"version":1,"dataUUID":"u1"}`)
 	n.Write(paths.DataMarker, `{"version":1,"key":"`+ourKey+`","uuid":"u1"}`)
 	for _, b := range paths.Binds {
 		n.Bind(b.Source, b.Target)

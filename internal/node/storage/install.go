@@ -29,7 +29,7 @@ const vacated = paths.CardDir + "/vacated"
 type installer struct {
 	host  *machine
 	guard guard
-	card  *cardStore
+	card  *recordStore
 }
 
 // Targets is Disks, with the reasons for which Install would refuse each.
@@ -37,12 +37,12 @@ func (m *Manager) Targets(ctx context.Context) ([]protocol.Disk, error) {
 	return m.list(ctx, m.installer.installRefusal)
 }
 
-func holdsData(card Card, d disk) bool {
+func holdsData(card BootRecord, d disk) bool {
 	isData := func(v volume) bool { return v.uuid == card.DataUUID }
 	return card.DataUUID != "" && slices.ContainsFunc(d.volumes(), isData)
 }
 
-func (in installer) installRefusal(ctx context.Context, sys *blockdev.System, card Card, _ []disk, d disk) string {
+func (in installer) installRefusal(ctx context.Context, sys *blockdev.System, card BootRecord, _ []disk, d disk) string {
 	root := sys.Follow("/")
 	switch {
 	case in.host.inPlace:
@@ -160,7 +160,7 @@ func (in installer) vacate(ctx context.Context, sys *blockdev.System) error {
 
 // finishVacating is called only once the boot disk says that root is the data disk.
 func finishVacating(ctx context.Context, m *machine) error {
-	if card, err := m.readCard(); err != nil || !card.OnRoot {
+	if card, err := m.readRecord(); err != nil || !card.OnRoot {
 		return err
 	}
 	if _, err := os.Stat(m.path(vacated)); errors.Is(err, fs.ErrNotExist) {

@@ -21,7 +21,7 @@ type mounter struct {
 	host    *machine
 	guard   guard
 	prober  *prober
-	card    *cardStore
+	card    *recordStore
 	chooser *chooser
 	refused refusal
 }
@@ -152,7 +152,7 @@ func (m *mounter) useRoot(ctx context.Context, sys *blockdev.System) error {
 }
 
 // prepare lays out the data disk. The marker comes last, since the binds' units wait for it.
-func (m *mounter) prepare(sys *blockdev.System, card Card, uuid string) error {
+func (m *mounter) prepare(sys *blockdev.System, card BootRecord, uuid string) error {
 	if err := makeDirs(m.host); err != nil {
 		return err
 	}

@@ -32,10 +32,10 @@ func TestAHealthyNodeIsLeftUntouched(t *testing.T) {
 			t.Errorf("%s: something was written, or run: %q", name, n.Commands)
 		}
 
-		card := n.snapshot(cardFile)
+		card := n.snapshot(recordFile)
 		n.reboot()
 		n.mustMount()
-		if n.snapshot(cardFile) != card {
+		if n.snapshot(recordFile) != card {
 			t.Errorf("%s: a reboot wrote to the card", name)
 		}
 	}
@@ -228,7 +228,7 @@ func TestRememberingTheClusterDuringAFormatLosesNothing(t *testing.T) {
 	}
 	n.mustMount()
 	check(t, <-remembered)
-	if card, err := n.mgr.Card(); err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
+	if card, err := n.mgr.BootRecord(); err != nil || card != (BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
 		t.Errorf("the card holds %+v (%v)", card, err)
 	}
 }
@@ -246,8 +246,8 @@ func TestRecordsOfVersionOneOpen(t *testing.T) {
 	n.mustMount()
 	n.wantFile(nodeFile, "pi1")
 	check(t, n.guard())
-	card, err := n.mgr.Card()
-	if err != nil || card != (Card{Version: stateVersion, ClusterID: "ours", DataUUID: uuid}) {
+	card, err := n.mgr.BootRecord()
+	if err != nil || card != (BootRecord{Version: stateVersion, ClusterID: "ours", DataUUID: uuid}) {
 		t.Errorf("the card reads as %+v, %v", card, err)
 	}
 }

@@ -356,7 +356,7 @@ func TestAReplacementDiskGetsTheFilesAsApplied(t *testing.T) {
 		n.Write(n.onDisk(file), "2")
 	}
 	check(t, os.Remove(n.Path(n.onDisk(dropped))))
-	err := UpdateCard(t.Context(), n.mgr.host.Host, []string{"/etc/motd", changed, dropped, added, password})
+	err := UpdateBootDisk(t.Context(), n.mgr.host.Host, []string{"/etc/motd", changed, dropped, added, password})
 	if errors.Is(err, syscall.EPERM) {
 		labtest.Lacking(t, "the right to mount")
 	}
@@ -397,7 +397,7 @@ func TestACardThatTakesNoWritesBlocksNoMember(t *testing.T) {
 		n := runningPi(t)
 		n.Write(n.onDisk(longhorn+replica), "volume")
 		n.reboot()
-		check(t, os.Remove(n.Path(cardFile)))
+		check(t, os.Remove(n.Path(recordFile)))
 		atomicfile.Interrupt = func(path string) error {
 			path = strings.TrimPrefix(path, n.Root)
 			if blockdev.Within(path, paths.DataMount) || blockdev.Within(path, "/run") {
@@ -413,9 +413,9 @@ func TestACardThatTakesNoWritesBlocksNoMember(t *testing.T) {
 
 		atomicfile.Interrupt = nil
 		check(t, n.mgr.RememberCluster("c1"))
-		n.wantAbsent(unsavedCardFile)
-		card, err := n.mgr.Card()
-		if err != nil || card != (Card{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
+		n.wantAbsent(unsavedRecordFile)
+		card, err := n.mgr.BootRecord()
+		if err != nil || card != (BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
 			t.Errorf("the card holds %+v (%v)", card, err)
 		}
 	}

@@ -19,14 +19,14 @@ import (
 )
 
 const (
-	cardFile = paths.CardDir + "/card.json"
-	// unsavedCardFile stands in for cardFile while the boot disk takes no writes.
-	unsavedCardFile = paths.RunDir + "/card.json"
-	stateVersion    = 1
+	recordFile = paths.CardDir + "/card.json"
+	// unsavedRecordFile stands in for recordFile while the boot disk takes no writes.
+	unsavedRecordFile = paths.RunDir + "/card.json"
+	stateVersion      = 1
 )
 
-// Card is all that the boot disk remembers.
-type Card struct {
+// BootRecord is all that the boot disk remembers.
+type BootRecord struct {
 	Version   int    `json:"version"`
 	ClusterID string `json:"clusterID,omitempty"`
 	// DataUUID is the data filesystem's. It is empty on a new node, and where OnRoot is set.
@@ -53,16 +53,16 @@ type marker struct {
 	UUID string `json:"uuid,omitempty"`
 }
 
-// Card returns the boot disk's record, which is empty on a freshly flashed one.
-func (m *Manager) Card() (Card, error) { return m.host.readCard() }
+// BootRecord returns the boot disk's record, which is empty on a freshly flashed one.
+func (m *Manager) BootRecord() (BootRecord, error) { return m.host.readRecord() }
 
-func (m *machine) readCard() (Card, error) {
-	card, err := readState[Card](m, unsavedCardFile)
+func (m *machine) readRecord() (BootRecord, error) {
+	card, err := readState[BootRecord](m, unsavedRecordFile)
 	if errors.Is(err, fs.ErrNotExist) {
-		card, err = readState[Card](m, cardFile)
+		card, err = readState[BootRecord](m, recordFile)
 	}
 	if errors.Is(err, fs.ErrNotExist) {
-		return Card{}, nil
+		return BootRecord{}, nil
 	}
 	return card, err
 }
@@ -76,40 +76,40 @@ func (m *Manager) MountedUUID() (string, error) {
 
 // RememberCluster notes on the boot disk that this node is a member of the cluster id.
 func (m *Manager) RememberCluster(id string) error {
-	return m.card.update(func(c *Card) { c.ClusterID = id })
+	return m.card.update(func(c *BootRecord) { c.ClusterID = id })
 }
 
-// cardStore is the only writer of the Card. Its lock is held for one write, and readers need none.
-type cardStore struct {
+// recordStore is the only writer of the BootRecord. Its lock is held for one write, and readers need none.
+type recordStore struct {
 	host *machine
 	mu   sync.Mutex
 }
 
 // rememberData settles which filesystem is the node, and so ends any right to format.
 // An empty uuid stands for root.
-func (s *cardStore) rememberData(uuid string) error {
-	return s.update(func(c *Card) { c.DataUUID, c.OnRoot, c.Format = uuid, uuid == "", nil })
+func (s *recordStore) rememberData(uuid string) error {
+	return s.update(func(c *BootRecord) { c.DataUUID, c.OnRoot, c.Format = uuid, uuid == "", nil })
 }
 
-func (s *cardStore) update(change func(*Card)) error {
+func (s *recordStore) update(change func(*BootRecord)) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	card, err := s.host.readCard()
+	card, err := s.host.readRecord()
 	if err != nil {
 		return err
 	}
 	card.Version = stateVersion
 	change(&card)
-	err = writeState(s.host, cardFile, card)
+	err = writeState(s.host, recordFile, card)
 	// Where the data is on the boot disk, the node is lost with what the boot disk forgets.
 	if unwritable(err) && !card.OnRoot {
 		s.host.Log.Debug("the boot disk takes no writes, so its record lasts for this boot", "error", err)
-		return writeState(s.host, unsavedCardFile, card)
+		return writeState(s.host, unsavedRecordFile, card)
 	}
-	if err != nil || s.host.absent(unsavedCardFile) {
+	if err != nil || s.host.absent(unsavedRecordFile) {
 		return err
 	}
-	return os.Remove(s.host.path(unsavedCardFile))
+	return os.Remove(s.host.path(unsavedRecordFile))
 }
 
 // unwritable reports whether a write failed because its disk is read-only, full or failing.
@@ -142,7 +142,7 @@ func (m *machine) readMarker(path, device string) (marker, error) {
 	return mark, reason.DataDiskDamaged.Errorf("On %s: %v.", device, err)
 }
 
-func readState[T Card | marker](m *machine, path string) (state T, err error) {
+func readState[T BootRecord | marker](m *machine, path string) (state T, err error) {
 	data, err := os.ReadFile(m.path(path))
 	if err != nil {
 		return state, err
@@ -167,7 +167,7 @@ func readState[T Card | marker](m *machine, path string) (state T, err error) {
 	return state, nil
 }
 
-func writeState[T Card | marker](m *machine, path string, state T) error {
+func writeState[T BootRecord | marker](m *machine, path string, state T) error {
 	data, err := json.Marshal(state)
 	if err != nil {
 		return err

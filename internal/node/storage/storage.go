@@ -59,7 +59,7 @@ type Manager struct {
 	host   *machine
 	guard  guard
 	prober *prober
-	card   *cardStore
+	card   *recordStore
 
 	// busy is held by whatever changes a disk or the mounts. It covers the state of the parts below.
 	busy      *semaphore.Weighted
@@ -71,13 +71,13 @@ type Manager struct {
 }
 
 // New returns the Manager for a node of the cluster whose key has this fingerprint.
-// Guard, Health, Card and MountedUUID use nothing of h but Root.
+// Guard, Health, BootRecord and MountedUUID use nothing of h but Root.
 func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {
 	h.Log, h.Run = cmp.Or(h.Log, slog.New(slog.DiscardHandler)), withTimeouts(h.Run)
 	cfg.Data = cmp.Or(cfg.Data, config.DataAuto)
 	host := &machine{Host: h, cfg: cfg, key: keyFingerprint, statfs: syscall.Statfs}
 	m := &Manager{host: host, guard: guard{host}, busy: semaphore.NewWeighted(1)}
-	m.prober, m.card = &prober{host: host}, &cardStore{host: host}
+	m.prober, m.card = &prober{host: host}, &recordStore{host: host}
 	m.formatter = formatter{host: host, guard: m.guard, prober: m.prober, card: m.card}
 	m.chooser = &chooser{host: host, guard: m.guard, prober: m.prober, formatter: m.formatter}
 	m.mounter = &mounter{host: host, guard: m.guard, prober: m.prober, card: m.card, chooser: m.chooser}

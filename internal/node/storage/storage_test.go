@@ -37,7 +37,7 @@ func TestNothingWaitsForALongCheck(t *testing.T) {
 	}
 	close(finish)
 	check(t, <-mounted)
-	if card, err := n.mgr.Card(); err != nil || card.ClusterID != "c1" || card.DataUUID != n.UUID("sda") {
+	if card, err := n.mgr.BootRecord(); err != nil || card.ClusterID != "c1" || card.DataUUID != n.UUID("sda") {
 		t.Errorf("the boot disk holds %+v (%v)", card, err)
 	}
 	check(t, n.mgr.Release(t.Context()))
