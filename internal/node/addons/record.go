@@ -48,5 +48,6 @@ func (r *record) done() bool {
 }
 
 func (r *record) awaits(name string) bool {
-	return slices.ContainsFunc(r.Addons, func(p progress) bool { return p.Name == name && p.State != protocol.AddonReady })
+	unready := func(p progress) bool { return p.Name == name && p.State != protocol.AddonReady }
+	return slices.ContainsFunc(r.Addons, unready)
 }

@@ -128,7 +128,8 @@ func (t *round) advance(ctx context.Context, a addonfile.Addon, p *progress) (*o
 			if t.Now().Before(last.at) {
 				return last.why, nil
 			}
-			if stop, err := t.createAll(ctx, step, p); stop != nil || err != nil {
+			stop, err := t.createAll(ctx, step, p)
+			if stop != nil || err != nil {
 				if stop != nil {
 					pause := min(max(2*last.pause, firstRetry), lastRetry)
 					t.retries[a.Name] = retry{t.Now().Add(pause), pause, stop}
@@ -163,7 +164,8 @@ func (t *round) createAll(ctx context.Context, step addonfile.Step, p *progress)
 		if err != nil {
 			return failed("%v", err), nil
 		}
-		if stop := create(ctx, t.Server, o, p.Update); stop != nil {
+		stop := create(ctx, t.Server, o, p.Update)
+		if stop != nil {
 			return stop, nil
 		}
 		p.Created++

@@ -49,7 +49,8 @@ func readIndex(path string) (*addonfile.Index, error) {
 
 // store makes the bundle at path the cluster's, unless another server is quicker.
 // The record comes last, so it names only chunks that are there.
-func store(ctx context.Context, client *kube.Client, path string, index *addonfile.Index, to *kube.Record[record]) error {
+func store(ctx context.Context, client *kube.Client, path string, index *addonfile.Index, to *kube.Record[record],
+) error {
 	f, err := os.Open(path)
 	if err != nil {
 		return err

@@ -166,7 +166,8 @@ func (s *Server) decide(ctx context.Context, who holder, wanted config.Role) (co
 		return hold(reason.NeedsApproval)
 	}
 	if role != config.RoleAgent {
-		switch outcome, err := s.claimSlot(ctx, who); {
+		outcome, err := s.claimSlot(ctx, who)
+		switch {
 		case err != nil:
 			return "", err
 		case outcome == election.Granted:

@@ -2,8 +2,13 @@ package admit
 
 import (
 	"encoding/json"
+	"errors"
+	"fmt"
 	"regexp"
 	"testing"
+
+	admission "k8s.io/api/admissionregistration/v1"
+	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -11,10 +16,10 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// Whatever an agent's card sends, it gets past the checks only as an agent,
+// Whatever an agent's image sends, it gets past the checks only as an agent,
 // with its own key and a name that is safe in a path.
 func FuzzEnrolment(f *testing.F) {
-	key, card := labtest.FixedKey(1), trust.Holder{Kind: trust.KindImage, Role: config.RoleAgent}
+	key, image := labtest.FixedKey(1), trust.Holder{Kind: trust.KindImage, Role: config.RoleAgent}
 	csr, err := key.Request("ours")
 	if err != nil {
 		f.Fatal(err)
@@ -25,9 +30,13 @@ func FuzzEnrolment(f *testing.F) {
 		}
 		public, err := trust.ParseRequest(req.CSR, "ours")
 		who = holder{req.Name, trust.Fingerprint(public)}
-		return req, who, err == nil && new(Server).permit(card, who, req.Role) == nil
+		return req, who, err == nil && new(Server).permit(image, who, req.Role) == nil
 	}
-	for i, req := range []protocol.Enrolment{{Name: "pi", Role: config.RoleAgent}, {Name: "pi", Role: config.RoleAuto}, {Name: "../pi", Role: config.RoleAgent}} {
+	for i, req := range []protocol.Enrolment{
+		{Name: "pi", Role: config.RoleAgent},
+		{Name: "pi", Role: config.RoleAuto},
+		{Name: "../pi", Role: config.RoleAgent},
+	} {
 		req.CSR = csr
 		text, _ := json.Marshal(req)
 		if _, _, ok := passes(text); ok != (i == 0) {
@@ -37,7 +46,8 @@ func FuzzEnrolment(f *testing.F) {
 	}
 	safe := regexp.MustCompile(`^[a-z0-9][a-z0-9.-]{0,62}$`)
 	f.Fuzz(func(t *testing.T, text []byte) {
-		if req, who, ok := passes(text); ok && (req.Role != config.RoleAgent || who.Key != key.Fingerprint() || !safe.MatchString(who.Name)) {
+		req, who, ok := passes(text)
+		if ok && (req.Role != config.RoleAgent || who.Key != key.Fingerprint() || !safe.MatchString(who.Name)) {
 			t.Errorf("%s passes", text)
 		}
 	})
@@ -48,12 +58,13 @@ func TestAMemberEnrolsOnlyAsItself(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	card, err := key.ImageCredential(config.RoleInit, 1)
+	image, err := key.ImageCredential(config.RoleInit, 1)
 	if err != nil {
 		t.Fatal(err)
 	}
 	server := new(Server)
-	if server.Identity, err = card.NewIdentity(); err != nil {
+	server.Identity, err = image.NewIdentity()
+	if err != nil {
 		t.Fatal(err)
 	}
 	for name, tc := range map[string]struct {
@@ -65,9 +76,28 @@ func TestAMemberEnrolsOnlyAsItself(t *testing.T) {
 		"another key":     {server.Identity.ID(), holder{"pi", "other"}},
 		"another cluster": {"other", holder{"pi", "its"}},
 	} {
-		member := trust.Holder{Kind: trust.KindNode, Role: config.RoleAgent, Name: "pi", KeyID: "its", ClusterID: tc.cluster}
+		member := trust.Holder{
+			Kind: trust.KindNode, Role: config.RoleAgent, Name: "pi", KeyID: "its", ClusterID: tc.cluster,
+		}
 		if err := server.permit(member, tc.as, config.RoleAgent); (err == nil) != (name == "") {
 			t.Errorf("with %q: %v", name, err)
 		}
+	}
+}
+
+// The policy is text in the node, so nothing else holds it to the API's types.
+func TestThePolicyTextIsOfTheAPIsTypes(t *testing.T) {
+	condition := "request.userInfo.username in [" + quotedKubelet("pi") + "]"
+	var policy admission.ValidatingAdmissionPolicy
+	var binding admission.ValidatingAdmissionPolicyBinding
+	if err := errors.Join(yaml.UnmarshalStrict(fmt.Appendf(nil, policyText, "7", condition), &policy),
+		yaml.UnmarshalStrict([]byte(bindingText), &binding)); err != nil {
+		t.Fatal(err)
+	}
+	if policy.ResourceVersion != "7" || policy.Spec.MatchConditions[0].Expression != condition {
+		t.Errorf("the policy is %+v", policy)
+	}
+	if binding.Spec.PolicyName != policy.Name || binding.Spec.ValidationActions[0] != admission.Deny {
+		t.Errorf("the binding is %+v", binding)
 	}
 }

@@ -61,7 +61,8 @@ func (s *Server) adopt(ctx context.Context, who holder, req protocol.Enrolment) 
 		return fmt.Errorf("the Node %s is no %s", who.Name, req.Role)
 	}
 	rec.Value = nodeRecord{Key: who.Key, Role: req.Role, Granted: s.now()}
-	if err := rec.Swap(ctx); err != nil || req.Role != config.RoleServer {
+	err = rec.Swap(ctx)
+	if err != nil || req.Role != config.RoleServer {
 		return err
 	}
 	_, err = updateCluster(ctx, s.Client, func(c *clusterRecord) error {

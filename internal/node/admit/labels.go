@@ -14,8 +14,7 @@ import (
 )
 
 // applyLabels gives a Node the labels and taints of the revision that its machine has taken, since k3s never removes
-// a label and sets taints only once.
-// They are read from the revision, so a node cannot shed one that an administrator has set.
+// a label and sets taints only once. They come from the revision, so a node cannot shed one that an administrator set.
 func (s *Server) applyLabels(ctx context.Context, rec *kube.Record[nodeRecord], node *corev1.Node,
 	want protocol.CheckInRequest,
 ) error {

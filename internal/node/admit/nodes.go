@@ -107,7 +107,8 @@ func deleteNode(ctx context.Context, client *kube.Client, name string, force boo
 		}
 		return node == nil && err == nil, nil
 	}
-	switch err := wait.PollUntilContextTimeout(ctx, poll, finalizerTimeout, true, gone); {
+	err := wait.PollUntilContextTimeout(ctx, poll, finalizerTimeout, true, gone)
+	switch {
 	case err == nil:
 		return nil
 	case len(finalizers) == 0:

@@ -139,17 +139,18 @@ func (s *Server) FinishRemoval(ctx context.Context, caller trust.Holder, r proto
 	if err := s.quorum().remove(ctx, r.Name, r.Force); err != nil {
 		return err
 	}
-	if _, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
+	_, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
 		c.vacate(r.Name)
 		return nil
-	}); err != nil || caller.Kind == trust.KindOperator {
+	})
+	if err != nil || caller.Kind == trust.KindOperator {
 		return err
 	}
 	if err := endTokens(ctx, s.Client, r.Name); err != nil {
 		return err
 	}
 	// The name is free for the machine's next key, unless the operator has removed it too.
-	_, err := kube.Update(ctx, s.Client, nodeRecordName(r.Name), func(n *nodeRecord) error {
+	_, err = kube.Update(ctx, s.Client, nodeRecordName(r.Name), func(n *nodeRecord) error {
 		*n = nodeRecord{Removed: n.Removed, Former: n.Former}
 		return nil
 	})

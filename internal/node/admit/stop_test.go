@@ -104,7 +104,8 @@ func serverOf(t *testing.T, etcd letterEtcd) *Server {
 
 func store[T any](t *testing.T, client *kube.Client, name string, change func(*T)) {
 	t.Helper()
-	if _, err := kube.Update(t.Context(), client, name, func(value *T) error { change(value); return nil }); err != nil {
+	update := func(value *T) error { change(value); return nil }
+	if _, err := kube.Update(t.Context(), client, name, update); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -113,9 +114,9 @@ func operatorNamed(name string) trust.Holder {
 	return trust.Holder{Kind: trust.KindOperator, Name: name}
 }
 
-func askToStop(t *testing.T, d *Server, operator string, s protocol.Stop) error {
-	s.Why, s.For = "a reboot", time.Hour
-	answer, err := d.LockStop(t.Context(), operatorNamed(operator), s)
+func askToStop(t *testing.T, s *Server, operator string, stop protocol.Stop) error {
+	stop.Why, stop.For = "a reboot", time.Hour
+	answer, err := s.LockStop(t.Context(), operatorNamed(operator), stop)
 	if err != nil {
 		return err
 	}
@@ -140,13 +141,13 @@ func TestTheLockGoesByEtcd(t *testing.T) {
 }
 
 func TestOneOfManyGetsTheLock(t *testing.T) {
-	d := serverOf(t, "ABCDE")
+	s := serverOf(t, "ABCDE")
 	for range 20 {
 		var granted atomic.Int32
 		var asked sync.WaitGroup
 		for _, server := range "abcde" {
 			asked.Go(func() {
-				if askToStop(t, d, "owner", protocol.Stop{Server: string(server)}) == nil {
+				if askToStop(t, s, "owner", protocol.Stop{Server: string(server)}) == nil {
 					granted.Add(1)
 				}
 			})
@@ -154,7 +155,7 @@ func TestOneOfManyGetsTheLock(t *testing.T) {
 		if asked.Wait(); granted.Load() != 1 {
 			t.Fatalf("%d servers may stop at once", granted.Load())
 		}
-		store(t, d.Client, stopLockName, func(l *stopLock) { *l = stopLock{} })
+		store(t, s.Client, stopLockName, func(l *stopLock) { *l = stopLock{} })
 	}
 }
 
@@ -162,8 +163,8 @@ func TestWhatEndsTheLock(t *testing.T) {
 	const held = "a has the lock for a reboot by ada"
 	a, b := protocol.Stop{Server: "a"}, protocol.Stop{Server: "b"}
 	shift := func(by time.Duration) func(*Server) error {
-		return func(d *Server) error {
-			store(t, d.Client, stopLockName, func(l *stopLock) { l.Taken = l.Taken.Add(by) })
+		return func(s *Server) error {
+			store(t, s.Client, stopLockName, func(l *stopLock) { l.Taken = l.Taken.Add(by) })
 			return nil
 		}
 	}
@@ -171,32 +172,34 @@ func TestWhatEndsTheLock(t *testing.T) {
 		event func(*Server) error
 		want  string
 	}{
-		"half its time":      {shift(-30 * time.Minute), held},
-		"its time":           {shift(-time.Hour), ""},
-		"a clock far ahead":  {shift(5 * 365 * 24 * time.Hour), ""},
-		"its renewal":        {func(d *Server) error { return askToStop(t, d, "ada", a) }, held},
-		"its return":         {func(d *Server) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), a) }, ""},
-		"another's return":   {func(d *Server) error { return d.UnlockStop(t.Context(), operatorNamed("ada"), b) }, held},
-		"the server's going": {func(d *Server) error { d.Etcd = letterEtcd("BCD"); return nil }, ""},
+		"half its time":     {shift(-30 * time.Minute), held},
+		"its time":          {shift(-time.Hour), ""},
+		"a clock far ahead": {shift(5 * 365 * 24 * time.Hour), ""},
+		"its renewal":       {func(s *Server) error { return askToStop(t, s, "ada", a) }, held},
+		"its return":        {func(s *Server) error { return s.UnlockStop(t.Context(), operatorNamed("ada"), a) }, ""},
+		"another's return": {func(s *Server) error {
+			return s.UnlockStop(t.Context(), operatorNamed("ada"), b)
+		}, held},
+		"the server's going": {func(s *Server) error { s.Etcd = letterEtcd("BCD"); return nil }, ""},
 	} {
-		d := serverOf(t, "ABC")
-		wantOutcome(t, "a dry run", askToStop(t, d, "bob", protocol.Stop{Server: "c", DryRun: true}), "")
-		if err := errors.Join(askToStop(t, d, "ada", a), tc.event(d)); err != nil {
+		s := serverOf(t, "ABC")
+		wantOutcome(t, "a dry run", askToStop(t, s, "bob", protocol.Stop{Server: "c", DryRun: true}), "")
+		if err := errors.Join(askToStop(t, s, "ada", a), tc.event(s)); err != nil {
 			t.Fatal(err)
 		}
-		wantOutcome(t, "after "+name, askToStop(t, d, "ada", b), tc.want)
+		wantOutcome(t, "after "+name, askToStop(t, s, "ada", b), tc.want)
 	}
 }
 
 func TestALockThatAServerHasTakenByItself(t *testing.T) {
 	for _, etcd := range []letterEtcd{"ABC", "aBC"} {
-		d := serverOf(t, etcd)
-		store(t, d.Client, stopLockName, func(l *stopLock) {
+		s := serverOf(t, etcd)
+		store(t, s.Client, stopLockName, func(l *stopLock) {
 			*l = stopLock{Server: "a", By: "a", Taken: time.Now(), For: time.Hour}
 		})
 		ask := func(server string, want protocol.StopAnswer) {
 			t.Helper()
-			got, err := d.LockStop(t.Context(), operatorNamed("ada"), protocol.Stop{Server: server, For: time.Hour})
+			got, err := s.LockStop(t.Context(), operatorNamed("ada"), protocol.Stop{Server: server, For: time.Hour})
 			if err != nil || got.Granted != want.Granted || got.Passing != want.Passing {
 				t.Errorf("%s, for %s: got %+v (%v)", etcd, server, got, err)
 			}
@@ -208,7 +211,7 @@ func TestALockThatAServerHasTakenByItself(t *testing.T) {
 }
 
 func TestAMemberAsksOnlyForItsOwnStop(t *testing.T) {
-	d := serverOf(t, "ABC")
+	s := serverOf(t, "ABC")
 	for _, tc := range []struct {
 		role config.Role
 		stop protocol.Stop
@@ -218,27 +221,27 @@ func TestAMemberAsksOnlyForItsOwnStop(t *testing.T) {
 		{config.RoleServer, protocol.Stop{Server: "a", Force: true}},
 	} {
 		member := trust.Holder{Kind: trust.KindNode, Role: tc.role, Name: "a"}
-		_, err := d.LockStop(t.Context(), member, tc.stop)
+		_, err := s.LockStop(t.Context(), member, tc.stop)
 		wantOutcome(t, "lock", err, "only for its own")
-		wantOutcome(t, "unlock", d.UnlockStop(t.Context(), member, tc.stop), "only for its own")
+		wantOutcome(t, "unlock", s.UnlockStop(t.Context(), member, tc.stop), "only for its own")
 	}
 }
 
 func TestRemovalTakesTheLock(t *testing.T) {
-	remove := func(d *Server, name string) error {
-		return d.lockRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: name})
+	remove := func(s *Server, name string) error {
+		return s.lockRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: name})
 	}
-	d := serverOf(t, "ABCDe")
-	wantOutcome(t, "a reboot", askToStop(t, d, "ada", protocol.Stop{Server: "a"}), "")
-	_, err := d.PlanRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
+	s := serverOf(t, "ABCDe")
+	wantOutcome(t, "a reboot", askToStop(t, s, "ada", protocol.Stop{Server: "a"}), "")
+	_, err := s.PlanRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
 	wantOutcome(t, "the plan of a removal during it", err, "a has the lock")
-	_, err = d.BeginRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
+	_, err = s.BeginRemoval(t.Context(), operatorNamed("bob"), protocol.Removal{Name: "b"})
 	wantOutcome(t, "a removal during it", err, "a has the lock")
-	wantOutcome(t, "that of a dead server", remove(d, "e"), "")
+	wantOutcome(t, "that of a dead server", remove(s, "e"), "")
 
-	d = serverOf(t, "ABC")
-	wantOutcome(t, "a removal", remove(d, "b"), "")
-	wantOutcome(t, "a reboot during it", askToStop(t, d, "ada", protocol.Stop{Server: "a"}),
+	s = serverOf(t, "ABC")
+	wantOutcome(t, "a removal", remove(s, "b"), "")
+	wantOutcome(t, "a reboot during it", askToStop(t, s, "ada", protocol.Stop{Server: "a"}),
 		"b has the lock for its removal")
 	wantOutcome(t, "one of two", remove(serverOf(t, "AB"), "b"), "")
 	wantOutcome(t, "beside a dead one", remove(serverOf(t, "ABc"), "b"), "as c is down")
@@ -247,13 +250,14 @@ func TestRemovalTakesTheLock(t *testing.T) {
 // No server has a Node here, as after `kubectl delete node`.
 func TestApprovalTakesNoWorkingServerOutOfEtcd(t *testing.T) {
 	for name, want := range map[string]string{"new": "run `prole-image remove`", "b": "still votes in etcd"} {
-		d := serverOf(t, "ABC")
-		store(t, d.Client, nodeRecordName(name), func(n *nodeRecord) {
+		s := serverOf(t, "ABC")
+		store(t, s.Client, nodeRecordName(name), func(n *nodeRecord) {
 			n.Waiting = &applicant{Key: "key", Role: config.RoleServer}
 		})
 		shown := protocol.Applicant{Name: name, Key: "key", Role: config.RoleServer}
-		wantOutcome(t, name, d.Approve(t.Context(), shown), want)
-		if cluster, err := loadCluster(t.Context(), d.Client); err != nil || cluster.Slots[0].Key+cluster.Slots[1].Key != "oldold" {
+		wantOutcome(t, name, s.Approve(t.Context(), shown), want)
+		cluster, err := loadCluster(t.Context(), s.Client)
+		if err != nil || cluster.Slots[0].Key+cluster.Slots[1].Key != "oldold" {
 			t.Errorf("%s: the slots are %v (%v)", name, cluster.Slots, err)
 		}
 	}

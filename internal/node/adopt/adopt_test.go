@@ -33,8 +33,9 @@ func machine(t *testing.T, files map[string]string) k3s.Install {
 	cert := &x509.Certificate{Subject: pkix.Name{CommonName: "system:node:pi7"}}
 	der, _ := x509.CreateCertificate(rand.Reader, cert, cert, key.Public(), key)
 	private, _ := x509.MarshalPKCS8PrivateKey(key)
-	files[k3s.DefaultDataDir+"/agent/client-kubelet.crt"] = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}))
-	files[k3s.DefaultDataDir+"/agent/client-kubelet.key"] = string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}))
+	const kubelet = k3s.DefaultDataDir + "/agent/client-kubelet"
+	files[kubelet+".crt"] = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}))
+	files[kubelet+".key"] = string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}))
 	files[unitDir+"/multi-user.target.wants/k3s-agent.service"] = ""
 	for name, text := range files {
 		if err := livefs.Write(k.Root, plan.Write(name, []byte(text), "")); err != nil {
@@ -44,16 +45,22 @@ func machine(t *testing.T, files map[string]string) k3s.Install {
 	return k
 }
 
-const byScript = "[Service]\nEnvironmentFile=-/etc/systemd/system/%n.env\nExecStart=/usr/local/bin/k3s \\\n    agent \\\n\t'--node-label' \\\n\t'a=b c' \\\n\t'--debug' \\\n\t'-i=192.0.2.7' \\\n\n"
+const byScript = "[Service]\nEnvironmentFile=-/etc/systemd/system/%n.env\nExecStart=/usr/local/bin/k3s \\\n" +
+	"    agent \\\n\t'--node-label' \\\n\t'a=b c' \\\n\t'--debug' \\\n\t'-i=192.0.2.7' \\\n\n"
 
 func TestFindTakesEverySourceOfSettings(t *testing.T) {
 	for _, lineEnd := range []string{"\n", "\r\n"} {
 		f, err := Find(machine(t, map[string]string{
-			unitPath: byScript, unitPath + ".env": "K3S_TOKEN='hunter2'" + lineEnd + "K3S_URL=https://lb:6443" + lineEnd,
-			configFile: "node-label:" + lineEnd + "  - first=1" + lineEnd + "with-node-id: true" + lineEnd,
+			unitPath:          byScript,
+			unitPath + ".env": "K3S_TOKEN='hunter2'" + lineEnd + "K3S_URL=https://lb:6443" + lineEnd,
+			configFile:        "node-label:" + lineEnd + "  - first=1" + lineEnd + "with-node-id: true" + lineEnd,
 		}))
-		want := config.K3sKeys{"node-label": config.List("first=1", "a=b c"), "debug": config.Scalar("true"), "node-ip": config.List("192.0.2.7")}
-		if err != nil || f.Name != "pi7" || f.Tokens.Token != "hunter2" || f.Adopted.URL != "https://lb:6443" || !reflect.DeepEqual(f.Adopted.Keys, want) || f.Retire != nil {
+		want := config.K3sKeys{
+			"node-label": config.List("first=1", "a=b c"), "debug": config.Scalar("true"),
+			"node-ip": config.List("192.0.2.7"),
+		}
+		if err != nil || f.Name != "pi7" || f.Tokens.Token != "hunter2" || f.Adopted.URL != "https://lb:6443" ||
+			!reflect.DeepEqual(f.Adopted.Keys, want) || f.Retire != nil {
 			t.Errorf("found %+v, with %+v: %v", f, f.Adopted, err)
 		}
 	}
@@ -73,9 +80,12 @@ func TestFindRefusesWhatItCannotKeep(t *testing.T) {
 		"is not YAML":               {unitPath: agent, configFile: "token: {hunter2"},
 		"token cannot be found":     {unitPath: byScript},
 		"never joined":              {unitPath: agent + " --data-dir /elsewhere"},
-		"2 units of k3s, and 2":     {unitPath: agent, unitDir + "/k3s.service": "", unitDir + "/multi-user.target.wants/k3s.service": ""},
+		"2 units of k3s, and 2": {
+			unitPath: agent, unitDir + "/k3s.service": "", unitDir + "/multi-user.target.wants/k3s.service": "",
+		},
 	} {
-		if _, err := Find(machine(t, files)); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+		_, err := Find(machine(t, files))
+		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("want an error with %q, got: %v", want, err)
 		}
 	}

@@ -25,7 +25,8 @@ const (
 )
 
 func gracePeriod(c container) time.Duration {
-	seconds, err := strconv.ParseInt(cmp.Or(c.annotations[deletionGraceKey], c.annotations[terminationGraceKey]), 10, 64)
+	text := cmp.Or(c.annotations[deletionGraceKey], c.annotations[terminationGraceKey])
+	seconds, err := strconv.ParseInt(text, 10, 64)
 	if err != nil {
 		return defaultGrace
 	}

@@ -125,7 +125,8 @@ func (n Node) evict(ctx context.Context, pods []corev1.Pod) (left []string, err 
 		if pod.DeletionTimestamp != nil {
 			continue
 		}
-		switch err := n.Client.Evict(ctx, &pod); {
+		err := n.Client.Evict(ctx, &pod)
+		switch {
 		case err == nil:
 			n.Log.Info("evicted", "pod", name)
 		case apierrors.IsTooManyRequests(err), apierrors.IsNotFound(err), apierrors.IsConflict(err):

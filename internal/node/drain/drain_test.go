@@ -33,11 +33,14 @@ func pod(name, owner string, spec corev1.PodSpec) corev1.Pod {
 func evictions(t *testing.T, pods ...corev1.Pod) (evicted []string) {
 	var mu sync.Mutex
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /api/v1/nodes/n", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, `{"spec": {"unschedulable": true}}`) })
+	mux.HandleFunc("GET /api/v1/nodes/n", func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprint(w, `{"spec": {"unschedulable": true}}`)
+	})
 	mux.HandleFunc("GET /api/v1/pods", func(w http.ResponseWriter, _ *http.Request) {
 		_ = json.NewEncoder(w).Encode(corev1.PodList{Items: pods})
 	})
-	mux.HandleFunc("POST /api/v1/namespaces/default/pods/{name}/eviction", func(_ http.ResponseWriter, r *http.Request) {
+	const eviction = "POST /api/v1/namespaces/default/pods/{name}/eviction"
+	mux.HandleFunc(eviction, func(_ http.ResponseWriter, r *http.Request) {
 		i := slices.IndexFunc(pods, func(p corev1.Pod) bool { return p.Name == r.PathValue("name") })
 		evicted, pods[i] = append(evicted, pods[i].Name), pod(pods[i].Name+"-again", "ReplicaSet", corev1.PodSpec{})
 	})
@@ -49,7 +52,8 @@ func evictions(t *testing.T, pods ...corev1.Pod) (evicted []string) {
 	}))
 	defer api.Close()
 	config := filepath.Join(t.TempDir(), "kubeconfig")
-	text := `{current-context: c, contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: "` + api.URL + `"}}]}`
+	text := `{current-context: c, contexts: [{name: c, context: {cluster: c}}], ` +
+		`clusters: [{name: c, cluster: {server: "` + api.URL + `"}}]}`
 	if err := os.WriteFile(config, []byte("---\n"+text), 0o600); err != nil {
 		t.Fatal(err)
 	}
@@ -69,7 +73,9 @@ func evictions(t *testing.T, pods ...corev1.Pod) (evicted []string) {
 }
 
 func TestDrainEvicts(t *testing.T) {
-	server := corev1.PodSpec{Containers: []corev1.Container{{SecurityContext: &corev1.SecurityContext{Privileged: new(true)}}}}
+	server := corev1.PodSpec{Containers: []corev1.Container{
+		{SecurityContext: &corev1.SecurityContext{Privileged: new(true)}},
+	}}
 	user := corev1.PodSpec{Volumes: []corev1.Volume{
 		{VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{}}},
 	}}
@@ -77,9 +83,13 @@ func TestDrainEvicts(t *testing.T) {
 		pods []corev1.Pod
 		want []string
 	}{
-		"no replacement that tolerates the cordon": {[]corev1.Pod{pod("operator", "ReplicaSet", corev1.PodSpec{})}, []string{"operator"}},
-		"storage after its users":                  {[]corev1.Pod{pod("nfsd", "ReplicaSet", server), pod("db", "StatefulSet", user)}, []string{"db", "nfsd"}},
-		"no storage whose user stays":              {[]corev1.Pod{pod("nfsd", "ReplicaSet", server), pod("db", "", user)}, nil},
+		"no replacement that tolerates the cordon": {
+			[]corev1.Pod{pod("operator", "ReplicaSet", corev1.PodSpec{})}, []string{"operator"},
+		},
+		"storage after its users": {
+			[]corev1.Pod{pod("nfsd", "ReplicaSet", server), pod("db", "StatefulSet", user)}, []string{"db", "nfsd"},
+		},
+		"no storage whose user stays": {[]corev1.Pod{pod("nfsd", "ReplicaSet", server), pod("db", "", user)}, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -13,10 +13,16 @@ import (
 func TestSetAsideClusterLosesNothingWhereverItIsCut(t *testing.T) {
 	t.Cleanup(func() { atomicfile.Interrupt = nil })
 	moved := map[string]string{
-		serverDir + "/db/etcd/member/wal/0": "server/db/etcd/member/wal/0", serverDir + "/tls/server-ca.key": "server/tls/server-ca.key",
-		serverDir + "/token": "server/token", agentDir + "/client-kubelet.crt": "client-kubelet.crt", tokenFile: "prole-token",
+		serverDir + "/db/etcd/member/wal/0": "server/db/etcd/member/wal/0",
+		serverDir + "/tls/server-ca.key":    "server/tls/server-ca.key",
+		serverDir + "/token":                "server/token",
+		agentDir + "/client-kubelet.crt":    "client-kubelet.crt",
+		tokenFile:                           "prole-token",
 	}
-	kept := []string{serverDir + "/db/snapshots/last", serverDir + "/manifests/mine.yaml", agentDir + "/images/pause.tar", "/var/lib/rancher/k3s/storage/volume"}
+	kept := []string{
+		serverDir + "/db/snapshots/last", serverDir + "/manifests/mine.yaml",
+		agentDir + "/images/pause.tar", "/var/lib/rancher/k3s/storage/volume",
+	}
 	kept = append(kept, serverDir+"/psa.yaml", serverDir+"/static/charts/mine.tgz")
 	for cut, finished := 1, false; !finished; cut++ {
 		i, at := Install{Root: t.TempDir()}, time.Now()
@@ -28,7 +34,8 @@ func TestSetAsideClusterLosesNothingWhereverItIsCut(t *testing.T) {
 			where[name] = i.path(name)
 		}
 		for name := range where {
-			if err := errors.Join(os.MkdirAll(filepath.Dir(i.path(name)), 0o700), os.WriteFile(i.path(name), []byte(name), 0o600)); err != nil {
+			err := os.MkdirAll(filepath.Dir(i.path(name)), 0o700)
+			if err := errors.Join(err, os.WriteFile(i.path(name), []byte(name), 0o600)); err != nil {
 				t.Fatal(err)
 			}
 		}

@@ -72,7 +72,8 @@ func (e Etcd) Restore(ctx context.Context, dir string, now time.Time) error {
 	ctx, cancel := context.WithTimeout(ctx, resetTimeout)
 	defer cancel()
 	// What an earlier try has left would stop this one.
-	if err := e.in.Aside(now).move(serverDir, "server", []string{"db/etcd", "db/reset-flag", "tls", "cred"}); err != nil {
+	replaced := []string{"db/etcd", "db/reset-flag", "tls", "cred"}
+	if err := e.in.Aside(now).move(serverDir, "server", replaced); err != nil {
 		return err
 	}
 	// A config that sends snapshots to S3 would have k3s look for this one there.
@@ -130,7 +131,8 @@ func (e Etcd) Unfinished() bool {
 // Only the last is kept, or a k3s that fails again and again would fill the disk.
 func (e Etcd) DropUnfinished() error {
 	// k3s renames SQLite's file once it has copied the objects, and only later stores the secrets.
-	if sqlite := e.in.path(serverDir, "db/state.db"); !e.in.SQLite().Exists() && e.in.exists(serverDir, "db/state.db.migrated") {
+	sqlite := e.in.path(serverDir, "db/state.db")
+	if !e.in.SQLite().Exists() && e.in.exists(serverDir, "db/state.db.migrated") {
 		if err := atomicfile.Rename(sqlite+".migrated", sqlite); err != nil {
 			return err
 		}

@@ -62,7 +62,8 @@ func (e Etcd) transport(peer bool) (http.RoundTripper, error) {
 	return t, err
 }
 
-func (e Etcd) call(ctx context.Context, at netip.Addr, method string, m rpc.Message, each func(rpc.Message) error) error {
+func (e Etcd) call(ctx context.Context, at netip.Addr, method string, m rpc.Message, each func(rpc.Message) error,
+) error {
 	via, err := e.transport(false)
 	if err != nil {
 		return err
@@ -74,7 +75,8 @@ func (e Etcd) call(ctx context.Context, at netip.Addr, method string, m rpc.Mess
 func (e Etcd) Check(ctx context.Context, member netip.Addr) error {
 	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()
-	return e.call(ctx, member, "KV/Range", rpc.Message{}.With(rangeKey, "health"), func(rpc.Message) error { return nil })
+	request := rpc.Message{}.With(rangeKey, "health")
+	return e.call(ctx, member, "KV/Range", request, func(rpc.Message) error { return nil })
 }
 
 // CheckOwn asks this server's member on the loopback address, which it has whatever its node-ip is.

@@ -13,7 +13,7 @@ import (
 // Exits are the times that k3s has ended by itself, and systemd has started it again.
 type Exits struct {
 	Count int
-	// Last is why it last did, in k3s's words or else in systemd's. It holds no secret.
+	// Last is why it last did, as k3s or else systemd put it. It holds no secret.
 	Last string
 }
 

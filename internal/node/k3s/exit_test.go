@@ -29,6 +29,8 @@ func fatal(message string) string {
 }
 
 func TestWhyK3sExits(t *testing.T) {
+	const bySystemd = "Main process exited, code=exited, status=1/FAILURE"
+	const withURL = `failed to get CA certs: Get "https://127.0.0.1:6444/cacerts"`
 	for output, want := range map[string]string{
 		fatal("invalid node-ip: \"x\"\nsecond line"):                          `invalid node-ip: "x" second line`,
 		"Error: unknown flag: --pods\n" + fatal("kubelet exited"):             "unknown flag: --pods",
@@ -36,9 +38,9 @@ func TestWhyK3sExits(t *testing.T) {
 		`E0102 03:04:05.6 7 run.go:72] "command failed" err="bad cgroup"`:     "bad cgroup",
 		"F0102 03:04:05.6 7 server.go:9] leaderelection lost":                 "leaderelection lost",
 		"panic: freepages: failed\n\ngoroutine 1 [running]:":                  "panic: freepages: failed",
-		`time="" level=error msg="Failed to ping: level=fatal msg=\"inner\""`: "Main process exited, code=exited, status=1/FAILURE",
+		`time="" level=error msg="Failed to ping: level=fatal msg=\"inner\""`: bySystemd,
 		fatal(strings.Repeat("long ", 1000)):                                  strings.Repeat("long ", maxExitText/5),
-		fatal(`failed to get CA certs: Get "https://127.0.0.1:6444/cacerts"`): `failed to get CA certs: Get "https://127.0.0.1:6444/cacerts"`,
+		fatal(withURL):                                                        withURL,
 	} {
 		if got := exitsOf(t, newInstall(t), fatal("an earlier cause"), output); got != (Exits{2, want}) {
 			t.Errorf("%.80s: got %+v", output, got)

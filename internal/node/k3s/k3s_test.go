@@ -20,13 +20,15 @@ import (
 
 // newInstall has a k3s that prints its own file.
 func newInstall(t *testing.T) Install {
-	return Install{Root: t.TempDir(), Run: func(_ context.Context, name string, _ ...string) ([]byte, error) { return os.ReadFile(name) }}
+	read := func(_ context.Context, name string, _ ...string) ([]byte, error) { return os.ReadFile(name) }
+	return Install{Root: t.TempDir(), Run: read}
 }
 
 func put(t *testing.T, i Install, name, content string, age time.Duration) {
 	t.Helper()
 	_, err := atomicfile.Write(i.path(name), []byte(content), 0o600)
-	if err := errors.Join(err, os.Chtimes(i.path(name), time.Time{}, time.Now().Add(-age).Truncate(time.Second))); err != nil {
+	modified := time.Now().Add(-age).Truncate(time.Second)
+	if err := errors.Join(err, os.Chtimes(i.path(name), time.Time{}, modified)); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -42,13 +44,15 @@ func write(t *testing.T, i Install, c Config) (digest, text string) {
 
 func TestAgentConfig(t *testing.T) {
 	_, got := write(t, newInstall(t), Config{
-		Name: "007", Role: config.RoleAgent, Address: netip.MustParseAddr("192.0.2.7"), Interface: "eth0", URL: "https://192.0.2.1:6443",
+		Name: "007", Role: config.RoleAgent, Address: netip.MustParseAddr("192.0.2.7"), Interface: "eth0",
+		URL:    "https://192.0.2.1:6443",
 		Keys:   config.K3sKeys{"node-label": config.List("all=1"), "flannel-iface": config.Scalar("mine0")},
 		Labels: map[string]string{"disk": "ssd", RolePrefix + "storage": "true"}, Taints: []string{"a=b:NoSchedule"},
 	})
 	got = strings.ReplaceAll(strings.Join(strings.Fields(strings.TrimPrefix(got, header)), " "), `"`, "")
-	if want := "flannel-iface: mine0 node-ip: 192.0.2.7 node-label: - all=1 - disk=ssd node-name: 007 node-taint: - a=b:NoSchedule " +
-		"server: https://192.0.2.1:6443 token-file: " + tokenFile; got != want {
+	want := "flannel-iface: mine0 node-ip: 192.0.2.7 node-label: - all=1 - disk=ssd node-name: 007 " +
+		"node-taint: - a=b:NoSchedule server: https://192.0.2.1:6443 token-file: " + tokenFile
+	if got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 }
@@ -56,14 +60,14 @@ func TestAgentConfig(t *testing.T) {
 func TestOnlyAChangeRestarts(t *testing.T) {
 	i := newInstall(t)
 	c := Config{Name: "a", Role: config.RoleServer, Etcd: true, Init: true}
-	founding, text := write(t, i, c)
+	before, text := write(t, i, c)
 	c.Init = false
-	founded, later := write(t, i, c)
-	if !strings.Contains(text, "cluster-init: true") || strings.Contains(later, "cluster-init") || founding != founded {
-		t.Errorf("founding:\n%s\nlater:\n%s\nrestarted: %t", text, later, founding != founded)
+	after, later := write(t, i, c)
+	if !strings.Contains(text, "cluster-init: true") || strings.Contains(later, "cluster-init") || before != after {
+		t.Errorf("at first:\n%s\nlater:\n%s\nrestarted: %t", text, later, before != after)
 	}
 	put(t, i, tokenFile, "new", 0)
-	if digest, _ := write(t, i, c); digest == founded {
+	if digest, _ := write(t, i, c); digest == after {
 		t.Error("a new token does not restart k3s")
 	}
 }
@@ -107,23 +111,23 @@ func TestTokens(t *testing.T) {
 func TestSyncBinary(t *testing.T) {
 	const ran, older, newer = "k3s version 2", "k3s version 1", "k3s version 3"
 	for name, tc := range map[string]struct {
-		card string
+		boot string
 		age  time.Duration
 		// flashed says that the image came with this k3s.
 		flashed            bool
-		wantCard, wantKept string
+		wantBoot, wantKept string
 	}{
-		"a fresh card does not downgrade": {older, 48 * time.Hour, true, ran, ran},
-		"a fresh card does not upgrade":   {newer, 48 * time.Hour, true, ran, ran},
-		"an upgrade in place is kept":     {newer, time.Minute, false, newer, newer},
-		"an upgrade under way is left":    {"k3s", 0, false, "k3s", ran},
-		"a k3s that does not run":         {"junk", time.Minute, false, ran, ran},
-		"damage that keeps size and time": {"k3s version X", time.Hour, false, ran, ran},
+		"a fresh image does not downgrade": {older, 48 * time.Hour, true, ran, ran},
+		"a fresh image does not upgrade":   {newer, 48 * time.Hour, true, ran, ran},
+		"an upgrade in place is kept":      {newer, time.Minute, false, newer, newer},
+		"an upgrade under way is left":     {"k3s", 0, false, "k3s", ran},
+		"a k3s that does not run":          {"junk", time.Minute, false, ran, ran},
+		"damage that keeps size and time":  {"k3s version X", time.Hour, false, ran, ran},
 	} {
 		i := newInstall(t)
 		put(t, i, paths.K3sBinary, ran, time.Hour)
 		_, first := i.Binary().Sync(t.Context(), checksum(i.path(paths.K3sBinary)), false)
-		put(t, i, paths.K3sBinary, tc.card, tc.age)
+		put(t, i, paths.K3sBinary, tc.boot, tc.age)
 		if tc.age == time.Hour {
 			first = errors.Join(first, copyStamp(i.path(keptBinary), i.path(paths.K3sBinary)))
 		}
@@ -133,8 +137,9 @@ func TestSyncBinary(t *testing.T) {
 			first = errors.Join(first, os.Remove(i.path(syncedMark)))
 		}
 		_, err := i.Binary().Sync(t.Context(), flashed, true)
-		if card, kept := i.readLine(paths.K3sBinary), i.readLine(keptBinary); errors.Join(first, err) != nil || card != tc.wantCard || kept != tc.wantKept {
-			t.Errorf("%s: the card has %q and the disk %q (%v, %v)", name, card, kept, first, err)
+		boot, kept := i.readLine(paths.K3sBinary), i.readLine(keptBinary)
+		if errors.Join(first, err) != nil || boot != tc.wantBoot || kept != tc.wantKept {
+			t.Errorf("%s: the boot disk has %q and the data disk %q (%v, %v)", name, boot, kept, first, err)
 		}
 	}
 	if _, err := newInstall(t).Binary().Sync(t.Context(), "", false); !errors.Is(err, ErrNoBinary) {
@@ -142,15 +147,16 @@ func TestSyncBinary(t *testing.T) {
 	}
 }
 
-func TestUpgradeToTheCardsOwnVersionIsKept(t *testing.T) {
-	const clusters, cards = "k3s version 1", "k3s version 2"
+func TestUpgradeToTheImagesOwnVersionIsKept(t *testing.T) {
+	const clusters, images = "k3s version 1", "k3s version 2"
 	i := newInstall(t)
-	put(t, i, paths.K3sBinary, cards, 48*time.Hour)
+	put(t, i, paths.K3sBinary, images, 48*time.Hour)
 	flashed := checksum(i.path(paths.K3sBinary))
-	for age, version := range []string{cards, clusters, cards} {
+	for age, version := range []string{images, clusters, images} {
 		put(t, i, paths.K3sBinary, version, time.Duration(3-age)*time.Hour)
-		if _, err := i.Binary().Sync(t.Context(), flashed, true); err != nil || i.readLine(paths.K3sBinary) != version || i.readLine(keptBinary) != version {
-			t.Fatalf("%q was put on the card, which now has %q (%v)", version, i.readLine(paths.K3sBinary), err)
+		_, err := i.Binary().Sync(t.Context(), flashed, true)
+		if err != nil || i.readLine(paths.K3sBinary) != version || i.readLine(keptBinary) != version {
+			t.Fatalf("%q was put on the boot disk, which now has %q (%v)", version, i.readLine(paths.K3sBinary), err)
 		}
 	}
 }
@@ -162,13 +168,15 @@ func TestStagedImagesAreCopiedOnce(t *testing.T) {
 	err := i.Unhide()
 	first, _ := os.Stat(copied)
 	err = errors.Join(err, i.Unhide())
-	if second, _ := os.Stat(copied); err != nil || i.readLine(agentDir, "images", filepath.Base(copied)) != "layers" || !os.SameFile(first, second) {
+	second, _ := os.Stat(copied)
+	if err != nil || i.readLine(agentDir, "images", filepath.Base(copied)) != "layers" || !os.SameFile(first, second) {
 		t.Errorf("the archive is missing, or was copied twice (%v)", err)
 	}
 }
 
-func TestOnlyAnUnfinishedEtcdIsFoundedAgain(t *testing.T) {
-	const wal, db, sqlite = serverDir + "/db/etcd/member/wal/0.wal", serverDir + "/db/etcd/member/snap/db", serverDir + "/db/state.db"
+func TestOnlyAnUnfinishedEtcdIsInitialisedAgain(t *testing.T) {
+	const wal, db = serverDir + "/db/etcd/member/wal/0.wal", serverDir + "/db/etcd/member/snap/db"
+	const sqlite = serverDir + "/db/state.db"
 	for name, tc := range map[string]struct {
 		files      map[string]string
 		unfinished bool
@@ -217,7 +225,8 @@ func TestAMoveIntoEtcdThatIsCutShortKeepsSQLite(t *testing.T) {
 	i := newInstall(t)
 	put(t, i, serverDir+"/db/etcd/member/wal/0.wal", "", 0)
 	put(t, i, serverDir+"/db/state.db.migrated", "the cluster", 0)
-	if err := i.Etcd().DropUnfinished(); err != nil || i.Etcd().Exists() || i.readLine(serverDir, "db/state.db") != "the cluster" {
+	err := i.Etcd().DropUnfinished()
+	if err != nil || i.Etcd().Exists() || i.readLine(serverDir, "db/state.db") != "the cluster" {
 		t.Errorf("k3s would begin with nothing (%v)", err)
 	}
 }

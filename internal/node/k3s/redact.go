@@ -30,7 +30,7 @@ var (
 	}
 )
 
-// redact takes out of k3s's words every secret that k3s was given, and all that looks like one.
+// redact takes out of k3s's output every secret that k3s was given, and all that looks like one.
 // A status is shown on the console, and written to the boot partition.
 func (i Install) redact(text string) string {
 	secrets := append(i.secrets(), shapedSecrets(text)...)
@@ -54,7 +54,8 @@ func shapedSecrets(text string) (secrets []string) {
 		for _, match := range shape.FindAllStringSubmatch(text, -1) {
 			secrets = append(secrets, strings.Trim(match[1], `"'`))
 			// A parser that trips over a password quotes the piece that it has read.
-			for _, piece := range strings.FieldsFunc(match[1], func(r rune) bool { return strings.ContainsRune("/?#@", r) }) {
+			separator := func(r rune) bool { return strings.ContainsRune("/?#@", r) }
+			for _, piece := range strings.FieldsFunc(match[1], separator) {
 				if len(piece) > 2 {
 					secrets = append(secrets, piece)
 				}

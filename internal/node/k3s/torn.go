@@ -64,7 +64,9 @@ func (a Aside) Torn() (torn []string, err error) {
 		}
 	}
 	if current, err := os.Readlink(a.in.path(DefaultDataDir, "data/current")); err == nil {
-		if dir := filepath.Join("data", filepath.Base(current)); tornPrograms(a.in.path(DefaultDataDir, dir)) {
+		dir := filepath.Join("data", filepath.Base(current))
+		broken := checkPrograms(a.in.path(DefaultDataDir, dir))
+		if broken {
 			torn = append(torn, dir)
 		}
 	}
@@ -72,9 +74,9 @@ func (a Aside) Torn() (torn []string, err error) {
 	return torn, a.move(DefaultDataDir, "torn", torn)
 }
 
-// tornPrograms compares what k3s has unpacked into dir with the checksums that came with it.
+// checkPrograms compares what k3s has unpacked into dir with the checksums that came with it.
 // Programs that are whole are synced and marked, so that they are read only once.
-func tornPrograms(dir string) bool {
+func checkPrograms(dir string) (torn bool) {
 	if _, err := os.Stat(filepath.Join(dir, programsWhole)); err == nil {
 		return false
 	}

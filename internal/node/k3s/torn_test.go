@@ -41,21 +41,26 @@ func TestOnlyTornFilesAreSetAside(t *testing.T) {
 		}
 		for _, left := range []string{"", short, short + "\x00\x00\x00\x00\x00\x00\x00"} {
 			i := install(name, left)
-			if torn, err := i.Aside(time.Now()).Torn(); err != nil || !slices.Equal(torn, []string{want}) || i.exists(DefaultDataDir, want) {
+			torn, err := i.Aside(time.Now()).Torn()
+			if err != nil || !slices.Equal(torn, []string{want}) || i.exists(DefaultDataDir, want) {
 				t.Errorf("%s as %q: set aside %q (%v)", name, left, torn, err)
 			}
 		}
 	}
 
 	i := install("server/db/state.db", "")
-	cni := map[string]bool{"flannel/1": false, "results/cbr0-1-eth0": false, "networks/cbr0/10.42.0.2": false, "networks/cbr0/lock": true}
+	cni := map[string]bool{
+		"flannel/1": false, "results/cbr0-1-eth0": false,
+		"networks/cbr0/10.42.0.2": false, "networks/cbr0/lock": true,
+	}
 	for name := range cni {
 		put(t, i, "/var/lib/cni/"+name, "", 0)
 	}
 	put(t, i, "/var/lib/cni/flannel/2", "{}", 0)
 	cni["flannel/2"] = true
 	put(t, i, DefaultDataDir+"/server/cred/encryption-state.json", "start-"+strings.Repeat("1a", 32), 0)
-	if torn, err := i.Aside(time.Now()).Torn(); err != nil || torn != nil || !i.exists(DefaultDataDir, programs, programsWhole) {
+	torn, err := i.Aside(time.Now()).Torn()
+	if err != nil || torn != nil || !i.exists(DefaultDataDir, programs, programsWhole) {
 		t.Errorf("of whole files, %q are set aside (%v)", torn, err)
 	}
 	for name, kept := range cni {

@@ -104,7 +104,8 @@ func TestChooseOnRealLinks(t *testing.T) {
 	expect(config.Network{}, "", false, "no-network")
 	expect(config.Network{}, "", true, "lan1 2001:db8::5/64")
 	expect(config.Network{}, "2001:db8::5", false, "lan1 2001:db8::5/64")
-	ns.ip("addr add 198.51.100.5/24 dev lan1", "addr add 192.0.2.5/24 dev lan0 valid_lft 600 preferred_lft 600", "addr add 192.0.2.6/24 dev lan0")
+	ns.ip("addr add 198.51.100.5/24 dev lan1",
+		"addr add 192.0.2.5/24 dev lan0 valid_lft 600 preferred_lft 600", "addr add 192.0.2.6/24 dev lan0")
 	expect(config.Network{}, "169.254.7.7", true, "lan0 192.0.2.5/24")
 	expect(config.Network{}, "192.0.2.99", false, "lan0 192.0.2.5/24")
 	expect(config.Network{}, "192.0.2.6", false, "lan0 192.0.2.6/24")
@@ -189,7 +190,9 @@ func TestSettleIPv6(t *testing.T) {
 
 func TestWatch(t *testing.T) {
 	ns := enter(t)
-	for _, change := range []string{"addr add 192.0.2.5/24 dev lo", "route add 198.51.100.0/24 dev lo", "link set lo mtu 9000"} {
+	for _, change := range []string{
+		"addr add 192.0.2.5/24 dev lo", "route add 198.51.100.0/24 dev lo", "link set lo mtu 9000",
+	} {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		changes, err := Watch(ctx)
 		if err != nil {

@@ -57,7 +57,8 @@ func TestHardwareLinks(t *testing.T) {
 		{"can0", "platform/c.can", "280", "0", ""},
 	} {
 		for file, text := range map[string]string{
-			"type": l.kind, "addr_assign_type": l.assigned, "uevent": l.uevent, "ifindex": fmt.Sprint(i), "address": fmt.Sprintf("dc:a6:32:00:00:%02x", i),
+			"type": l.kind, "addr_assign_type": l.assigned, "uevent": l.uevent,
+			"ifindex": fmt.Sprint(i), "address": fmt.Sprintf("dc:a6:32:00:00:%02x", i),
 		} {
 			put(t, linkFile(root, l.name, file), text)
 		}
@@ -74,7 +75,8 @@ func TestHardwareLinks(t *testing.T) {
 	equal(t, got, []string{"eth1 2 dc:a6:32:00:00:02 false", "eth0 1  false", "wlan0 0 dc:a6:32:00:00:00 true"})
 
 	for _, c := range []struct{ kind, match, want string }{
-		{"", "abcd1234", "eth1"}, {"", "dc:a6:32:00:00:00", "wlan0"}, {"wifi", "dc:a6:32:00:00:02", "wlan0"}, {"eth0", "abcd1234", "eth0"}, {"eth9", "abcd1234", ""},
+		{"", "abcd1234", "eth1"}, {"", "dc:a6:32:00:00:00", "wlan0"}, {"wifi", "dc:a6:32:00:00:02", "wlan0"},
+		{"eth0", "abcd1234", "eth0"}, {"eth9", "abcd1234", ""},
 	} {
 		link, err := StaticLink(links, config.Network{Interface: c.kind}, config.Node{Match: c.match})
 		equal(t, link.Name, c.want)

@@ -26,7 +26,10 @@ type machine struct {
 
 func newMachine(t *testing.T, files map[string]string) *machine {
 	m := &machine{t: t}
-	m.Reporter = Reporter{Root: t.TempDir(), BootDir: "/boot", Log: slog.New(slog.DiscardHandler), Notify: func(line string) { m.systemd = line }}
+	m.Reporter = Reporter{
+		Root: t.TempDir(), BootDir: "/boot", Log: slog.New(slog.DiscardHandler),
+		Notify: func(line string) { m.systemd = line },
+	}
 	for name, text := range files {
 		if _, err := atomicfile.Write(filepath.Join(m.Root, name), []byte(text), 0o644); err != nil {
 			t.Fatal(err)
@@ -50,20 +53,25 @@ func status(state protocol.State, err error) protocol.Status {
 }
 
 func TestABlockShowsEverywhereAsPlainText(t *testing.T) {
-	m := newMachine(t, map[string]string{"/sys/class/tty/console/active": "ttyS0 tty0\n", "/dev/ttyS0": "", "/dev/tty0": ""})
+	m := newMachine(t, map[string]string{
+		"/sys/class/tty/console/active": "ttyS0 tty0\n", "/dev/ttyS0": "", "/dev/tty0": "",
+	})
 	m.Show(status(protocol.StateBlocked, reason.DataDiskChoice.Errorf("The label is \x1b[2J.")))
 	saved, err := Read(m.Root)
 	if err != nil {
 		t.Fatal(err)
 	}
-	for i, text := range []string{m.systemd, saved.String(), m.read("/dev/ttyS0"), m.read("/dev/tty0"), m.read(paths.Banner), m.read(motdFile), m.read("/boot/" + BootFile)} {
+	for i, text := range []string{
+		m.systemd, saved.String(), m.read("/dev/ttyS0"), m.read("/dev/tty0"),
+		m.read(paths.Banner), m.read(motdFile), m.read("/boot/" + BootFile),
+	} {
 		if !strings.Contains(text, "data-disk-choice") || strings.Contains(text, "\x1b") {
 			t.Errorf("place %d shows %q", i, text)
 		}
 	}
 }
 
-func TestARebootWritesNothingToTheCard(t *testing.T) {
+func TestARebootWritesNothingToTheBootDisk(t *testing.T) {
 	m := newMachine(t, nil)
 	joined, file := status(protocol.StateJoined, nil), filepath.Join(m.Root, "boot", BootFile)
 	m.Show(joined)
@@ -95,15 +103,15 @@ func TestLEDCountsTheArea(t *testing.T) {
 }
 
 func TestLEDCodesAreNotTheFirmwares(t *testing.T) {
-	const cardOvercurrent = 2 // the firmware's only code with one long flash
+	const sdOvercurrent = 2 // the firmware's only code with one long flash
 	for _, r := range reason.Table {
-		if r.Area < 1 || r.Area == cardOvercurrent {
+		if r.Area < 1 || r.Area == sdOvercurrent {
 			t.Errorf("%s has %d short flashes", r.Code, r.Area)
 		}
 	}
 }
 
-func TestAChangingDetailDoesNotWearTheCard(t *testing.T) {
+func TestAChangingDetailDoesNotWearTheBootDisk(t *testing.T) {
 	m := newMachine(t, nil)
 	versions := map[string]bool{}
 	for port := range 100 {

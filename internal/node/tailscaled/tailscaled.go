@@ -37,13 +37,15 @@ func (d Daemon) path(name string) string { return filepath.Join(d.Root, name) }
 func (d Daemon) Status(ctx context.Context) (tailnet.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://local-tailscaled.sock/localapi/v0/status", nil)
+	const url = "http://local-tailscaled.sock/localapi/v0/status"
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return tailnet.Status{}, err
 	}
-	answer, err := (&http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", d.path(paths.TailscaleSocket))
-	}}).RoundTrip(request)
+	}
+	answer, err := (&http.Transport{DisableKeepAlives: true, DialContext: dial}).RoundTrip(request)
 	if err != nil {
 		return tailnet.Status{}, err
 	}
@@ -65,18 +67,22 @@ func (d Daemon) Key() string {
 	return strings.TrimSpace(string(data))
 }
 
-// Login logs the machine in with the auth key. It returns the control server's words if that refuses.
+// Login logs the machine in with the auth key. It returns the control server's message if that refuses.
 func (d Daemon) Login(ctx context.Context, hostname, controlURL string) (refusal string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout+statusTimeout)
 	defer cancel()
 	// With the tailnet's resolver in resolv.conf, pods would lose DNS whenever the daemon stops.
 	// On a base with no iptables, the daemon writes firewall rules that k3s's own iptables cannot read.
-	args := []string{"--socket=" + d.path(paths.TailscaleSocket), "up", "--reset", "--accept-dns=false", "--netfilter-mode=off",
-		"--auth-key=file:" + d.path(paths.TailscaleKey), "--hostname=" + hostname, "--timeout=" + loginTimeout.String()}
+	args := []string{
+		"--socket=" + d.path(paths.TailscaleSocket), "up", "--reset",
+		"--accept-dns=false", "--netfilter-mode=off",
+		"--auth-key=file:" + d.path(paths.TailscaleKey), "--hostname=" + hostname, "--timeout=" + loginTimeout.String(),
+	}
 	if controlURL != "" {
 		args = append(args, "--login-server="+controlURL)
 	}
-	if _, err = d.Run(ctx, d.path(paths.Tailscale), args...); err == nil {
+	_, err = d.Run(ctx, d.path(paths.Tailscale), args...)
+	if err == nil {
 		return "", nil
 	}
 	text := err.Error()

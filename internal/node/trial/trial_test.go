@@ -26,7 +26,7 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func newCard(t *testing.T, files map[string]string) Store {
+func newStore(t *testing.T, files map[string]string) Store {
 	c := At(t.TempDir())
 	for name, text := range files {
 		check(t, livefs.Write(c.root, plan.Write(name, []byte(text), "")))
@@ -52,9 +52,13 @@ func (c Store) state(t *testing.T) (all string) {
 }
 
 var (
-	oldFiles = map[string]string{paths.NodeBinary: "old program", "/etc/changed": "old", "/etc/removed": "old", "/etc/linked": "old", "/etc/rancher/k3s/mine": "old"}
-	changes  = []plan.Change{
-		plan.Remove("/etc/removed", ""), plan.WriteSecret("/etc/changed", []byte("new"), ""), plan.Symlink("/etc/linked", "changed", ""),
+	oldFiles = map[string]string{
+		paths.NodeBinary: "old program", "/etc/changed": "old", "/etc/removed": "old",
+		"/etc/linked": "old", "/etc/rancher/k3s/mine": "old",
+	}
+	changes = []plan.Change{
+		plan.Remove("/etc/removed", ""), plan.WriteSecret("/etc/changed", []byte("new"), ""),
+		plan.Symlink("/etc/linked", "changed", ""),
 		plan.Mkdir("/etc/added", 0o700, ""), plan.Write("/etc/added/file", []byte("new"), ""),
 		plan.Write("/etc/rancher/k3s/mine", []byte("new"), ""), plan.Write(paths.NodeBinary, []byte("new program"), ""),
 	}
@@ -63,7 +67,7 @@ var (
 func TestAPowerCutAtAnyWriteIsUndone(t *testing.T) {
 	defer func() { atomicfile.Interrupt = nil }()
 	for cut := 0; ; cut++ {
-		c, writes := newCard(t, oldFiles), 0
+		c, writes := newStore(t, oldFiles), 0
 		before := c.state(t)
 		atomicfile.Interrupt = func(string) error {
 			if writes++; writes > cut {
@@ -78,7 +82,8 @@ func TestAPowerCutAtAnyWriteIsUndone(t *testing.T) {
 		atomicfile.Interrupt = nil
 		why, watchErr := c.Watch(t.Context(), Boot{ID: "second"}, time.Now)
 		if check(t, watchErr); why != "" {
-			if program, _ := os.ReadFile(c.path(paths.TrialDir + "/prole-firstboot")); string(program) != "old program" {
+			program, _ := os.ReadFile(c.path(paths.TrialDir + "/prole-firstboot"))
+			if string(program) != "old program" {
 				t.Fatalf("cut %d: the watch would run %q", cut, program)
 			}
 			j, err := c.TakeBack(why)
@@ -86,7 +91,7 @@ func TestAPowerCutAtAnyWriteIsUndone(t *testing.T) {
 			check(t, c.Finish(j, func() error { return nil }))
 		}
 		if after := c.state(t); after != before {
-			t.Fatalf("cut %d: the card had:\n%s\nand has:\n%s", cut, before, after)
+			t.Fatalf("cut %d: the boot disk had:\n%s\nand has:\n%s", cut, before, after)
 		}
 		if err == nil {
 			return
@@ -96,8 +101,9 @@ func TestAPowerCutAtAnyWriteIsUndone(t *testing.T) {
 
 func TestTheFirstOutcomeStands(t *testing.T) {
 	for _, want := range []State{Confirmed, Undone} {
-		c := newCard(t, oldFiles)
-		check(t, c.Prepare(&Journal{Boots: []string{"first"}, Later: []plan.Change{plan.Write("/etc/later", nil, "")}}, changes))
+		c := newStore(t, oldFiles)
+		later := []plan.Change{plan.Write("/etc/later", nil, "")}
+		check(t, c.Prepare(&Journal{Boots: []string{"first"}, Later: later}, changes))
 		_, err := c.Write(changes)
 		if check(t, err); want == Confirmed {
 			_, err = c.Confirm()
@@ -108,7 +114,9 @@ func TestTheFirstOutcomeStands(t *testing.T) {
 		j, err := c.Confirm()
 		check(t, err)
 		check(t, c.Finish(j, func() error { return nil }))
-		if state := c.state(t); j.State != want || strings.Contains(state, "new program") != (want == Confirmed) || strings.Contains(state, "later") != (want == Confirmed) {
+		state := c.state(t)
+		if j.State != want || strings.Contains(state, "new program") != (want == Confirmed) ||
+			strings.Contains(state, "later") != (want == Confirmed) {
 			t.Errorf("want %s, and it is %s:\n%s", want, j.State, state)
 		}
 	}
@@ -117,15 +125,22 @@ func TestTheFirstOutcomeStands(t *testing.T) {
 func TestAPiTriesItsArgumentsOnce(t *testing.T) {
 	boot := manifest.Boot{Dir: "/boot/firmware", CmdlineFiles: []string{"/boot/firmware/cmdline.txt"}}
 	change := []plan.Change{plan.Write(boot.CmdlineFiles[0], []byte("root=/dev/a new\n"), "")}
-	card := func(release, config string) Store {
-		return newCard(t, map[string]string{"/proc/sys/kernel/osrelease": release, "/boot/firmware/config.txt": config})
+	pi := func(release, config string) Store {
+		return newStore(t, map[string]string{
+			"/proc/sys/kernel/osrelease": release, "/boot/firmware/config.txt": config,
+		})
 	}
-	now, later, err := card("6.12.47+rpt-rpi-v8", "[pi4]\narm_boost=1\n").OneBoot(boot, change)
-	if check(t, err); len(now) != 2 || string(now[0].Data) != "root=/dev/a new panic=10 prole.trial\n" || !strings.HasSuffix(string(now[1].Data), "[all]\ncmdline=prole-try.txt\n") ||
+	now, later, err := pi("6.12.47+rpt-rpi-v8", "[pi4]\narm_boost=1\n").OneBoot(boot, change)
+	check(t, err)
+	if len(now) != 2 || string(now[0].Data) != "root=/dev/a new panic=10 prole.trial\n" ||
+		!strings.HasSuffix(string(now[1].Data), "[all]\ncmdline=prole-try.txt\n") ||
 		len(later) != 3 || later[0].Path != boot.CmdlineFiles[0] {
 		t.Errorf("now %v, and later %v", now, later)
 	}
-	for name, c := range map[string]Store{"Debian's kernel": card("6.12.48+deb13-arm64", ""), "Ubuntu's own use of tryboot": card("6.17.0-1003-raspi", "[tryboot]\nos_prefix=new/\n")} {
+	for name, c := range map[string]Store{
+		"Debian's kernel":             pi("6.12.48+deb13-arm64", ""),
+		"Ubuntu's own use of tryboot": pi("6.17.0-1003-raspi", "[tryboot]\nos_prefix=new/\n"),
+	} {
 		if now, _, err := c.OneBoot(boot, change); now != nil || err != nil {
 			t.Errorf("with %s: %v, %v", name, now, err)
 		}

@@ -75,7 +75,8 @@ func check(members []protocol.Member, target k3srelease.Version) error {
 			return fmt.Errorf("the server %s is not Ready; "+
 				"bring it back, or remove it with `prole-image remove %[1]s`", m.Name)
 		case err != nil:
-			return fmt.Errorf("%s runs %.40q, which is no release of k3s; upgrade that one by hand", m.Name, m.K3sVersion)
+			return fmt.Errorf("%s runs %.40q, which is no release of k3s; upgrade that one by hand",
+				m.Name, m.K3sVersion)
 		case target.Compare(have) < 0:
 			return fmt.Errorf("%s runs %s, and k3s cannot be downgraded; "+
 				"to go back, restore a snapshot from before its upgrade", m.Name, have)
@@ -118,7 +119,8 @@ func refuseRivals(ctx context.Context, client *kube.Client) error {
 		return nil
 	}
 	for _, p := range plans.Items {
-		if m := p.Metadata; strings.Contains(p.Spec.Upgrade.Image, "k3s-upgrade") && !strings.HasPrefix(m.Name, "prole-") {
+		m := p.Metadata
+		if strings.Contains(p.Spec.Upgrade.Image, "k3s-upgrade") && !strings.HasPrefix(m.Name, "prole-") {
 			return fmt.Errorf("the Plan %s/%s upgrades k3s already; change the version there, or delete it",
 				m.Namespace, m.Name)
 		}

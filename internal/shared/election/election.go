@@ -158,7 +158,8 @@ func (e *Election) Yields(self Machine, freeSlots int, now time.Time) bool {
 func (e *Election) Ahead(self Machine, now time.Time) int {
 	n := 0
 	for _, s := range e.others(self) {
-		if s.ClusterID == "" && s.Ready && s.Role.MayServe() && now.Sub(s.at) < present && compare(s.Machine, self) < 0 {
+		wants := s.ClusterID == "" && s.Ready && s.Role.MayServe()
+		if wants && now.Sub(s.at) < present && compare(s.Machine, self) < 0 {
 			n++
 		}
 	}

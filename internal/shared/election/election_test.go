@@ -20,6 +20,10 @@ func with(m Machine, change func(*Machine)) Machine {
 
 func TestDecide(t *testing.T) {
 	self := auto("m")
+	wired := with(auto("z"), func(m *Machine) { m.Wired = true })
+	static := with(auto("z"), func(m *Machine) { m.Static = true })
+	blocked := with(auto("a"), func(m *Machine) { m.Ready = false })
+	asInit := with(self, func(m *Machine) { m.Role = config.RoleInit })
 	for name, tc := range map[string]struct {
 		self    Machine
 		servers int
@@ -30,12 +34,12 @@ func TestDecide(t *testing.T) {
 		"its own echo":                {self, 3, []Machine{self}, TooFew},
 		"first in order":              {self, 1, []Machine{auto("z")}, Init},
 		"second in order":             {self, 1, []Machine{auto("a")}, Defer},
-		"wired goes first":            {self, 1, []Machine{with(auto("z"), func(m *Machine) { m.Wired = true })}, Defer},
-		"a fixed address goes first":  {self, 1, []Machine{with(auto("z"), func(m *Machine) { m.Static = true })}, Defer},
-		"a blocked one is passed":     {self, 1, []Machine{with(auto("a"), func(m *Machine) { m.Ready = false })}, Init},
+		"wired goes first":            {self, 1, []Machine{wired}, Defer},
+		"a fixed address goes first":  {self, 1, []Machine{static}, Defer},
+		"a blocked one is passed":     {self, 1, []Machine{blocked}, Init},
 		"a blocked init is awaited":   {self, 1, []Machine{{ID: "z", Role: config.RoleInit, MayInit: true}}, Defer},
 		"a blocked agent vetoes":      {self, 1, []Machine{{ID: "z", Role: config.RoleAgent, ClusterID: "c"}}, Vetoed},
-		"a member vetoes init":        {with(self, func(m *Machine) { m.Role = config.RoleInit }), 1, []Machine{{ID: "z", ClusterID: "c"}}, Vetoed},
+		"a member vetoes init":        {asInit, 1, []Machine{{ID: "z", ClusterID: "c"}}, Vetoed},
 		"a majority":                  {self, 3, []Machine{auto("z")}, Init},
 		"a minority":                  {self, 5, []Machine{auto("z")}, TooFew},
 		"agents make no majority":     {self, 3, []Machine{{ID: "z", Role: config.RoleAgent, Ready: true}}, TooFew},
@@ -72,7 +76,7 @@ func TestTime(t *testing.T) {
 	}
 }
 
-func TestDoubtDelaysFoundingButCannotPreventIt(t *testing.T) {
+func TestDoubtDelaysInitButCannotPreventIt(t *testing.T) {
 	var e Election
 	verdict := func(after time.Duration, doubt bool) Verdict {
 		if doubt {

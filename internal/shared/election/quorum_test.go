@@ -21,8 +21,10 @@ func TestWithout(t *testing.T) {
 		loss Loss
 		down string
 	}{
-		"A": {Last, ""}, "AB": {Needed, ""}, "Ab": {Breaks, "b"}, "ABC": {Safe, ""}, "aBC": {Safe, ""}, "ABc": {Breaks, "c"},
-		"ABCd": {Needed, "d"}, "ABCDe": {Safe, "e"}, "ABCde": {Breaks, "de"}, "aBCDe": {Safe, "e"}, "BC": {Safe, ""}, "B": {Safe, ""},
+		"A": {Last, ""}, "AB": {Needed, ""}, "Ab": {Breaks, "b"},
+		"ABC": {Safe, ""}, "aBC": {Safe, ""}, "ABc": {Breaks, "c"},
+		"ABCd": {Needed, "d"}, "ABCDe": {Safe, "e"}, "ABCde": {Breaks, "de"},
+		"aBCDe": {Safe, "e"}, "BC": {Safe, ""}, "B": {Safe, ""},
 	} {
 		if loss, down := Without(votersOf(servers), "a"); loss != want.loss || strings.Join(down, "") != want.down {
 			t.Errorf("%s: got %d with %q down, want %v", servers, loss, down, want)

@@ -112,9 +112,10 @@ func (w *world) serving(m *simMachine) bool {
 	return quorum
 }
 
-// crash spares the last member that is up, unless blackouts are allowed.
+// crash skips the last member that is up, unless blackouts are allowed.
 func (w *world) crash(m *simMachine) {
-	if w.blackout || m.cluster == nil || slices.ContainsFunc(w.machines, func(o *simMachine) bool { return o != m && o.cluster != nil && w.up(o) }) {
+	otherUp := func(o *simMachine) bool { return o != m && o.cluster != nil && w.up(o) }
+	if w.blackout || m.cluster == nil || slices.ContainsFunc(w.machines, otherUp) {
 		w.boot(m, w.second+20+w.IntN(100))
 	}
 }
@@ -147,7 +148,8 @@ func (w *world) listen(m *simMachine) {
 			m.doubt, m.roundEnds = true, w.second+13
 		default:
 			g := greeting{Machine: other.Machine, from: other, serving: w.serving(other)}
-			if g.Ready = w.second >= other.readyAt; g.serving {
+			g.Ready = w.second >= other.readyAt
+			if g.serving {
 				g.freeSlots = w.servers - len(other.cluster.slots)
 			}
 			m.heard = append(m.heard, g)
@@ -157,7 +159,8 @@ func (w *world) listen(m *simMachine) {
 
 func (w *world) conclude(m *simMachine) {
 	if m.cluster != nil {
-		m.seesRival = slices.ContainsFunc(m.heard, func(g greeting) bool { return g.Role == config.RoleServer && g.ClusterID != m.ClusterID })
+		rival := func(g greeting) bool { return g.Role == config.RoleServer && g.ClusterID != m.ClusterID }
+		m.seesRival = slices.ContainsFunc(m.heard, rival)
 		return
 	}
 	for _, g := range m.heard {
@@ -184,7 +187,8 @@ func (w *world) enrol(m, server *simMachine) {
 	}
 	voters, _ := w.voters(server)
 	var outcome Outcome
-	server.cluster.slots, outcome, _ = server.cluster.slots.Claim(Slot{Name: m.ID, Key: m.ID}, w.servers, voters, w.now())
+	wanted := Slot{Name: m.ID, Key: m.ID}
+	server.cluster.slots, outcome, _ = server.cluster.slots.Claim(wanted, w.servers, voters, w.now())
 	switch {
 	case !w.passes(1, 2): // the slot is taken, and the answer is lost
 	case outcome == Granted:
@@ -239,7 +243,8 @@ func (w *world) whole() bool {
 // reportedSplit reports whether there are several clusters, and a server of each says so.
 func (w *world) reportedSplit() bool {
 	return len(w.clusters) > 1 && !slices.ContainsFunc(w.clusters, func(c *simCluster) bool {
-		return len(c.slots) > w.servers || !slices.ContainsFunc(w.machines, func(m *simMachine) bool { return m.cluster == c && m.seesRival })
+		reports := func(m *simMachine) bool { return m.cluster == c && m.seesRival }
+		return len(c.slots) > w.servers || !slices.ContainsFunc(w.machines, reports)
 	})
 }
 

@@ -49,7 +49,10 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 	return func(yield func(Peer) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		g := &greeter{Search: s, ctx: ctx, peers: make(chan Peer), tried: map[netip.AddrPort]bool{}, perAddr: map[netip.Addr]int{}}
+		g := &greeter{
+			Search: s, ctx: ctx, peers: make(chan Peer),
+			tried: map[netip.AddrPort]bool{}, perAddr: map[netip.Addr]int{},
+		}
 		for _, known := range s.Known {
 			g.work.Go(func() {
 				for _, addr := range resolve(ctx, known) {

@@ -33,9 +33,11 @@ func TestFloodStarvesOnlyItsSender(t *testing.T) {
 		"hangs up at once":      {true, connBurst, connsPerSecond},
 	} {
 		l := newLimiter(nil)
-		first, next := admitted(l, flooder, now, 1000, c.hangUp), admitted(l, flooder, now.Add(time.Second), 1000, c.hangUp)
+		first := admitted(l, flooder, now, 1000, c.hangUp)
+		next := admitted(l, flooder, now.Add(time.Second), 1000, c.hangUp)
 		if first != c.first || next != c.next {
-			t.Errorf("a flood that %s got %d in, and %d a second later; want %d and %d", name, first, next, c.first, c.next)
+			t.Errorf("a flood that %s got %d in, and %d a second later; want %d and %d",
+				name, first, next, c.first, c.next)
 		}
 		if !l.take(joiner, now.Add(time.Second)) {
 			t.Errorf("a flood that %s keeps a joiner out", name)
@@ -48,7 +50,8 @@ func TestManyAddressesTakeBoundedMemory(t *testing.T) {
 	admitted(l, flooder, now, connBurst, true)
 	addr := netip.MustParseAddr("2001:db8::")
 	for range 3 * maxRates {
-		if addr = addr.Next(); admitted(l, addr, now, 1, true) != 1 {
+		addr = addr.Next()
+		if admitted(l, addr, now, 1, true) != 1 {
 			t.Fatalf("%s is turned away", addr)
 		}
 	}

@@ -22,7 +22,10 @@ func must[T any](value T, err error) T {
 
 // serve answers on loopback with cred, and says that it is a server whatever it is.
 func serve(t *testing.T, cred *trust.Credential) netip.AddrPort {
-	s := &Server{Credential: func() *trust.Credential { return cred }, Revoked: func(name string) bool { return name == "former" }}
+	s := &Server{
+		Credential: func() *trust.Credential { return cred },
+		Revoked:    func(name string) bool { return name == "former" },
+	}
 	SayHello.Handle(s, func(context.Context, trust.Holder, None) (hello Hello, _ error) {
 		hello.Name, hello.Role, hello.Serving = "claimed", config.RoleServer, true
 		return hello, nil
@@ -38,38 +41,41 @@ func serve(t *testing.T, cred *trust.Credential) netip.AddrPort {
 
 func TestCertificatesDecide(t *testing.T) {
 	key := must(trust.NewClusterKey())
-	card, operator := must(key.ImageCredential(config.RoleInit, 1)), must(key.OperatorCredential())
-	identity := must(card.NewIdentity())
+	image, operator := must(key.ImageCredential(config.RoleInit, 1)), must(key.OperatorCredential())
+	identity := must(image.NewIdentity())
 	member := func(role config.Role) *trust.Credential {
 		own := must(trust.NewKey())
-		return must(card.Adopt(own, must(identity.SignNode(own.Public(), "proven", role))))
+		return must(image.Adopt(own, must(identity.SignNode(own.Public(), "proven", role))))
 	}
 	server, agent := member(config.RoleServer), member(config.RoleAgent)
 
-	for name, cred := range map[string]*trust.Credential{"an agent": agent, "a card": card} {
-		if must(Greet(t.Context(), Sockets{}, card, serve(t, cred))).Serves("") {
+	for name, cred := range map[string]*trust.Credential{"an agent": agent, "an image": image} {
+		if must(Greet(t.Context(), Sockets{}, image, serve(t, cred))).Serves("") {
 			t.Errorf("%s passes for a server", name)
 		}
 	}
-	p := must(Greet(t.Context(), Sockets{}, card, serve(t, server)))
+	p := must(Greet(t.Context(), Sockets{}, image, serve(t, server)))
 	if !p.Serves(identity.ID()) || p.Serves("another") || p.Hello.Name != "proven" {
 		t.Errorf("the server is taken for %+v", p)
 	}
-	for _, cred := range []*trust.Credential{card, agent, server, operator, must(key.AddOperator("former"))} {
+	for _, cred := range []*trust.Credential{image, agent, server, operator, must(key.AddOperator("former"))} {
 		if _, err := ClaimDisk.Call(t.Context(), cred, p, Claim{}); (err == nil) != (cred == operator) {
 			t.Errorf("a claim by %s: %v", cred.Kind, err)
 		}
 	}
 
-	_, err := Enrol.Call(t.Context(), card, p, Enrolment{})
-	if blocked, ok := errors.AsType[*reason.Blocked](err); !ok || *blocked != (reason.Blocked{Code: reason.NoSlot, Detail: "All three."}) {
+	_, err := Enrol.Call(t.Context(), image, p, Enrolment{})
+	blocked, ok := errors.AsType[*reason.Blocked](err)
+	if !ok || *blocked != (reason.Blocked{Code: reason.NoSlot, Detail: "All three."}) {
 		t.Errorf("a refusal arrives as %v", err)
 	}
-	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{CSR: make([]byte, maxRequest)}); err == nil || reason.Is(err, reason.NoSlot) {
+	_, err = Enrol.Call(t.Context(), image, p, Enrolment{CSR: make([]byte, maxRequest)})
+	if err == nil || reason.Is(err, reason.NoSlot) {
 		t.Errorf("an oversized request: %v", err)
 	}
 	p.Addr = serve(t, agent)
-	if _, err := Enrol.Call(t.Context(), card, p, Enrolment{}); err == nil || !strings.Contains(err.Error(), "changed its certificate") {
+	_, err = Enrol.Call(t.Context(), image, p, Enrolment{})
+	if err == nil || !strings.Contains(err.Error(), "changed its certificate") {
 		t.Errorf("a call to a machine that has been swapped: %v", err)
 	}
 }

@@ -68,7 +68,8 @@ func (s *Server) admit(path string, callers []trust.Kind, f func(trust.Holder, h
 		case !slices.Contains(callers, holder.Kind):
 			reply(w, http.StatusForbidden, refusal{Detail: fmt.Sprintf("this credential may not call %s", path)})
 		case holder.Kind == trust.KindOperator && s.Revoked != nil && s.Revoked(holder.Name):
-			reply(w, http.StatusForbidden, refusal{Detail: fmt.Sprintf("the operator %s has been revoked", holder.Name)})
+			detail := fmt.Sprintf("the operator %s has been revoked", holder.Name)
+			reply(w, http.StatusForbidden, refusal{Detail: detail})
 		default:
 			f(holder, w, r)
 		}

@@ -15,9 +15,9 @@ import (
 
 func TestStream(t *testing.T) {
 	key := must(trust.NewClusterKey())
-	card, operator := must(key.ImageCredential(config.RoleInit, 1)), must(key.OperatorCredential())
+	image, operator := must(key.ImageCredential(config.RoleInit, 1)), must(key.OperatorCredential())
 	stream, hungUp := Stream[string]{"/v1/test", operators}, make(chan struct{}, 2)
-	s := &Server{Credential: func() *trust.Credential { return card }}
+	s := &Server{Credential: func() *trust.Credential { return image }}
 	SayHello.Handle(s, func(context.Context, trust.Holder, None) (Hello, error) { return Hello{}, nil })
 	stream.Handle(s, func(ctx context.Context, _ trust.Holder, req string, w io.Writer) (err error) {
 		switch req {
@@ -58,10 +58,12 @@ func TestStream(t *testing.T) {
 	if got, err := io.ReadAll(open("fails")); string(got) != "half" || !reason.Is(err, reason.NoSlot) {
 		t.Errorf("a late failure arrives as %q, %v", got, err)
 	}
-	if _, err := stream.Open(t.Context(), card, p, "empty"); err == nil || !strings.Contains(err.Error(), "may not call") {
-		t.Errorf("a call by a card: %v", err)
+	if _, err := stream.Open(t.Context(), image, p, "empty"); err == nil ||
+		!strings.Contains(err.Error(), "may not call") {
+		t.Errorf("a call by an image: %v", err)
 	}
-	if _, err := stream.Open(t.Context(), operator, Peer{Addr: p.Addr}, "empty"); err == nil || !strings.Contains(err.Error(), "changed its certificate") {
+	if _, err := stream.Open(t.Context(), operator, Peer{Addr: p.Addr}, "empty"); err == nil ||
+		!strings.Contains(err.Error(), "changed its certificate") {
 		t.Errorf("a call to a machine that has been swapped: %v", err)
 	}
 

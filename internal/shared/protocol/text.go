@@ -39,7 +39,7 @@ func scrub(v reflect.Value) {
 	}
 }
 
-// escapeSequence matches ECMA-48's control sequences, control strings and plain escapes, in their 7-bit and 8-bit forms.
+// escapeSequence matches ECMA-48's control sequences, control strings and plain escapes, of 7 and of 8 bits.
 // It only tidies: what it misses is harmless once the control characters are gone.
 var escapeSequence = regexp.MustCompile(`(?:\x1b\[|\x{9b})[0-?]*[ -/]*[@-~]` +
 	`|(?:\x1b[\]PX^_]|[\x{90}\x{98}\x{9d}-\x{9f}])[^\a\x1b\x{9c}]*(?:\a|\x1b\\|\x{9c})` +

@@ -53,9 +53,13 @@ func FuzzCopyLines(f *testing.F) {
 }
 
 func TestScrubReachesEveryString(t *testing.T) {
-	s := Status{Name: "a\x1b", State: "b\u009b", Reason: &Problem{Code: "c\u202e"}, Warnings: []Problem{{Next: "d\n", Message: strings.Repeat("x", 2*maxText)}}}
+	s := Status{
+		Name: "a\x1b", State: "b\u009b", Reason: &Problem{Code: "c\u202e"},
+		Warnings: []Problem{{Next: "d\n", Message: strings.Repeat("x", 2*maxText)}},
+	}
 	Scrub(&s)
-	if got := s.Name + string(s.State) + string(s.Reason.Code) + s.Warnings[0].Next; got != "a?b?c?d?" || len(s.Warnings[0].Message) != maxText {
+	got := s.Name + string(s.State) + string(s.Reason.Code) + s.Warnings[0].Next
+	if got != "a?b?c?d?" || len(s.Warnings[0].Message) != maxText {
 		t.Errorf("got %q, and a message of %d bytes", got, len(s.Warnings[0].Message))
 	}
 }

@@ -23,7 +23,9 @@ func TestOnlyPossibleNodesAreCandidates(t *testing.T) {
 }
 
 func TestALargeTailnetDoesNotHideOurNodes(t *testing.T) {
-	ours := Machine{Online: true, Tags: []string{"tag:k3s"}, TailscaleIPs: []netip.Addr{netip.MustParseAddr("100.100.0.1")}}
+	ours := Machine{
+		Online: true, Tags: []string{"tag:k3s"}, TailscaleIPs: []netip.Addr{netip.MustParseAddr("100.100.0.1")},
+	}
 	s := Status{Self: Machine{Tags: ours.Tags}, Peer: map[string]Machine{"ours": ours}}
 	addr := netip.MustParseAddr("100.64.0.0")
 	for i := range 4 * MaxCandidates {

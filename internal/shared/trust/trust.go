@@ -121,7 +121,8 @@ func holderOf(cert *x509.Certificate) (Holder, error) {
 
 // sign makes the certificate of h, self-signed if parent is nil. Equal inputs
 // give equal bytes, so that builds repeat.
-func sign(h Holder, key ed25519.PublicKey, parent *x509.Certificate, signer ed25519.PrivateKey) (*x509.Certificate, error) {
+func sign(h Holder, key ed25519.PublicKey, parent *x509.Certificate, signer ed25519.PrivateKey,
+) (*x509.Certificate, error) {
 	id := sha256.Sum256(slices.Concat(key, []byte(h.uri().String())))
 	template := &x509.Certificate{
 		SerialNumber: new(big.Int).SetBytes(id[:16]),

@@ -22,7 +22,8 @@ func must[T any](v T, err error) T {
 
 func member(image *Credential, id *Identity, name string, role config.Role) *Credential {
 	key := must(NewKey())
-	return must(image.Adopt(key, must(id.SignNode(must(ParseRequest(must(key.Request(id.ID())), id.ID())), name, role))))
+	public := must(ParseRequest(must(key.Request(id.ID())), id.ID()))
+	return must(image.Adopt(key, must(id.SignNode(public, name, role))))
 }
 
 func TestImageCredentialsRepeatAndDiffer(t *testing.T) {
@@ -34,7 +35,8 @@ func TestImageCredentialsRepeatAndDiffer(t *testing.T) {
 		t.Error("the same key, role and generation gave different bytes")
 	}
 	for _, other := range []*Credential{
-		must(key.ImageCredential(config.RoleAuto, 2)), must(key.ImageCredential(config.RoleAgent, 1)), must(key.OperatorCredential()),
+		must(key.ImageCredential(config.RoleAuto, 2)), must(key.ImageCredential(config.RoleAgent, 1)),
+		must(key.OperatorCredential()),
 	} {
 		if other.KeyID == first.KeyID || other.KeyID == key.Fingerprint() {
 			t.Errorf("%+v shares its key", other.Holder)
@@ -59,11 +61,11 @@ func TestOnlyTheRightSignerCounts(t *testing.T) {
 		signer *Credential
 		claim  Holder
 	}{
-		"agent card founds":           {agent, Holder{Kind: kindIdentity}},
-		"server card founds":          {must(key.ImageCredential(config.RoleServer, 1)), Holder{Kind: kindIdentity}},
-		"card makes an operator":      {auto, Holder{Kind: KindOperator}},
-		"card makes a newer card":     {auto, Holder{Kind: KindImage, Role: config.RoleAuto, Generation: 9}},
-		"card makes a server":         {auto, server},
+		"agent image initialises":     {agent, Holder{Kind: kindIdentity}},
+		"server image initialises":    {must(key.ImageCredential(config.RoleServer, 1)), Holder{Kind: kindIdentity}},
+		"image makes an operator":     {auto, Holder{Kind: KindOperator}},
+		"image makes a newer image":   {auto, Holder{Kind: KindImage, Role: config.RoleAuto, Generation: 9}},
+		"image makes a server":        {auto, server},
 		"node makes a server":         {node, server},
 		"identity makes an operator":  {id.cred, Holder{Kind: KindOperator}},
 		"identity makes a root":       {id.cred, Holder{Kind: kindRoot}},
@@ -86,8 +88,8 @@ func TestOnlyTheRightSignerCounts(t *testing.T) {
 
 func TestHandshake(t *testing.T) {
 	key := must(NewClusterKey())
-	card := must(key.ImageCredential(config.RoleAuto, 1))
-	server := member(card, must(card.NewIdentity()), "pi1", config.RoleServer)
+	image := must(key.ImageCredential(config.RoleAuto, 1))
+	server := member(image, must(image.NewIdentity()), "pi1", config.RoleServer)
 	stranger := must(must(NewClusterKey()).ImageCredential(config.RoleAuto, 1))
 
 	shake := func(client, server *tls.Config) (clientErr, serverErr error) {
@@ -104,18 +106,18 @@ func TestHandshake(t *testing.T) {
 		return tls.Client(conn, client).Handshake(), <-done
 	}
 
-	noClock := card.TLSConfig(nil)
+	noClock := image.TLSConfig(nil)
 	noClock.Time = func() time.Time { return time.Unix(0, 0) }
 	if c, s := shake(noClock, server.TLSConfig(nil)); c != nil || s != nil {
-		t.Errorf("a card in 1970: client %v, server %v", c, s)
+		t.Errorf("an image in 1970: client %v, server %v", c, s)
 	}
-	if c, _ := shake(card.TLSConfig(nil), stranger.TLSConfig(nil)); !errors.Is(c, ErrForeign) {
+	if c, _ := shake(image.TLSConfig(nil), stranger.TLSConfig(nil)); !errors.Is(c, ErrForeign) {
 		t.Errorf("a false server: client says %v", c)
 	}
 	trusting := stranger.TLSConfig(nil)
 	trusting.VerifyConnection = nil
 	if _, s := shake(trusting, server.TLSConfig(nil)); !errors.Is(s, ErrForeign) {
-		t.Errorf("a foreign card: server says %v", s)
+		t.Errorf("a foreign image: server says %v", s)
 	}
 }
 
@@ -126,22 +128,26 @@ func FuzzParseRequest(f *testing.F) {
 	f.Add(must(key.Request("theirs")))
 	f.Add(bytes.Replace(must(key.Request("ours")), key.Public(), must(NewKey()).Public(), 1))
 	f.Fuzz(func(t *testing.T, der []byte) {
-		if got, err := ParseRequest(der, "ours"); err == nil && (!got.Equal(key.Public()) || bytes.Contains(der, []byte("theirs"))) {
+		got, err := ParseRequest(der, "ours")
+		if err == nil && (!got.Equal(key.Public()) || bytes.Contains(der, []byte("theirs"))) {
 			t.Errorf("%x passes for a request of the key %x", der, got)
 		}
 	})
 }
 
-// Only the cluster key can give up a cluster. A stolen card can found one, and write anything below its own certificate.
-func TestOnlyACharterReplacesACluster(t *testing.T) {
+// Only the cluster key can give up a cluster.
+// A stolen image can start one, and write anything below its own certificate.
+func TestOnlyAnInitCredentialReplacesACluster(t *testing.T) {
 	key, node := must(NewClusterKey()), must(NewKey())
-	card := must(key.ImageCredential(config.RoleInit, 1))
-	heir := must(card.Adopt(node, must(must(must(key.InitCredential([]string{"lost", "older"})).NewIdentity()).SignNode(node.Public(), "pi", config.RoleServer))))
+	image := must(key.ImageCredential(config.RoleInit, 1))
+	successor := must(must(key.InitCredential([]string{"lost", "older"})).NewIdentity())
+	heir := must(image.Adopt(node, must(successor.SignNode(node.Public(), "pi", config.RoleServer))))
 	if !heir.Succeeds("lost") || !heir.Succeeds("older") || heir.Succeeds("los") || heir.Succeeds("") {
-		t.Errorf("the charter's cluster replaces %q", heir.Replaces)
+		t.Errorf("the init credential's cluster replaces %q", heir.Replaces)
 	}
-	identity := must(card.issue(Holder{Kind: kindIdentity, Replaces: "lost"}, must(NewKey())))
-	if forged := must(identity.issue(Holder{Kind: KindNode, Role: config.RoleServer, Replaces: "lost"}, node)); forged.Succeeds("lost") {
-		t.Error("a card's own word replaces a cluster")
+	identity := must(image.issue(Holder{Kind: kindIdentity, Replaces: "lost"}, must(NewKey())))
+	forged := must(identity.issue(Holder{Kind: KindNode, Role: config.RoleServer, Replaces: "lost"}, node))
+	if forged.Succeeds("lost") {
+		t.Error("an image's own claim replaces a cluster")
 	}
 }
