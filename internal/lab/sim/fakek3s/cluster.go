@@ -95,6 +95,12 @@ func (c *Cluster) Nodes() (nodes []corev1.Node) {
 	return nodes
 }
 
+// Node returns nil for one that does not exist.
+func (c *Cluster) Node(name string) *corev1.Node {
+	defer c.world.lock()()
+	return c.node(name).DeepCopy()
+}
+
 // Pods returns them by name.
 func (c *Cluster) Pods() (pods []corev1.Pod) {
 	defer c.world.lock()()
