@@ -106,7 +106,7 @@ echo "The disk that this system was installed on is missing."
 	return nil
 }
 
-// stepAside leaves a Pi's card with nothing to boot, so that the firmware goes on to the next disk. Chaining would
+// stepAside leaves a Pi's SD card with nothing to boot, so that the firmware goes on to the next disk. Chaining would
 // pair the card's kernel with the disk's modules. A Pi 3 needs bootcode.bin to stay, to look at USB at all.
 func (j *Job) stepAside() error {
 	dir := j.host.path(j.boot.Dir)

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package clone copies the running system from its stick or card onto another disk.
+// Package clone copies the running system from its stick or SD card onto another disk.
 //
 // The partitions keep their numbers and their places, so the boot code can be copied as it is; root grows to the
 // end. Every filesystem is made anew, with a new identity, so that the two disks are never confused.
@@ -193,8 +193,7 @@ func (j *Job) check(ctx context.Context) error {
 	return j.host.run(ctx, "e2fsck", "-fn", j.host.path(j.parts[len(j.parts)-1].copy))
 }
 
-// copyBootCode copies what a BIOS runs: the start of the first sector, and under an MBR the gap before the first
-// partition.
+// copyBootCode copies what a BIOS runs: the start of sector 0, and under an MBR the gap before the first partition.
 func (j *Job) copyBootCode(context.Context) error {
 	if sector := j.table.SectorSize; j.table.Label == "dos" {
 		if err := j.copyBytes(j.source.Path(), j.target.Path(), sector, (j.parts[0].Start-1)*sector); err != nil {

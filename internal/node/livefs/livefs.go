@@ -132,8 +132,7 @@ func Describe(root, name string) (plan.Change, error) {
 	return c, err
 }
 
-// Keep returns the changes that will undo these, in order. It copies each file that they replace to its own path under
-// dir.
+// Keep returns the changes that will undo these, in order. It copies each replaced file to its own path under dir.
 func Keep(root, dir string, changes []plan.Change) (undo []plan.Change, _ error) {
 	for _, c := range slices.Backward(changes) {
 		old, err := Describe(root, c.Path)

@@ -103,7 +103,7 @@ func (l *layout) findRequired() error {
 
 func (l *layout) findDisk() error {
 	disks := storage.New(storage.Host{Root: l.tree.root}, config.Storage{}, "")
-	card, err := disks.BootRecord()
+	saved, err := disks.BootRecord()
 	if err != nil {
 		return err
 	}
@@ -111,10 +111,10 @@ func (l *layout) findDisk() error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if card.DataUUID != "" && card.DataUUID != l.uuid {
+	if saved.DataUUID != "" && saved.DataUUID != l.uuid {
 		return hint.With(errors.New("the data disk, which holds what makes this machine a node, is not mounted"),
 			"connect it and run `mount UUID=%s %s`; if it is lost, flash the machine again",
-			card.DataUUID, paths.DataMount)
+			saved.DataUUID, paths.DataMount)
 	}
 	l.hasDisk = l.tree.exists(paths.DataDir)
 	if !l.hasDisk && !l.Uninstall {

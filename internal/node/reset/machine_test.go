@@ -95,26 +95,26 @@ var (
 	}
 )
 
-// machine is a server that has just been stopped, with a card and a data disk that are each a tmpfs.
+// machine is a server that has just been stopped, with a boot disk and a data disk that are each a tmpfs.
 type machine struct {
 	*testing.T
 	Machine
-	card    string
-	reloads int
+	bootRecord string
+	reloads    int
 }
 
 func newMachine(t *testing.T) *machine {
-	m := newCard(t)
+	m := newFlashed(t)
 	m.mountPoint(paths.DataMount)
 	m.tmpfs(paths.DataMount)
 	return m.enrol(`{"version":1,"key":"k","uuid":"d15c"}`, `{"version":1,"clusterID":"c1","dataUUID":"d15c"}`)
 }
 
-func (m *machine) enrol(marker, card string) *machine {
-	m.card = card
+func (m *machine) enrol(marker, bootRecord string) *machine {
+	m.bootRecord = bootRecord
 	m.write(dropIn)
 	m.put(paths.DataMarker, marker)
-	m.put(paths.CardDir+"/card.json", card)
+	m.put(paths.CardDir+"/card.json", bootRecord)
 	for _, b := range paths.Binds {
 		m.mountPoint(b.Target)
 		m.bind(b.Source, b.Target)
@@ -125,8 +125,8 @@ func (m *machine) enrol(marker, card string) *machine {
 	return m
 }
 
-// newCard is a machine that has not met a data disk.
-func newCard(t *testing.T) *machine {
+// newFlashed is a machine that has not met a data disk.
+func newFlashed(t *testing.T) *machine {
 	if !isolated {
 		labtest.Lacking(t, "mount and network namespaces")
 	}

@@ -192,8 +192,7 @@ func (p *planner) tailscale() {
 	case !p.at.hasTailscale:
 	case p.Uninstall:
 		p.note(&p.plan.Goes, "Tailscale, and any login that comes over it", p.tree.tailscaleFiles()...)
-		p.note(&p.plan.Goes, "the machine's identity on the tailnet, whose admin console will still list it",
-			identity)
+		p.note(&p.plan.Goes, "the machine's identity on the tailnet, whose admin console will still list it", identity)
 	default:
 		p.note(&p.plan.Stays, "the machine's identity and address on the tailnet", identity)
 	}

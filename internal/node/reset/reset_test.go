@@ -42,7 +42,7 @@ func (m *machine) wasReset(opts Options) {
 		m.gone(installed...)
 	} else {
 		kept = slices.Concat(kept, installed, []string{dropIn})
-		m.holds(paths.CardDir+"/card.json", m.card)
+		m.holds(paths.CardDir+"/card.json", m.bootRecord)
 	}
 	for _, name := range kept {
 		if m.has(onDisk(name)) {
@@ -147,7 +147,7 @@ func TestASetAsideIsNeverMixedWithAnother(t *testing.T) {
 
 func TestResetWhereRootIsTheDataDisk(t *testing.T) {
 	forEveryOption(t, func(t *testing.T, opts Options) {
-		m := newCard(t).enrol(`{"version":1,"key":"k"}`, `{"version":1,"clusterID":"c1","onRoot":true}`)
+		m := newFlashed(t).enrol(`{"version":1,"key":"k"}`, `{"version":1,"clusterID":"c1","onRoot":true}`)
 		m.reset(opts)
 		m.wasReset(opts)
 	})
@@ -164,7 +164,7 @@ func TestResetWithTheBindsDown(t *testing.T) {
 }
 
 func TestResetOfADiskWithNoBinds(t *testing.T) {
-	m := newCard(t)
+	m := newFlashed(t)
 	m.write(slices.Concat(state, identity, data, foreign)...)
 	m.reset(Options{})
 	m.gone(slices.Concat(state, identity)...)
@@ -199,8 +199,8 @@ func TestUninstall(t *testing.T) {
 	}
 }
 
-func TestACardWithNoDataDiskCanOnlyBeUninstalled(t *testing.T) {
-	m := newCard(t)
+func TestAMachineWithNoDataDiskCanOnlyBeUninstalled(t *testing.T) {
+	m := newFlashed(t)
 	m.write(walFile, paths.NodeBinary)
 	m.refuses(Options{}, "no data disk")
 	m.reset(Options{Uninstall: true, EraseData: true})

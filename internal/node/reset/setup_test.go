@@ -17,7 +17,7 @@ func TestAResetKeepsTheSetUpAndTheFurtherVolumes(t *testing.T) {
 		longhorn, source   = "/var/lib/longhorn", paths.MovedDir + "/var-lib-longhorn"
 	)
 	forEveryOption(t, func(t *testing.T, opts Options) {
-		m := newCard(t)
+		m := newFlashed(t)
 		m.write(template) // the base's, under the mount
 		m.mountPoint(paths.DataMount)
 		m.tmpfs(paths.DataMount)

@@ -198,14 +198,14 @@ func (t *tree) removeAt(ctx context.Context, parent *os.File, name string) (gone
 	if err := ctx.Err(); err != nil {
 		return false, err
 	}
-	switch err := unix.Unlinkat(int(parent.Fd()), name, flags); {
+	err = unix.Unlinkat(int(parent.Fd()), name, flags)
+	switch {
 	case err == nil, errors.Is(err, unix.ENOENT):
 		return true, nil
 	case errors.Is(err, unix.EBUSY): // a mount point by way of another bind
 		return false, nil
-	default:
-		return false, &fs.PathError{Op: "delete", Path: path, Err: err}
 	}
+	return false, &fs.PathError{Op: "delete", Path: path, Err: err}
 }
 
 func (t *tree) empty(ctx context.Context, d *os.File) (emptied bool, err error) {

@@ -58,8 +58,8 @@ func (j *job) uninstall(ctx context.Context) error {
 	p.add(j.tree.toolLinks()...)
 	p.add(j.tree.whole(paths.K3sBinary), j.tree.whole(filepath.Dir(paths.StagedImages)))
 	p.add(j.tree.whole(paths.RunDir), j.tree.whole("/run/motd.d/prole"))
-	card := j.tree.whole(paths.CardDir)
-	p.addContent(card, card.join(filepath.Base(paths.DataMount)))
+	own := j.tree.whole(paths.CardDir)
+	p.addContent(own, own.join(filepath.Base(paths.DataMount)))
 	p.add(j.tree.whole(filepath.Dir(paths.Manifest)), j.tree.whole(paths.NodeBinary))
 	return p.removeAll(ctx)
 }

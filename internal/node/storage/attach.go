@@ -34,7 +34,7 @@ type refusal struct {
 }
 
 // attach mounts v at paths.DataMount, unless it turns out not to be this node's to use.
-func (m *mounter) attach(ctx context.Context, sys *blockdev.System, card BootRecord, v volume) error {
+func (m *mounter) attach(ctx context.Context, sys *blockdev.System, saved BootRecord, v volume) error {
 	if mount, ok := sys.MountedAt(paths.DataMount); ok {
 		if devices, _ := sys.DevicesOf(mount); !slices.Contains(devices, v.Device) {
 			return reason.DataDiskMissing.Errorf("%s is mounted at %s in place of %s.",
@@ -55,7 +55,7 @@ func (m *mounter) attach(ctx context.Context, sys *blockdev.System, card BootRec
 	if v.ReadOnly() {
 		return reason.DataDiskReadOnly.Errorf("%s is write-protected.", v.Path())
 	}
-	return m.unlessRefused(v, func() error { return m.checkAndMount(ctx, sys, card, v) })
+	return m.unlessRefused(v, func() error { return m.checkAndMount(ctx, sys, saved, v) })
 }
 
 // unlessRefused calls try, unless v is just as it was when it was last refused.
@@ -70,14 +70,14 @@ func (m *mounter) unlessRefused(v volume, try func() error) error {
 	return err
 }
 
-func (m *mounter) checkAndMount(ctx context.Context, sys *blockdev.System, card BootRecord, v volume) error {
+func (m *mounter) checkAndMount(ctx context.Context, sys *blockdev.System, saved BootRecord, v volume) error {
 	if err := m.host.prepareMountPoint(ctx, paths.DataMount); err != nil {
 		return err
 	}
 	defer m.host.keepUdevOff(ctx, v.Device)()
 	// A filesystem that is mounted elsewhere has been written to already, and cannot be checked.
 	if len(sys.MountPointsOf(v.Device)) == 0 {
-		if v.label != m.host.label() && v.uuid != card.DataUUID {
+		if v.label != m.host.label() && v.uuid != saved.DataUUID {
 			if err := m.peek(ctx, v); err != nil {
 				return err
 			}

@@ -23,11 +23,11 @@ func (m *mover) programOnTrial() bool {
 
 // mountPaths binds the further directories at which the boot disk has no data, and leaves the others to MovePaths.
 func (m *mover) mountPaths(ctx context.Context) error {
-	sys, card, err := m.host.look()
+	sys, saved, err := m.host.look()
 	if err != nil {
 		return err
 	}
-	all, err := m.guard.furthers(sys, card)
+	all, err := m.guard.furthers(sys, saved)
 	if err != nil {
 		return err
 	}
@@ -52,7 +52,8 @@ func (m *mover) mountPath(ctx context.Context, sys *blockdev.System, f further) 
 	case ownersMount:
 		return true, m.giveWay(ctx, sys, f)
 	case unbound:
-		if file, err := m.dataOnBootDisk(ctx, f); file != "" || err != nil {
+		file, err := m.dataOnBootDisk(ctx, f)
+		if file != "" || err != nil {
 			return false, err
 		}
 		return true, m.bind(ctx, f.Bind)

@@ -63,11 +63,16 @@ type seen struct {
 
 func (p *prober) listingOf(ctx context.Context, v volume, reuse bool) listing {
 	state := p.host.stateOf(v) + v.Written()
-	if old, ok := p.listings.Load(v.Name); ok && reuse && old.(seen).state == state {
-		return old.(seen).listing
+	p.mu.Lock()
+	old := p.listings[v.Name]
+	p.mu.Unlock()
+	if reuse && old.state == state {
+		return old.listing
 	}
 	found := p.lookInto(ctx, v)
-	p.listings.Store(v.Name, seen{state, found})
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.listings[v.Name] = seen{state, found}
 	return found
 }
 

@@ -64,7 +64,7 @@ func (g guard) checkNothingHidden(dir string) error {
 }
 
 // carry gives the data disk what the boot disk has under the binds' targets, when the two first meet. The boot disk
-// keeps its copy, for a later disk. From then on `apply` writes through the binds, and UpdateBootDisk has that copy follow.
+// keeps its copy for a later disk. From then on `apply` writes through the binds, and UpdateBootDisk updates that copy.
 func carry(m *machine, sys *blockdev.System, firstMeeting bool) error {
 	built, err := record.Read(livefs.Tree(m.Root))
 	if err != nil && !firstMeeting {
@@ -136,8 +136,7 @@ func carryTree(m *machine, b paths.Bind, built *record.Record) error {
 	})
 }
 
-// dropFormerFiles takes away what an earlier boot disk's config had and this one has not, unless it has been changed
-// since.
+// dropFormerFiles deletes what only an earlier boot disk's config had, unless it has been changed since.
 func dropFormerFiles(m *machine, planned *record.Record) error {
 	text, err := os.ReadFile(m.path(carriedFile))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -176,8 +175,8 @@ func sourceIn(binds []paths.Bind, path string) string {
 	return path
 }
 
-// UpdateBootDisk repeats on the boot disk, which a later data disk is filled from, what has been changed through the binds.
-// The paths are in the order of their change. It may be repeated.
+// UpdateBootDisk repeats on the boot disk, which a later data disk is filled from, what has been changed through the
+// binds. The paths are in the order of their change. It may be repeated.
 func UpdateBootDisk(ctx context.Context, h Host, changed []string) error {
 	m := New(h, config.Storage{}, "").host
 	for _, b := range paths.Binds {
@@ -202,7 +201,7 @@ func copyUnderBind(ctx context.Context, m *machine, b paths.Bind, files []string
 		return err
 	}
 	defer unix.Close(fd)
-	bare := *m
+	bare := &machine{Host: m.Host}
 	bare.Root = fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), fd)
 	bare.setImmutable(ctx, point, false)
 	defer bare.setImmutable(ctx, point, true)

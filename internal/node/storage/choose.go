@@ -37,22 +37,23 @@ type chooser struct {
 
 // choose returns the filesystem that is to hold the data, after making it if
 // that is allowed. It returns nil where that is the root filesystem.
-func (c *chooser) choose(ctx context.Context, sys *blockdev.System, card BootRecord) (*volume, error) {
-	if card.OnRoot {
+func (c *chooser) choose(ctx context.Context, sys *blockdev.System, saved BootRecord) (*volume, error) {
+	if saved.OnRoot {
 		return nil, nil
 	}
 	disks, err := c.prober.survey(ctx, sys)
 	if err != nil {
 		return nil, err
 	}
-	if card.Format != nil {
-		if v, err := c.formatter.resume(ctx, sys, disks, *card.Format); v != nil || err != nil {
+	if saved.Format != nil {
+		v, err := c.formatter.resume(ctx, sys, disks, *saved.Format)
+		if v != nil || err != nil {
 			return v, err
 		}
 	}
 	switch {
-	case card.DataUUID != "":
-		return only(find(sys, disks, "UUID="+card.DataUUID), "this node's UUID", missing(card))
+	case saved.DataUUID != "":
+		return only(find(sys, disks, "UUID="+saved.DataUUID), "this node's UUID", missing(saved))
 	case c.host.cfg.Data != config.DataAuto:
 		return only(find(sys, disks, c.host.cfg.Data), c.host.cfg.Data,
 			reason.DataDiskMissing.Errorf("Waiting for %s, which storage.data names.", c.host.cfg.Data))

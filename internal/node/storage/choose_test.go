@@ -30,9 +30,7 @@ func TestTheOneBlankDiskIsFormatted(t *testing.T) {
 				t.Errorf("got %+v, want %+v", data, want)
 			}
 			n.Tool("e2fsck", "-fn", n.dev(name))
-			if card, err := n.mgr.BootRecord(); err != nil || card != (BootRecord{Version: 1, DataUUID: n.UUID(name)}) {
-				t.Errorf("the card holds %+v (%v)", card, err)
-			}
+			n.wantRecord(BootRecord{Version: 1, DataUUID: n.UUID(name)})
 			if info, err := os.Stat(n.Path(paths.NodeDir)); err != nil || info.Mode().Perm() != 0o700 {
 				t.Errorf("the node's directory is %v (%v)", info, err)
 			}
@@ -106,10 +104,10 @@ func TestNothingIsFormattedInDoubt(t *testing.T) {
 		"the named one is late": {func(n *node) {
 			n.configure(config.Storage{Data: "LABEL=k3s"})
 		}, reason.DataDiskMissing, "LABEL=k3s"},
-		"a card from a newer release": {func(n *node) {
+		"a boot record from a newer release": {func(n *node) {
 			n.Write(recordFile, `{"version":2,"dataUUID":["a","b"]}`)
 		}, reason.StateFromNewerNode, recordFile},
-		"a garbled card": {func(n *node) { n.Write(recordFile, "{}") }, reason.StepFailed, recordFile},
+		"a garbled boot record": {func(n *node) { n.Write(recordFile, "{}") }, reason.StepFailed, recordFile},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newPi(t)
@@ -163,7 +161,7 @@ func TestRootIsUsedWhereItPasses(t *testing.T) {
 	}
 }
 
-func TestAReflashedCardFindsItsSlowDisk(t *testing.T) {
+func TestAReflashedNodeFindsItsSlowDisk(t *testing.T) {
 	t.Parallel()
 	for name, bus := range map[string]st.Bus{"before a blank disk": st.SD, "before root": st.EMMC} {
 		t.Run(name, func(t *testing.T) {
@@ -203,8 +201,8 @@ func TestARememberedDiskIsWaitedFor(t *testing.T) {
 	n.AddDisk("sda", st.USB)
 	n.Plug("sdb", st.USB, runningPi(t).takeOut())
 	n.mustRefuse(reason.DataDiskMissing, uuid)
-	if card, err := n.mgr.BootRecord(); err != nil || card.ClusterID != "c1" {
-		t.Errorf("the card holds %+v (%v)", card, err)
+	if saved, err := n.mgr.BootRecord(); err != nil || saved.ClusterID != "c1" {
+		t.Errorf("the boot disk holds %+v (%v)", saved, err)
 	}
 
 	n.Plug("sdc", st.USB, own)

@@ -23,7 +23,7 @@ func (m *Manager) Disks(ctx context.Context) ([]protocol.Disk, error) {
 }
 
 // A refuser says why d cannot be erased for some purpose, or returns "".
-type refuser func(ctx context.Context, sys *blockdev.System, card BootRecord, disks []disk, d disk) string
+type refuser func(ctx context.Context, sys *blockdev.System, saved BootRecord, disks []disk, d disk) string
 
 func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, error) {
 	sys, disks, err := m.offer(ctx, refusal)
@@ -44,7 +44,7 @@ func (m *Manager) list(ctx context.Context, refusal refuser) ([]protocol.Disk, e
 
 // offer returns the whole disks, each looked into afresh and with its refusal.
 func (m *Manager) offer(ctx context.Context, refusal refuser) (sys *blockdev.System, whole []disk, _ error) {
-	sys, card, err := m.host.look()
+	sys, saved, err := m.host.look()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -55,7 +55,7 @@ func (m *Manager) offer(ctx context.Context, refusal refuser) (sys *blockdev.Sys
 	m.prober.inspect(ctx, sys, disks, false)
 	for _, d := range disks {
 		if d.IsDisk() {
-			d.refusal = refusal(ctx, sys, card, disks, d)
+			d.refusal = refusal(ctx, sys, saved, disks, d)
 			whole = append(whole, d)
 		}
 	}
@@ -77,7 +77,7 @@ func (m *Manager) Claim(ctx context.Context, name, fingerprint string) error {
 	}
 	sys, err := blockdev.Read(m.host.Root)
 	if err == nil {
-		_, err = m.formatter.format(ctx, d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
+		_, err = m.chooser.formatter.format(ctx, d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
 	}
 	return err
 }
@@ -117,17 +117,17 @@ func (m *Manager) shown(ctx context.Context, verb, name, fingerprint string, ref
 	return disks[i], nil
 }
 
-func (c *chooser) claimRefusal(_ context.Context, sys *blockdev.System, card BootRecord, disks []disk, d disk) string {
+func (c *chooser) claimRefusal(_ context.Context, sys *blockdev.System, saved BootRecord, disks []disk, d disk) string {
 	if why := c.guard.refusalOf(sys, d); why != "" {
 		return why
 	}
-	if card.OnRoot {
+	if saved.OnRoot {
 		return "this node's data is on its root filesystem"
 	}
 	if mount, ok := sys.MountedAt(paths.DataMount); ok && !dead(sys, paths.DataMount) {
 		return "this node's data is mounted from " + deviceName(sys, mount)
 	}
-	own := "UUID=" + card.DataUUID
+	own := "UUID=" + saved.DataUUID
 	if found := find(sys, disks, own); len(found) > 0 && len(find(sys, []disk{d}, own)) == 0 {
 		return fmt.Sprintf("this node's data disk %s is attached; unplug it first", volumeNames(found))
 	}

@@ -104,9 +104,7 @@ func TestClaimReplacesAMissingDisk(t *testing.T) {
 	n.mustRefuse(reason.DataDiskMissing)
 	check(t, n.claim("sda"))
 	n.mustMount()
-	if card, err := n.mgr.BootRecord(); err != nil || card != (BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
-		t.Errorf("the card holds %+v (%v)", card, err)
-	}
+	n.wantRecord(BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")})
 }
 
 func TestAClaimedDiskGetsTheConfiguredLabel(t *testing.T) {

@@ -48,7 +48,6 @@ type formatter struct {
 	host   *machine
 	guard  guard
 	prober *prober
-	card   *recordStore
 }
 
 // format erases d and makes it this node's data disk. The caller has decided that it may.
@@ -57,7 +56,7 @@ func (f formatter) format(ctx context.Context, d disk, asStick bool) (*volume, e
 	if asStick {
 		record.UUID = stickUUID + record.UUID[len(stickUUID):]
 	}
-	if err := f.card.update(func(c *BootRecord) { c.Format = &record }); err != nil {
+	if err := f.host.updateRecord(func(c *BootRecord) { c.Format = &record }); err != nil {
 		return nil, err
 	}
 	return f.finishFormat(ctx, d, record)
@@ -82,7 +81,7 @@ func (f formatter) resume(ctx context.Context, sys *blockdev.System, disks []dis
 		case unfinished && f.guard.refusalOf(sys, d) == "":
 			return f.finishFormat(ctx, d, record)
 		case d.uuid == record.UUID:
-			return &d.volume, f.card.rememberData(record.UUID)
+			return &d.volume, f.host.rememberData(record.UUID)
 		}
 	}
 	if len(alike) == 1 && alike[0].zeroed && f.guard.refusalOf(sys, alike[0]) == "" {
@@ -120,7 +119,7 @@ func (f formatter) finishFormat(ctx context.Context, d disk, record Format) (*vo
 	}
 	made := signature{fsType: "ext4", label: label, uuid: record.UUID}
 	// The record goes before the first mount, so it never names a disk that holds state.
-	return &volume{Device: d.Device, signature: made}, f.card.rememberData(record.UUID)
+	return &volume{Device: d.Device, signature: made}, f.host.rememberData(record.UUID)
 }
 
 func (f formatter) makeFilesystem(ctx context.Context, d disk, record Format, label string) error {

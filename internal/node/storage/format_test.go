@@ -94,7 +94,7 @@ func TestInterruptedAnywhere(t *testing.T) {
 			}
 			return err
 		}},
-		"a reflashed card and a named disk": {setUp: func(t *testing.T) *node {
+		"a reflashed node and a named disk": {setUp: func(t *testing.T) *node {
 			n := newPi(t)
 			n.configure(config.Storage{Data: "LABEL=k3s"})
 			n.AddDisk("sda", st.USB)
@@ -135,9 +135,9 @@ func TestInterruptedAnywhere(t *testing.T) {
 				if c.holdsState {
 					n.wantFile(nodeFile, "pi1")
 				}
-				if card, err := n.mgr.BootRecord(); err != nil || card.Format != nil {
-					t.Fatalf("cut %s: the card holds %+v (%v)", where, card, err)
-				} else if !card.OnRoot {
+				if saved, err := n.mgr.BootRecord(); err != nil || saved.Format != nil {
+					t.Fatalf("cut %s: the boot disk holds %+v (%v)", where, saved, err)
+				} else if !saved.OnRoot {
 					n.Tool("e2fsck", "-fn", n.dev("sda"))
 				}
 			}
@@ -184,7 +184,7 @@ func TestOnlyTheRecordedFormatIsRedone(t *testing.T) {
 		n.poke(0, []byte("no signature"))
 		n.mustRefuse(reason.DataDiskChoice, "unknown kind")
 	})
-	t.Run("used by another card since", func(t *testing.T) {
+	t.Run("used by another node since", func(t *testing.T) {
 		n := cutAfterMkfs(t)
 		n.Tool("debugfs", "-w", "-R", "ssv mtime 20300101", n.dev("sda"))
 		n.mustMount()

@@ -24,14 +24,14 @@ type guard struct{ host *machine }
 func (m *Manager) Guard() error { return m.guard.checkAll() }
 
 func (g guard) checkAll() error {
-	sys, card, err := g.host.look()
+	sys, saved, err := g.host.look()
 	if err != nil {
 		return err
 	}
-	if err := g.checkMounts(sys, card); err != nil {
+	if err := g.checkMounts(sys, saved); err != nil {
 		return err
 	}
-	if err := g.checkPaths(sys, card); err != nil {
+	if err := g.checkPaths(sys, saved); err != nil {
 		return err
 	}
 	return g.checkDetours(sys)
@@ -39,11 +39,11 @@ func (g guard) checkAll() error {
 
 // Health reports a data disk that is missing, read-only or full. It writes nothing.
 func (m *Manager) Health() error {
-	sys, card, err := m.host.look()
+	sys, saved, err := m.host.look()
 	if err != nil {
 		return err
 	}
-	if err := m.guard.checkData(sys, card); err != nil {
+	if err := m.guard.checkData(sys, saved); err != nil {
 		return err
 	}
 	return m.guard.checkRoom(sys, paths.DataMount)
@@ -72,17 +72,17 @@ func (g guard) checkRoom(sys *blockdev.System, dir string) error {
 }
 
 func (m *machine) look() (*blockdev.System, BootRecord, error) {
-	card, err := m.readRecord()
+	saved, err := m.readRecord()
 	if err != nil {
-		return nil, card, err
+		return nil, saved, err
 	}
 	sys, err := blockdev.Read(m.Root)
-	return sys, card, err
+	return sys, saved, err
 }
 
 // checkMounts checks everything that Mount puts in place.
-func (g guard) checkMounts(sys *blockdev.System, card BootRecord) error {
-	if err := g.checkData(sys, card); err != nil {
+func (g guard) checkMounts(sys *blockdev.System, saved BootRecord) error {
+	if err := g.checkData(sys, saved); err != nil {
 		return err
 	}
 	for _, b := range paths.Binds {
@@ -106,22 +106,22 @@ func (g guard) checkRequired(sys *blockdev.System) error {
 }
 
 // checkData checks that paths.DataMount is the filesystem that the boot disk remembers.
-func (g guard) checkData(sys *blockdev.System, card BootRecord) error {
-	if card.DataUUID == "" && !card.OnRoot {
+func (g guard) checkData(sys *blockdev.System, saved BootRecord) error {
+	if saved.DataUUID == "" && !saved.OnRoot {
 		if err := g.checkMedia(sys, "The root filesystem", sys.Follow(paths.CardDir)); err != nil {
 			return err
 		}
-		return missing(card)
+		return missing(saved)
 	}
-	if _, mounted := sys.MountedAt(paths.DataMount); !mounted && !card.OnRoot || pulled(sys) {
-		return missing(card)
+	if _, mounted := sys.MountedAt(paths.DataMount); !mounted && !saved.OnRoot || pulled(sys) {
+		return missing(saved)
 	}
 	if err := g.checkPath(sys, paths.DataMount); err != nil {
 		return err
 	}
 	mark, err := g.host.readMarker(paths.DataMarker, deviceName(sys, holding(sys, paths.DataMount)))
-	if errors.Is(err, fs.ErrNotExist) || err == nil && mark.UUID != card.DataUUID {
-		return missing(card)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && mark.UUID != saved.DataUUID {
+		return missing(saved)
 	}
 	return err
 }
@@ -187,9 +187,9 @@ func (g guard) checkMedia(sys *blockdev.System, what string, leaves []blockdev.L
 
 // runsOnClaimedStick reports whether leaf is the data disk, and was claimed as a stick.
 func (g guard) runsOnClaimedStick(sys *blockdev.System, leaf blockdev.Leaf) bool {
-	card, _ := g.host.readRecord() // one that cannot be read has claimed nothing
+	saved, _ := g.host.readRecord() // one that cannot be read has claimed nothing
 	_, mounted := sys.MountedAt(paths.DataMount)
-	return mounted && isClaimedStick(card.DataUUID) && sys.Follow(paths.DataMount)[0].Name == leaf.Name
+	return mounted && isClaimedStick(saved.DataUUID) && sys.Follow(paths.DataMount)[0].Name == leaf.Name
 }
 
 func (g guard) isRequired(sys *blockdev.System, path string) bool {
@@ -216,11 +216,11 @@ func isOn(leaves []blockdev.Leaf, media ...blockdev.Medium) bool {
 }
 
 // missing has one detail from the moment a disk is pulled until it is back.
-func missing(card BootRecord) error {
-	if card.DataUUID == "" {
+func missing(saved BootRecord) error {
+	if saved.DataUUID == "" {
 		return reason.DataDiskMissing.Errorf("No data disk is set up at %s.", paths.DataMount)
 	}
-	return reason.DataDiskMissing.Errorf("Waiting for the filesystem with UUID %s.", card.DataUUID)
+	return reason.DataDiskMissing.Errorf("Waiting for the filesystem with UUID %s.", saved.DataUUID)
 }
 
 // holding returns the mount that path is on, after links.

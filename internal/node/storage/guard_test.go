@@ -33,12 +33,12 @@ func TestGuardFollowsEveryDetour(t *testing.T) {
 		code   reason.Code
 		detail string
 	}{
-		"a bind from the card": {func(n *node, at string) { n.Bind("/srv/x", at) }, reason.DataOnSD, "SD card mmcblk0"},
-		"LVM on the card": {func(n *node, at string) {
+		"a bind from root": {func(n *node, at string) { n.Bind("/srv/x", at) }, reason.DataOnSD, "SD card mmcblk0"},
+		"LVM on the SD card": {func(n *node, at string) {
 			n.AddLayer("dm-0", n.AddPartition("mmcblk0", 3))
 			n.MountDevice(at, "dm-0")
 		}, reason.DataOnSD, "mmcblk0, through dm-0"},
-		"a loop file on the card": {func(n *node, at string) {
+		"a loop file on the SD card": {func(n *node, at string) {
 			n.AddLoop("loop0", "/srv/x.img")
 			n.MountDevice(at, "loop0")
 		}, reason.DataOnSD, "mmcblk0, through loop0"},
@@ -110,7 +110,7 @@ func TestGuard(t *testing.T) {
 			n.Bind("/mnt/prole/rancher", "/var/lib/rancher")
 		}, reason.MountMissing},
 
-		"a link to the card": {func(n *node) {
+		"a link to the SD card": {func(n *node) {
 			n.Write("/srv/k3s/x", "")
 			n.Symlink("/srv/k3s", k3sDir)
 		}, reason.DataOnSD},
@@ -128,7 +128,7 @@ func TestGuard(t *testing.T) {
 		}, ""},
 		"a link that a pod made": {func(n *node) { n.Symlink("/etc", k3sDir+"/storage/pvc-1/x") }, ""},
 		"a link to another disk": {func(n *node) { secondDisk(n, "/mnt"); n.Symlink("/mnt", k3sDir) }, ""},
-		"the card behind that link": {func(n *node) {
+		"the SD card behind that link": {func(n *node) {
 			secondDisk(n, "/mnt")
 			n.Symlink("/mnt", k3sDir)
 			n.Bind("/srv", "/mnt/server/db")
@@ -150,7 +150,7 @@ func TestGuard(t *testing.T) {
 			secondDisk(n, "/mnt")
 			n.Pull("sdb")
 		}, reason.MountMissing},
-		"required, on the card": {func(n *node) { require(n, "/mnt"); n.Bind("/srv", "/mnt") }, reason.DataOnSD},
+		"required, on the SD card": {func(n *node) { require(n, "/mnt"); n.Bind("/srv", "/mnt") }, reason.DataOnSD},
 		"required, not fired": {func(n *node) {
 			require(n, "/mnt")
 			n.Mount("/mnt", "0:50", "/", "autofs systemd-1 rw")

@@ -25,53 +25,46 @@ import (
 // vacated holds a verified copy of the data disk, on root, until it takes the disk's place.
 const vacated = paths.CardDir + "/vacated"
 
-// installer sees whether a disk can take the running system, and clears the node's data off it.
-type installer struct {
-	host  *machine
-	guard guard
-	card  *recordStore
-}
-
 // Targets is Disks, with the reasons for which Install would refuse each.
 func (m *Manager) Targets(ctx context.Context) ([]protocol.Disk, error) {
-	return m.list(ctx, m.installer.installRefusal)
+	return m.list(ctx, m.installRefusal)
 }
 
-func holdsData(card BootRecord, d disk) bool {
-	isData := func(v volume) bool { return v.uuid == card.DataUUID }
-	return card.DataUUID != "" && slices.ContainsFunc(d.volumes(), isData)
+func holdsData(saved BootRecord, d disk) bool {
+	isData := func(v volume) bool { return v.uuid == saved.DataUUID }
+	return saved.DataUUID != "" && slices.ContainsFunc(d.volumes(), isData)
 }
 
-func (in installer) installRefusal(ctx context.Context, sys *blockdev.System, card BootRecord, _ []disk, d disk) string {
+func (m *Manager) installRefusal(ctx context.Context, sys *blockdev.System, saved BootRecord, _ []disk, d disk) string {
 	root := sys.Follow("/")
 	switch {
-	case in.host.inPlace:
+	case m.host.inPlace:
 		return "this machine's system is its owner's, and was not flashed"
 	case len(root) != 1 || len(root[0].Via) > 0:
 		return "the running system is not on a plain partition"
 	case root[0].Medium == blockdev.Fixed && !strings.Contains(sys.Link("by-path", rootDevice(sys)), "-usb"):
 		return "the running system is on an internal disk already"
-	case isOn(sys.FollowDevice(d.Device), blockdev.SD, blockdev.Removable) && !holdsData(card, d):
-		return "it is a card or a stick itself"
+	case isOn(sys.FollowDevice(d.Device), blockdev.SD, blockdev.Removable) && !holdsData(saved, d):
+		return "it is an SD card or a stick itself"
 	}
 	var st syscall.Statfs_t
-	if err := in.host.statfs(in.host.path("/"), &st); err != nil {
+	if err := m.host.statfs(m.host.path("/"), &st); err != nil {
 		return err.Error()
 	}
 	need := int64(st.Blocks-st.Bfree) * int64(st.Bsize) //nolint:unconvert // Bsize has 32 bits on arm
-	if !holdsData(card, d) {
-		if why := in.guard.refusalOf(sys, d); why != "" {
+	if !holdsData(saved, d) {
+		if why := m.guard.refusalOf(sys, d); why != "" {
 			return why
 		}
 	} else {
-		if len(d.parts) > 1 || in.guard.checkData(sys, card) != nil || sys.Holding(paths.DataMount).Root != "/" {
+		if len(d.parts) > 1 || m.guard.checkData(sys, saved) != nil || sys.Holding(paths.DataMount).Root != "/" {
 			return "it holds this node's data, and is not mounted whole or has other partitions"
 		}
-		data, err := livefs.Size(ctx, in.host.path(paths.DataMount))
+		data, err := livefs.Size(ctx, m.host.path(paths.DataMount))
 		if err == nil {
-			stale, _ := livefs.Size(ctx, in.host.path(vacated)) // what an interrupted try has left is deleted first
+			stale, _ := livefs.Size(ctx, m.host.path(vacated)) // what an interrupted try has left is deleted first
 			need -= stale
-			err = livefs.CheckRoom(in.host.path(paths.CardDir), data-stale)
+			err = livefs.CheckRoom(m.host.path(paths.CardDir), data-stale)
 		}
 		if err != nil {
 			return "it holds this node's data, which must wait on the stick meanwhile: " + err.Error()
@@ -102,14 +95,14 @@ func (m *Manager) Install(
 		return err
 	}
 	defer m.busy.Release(1)
-	d, err := m.shown(ctx, "install on", name, fingerprint, m.installer.installRefusal)
+	d, err := m.shown(ctx, "install on", name, fingerprint, m.installRefusal)
 	if err != nil {
 		return err
 	}
 	if err := m.MountBoot(ctx, boot.Dir); err != nil {
 		return err
 	}
-	sys, card, err := m.host.look()
+	sys, saved, err := m.host.look()
 	if err != nil {
 		return err
 	}
@@ -120,12 +113,12 @@ func (m *Manager) Install(
 	if err := quiesce(); err != nil {
 		return err
 	}
-	if holdsData(card, d) {
-		if err := m.installer.vacate(ctx, sys); err != nil {
+	if holdsData(saved, d) {
+		if err := m.vacate(ctx, sys); err != nil {
 			return fmt.Errorf("move the node's data off %s: %w", name, err)
 		}
 	}
-	if err := m.installer.awaitUnused(ctx, d); err != nil {
+	if err := m.awaitUnused(ctx, d); err != nil {
 		return err
 	}
 	m.host.Log.Warn("copying the system", "to", describe(m.host, []disk{d}))
@@ -133,34 +126,34 @@ func (m *Manager) Install(
 }
 
 // vacate makes root the data disk, with a verified copy of the old one.
-func (in installer) vacate(ctx context.Context, sys *blockdev.System) error {
-	if err := os.RemoveAll(in.host.path(vacated)); err != nil {
+func (m *Manager) vacate(ctx context.Context, sys *blockdev.System) error {
+	if err := os.RemoveAll(m.host.path(vacated)); err != nil {
 		return err
 	}
-	if err := livefs.CopyTree(ctx, in.host.Run, in.host.path(paths.DataMount), in.host.path(vacated)); err != nil {
-		return errors.Join(err, os.RemoveAll(in.host.path(vacated)))
+	if err := livefs.CopyTree(ctx, m.host.Run, m.host.path(paths.DataMount), m.host.path(vacated)); err != nil {
+		return errors.Join(err, os.RemoveAll(m.host.path(vacated)))
 	}
-	if err := in.host.writeMarker(vacated, ""); err != nil {
+	if err := m.host.writeMarker(vacated, ""); err != nil {
 		return err
 	}
 	// The roots of containers that were killed still hold the disk.
 	for _, point := range sys.MountPointsUnder("/run/k3s") {
-		if err := in.host.unmount(ctx, point); err != nil {
+		if err := m.host.unmount(ctx, point); err != nil {
 			return err
 		}
 	}
-	if err := release(ctx, in.host); err != nil {
+	if err := release(ctx, m.host); err != nil {
 		return err
 	}
-	if err := in.card.rememberData(""); err != nil {
+	if err := m.host.rememberData(""); err != nil {
 		return err
 	}
-	return finishVacating(ctx, in.host)
+	return finishVacating(ctx, m.host)
 }
 
 // finishVacating is called only once the boot disk says that root is the data disk.
 func finishVacating(ctx context.Context, m *machine) error {
-	if card, err := m.readRecord(); err != nil || !card.OnRoot {
+	if saved, err := m.readRecord(); err != nil || !saved.OnRoot {
 		return err
 	}
 	if _, err := os.Stat(m.path(vacated)); errors.Is(err, fs.ErrNotExist) {
@@ -174,9 +167,10 @@ func finishVacating(ctx context.Context, m *machine) error {
 }
 
 // awaitUnused waits for the kernel to let go of a disk, which after a lazy unmount takes a moment.
-func (in installer) awaitUnused(ctx context.Context, d disk) error {
+func (m *Manager) awaitUnused(ctx context.Context, d disk) error {
 	for tries := 0; ; tries++ {
-		switch f, err := in.host.openExclusive(d, os.O_RDONLY); {
+		f, err := m.host.openExclusive(d, os.O_RDONLY)
+		switch {
 		case errors.Is(err, errSwapped):
 			return fmt.Errorf("install on %s: %w", d.Name, err)
 		case err == nil:

@@ -21,7 +21,6 @@ type mounter struct {
 	host    *machine
 	guard   guard
 	prober  *prober
-	card    *recordStore
 	chooser *chooser
 	refused refusal
 }
@@ -37,11 +36,11 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 		return "", err
 	}
 	defer m.busy.Release(1)
-	sys, card, err := m.host.look()
+	sys, saved, err := m.host.look()
 	if err != nil {
 		return "", err
 	}
-	if card.Format == nil && m.guard.checkMounts(sys, card) == nil {
+	if saved.Format == nil && m.guard.checkMounts(sys, saved) == nil {
 		err := cmp.Or(writeFailure(makeDirs(m.host)), m.mover.mountPaths(ctx), m.mounter.mountAllRequired(ctx))
 		return dataDevice(sys), err
 	}
@@ -56,11 +55,11 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 			return "", err
 		}
 	}
-	sys, card, err = m.host.look()
+	sys, saved, err = m.host.look()
 	if err != nil {
 		return "", err
 	}
-	if err := m.guard.checkMounts(sys, card); err != nil {
+	if err := m.guard.checkMounts(sys, saved); err != nil {
 		return "", err
 	}
 	return dataDevice(sys), nil
@@ -103,17 +102,17 @@ func release(ctx context.Context, m *machine) error {
 }
 
 func (m *mounter) mountData(ctx context.Context) error {
-	sys, card, err := m.host.look()
+	sys, saved, err := m.host.look()
 	if err != nil {
 		return err
 	}
 	if pulled(sys) {
-		return missing(card)
+		return missing(saved)
 	}
-	if card.Format == nil && m.guard.checkData(sys, card) == nil {
+	if saved.Format == nil && m.guard.checkData(sys, saved) == nil {
 		return writeFailure(makeDirs(m.host))
 	}
-	v, err := m.chooser.choose(ctx, sys, card)
+	v, err := m.chooser.choose(ctx, sys, saved)
 	if err != nil {
 		return err
 	}
@@ -121,15 +120,15 @@ func (m *mounter) mountData(ctx context.Context) error {
 	if v == nil {
 		err = m.useRoot(ctx, sys)
 	} else {
-		uuid, err = v.uuid, m.attach(ctx, sys, card, *v)
+		uuid, err = v.uuid, m.attach(ctx, sys, saved, *v)
 	}
 	if err != nil {
 		return err
 	}
-	if err := writeFailure(m.prepare(sys, card, uuid)); err != nil {
+	if err := writeFailure(m.prepare(sys, saved, uuid)); err != nil {
 		return err
 	}
-	return m.card.rememberData(uuid)
+	return m.host.rememberData(uuid)
 }
 
 func (m *mounter) useRoot(ctx context.Context, sys *blockdev.System) error {
@@ -152,12 +151,12 @@ func (m *mounter) useRoot(ctx context.Context, sys *blockdev.System) error {
 }
 
 // prepare lays out the data disk. The marker comes last, since the binds' units wait for it.
-func (m *mounter) prepare(sys *blockdev.System, card BootRecord, uuid string) error {
+func (m *mounter) prepare(sys *blockdev.System, saved BootRecord, uuid string) error {
 	if err := makeDirs(m.host); err != nil {
 		return err
 	}
 	_, unmarked := os.Stat(m.host.path(paths.DataMarker))
-	firstMeeting := unmarked != nil || card.DataUUID == "" && !card.OnRoot
+	firstMeeting := unmarked != nil || saved.DataUUID == "" && !saved.OnRoot
 	if err := carry(m.host, sys, firstMeeting); err != nil {
 		return err
 	}

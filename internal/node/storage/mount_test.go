@@ -32,11 +32,11 @@ func TestAHealthyNodeIsLeftUntouched(t *testing.T) {
 			t.Errorf("%s: something was written, or run: %q", name, n.Commands)
 		}
 
-		card := n.snapshot(recordFile)
+		saved := n.snapshot(recordFile)
 		n.reboot()
 		n.mustMount()
-		if n.snapshot(recordFile) != card {
-			t.Errorf("%s: a reboot wrote to the card", name)
+		if n.snapshot(recordFile) != saved {
+			t.Errorf("%s: a reboot wrote to the boot disk", name)
 		}
 	}
 }
@@ -141,7 +141,7 @@ func TestAnImagesSettingsReachTheDiskAndTheDiskWins(t *testing.T) {
 	old := runningPi(t)
 	old.Write(onDisk+"a.yaml", "the disk's")
 	n := newPi(t)
-	n.Write(settingsDir+"/k3s/a.yaml", "the card's")
+	n.Write(settingsDir+"/k3s/a.yaml", "the boot disk's")
 	n.Write(settingsDir+"/k3s/b.yaml", "new")
 	n.Plug("sda", st.USB, old.takeOut())
 	n.mustMount()
@@ -228,12 +228,10 @@ func TestRememberingTheClusterDuringAFormatLosesNothing(t *testing.T) {
 	}
 	n.mustMount()
 	check(t, <-remembered)
-	if card, err := n.mgr.BootRecord(); err != nil || card != (BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
-		t.Errorf("the card holds %+v (%v)", card, err)
-	}
+	n.wantRecord(BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")})
 }
 
-// The card's and the disk's records are spelled out as version 1 has them, and must never be edited.
+// The boot disk's and the disk's records are spelled out as version 1 has them, and must never be edited.
 func TestRecordsOfVersionOneOpen(t *testing.T) {
 	t.Parallel()
 	n := runningPi(t)
@@ -246,10 +244,7 @@ func TestRecordsOfVersionOneOpen(t *testing.T) {
 	n.mustMount()
 	n.wantFile(nodeFile, "pi1")
 	check(t, n.guard())
-	card, err := n.mgr.BootRecord()
-	if err != nil || card != (BootRecord{Version: stateVersion, ClusterID: "ours", DataUUID: uuid}) {
-		t.Errorf("the card reads as %+v, %v", card, err)
-	}
+	n.wantRecord(BootRecord{Version: stateVersion, ClusterID: "ours", DataUUID: uuid})
 }
 
 func TestRequiredMountsAreLookedForWithoutMounting(t *testing.T) {

@@ -68,14 +68,14 @@ func (m *mover) moveWhenDue(ctx context.Context, quiesce func() error) error {
 }
 
 func (m *mover) movePaths(ctx context.Context, quiesce func() error) error {
-	sys, card, err := m.host.look()
+	sys, saved, err := m.host.look()
 	if err != nil {
 		return err
 	}
-	if m.guard.checkData(sys, card) != nil {
+	if m.guard.checkData(sys, saved) != nil {
 		return nil //nolint:nilerr // Mount reports a disk that has just gone
 	}
-	todo, err := m.guard.furthers(sys, card)
+	todo, err := m.guard.furthers(sys, saved)
 	todo = slices.DeleteFunc(todo, func(f further) bool {
 		return f.placing < unmoved || f.placing == unmoved && (m.host.absent(f.Target) || m.programOnTrial())
 	})

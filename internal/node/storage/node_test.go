@@ -164,6 +164,13 @@ func (n *node) wantFile(path, content string) {
 	}
 }
 
+func (n *node) wantRecord(want BootRecord) {
+	n.t.Helper()
+	if got, err := n.mgr.BootRecord(); err != nil || got != want {
+		n.t.Errorf("the boot disk holds %+v (%v), want %+v", got, err, want)
+	}
+}
+
 func (n *node) listed(name string) protocol.Disk {
 	n.t.Helper()
 	disks, err := n.mgr.Disks(n.t.Context())

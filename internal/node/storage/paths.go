@@ -136,7 +136,7 @@ type further struct {
 }
 
 // furthers lists the further directories, parents first.
-func (g guard) furthers(sys *blockdev.System, card BootRecord) (all []further, _ error) {
+func (g guard) furthers(sys *blockdev.System, saved BootRecord) (all []further, _ error) {
 	named, err := g.configured(func(path string) string { return sourceIn(paths.Binds, path) })
 	moved, movedErr := Moved(g.host.Root)
 	system, systemErr := systemMounts(g.host.Root)
@@ -178,7 +178,7 @@ func (g guard) furthers(sys *blockdev.System, card BootRecord) (all []further, _
 			f.placing = unbound
 		case slices.ContainsFunc(all, covers):
 			continue
-		case !card.OnRoot && paths.Movable(dir) && onBootDisk(sys, dir, false):
+		case !saved.OnRoot && paths.Movable(dir) && onBootDisk(sys, dir, false):
 			f.placing = unmoved
 		}
 		all = append(all, f)
@@ -195,8 +195,8 @@ func onBootDisk(sys *blockdev.System, path string, mountPoint bool) bool {
 }
 
 // checkPaths is the guard of the further directories. One that awaits MovePaths passes, since k3s has run with it so.
-func (g guard) checkPaths(sys *blockdev.System, card BootRecord) error {
-	all, err := g.furthers(sys, card)
+func (g guard) checkPaths(sys *blockdev.System, saved BootRecord) error {
+	all, err := g.furthers(sys, saved)
 	if err != nil {
 		return err
 	}

@@ -53,7 +53,7 @@ func (n *node) wantAbsent(path string) {
 	}
 }
 
-// build puts files on the card as a build does, with its record. The arguments are paths and contents in turn.
+// build puts files on the boot disk as a build does, with its record. The arguments are paths and contents in turn.
 func (n *node) build(files ...string) {
 	tree, built := draft.New(livefs.Tree(n.Root)), record.New()
 	for pair := range slices.Chunk(files, 2) {
@@ -85,7 +85,7 @@ func (n *node) mustSettle(wantStops int) {
 	}
 }
 
-// releasedPi runs as the first release left it, with a volume on its card.
+// releasedPi runs as the first release left it, with a volume on its SD card.
 func releasedPi(t *testing.T) *node {
 	n := mountedPi(t)
 	n.Write(longhorn+replica, "volume")
@@ -275,16 +275,16 @@ func TestAMoveInterruptedAnywhere(t *testing.T) {
 	}
 }
 
-func TestACardsDataIsNeverMixedWithTheDisks(t *testing.T) {
+func TestABootDisksDataIsNeverMixedWithTheDisks(t *testing.T) {
 	t.Parallel()
 	old := runningPi(t)
 	old.Write(old.onDisk(longhorn+replica), "the disk's")
 	n := newPi(t)
-	n.Write(longhorn+replica, "the card's")
+	n.Write(longhorn+replica, "the boot disk's")
 	n.Plug("sda", st.USB, old.takeOut())
 	n.mustSettle(1)
 	n.wantFile(n.onDisk(longhorn+replica), "the disk's")
-	n.wantFile(n.onDisk(longhorn+"/from-boot-disk-1"+replica), "the card's")
+	n.wantFile(n.onDisk(longhorn+"/from-boot-disk-1"+replica), "the boot disk's")
 }
 
 func TestAPulledDiskTakesItsFurtherBindsAlong(t *testing.T) {
@@ -392,7 +392,7 @@ func TestAnOwnersK3sIsNotMountedOver(t *testing.T) {
 	wantCode(t, err, reason.DataInTheWay, "client-kubelet.key")
 }
 
-func TestACardThatTakesNoWritesBlocksNoMember(t *testing.T) {
+func TestABootDiskThatTakesNoWritesBlocksNoMember(t *testing.T) {
 	for _, failure := range []error{syscall.EROFS, syscall.ENOSPC} {
 		n := runningPi(t)
 		n.Write(n.onDisk(longhorn+replica), "volume")
@@ -414,9 +414,6 @@ func TestACardThatTakesNoWritesBlocksNoMember(t *testing.T) {
 		atomicfile.Interrupt = nil
 		check(t, n.mgr.RememberCluster("c1"))
 		n.wantAbsent(unsavedRecordFile)
-		card, err := n.mgr.BootRecord()
-		if err != nil || card != (BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")}) {
-			t.Errorf("the card holds %+v (%v)", card, err)
-		}
+		n.wantRecord(BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")})
 	}
 }

@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"os"
 	"strings"
-	"sync"
 	"syscall"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
@@ -57,14 +56,14 @@ type marker struct {
 func (m *Manager) BootRecord() (BootRecord, error) { return m.host.readRecord() }
 
 func (m *machine) readRecord() (BootRecord, error) {
-	card, err := readState[BootRecord](m, unsavedRecordFile)
+	saved, err := readState[BootRecord](m, unsavedRecordFile)
 	if errors.Is(err, fs.ErrNotExist) {
-		card, err = readState[BootRecord](m, recordFile)
+		saved, err = readState[BootRecord](m, recordFile)
 	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return BootRecord{}, nil
 	}
-	return card, err
+	return saved, err
 }
 
 // MountedUUID returns the UUID in the marker of the data disk that is in place, which is
@@ -76,40 +75,34 @@ func (m *Manager) MountedUUID() (string, error) {
 
 // RememberCluster notes on the boot disk that this node is a member of the cluster id.
 func (m *Manager) RememberCluster(id string) error {
-	return m.card.update(func(c *BootRecord) { c.ClusterID = id })
-}
-
-// recordStore is the only writer of the BootRecord. Its lock is held for one write, and readers need none.
-type recordStore struct {
-	host *machine
-	mu   sync.Mutex
+	return m.host.updateRecord(func(c *BootRecord) { c.ClusterID = id })
 }
 
 // rememberData settles which filesystem is the node, and so ends any right to format.
 // An empty uuid stands for root.
-func (s *recordStore) rememberData(uuid string) error {
-	return s.update(func(c *BootRecord) { c.DataUUID, c.OnRoot, c.Format = uuid, uuid == "", nil })
+func (m *machine) rememberData(uuid string) error {
+	return m.updateRecord(func(c *BootRecord) { c.DataUUID, c.OnRoot, c.Format = uuid, uuid == "", nil })
 }
 
-func (s *recordStore) update(change func(*BootRecord)) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	card, err := s.host.readRecord()
+func (m *machine) updateRecord(change func(*BootRecord)) error {
+	m.recordMu.Lock()
+	defer m.recordMu.Unlock()
+	saved, err := m.readRecord()
 	if err != nil {
 		return err
 	}
-	card.Version = stateVersion
-	change(&card)
-	err = writeState(s.host, recordFile, card)
+	saved.Version = stateVersion
+	change(&saved)
+	err = writeState(m, recordFile, saved)
 	// Where the data is on the boot disk, the node is lost with what the boot disk forgets.
-	if unwritable(err) && !card.OnRoot {
-		s.host.Log.Debug("the boot disk takes no writes, so its record lasts for this boot", "error", err)
-		return writeState(s.host, unsavedRecordFile, card)
+	if unwritable(err) && !saved.OnRoot {
+		m.Log.Debug("the boot disk takes no writes, so its record lasts for this boot", "error", err)
+		return writeState(m, unsavedRecordFile, saved)
 	}
-	if err != nil || s.host.absent(unsavedRecordFile) {
+	if err != nil || m.absent(unsavedRecordFile) {
 		return err
 	}
-	return os.Remove(s.host.path(unsavedRecordFile))
+	return os.Remove(m.path(unsavedRecordFile))
 }
 
 // unwritable reports whether a write failed because its disk is read-only, full or failing.

@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"syscall"
 	"time"
 
@@ -36,13 +37,15 @@ type Host struct {
 	Now                 func() time.Time
 }
 
-// machine is a Host with its settings. It never changes, so every part shares it.
+// machine is a Host with its settings. Those never change, so every part shares it.
 type machine struct {
 	Host
 	cfg     config.Storage
 	key     string
 	inPlace bool
 	statfs  func(path string, st *syscall.Statfs_t) error
+	// recordMu is held for one write of the BootRecord. Readers need no lock.
+	recordMu sync.Mutex
 }
 
 // path turns a path of the node into one that this process can open.
@@ -59,15 +62,12 @@ type Manager struct {
 	host   *machine
 	guard  guard
 	prober *prober
-	card   *recordStore
 
 	// busy is held by whatever changes a disk or the mounts. It covers the state of the parts below.
-	busy      *semaphore.Weighted
-	formatter formatter
-	chooser   *chooser
-	mounter   *mounter
-	mover     *mover
-	installer installer
+	busy    *semaphore.Weighted
+	chooser *chooser
+	mounter *mounter
+	mover   *mover
 }
 
 // New returns the Manager for a node of the cluster whose key has this fingerprint.
@@ -77,12 +77,10 @@ func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {
 	cfg.Data = cmp.Or(cfg.Data, config.DataAuto)
 	host := &machine{Host: h, cfg: cfg, key: keyFingerprint, statfs: syscall.Statfs}
 	m := &Manager{host: host, guard: guard{host}, busy: semaphore.NewWeighted(1)}
-	m.prober, m.card = &prober{host: host}, &recordStore{host: host}
-	m.formatter = formatter{host: host, guard: m.guard, prober: m.prober, card: m.card}
-	m.chooser = &chooser{host: host, guard: m.guard, prober: m.prober, formatter: m.formatter}
-	m.mounter = &mounter{host: host, guard: m.guard, prober: m.prober, card: m.card, chooser: m.chooser}
+	m.prober = &prober{host: host, listings: map[string]seen{}}
+	m.chooser = &chooser{host: host, guard: m.guard, prober: m.prober, formatter: formatter{host, m.guard, m.prober}}
+	m.mounter = &mounter{host: host, guard: m.guard, prober: m.prober, chooser: m.chooser}
 	m.mover = &mover{host: host, guard: m.guard, mounter: m.mounter}
-	m.installer = installer{host: host, guard: m.guard, card: m.card}
 	return m
 }
 
@@ -102,7 +100,7 @@ const claimWait, releaseWait = time.Minute, 2 * time.Second
 func (m *Manager) lock(ctx context.Context, wait time.Duration) error {
 	waiting, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
-	if m.busy.Acquire(waiting, 1) != nil {
+	if err := m.busy.Acquire(waiting, 1); err != nil {
 		return cmp.Or(ctx.Err(), ErrBusy)
 	}
 	return nil

@@ -32,14 +32,14 @@ func TestNothingWaitsForALongCheck(t *testing.T) {
 	wantCode(t, n.mgr.Health(), reason.DataDiskMissing)
 	check(t, n.mgr.MountBoot(t.Context(), "/boot/firmware"))
 	check(t, n.mgr.RememberCluster("c1"))
+	wantCode(t, n.mgr.CheckDir("/srv"), reason.DataOnSD)
+	n.listed("sda")
 	if err := n.mgr.Release(t.Context()); !errors.Is(err, ErrBusy) {
 		t.Errorf("Release gave %v", err)
 	}
 	close(finish)
 	check(t, <-mounted)
-	if card, err := n.mgr.BootRecord(); err != nil || card.ClusterID != "c1" || card.DataUUID != n.UUID("sda") {
-		t.Errorf("the boot disk holds %+v (%v)", card, err)
-	}
+	n.wantRecord(BootRecord{Version: 1, ClusterID: "c1", DataUUID: n.UUID("sda")})
 	check(t, n.mgr.Release(t.Context()))
 }
 

@@ -62,9 +62,9 @@ func (d disk) unsigned() bool {
 
 // prober reads disks, and writes to none. It is safe for concurrent use.
 type prober struct {
-	host *machine
-	// listings holds a seen for each volume, by name.
-	listings sync.Map
+	host     *machine
+	mu       sync.Mutex      // for listings, and not held while a disk is read
+	listings map[string]seen // by volume name
 }
 
 // survey reads every device, and writes to none.

@@ -87,10 +87,13 @@ func (m *Manager) MountBoot(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
-	if _, mounted := sys.MountedAt(dir); mounted || m.host.startMountUnit(ctx, dir) == nil {
+	if _, mounted := sys.MountedAt(dir); mounted {
 		return nil
 	}
-	return fmt.Errorf("the boot partition is not mounted at %s; run `sudo mount %[1]s` on the node to see why", dir)
+	if err := m.host.startMountUnit(ctx, dir); err != nil {
+		return fmt.Errorf("the boot partition is not mounted at %s; run `sudo mount %[1]s` on the node to see why", dir)
+	}
+	return nil
 }
 
 // SwapOffCard turns off every swap area that is on an SD card, even with

@@ -34,12 +34,9 @@ type Mount struct{ *mountinfo.Info }
 // Read takes the mount table of the machine whose /proc, /sys and /dev are under root.
 func Read(root string) (*System, error) {
 	s := &System{root: root, children: map[int][]Mount{}}
-	table, err := os.ReadFile(s.host("/proc/self/mountinfo"))
-	if err != nil {
-		return nil, fmt.Errorf("read the mount table: %w", err)
-	}
-	infos, err := mountinfo.GetMountsFromReader(bytes.NewReader(table), nil)
-	if err != nil {
+	table, readErr := os.ReadFile(s.host("/proc/self/mountinfo"))
+	infos, parseErr := mountinfo.GetMountsFromReader(bytes.NewReader(table), nil)
+	if err := errors.Join(readErr, parseErr); err != nil {
 		return nil, fmt.Errorf("read the mount table: %w", err)
 	}
 	listed := map[int]bool{}

@@ -116,7 +116,7 @@ func (m *Machine) Number(device string) string {
 	return strings.TrimSpace(string(number))
 }
 
-// AddDisk plugs in a blank disk. Only an NVMe disk or a card has a serial number at first.
+// AddDisk plugs in a blank disk. Only an NVMe disk or an SD card has a serial number at first.
 func (m *Machine) AddDisk(name string, bus Bus) {
 	parent := "/sys/devices/" + string(bus)
 	if bus != Virtual {
