@@ -20,24 +20,21 @@ func (b *build) renderAddons(ctx context.Context) error {
 	if !b.Role.MayServe() {
 		return nil
 	}
-	result, err := addons.Render(ctx, addons.Options{Project: b.Project, Client: b.Client, Cache: b.Cache, Log: b.Log, Update: b.Update, DryRun: b.DryRun})
+	result, err := addons.Render(ctx, addons.Options{
+		Project: b.Project, Client: b.Client, Cache: b.Cache, Log: b.Log, Update: b.Update, DryRun: b.DryRun,
+	})
 	if err != nil {
 		return err
 	}
-	b.addons = result.Bundle
+	if result.Bundle != nil {
+		b.addons = []plan.Change{plan.WriteSecret(addonfile.Path, result.Bundle, "the add-ons")}
+	}
 	b.warn(result.Warnings...)
 	if b.Role == config.RoleAuto && len(result.Secrets) > 0 {
-		b.warn(fmt.Sprintf("any card of role auto may become a server, so each carries the secrets of %s; an image built with --role agent has none of them",
-			strings.Join(result.Secrets, ", ")))
+		b.warn(fmt.Sprintf("any machine of role auto may become a server, so each carries the secrets of %s; "+
+			"an image built with --role agent has none of them", strings.Join(result.Secrets, ", ")))
 	}
 	return nil
-}
-
-func (b *build) addonFiles() []plan.Change {
-	if b.addons == nil {
-		return nil
-	}
-	return []plan.Change{plan.WriteSecret(addonfile.Path, b.addons, "the add-ons")}
 }
 
 // AddonReport is one add-on that an image carries.

@@ -47,7 +47,8 @@ func TestAddonsExamplesBuild(t *testing.T) {
 			w.build(o)
 			report, err := Inspect(t.Context(), o.Output, nil)
 			must(t, err)
-			if has := strings.Contains(string(read(t, example)), "\naddons:"); report.Node.Cluster != cfg.Cluster || has != (report.Node.Addons != nil) {
+			if has := strings.Contains(string(read(t, example)), "\naddons:"); report.Node.Cluster != cfg.Cluster ||
+				has != (report.Node.Addons != nil) {
 				t.Errorf("the image is of the cluster %s, with the add-ons %v", report.Node.Cluster, report.Node.Addons)
 			}
 		})
@@ -56,15 +57,18 @@ func TestAddonsExamplesBuild(t *testing.T) {
 
 func TestAddonsGoOnlyIntoServersImages(t *testing.T) {
 	t.Parallel()
-	w := newWorkspace(t, plainConfig+"addons: {calico: {}, vip: {address: 192.0.2.9}, flux: {url: 'https://git.invalid/fleet', password: hunter2}}")
+	w := newWorkspace(t, plainConfig+"addons: {calico: {}, vip: {address: 192.0.2.9}, "+
+		"flux: {url: 'https://git.invalid/fleet', password: hunter2}}")
 	w.publishAddons()
 	layout := fixture.RaspiOSTrixie
 	o := w.local(layout, fixture.Build(t, layout), "auto.img")
 	warns := func(o Options) bool {
-		return slices.ContainsFunc(w.build(o).Warnings, func(s string) bool { return strings.Contains(s, "carries the secrets of flux") })
+		return slices.ContainsFunc(w.build(o).Warnings, func(s string) bool {
+			return strings.Contains(s, "carries the secrets of flux")
+		})
 	}
 	if !warns(o) {
-		t.Error("nothing says that auto cards carry secrets")
+		t.Error("nothing says that auto images carry secrets")
 	}
 	files := contents(t, o.Output)
 	if inode := fixture.Stat(t, o.Output, addonfile.Path); inode.Mode.Perm() != 0o600 || inode.UID != 0 {
@@ -85,7 +89,7 @@ func TestAddonsGoOnlyIntoServersImages(t *testing.T) {
 
 	o.Role, o.DryRun = config.RoleInit, true
 	if warns(o) {
-		t.Error("a server's image gets the warning that is for auto cards")
+		t.Error("a server's image gets the warning that is for auto images")
 	}
 
 	// On top of the first image, so that its bundle must go.

@@ -23,9 +23,11 @@ func TestDay2AppliedAndFlashedAreAlike(t *testing.T) {
 	const (
 		key    = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB "
 		before = "version: 1\nuser: {ssh-keys: [" + key +
-			"old]}\nkernel-args: [old=1]\nconfig-txt: [old=1]\nnetwork: {ignore: [old]}\nfiles: [{path: /etc/old/file, content: x}]\n" +
+			"old]}\nkernel-args: [old=1]\nconfig-txt: [old=1]\nnetwork: {ignore: [old]}\n" +
+			"files: [{path: /etc/old/file, content: x}]\n" +
 			"wifi: {ssid: old, password: hunter2hunter2, country: GB}\n"
-		after = "version: 1\nuser: {ssh-keys: [" + key + "new]}\nkernel-args: [new=1]\ntimezone: Europe/Oslo\nfiles: [{path: /etc/new/file, content: y}]\ndrain: {timeout: 1m}\n"
+		after = "version: 1\nuser: {ssh-keys: [" + key + "new]}\nkernel-args: [new=1]\ntimezone: Europe/Oslo\n" +
+			"files: [{path: /etc/new/file, content: y}]\ndrain: {timeout: 1m}\n"
 	)
 	for _, layout := range fixture.Layouts {
 		t.Run(string(layout), func(t *testing.T) {
@@ -43,7 +45,8 @@ func TestDay2AppliedAndFlashedAreAlike(t *testing.T) {
 			apply := func() (changed []string) {
 				node, err := manifest.Parse(read(t, filepath.Join(root, paths.Manifest)))
 				must(t, err)
-				result, err := provision.Plan(livefs.Tree(root), provision.Spec{Target: provision.Running, Config: cfg, Board: o.Board, Node: *node})
+				result, err := provision.Plan(livefs.Tree(root),
+					provision.Spec{Target: provision.Running, Config: cfg, Board: o.Board, Node: *node})
 				must(t, err)
 				for _, c := range result.Changes {
 					must(t, livefs.Write(root, c))
@@ -57,7 +60,8 @@ func TestDay2AppliedAndFlashedAreAlike(t *testing.T) {
 				t.Errorf("a second apply changes %v", again)
 			}
 			// The record lists the steps by which each got there.
-			out, _ := exec.Command("diff", "--recursive", "--no-dereference", "--exclude=build.json", root, fixture.Extract(t, o.Output)).CombinedOutput()
+			out, _ := exec.Command("diff", "--recursive", "--no-dereference", "--exclude=build.json", root,
+				fixture.Extract(t, o.Output)).CombinedOutput()
 			if len(out) > 0 {
 				t.Errorf("the applied one differs from the flashed one:\n%s", out)
 			}

@@ -2,7 +2,6 @@ package imagebuild
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -28,7 +27,8 @@ func (b *build) fetchBase(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if b.base, err = base.Open(path, b.Cache); err == nil {
+		b.base, err = base.Open(path, b.Cache)
+		if err == nil {
 			b.base.Name = BaseDebian
 		}
 		return err
@@ -44,13 +44,10 @@ func (b *build) fetchBase(ctx context.Context) error {
 	b.base, err = base.Resolve(ctx, b.Base, base.Options{Board: b.Board, Client: b.Client, Cache: b.Cache, Lock: lock})
 	maps.Copy(pins, lock.Bases)
 	lock.Bases = pins
-	switch {
-	case !errors.Is(err, download.ErrUnreachable):
-		return err
-	case DebianBoots(b.Board):
-		return hint.With(err, "check the network or the proxy; or make a base from Debian's archive with --base debian, or name a file with --base")
+	if DebianBoots(b.Board) {
+		return download.Instead(err, "make a base from Debian's archive with --base debian, or name a file with --base")
 	}
-	return hint.With(err, "check the network or the proxy; or fetch the image elsewhere, and name the file with --base")
+	return download.Instead(err, "fetch the image elsewhere, and name the file with --base")
 }
 
 // openImage opens what the plan is for: the base itself in a dry run, and
@@ -64,10 +61,8 @@ func (b *build) openImage(ctx context.Context) (err error) {
 	if err := b.base.CopyTo(ctx, b.out.File()); err != nil {
 		return err
 	}
-	if b.image, err = disk.Open(b.out.File()); err != nil {
-		return fmt.Errorf("read image %s: %w", b.base.Name, err)
-	}
-	return nil
+	b.image, err = openDisk(b.out.File(), b.base.Name)
+	return err
 }
 
 func openReadOnly(ctx context.Context, b *base.Base) (*disk.Image, error) {
@@ -75,11 +70,13 @@ func openReadOnly(ctx context.Context, b *base.Base) (*disk.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The view is of a whole file, opened for reading only.
-	outer, _, _ := raw.Outer()
-	image, err := disk.Open(outer.(*os.File))
+	return openDisk(raw, b.Name)
+}
+
+func openDisk(f *os.File, name string) (*disk.Image, error) {
+	image, err := disk.Open(f)
 	if err != nil {
-		return nil, fmt.Errorf("read image %s: %w", b.Name, err)
+		return nil, fmt.Errorf("read image %s: %w", name, err)
 	}
 	return image, nil
 }
@@ -90,7 +87,8 @@ func (b *build) inspectBase(context.Context) (err error) {
 		return hint.With(fmt.Errorf("partition %d of the base %s %s", p.Number, b.base.Name, fault),
 			"repair it with this command, and build with --base %s\n  %s", repaired, command)
 	}
-	if b.arch, err = b.image.Arch(); err != nil {
+	b.arch, err = b.image.Arch()
+	if err != nil {
 		return fmt.Errorf("read image %s: %w", b.base.Name, err)
 	}
 	if !b.Board.Runs(b.arch) {

@@ -106,9 +106,9 @@ type build struct {
 	k3s        manifest.K3s
 	// k3sFile and airgapFile are local paths, or empty for what the image leaves out.
 	k3sFile, airgapFile string
-	tailscale           tailscalePrograms
-	// addons is the bundle, or nil for an image without one.
-	addons []byte
+	// These are nil for an image without Tailscale, or without add-ons.
+	tailscale              *manifest.Tailscale
+	tailscaleFiles, addons []plan.Change
 }
 
 func (b *build) close() {

@@ -24,7 +24,10 @@ import (
 
 // fullConfig uses all that can be dropped again. Each of its secrets holds the word SECRET.
 const fullConfig = `version: 1
-user: {name: grace, ssh-keys: [` + graceKey + `], password-hash: "$6$SECRET$abcdefghijklmnopqrstuvwxyzabcdefghijklmnopqrstuvwxyzabcdefghijklmnopqrstuvwxyzabcdefgh"}
+user:
+  name: grace
+  ssh-keys: [` + graceKey + `]
+  password-hash: "$6$SECRET$abcdefghijklmnopqrstuvwxyzabcdefghijklmnopqrstuvwxyzabcdefghijklmnopqrstuvwxyzabcdefgh"
 wifi: {ssid: attic, password: wifi-SECRET, country: GB}
 kernel-args: ["usb-storage.quirks=152d:0578:u"]
 timezone: Europe/Oslo
@@ -69,7 +72,8 @@ func TestEveryLayout(t *testing.T) {
 				}
 			}
 			for path, content := range after {
-				if strings.Contains(content, fixture.DefaultPasswordHash) || strings.Contains(content, "password: ubuntu") {
+				if strings.Contains(content, fixture.DefaultPasswordHash) ||
+					strings.Contains(content, "password: ubuntu") {
 					t.Errorf("%s holds a default password", path)
 				}
 				if strings.HasPrefix(path, layout.FATDir()+"/") && strings.Contains(content, "SECRET") {
@@ -115,7 +119,8 @@ func checkNode(t *testing.T, layout fixture.Layout, files map[string]string) {
 	}
 	bootFiles := slices.Concat(m.Boot.CmdlineFiles, m.Boot.GrubFiles)
 	if !slices.ContainsFunc(bootFiles, func(path string) bool {
-		return strings.Contains(files[path], "cgroup_enable=memory") && strings.Contains(files[path], "usb-storage.quirks")
+		return strings.Contains(files[path], "cgroup_enable=memory") &&
+			strings.Contains(files[path], "usb-storage.quirks")
 	}) {
 		t.Errorf("none of %q has the kernel arguments", bootFiles)
 	}
@@ -249,7 +254,8 @@ func TestUnitsPassSystemdsCheck(t *testing.T) {
 	w := newWorkspace(t, plainConfig)
 	o := w.local(layout, fixture.Build(t, layout), "out.img")
 	w.build(o)
-	out, err := exec.Command(labtest.Tool(t, "systemd-analyze"), "verify", "--man=no", "--root", fixture.Extract(t, o.Output),
+	out, err := exec.Command(labtest.Tool(t, "systemd-analyze"), "verify", "--man=no", "--root",
+		fixture.Extract(t, o.Output),
 		"prole-firstboot.service", "prole-drain.service", "k3s.service", "k3s-agent.service").CombinedOutput()
 	if err != nil {
 		t.Errorf("%v\n%s", err, out)

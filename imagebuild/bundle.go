@@ -16,7 +16,8 @@ import (
 func Bundle(ctx context.Context, o Options, arch string) (*Result, error) {
 	b := &build{Options: o, cfg: o.Project.Config, arch: cmp.Or(arch, o.Board.Arch)}
 	if !o.Board.Runs(b.arch) {
-		return nil, hint.Usage(hint.With(fmt.Errorf("%s does not run %s", o.Board.Name, b.arch), "use %s", strings.Join(o.Board.Arches, " or ")))
+		return nil, hint.Usage(hint.With(fmt.Errorf("%s does not run %s", o.Board.Name, b.arch),
+			"use %s", strings.Join(o.Board.Arches, " or ")))
 	}
 	return b.run(ctx, []step{
 		{run: b.checkOptions},

@@ -20,7 +20,8 @@ func (b *build) checkOptions(context.Context) error {
 	}
 	if b.cfg.External != nil {
 		if b.Role != config.RoleAuto && b.Role != config.RoleAgent {
-			return hint.Usage(hint.With(errors.New("the config names an external cluster, which machines join as agents only"), "leave out --role"))
+			err := errors.New("the config names an external cluster, which machines join as agents only")
+			return hint.Usage(hint.With(err, "leave out --role"))
 		}
 		b.Role = config.RoleAgent
 	}
@@ -33,9 +34,11 @@ func (b *build) checkOptions(context.Context) error {
 func (b *build) checkOutput() error {
 	const another = "name another file with -o"
 	if info, err := os.Stat(b.Output); err == nil && !info.Mode().IsRegular() {
-		return hint.With(fmt.Errorf("the output %s is not a regular file", b.Output), "%s; build writes a file, which you then copy to a card", another)
+		return hint.With(fmt.Errorf("the output %s is not a regular file", b.Output),
+			"%s; build writes a file, which you then copy to a card", another)
 	}
-	if dir := filepath.Dir(b.Output); !isDir(dir) {
+	dir := filepath.Dir(b.Output)
+	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
 		return hint.With(fmt.Errorf("the output's directory, %s, does not exist", dir), "create it, or %s", another)
 	}
 	for _, out := range []string{b.Output, b.Output + ".bmap", b.Output + ".sha256"} {
@@ -50,7 +53,8 @@ func (b *build) checkOutput() error {
 
 // inputs lists the local files that the build reads.
 func (b *build) inputs() []string {
-	files := slices.Concat(b.Project.Files(), b.cfg.K3s.Images, []string{b.Base, b.k3sFile, b.cfg.CloudInit.UserData, b.Project.DeployKeyPath()})
+	named := []string{b.Base, b.k3sFile, b.cfg.CloudInit.UserData, b.Project.DeployKeyPath()}
+	files := slices.Concat(b.Project.Files(), b.cfg.K3s.Images, named)
 	for _, m := range b.cfg.Addons.Manifests {
 		files = append(files, m.Source)
 	}
@@ -72,9 +76,4 @@ func sameFile(a, b string) bool {
 		y, errB = os.Stat(filepath.Dir(b))
 	}
 	return errA == nil && errB == nil && os.SameFile(x, y)
-}
-
-func isDir(path string) bool {
-	info, err := os.Stat(path)
-	return err == nil && info.IsDir()
 }

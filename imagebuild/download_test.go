@@ -30,7 +30,8 @@ func (w *workspace) publish(version string) {
 }
 
 func (w *workspace) publishK3s(version string) {
-	w.site.K3s(version, site.K3sFiles{Arch: "arm64", Binary: program("arm64", version), Airgap: []byte("images of " + version)})
+	w.site.K3s(version,
+		site.K3sFiles{Arch: "arm64", Binary: program("arm64", version), Airgap: []byte("images of " + version)})
 	w.site.Channel("stable", version)
 }
 
@@ -48,7 +49,9 @@ func TestDownloadsArePinnedAndCached(t *testing.T) {
 	wantRelease := func(version string) {
 		t.Helper()
 		files := contents(t, o.Output)
-		for _, path := range []string{"/etc/release", paths.K3sBinary, paths.Manifest, paths.StagedImages + "/k3s-airgap-images-arm64.tar.zst"} {
+		for _, path := range []string{
+			"/etc/release", paths.K3sBinary, paths.Manifest, paths.StagedImages + "/k3s-airgap-images-arm64.tar.zst",
+		} {
 			if !strings.Contains(files[path], version) {
 				t.Errorf("%s is not of %s", path, version)
 			}
@@ -86,7 +89,7 @@ func TestLockedClusterIDAndGenerationReachTheImage(t *testing.T) {
 	w.write("prole.lock", []byte("version: 1\ncluster-id: c0ffee\ngeneration: 3\n"))
 	o := w.local(layout, fixture.Build(t, layout), "out.img")
 	o.Role = config.RoleInit
-	if warnings := strings.Join(w.build(o).Warnings, "\n"); !strings.Contains(warnings, "never founds") {
+	if warnings := strings.Join(w.build(o).Warnings, "\n"); !strings.Contains(warnings, "never starts") {
 		t.Errorf("the warnings are %q", warnings)
 	}
 	report, err := Inspect(t.Context(), o.Output, nil)

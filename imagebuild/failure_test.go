@@ -51,24 +51,39 @@ func TestFailureKeepsTheOlderOutput(t *testing.T) {
 		want  string
 		code  int
 	}{
-		"base is a web page": {func(w *workspace, o *Options) { o.Base = w.write("b.img", []byte("<!DOCTYPE html><p>Log in")) }, "b.img", 1},
-		"base is cut":        {func(w *workspace, o *Options) { o.Base = w.write("b.img", read(w.t, good)[:40<<20]) }, "b.img", 1},
+		"base is a web page": {func(w *workspace, o *Options) {
+			o.Base = w.write("b.img", []byte("<!DOCTYPE html><p>Log in"))
+		}, "b.img", 1},
+		"base is cut": {
+			func(w *workspace, o *Options) { o.Base = w.write("b.img", read(w.t, good)[:40<<20]) }, "b.img", 1,
+		},
 		"base of another board": {
-			func(w *workspace, o *Options) { o.Base = fixture.Build(w.t, fixture.DebianX86) }, "is for amd64, which rpi4 cannot run", 1,
+			func(w *workspace, o *Options) {
+				o.Base = fixture.Build(w.t, fixture.DebianX86)
+			}, "is for amd64, which rpi4 cannot run", 1,
 		},
 		"base was a node": {func(w *workspace, o *Options) {
 			o.Base = fixture.Build(w.t, layout, fixture.File("/var/lib/prole/card.json", "{}"))
 		}, "booted as a cluster node", 1},
-		"k3s of another userland": {func(w *workspace, _ *Options) { w.write("k3s", program("arm", "")) }, "is for arm, but the base needs arm64", 1},
-		"k3s is a script":         {func(w *workspace, _ *Options) { w.write("k3s", []byte("#!/bin/sh\n")) }, "a script", 1},
+		"k3s of another userland": {func(w *workspace, _ *Options) {
+			w.write("k3s", program("arm", ""))
+		}, "is for arm, but the base needs arm64", 1},
+		"k3s is a script": {
+			func(w *workspace, _ *Options) { w.write("k3s", []byte("#!/bin/sh\n")) }, "a script", 1,
+		},
 		"k3s download is cut":     {faultyK3s(site.Cut), "k3s-arm64", 1},
 		"k3s download is a page":  {faultyK3s(site.HTML), "k3s-arm64", 1},
 		"k3s download is corrupt": {faultyK3s(site.Corrupt), "k3s-arm64", 1},
 		"user is a system one": {func(w *workspace, o *Options) {
-			o.Base = fixture.Build(w.t, layout, fixture.File("/etc/passwd", "root:x:0:0::/root:/bin/sh\nada:x:107:107::/:/bin/false\n"))
+			o.Base = fixture.Build(w.t, layout,
+				fixture.File("/etc/passwd", "root:x:0:0::/root:/bin/sh\nada:x:107:107::/:/bin/false\n"))
 		}, "system account", 2},
-		"file of nobody's":      {withConfig("files: [{path: /srv/x, content: x, owner: ghost}]"), `no user "ghost"`, 2},
-		"file over a unit":      {withConfig("files: [{path: /etc/systemd/system/k3s.service, content: x}]"), "writes that file itself", 2},
+		"file of nobody's": {
+			withConfig("files: [{path: /srv/x, content: x, owner: ghost}]"), `no user "ghost"`, 2,
+		},
+		"file over a unit": {
+			withConfig("files: [{path: /etc/systemd/system/k3s.service, content: x}]"), "writes that file itself", 2,
+		},
 		"file over a directory": {withConfig("files: [{path: /etc/ssh, content: x}]"), "is a directory", 1},
 		"secret file on FAT":    {withConfig(`files: [{path: /boot/firmware/x, content: x, mode: "0600"}]`), "FAT", 2},
 	} {
@@ -129,7 +144,9 @@ func TestOutputThatIsAnInputIsRefused(t *testing.T) {
 	must(t, os.Symlink(o.Base, w.path("soft")))
 	must(t, os.Link(o.Base, w.path("hard")))
 	must(t, os.Symlink(w.dir, w.path("here")))
-	for _, name := range []string{"base.img", "soft", "hard", "k3s", "prole.yaml", "prole.key", "here/prole.key", "prole.lock", "x"} {
+	for _, name := range []string{
+		"base.img", "soft", "hard", "k3s", "prole.yaml", "prole.key", "here/prole.key", "prole.lock", "x",
+	} {
 		o.Output = w.path(name)
 		if _, err := w.try(o); hint.ExitCode(err) != 2 || !strings.Contains(err.Error(), "which this build reads") {
 			t.Errorf("-o %s: %v", name, err)

@@ -97,7 +97,8 @@ func Inspect(ctx context.Context, path string, progress download.Progress) (*Rep
 	for _, p := range image.Partitions() {
 		r.Partitions = append(r.Partitions, Partition{p.Number, p.Type, p.Label, p.Mount, p.Offset, p.Size, p.Free})
 	}
-	if r.Arch, err = image.Arch(); err == nil {
+	r.Arch, err = image.Arch()
+	if err == nil {
 		r.Node, err = inspectNode(tree)
 	}
 	if err != nil {
@@ -118,7 +119,8 @@ func inspectNode(tree plan.Tree) (*NodeReport, error) {
 	if err != nil {
 		return nil, err
 	}
-	if data, err = tree.ReadFile(draft.Name(paths.Credential)); err != nil {
+	data, err = tree.ReadFile(draft.Name(paths.Credential))
+	if err != nil {
 		return nil, err
 	}
 	credential, err := trust.ParseCredential(data)
@@ -130,14 +132,17 @@ func inspectNode(tree plan.Tree) (*NodeReport, error) {
 		return nil, err
 	}
 	n := &NodeReport{
-		Cluster: m.Cluster, ClusterID: m.ClusterID, Board: m.Board, Role: m.Role, Servers: m.Servers, Join: m.Join, Epoch: m.Epoch,
-		ClusterKey: credential.KeyFingerprint(), Generation: credential.Generation,
+		Cluster: m.Cluster, ClusterID: m.ClusterID, Board: m.Board, Role: m.Role, Servers: m.Servers, Join: m.Join,
+		Epoch: m.Epoch, ClusterKey: credential.KeyFingerprint(), Generation: credential.Generation,
 		K3sVersion: m.K3s.Version, K3sSHA256: m.K3s.SHA256, K3sAtBoot: m.K3s.AtBoot,
 		User: m.User, SSHKeys: sshFingerprints(tree, m.User),
 		KernelArgs: m.Boot.KernelArgs, DataDisk: m.Storage.Data, Packages: m.Packages, Files: added.Paths(),
 	}
-	n.Tailscale = tailscaleReport(m.Tailscale)
-	if n.Addons, err = inspectAddons(tree); err != nil {
+	if t := m.Tailscale; t != nil {
+		n.Tailscale = &TailscaleReport{Version: t.Version, ControlURL: t.ControlURL}
+	}
+	n.Addons, err = inspectAddons(tree)
+	if err != nil {
 		return nil, err
 	}
 	if m.WiFi != nil {
@@ -147,7 +152,8 @@ func inspectNode(tree plan.Tree) (*NodeReport, error) {
 		n.Mounts = append(n.Mounts, mount.Path)
 	}
 	for _, node := range m.Nodes {
-		n.Nodes = append(n.Nodes, strings.Join(strings.Fields(fmt.Sprintln(node.Match, node.Name, node.Role, node.Address)), " "))
+		fields := strings.Fields(fmt.Sprintln(node.Match, node.Name, node.Role, node.Address))
+		n.Nodes = append(n.Nodes, strings.Join(fields, " "))
 	}
 	return n, nil
 }

@@ -73,7 +73,8 @@ func TestPinOfWhatCannotBeFound(t *testing.T) {
 	s.K3s("v1.30.0+k3s1", site.K3sFiles{Arch: "amd64", Binary: []byte("x")})
 	for asked, want := range map[string]string{
 		"v1.99": "use stable", "v1.99.0+k3s1": "choose a version", "1.36.4": "did you mean v1.36.4+k3s1?",
-		"../x": "looks like", "latest": "not a release", "testing": "not a redirect", "v1.30.0+k3s1": "no checksum for k3s-airgap",
+		"../x": "looks like", "latest": "not a release", "testing": "not a redirect",
+		"v1.30.0+k3s1": "no checksum for k3s-airgap",
 	} {
 		lk, _ := lock.Load(filepath.Join(t.TempDir(), lock.FileName))
 		_, err := pinning(client, lk, "amd64").pinK3s(t.Context(), asked, k3srelease.Airgap)

@@ -31,7 +31,7 @@ func (b *build) warn(warnings ...string) { b.Warnings = append(b.Warnings, warni
 // spec gathers what the earlier steps have fetched.
 func (b *build) spec(ctx context.Context) (provision.Spec, error) {
 	b.warnOfRole()
-	lock := b.Project.Lock
+	lock, epoch := b.Project.Lock, b.epoch()
 	credential, err := b.Project.Key.ImageCredential(b.Role, lock.Generation)
 	if err != nil {
 		return provision.Spec{}, fmt.Errorf("make the image credential: %w", err)
@@ -40,23 +40,25 @@ func (b *build) spec(ctx context.Context) (provision.Spec, error) {
 	payload := slices.Concat([]plan.Change{
 		{Op: plan.OpWrite, Path: paths.NodeBinary, Data: b.nodeBinary, Mode: 0o755, Why: "the node binary"},
 		plan.WriteSecret(paths.Credential, credential.PEM(), "the image credential"),
-		{Op: plan.OpWrite, Path: paths.ClockEpoch, Mode: 0o644, ModTime: b.epoch(), Why: "the earliest time to boot with"},
+		{Op: plan.OpWrite, Path: paths.ClockEpoch, Mode: 0o644, ModTime: epoch, Why: "the earliest time to boot with"},
 		b.k3sProgram(),
-	}, images, b.tailscaleFiles(), b.addonFiles())
-	if known := (manifest.Known{Revision: lock.Revision, RevokedOperators: lock.RevokedOperators()}); known.Revision+len(known.RevokedOperators) > 0 {
-		payload = append(payload, plan.Write(paths.Known, known.Marshal(), "the cluster's revision and revoked operators"))
+	}, images, b.tailscaleFiles, b.addons)
+	known := manifest.Known{Revision: lock.Revision, RevokedOperators: lock.RevokedOperators()}
+	if known.Revision+len(known.RevokedOperators) > 0 {
+		const why = "the cluster's revision and revoked operators"
+		payload = append(payload, plan.Write(paths.Known, known.Marshal(), why))
 	}
 	return provision.Spec{Config: b.cfg, Board: b.Board, Payload: payload, Node: manifest.Manifest{
-		ClusterID: lock.ClusterID, Role: b.Role, Arch: b.arch, Epoch: b.epoch(), K3s: b.k3s, Tailscale: b.tailscale.manifest,
+		ClusterID: lock.ClusterID, Role: b.Role, Arch: b.arch, Epoch: epoch, K3s: b.k3s, Tailscale: b.tailscale,
 	}}, err
 }
 
 func (b *build) warnOfRole() {
 	switch lock := b.Project.Lock; {
 	case b.Role == config.RoleServer && b.cfg.Servers == 1:
-		b.warn("the config has servers: 1, so the cluster has no seat for a machine of role server; set servers to 3 or 5")
+		b.warn("the config has servers: 1, so a machine of role server gets no server slot; set servers to 3 or 5")
 	case b.Role == config.RoleInit && lock.ClusterID != "":
-		b.warn(fmt.Sprintf("%s pins a cluster ID, so this image joins that cluster and never founds one", lock.Path()))
+		b.warn(fmt.Sprintf("%s pins a cluster ID, so this image joins that cluster and never starts one", lock.Path()))
 	}
 }
 

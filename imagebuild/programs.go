@@ -53,7 +53,9 @@ func (b *build) checkK3sFile(target string, arches ...string) error {
 		return hint.With(fmt.Errorf("read k3s from %s: %w", b.k3sFile, err), next, arches[0])
 	}
 	if !slices.Contains(arches, arch) {
-		return hint.With(fmt.Errorf("the k3s in %s is for %s, but %s needs %s", b.k3sFile, arch, target, strings.Join(arches, " or ")), next, arches[0])
+		needs := strings.Join(arches, " or ")
+		return hint.With(fmt.Errorf("the k3s in %s is for %s, but %s needs %s", b.k3sFile, arch, target, needs),
+			next, arches[0])
 	}
 	return nil
 }
@@ -105,10 +107,7 @@ func (b *build) fetchK3s(ctx context.Context, asked string) error {
 		b.k3s.Version, b.k3s.SHA256 = asset.Version.String(), asset.SHA256()
 		b.k3sFile, err = asset.Cached(ctx, b.Client, b.Cache)
 	}
-	if errors.Is(err, download.ErrUnreachable) {
-		return hint.With(err, "check the network or the proxy; or let each node download k3s with --k3s at-boot, or name a file with --k3s")
-	}
-	return err
+	return download.Instead(err, "let each node download k3s with --k3s at-boot, or name a file with --k3s")
 }
 
 // leaveK3sToNode pins the release if it can, so that all nodes fetch the same one.
@@ -136,11 +135,9 @@ func (b *build) fetchAirgap(ctx context.Context, asked string) error {
 	if err == nil {
 		b.airgapFile, err = asset.Cached(ctx, b.Client, b.Cache)
 	}
-	if errors.Is(err, download.ErrUnreachable) {
-		return hint.With(err, "check the network or the proxy; or turn k3s.airgap off, and list a local copy of the archive under k3s.images")
-	}
 	if err == nil && b.k3s.Version == "" {
-		b.warn(fmt.Sprintf("the air-gap images are those of k3s %s; set k3s.version if %s is another release", asset.Version, b.k3sFile))
+		b.warn(fmt.Sprintf("the air-gap images are those of k3s %s; set k3s.version if %s is another release",
+			asset.Version, b.k3sFile))
 	}
-	return err
+	return download.Instead(err, "turn k3s.airgap off, and list a local copy of the archive under k3s.images")
 }

@@ -23,7 +23,7 @@ nodes: [{match: abcd1234, k3s: {server: {etcd-s3-access-key: hunter2-one}}}]`)
 	o := w.local(layout, fixture.Build(t, layout), "auto.img")
 	w.build(o)
 	if text := contents(t, o.Output)[paths.Manifest]; strings.Count(text, "hunter2") != 2 {
-		t.Errorf("a card that may serve has:\n%s", text)
+		t.Errorf("an image that may serve has:\n%s", text)
 	}
 
 	// On top of the first image, whose freed blocks must not keep them either.

@@ -2,7 +2,6 @@ package imagebuild
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/prole-image/prole-image/internal/image/tailscale"
@@ -13,12 +12,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-// tailscalePrograms is zero for a config without Tailscale.
-type tailscalePrograms struct {
-	tailscale.Programs
-	manifest *manifest.Tailscale
-}
-
 func (b *build) fetchTailscale(ctx context.Context) (err error) {
 	cfg := b.cfg.Tailscale
 	if cfg == nil {
@@ -26,10 +19,9 @@ func (b *build) fetchTailscale(ctx context.Context) (err error) {
 	}
 	m, archive := &manifest.Tailscale{ControlURL: cfg.ControlURL}, cfg.Archive
 	if archive == "" {
-		if m.Version, archive, err = b.downloadTailscale(ctx); errors.Is(err, download.ErrUnreachable) {
-			return hint.With(err, "check the network or the proxy; or name a local file in tailscale.archive")
-		} else if err != nil {
-			return err
+		m.Version, archive, err = b.downloadTailscale(ctx)
+		if err != nil {
+			return download.Instead(err, "name a local file in tailscale.archive")
 		}
 	}
 	programs, err := tailscale.Unpack(archive, b.arch)
@@ -37,7 +29,10 @@ func (b *build) fetchTailscale(ctx context.Context) (err error) {
 		return hint.With(fmt.Errorf("read Tailscale from %s: %w", archive, err),
 			"name the static archive tailscale_VERSION_%s.tgz in tailscale.archive", b.arch)
 	}
-	b.tailscale = tailscalePrograms{programs, m}
+	b.tailscale, b.tailscaleFiles = m, []plan.Change{
+		{Op: plan.OpWrite, Path: paths.Tailscaled, Data: programs.Daemon, Mode: 0o755, Why: "Tailscale"},
+		{Op: plan.OpWrite, Path: paths.Tailscale, Data: programs.Command, Mode: 0o755, Why: "Tailscale"},
+	}
 	return nil
 }
 
@@ -45,23 +40,14 @@ func (b *build) downloadTailscale(ctx context.Context) (version, archive string,
 	if b.Update {
 		b.Project.Lock.Tailscale.Asked = ""
 	}
-	version, file, err := tailscale.Pinned(ctx, b.Client, b.Project.Lock, b.cfg.Tailscale.Version, b.arch)
+	file, err := tailscale.Pinned(ctx, b.Client, b.Project.Lock, b.cfg.Tailscale.Version, b.arch)
 	if err != nil {
 		return "", "", err
 	}
+	version = b.Project.Lock.Tailscale.Version
 	fmt.Fprintf(b.Log, "Using Tailscale %s\n", version)
 	archive, _, err = b.Cache.Fetch(ctx, b.Client, file)
 	return version, archive, err
-}
-
-func (b *build) tailscaleFiles() []plan.Change {
-	if b.cfg.Tailscale == nil {
-		return nil
-	}
-	return []plan.Change{
-		{Op: plan.OpWrite, Path: paths.Tailscaled, Data: b.tailscale.Daemon, Mode: 0o755, Why: "Tailscale"},
-		{Op: plan.OpWrite, Path: paths.Tailscale, Data: b.tailscale.Command, Mode: 0o755, Why: "Tailscale"},
-	}
 }
 
 // TailscaleReport says which Tailscale an image has.
@@ -69,11 +55,4 @@ type TailscaleReport struct {
 	// Version is empty for a local archive.
 	Version    string `json:"version,omitempty"`
 	ControlURL string `json:"control_url,omitempty"`
-}
-
-func tailscaleReport(t *manifest.Tailscale) *TailscaleReport {
-	if t == nil {
-		return nil
-	}
-	return &TailscaleReport{Version: t.Version, ControlURL: t.ControlURL}
 }

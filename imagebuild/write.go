@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/image/output"
-	"github.com/prole-image/prole-image/internal/lib/download"
 )
 
 // createOutput comes first, so that nobody waits for a download to learn that it cannot be written.
@@ -51,24 +50,5 @@ func (b *build) rename(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("map the used blocks of %s: %w", b.Output, err)
 	}
-	ranges := make([]output.Range, len(used))
-	for i, r := range used {
-		ranges[i] = output.Range(r)
-	}
-	if b.Progress == nil {
-		return b.out.Commit(ctx, ranges, nil)
-	}
-	var bar download.Bar
-	var shown int64
-	err = b.out.Commit(ctx, ranges, func(done, total int64) {
-		if bar == nil {
-			bar = b.Progress("Finishing "+b.Output, total)
-		}
-		bar.Add(done - shown)
-		shown = done
-	})
-	if bar != nil {
-		bar.Done()
-	}
-	return err
+	return b.out.Commit(ctx, used, b.Progress)
 }

@@ -31,7 +31,8 @@ func tarball(top string, files tree, date time.Time) ([]byte, error) {
 	var out bytes.Buffer
 	archive := tar.NewWriter(&out)
 	for _, name := range files.names() {
-		header := &tar.Header{Name: path.Join(top, name), Size: int64(len(files[name])), Mode: int64(mode(name)), ModTime: date}
+		header := &tar.Header{Name: path.Join(top, name), Size: int64(len(files[name])), Mode: int64(mode(name))}
+		header.ModTime = date
 		if err := archive.WriteHeader(header); err != nil {
 			return nil, err
 		}

@@ -22,7 +22,8 @@ func (r *release) deb(files tree, arch string) ([]byte, error) {
 	}
 	defer os.RemoveAll(stage)
 	const manual = "man/" + program + ".1"
-	if files[manual+".gz"], err = gzipped(files[manual], gzip.BestCompression); err != nil {
+	files[manual+".gz"], err = gzipped(files[manual], gzip.BestCompression)
+	if err != nil {
 		return nil, err
 	}
 	for name, data := range files {
@@ -31,7 +32,8 @@ func (r *release) deb(files tree, arch string) ([]byte, error) {
 		}
 	}
 	target := filepath.Join(stage, "package.deb")
-	env := []string{"STAGE=" + stage, "DEB_ARCH=" + arch, "DEB_VERSION=" + debianVersion(r.version), fmt.Sprint("SOURCE_DATE_EPOCH=", r.date.Unix())}
+	env := []string{"STAGE=" + stage, "DEB_ARCH=" + arch, "DEB_VERSION=" + debianVersion(r.version),
+		fmt.Sprint("SOURCE_DATE_EPOCH=", r.date.Unix())}
 	if _, err := goTool(nfpmDir, env, "tool", "nfpm", "package", "--target", target); err != nil {
 		return nil, err
 	}

@@ -23,7 +23,8 @@ func licences(goos, arch string) ([]byte, error) {
 		"./cmd/prole-image":     {"GOOS=" + goos, "GOARCH=" + arch},
 		"./cmd/prole-firstboot": {"GOOS=linux"},
 	} {
-		list, err := goTool(".", env, "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}", command)
+		const format = "{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}"
+		list, err := goTool(".", env, "list", "-deps", "-f", format, command)
 		if err != nil {
 			return nil, err
 		}
@@ -38,9 +39,12 @@ func licences(goos, arch string) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		entries = slices.DeleteFunc(entries, func(e os.DirEntry) bool { return e.IsDir() || !licenceFile.MatchString(e.Name()) })
+		entries = slices.DeleteFunc(entries, func(e os.DirEntry) bool {
+			return e.IsDir() || !licenceFile.MatchString(e.Name())
+		})
 		if len(entries) == 0 {
-			return nil, hint.With(fmt.Errorf("%s has no licence file", module), "look in %s, and add the file's name to licenceFile", dirs[module])
+			return nil, hint.With(fmt.Errorf("%s has no licence file", module),
+				"look in %s, and add the file's name to licenceFile", dirs[module])
 		}
 		// Some distributions take the licence out of GOROOT. This module has the same one.
 		title := strings.Replace(module, "golang.org/x/sys", "Go, and golang.org/x/sys", 1)

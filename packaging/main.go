@@ -50,10 +50,12 @@ type release struct {
 
 func run(args []string) (err error) {
 	if len(args) < 2 {
-		return hint.Usage(hint.With(errors.New("a version and a platform are needed"), "run `make dist VERSION=v1.2.3 PLATFORMS=linux-amd64`"))
+		return hint.Usage(hint.With(errors.New("a version and a platform are needed"),
+			"run `make dist VERSION=v1.2.3 PLATFORMS=linux-amd64`"))
 	}
 	r := &release{version: args[0]}
-	if r.date, err = sourceDate(); err != nil {
+	r.date, err = sourceDate()
+	if err != nil {
 		return err
 	}
 	if err := r.gather(); err != nil {
@@ -75,7 +77,8 @@ func sourceDate() (time.Time, error) {
 	text := os.Getenv("SOURCE_DATE_EPOCH")
 	if text == "" {
 		out, err := exec.Command("git", "log", "-1", "--no-show-signature", "--format=%ct").Output()
-		if text = strings.TrimSpace(string(out)); err != nil {
+		text = strings.TrimSpace(string(out))
+		if err != nil {
 			text = fmt.Sprint(time.Now().Unix())
 		}
 	}
@@ -85,7 +88,9 @@ func sourceDate() (time.Time, error) {
 
 func (r *release) gather() error {
 	r.files = tree{"man/" + program + ".1": []byte(cli.Manual(r.version, r.date))}
-	for shell, name := range map[string]string{"bash": program + ".bash", "zsh": "_" + program, "fish": program + ".fish", "powershell": program + ".ps1"} {
+	for shell, name := range map[string]string{
+		"bash": program + ".bash", "zsh": "_" + program, "fish": program + ".fish", "powershell": program + ".ps1",
+	} {
 		var script, failure bytes.Buffer
 		if cli.Run(context.Background(), []string{"completion", shell}, nil, &script, &failure) != 0 {
 			return fmt.Errorf("make the completion for %s: %s", shell, &failure)
@@ -97,7 +102,8 @@ func (r *release) gather() error {
 		return err
 	}
 	for _, name := range append(docs, "README.md", "CHANGELOG.md", "LICENSE") {
-		if r.files[filepath.ToSlash(name)], err = os.ReadFile(name); err != nil {
+		r.files[filepath.ToSlash(name)], err = os.ReadFile(name)
+		if err != nil {
 			return hint.With(err, "run `make dist` in the top directory")
 		}
 	}
@@ -119,7 +125,8 @@ func (r *release) pack(dir string) error {
 	}
 	files := maps.Clone(r.files)
 	files[executable] = binary
-	if files["THIRD-PARTY-LICENSES"], err = licences(goos, arch); err != nil {
+	files["THIRD-PARTY-LICENSES"], err = licences(goos, arch)
+	if err != nil {
 		return err
 	}
 	data, err := archive(name, files, r.date)
@@ -129,7 +136,8 @@ func (r *release) pack(dir string) error {
 	if err := r.publish(name+suffix, data); err != nil || goos != "linux" {
 		return err
 	}
-	if data, err = r.deb(files, arch); err != nil {
+	data, err = r.deb(files, arch)
+	if err != nil {
 		return err
 	}
 	return r.publish(name+".deb", data)
@@ -153,7 +161,8 @@ func goTool(dir string, env []string, args ...string) (string, error) {
 	cmd.Dir, cmd.Env, cmd.Stderr = dir, append(os.Environ(), env...), os.Stderr
 	out, err := cmd.Output()
 	if err != nil {
-		return "", hint.With(fmt.Errorf("go %s: %w", strings.Join(args[:2], " "), err), "see its message above; on a first run it needs to download modules")
+		return "", hint.With(fmt.Errorf("go %s: %w", strings.Join(args[:2], " "), err),
+			"see its message above; on a first run it needs to download modules")
 	}
 	return strings.TrimSpace(string(out)), nil
 }

@@ -15,11 +15,13 @@ func TestDpkgOrdersVersionsAsTheyWereMade(t *testing.T) {
 	dpkg := labtest.Tool(t, "dpkg")
 	versions := []string{
 		"1a2b3c4", "1a2b3c4-dirty", "v0.1.0-rc.1", "v0.1.0-rc.1-3-gabc1234", "v0.1.0-rc.2",
-		"v0.1.0", "v0.1.0-2-gfff1234", "v0.1.0-2-gfff1234-dirty", "v0.1.0-10-g0001234", "v0.1.1", "v0.1.1-dirty", "0.10.0",
+		"v0.1.0", "v0.1.0-2-gfff1234", "v0.1.0-2-gfff1234-dirty", "v0.1.0-10-g0001234", "v0.1.1",
+		"v0.1.1-dirty", "0.10.0",
 	}
 	for i, version := range versions[1:] {
 		older, newer := debianVersion(versions[i]), debianVersion(version)
-		if out, err := exec.Command(dpkg, "--compare-versions", older, "lt", newer).CombinedOutput(); err != nil || len(out) > 0 {
+		if out, err := exec.Command(dpkg, "--compare-versions", older, "lt", newer).CombinedOutput(); err != nil ||
+			len(out) > 0 {
 			t.Errorf("%s is not before %s: %s", older, newer, out)
 		}
 	}

@@ -3,6 +3,7 @@ package addons
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/netip"
 
@@ -54,7 +55,8 @@ func Render(ctx context.Context, o Options) (Result, error) {
 		return Result{}, err
 	}
 	var all []addonfile.Addon
-	for _, part := range []func(context.Context) ([]addonfile.Addon, error){r.vip, r.calico, r.manifests, r.charts, r.flux} {
+	parts := []func(context.Context) ([]addonfile.Addon, error){r.vip, r.calico, r.manifests, r.charts, r.flux}
+	for _, part := range parts {
 		addons, err := part(ctx)
 		if err != nil {
 			return Result{}, err
@@ -80,6 +82,10 @@ func Render(ctx context.Context, o Options) (Result, error) {
 	var err error
 	r.Bundle, err = addonfile.Marshal(vip, all)
 	return r.Result, err
+}
+
+func (r *renderer) warnf(format string, args ...any) {
+	r.Warnings = append(r.Warnings, fmt.Sprintf(format, args...))
 }
 
 // inTurn makes each add-on come after the one before it, and the first after the pod network.

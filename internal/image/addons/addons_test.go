@@ -26,7 +26,8 @@ addons:
   calico: {ebpf: true}
   vip: {address: 192.0.2.9}`)
 	w.site.Charts("https://charts.invalid", "a", "", "1.0.0")
-	w.site.Put("https://files.invalid/dir", []byte(`{"apiVersion": "v1", "kind": "List", "items": [{"apiVersion": "x.test/v1", "kind": "X", "metadata": {"name": "x"}}]}`))
+	w.site.Put("https://files.invalid/dir", []byte(`{"apiVersion": "v1", "kind": "List", `+
+		`"items": [{"apiVersion": "x.test/v1", "kind": "X", "metadata": {"name": "x"}}]}`))
 	w.write("dir/1.yml", "\ufeff# made on Windows\r\n---\r\n"+configMap+"--- # next\r\n")
 	w.write("dir/deeper/2.yaml", "{apiVersion: v1, kind: Namespace, metadata: {name: a}}")
 	w.write("dir/README.md", "text")
@@ -51,11 +52,13 @@ flux <calico> first sync: Kustomization
 		t.Errorf("got %v, %v and\n%s", r.Secrets, r.Warnings, r.outline)
 	}
 	wantContains(t, r.bodies["Deployment flux-system/source-controller"], ".svc.home.test.")
-	wantContains(t, r.bodies["Installation default"], `"cidr":"10.42.0.0/16"`, `"nodeAddressAutodetectionV4":{"kubernetes":"NodeInternalIP"}`)
+	wantContains(t, r.bodies["Installation default"], `"cidr":"10.42.0.0/16"`,
+		`"nodeAddressAutodetectionV4":{"kubernetes":"NodeInternalIP"}`)
 }
 
 func TestEndpointThatDependsOnOneServerIsWarnedOf(t *testing.T) {
-	r := newWorkspace(t, "servers: 3\nk3s: {server: {disable-kube-proxy: true}}\naddons: {calico: {ebpf: true}}").render(Options{})
+	r := newWorkspace(t,
+		"servers: 3\nk3s: {server: {disable-kube-proxy: true}}\naddons: {calico: {ebpf: true}}").render(Options{})
 	wantContains(t, fmt.Sprint(r.Warnings), "addons.vip")
 	if strings.Contains(r.outline, "Felix") {
 		t.Error("Felix is told to spare a kube-proxy that does not run")
@@ -64,14 +67,16 @@ func TestEndpointThatDependsOnOneServerIsWarnedOf(t *testing.T) {
 
 func TestPins(t *testing.T) {
 	const operator = "https://raw.githubusercontent.com/projectcalico/calico/v3.32.1/manifests/tigera-operator.yaml"
-	w := newWorkspace(t, `addons: {calico: {}, manifests: [a.yaml, secret.yaml], charts: {name: a, repo: "https://charts.invalid/"}}`)
+	w := newWorkspace(t,
+		`addons: {calico: {}, manifests: [a.yaml, secret.yaml], charts: {name: a, repo: "https://charts.invalid/"}}`)
 	w.write("a.yaml", configMap)
 	w.write("secret.yaml", "{apiVersion: v1, kind: Secret, metadata: {name: a}}")
 	w.site.Charts("https://charts.invalid", "a", "", "1.9.0", "1.10.0", "2.0.0-rc.1")
 	first := w.render(Options{})
 	lock := w.read("prole.lock")
 	wantContains(t, lock, operator+":\n    checksum: sha256:", "  a.yaml:\n    checksum: sha256:", "version: 1.10.0")
-	if strings.Contains(lock, "secret.yaml") || strings.Contains(lock, w.dir) || fmt.Sprint(first.Secrets) != "[manifests/secret.yaml]" {
+	if strings.Contains(lock, "secret.yaml") || strings.Contains(lock, w.dir) ||
+		fmt.Sprint(first.Secrets) != "[manifests/secret.yaml]" {
 		t.Errorf("the secrets are %v, and the lock is:\n%s", first.Secrets, lock)
 	}
 
@@ -91,7 +96,8 @@ func TestPins(t *testing.T) {
 	w.write("prole.yaml", "addons: {calico: {version: 3.99.0}}")
 	w.wantError("v3.99.0", "addons.calico.version")
 	w.write("prole.yaml", "version: 1")
-	if result, err := w.try(Options{}); err != nil || result.Bundle != nil || strings.Contains(w.read("prole.lock"), "addons") {
+	if result, err := w.try(Options{}); err != nil || result.Bundle != nil ||
+		strings.Contains(w.read("prole.lock"), "addons") {
 		t.Errorf("without add-ons: %v, and the lock is:\n%s", err, w.read("prole.lock"))
 	}
 }
@@ -105,17 +111,21 @@ func TestManifestFaults(t *testing.T) {
 		"- a":                           "not a Kubernetes object",
 		configMap + "---\na: 1\n\tb: 2": "a.yaml:4: is not valid YAML",
 		configMap + "--- " + configMap:  "a.yaml:2: has text behind ---",
-		configMap + "---\n" + mapHead + "data: {}":                                         "a.yaml:3: the ConfigMap a is already at",
-		secret + "kind: Secret":                                                            "already set",
-		secret + "data: {a: hunter2!}":                                                     "not base64",
-		secret + "data: {a: *hunter2}":                                                     "not valid YAML",
-		secret + "data: {{ hunter2 }}":                                                     "template",
-		secret + "stringData: {a: 1}":                                                      "wrong type at stringData",
-		secret + "sops: {mac: x}":                                                          "SOPS",
-		"{apiVersion: v1, kind: Pod, metadata: {generateName: a}}":                         "without metadata.name",
-		"{apiVersion: v1, kind: Deployment, metadata: {name: a}}":                          "no kind that v1 has",
-		"{apiVersion: kustomize.config.k8s.io/v1beta1, kind: Kustomization}":               "kubectl kustomize",
-		"{apiVersion: apps/v1, kind: Deployment, metadata: {name: a}, spec: {replica: 2}}": `unknown field "spec.replica"`,
+
+		configMap + "---\n" + mapHead + "data: {}": "a.yaml:3: the ConfigMap a is already at",
+
+		secret + "kind: Secret":                                              "already set",
+		secret + "data: {a: hunter2!}":                                       "not base64",
+		secret + "data: {a: *hunter2}":                                       "not valid YAML",
+		secret + "data: {{ hunter2 }}":                                       "template",
+		secret + "stringData: {a: 1}":                                        "wrong type at stringData",
+		secret + "sops: {mac: x}":                                            "SOPS",
+		"{apiVersion: v1, kind: Pod, metadata: {generateName: a}}":           "without metadata.name",
+		"{apiVersion: v1, kind: Deployment, metadata: {name: a}}":            "no kind that v1 has",
+		"{apiVersion: kustomize.config.k8s.io/v1beta1, kind: Kustomization}": "kubectl kustomize",
+
+		"{apiVersion: apps/v1, kind: Deployment, metadata: {name: a}, " +
+			"spec: {replica: 2}}": `unknown field "spec.replica"`,
 	} {
 		w.write("a.yaml", text)
 		w.wantError(want)
@@ -133,7 +143,8 @@ func (r rendered) chart(t *testing.T, name string) helmChart {
 }
 
 func TestLocalChart(t *testing.T) {
-	w := newWorkspace(t, "cluster: &name home\naddons: {charts: {name: a, chart: chart, values: {of: *name, mode: 0644, tag: '1.10'}, values-files: v.yaml}}")
+	w := newWorkspace(t, "cluster: &name home\n"+
+		"addons: {charts: {name: a, chart: chart, values: {of: *name, mode: 0644, tag: '1.10'}, values-files: v.yaml}}")
 	w.write("v.yaml", "- a")
 	w.write("chart/values.yaml", "")
 	w.wantError("v.yaml: is not a set of", "chart: is not a Helm chart")
@@ -143,7 +154,8 @@ func TestLocalChart(t *testing.T) {
 	w.write("chart/charts/db-1.0.0.tgz", string(w.site.ChartArchive("db", "1.0.0", "")))
 	w.write("chart/.helmignore", "# large\ndocs/\n*.bak\n")
 	first := w.render(Options{})
-	if spec := first.chart(t, "a"); checkArchive(spec.Content) != nil || spec.Values != "of: home\nmode: 0644\ntag: '1.10'\n" || len(first.Secrets) != 1 {
+	if spec := first.chart(t, "a"); checkArchive(spec.Content) != nil ||
+		spec.Values != "of: home\nmode: 0644\ntag: '1.10'\n" || len(first.Secrets) != 1 {
 		t.Errorf("got the values %q, and the secrets %v", spec.Values, first.Secrets)
 	}
 	w.write("chart/docs/a.md", "text")
@@ -179,18 +191,23 @@ func TestPrivateRepository(t *testing.T) {
 		err := r.locateChart(t.Context(), c, &spec)
 		return r, spec, err
 	}
-	if _, _, err := render("name: a", "small", "hunter2-wrong"); err == nil || !strings.Contains(err.Error(), "401") || strings.Contains(err.Error(), "hunter2") {
+	if _, _, err := render("name: a", "small", "hunter2-wrong"); err == nil || !strings.Contains(err.Error(), "401") ||
+		strings.Contains(err.Error(), "hunter2") {
 		t.Errorf("with a wrong password: %v", err)
 	}
-	if _, _, err := render("name: a, version: 3.0.0", "small", "hunter2"); err == nil || !strings.Contains(err.Error(), "has no a 3.0.0") {
+	if _, _, err := render("name: a, version: 3.0.0", "small", "hunter2"); err == nil ||
+		!strings.Contains(err.Error(), "has no a 3.0.0") {
 		t.Errorf("with a wrong version: %v", err)
 	}
 	r, spec, err := render("name: a, version: 1.0.0", "small", "hunter2")
-	if must(t, err); !bytes.Equal(spec.Content, w.site.ChartArchive("a", "v1.0.0", "")) || strings.Contains(fmt.Sprint(r.pins), "hunter2") {
+	must(t, err)
+	if !bytes.Equal(spec.Content, w.site.ChartArchive("a", "v1.0.0", "")) ||
+		strings.Contains(fmt.Sprint(r.pins), "hunter2") {
 		t.Errorf("got another chart, or the pins %v", r.pins)
 	}
 	r, spec, err = render("name: b", "large", "hunter2")
-	if must(t, err); spec.Content != nil || spec.Version != "1.0.0" || len(r.Warnings) != 1 {
+	must(t, err)
+	if spec.Content != nil || spec.Version != "1.0.0" || len(r.Warnings) != 1 {
 		t.Errorf("a large chart has the version %q, and the warnings %v", spec.Version, r.Warnings)
 	}
 }

@@ -35,7 +35,8 @@ func localChart(source string) (archive []byte, err error) {
 	case err != nil:
 		return nil, hint.With(fmt.Errorf("cannot be read: %w", err), "check its files")
 	case len(archive) > maxChart:
-		return nil, hint.With(errors.New("is larger, packed, than the 750 KiB that a HelmChart holds"), "list what it does not need in .helmignore, or serve it from a repository")
+		return nil, hint.With(errors.New("is larger, packed, than the 750 KiB that a HelmChart holds"),
+			"list what it does not need in .helmignore, or serve it from a repository")
 	}
 	return archive, checkArchive(archive)
 }
@@ -98,15 +99,18 @@ func checkArchive(archive []byte) error {
 	case hint.Next(err) != "":
 		return err
 	case err != nil || chart == nil:
-		return hint.With(errors.New("is not a Helm chart, which has a Chart.yaml"), "name the chart's directory, or an archive from `helm package`")
+		return hint.With(errors.New("is not a Helm chart, which has a Chart.yaml"),
+			"name the chart's directory, or an archive from `helm package`")
 	case chart.Name == "" || chart.Version == "":
-		return hint.With(errors.New("has a Chart.yaml that does not give a name and a version"), "check it with `helm lint`")
+		return hint.With(errors.New("has a Chart.yaml that does not give a name and a version"),
+			"check it with `helm lint`")
 	case chart.Type == "library":
 		return hint.With(errors.New("is a library chart, which cannot be installed"), "name a chart that uses it")
 	}
 	for _, d := range chart.Dependencies {
 		if !slices.ContainsFunc(subcharts, func(name string) bool { return strings.Contains(name, d.Name) }) {
-			return hint.With(fmt.Errorf("lacks its dependency %q under charts/", d.Name), "run `helm dependency build` in it")
+			return hint.With(fmt.Errorf("lacks its dependency %q under charts/", d.Name),
+				"run `helm dependency build` in it")
 		}
 	}
 	return nil

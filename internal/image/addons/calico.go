@@ -18,8 +18,8 @@ const (
 
 // calicoNeeds is what the source must hold for the steps to work.
 var calicoNeeds = []addonfile.Ref{
-	{APIVersion: "v1", Kind: "Namespace", Name: tigeraNamespace},
-	{APIVersion: "apps/v1", Kind: "Deployment", Namespace: tigeraNamespace, Name: "tigera-operator"},
+	refTo("v1", "Namespace", "", tigeraNamespace),
+	refTo("apps/v1", "Deployment", tigeraNamespace, "tigera-operator"),
 }
 
 func (r *renderer) calico(ctx context.Context) ([]addonfile.Addon, error) {
@@ -39,15 +39,17 @@ func (r *renderer) calico(ctx context.Context) ([]addonfile.Addon, error) {
 	definitions, operator := definitionsFirst("operator", objects)
 	var endpoint, felix addonfile.Step
 	if c.EBPF {
-		// The operator reads the endpoint as it starts, and Felix must never see kube-proxy's rules without its setting.
+		// The operator reads the endpoint as it starts. Felix must never see kube-proxy's rules without its setting.
 		endpoint = step("API endpoint", r.apiEndpoint(c))
 		if r.serverKey("disable-kube-proxy") != "true" {
-			felix = step("Felix", withSpec(addonfile.Ref{APIVersion: "crd.projectcalico.org/v1", Kind: "FelixConfiguration", Name: "default"}, struct {
+			ref := refTo("crd.projectcalico.org/v1", "FelixConfiguration", "", "default")
+			felix = step("Felix", withSpec(ref, struct {
 				Cleanup bool `json:"bpfKubeProxyIptablesCleanupEnabled"`
 			}{false}))
 		}
 	}
-	return []addonfile.Addon{addon(calicoName, definitions, endpoint, operator, felix, step("installation", installation(c)))}, nil
+	install := step("installation", installation(c))
+	return []addonfile.Addon{addon(calicoName, definitions, endpoint, operator, felix, install)}, nil
 }
 
 func (r *renderer) serverKey(name string) string {
@@ -56,11 +58,13 @@ func (r *renderer) serverKey(name string) string {
 
 func (r *renderer) apiEndpoint(c *config.Calico) addonfile.Object {
 	if c.APIEndpoint == "" && r.cfg.Servers > 1 {
-		r.Warnings = append(r.Warnings, "Calico's eBPF mode will reach the API at one server's address, and so depend on that server; set addons.vip or addons.calico.api-endpoint")
+		r.warnf("Calico's eBPF mode will reach the API at one server's address, and so depend on that server; " +
+			"set addons.vip or addons.calico.api-endpoint")
 	}
-	ref := addonfile.Ref{APIVersion: "v1", Kind: "ConfigMap", Namespace: tigeraNamespace, Name: "kubernetes-services-endpoint"}
-	o := object(ref, corev1.ConfigMap{TypeMeta: headOf(ref).TypeMeta, ObjectMeta: headOf(ref).Metadata,
-		Data: map[string]string{"KUBERNETES_SERVICE_HOST": cmp.Or(c.APIEndpoint, addonfile.ServerAddress), "KUBERNETES_SERVICE_PORT": apiPort}})
+	ref := refTo("v1", "ConfigMap", tigeraNamespace, "kubernetes-services-endpoint")
+	o := object(ref, corev1.ConfigMap{TypeMeta: typeOf(ref), ObjectMeta: metaOf(ref), Data: map[string]string{
+		"KUBERNETES_SERVICE_HOST": cmp.Or(c.APIEndpoint, addonfile.ServerAddress), "KUBERNETES_SERVICE_PORT": apiPort,
+	}})
 	o.Addressed = c.APIEndpoint == ""
 	return o
 }
@@ -103,7 +107,7 @@ func installation(c *config.Calico) addonfile.Object {
 			network.DetectV6 = nodeAddress
 		}
 	}
-	return withSpec(addonfile.Ref{APIVersion: "operator.tigera.io/v1", Kind: "Installation", Name: "default"}, struct {
+	return withSpec(refTo("operator.tigera.io/v1", "Installation", "", "default"), struct {
 		Network calicoNetwork `json:"calicoNetwork"`
 	}{network})
 }

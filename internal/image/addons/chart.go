@@ -65,7 +65,8 @@ func (r *renderer) chart(ctx context.Context, c config.Chart) (objects []addonfi
 		for i, file := range c.ValuesFiles {
 			key := fmt.Sprintf("%03d.yaml", i)
 			from.Keys, files[key] = append(from.Keys, key), p.values(file)
-			if size += len(files[key]); size > corev1.MaxSecretSize {
+			size += len(files[key])
+			if size > corev1.MaxSecretSize {
 				p.fault(file, 0, "takes the chart's files of values past a Secret's limit of 1 MiB",
 					"make them smaller")
 				break
@@ -75,10 +76,10 @@ func (r *renderer) chart(ctx context.Context, c config.Chart) (objects []addonfi
 			return nil, err
 		}
 		r.Warnings = append(r.Warnings, p.warnings...)
-		objects, spec.ValuesSecrets = append(objects, secret(metav1.NamespaceSystem, from.Name, corev1.SecretTypeOpaque, files)), []valuesSecret{from}
+		objects = append(objects, secret(metav1.NamespaceSystem, from.Name, corev1.SecretTypeOpaque, files))
+		spec.ValuesSecrets = []valuesSecret{from}
 	}
-	chart := withSpec(addonfile.Ref{APIVersion: "helm.cattle.io/v1", Kind: "HelmChart",
-		Namespace: metav1.NamespaceSystem, Name: c.Name}, spec)
+	chart := withSpec(refTo("helm.cattle.io/v1", "HelmChart", metav1.NamespaceSystem, c.Name), spec)
 	if len(chart.Body) > maxObject {
 		return nil, hint.Usage(hint.With(errors.New("with its values it is past the 1.5 MiB that Kubernetes stores"),
 			"move values to values-files, or make them smaller"))
@@ -93,7 +94,8 @@ func (r *renderer) locateChart(ctx context.Context, c config.Chart, spec *helmCh
 	switch {
 	case strings.HasPrefix(c.Chart, "oci://"):
 		spec.Chart, spec.Version = c.Chart, c.Version
-		r.Warnings = append(r.Warnings, fmt.Sprintf("the cluster will fetch the chart %s from its registry, so the build has not checked it; `helm pull` makes a local archive", c.Name))
+		r.warnf("the cluster will fetch the chart %s from its registry, so the build has not checked it; "+
+			"`helm pull` makes a local archive", c.Name)
 		return nil
 	case c.Repo != "":
 		archive, version, err = r.fromRepository(ctx, c)
@@ -115,7 +117,8 @@ func (r *renderer) locateChart(ctx context.Context, c config.Chart, spec *helmCh
 		return nil
 	}
 	spec.Chart, spec.Repo, spec.Version = c.Chart, c.Repo, version
-	r.Warnings = append(r.Warnings, fmt.Sprintf("the chart %s is too large to go into the image, so the cluster will download it, without the lock's checksum", c.Name))
+	r.warnf("the chart %s is too large to go into the image, "+
+		"so the cluster will download it, without the lock's checksum", c.Name)
 	return nil
 }
 
@@ -131,15 +134,17 @@ func chartLogin(c config.Chart, spec *helmChart) addonfile.Object {
 	rest, inRegistry := strings.CutPrefix(c.Chart, "oci://")
 	if !inRegistry {
 		spec.RepoLogin.Name = name
-		return secret(metav1.NamespaceSystem, name, corev1.SecretTypeBasicAuth, map[string][]byte{"username": []byte(c.Username), "password": []byte(c.Password)})
+		return secret(metav1.NamespaceSystem, name, corev1.SecretTypeBasicAuth, basicLogin(c.Username, c.Password))
 	}
 	type login struct {
 		Auth []byte `json:"auth"`
 	}
 	host, _, _ := strings.Cut(rest, "/")
-	file, _ := json.Marshal(map[string]map[string]login{"auths": {host: {[]byte(c.Username + ":" + string(c.Password))}}}) // plain data
+	auths := map[string]login{host: {[]byte(c.Username + ":" + string(c.Password))}}
+	file, _ := json.Marshal(map[string]map[string]login{"auths": auths}) // plain data
 	spec.RegistryLogin.Name = name
-	return secret(metav1.NamespaceSystem, name, corev1.SecretTypeDockerConfigJson, map[string][]byte{corev1.DockerConfigJsonKey: file})
+	return secret(metav1.NamespaceSystem, name, corev1.SecretTypeDockerConfigJson,
+		map[string][]byte{corev1.DockerConfigJsonKey: file})
 }
 
 // values reads a file of a chart's values.

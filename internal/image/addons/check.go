@@ -46,10 +46,12 @@ func Check(cfg *config.Config, path string) error {
 		components("addons.flux.source", f.Source, fluxNeeds)
 		if f.DeployKey != "" {
 			_, err := publicHalf([]byte(f.DeployKey))
-			keyFault("addons.flux.deploy-key", err, "give a private key without a passphrase as {file: PATH}, or remove it to have one made")
+			keyFault("addons.flux.deploy-key", err,
+				"give a private key without a passphrase as {file: PATH}, or remove it to have one made")
 		}
 		if len(f.KnownHosts) > 0 {
-			keyFault("addons.flux.known-hosts", checkKnownHosts(strings.Join(f.KnownHosts, "\n"), sshAddress(f)), "give the lines that `ssh-keyscan` prints for the host")
+			err := checkKnownHosts(strings.Join(f.KnownHosts, "\n"), sshAddress(f))
+			keyFault("addons.flux.known-hosts", err, "give the lines that `ssh-keyscan` prints for the host")
 		}
 	}
 	all.faults = append(all.faults, own.faults...)

@@ -23,7 +23,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/addonfile"
 )
 
-// builtIn has the API groups that most manifests use. The cluster judges the others.
+// builtIn has the API groups that most manifests use. The cluster checks the others.
 var builtIn = sync.OnceValue(func() *runtime.Scheme {
 	scheme := runtime.NewScheme()
 	groups := runtime.NewSchemeBuilder(corev1.AddToScheme, appsv1.AddToScheme, batchv1.AddToScheme,
@@ -38,20 +38,25 @@ var wrongType = regexp.MustCompile(`Go struct field \w*\.?(\S+) of type`)
 func checkFields(o addonfile.Object) error {
 	scheme, kind := builtIn(), schema.FromAPIVersionAndKind(o.APIVersion, o.Kind)
 	if !scheme.Recognizes(kind) {
-		if scheme.IsGroupRegistered(kind.Group) && (kind.Version == "v1" || kind.Version == "v1beta1" && kind.Group != storagev1.GroupName) || kind.Group == "extensions" {
-			return hint.With(fmt.Errorf("is of no kind that %s has", o.APIVersion), "check kind and apiVersion against `kubectl api-resources`")
+		complete := kind.Version == "v1" || kind.Version == "v1beta1" && kind.Group != storagev1.GroupName
+		if scheme.IsGroupRegistered(kind.Group) && complete || kind.Group == "extensions" {
+			return hint.With(fmt.Errorf("is of no kind that %s has", o.APIVersion),
+				"check kind and apiVersion against `kubectl api-resources`")
 		}
 		return nil
 	}
-	_, _, err := json.NewSerializerWithOptions(json.DefaultMetaFactory, scheme, scheme, json.SerializerOptions{Strict: true}).Decode(o.Body, nil, nil)
+	strict := json.SerializerOptions{Strict: true}
+	_, _, err := json.NewSerializerWithOptions(json.DefaultMetaFactory, scheme, scheme, strict).Decode(o.Body, nil, nil)
 	if err == nil {
 		return nil
 	}
 	if runtime.IsStrictDecodingError(err) {
-		return hint.With(errors.New("has an "+strings.TrimPrefix(err.Error(), "strict decoding error: ")), "check its spelling and its indentation")
+		return hint.With(errors.New("has an "+strings.TrimPrefix(err.Error(), "strict decoding error: ")),
+			"check its spelling and its indentation")
 	}
 	if m := wrongType.FindStringSubmatch(err.Error()); m != nil {
-		return hint.With(errors.New("has a value of the wrong type at "+m[1]), "text that looks like a number or a boolean needs quotes, and a number has none")
+		return hint.With(errors.New("has a value of the wrong type at "+m[1]),
+			"text that looks like a number or a boolean needs quotes, and a number has none")
 	}
 	if o.IsSecret() {
 		return hint.With(errors.New("has data that is not base64"), "put plain text under stringData")

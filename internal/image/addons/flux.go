@@ -10,15 +10,15 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
-// fluxSystem names the namespace and the objects as `flux bootstrap` does, so that a repository made by it takes them over.
+// fluxSystem names the namespace and the objects as `flux bootstrap` does, so that its repositories take them over.
 const fluxSystem = "flux-system"
 
 // fluxNeeds is what the source must hold for the steps to work.
 var fluxNeeds = []addonfile.Ref{
-	{APIVersion: "apiextensions.k8s.io/v1", Kind: "CustomResourceDefinition", Name: "gitrepositories.source.toolkit.fluxcd.io"},
-	{APIVersion: "apiextensions.k8s.io/v1", Kind: "CustomResourceDefinition", Name: "kustomizations.kustomize.toolkit.fluxcd.io"},
-	{APIVersion: "apps/v1", Kind: "Deployment", Namespace: fluxSystem, Name: "source-controller"},
-	{APIVersion: "apps/v1", Kind: "Deployment", Namespace: fluxSystem, Name: "kustomize-controller"},
+	refTo("apiextensions.k8s.io/v1", "CustomResourceDefinition", "", "gitrepositories.source.toolkit.fluxcd.io"),
+	refTo("apiextensions.k8s.io/v1", "CustomResourceDefinition", "", "kustomizations.kustomize.toolkit.fluxcd.io"),
+	refTo("apps/v1", "Deployment", fluxSystem, "source-controller"),
+	refTo("apps/v1", "Deployment", fluxSystem, "kustomize-controller"),
 }
 
 type named struct {
@@ -81,29 +81,33 @@ func (r *renderer) flux(ctx context.Context) ([]addonfile.Addon, error) {
 func (r *renderer) repository(ctx context.Context, f *config.Flux) (_ addonfile.Step, err error) {
 	var login map[string][]byte
 	if f.OverSSH() {
-		if login, err = r.sshLogin(ctx, f); err != nil {
+		login, err = r.sshLogin(ctx, f)
+		if err != nil {
 			return addonfile.Step{}, err
 		}
 	} else if f.Password != "" {
-		login = map[string][]byte{"username": []byte(f.Username), "password": []byte(f.Password)}
+		login = basicLogin(f.Username, f.Password)
 	}
 	spec := gitRepository{URL: f.URL, Interval: "1m"}
 	spec.Ref.Branch = f.Branch
 	var objects []addonfile.Object
 	if login != nil {
-		objects, spec.Secret.Name = append(objects, secret(fluxSystem, fluxSystem, corev1.SecretTypeOpaque, login)), fluxSystem
+		objects = append(objects, secret(fluxSystem, fluxSystem, corev1.SecretTypeOpaque, login))
+		spec.Secret.Name = fluxSystem
 	}
-	ref := addonfile.Ref{APIVersion: "source.toolkit.fluxcd.io/v1", Kind: "GitRepository", Namespace: fluxSystem, Name: fluxSystem}
+	ref := refTo("source.toolkit.fluxcd.io/v1", "GitRepository", fluxSystem, fluxSystem)
 	return step("repository", append(objects, withSpec(ref, spec))...), nil
 }
 
 func fluxSync(f *config.Flux) addonfile.Step {
-	spec := kustomization{Path: f.Path, Interval: "10m", Retry: "1m", Prune: true, Source: named{"GitRepository", fluxSystem}}
+	spec := kustomization{Path: f.Path, Interval: "10m", Retry: "1m", Prune: true}
+	spec.Source = named{"GitRepository", fluxSystem}
 	var objects []addonfile.Object
 	if f.AgeKey != "" {
-		key := secret(fluxSystem, "sops-age", corev1.SecretTypeOpaque, map[string][]byte{"age.agekey": []byte(f.AgeKey + "\n")})
+		data := map[string][]byte{"age.agekey": []byte(f.AgeKey + "\n")}
+		key := secret(fluxSystem, "sops-age", corev1.SecretTypeOpaque, data)
 		objects, spec.Decryption = append(objects, key), decryption{"sops", named{Name: key.Name}}
 	}
-	ref := addonfile.Ref{APIVersion: "kustomize.toolkit.fluxcd.io/v1", Kind: "Kustomization", Namespace: fluxSystem, Name: fluxSystem}
+	ref := refTo("kustomize.toolkit.fluxcd.io/v1", "Kustomization", fluxSystem, fluxSystem)
 	return step("first sync", append(objects, withSpec(ref, spec))...)
 }

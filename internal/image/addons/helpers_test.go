@@ -66,7 +66,8 @@ func (w *workspace) complete(o Options) Options {
 func (w *workspace) try(o Options) (result Result, err error) {
 	w.t.Helper()
 	o = w.complete(o)
-	if result, err = Render(w.t.Context(), o); err == nil && !o.DryRun {
+	result, err = Render(w.t.Context(), o)
+	if err == nil && !o.DryRun {
 		err = o.Project.Save(&w.log)
 	}
 	return result, err
@@ -120,7 +121,8 @@ func (w *workspace) wantError(wants ...string) {
 		return
 	}
 	text := err.Error() + "\n" + hint.Next(err)
-	if wantContains(w.t, text, wants...); strings.Contains(text, "hunter2") {
+	wantContains(w.t, text, wants...)
+	if strings.Contains(text, "hunter2") {
 		w.t.Errorf("the error shows a secret: %s", text)
 	}
 }

@@ -42,11 +42,13 @@ func (r *renderer) manifests(ctx context.Context) ([]addonfile.Addon, error) {
 }
 
 // components loads what a project publishes, and makes sure that it is the right thing.
-func (r *renderer) components(ctx context.Context, key string, sources []string, needs []addonfile.Ref) (all []addonfile.Object, err error) {
+func (r *renderer) components(ctx context.Context, key string, sources []string,
+	needs []addonfile.Ref) (all []addonfile.Object, err error) {
+	const next = "check %s.version or %[1]s.source"
 	for _, source := range sources {
 		objects, err := r.load(ctx, &parser{}, source)
 		if err != nil && hint.Next(err) == "" {
-			err = hint.With(err, "check %s.version or %[1]s.source", key)
+			err = hint.With(err, next, key)
 		}
 		if err != nil {
 			return nil, err
@@ -54,7 +56,7 @@ func (r *renderer) components(ctx context.Context, key string, sources []string,
 		all = append(all, objects...)
 	}
 	if err := lacks(all, needs); err != nil {
-		return nil, hint.Usage(hint.With(fmt.Errorf("%s: its source %w", key, err), "check %s.version or %[1]s.source", key))
+		return nil, hint.Usage(hint.With(fmt.Errorf("%s: its source %w", key, err), next, key))
 	}
 	return all, nil
 }
@@ -88,8 +90,9 @@ func (r *renderer) load(ctx context.Context, p *parser, source string) (objects 
 	return objects, p.err()
 }
 
-// parseLocal reads a file, or the manifests below a directory in the order of their paths. each may be nil.
-func (p *parser) parseLocal(source string, each func(file string, data []byte, objects []addonfile.Object)) (all []addonfile.Object) {
+// parseLocal reads a file, or the manifests below a directory in the order of their paths.
+// each, unless it is nil, is given every file with its content and its objects.
+func (p *parser) parseLocal(source string, each func(string, []byte, []addonfile.Object)) (all []addonfile.Object) {
 	faults := len(p.faults)
 	files, err := manifestFiles(source)
 	if err != nil {
@@ -104,7 +107,8 @@ func (p *parser) parseLocal(source string, each func(file string, data []byte, o
 			continue
 		}
 		objects := p.parse(file, data)
-		if all = append(all, objects...); each != nil {
+		all = append(all, objects...)
+		if each != nil {
 			each(file, data, objects)
 		}
 	}
@@ -116,7 +120,8 @@ func manifestFiles(source string) (files []string, err error) {
 	if info, err := os.Stat(source); err != nil || !info.IsDir() {
 		return []string{source}, nil //nolint:nilerr // reading it will tell
 	}
-	err = walk(source, func(name string, isDir bool) bool { return strings.HasPrefix(path.Base(name), ".") }, func(name string) error {
+	hidden := func(name string, _ bool) bool { return strings.HasPrefix(path.Base(name), ".") }
+	err = walk(source, hidden, func(name string) error {
 		if slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(path.Ext(name))) {
 			files = append(files, filepath.Join(source, name))
 		}

@@ -41,7 +41,7 @@ func (p *parser) place(o addonfile.Object) addonfile.Object {
 // withNamespace makes objects bring a namespace. Whichever entry comes first creates it,
 // so it is as any of all defines it.
 func withNamespace(name string, objects, all []addonfile.Object) []addonfile.Object {
-	ref := addonfile.Ref{APIVersion: "v1", Kind: "Namespace", Name: name}
+	ref := refTo("v1", "Namespace", "", name)
 	isIt := func(o addonfile.Object) bool { return o.Ref == ref }
 	if name == "" || slices.ContainsFunc(objects, isIt) {
 		return objects

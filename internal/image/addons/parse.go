@@ -104,14 +104,17 @@ func (p *parser) objects(file string, line int, body []byte) (objects []addonfil
 		SOPS             json.RawMessage
 	}
 	err := json.Unmarshal(body, &o)
-	ref := addonfile.Ref{APIVersion: o.APIVersion, Kind: o.Kind, Namespace: o.Metadata.Namespace, Name: o.Metadata.Name}
+	ref := refTo(o.APIVersion, o.Kind, o.Metadata.Namespace, o.Metadata.Name)
 	switch wrong, mistyped := errors.AsType[*json.UnmarshalTypeError](err); {
 	case mistyped && wrong.Field != "":
-		p.fault(file, line, "has a value of the wrong type at "+wrong.Field, "put quotes around a name that looks like a number")
+		p.fault(file, line, "has a value of the wrong type at "+wrong.Field,
+			"put quotes around a name that looks like a number")
 	case err != nil || o.APIVersion == "" || o.Kind == "":
-		p.fault(file, line, "is not a Kubernetes object, which has apiVersion and kind", "add them, or keep the file apart from the manifests")
+		p.fault(file, line, "is not a Kubernetes object, which has apiVersion and kind",
+			"add them, or keep the file apart from the manifests")
 	case strings.HasPrefix(o.APIVersion, "kustomize.config.k8s.io/"):
-		p.fault(file, line, "is for kustomize, which is not run", "give the output of `kubectl kustomize`, or let Flux apply it")
+		p.fault(file, line, "is for kustomize, which is not run",
+			"give the output of `kubectl kustomize`, or let Flux apply it")
 	case o.SOPS != nil:
 		p.fault(file, line, "is encrypted with SOPS", "let Flux apply it, with addons.flux.sops-age-key")
 	case strings.HasSuffix(o.Kind, "List") && ref.Name == "":
@@ -120,7 +123,8 @@ func (p *parser) objects(file string, line int, body []byte) (objects []addonfil
 				p.objects(file, line, withKind(item, o.APIVersion, strings.TrimSuffix(o.Kind, "List")))...)
 		}
 	case ref.Name == "":
-		p.fault(file, line, "has a "+o.Kind+" without metadata.name", "add it; generateName would make another object at each try")
+		p.fault(file, line, "has a "+o.Kind+" without metadata.name",
+			"add it; generateName would make another object at each try")
 	case len(body) > maxObject:
 		p.fault(file, line, fmt.Sprintf("the %s is larger than the 1.5 MiB that Kubernetes stores", ref), "split it")
 	default:

@@ -61,16 +61,17 @@ func (r *renderer) lookUp(ctx context.Context, c config.Chart) (release, error) 
 	if err != nil {
 		return release{}, hint.With(err, "check its repo, which is the URL that `helm repo add` takes, and the network")
 	}
+	const useRepoURL = "give the URL that `helm repo add` takes"
 	reader := yamldoc.Reader{Limits: yamldoc.Limits{Depth: yamldoc.Standard.Depth, Values: maxIndexValues,
 		Text: maxFile}}
 	docs, fault := reader.Read(config.PlainText(data))
 	if fault != nil {
 		return release{}, hint.With(fmt.Errorf("%s is not a chart repository; in its index.yaml, %w", c.Repo, fault),
-			"give the URL that `helm repo add` takes")
+			useRepoURL)
 	}
 	var index struct{ Entries map[string][]release }
 	if len(docs) == 0 || docs[0].Decode(&index) != nil || len(index.Entries) == 0 {
-		return release{}, hint.With(fmt.Errorf("%s is not a chart repository", c.Repo), "give the URL that `helm repo add` takes")
+		return release{}, hint.With(fmt.Errorf("%s is not a chart repository", c.Repo), useRepoURL)
 	}
 	var found release
 	var newest *version.Version
@@ -93,7 +94,8 @@ func (r *renderer) lookUp(ctx context.Context, c config.Chart) (release, error) 
 	base, _ := url.Parse(c.Repo + "/") // loading has checked it
 	address, err := base.Parse(found.URLs[0])
 	if err != nil || address.Scheme != "https" && address.Scheme != "http" {
-		return found, hint.Usage(hint.With(fmt.Errorf("%s keeps %s at %.200q, which is no download", c.Repo, c.Chart, found.URLs[0]),
+		err := fmt.Errorf("%s keeps %s at %.200q, which is no download", c.Repo, c.Chart, found.URLs[0])
+		return found, hint.Usage(hint.With(err,
 			"if that is an oci URL, give it as chart, with version and without repo"))
 	}
 	found.URLs[0] = address.String()

@@ -40,27 +40,26 @@ func (r *renderer) pinned(key string) lock.Addon {
 }
 
 // download returns a file and its checksum, which must be want if that is given. login may be nil.
-func (r *renderer) download(ctx context.Context, address, want string, login *url.Userinfo) (data []byte, sum string, err error) {
+func (r *renderer) download(ctx context.Context, address, want string, login *url.Userinfo) ([]byte, string, error) {
 	file := download.File{URL: address, Limit: maxFile}
 	if want != "" {
-		if file.Sum, err = download.ParseSum(want); err != nil {
-			return nil, "", hint.With(fmt.Errorf("the checksum of %s: %w", address, err), "resolve it again with --update")
+		sum, err := download.ParseSum(want)
+		if err != nil {
+			return nil, "", hint.With(fmt.Errorf("the checksum of %s: %w", address, err), "build with --update")
 		}
+		file.Sum = sum
 	}
 	if u, err := url.Parse(address); err == nil && login != nil {
 		u.User = login
 		file.URL = u.String()
 	}
 	path, got, err := r.Cache.Fetch(ctx, r.Client, file)
-	switch {
-	case errors.Is(err, download.ErrChecksum):
-		return nil, "", hint.With(err, "the file has changed since it was pinned; if you expect that, build with --update")
-	case errors.Is(err, download.ErrUnreachable):
-		return nil, "", hint.With(err, "check the network or the proxy; or fetch the file elsewhere, and name the local copy under addons")
-	case err != nil:
-		return nil, "", err
+	if errors.Is(err, download.ErrChecksum) {
+		return nil, "", hint.With(err, "the file has changed since it was pinned; if that is right, use --update")
+	} else if err != nil {
+		return nil, "", download.Instead(err, "fetch the file elsewhere, and name the local copy under addons")
 	}
-	data, err = readFile(path)
+	data, err := readFile(path)
 	return data, string(got), err
 }
 

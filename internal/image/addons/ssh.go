@@ -33,13 +33,15 @@ func (r *renderer) sshLogin(ctx context.Context, f *config.Flux) (map[string][]b
 	}
 	key := []byte(f.DeployKey + "\n")
 	if f.DeployKey == "" {
-		if key, err = r.Project.DeployKey(!r.DryRun, r.Log); err != nil {
+		key, err = r.Project.DeployKey(!r.DryRun, r.Log)
+		if err != nil {
 			return nil, fmt.Errorf("get Flux's deploy key: %w", err)
 		}
 	}
 	public, err := publicHalf(key)
 	if err != nil { // Check has passed a key from the config
-		return nil, hint.With(fmt.Errorf("%s %w", r.Project.DeployKeyPath(), err), "restore it, or delete it to get a new one")
+		return nil, hint.With(fmt.Errorf("%s %w", r.Project.DeployKeyPath(), err),
+			"restore it, or delete it for a new one")
 	}
 	if f.DeployKey == "" && !r.DryRun {
 		fmt.Fprintf(r.Log, "For Flux, give this deploy key read access to %s:\n  %s", f.URL, public)
@@ -63,7 +65,7 @@ func sshAddress(f *config.Flux) string {
 	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "22"))
 }
 
-// knownHosts takes the config's word, else the lock's, and asks the host only the first time.
+// knownHosts takes the config's keys, else the lock's, and asks the host only the first time.
 func (r *renderer) knownHosts(ctx context.Context, f *config.Flux) (string, error) {
 	if len(f.KnownHosts) > 0 {
 		return strings.TrimSpace(strings.Join(f.KnownHosts, "\n")), nil
@@ -74,7 +76,8 @@ func (r *renderer) knownHosts(ctx context.Context, f *config.Flux) (string, erro
 		keys, err := scan(ctx, address)
 		if err != nil {
 			return "", hint.With(fmt.Errorf("ask %s for its host key: %w", address, err),
-				"check addons.flux.url and the network; or put the host's keys, as `ssh-keyscan` prints them, under addons.flux.known-hosts")
+				"check addons.flux.url and the network; "+
+					"or put the host's keys, as `ssh-keyscan` prints them, under addons.flux.known-hosts")
 		}
 		fmt.Fprintf(r.Log, "Pinning the host keys of %s; compare them with those that it publishes:\n", address)
 		for _, key := range keys {
@@ -83,7 +86,8 @@ func (r *renderer) knownHosts(ctx context.Context, f *config.Flux) (string, erro
 		}
 	}
 	if err := checkKnownHosts(lines, address); err != nil {
-		return "", hint.Usage(hint.With(fmt.Errorf("read %s: host-keys %w", r.Project.Lock.Path(), err), "delete that section, and build again"))
+		err = fmt.Errorf("read %s: host-keys %w", r.Project.Lock.Path(), err)
+		return "", hint.Usage(hint.With(err, "delete that section, and build again"))
 	}
 	r.hostKeys[address] = lines
 	return lines, nil
@@ -123,7 +127,8 @@ func scan(ctx context.Context, address string) (keys []ssh.PublicKey, err error)
 func checkKnownHosts(lines, address string) error {
 	name, found := knownhosts.Normalize(address), false
 	for line := range strings.Lines(lines) {
-		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
+		line = strings.TrimSpace(line)
+		if line == "" || line[0] == '#' {
 			continue
 		}
 		_, hosts, _, _, _, err := ssh.ParseKnownHosts([]byte(line))

@@ -64,9 +64,11 @@ func TestKeysAreMadeAndScannedOnce(t *testing.T) {
 	if string(login["known_hosts"]) != line+"\n" || string(login["identity"]) != w.read(project.DeployKeyFile) {
 		t.Errorf("the Secret has another deploy key, or the hosts %s", login["known_hosts"])
 	}
-	wantContains(t, w.log.String(), "ssh-ed25519 ", string(login["identity.pub"]), ssh.FingerprintSHA256(hostKey.PublicKey()))
+	wantContains(t, w.log.String(), "ssh-ed25519 ", string(login["identity.pub"]),
+		ssh.FingerprintSHA256(hostKey.PublicKey()))
 	wantContains(t, w.read("prole.lock"), line)
-	if info, err := os.Stat(keyPath); err != nil || runtime.GOOS != "windows" && info.Mode().Perm() != 0o600 || strings.Contains(w.log.String(), "PRIVATE") {
+	if info, err := os.Stat(keyPath); err != nil || runtime.GOOS != "windows" && info.Mode().Perm() != 0o600 ||
+		strings.Contains(w.log.String(), "PRIVATE") {
 		t.Errorf("the key is not kept to its owner: %v", err)
 	}
 
@@ -82,7 +84,9 @@ func TestKeysFromTheConfig(t *testing.T) {
 	key, signer := newKey(t)
 	w := newWorkspace(t, "")
 	configure := func(host, keyText string) {
-		w.write("prole.yaml", fmt.Sprintf("addons: {flux: {url: 'git@git.invalid:fleet', deploy-key: {file: key}, known-hosts: %q}}", knownhosts.Line([]string{host}, signer.PublicKey())))
+		line := knownhosts.Line([]string{host}, signer.PublicKey())
+		const flux = "addons: {flux: {url: 'git@git.invalid:fleet', deploy-key: {file: key}, known-hosts: %q}}"
+		w.write("prole.yaml", fmt.Sprintf(flux, line))
 		w.write("key", keyText)
 	}
 	locked, err := ssh.MarshalPrivateKeyWithPassphrase(key, "", []byte("hunter2"))
@@ -100,5 +104,6 @@ func TestKeysFromTheConfig(t *testing.T) {
 	if string(r.login(t)["identity"]) != text {
 		t.Error("the Secret has another key")
 	}
-	wantContains(t, r.bodies["GitRepository flux-system/flux-system"], `"url":"ssh://git@git.invalid/fleet"`, `"secretRef":{"name":"flux-system"}`)
+	wantContains(t, r.bodies["GitRepository flux-system/flux-system"], `"url":"ssh://git@git.invalid/fleet"`,
+		`"secretRef":{"name":"flux-system"}`)
 }

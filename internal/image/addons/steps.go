@@ -9,7 +9,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/prole-image/prole-image/internal/shared/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
+
+func refTo(apiVersion, kind, namespace, name string) addonfile.Ref {
+	return addonfile.Ref{APIVersion: apiVersion, Kind: kind, Namespace: namespace, Name: name}
+}
 
 // head begins every object that is made here.
 type head struct {
@@ -17,8 +22,13 @@ type head struct {
 	Metadata metav1.ObjectMeta `json:"metadata"`
 }
 
-func headOf(r addonfile.Ref) head {
-	return head{metav1.TypeMeta{APIVersion: r.APIVersion, Kind: r.Kind}, metav1.ObjectMeta{Namespace: r.Namespace, Name: r.Name}}
+func headOf(r addonfile.Ref) head { return head{typeOf(r), metaOf(r)} }
+
+func typeOf(r addonfile.Ref) metav1.TypeMeta {
+	return metav1.TypeMeta{APIVersion: r.APIVersion, Kind: r.Kind}
+}
+func metaOf(r addonfile.Ref) metav1.ObjectMeta {
+	return metav1.ObjectMeta{Namespace: r.Namespace, Name: r.Name}
 }
 
 // object makes an object of a body that begins with headOf(r).
@@ -38,9 +48,12 @@ func withSpec[T any](r addonfile.Ref, spec T) addonfile.Object {
 }
 
 func secret(namespace, name string, kind corev1.SecretType, data map[string][]byte) addonfile.Object {
-	r := addonfile.Ref{APIVersion: "v1", Kind: "Secret", Namespace: namespace, Name: name}
-	h := headOf(r)
-	return object(r, corev1.Secret{TypeMeta: h.TypeMeta, ObjectMeta: h.Metadata, Type: kind, Data: data})
+	r := refTo("v1", "Secret", namespace, name)
+	return object(r, corev1.Secret{TypeMeta: typeOf(r), ObjectMeta: metaOf(r), Type: kind, Data: data})
+}
+
+func basicLogin(user string, password config.Secret) map[string][]byte {
+	return map[string][]byte{"username": []byte(user), "password": []byte(password)}
 }
 
 func holdsSecret(objects []addonfile.Object) bool {
@@ -60,9 +73,8 @@ const (
 	kindDeployment = "Deployment.apps"
 )
 
-func isTrue(kind string) addonfile.Condition { return addonfile.Condition{Type: kind, Status: "True"} }
-func isFalse(kind string) addonfile.Condition {
-	return addonfile.Condition{Type: kind, Status: "False"}
+func is(kind, status string) []addonfile.Condition {
+	return []addonfile.Condition{{Type: kind, Status: status}}
 }
 
 // step creates objects, and waits for those whose kind has a known sign of being ready.
@@ -72,21 +84,21 @@ func step(name string, objects ...addonfile.Object) addonfile.Step {
 		w := addonfile.Wait{Ref: o.Ref}
 		switch kindOf(o.Ref) {
 		case kindCRD:
-			w.Until, w.Failed = "Established", []addonfile.Condition{isFalse("NamesAccepted")}
+			w.Until, w.Failed = "Established", is("NamesAccepted", "False")
 		case kindDeployment:
-			w.Until, w.Failed = "Available", []addonfile.Condition{isTrue("ReplicaFailure"), isFalse("Progressing")}
+			w.Until, w.Failed = "Available", append(is("ReplicaFailure", "True"), is("Progressing", "False")...)
 		case "Job.batch":
-			w.Until, w.Failed = "Complete", []addonfile.Condition{isTrue("Failed")}
+			w.Until, w.Failed = "Complete", is("Failed", "True")
 		case "HelmChart.helm.cattle.io":
 			// A HelmChart has no condition for success. Its Job has.
-			w = addonfile.Wait{Ref: addonfile.Ref{APIVersion: "batch/v1", Kind: "Job", Namespace: o.Namespace, Name: "helm-install-" + o.Name},
-				Until: "Complete", Failed: []addonfile.Condition{isTrue("Failed")}, Cause: o.Ref}
+			w.Ref, w.Cause = refTo("batch/v1", "Job", o.Namespace, "helm-install-"+o.Name), o.Ref
+			w.Until, w.Failed = "Complete", is("Failed", "True")
 		case "GitRepository.source.toolkit.fluxcd.io", "Kustomization.kustomize.toolkit.fluxcd.io":
-			w.Until, w.Failed = "Ready", []addonfile.Condition{isFalse("Ready")}
+			w.Until, w.Failed = "Ready", is("Ready", "False")
 		case "Installation.operator.tigera.io":
 			// The optional API server has a TigeraStatus of its own, which is not waited for.
-			w = addonfile.Wait{Ref: addonfile.Ref{APIVersion: o.APIVersion, Kind: "TigeraStatus", Name: "calico"},
-				Until: "Available", Failed: []addonfile.Condition{isTrue("Degraded")}, Cause: o.Ref}
+			w.Ref, w.Cause = refTo(o.APIVersion, "TigeraStatus", "", "calico"), o.Ref
+			w.Until, w.Failed = "Available", is("Degraded", "True")
 		default:
 			continue
 		}
@@ -110,5 +122,6 @@ func definitionsFirst(name string, objects []addonfile.Object) (definitions, res
 
 // addon leaves out the steps that have nothing to do.
 func addon(name string, steps ...addonfile.Step) addonfile.Addon {
-	return addonfile.Addon{Name: name, Steps: slices.DeleteFunc(steps, func(s addonfile.Step) bool { return len(s.Objects) == 0 })}
+	steps = slices.DeleteFunc(steps, func(s addonfile.Step) bool { return len(s.Objects) == 0 })
+	return addonfile.Addon{Name: name, Steps: steps}
 }

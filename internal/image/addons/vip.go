@@ -3,6 +3,7 @@ package addons
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"strconv"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -25,7 +26,7 @@ func (r *renderer) vip(context.Context) ([]addonfile.Addon, error) {
 	if v == nil {
 		return nil, nil
 	}
-	daemons := withSpec(addonfile.Ref{APIVersion: "apps/v1", Kind: "DaemonSet", Namespace: metav1.NamespaceSystem, Name: kubeVIP}, vipDaemons(v))
+	daemons := withSpec(refTo("apps/v1", "DaemonSet", metav1.NamespaceSystem, kubeVIP), vipDaemons(v))
 	s := step(kubeVIP, append(vipRights(), daemons)...)
 	s.Waits = []addonfile.Wait{{Ref: daemons.Ref, Until: "Available"}}
 	return []addonfile.Addon{addon("vip", s)}, nil
@@ -33,26 +34,26 @@ func (r *renderer) vip(context.Context) ([]addonfile.Addon, error) {
 
 // vipRights are what kube-vip needs for the control plane alone: its election, and the nodes.
 func vipRights() []addonfile.Object {
-	account := addonfile.Ref{APIVersion: "v1", Kind: rbacv1.ServiceAccountKind, Namespace: metav1.NamespaceSystem, Name: kubeVIP}
-	grant := func(kind, namespace string, rule rbacv1.PolicyRule) []addonfile.Object {
-		role := addonfile.Ref{APIVersion: rbacv1.SchemeGroupVersion.String(), Kind: kind, Namespace: namespace, Name: kubeVIP}
+	account := refTo("v1", rbacv1.ServiceAccountKind, metav1.NamespaceSystem, kubeVIP)
+	grant := func(kind, namespace, group, resource string, verbs ...string) []addonfile.Object {
+		rules := []rbacv1.PolicyRule{{APIGroups: []string{group}, Resources: []string{resource}, Verbs: verbs}}
+		role := refTo(rbacv1.SchemeGroupVersion.String(), kind, namespace, kubeVIP)
 		binding := role
 		binding.Kind += "Binding"
 		return []addonfile.Object{
-			object(role, rbacv1.Role{TypeMeta: headOf(role).TypeMeta, ObjectMeta: headOf(role).Metadata, Rules: []rbacv1.PolicyRule{rule}}),
-			object(binding, rbacv1.RoleBinding{TypeMeta: headOf(binding).TypeMeta, ObjectMeta: headOf(binding).Metadata,
+			object(role, rbacv1.Role{TypeMeta: typeOf(role), ObjectMeta: metaOf(role), Rules: rules}),
+			object(binding, rbacv1.RoleBinding{TypeMeta: typeOf(binding), ObjectMeta: metaOf(binding),
 				RoleRef:  rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: kind, Name: kubeVIP},
 				Subjects: []rbacv1.Subject{{Kind: account.Kind, Namespace: account.Namespace, Name: account.Name}}}),
 		}
 	}
-	objects := []addonfile.Object{object(account, headOf(account))}
-	objects = append(objects, grant("Role", account.Namespace,
-		rbacv1.PolicyRule{APIGroups: []string{"coordination.k8s.io"}, Resources: []string{"leases"}, Verbs: []string{"get", "list", "watch", "create", "update"}})...)
-	return append(objects, grant("ClusterRole", "",
-		rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"nodes"}, Verbs: []string{"get", "list", "watch", "update", "patch"}})...)
+	return slices.Concat([]addonfile.Object{object(account, headOf(account))},
+		grant("Role", account.Namespace, "coordination.k8s.io", "leases", "get", "list", "watch", "create", "update"),
+		grant("ClusterRole", "", "", "nodes", "get", "list", "watch", "update", "patch"))
 }
 
 func vipDaemons(v *config.VIP) appsv1.DaemonSetSpec {
+	nodeName := &corev1.ObjectFieldSelector{FieldPath: "spec.nodeName"}
 	env := []corev1.EnvVar{
 		{Name: "address", Value: v.Address},
 		{Name: "port", Value: apiPort},
@@ -65,7 +66,7 @@ func vipDaemons(v *config.VIP) appsv1.DaemonSetSpec {
 		{Name: "vip_leaseduration", Value: "15"},
 		{Name: "vip_renewdeadline", Value: "10"},
 		{Name: "vip_retryperiod", Value: "2"},
-		{Name: "vip_nodename", ValueFrom: &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{FieldPath: "spec.nodeName"}}},
+		{Name: "vip_nodename", ValueFrom: &corev1.EnvVarSource{FieldRef: nodeName}},
 		// The API's service may not work before the pod network does, and each server has the API itself.
 		{Name: "KUBERNETES_SERVICE_HOST", Value: "127.0.0.1"},
 		{Name: "KUBERNETES_SERVICE_PORT", Value: apiPort},
@@ -73,6 +74,7 @@ func vipDaemons(v *config.VIP) appsv1.DaemonSetSpec {
 	if v.Interface != "" {
 		env = append(env, corev1.EnvVar{Name: "vip_interface", Value: v.Interface})
 	}
+	rights := &corev1.Capabilities{Add: []corev1.Capability{"NET_ADMIN", "NET_RAW"}}
 	labels := map[string]string{"app.kubernetes.io/name": kubeVIP}
 	return appsv1.DaemonSetSpec{
 		Selector: &metav1.LabelSelector{MatchLabels: labels},
@@ -84,7 +86,7 @@ func vipDaemons(v *config.VIP) appsv1.DaemonSetSpec {
 				Tolerations:  []corev1.Toleration{{Operator: corev1.TolerationOpExists}},
 				Containers: []corev1.Container{{
 					Name: kubeVIP, Image: "ghcr.io/kube-vip/kube-vip:" + v.Version, Args: []string{"manager"}, Env: env,
-					SecurityContext: &corev1.SecurityContext{Capabilities: &corev1.Capabilities{Add: []corev1.Capability{"NET_ADMIN", "NET_RAW"}}},
+					SecurityContext: &corev1.SecurityContext{Capabilities: rights},
 				}},
 			},
 		},

@@ -13,17 +13,20 @@ const mapHead = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n"
 
 // Each gives the ConfigMap a, with this data.
 var kubectlTakes = map[string]string{
-	"apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a, labels: &l {app: a, tier: b}}\ndata: {<<: *l, tier: c}": `{"app":"a","tier":"c"}`,
+	"apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a, labels: &l {app: a, tier: b}}\n" +
+		"data: {<<: *l, tier: c}": `{"app":"a","tier":"c"}`,
 
 	mapHead + "data: {<<: [{a: first}, {a: second, b: c}], <<: {d: e}}": `{"a":"first","b":"c","d":"e"}`,
 	mapHead + "data: {a: first, a: last}":                               `{"a":"last"}`,
 	mapHead + "data: {1: a}\n...\n---\n---\n":                           `{"1":"a"}`,
 	mapHead + "data: {a: b}\n---\n" + mapHead + "data: {a: b}":          `{"a":"b"}`,
 
-	`{"apiVersion": "v1", "kind": "ConfigMapList", "items": [{"metadata": {"name": "a"}, "data": {"a": "b"}}]}`: `{"a":"b"}`,
+	`{"apiVersion": "v1", "kind": "ConfigMapList", ` +
+		`"items": [{"metadata": {"name": "a"}, "data": {"a": "b"}}]}`: `{"a":"b"}`,
 
 	`{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"b"}}` + "\n\t" +
-		`{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"a"},"data":{"a":"\/\\/\ud83d\ude00"}}`: `{"a":"/\\/😀"}`,
+		`{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"a"},` +
+		`"data":{"a":"\/\\/\ud83d\ude00"}}`: `{"a":"/\\/😀"}`,
 }
 
 func TestWhatKubectlTakesIsTaken(t *testing.T) {

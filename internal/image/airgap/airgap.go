@@ -44,11 +44,12 @@ func Plan(ctx context.Context, archives []string, arch string) (changes []plan.C
 	for _, archive := range archives {
 		c := Stage(archive, filepath.Base(archive))
 		if !slices.ContainsFunc(suffixes, func(s string) bool { return strings.HasSuffix(archive, s) }) {
-			return nil, nil, hint.Usage(hint.With(fmt.Errorf("stage %s: k3s would not import a file of that name", archive),
-				"give it one of the endings %s", strings.Join(suffixes, ", ")))
+			err := fmt.Errorf("stage %s: k3s would not import a file of that name", archive)
+			return nil, nil, hint.Usage(hint.With(err, "give it one of the endings %s", strings.Join(suffixes, ", ")))
 		}
 		if slices.ContainsFunc(changes, func(other plan.Change) bool { return other.Path == c.Path }) {
-			return nil, nil, hint.Usage(hint.With(fmt.Errorf("stage %s: another archive has the same name", archive), "rename one of them"))
+			return nil, nil, hint.Usage(hint.With(fmt.Errorf("stage %s: another archive has the same name", archive),
+				"rename one of them"))
 		}
 		found, err := architectures(ctx, archive)
 		switch {
@@ -58,8 +59,8 @@ func Plan(ctx context.Context, archives []string, arch string) (changes []plan.C
 		case len(found) == 0:
 			warnings = append(warnings, fmt.Sprintf("cannot tell whether %s holds images for %s", archive, arch))
 		case !slices.Contains(found, arch):
-			return nil, nil, hint.With(fmt.Errorf("%s holds images for %s, but the base is %s", archive, strings.Join(found, " and "), arch),
-				"pull them with --platform linux/%s and save them again", arch)
+			err := fmt.Errorf("%s holds images for %s, but the base is %s", archive, strings.Join(found, " and "), arch)
+			return nil, nil, hint.With(err, "pull them with --platform linux/%s and save them again", arch)
 		}
 		changes = append(changes, c)
 	}

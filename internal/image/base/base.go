@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -34,9 +33,10 @@ type Base struct {
 	// Progress, if set, shows unpacking.
 	Progress download.Progress
 
-	file   *os.File
-	size   int64
-	format *format
+	file *os.File
+	size int64
+	// format names the container, and is "" for a raw image.
+	format string
 	cache  *download.Cache
 	// sum is known for a download.
 	sum download.Sum
@@ -65,26 +65,30 @@ func (b *Base) open() error {
 	// Opening a named pipe would wait for ever, so look first.
 	info, err := os.Stat(b.Path)
 	if err != nil {
-		return withoutPath(err)
+		return hint.Cause(err)
 	}
 	if !info.Mode().IsRegular() {
-		return hint.With(errors.New("it is not a regular file"), "name a disk image; copy a device or a pipe to a file first")
+		return hint.With(errors.New("it is not a regular file"), "name a disk image; copy a device or pipe to a file")
 	}
-	if b.size = info.Size(); b.size > MaxSize {
+	b.size = info.Size()
+	if b.size > MaxSize {
 		return errTooLarge
 	}
-	if b.file, err = os.Open(b.Path); err != nil {
-		return withoutPath(err)
+	b.file, err = os.Open(b.Path)
+	if err != nil {
+		return hint.Cause(err)
 	}
 	head := make([]byte, headSize)
 	n, err := b.file.ReadAt(head, 0)
 	if err != nil && !errors.Is(err, io.EOF) {
-		return withoutPath(err)
+		return hint.Cause(err)
 	}
-	if b.format, err = identify(head[:n]); err == nil && b.format == nil {
-		b.raw = b.file
+	b.format = containerOf(head[:n])
+	if unpackers[b.format] != nil {
+		return nil
 	}
-	return err
+	b.raw = b.file
+	return checkRaw(head[:n], "is")
 }
 
 // Close releases the files, and removes a temporary one.
@@ -103,16 +107,12 @@ func (b *Base) Close() error {
 	return err
 }
 
-// Raw returns a view of the raw image, good until Close.
-func (b *Base) Raw(ctx context.Context) (*io.SectionReader, error) {
+// Raw returns the raw image, for reading only, and good until Close.
+func (b *Base) Raw(ctx context.Context) (*os.File, error) {
 	if _, err := b.prepare(ctx, nil); err != nil {
 		return nil, b.failed(ctx, "unpack", err)
 	}
-	info, err := b.raw.Stat()
-	if err != nil {
-		return nil, b.failed(ctx, "read", err)
-	}
-	return io.NewSectionReader(b.raw, 0, info.Size()), nil
+	return b.raw, nil
 }
 
 // CopyTo makes dst hold the raw image and nothing else, with holes for zeros.
@@ -143,8 +143,6 @@ func (b *Base) prepare(ctx context.Context, dst *os.File) (filled bool, err erro
 	switch {
 	case b.raw != nil:
 		return false, nil
-	case b.cache == nil && dst != nil:
-		return true, b.unpack(ctx, dst)
 	case b.cache == nil:
 		return false, b.unpackTemporary(ctx)
 	}
@@ -159,7 +157,8 @@ func (b *Base) prepare(ctx context.Context, dst *os.File) (filled bool, err erro
 				return err
 			}
 		}
-		if filled, err = b.unpackEntry(ctx, path, dst); err != nil {
+		filled, err = b.unpackEntry(ctx, path, dst)
+		if err != nil {
 			return err
 		}
 		after, _, err := b.identity(ctx)
@@ -182,7 +181,8 @@ func (b *Base) unpackEntry(ctx context.Context, path string, dst *os.File) (fill
 	}
 	targets := []*os.File{entry}
 	// Cloning the empty file shows whether dst can have the full one for nothing.
-	if filled = dst != nil && !clone(dst, entry); filled {
+	filled = dst != nil && !clone(dst, entry)
+	if filled {
 		targets = append(targets, dst)
 	}
 	err = b.unpack(ctx, targets...)
@@ -198,15 +198,14 @@ func (b *Base) unpackTemporary(ctx context.Context) error {
 		return hint.With(err, "set TMPDIR to a directory that you can write to")
 	}
 	// Without a name it cannot outlive a crash. Windows keeps the name until it is closed.
-	named := os.Remove(f.Name()) != nil
-	if err := b.unpack(ctx, f); err != nil {
-		_ = f.Close()
-		_ = os.Remove(f.Name())
-		return err
-	}
-	if b.raw = f; named {
+	if err := os.Remove(f.Name()); err != nil {
 		b.temporary = f.Name()
 	}
+	if err := b.unpack(ctx, f); err != nil {
+		_ = f.Close()
+		return err
+	}
+	b.raw = f
 	return nil
 }
 
@@ -217,7 +216,8 @@ func (b *Base) identity(ctx context.Context) (key, label string, err error) {
 	if b.sum != "" {
 		return string(b.sum), b.Name, nil
 	}
-	if label, err = filepath.Abs(b.Path); err != nil {
+	label, err = filepath.Abs(b.Path)
+	if err != nil {
 		return "", "", err
 	}
 	ieee, castagnoli := crc32.NewIEEE(), crc32.New(crc32.MakeTable(crc32.Castagnoli))
@@ -243,11 +243,4 @@ func sameFile(a, b *os.File) bool {
 	x, errA := a.Stat()
 	y, errB := b.Stat()
 	return errA == nil && errB == nil && os.SameFile(x, y)
-}
-
-func withoutPath(err error) error {
-	if p, ok := errors.AsType[*fs.PathError](err); ok {
-		return p.Err
-	}
-	return err
 }

@@ -34,7 +34,8 @@ func TestHolesDoNotDependOnTheContainer(t *testing.T) {
 		for _, build := range []string{"first", "next"} {
 			dst, _ := mustCopy(t, path, cache, want)
 			list, total := extents(dst)
-			if seen[list] = name + ", " + build; total > int64(len(want))/10 {
+			seen[list] = name + ", " + build
+			if total > int64(len(want))/10 {
 				t.Errorf("%s: %d bytes are allocated", seen[list], total)
 			}
 		}
@@ -67,7 +68,8 @@ func TestFullDisk(t *testing.T) {
 	small := mounted(t, "-t", "tmpfs", "-o", "size=32k", "tmpfs")
 	check := func(name string, err error) {
 		t.Helper()
-		if !errors.Is(err, syscall.ENOSPC) || !strings.Contains(err.Error(), small) || !strings.Contains(hint.Next(err), "free space") {
+		if !errors.Is(err, syscall.ENOSPC) || !strings.Contains(err.Error(), small) ||
+			!strings.Contains(hint.Next(err), "free space") {
 			t.Errorf("%s: got %v; hint %q", name, err, hint.Next(err))
 		}
 	}
@@ -98,7 +100,8 @@ func TestBlocksAreSharedWhereTheFilesystemCan(t *testing.T) {
 	if err := volume.Truncate(320 << 20); err != nil {
 		t.Fatal(err)
 	}
-	if out, err := exec.Command(labtest.Tool(t, "mkfs.xfs"), "-qf", "-m", "reflink=1", volume.Name()).CombinedOutput(); err != nil {
+	mkfs := exec.Command(labtest.Tool(t, "mkfs.xfs"), "-qf", "-m", "reflink=1", volume.Name())
+	if out, err := mkfs.CombinedOutput(); err != nil {
 		t.Fatalf("mkfs.xfs: %v\n%s", err, out)
 	}
 	dir := mounted(t, "-o", "loop", volume.Name())
@@ -116,7 +119,8 @@ func TestBlocksAreSharedWhereTheFilesystemCan(t *testing.T) {
 		if got, _ := os.ReadFile(dst.Name()); err != nil || !bytes.Equal(got, want) {
 			t.Fatalf("%s build: the copy differs: %v", build, err)
 		}
-		if out, err := exec.Command(labtest.Tool(t, "filefrag"), "-v", dst.Name()).Output(); !bytes.Contains(out, []byte("shared")) {
+		out, err := exec.Command(labtest.Tool(t, "filefrag"), "-v", dst.Name()).Output()
+		if !bytes.Contains(out, []byte("shared")) {
 			t.Errorf("%s build: %v\n%s", build, err, out)
 		}
 		// The next build must not see what this one writes into its output.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -67,7 +68,8 @@ func newCache(t testing.TB) *download.Cache {
 // output returns a file that is not empty, as CopyTo must not count on that.
 func output(t testing.TB) *os.File {
 	t.Helper()
-	f, err := os.OpenFile(write(t, filepath.Join(t.TempDir(), "out.img"), bytes.Repeat([]byte{7}, 90_000)), os.O_RDWR, 0)
+	path := write(t, filepath.Join(t.TempDir(), "out.img"), bytes.Repeat([]byte{7}, 90_000))
+	f, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -88,7 +90,8 @@ func (b *bar) start(_ string, total int64) download.Bar {
 }
 
 func (b *bar) Add(n int64) {
-	if b.added += n; b.onAdd != nil {
+	b.added += n
+	if b.onAdd != nil {
 		b.onAdd()
 	}
 }
@@ -124,11 +127,13 @@ var containers = map[string]string{
 	"xz":         "xz -0 -T1 <disk.img >out",
 	"xz blocks":  xzBlocks,
 	"xz filters": "xz --x86 --lzma2=preset=0 --check=sha256 --block-size=333333 <disk.img >out",
-	"xz streams": "(head -c 70001 disk.img | xz -0 ; head -c 8 /dev/zero; xz </dev/null; tail -c +70002 disk.img | xz -0 -C crc32) >out",
-	"gzip":       "(head -c 70001 disk.img | gzip -1 ; tail -c +70002 disk.img | gzip -1) >out",
-	"zstd":       "zstd -q disk.img -o out",
-	"pzstd":      "pzstd -q disk.img -o out",
-	"zip":        "mkdir __MACOSX; echo x >__MACOSX/._disk.img; echo x >README; zip -qr1 - README __MACOSX disk.img >out",
+	"xz streams": "(head -c 70001 disk.img | xz -0 ; head -c 8 /dev/zero; xz </dev/null; " +
+		"tail -c +70002 disk.img | xz -0 -C crc32) >out",
+	"gzip":  "(head -c 70001 disk.img | gzip -1 ; tail -c +70002 disk.img | gzip -1) >out",
+	"zstd":  "zstd -q disk.img -o out",
+	"pzstd": "pzstd -q disk.img -o out",
+	"zip": "mkdir __MACOSX; echo x >__MACOSX/._disk.img; echo x >README; " +
+		"zip -qr1 - README __MACOSX disk.img >out",
 	"qcow2":      "qemu-img convert -O qcow2 -o compat=0.10 disk.img out",
 	"qcow2 zlib": "qemu-img convert -c -O qcow2 disk.img out",
 	"qcow2 zstd": "qemu-img convert -c -O qcow2 -o compression_type=zstd,cluster_size=256k disk.img out",
@@ -141,7 +146,8 @@ func TestEveryContainerGivesTheSameImage(t *testing.T) {
 			t.Parallel()
 			path, cache := pack(t, want, script), newCache(t)
 			packed, _ := os.ReadFile(path)
-			if _, first := mustCopy(t, path, cache, want); name != "raw" && (first.started != 1 || first.added != first.total) {
+			if _, first := mustCopy(t, path, cache, want); name != "raw" &&
+				(first.started != 1 || first.added != first.total) {
 				t.Errorf("the bar saw %+v", first)
 			}
 			if _, second := mustCopy(t, path, cache, want); second.started != 0 {
@@ -178,7 +184,9 @@ func TestXZNeedsNoWorkingProgram(t *testing.T) {
 
 func TestDamageIsAnErrorAndIsNotCached(t *testing.T) {
 	want := image(1)
-	for _, name := range []string{"xz", "xz blocks", "xz, no program", "gzip", "zstd", "zip", "qcow2", "qcow2 zlib", "qcow2 zstd"} {
+	for _, name := range []string{
+		"xz", "xz blocks", "xz, no program", "gzip", "zstd", "zip", "qcow2", "qcow2 zlib", "qcow2 zstd",
+	} {
 		t.Run(name, func(t *testing.T) {
 			script, ok := containers[name]
 			if !ok {
@@ -198,7 +206,8 @@ func TestDamageIsAnErrorAndIsNotCached(t *testing.T) {
 			for i, bad := range cases {
 				dst := output(t)
 				err := copyTo(t.Context(), dst, write(t, path, bad), cache, &bar{})
-				if err == nil || !strings.Contains(err.Error(), "cut short or damaged") || !strings.Contains(err.Error(), path) {
+				if err == nil || !strings.Contains(err.Error(), "cut short or damaged") ||
+					!strings.Contains(err.Error(), path) {
 					t.Errorf("case %d: got %v", i, err)
 				}
 			}
@@ -228,7 +237,8 @@ func TestWhatIsNotABaseIsNamed(t *testing.T) {
 		"qemu-img create -f qcow2 a 1M; gzip <a >out":     "holds a qcow2 disk",
 		"qemu-img create -f qcow2 -b disk.img -F raw out": "backing file",
 		"qemu-img create -f qcow2 -o data_file=d out 1M":  "external",
-		"qemu-img create -f qcow2 --object secret,id=s,data=x -o encrypt.format=aes,encrypt.key-secret=s out 1M": "encrypted",
+		"qemu-img create -f qcow2 --object secret,id=s,data=x " +
+			"-o encrypt.format=aes,encrypt.key-secret=s out 1M": "encrypted",
 	} {
 		err := copyTo(t.Context(), output(t), pack(t, image(1)[:64<<10], script), nil, &bar{})
 		if err == nil || !strings.Contains(err.Error(), want) || hint.Next(err) == "" {
@@ -254,7 +264,8 @@ func TestChangedFileIsNeverServedStale(t *testing.T) {
 	mustCopy(t, path, cache, image(1))
 	before, _ := os.Stat(path)
 	changed, _ := os.ReadFile(pack(t, image(2), stored))
-	if err := errors.Join(os.Chtimes(write(t, path, changed), before.ModTime(), before.ModTime()), cache.Close()); err != nil {
+	write(t, path, changed)
+	if err := errors.Join(os.Chtimes(path, before.ModTime(), before.ModTime()), cache.Close()); err != nil {
 		t.Fatal(err)
 	}
 	if int64(len(changed)) != before.Size() {
@@ -278,8 +289,7 @@ func TestRawWithoutACacheLeavesNoFile(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	got := make([]byte, view.Size())
-	if _, err := view.ReadAt(got, 0); err != nil || !bytes.Equal(got, want) {
+	if got, err := io.ReadAll(view); err != nil || !bytes.Equal(got, want) {
 		t.Errorf("the view differs from the image: %v", err)
 	}
 	err = b.Close()

@@ -49,4 +49,5 @@ func copyRaw(ctx context.Context, dst, src *os.File, hasHoles bool) error {
 	return err
 }
 
-var errChanged = hint.With(errors.New("it changed while it was being read"), "wait until nothing writes to it, and try again")
+var errChanged = hint.With(errors.New("it changed while it was being read"),
+	"wait until nothing writes to it, and try again")

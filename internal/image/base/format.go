@@ -11,7 +11,6 @@ import (
 	"path"
 	"path/filepath"
 	"runtime"
-	"sync"
 
 	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/lib/hint"
@@ -32,14 +31,13 @@ const (
 var (
 	errTooLarge = hint.With(fmt.Errorf("it is larger than the limit of %d GiB", MaxSize>>30),
 		"use a smaller image; the root filesystem grows to fill the disk at first boot")
-	errWindow = hint.With(fmt.Errorf("it needs more than the limit of %d MiB of memory to unpack", maxWindow>>20), unpackHint)
+	errWindow = hint.With(fmt.Errorf("it needs more than the limit of %d MiB of memory to unpack", maxWindow>>20),
+		unpackHint)
 )
 
-// format is a container that a raw image may come in.
-type format struct {
-	name string
-	// unpack writes the image to out, and returns its size.
-	unpack func(ctx context.Context, src *source, out *sink) (int64, error)
+// unpackers write the image in a container to out, and return its size.
+var unpackers = map[string]func(ctx context.Context, src *source, out *sink) (int64, error){
+	"xz": unpackXZ, "gzip": unpackGzip, "zstd": unpackZstd, "zip": unpackZip, "qcow2": unpackQcow2,
 }
 
 // containerOf names the container that starts with head, or returns "".
@@ -48,28 +46,18 @@ func containerOf(head []byte) string {
 		at          int
 		magic, name string
 	}{
-		{0, xzMagic, "xz"}, {0, "\x1f\x8b\x08", "gzip"}, {0, "PK\x03\x04", "zip"}, {0, "PK\x05\x06", "zip"}, {0, "QFI\xfb", "qcow2"},
+		{0, xzMagic, "xz"}, {0, "\x1f\x8b\x08", "gzip"}, {0, "PK\x03\x04", "zip"}, {0, "PK\x05\x06", "zip"},
 		// pzstd opens with a skippable frame.
 		{0, "\x28\xb5\x2f\xfd", "zstd"}, {0, "\x50\x2a\x4d\x18", "zstd"},
 		{257, "ustar", "tar"}, {0, "BZh", "bzip2"}, {0, "7z\xbc\xaf\x27\x1c", "7z"}, {0, "\x04\x22\x4d\x18", "lz4"},
-		{0, "Rar!", "rar"}, {0, "KDMV", "vmdk"}, {0, "vhdxfile", "vhdx"}, {0, "conectix", "vhd"}, {64, "\x7f\x10\xda\xbe", "vdi"},
+		{0, "Rar!", "rar"}, {0, "KDMV", "vmdk"}, {0, "vhdxfile", "vhdx"}, {0, "conectix", "vhd"},
+		{64, "\x7f\x10\xda\xbe", "vdi"}, {0, "QFI\xfb", "qcow2"},
 	} {
 		if len(head) > m.at && bytes.HasPrefix(head[m.at:], []byte(m.magic)) {
 			return m.name
 		}
 	}
 	return ""
-}
-
-// identify returns the format of a file that starts with head, or nil if it is raw.
-func identify(head []byte) (*format, error) {
-	name := containerOf(head)
-	for _, f := range []format{{"xz", unpackXZ}, {"gzip", unpackGzip}, {"zstd", unpackZstd}, {"zip", unpackZip}, {"qcow2", unpackQcow2}} {
-		if f.name == name {
-			return &f, nil
-		}
-	}
-	return nil, checkRaw(head, "is")
 }
 
 // checkRaw refuses what is plainly not a disk image. The verb says whether the
@@ -95,17 +83,15 @@ func checkRaw(head []byte, verb string) error {
 
 // unpack writes the raw image to each of the targets, which are empty.
 func (b *Base) unpack(ctx context.Context, targets ...*os.File) error {
-	src := &source{ctx: ctx, file: b.file, size: b.size}
-	if b.Progress != nil {
-		src.bar = b.Progress("unpack "+path.Base(filepath.ToSlash(b.Name)), b.size)
-	}
+	meter := b.Progress.Meter("unpack "+path.Base(filepath.ToSlash(b.Name)), b.size)
+	defer meter.Done()
 	out := newSink(targets...)
 	defer out.stop()
-	size, err := b.format.unpack(ctx, src, out)
-	src.done(err == nil)
+	size, err := unpackers[b.format](ctx, &source{ctx, b.file, b.size, meter}, out)
 	if err != nil {
-		return explain(b.format.name, err)
+		return explain(b.format, err)
 	}
+	meter.Add(b.size) // not every byte has to be read
 	if size < headSize {
 		return checkRaw(make([]byte, size), "holds")
 	}
@@ -119,7 +105,8 @@ func explain(format string, err error) error {
 	if writing || reading || hint.Next(err) != "" {
 		return err
 	}
-	return hint.With(fmt.Errorf("the %s data is cut short or damaged: %w", format, err), "download or copy the image again")
+	return hint.With(fmt.Errorf("the %s data is cut short or damaged: %w", format, err),
+		"download or copy the image again")
 }
 
 // workers returns how many decoders to run at once, each with a history of this size.
@@ -130,13 +117,10 @@ func workers(window int64) int {
 
 // source is a packed file. Reading it moves the progress bar, and fails once ctx has ended.
 type source struct {
-	ctx  context.Context
-	file *os.File
-	size int64
-
-	mu    sync.Mutex
-	bar   download.Bar
-	shown int64
+	ctx   context.Context
+	file  *os.File
+	size  int64
+	meter *download.Meter
 }
 
 func (s *source) ReadAt(p []byte, off int64) (int, error) {
@@ -148,26 +132,8 @@ func (s *source) ReadAt(p []byte, off int64) (int, error) {
 		return 0, io.ErrUnexpectedEOF
 	}
 	n, err := s.file.ReadAt(p, off)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if step := min(int64(n), s.size-s.shown); s.bar != nil && step > 0 {
-		s.shown += step
-		s.bar.Add(step)
-	}
+	s.meter.Add(int64(n))
 	return n, err
 }
 
 func (s *source) whole() *io.SectionReader { return io.NewSectionReader(s, 0, s.size) }
-
-func (s *source) done(complete bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.bar == nil {
-		return
-	}
-	if complete {
-		s.bar.Add(s.size - s.shown)
-	}
-	s.bar.Done()
-	s.bar = nil
-}

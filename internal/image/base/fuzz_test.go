@@ -13,7 +13,9 @@ import (
 
 func TestACutAtAnyByteIsNoticed(t *testing.T) {
 	data, dst := bytes.Repeat([]byte("disk"), 40_000), output(t)
-	for _, script := range []string{"xz -0 --block-size=60000 <disk.img >out", "gzip <disk.img >out", "zstd -q <disk.img >out"} {
+	for _, script := range []string{
+		"xz -0 --block-size=60000 <disk.img >out", "gzip <disk.img >out", "zstd -q <disk.img >out",
+	} {
 		path := pack(t, data, script)
 		info, _ := os.Stat(path)
 		for size := info.Size() - 1; size >= 0; size-- {
@@ -30,17 +32,17 @@ func TestACutAtAnyByteIsNoticed(t *testing.T) {
 func TestAWildQcow2HeaderNeverCrashes(t *testing.T) {
 	const headerSize = 112
 	script := "qemu-img convert -O qcow2 -o cluster_size=512 disk.img out; qemu-img snapshot -c old out"
-	sound, err := os.ReadFile(pack(t, bytes.Repeat([]byte("disk"), 1024), script))
+	intact, err := os.ReadFile(pack(t, bytes.Repeat([]byte("disk"), 1024), script))
 	if err != nil {
 		t.Fatal(err)
 	}
 	path, dst := filepath.Join(t.TempDir(), "base"), output(t)
-	if err := copyTo(t.Context(), dst, write(t, path, sound), nil, &bar{}); err != nil {
+	if err := copyTo(t.Context(), dst, write(t, path, intact), nil, &bar{}); err != nil {
 		t.Fatalf("an image with a snapshot: %v", err)
 	}
 	for at := 8; at < headerSize; at += 8 {
 		for _, wild := range []uint64{math.MaxInt64, 1 << 63, 0xff << 56, math.MaxUint64} {
-			data := bytes.Clone(sound)
+			data := bytes.Clone(intact)
 			binary.BigEndian.PutUint64(data[at:], wild)
 			if err := copyTo(t.Context(), dst, write(t, path, data), nil, &bar{}); err != nil && hint.Next(err) == "" {
 				t.Errorf("%#x at byte %d: no next step for: %v", wild, at, err)
@@ -54,7 +56,8 @@ func FuzzUnpack(f *testing.F) {
 		seed, _ := os.ReadFile(pack(f, bytes.Repeat([]byte("disk"), 1024), containers[name]))
 		f.Add(seed)
 	}
-	seed, _ := os.ReadFile(pack(f, bytes.Repeat([]byte("disk"), 1024), "qemu-img convert -c -O qcow2 -o cluster_size=512 disk.img out"))
+	seed, _ := os.ReadFile(pack(f, bytes.Repeat([]byte("disk"), 1024),
+		"qemu-img convert -c -O qcow2 -o cluster_size=512 disk.img out"))
 	f.Add(seed)
 	path, dst := filepath.Join(f.TempDir(), "base"), output(f)
 	f.Fuzz(func(t *testing.T, data []byte) {

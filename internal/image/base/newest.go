@@ -61,12 +61,14 @@ func imageAt(ctx context.Context, client *download.Client, named boards.Base, di
 	if err != nil {
 		return lock.Base{}, err
 	}
-	if names = matching(names, named.File); len(names) == 0 {
+	names = matching(names, named.File)
+	if len(names) == 0 {
 		return lock.Base{}, errNoImage
 	}
 	name := names[0]
 	if named.Sums == "" {
-		if sums, err = client.Sums(ctx, dir+name+".sha256"); err != nil {
+		sums, err = client.Sums(ctx, dir+name+".sha256")
+		if err != nil {
 			return lock.Base{}, err
 		}
 	}
@@ -93,8 +95,7 @@ func list(ctx context.Context, client *download.Client, dir string) ([]string, e
 	}
 	// Even an empty directory links to its parent.
 	if len(names) == 0 {
-		return nil, hint.With(fmt.Errorf("download %s: the page is not a directory listing", dir),
-			"a proxy or a login page may be answering in the site's place; open the URL in a browser")
+		return nil, hint.With(fmt.Errorf("download %s: the page is not a directory listing", dir), download.PortalHint)
 	}
 	return names, nil
 }

@@ -1,14 +1,12 @@
 package base
 
 import (
-	"bufio"
 	"errors"
 	"io"
 	"slices"
 	"sync"
 
 	"github.com/klauspost/compress/zstd"
-	"github.com/mikelolasagasti/xz"
 )
 
 var errPartSize = errors.New("a part is not of the size that it states")
@@ -28,35 +26,24 @@ func xzParts(r io.ReaderAt, size int64) (parts []part) {
 	return parts
 }
 
-// xzDecoder is kept from part to part for the sake of its buffers.
-type xzDecoder struct {
-	in  *bufio.Reader
-	out *xz.Reader
-}
-
-var xzDecoders = sync.Pool{New: func() any { return &xzDecoder{in: buffered(nil)} }}
+var xzDecoders = sync.Pool{New: func() any { return newXZDecoder() }}
 
 func (b xzBlock) decodeInto(dst []byte, r io.ReaderAt) (err error) {
 	d := xzDecoders.Get().(*xzDecoder)
 	defer xzDecoders.Put(d)
-	if d.out == nil {
-		if d.out, err = xz.NewReader(nil, maxWindow); err != nil {
-			return err
-		}
-	}
-	d.in.Reset(io.NewSectionReader(r, b.at, padded(b.packed)))
-	if err := d.out.Reset(b.stream(d.in)); err != nil {
+	if err := d.decoder.Reset(d.open(r, b)); err != nil {
 		return err
 	}
 	// Not io.ReadFull, which drops an error that comes with the last byte.
 	// Reading on to the end makes the decoder compare the checksum.
-	var spare [1]byte
+	var extra [1]byte
 	for err == nil {
 		into, n := dst, 0
 		if len(dst) == 0 {
-			into = spare[:]
+			into = extra[:]
 		}
-		if n, err = d.out.Read(into); n > len(dst) {
+		n, err = d.decoder.Read(into)
+		if n > len(dst) {
 			return errPartSize
 		}
 		dst = dst[n:]
@@ -74,13 +61,14 @@ func (b xzBlock) decodeInto(dst []byte, r io.ReaderAt) (err error) {
 func zstdParts(r io.ReaderAt, size int64) (parts []part) {
 	decoder, err := zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecoderMaxMemory(maxWindow))
 	for at, off := int64(0), int64(0); at < size && err == nil; {
-		var packed, plain int64
-		if packed, plain, err = measureFrame(io.NewSectionReader(r, at, size-at)); err != nil || len(parts) == maxXZBlocks {
+		packed, plain, err := measureFrame(io.NewSectionReader(r, at, size-at))
+		if err != nil || len(parts) == maxXZBlocks {
 			return nil
 		}
 		frame := io.NewSectionReader(r, at, packed)
 		parts = append(parts, part{off, plain, func(dst []byte) error { return decodeFrame(decoder, dst, frame) }})
-		if at, off = at+packed, off+plain; off > MaxSize {
+		at, off = at+packed, off+plain
+		if off > MaxSize {
 			return nil
 		}
 	}

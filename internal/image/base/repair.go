@@ -20,16 +20,12 @@ func (b *Base) RepairCommand(offset, size int64) (command, repaired string) {
 	quote := func(file string) string { return "'" + strings.ReplaceAll(file, "'", `'\''`) + "'" }
 	file, _ := filepath.Abs(b.Path) // so that no name is taken for an option
 	repaired = file
-	if b.format != nil || b.Name != b.Path {
-		container := ""
-		if b.format != nil {
-			container = b.format.name
-		}
+	if b.format != "" || b.Name != b.Path {
 		repaired += ".repaired.img"
 		if b.Name != b.Path { // the cache may be pruned
 			repaired, _ = filepath.Abs(filepath.Base(repaired))
 		}
-		command = fmt.Sprintf(unpackCommands[container], quote(file), quote(repaired)) + " && "
+		command = fmt.Sprintf(unpackCommands[b.format], quote(file), quote(repaired)) + " && "
 	}
 	block := int64(1 << 20)
 	for offset%block != 0 {

@@ -64,7 +64,8 @@ func (o Options) fromName(ctx context.Context, named boards.Base) (*Base, error)
 	pin, pinned := o.Lock.Bases[key]
 	if !pinned {
 		var err error
-		if pin, err = newest(ctx, o.Client, named); err != nil {
+		pin, err = newest(ctx, o.Client, named)
+		if err != nil {
 			return nil, fmt.Errorf("find the newest %s: %w", named.Name, err)
 		}
 	}
@@ -137,7 +138,8 @@ func (o Options) fetch(ctx context.Context, key, address, checksum string, pinne
 	file := download.File{URL: address, Limit: MaxSize}
 	if checksum != "" || pinned {
 		var err error
-		if file.Sum, err = download.ParseSum(checksum); err == nil && address == "" {
+		file.Sum, err = download.ParseSum(checksum)
+		if err == nil && address == "" {
 			err = fmt.Errorf("%s has no url", key)
 		}
 		if err != nil {
@@ -146,7 +148,7 @@ func (o Options) fetch(ctx context.Context, key, address, checksum string, pinne
 	}
 	path, sum, err := o.Cache.Fetch(ctx, o.Client, file)
 	if pinned && (errors.Is(err, download.ErrNotFound) || errors.Is(err, download.ErrChecksum)) {
-		return nil, hint.With(err, "the pinned image may have been withdrawn or replaced; to take the current one, %s", refresh)
+		return nil, hint.With(err, "the pinned image may be withdrawn or replaced; to take the newest, %s", refresh)
 	}
 	if err != nil {
 		return nil, err

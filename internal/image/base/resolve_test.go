@@ -134,7 +134,8 @@ func TestReleasesWithoutTheImageArePassedOver(t *testing.T) {
 
 func TestFaultsOfTheSiteNeverPinAnOlderRelease(t *testing.T) {
 	for suffix, want := range map[string]string{
-		"/images/": "not a directory listing", "-06-16/": "not a directory listing", ".sha256": "web page", ".img.xz": "web page",
+		"/images/": "not a directory listing", "-06-16/": "not a directory listing", ".sha256": "web page",
+		".img.xz": "web page",
 	} {
 		p := newProject(t, "rpi4")
 		p.site.Base("raspios-trixie", "rpi4", disk("older"))
@@ -143,7 +144,7 @@ func TestFaultsOfTheSiteNeverPinAnOlderRelease(t *testing.T) {
 		_ = p.fails("", want)
 		p.site.Fail(suffix, site.Unavailable, site.Always)
 		_ = p.fails("", "503")
-		p.site.Mend()
+		p.site.ClearFaults()
 		p.site.Fail(".img.xz", site.Corrupt, 1)
 		_ = p.fails("", "checksum does not match")
 		p.builds("", "newest")
@@ -182,8 +183,10 @@ func TestFilesAndMistakes(t *testing.T) {
 	}
 	write(t, p.lockPath, []byte("version: 1\nbases: {raspios-trixie/arm64: {url: x, checksum: ''}}\n"))
 	for spec, want := range map[string]string{
-		"raspios-trixy": "did you mean raspios-trixie?", "ubuntu-22.04": "neither a file nor", "debian-cloud": "for rpi4",
-		"gone.img.xz": "check the path", "ftp://files.example/a": "not a valid http", "raspios-trixie": "delete the entry",
+		"raspios-trixy": "did you mean raspios-trixie?", "ubuntu-22.04": "neither a file nor",
+		"debian-cloud": "for rpi4",
+		"gone.img.xz":  "check the path", "ftp://files.example/a": "not a valid http",
+		"raspios-trixie": "delete the entry",
 	} {
 		if err := p.fails(spec, want); hint.ExitCode(err) != 2 {
 			t.Errorf("%s exits with %d", spec, hint.ExitCode(err))
@@ -192,7 +195,8 @@ func TestFilesAndMistakes(t *testing.T) {
 }
 
 func TestNewestIsByNumber(t *testing.T) {
-	got := matching([]string{"u-24.04-pi", "u-24.04.9-pi", "u-24.04.10-pi", "u-24.04.9-pi", "u-24.04.11-pi.zsync"}, `u-[.0-9]+-pi`)
+	got := matching([]string{"u-24.04-pi", "u-24.04.9-pi", "u-24.04.10-pi", "u-24.04.9-pi", "u-24.04.11-pi.zsync"},
+		`u-[.0-9]+-pi`)
 	if want := []string{"u-24.04.10-pi", "u-24.04.9-pi", "u-24.04-pi"}; !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
 	}

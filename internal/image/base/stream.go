@@ -99,11 +99,12 @@ func imageIn(archive *zip.Reader) (*zip.File, error) {
 	case len(images) == 0:
 		return nil, fmt.Errorf("it holds %d files, and none is named .img or .raw", len(files))
 	case len(images) > 1:
-		return nil, fmt.Errorf("it holds %d disk images, among them %q and %q", len(images), images[0].Name, images[1].Name)
+		return nil, fmt.Errorf("it holds %d disk images, among them %q and %q",
+			len(images), images[0].Name, images[1].Name)
 	case images[0].Flags&encrypted != 0:
 		return nil, errors.New("it is encrypted")
 	case images[0].Method != zip.Store && images[0].Method != zip.Deflate:
-		return nil, fmt.Errorf("it uses zip method %d, and only stored and deflated files can be read", images[0].Method)
+		return nil, fmt.Errorf("it uses zip method %d, and only stored or deflated files can be read", images[0].Method)
 	}
 	return images[0], nil
 }

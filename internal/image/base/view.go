@@ -19,21 +19,26 @@ const (
 // independent parts, as the builder's output is, is not unpacked: each read
 // decodes and checks just the parts that it touches. Reads may be concurrent.
 func (b *Base) View(ctx context.Context) (*io.SectionReader, error) {
-	if b.raw != nil {
-		return b.Raw(ctx)
-	}
-	v := &view{format: b.format.name}
+	v := &view{format: b.format}
 	// What cannot be indexed is left to the unpacker, which knows what to say about it.
-	switch v.format {
+	switch b.format {
 	case "xz":
 		v.parts = xzParts(b.file, b.size)
 	case "zstd":
 		v.parts = zstdParts(b.file, b.size)
 	}
-	if len(v.parts) == 0 {
-		return b.Raw(ctx)
+	if len(v.parts) > 0 {
+		return io.NewSectionReader(v, 0, v.parts[len(v.parts)-1].end()), nil
 	}
-	return io.NewSectionReader(v, 0, v.parts[len(v.parts)-1].end()), nil
+	raw, err := b.Raw(ctx)
+	if err != nil {
+		return nil, err
+	}
+	info, err := raw.Stat()
+	if err != nil {
+		return nil, b.failed(ctx, "read", err)
+	}
+	return io.NewSectionReader(raw, 0, info.Size()), nil
 }
 
 // part is a stretch of the image that can be decoded on its own.
@@ -94,12 +99,13 @@ func (v *view) readWithin(p part, dst []byte, from int64) error {
 	return nil
 }
 
-// take hands over p if it is kept, or else the memory of the part that can best be spared.
+// take hands over p if it is kept, or else the memory of the part that was used longest ago.
 func (v *view) take(p part) (d decodedPart, ready bool) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	i := slices.IndexFunc(v.kept, func(d decodedPart) bool { return d.off == p.off })
-	if ready = i >= 0; ready || len(v.kept) >= keptParts {
+	ready = i >= 0
+	if ready || len(v.kept) >= keptParts {
 		i = max(i, 0)
 		d = v.kept[i]
 		v.kept = slices.Delete(v.kept, i, i+1)

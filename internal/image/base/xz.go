@@ -64,7 +64,7 @@ func unpackXZ(ctx context.Context, src *source, out *sink) (int64, error) {
 	group, ctx := errgroup.WithContext(ctx)
 	for range min(workers(window), len(blocks)) {
 		group.Go(func() error {
-			w := &xzWorker{xzJob: job, in: buffered(nil), buf: make([]byte, chunkSize)}
+			w := &xzWorker{job, newXZDecoder(), make([]byte, chunkSize)}
 			for i := next.Add(1) - 1; i < int64(len(blocks)); i = next.Add(1) - 1 {
 				if err := w.unpack(ctx, blocks[i]); err != nil {
 					return err
@@ -76,12 +76,27 @@ func unpackXZ(ctx context.Context, src *source, out *sink) (int64, error) {
 	return size, group.Wait()
 }
 
-// xzWorker keeps its buffers and its decoder's history from block to block.
+// xzDecoder keeps its buffers and its history from block to block.
+type xzDecoder struct {
+	in      *bufio.Reader
+	decoder *xz.Reader
+}
+
+func newXZDecoder() *xzDecoder {
+	decoder, _ := xz.NewReader(nil, maxWindow) // with nothing to read, it cannot fail
+	return &xzDecoder{buffered(nil), decoder}
+}
+
+// open returns a block of the file as an xz file of its own.
+func (d *xzDecoder) open(file io.ReaderAt, b xzBlock) io.Reader {
+	d.in.Reset(io.NewSectionReader(file, b.at, padded(b.packed)))
+	return b.stream(d.in)
+}
+
 type xzWorker struct {
 	*xzJob
-	decoder *xz.Reader
-	in      *bufio.Reader
-	buf     []byte
+	*xzDecoder
+	buf []byte
 }
 
 func (w *xzWorker) unpack(ctx context.Context, b xzBlock) error {
@@ -90,7 +105,7 @@ func (w *xzWorker) unpack(ctx context.Context, b xzBlock) error {
 		return err
 	}
 	h := sha256.New()
-	if _, err := io.CopyBuffer(h, w.open(b), w.buf); err != nil {
+	if _, err := io.CopyBuffer(h, w.open(w.src, b), w.buf); err != nil {
 		return err
 	}
 	digest := string(h.Sum(nil))
@@ -104,27 +119,19 @@ func (w *xzWorker) unpack(ctx context.Context, b xzBlock) error {
 	return err
 }
 
-func (w *xzWorker) open(b xzBlock) io.Reader {
-	w.in.Reset(io.NewSectionReader(w.src, b.at, padded(b.packed)))
-	return b.stream(w.in)
-}
-
 func (w *xzWorker) decode(ctx context.Context, b xzBlock) (empty bool, err error) {
 	if w.program != "" && b.size >= minForProgram {
-		if empty, err = w.decodeByProgram(ctx, b); !errors.Is(err, errNoOutput) {
+		if empty, err := w.decodeByProgram(ctx, b); !errors.Is(err, errNoOutput) {
 			return empty, err
 		}
 	}
-	if w.decoder == nil {
-		if w.decoder, err = xz.NewReader(nil, maxWindow); err != nil {
-			return false, err
-		}
-	}
-	if err = w.decoder.Reset(w.open(b)); err == nil {
+	err = w.decoder.Reset(w.open(w.src, b))
+	if err == nil {
 		empty, err = w.pour(ctx, w.decoder, b)
 	}
 	if errors.Is(err, xz.ErrOptions) || errors.Is(err, xz.ErrUnsupportedCheck) {
-		return false, hint.With(errors.New("it was packed with options that need a recent xz"), "install xz, or "+unpackHint)
+		return false, hint.With(errors.New("it was packed with options that need a recent xz"),
+			"install xz, or "+unpackHint)
 	}
 	return empty, err
 }
@@ -159,7 +166,7 @@ func (w *xzWorker) decodeByProgram(ctx context.Context, b xzBlock) (empty bool, 
 	cmd := exec.CommandContext(ctx, w.program, "-dc")
 	// The user's own settings would apply to this run too.
 	cmd.Env = append(os.Environ(), "XZ_OPT=-T1", "XZ_DEFAULTS=")
-	cmd.Stdin, cmd.Stdout = w.open(b), pipe
+	cmd.Stdin, cmd.Stdout = w.open(w.src, b), pipe
 	err = cmd.Start()
 	_ = pipe.Close()
 	if err != nil {
@@ -167,9 +174,8 @@ func (w *xzWorker) decodeByProgram(ctx context.Context, b xzBlock) (empty bool, 
 	}
 	// Reads larger than this buffer go straight past it.
 	decoded := bufio.NewReaderSize(output, 16)
-	if _, err = decoded.Peek(1); err != nil {
-		err = errNoOutput
-	} else {
+	err = errNoOutput
+	if first, _ := decoded.Peek(1); len(first) > 0 {
 		empty, err = w.pour(ctx, decoded, b)
 	}
 	_ = output.Close() // ends the program, if it has more to write

@@ -47,22 +47,26 @@ func readXZIndex(r io.ReaderAt, end int64) (blocks []xzBlock, size int64, err er
 		return nil, 0, errXZEnd
 	}
 	for end > 0 {
-		if end, err = beforePadding(r, end); err != nil {
+		end, err = beforePadding(r, end)
+		if err != nil {
 			return nil, 0, err
 		}
 		var stream []xzBlock
-		if stream, end, err = readXZStream(r, end); err != nil {
+		stream, end, err = readXZStream(r, end)
+		if err != nil {
 			return nil, 0, err
 		}
 		slices.Reverse(stream)
-		if blocks = append(blocks, stream...); len(blocks) > maxXZBlocks {
+		blocks = append(blocks, stream...)
+		if len(blocks) > maxXZBlocks {
 			return nil, 0, errXZBlocks
 		}
 	}
 	slices.Reverse(blocks)
 	for i := range blocks {
 		blocks[i].off = size
-		if size += blocks[i].size; size > MaxSize {
+		size += blocks[i].size
+		if size > MaxSize {
 			return nil, 0, errTooLarge
 		}
 	}

@@ -4,7 +4,6 @@ package debian
 
 import (
 	"context"
-	"crypto/rand"
 	"crypto/sha256"
 	"embed"
 	"errors"
@@ -15,6 +14,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/google/uuid"
 
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/lib/download"
@@ -84,10 +85,21 @@ func (o Options) key() string {
 	return fmt.Sprintf("%x", h.Sum(nil))
 }
 
+// Base returns the path of the raw image, and makes it first if the cache has none.
+func Base(ctx context.Context, o Options) (string, error) {
+	label := fmt.Sprintf("Debian %s for %s", suite, o.flavour().arch)
+	return o.Cache.Entry(ctx, "debian", o.key(), label, func(path string) error {
+		if o.Log != nil {
+			fmt.Fprintf(o.Log, "Making %s. This takes minutes, once; later builds use the cache.\n", label)
+		}
+		return build(ctx, o, path)
+	})
+}
+
 // build writes a raw image to path.
 func build(ctx context.Context, o Options, path string) (err error) {
 	f := o.flavour()
-	host, err := findTools(f.arch)
+	qemu, err := findTools(f.arch)
 	if err != nil {
 		return err
 	}
@@ -105,15 +117,16 @@ func build(ctx context.Context, o Options, path string) (err error) {
 		return err
 	}
 
-	fatID := randomHex(4)
-	env := append(host.env(),
+	fatID := uuid.NewString()[:8]
+	env := append(os.Environ(), "PATH="+searchPath(), "LC_ALL=C.UTF-8",
+		"QEMU="+qemu.program, "QEMU_MAGIC="+qemu.magic, "QEMU_MASK="+qemu.mask,
 		"IMAGE="+path, "SUITE="+suite, "MIRROR="+os.Getenv(MirrorEnv), "PACKAGES="+o.packages(),
 		"BOOT="+f.name, "ARCH="+f.arch, "FAT_DIR="+f.fatDir,
 		fmt.Sprint("FAT_START=", f.fatStart), fmt.Sprint("ROOT_START=", f.rootStart),
-		"ROOT_UUID="+randomUUID(), "FAT_ID="+fatID, "FAT_UUID="+strings.ToUpper(fatID[:4]+"-"+fatID[4:]))
+		"ROOT_UUID="+uuid.NewString(), "FAT_ID="+fatID, "FAT_UUID="+strings.ToUpper(fatID[:4]+"-"+fatID[4:]))
 	out := &transcript{stages: o.Log}
 	cmd := inNamespace(ctx, "sh", "make.sh")
-	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = work, append(os.Environ(), env...), out, out
+	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = work, env, out, out
 	if err := cmd.Run(); err != nil {
 		if ctx.Err() != nil {
 			return ctx.Err()
@@ -123,15 +136,4 @@ func build(ctx context.Context, o Options, path string) (err error) {
 				"and for another architecture Linux 6.7 or a registered qemu binfmt handler", MirrorEnv)
 	}
 	return writeTable(path, f, work)
-}
-
-func randomHex(n int) string {
-	b := make([]byte, n)
-	_, _ = rand.Read(b) // it never fails
-	return fmt.Sprintf("%x", b)
-}
-
-func randomUUID() string {
-	h := randomHex(16)
-	return h[:8] + "-" + h[8:12] + "-4" + h[13:16] + "-8" + h[17:20] + "-" + h[20:]
 }

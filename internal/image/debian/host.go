@@ -28,16 +28,8 @@ var emulators = map[string]emulator{
 
 const keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
-// tools is what the recipe needs to know about this machine.
-type tools struct{ qemu emulator }
-
 // searchPath includes sbin, where the mkfs programs are and an ordinary user does not look.
 func searchPath() string { return os.Getenv("PATH") + ":/usr/sbin:/sbin" }
-
-func (t tools) env() []string {
-	return []string{"PATH=" + searchPath(), "LC_ALL=C.UTF-8",
-		"QEMU=" + t.qemu.program, "QEMU_MAGIC=" + t.qemu.magic, "QEMU_MASK=" + t.qemu.mask}
-}
 
 func find(program string) string {
 	for _, dir := range filepath.SplitList(searchPath()) {
@@ -49,19 +41,22 @@ func find(program string) string {
 }
 
 // findTools names everything that is missing at once, with the packages that have it.
-func findTools(arch string) (tools, error) {
+// It returns the emulator for arch, if this machine needs one.
+func findTools(arch string) (qemu emulator, err error) {
 	if runtime.GOOS != "linux" {
-		return tools{}, hint.With(errors.New("--base debian needs Linux"), "use the board's vendor base, or pass an image with --base FILE")
+		return qemu, hint.With(errors.New("--base debian needs Linux"),
+			"use the board's vendor base, or pass an image with --base FILE")
 	}
-	needs := [][2]string{{"mmdebstrap", "mmdebstrap"}, {"mkfs.ext4", "e2fsprogs"}, {"mkfs.vfat", "dosfstools"}, {"mcopy", "mtools"}}
+	needs := [][2]string{
+		{"mmdebstrap", "mmdebstrap"}, {"mkfs.ext4", "e2fsprogs"}, {"mkfs.vfat", "dosfstools"}, {"mcopy", "mtools"},
+	}
 	if os.Geteuid() != 0 {
 		needs = append(needs, [2]string{"unshare", "util-linux"}, [2]string{"newuidmap", "uidmap"})
 	}
-	var t tools
 	if arch != runtime.GOARCH {
-		t.qemu = emulators[arch]
-		static := t.qemu.program + "-static"
-		t.qemu.program = find(static)
+		qemu = emulators[arch]
+		static := qemu.program + "-static"
+		qemu.program = find(static)
 		needs = append(needs, [2]string{static, "qemu-user-static"})
 	}
 	var missing, packages []string
@@ -74,10 +69,10 @@ func findTools(arch string) (tools, error) {
 		missing, packages = append(missing, keyring), append(packages, "debian-archive-keyring")
 	}
 	if missing != nil {
-		return t, hint.With(fmt.Errorf("--base debian needs %s", strings.Join(missing, ", ")),
+		return qemu, hint.With(fmt.Errorf("--base debian needs %s", strings.Join(missing, ", ")),
 			"sudo apt-get install %s", strings.Join(packages, " "))
 	}
-	return t, nil
+	return qemu, nil
 }
 
 // aptSettings carries over how this machine's apt reaches an archive; mmdebstrap reads none of it.
@@ -98,7 +93,8 @@ func removeTree(dir string) error {
 	if os.RemoveAll(dir) == nil {
 		return nil
 	}
-	if out, err := inNamespace(context.Background(), "rm", "-rf", "--one-file-system", dir).CombinedOutput(); err != nil {
+	out, err := inNamespace(context.Background(), "rm", "-rf", "--one-file-system", dir).CombinedOutput()
+	if err != nil {
 		return fmt.Errorf("remove %s: %w: %s", dir, err, out)
 	}
 	return nil

@@ -49,13 +49,15 @@ func writeTable(path string, f flavour, work string) (err error) {
 	}
 
 	part := func(n int, kind gpt.Type, name string, start, next uint64) *gpt.Partition {
-		return &gpt.Partition{Index: n, Type: kind, Name: name, Start: start, End: next - 1, Size: (next - start) * sector}
+		size := (next - start) * sector
+		return &gpt.Partition{Index: n, Type: kind, Name: name, Start: start, End: next - 1, Size: size}
 	}
-	table := &gpt.Table{LogicalSectorSize: sector, PhysicalSectorSize: sector, ProtectiveMBR: true, Partitions: []*gpt.Partition{
+	table := &gpt.Table{LogicalSectorSize: sector, PhysicalSectorSize: sector, ProtectiveMBR: true}
+	table.Partitions = []*gpt.Partition{
 		part(1, gpt.BIOSBoot, "bios", biosStart, fat),
 		part(2, gpt.EFISystemPartition, "esp", fat, root),
 		part(3, gpt.LinuxFilesystem, "root", root, end),
-	}}
+	}
 	if err := table.Write(img, info.Size()); err != nil {
 		return fmt.Errorf("write the partition table: %w", err)
 	}

@@ -24,7 +24,8 @@ func (t *transcript) Write(p []byte) (int, error) {
 		}
 		t.partial = rest
 		t.last = append(t.last[max(0, len(t.last)-24):], string(line))
-		if stage, ok := strings.CutPrefix(string(line), "I: "); ok && t.stages != nil && strings.HasSuffix(stage, "...") {
+		stage, ok := strings.CutPrefix(string(line), "I: ")
+		if ok && t.stages != nil && strings.HasSuffix(stage, "...") {
 			fmt.Fprintln(t.stages, "  debian:", stage)
 		}
 	}

@@ -29,7 +29,8 @@ func (im *Image) Apply(ctx context.Context, changes []plan.Change, now time.Time
 		}
 		v, err := im.change(ctx, c, now)
 		for try := 0; try < maxGrowths && v == im.root && errors.Is(err, ext4.ErrNoSpace); try++ {
-			if err = im.growFor(changes[i:], now); err == nil {
+			err = im.growFor(changes[i:], now)
+			if err == nil {
 				_, err = im.change(ctx, c, now)
 			}
 		}
@@ -71,7 +72,8 @@ func (im *Image) change(ctx context.Context, c plan.Change, now time.Time) (*vol
 	}
 	for _, v := range im.volumes {
 		if _, ok := v.holds(name); ok && v.files() == nil {
-			return nil, hint.With(fmt.Errorf("%s is on partition %d, whose filesystem (%s) cannot be edited", v.Mount, v.Number, v.Type), otherBase)
+			return nil, unfit("%s is on partition %d, whose filesystem (%s) cannot be edited",
+				v.Mount, v.Number, v.Type)
 		}
 	}
 	v, inner := tree{im}.locate(name)
@@ -123,7 +125,8 @@ func changeFAT(f *fat.FS, name string, c plan.Change, content *content, now time
 	case c.Op == plan.OpRemove:
 		return f.Remove(name)
 	case c.Secret:
-		return hint.With(errors.New("it is secret, and the path is on the FAT partition, which has no permissions"), "choose a path on the root filesystem")
+		return hint.With(errors.New("it is secret, and the path is on the FAT partition, which has no permissions"),
+			"choose a path on the root filesystem")
 	case c.Op == plan.OpSymlink:
 		return errors.New("the path is on the FAT partition, which has no symlinks")
 	case c.Op != plan.OpWrite && c.Op != plan.OpMkdir:

@@ -57,19 +57,22 @@ func TestEveryLayout(t *testing.T) {
 				plan.Remove("/etc/hosts", ""),
 				plan.Write("/etc/hosts/d", []byte("d"), ""),
 				plan.Remove("/never/there", ""),
-				plan.Change{Op: plan.OpWrite, Path: "/etc/localtime", Data: []byte("e"), Mode: 0o600, UID: 5, GID: 6, ModTime: time.Unix(1e9, 0)},
+				plan.Change{Op: plan.OpWrite, Path: "/etc/localtime", Data: []byte("e"), Mode: 0o600, UID: 5, GID: 6,
+					ModTime: time.Unix(1e9, 0)},
 				plan.Mkdir("/srv", 0o710, ""),
 				plan.Mkdir("/"+fat, 0o755, ""),
 			)
 			for name, content := range map[string]string{
-				"usr/lib/through-a-link": "a", "boot/b": "b", "srv": "dir", "srv/fat": "/" + fat, fat + "/new": "dir", fat + "/new/c": "c",
-				"etc/hosts": "dir", "etc/hosts/d": "d", "etc/localtime": "e",
+				"usr/lib/through-a-link": "a", "boot/b": "b", "srv": "dir", "srv/fat": "/" + fat, fat + "/new": "dir",
+				fat + "/new/c": "c",
+				"etc/hosts":    "dir", "etc/hosts/d": "d", "etc/localtime": "e",
 			} {
 				want[name] = content
 			}
 			fixture.Fsck(t, image)
 			compare(t, contents(t, os.DirFS(fixture.Extract(t, image))), want)
-			if got := fixture.Stat(t, image, "/etc/localtime"); got != (fixture.Inode{Mode: 0o600, UID: 5, GID: 6, ModTime: 1e9}) {
+			localtime := fixture.Inode{Mode: 0o600, UID: 5, GID: 6, ModTime: 1e9}
+			if got := fixture.Stat(t, image, "/etc/localtime"); got != localtime {
 				t.Errorf("/etc/localtime: %+v", got)
 			}
 			if im.size != size {
@@ -123,7 +126,8 @@ func TestGrowth(t *testing.T) {
 				t.Error("the old backup GPT is still there")
 			}
 			grown := im.size
-			if apply(t, im, big); im.size != grown || grown > oldSize+int64(size)+16*mib {
+			apply(t, im, big)
+			if im.size != grown || grown > oldSize+int64(size)+16*mib {
 				t.Errorf("%d bytes became %d, and %d with the same payload again", oldSize, grown, im.size)
 			}
 		})
@@ -153,12 +157,15 @@ func TestGrowthForHeadroomAndInodes(t *testing.T) {
 }
 
 func TestRootThatIsNotLast(t *testing.T) {
-	image := fixture.Build(t, fixture.DebianCloud, fixture.RootMiB(12), fixture.File("/etc/fstab", "/dev/sda2 /var xfs"))
+	image := fixture.Build(t, fixture.DebianCloud, fixture.RootMiB(12),
+		fixture.File("/etc/fstab", "/dev/sda2 /var xfs"))
 	check(t, os.Truncate(image, 40*mib))
 	tool(t, "start=32MiB, size=4MiB", "sfdisk", "--no-reread", "--no-tell-kernel", "-N", "2", image)
 	im := open(t, image, os.O_RDWR)
 	big, _ := payload(t, "/big", 12*mib)
-	for want, c := range map[string]plan.Change{"partition 2 lies behind it": big, "/var is on partition 2": plan.Write("/var/x", nil, "")} {
+	for want, c := range map[string]plan.Change{
+		"partition 2 lies behind it": big, "/var is on partition 2": plan.Write("/var/x", nil, ""),
+	} {
 		if err := im.Apply(t.Context(), []plan.Change{c}, now); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}

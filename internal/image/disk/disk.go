@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/image/ext4"
 	"github.com/prole-image/prole-image/internal/image/fat"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
@@ -40,9 +41,6 @@ type Partition struct {
 	Offset, Size, Free int64
 }
 
-// Range is a run of bytes in the image.
-type Range struct{ Offset, Length int64 }
-
 // Open reads an image's layout. f need be writable only for Apply, and stays
 // the caller's to close.
 func Open(f *os.File) (*Image, error) {
@@ -51,7 +49,8 @@ func Open(f *os.File) (*Image, error) {
 		return nil, fmt.Errorf("measure the image: %w", err)
 	}
 	im := &Image{file: f, size: size}
-	if im.table, im.volumes, err = readTable(f, size); err != nil {
+	im.table, im.volumes, err = readTable(f, size)
+	if err != nil {
 		return nil, err
 	}
 	for _, v := range im.volumes {
@@ -119,7 +118,7 @@ func (im *Image) FATDir() string {
 // Arch returns the architecture of the userland: amd64, arm64 or arm. The
 // kernel's may differ, as on a Pi that runs a 32-bit system.
 func (im *Image) Arch() (string, error) {
-	programs := []string{"usr/lib/systemd/systemd", "lib/systemd/systemd", "sbin/init", "usr/bin/ls", "bin/ls", "bin/sh"}
+	programs := strings.Fields("usr/lib/systemd/systemd lib/systemd/systemd sbin/init usr/bin/ls bin/ls bin/sh")
 	for _, name := range programs {
 		f, err := im.Tree().Open(name)
 		if err != nil {
@@ -132,48 +131,42 @@ func (im *Image) Arch() (string, error) {
 			continue
 		}
 		machine := elf.Machine(le.Uint16(header[18:]))
-		if arch, ok := map[elf.Machine]string{elf.EM_X86_64: "amd64", elf.EM_AARCH64: "arm64", elf.EM_ARM: "arm"}[machine]; ok {
+		arches := map[elf.Machine]string{elf.EM_X86_64: "amd64", elf.EM_AARCH64: "arm64", elf.EM_ARM: "arm"}
+		if arch, ok := arches[machine]; ok {
 			return arch, nil
 		}
-		return "", hint.With(fmt.Errorf("the image's /%s is for %s, on which k3s does not run", name, machine), "use an amd64, arm64 or 32-bit arm base")
+		return "", hint.With(fmt.Errorf("the image's /%s is for %s, on which k3s does not run", name, machine),
+			"use an amd64, arm64 or 32-bit arm base")
 	}
-	return "", hint.With(fmt.Errorf("cannot tell the image's architecture: none of /%s is a program", strings.Join(programs, ", /")), otherBase)
+	return "", unfit("cannot tell the image's architecture: none of /%s is a program", strings.Join(programs, ", /"))
 }
 
 // Used returns, in order, the bytes that a flasher must write: all but what a
 // known filesystem marks as free.
-func (im *Image) Used() ([]Range, error) {
-	var used []Range
-	add := func(offset, length int64) {
-		if n := len(used) - 1; n >= 0 && used[n].Offset+used[n].Length == offset {
-			used[n].Length += length
-		} else if length > 0 {
-			used = append(used, Range{offset, length})
-		}
-	}
-	done := int64(0)
+func (im *Image) Used() (used []sparse.Range, err error) {
+	var done int64
 	for _, v := range im.volumes {
+		var inner []sparse.Range
+		size := v.Size
 		switch {
 		case v.ext4 != nil:
-			ranges, err := v.ext4.Used()
-			if err != nil {
-				return nil, fmt.Errorf("map partition %d: %w", v.Number, err)
-			}
-			add(done, v.Offset-done)
-			for _, r := range ranges {
-				add(v.Offset+r.Offset, r.Length)
-			}
-			done = v.Offset + v.ext4.Size()
+			size = v.ext4.Size()
+			inner, err = v.ext4.Used()
 		case v.fat != nil:
-			add(done, v.Offset-done)
-			for _, r := range v.fat.Used() {
-				add(v.Offset+r.Offset, r.Length)
-			}
-			done = v.Offset + v.Size
+			inner = v.fat.Used()
+		default:
+			continue
 		}
+		if err != nil {
+			return nil, fmt.Errorf("map partition %d: %w", v.Number, err)
+		}
+		used = sparse.Extend(used, done, v.Offset-done)
+		for _, r := range inner {
+			used = sparse.Extend(used, v.Offset+r.Offset, r.Length)
+		}
+		done = v.Offset + size
 	}
-	add(done, im.size-done)
-	return used, nil
+	return sparse.Extend(used, done, im.size-done), nil
 }
 
 // volume is a partition, with its filesystem if that is one of the two we know.

@@ -104,13 +104,16 @@ const ubuntuCloudMounts = "14:bios-boot:: 15:fat:UEFI:/boot/efi 16:ext4:BOOT:/bo
 
 func TestTreeAcrossFilesystems(t *testing.T) {
 	im := open(t, fixture.Build(t, fixture.UbuntuCloud,
-		fixture.Link("/srv/esp", "/boot/efi/EFI"), fixture.Link("/boot/up", "../../etc"), fixture.Link("/opt/loop", "loop"),
+		fixture.Link("/srv/esp", "/boot/efi/EFI"), fixture.Link("/boot/up", "../../etc"),
+		fixture.Link("/opt/loop", "loop"),
 		fixture.Link("/opt/parent", "../lib/../sbin")), os.O_RDONLY)
 	if got := mounts(im); got != ubuntuCloudMounts || im.Table() != "gpt" {
 		t.Errorf("%s: %s", im.Table(), got)
 	}
 	tree := im.Tree()
-	for name, want := range map[string]string{"srv/esp/boot/bootx64.efi": "shim", "boot/up/hostname": "ubuntu\n", "opt/parent/update-grub": "#!/bin/sh\n"} {
+	for name, want := range map[string]string{
+		"srv/esp/boot/bootx64.efi": "shim", "boot/up/hostname": "ubuntu\n", "opt/parent/update-grub": "#!/bin/sh\n",
+	} {
 		if got, err := tree.ReadFile(name); err != nil || string(got) != want {
 			t.Errorf("%s: %q, %v", name, got, err)
 		}
@@ -145,7 +148,9 @@ func TestMountPoints(t *testing.T) {
 			t.Errorf("%q: %s, %v", fstab, mounts(im), err)
 		}
 	}
-	for layout, want := range map[fixture.Layout]string{fixture.RaspiOSBullseye: fmt.Sprintf(piAt, "/boot"), fixture.UbuntuCloud: ubuntuCloudMounts} {
+	for layout, want := range map[fixture.Layout]string{
+		fixture.RaspiOSBullseye: fmt.Sprintf(piAt, "/boot"), fixture.UbuntuCloud: ubuntuCloudMounts,
+	} {
 		if got := mounts(open(t, fixture.Build(t, layout, fixture.Without("/etc/fstab")), os.O_RDONLY)); got != want {
 			t.Errorf("%s without an fstab: %s", layout, got)
 		}
@@ -165,11 +170,14 @@ func TestOpenSaysWhatItFound(t *testing.T) {
 		"GPT header is damaged":  func(image string) { patch(t, image, 446+4, "\xee") },
 		"read partition 1":       func(image string) { patch(t, image, 4*mib+36, "\x01\x00") },
 		"bare ext4":              func(image string) { tool(t, "", "mkfs.ext4", "-qF", image) },
-		`starts with "<!DOCTYPE`: func(image string) { check(t, os.WriteFile(image, bytes.Repeat([]byte("<!DOCTYPE html>"), 999), 0o644)) },
+		`starts with "<!DOCTYPE`: func(image string) {
+			check(t, os.WriteFile(image, bytes.Repeat([]byte("<!DOCTYPE html>"), 999), 0o644))
+		},
 	} {
 		image := fixture.Build(t, fixture.RaspiOSTrixie)
 		spoil(image)
-		if _, err := Open(openFile(t, image, os.O_RDONLY)); err == nil || !strings.Contains(err.Error(), want) || hint.Next(err) == "" {
+		if _, err := Open(openFile(t, image, os.O_RDONLY)); err == nil || !strings.Contains(err.Error(), want) ||
+			hint.Next(err) == "" {
 			t.Errorf("got %v; want %q and a hint", err, want)
 		}
 	}
@@ -178,7 +186,8 @@ func TestOpenSaysWhatItFound(t *testing.T) {
 func TestArchOfAnotherMachine(t *testing.T) {
 	riscv := fixture.ELF("arm64")
 	riscv[18] = 243
-	im := open(t, fixture.Build(t, fixture.DebianPi, fixture.File("/usr/lib/systemd/systemd", string(riscv))), os.O_RDONLY)
+	im := open(t,
+		fixture.Build(t, fixture.DebianPi, fixture.File("/usr/lib/systemd/systemd", string(riscv))), os.O_RDONLY)
 	if _, err := im.Arch(); err == nil || !strings.Contains(err.Error(), "RISCV") {
 		t.Errorf("got %v", err)
 	}

@@ -60,8 +60,9 @@ func (im *Image) growFor(changes []plan.Change, now time.Time) error {
 			return fmt.Errorf("grow the root partition to %d MiB: %w", size/mib, err)
 		}
 	} else if root.Size-root.ext4.Size() < mib {
-		return hint.With(fmt.Errorf("the root filesystem lacks about %d MiB, and cannot grow because partition %d lies behind it",
-			max(payload-free, 0)/mib+1, im.volumes[len(im.volumes)-1].Number), "enlarge the base's root partition, or put less into the image")
+		err := fmt.Errorf("the root filesystem lacks about %d MiB, and cannot grow because partition %d lies behind it",
+			max(payload-free, 0)/mib+1, im.volumes[len(im.volumes)-1].Number)
+		return hint.With(err, "enlarge the base's root partition, or put less into the image")
 	}
 	if err := im.edit(root, now); err != nil {
 		return err

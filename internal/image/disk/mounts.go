@@ -10,7 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/cmdline"
 )
 
@@ -45,7 +44,7 @@ func (im *Image) unknownLayout(what string) error {
 		}
 		found = append(found, text)
 	}
-	return hint.With(fmt.Errorf("%s; the image's %s has %s", what, strings.ToUpper(im.Table()), strings.Join(found, "; ")), otherBase)
+	return unfit("%s; the image's %s has %s", what, strings.ToUpper(im.Table()), strings.Join(found, "; "))
 }
 
 // findMounts places the other filesystems by root's fstab, or failing that by what they hold.
@@ -78,7 +77,7 @@ func (im *Image) findMounts() error {
 	for _, v := range im.volumes {
 		switch {
 		case v.fault != nil && (v.Mount != "" || v.Type == "fat"):
-			return hint.With(fmt.Errorf("read partition %d of the image: %w", v.Number, v.fault), fetchAnew)
+			return damaged("read partition %d of the image: %w", v.Number, v.fault)
 		case v.fat == nil:
 		case v.has("config.txt", "start.elf", "start4.elf"):
 			im.mount(v, im.firstDir("/boot/firmware", "/boot"))
@@ -140,7 +139,8 @@ func (v *volume) isNamed(spec string) bool {
 	if link, ok := strings.CutPrefix(spec, "/dev/disk/by-"); ok {
 		tag, value, _ = strings.Cut(link, "/")
 	}
-	ours := map[string]string{"UUID": v.uuid, "LABEL": v.Label, "PARTUUID": v.partUUID, "PARTLABEL": v.partLabel}[strings.ToUpper(tag)]
+	names := map[string]string{"UUID": v.uuid, "LABEL": v.Label, "PARTUUID": v.partUUID, "PARTLABEL": v.partLabel}
+	ours := names[strings.ToUpper(tag)]
 	return ours != "" && strings.EqualFold(ours, strings.Trim(value, `"'`))
 }
 

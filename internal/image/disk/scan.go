@@ -5,10 +5,12 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // InUse is Used for any partitioned image, whether or not it holds a system.
-func InUse(r *io.SectionReader) ([]Range, error) {
+func InUse(r *io.SectionReader) ([]sparse.Range, error) {
 	f := &readOnly{SectionReader: r}
 	_, volumes, err := readTable(f, r.Size())
 	if err != nil {
@@ -16,7 +18,8 @@ func InUse(r *io.SectionReader) ([]Range, error) {
 	}
 	for _, v := range volumes {
 		// A journal that has yet to be replayed may claim blocks that are marked free.
-		if v.probe(f); v.ext4 != nil && !v.ext4.Clean() {
+		v.probe(f)
+		if v.ext4 != nil && !v.ext4.Clean() {
 			v.ext4 = nil
 		}
 	}
@@ -32,7 +35,8 @@ func Contents(r *io.SectionReader) ([]Partition, error) {
 	var found []Partition
 	whole := &volume{Partition: Partition{Size: r.Size()}}
 	// Boot code in front of a table often looks like the start of FAT.
-	if whole.probe(f); whole.Type != "unknown" && (whole.Type != "fat" || len(volumes) == 0) {
+	whole.probe(f)
+	if whole.Type != "unknown" && (whole.Type != "fat" || len(volumes) == 0) {
 		found = append(found, whole.Partition)
 	}
 	for _, v := range volumes {

@@ -18,10 +18,17 @@ import (
 const (
 	sector = 512
 	mib    = 1 << 20
-
-	otherBase = "use a whole-disk Linux image with an ext4 root; `prole-image boards` lists bases that work"
-	fetchAnew = "download or copy the image again"
 )
+
+// unfit is the error for an image that cannot serve as a base, and damaged for one that has come to harm.
+func unfit(format string, args ...any) error {
+	return hint.With(fmt.Errorf(format, args...),
+		"use a whole-disk Linux image with an ext4 root; `prole-image boards` lists bases that work")
+}
+
+func damaged(format string, args ...any) error {
+	return hint.With(fmt.Errorf(format, args...), "download or copy the image again")
+}
 
 var le = binary.LittleEndian
 
@@ -34,7 +41,7 @@ type table struct {
 func readTable(f backend.File, size int64) (t table, volumes []*volume, err error) {
 	head := make([]byte, 4096+sector)
 	if size < int64(len(head)) {
-		return t, nil, hint.With(fmt.Errorf("the image has only %d bytes", size), fetchAnew)
+		return t, nil, damaged("the image has only %d bytes", size)
 	}
 	if _, err := f.ReadAt(head, 0); err != nil {
 		return t, nil, fmt.Errorf("read the partition table: %w", err)
@@ -43,7 +50,8 @@ func readTable(f backend.File, size int64) (t table, volumes []*volume, err erro
 	switch {
 	case err != nil || sniff(f, 0) == "iso9660":
 	case slices.ContainsFunc(t.mbr.Partitions, func(p *mbr.Partition) bool { return p.Type == mbr.GPTProtective }):
-		if t.gpt, volumes, err = readGPT(f, head); err != nil {
+		t.gpt, volumes, err = readGPT(f, head)
+		if err != nil {
 			return t, nil, err
 		}
 	default:
@@ -51,18 +59,20 @@ func readTable(f backend.File, size int64) (t table, volumes []*volume, err erro
 	}
 	if len(volumes) == 0 {
 		if kind := sniff(f, 0); kind != "" {
-			return t, nil, hint.With(fmt.Errorf("the image is a bare %s filesystem, not a partitioned disk", kind), otherBase)
+			return t, nil, unfit("the image is a bare %s filesystem, not a partitioned disk", kind)
 		}
-		return t, nil, hint.With(fmt.Errorf("the image has no partitions; it starts with %q", head[:16]), otherBase)
+		return t, nil, unfit("the image has no partitions; it starts with %q", head[:16])
 	}
 	slices.SortFunc(volumes, func(a, b *volume) int { return cmp.Compare(a.Offset, b.Offset) })
 	end := int64(sector)
 	for _, v := range volumes {
 		if v.Offset < end || v.Size <= 0 {
-			return t, nil, hint.With(fmt.Errorf("the partition table is damaged: partition %d overlaps what comes before it", v.Number), fetchAnew)
+			return t, nil, damaged("the partition table is damaged: partition %d overlaps what is before it", v.Number)
 		}
-		if end = v.Offset + v.Size; end > size || end < 0 {
-			return t, nil, hint.With(fmt.Errorf("the image is cut short: partition %d ends at byte %d, and the image at %d", v.Number, end, size), fetchAnew)
+		end = v.Offset + v.Size
+		if end > size || end < 0 {
+			return t, nil, damaged("the image is cut short: partition %d ends at byte %d, and the image at %d",
+				v.Number, end, size)
 		}
 	}
 	return t, volumes, nil
@@ -86,22 +96,24 @@ func readGPT(f backend.File, head []byte) (*gpt.Table, []*volume, error) {
 	const signature = "EFI PART"
 	header := head[sector:]
 	if string(header[:8]) != signature && string(head[4096:4096+8]) == signature {
-		return nil, nil, hint.With(errors.New("the image is partitioned for 4096-byte sectors, and cards and most disks have 512"), otherBase)
+		return nil, nil, unfit("the image is partitioned for 4096-byte sectors, and cards and most disks have 512")
 	}
 	// The library allocates and loops by these two numbers without checking them.
-	if string(header[:8]) != signature || le.Uint32(header[80:]) > 4096 || le.Uint32(header[84:]) != gpt.PartitionEntrySize {
-		return nil, nil, hint.With(errors.New("the image's GPT header is damaged"), fetchAnew)
+	count, entrySize := le.Uint32(header[80:]), le.Uint32(header[84:])
+	if string(header[:8]) != signature || count > 4096 || entrySize != gpt.PartitionEntrySize {
+		return nil, nil, damaged("the image's GPT header is damaged")
 	}
 	t, err := gpt.Read(f, sector, sector)
 	if err == nil && t.RecoveredFromBackup {
-		err = errors.New("only its backup is sound")
+		err = errors.New("only its backup is intact")
 	}
 	if err != nil {
-		return nil, nil, hint.With(fmt.Errorf("the image's GPT is damaged: %w", err), fetchAnew)
+		return nil, nil, damaged("the image's GPT is damaged: %w", err)
 	}
 	var volumes []*volume
 	for _, p := range t.Partitions {
-		v := &volume{Partition: Partition{Number: p.Index, Offset: int64(p.Start) * sector, Size: int64(p.Size)}, partUUID: p.GUID, partLabel: p.Name}
+		v := &volume{Partition: Partition{Number: p.Index, Offset: int64(p.Start) * sector, Size: int64(p.Size)}}
+		v.partUUID, v.partLabel = p.GUID, p.Name
 		if p.Type == gpt.BIOSBoot {
 			v.Type = "bios-boot"
 		}

@@ -2,14 +2,13 @@ package disk
 
 import (
 	"errors"
-	"io"
 	"io/fs"
 	"path"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/image/ext4"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/lib/symlink"
 )
@@ -40,15 +39,11 @@ func (t tree) lstat(name string) (fs.FileInfo, error) {
 	if inner != "." || v == t.im.root {
 		return v.files().Lstat(inner)
 	}
-	point := mountPoint{name: path.Base(name), mode: fs.ModeDir | 0o755}
-	if v.ext4 != nil {
-		info, err := v.ext4.Lstat(".")
-		if err != nil {
-			return nil, err
-		}
-		point.mode, point.modTime, point.sys = info.Mode(), info.ModTime(), info.Sys()
+	if v.ext4 == nil {
+		return renamed{fatRoot{}, path.Base(name)}, nil
 	}
-	return point, nil
+	info, err := v.ext4.Lstat(".")
+	return renamed{info, path.Base(name)}, err
 }
 
 func (t tree) readLink(name string) (string, error) {
@@ -138,7 +133,7 @@ func (t tree) Open(name string) (fs.File, error) {
 		}
 		if info.IsDir() {
 			entries, err := t.readDir(resolved)
-			return &openDir{renamed{info, path.Base(name)}, entries}, err
+			return ext4.OpenDir(renamed{info, path.Base(name)}, entries), err
 		}
 		v, inner := t.locate(resolved)
 		return v.files().Open(inner)
@@ -159,38 +154,12 @@ type renamed struct {
 
 func (r renamed) Name() string { return r.name }
 
-// mountPoint describes the root of a filesystem under the name that it is mounted at.
-type mountPoint struct {
-	name    string
-	mode    fs.FileMode
-	modTime time.Time
-	sys     any
-}
+// fatRoot describes the root of FAT, which has no entry of its own.
+type fatRoot struct{}
 
-func (m mountPoint) Name() string       { return m.name }
-func (m mountPoint) Size() int64        { return 0 }
-func (m mountPoint) Mode() fs.FileMode  { return m.mode }
-func (m mountPoint) ModTime() time.Time { return m.modTime }
-func (m mountPoint) IsDir() bool        { return true }
-func (m mountPoint) Sys() any           { return m.sys }
-
-type openDir struct {
-	info   fs.FileInfo
-	unread []fs.DirEntry
-}
-
-func (d *openDir) Stat() (fs.FileInfo, error) { return d.info, nil }
-func (d *openDir) Read([]byte) (int, error)   { return 0, syscall.EISDIR }
-func (d *openDir) Close() error               { return nil }
-
-func (d *openDir) ReadDir(n int) ([]fs.DirEntry, error) {
-	if n > 0 && len(d.unread) == 0 {
-		return nil, io.EOF
-	}
-	if n <= 0 || n > len(d.unread) {
-		n = len(d.unread)
-	}
-	batch := d.unread[:n:n]
-	d.unread = d.unread[n:]
-	return batch, nil
-}
+func (fatRoot) Name() string       { return "." }
+func (fatRoot) Size() int64        { return 0 }
+func (fatRoot) Mode() fs.FileMode  { return fs.ModeDir | 0o755 }
+func (fatRoot) ModTime() time.Time { return time.Time{} }
+func (fatRoot) IsDir() bool        { return true }
+func (fatRoot) Sys() any           { return nil }

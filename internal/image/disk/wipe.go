@@ -1,7 +1,6 @@
 package disk
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 
@@ -18,16 +17,14 @@ func (im *Image) Wipe(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var stale []Range
-	for i := 1; i < len(used); i++ {
-		start := used[i-1].Offset + used[i-1].Length
-		stale = append(stale, Range{start, used[i].Offset - start})
+	var stale []sparse.Range
+	var done int64
+	for _, r := range append(used, sparse.Range{Offset: im.size}) {
+		stale, done = sparse.Extend(stale, done, r.Offset-done), r.End()
 	}
-	last := used[len(used)-1]
-	stale = append(stale, Range{last.Offset + last.Length, im.size - last.Offset - last.Length})
 	for _, v := range im.volumes {
 		if v.Type == "swap" {
-			stale = append(stale, Range{v.Offset + swapHeader, v.Size - swapHeader})
+			stale = sparse.Extend(stale, v.Offset+swapHeader, v.Size-swapHeader)
 		}
 		if v.ext4 == nil {
 			continue
@@ -37,12 +34,12 @@ func (im *Image) Wipe(ctx context.Context) error {
 			return fmt.Errorf("map partition %d: %w", v.Number, err)
 		}
 		for _, r := range journal {
-			stale = append(stale, Range{v.Offset + r.Offset, r.Length})
+			stale = sparse.Extend(stale, v.Offset+r.Offset, r.Length)
 		}
 	}
 	buf := make([]byte, mib/4)
 	for _, r := range stale {
-		for start, end := range sparse.Data(im.file, r.Offset, r.Offset+r.Length) {
+		for start, end := range sparse.Data(im.file, r.Offset, r.End()) {
 			if err := im.zero(ctx, buf, start, end); err != nil {
 				return err
 			}
@@ -58,7 +55,7 @@ func (im *Image) zero(ctx context.Context, buf []byte, start, end int64) error {
 		if _, err := im.file.ReadAt(p, at); err != nil {
 			return err
 		}
-		if bytes.Count(p, []byte{0}) == len(p) {
+		if sparse.IsZero(p) {
 			continue
 		}
 		clear(p)

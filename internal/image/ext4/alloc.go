@@ -3,7 +3,7 @@ package ext4
 import "errors"
 
 // ErrNoSpace means that the filesystem has too few free blocks or inodes.
-// It is left sound, so the caller may grow it and try again.
+// It is left intact, so the caller may grow it and try again.
 var ErrNoSpace = errors.New("no space left in the ext4 filesystem")
 
 // longRun is the length of a hole worth putting part of a large file in.
@@ -54,7 +54,8 @@ func (e *Editor) allocInGroup(n, count, shortest int64) ([]run, error) {
 		g.add(bgFreeBlocks, -r.count)
 		e.freeBlocks -= r.count
 		taken = append(taken, run{span.start + r.start, r.count})
-		if count -= r.count; count == 0 {
+		count -= r.count
+		if count == 0 {
 			break
 		}
 	}

@@ -3,6 +3,8 @@ package ext4
 import (
 	"iter"
 	"math/bits"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 type bitmap []byte
@@ -26,7 +28,8 @@ func (b bitmap) next(from, limit int64, used bool) int64 {
 		if !used {
 			rest = ^rest
 		}
-		if rest >>= from % 8; rest != 0 {
+		rest >>= from % 8
+		if rest != 0 {
 			return min(limit, from+int64(bits.TrailingZeros8(rest)))
 		}
 		from += 8 - from%8
@@ -133,13 +136,10 @@ func (e *Editor) writeBitmap(g group, k bitmapKind, b bitmap) error {
 	return e.writeBlock(g.get(k.block), b)
 }
 
-// Range is a stretch of bytes, counted from the filesystem's start.
-type Range struct{ Offset, Length int64 }
-
 // Used returns, in order, every byte that must be written to a disk full of old
-// data for the filesystem to be right. That includes blocks in use that hold only zeros.
-func (f *FS) Used() ([]Range, error) {
-	used := []Range{{0, superOffset}}
+// data for the filesystem to be right, counted from its start. That includes blocks in use that hold only zeros.
+func (f *FS) Used() ([]sparse.Range, error) {
+	used := sparse.Extend(nil, 0, superOffset)
 	for n := range f.groups() {
 		g, err := f.group(n)
 		if err != nil {
@@ -151,12 +151,7 @@ func (f *FS) Used() ([]Range, error) {
 		}
 		span := f.span(n)
 		for r := range b.runs(span.count, true) {
-			start, end := (span.start+r.start)*f.blockSize, (span.start+r.end())*f.blockSize
-			if last := &used[len(used)-1]; start <= last.Offset+last.Length {
-				last.Length = end - last.Offset
-			} else {
-				used = append(used, Range{start, end - start})
-			}
+			used = sparse.Extend(used, (span.start+r.start)*f.blockSize, r.count*f.blockSize)
 		}
 	}
 	return used, nil

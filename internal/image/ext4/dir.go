@@ -5,6 +5,7 @@ import (
 	"iter"
 	"slices"
 	"strings"
+	"syscall"
 )
 
 const (
@@ -50,7 +51,7 @@ type directory struct {
 
 func (f *FS) directory(in *inode) (*directory, error) {
 	if !in.isDir() {
-		return nil, errNotDir
+		return nil, syscall.ENOTDIR
 	}
 	m, err := f.blockMap(in)
 	return &directory{f, in, m}, err
@@ -83,7 +84,8 @@ func (d *directory) block(logical int64) (*dirBlock, error) {
 	isIndex := d.indexed() && (logical == 0 || le.Uint32(raw) == 0 && int(le.Uint16(raw[4:])) == len(raw))
 	if d.has(metadataCsum) && !isIndex {
 		rest = raw[:d.leafRoom()]
-		if !bytes.HasPrefix(raw[len(rest):], leafTail) || le.Uint32(raw[len(raw)-4:]) != crc32c(d.inodeSeed(d.in), rest) {
+		tail := raw[len(rest):]
+		if !bytes.HasPrefix(tail, leafTail) || le.Uint32(tail[len(leafTail):]) != crc32c(d.inodeSeed(d.in), rest) {
 			return nil, d.bad()
 		}
 	}
@@ -160,10 +162,11 @@ func (f *FS) lookup(dir *inode, name string) (*inode, error) {
 	return f.inode(b.entries[i].inode)
 }
 
-func (f *FS) hasRoom(b *dirBlock, x entry) bool {
-	size := x.size()
-	for _, other := range b.entries {
-		size += other.size()
+// fits reports whether one block holds the entries.
+func (f *FS) fits(entries []entry) bool {
+	size := 0
+	for _, x := range entries {
+		size += x.size()
 	}
 	return size <= f.leafRoom()
 }
@@ -219,11 +222,7 @@ func (e *Editor) setEntry(dir *inode, name string, in *inode) error {
 }
 
 func (e *Editor) writeLeaf(d *directory, at int64, entries []entry) error {
-	size := 0
-	for _, x := range entries {
-		size += x.size()
-	}
-	if size > e.leafRoom() {
+	if !e.fits(entries) {
 		return d.bad() // an index block, posing as a leaf
 	}
 	return e.writeBlock(at, e.encodeLeaf(d.in, entries))
@@ -234,8 +233,8 @@ func (e *Editor) addLinear(d *directory, x entry) error {
 		if err != nil {
 			return err
 		}
-		if e.hasRoom(b, x) {
-			return e.writeLeaf(d, b.at, append(b.entries, x))
+		if entries := append(b.entries, x); e.fits(entries) {
+			return e.writeLeaf(d, b.at, entries)
 		}
 	}
 	if d.m.end()*e.blockSize != d.in.get(inSize) {

@@ -9,6 +9,7 @@ import (
 	"math"
 	"path"
 	"strings"
+	"syscall"
 	"time"
 )
 
@@ -54,7 +55,8 @@ func (e *Editor) edit(op, name string, makeParents bool, do func(place) error) e
 	}
 	p := place{name: path.Base(name)}
 	var err error
-	if p.dir, err = e.resolve(path.Dir(name), true, mkdir); err == nil {
+	p.dir, err = e.resolve(path.Dir(name), true, mkdir)
+	if err == nil {
 		p.old, err = e.lookup(p.dir, p.name)
 	}
 	if err == nil {
@@ -88,7 +90,8 @@ func (e *Editor) WriteFile(name string, r io.Reader, size int64, a Attr) error {
 // makeRoom removes the old file first where the new one is sure to fit then, and may not otherwise.
 func (e *Editor) makeRoom(p *place, blocks int64) error {
 	need := blocks + e.treeBlocks(blocks)
-	if p.old == nil || p.old.kind() != typeRegular || p.old.get(inLinks) > 1 || need <= e.freeBlocks && e.freeInodes > 0 {
+	fits := need <= e.freeBlocks && e.freeInodes > 0
+	if fits || p.old == nil || p.old.kind() != typeRegular || p.old.get(inLinks) > 1 {
 		return nil
 	}
 	m, err := e.blockMap(p.old)
@@ -107,7 +110,7 @@ func (e *Editor) Symlink(name, target string) error {
 	}
 	size := int64(len(target))
 	if size >= min(e.blockSize, 4096) {
-		return pathError("symlink", name, errLongName)
+		return pathError("symlink", name, syscall.ENAMETOOLONG)
 	}
 	return e.edit("symlink", name, true, func(p place) error {
 		_, err := e.create(p, typeSymlink, Attr{Mode: 0o777}, func(in *inode) error {
@@ -163,7 +166,7 @@ func (e *Editor) Remove(name string) error {
 		}
 		return e.relink(p, nil)
 	})
-	if isMissing(err) {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
 		return nil
 	}
 	return err
@@ -174,7 +177,7 @@ func (e *Editor) checkRemovable(p place) error {
 		return nil
 	}
 	if p.old.n == rootInode {
-		return errIsDir
+		return syscall.EISDIR
 	}
 	d, err := e.directory(p.old)
 	if err != nil {
@@ -182,7 +185,7 @@ func (e *Editor) checkRemovable(p place) error {
 	}
 	entries, err := d.list()
 	if len(entries) > 0 {
-		return errNotEmpty
+		return syscall.ENOTEMPTY
 	}
 	return err
 }
@@ -190,7 +193,7 @@ func (e *Editor) checkRemovable(p place) error {
 // create makes an inode, has fill give it content, and puts it in its place.
 func (e *Editor) create(p place, kind int64, a Attr, fill func(*inode) error) (*inode, error) {
 	if len(p.name) > maxName {
-		return nil, errLongName
+		return nil, syscall.ENAMETOOLONG
 	}
 	if err := e.checkRemovable(p); err != nil {
 		return nil, err

@@ -76,7 +76,9 @@ func TestRemovedDataLeavesNoTrace(t *testing.T) {
 	im.write(e, "etc/replaced", "secret")
 	im.write(e, "etc/replaced", "")
 	must(t, e.Symlink("etc/link", "secret"))
-	for _, name := range []string{"etc/secret-name", "etc/replaced", "etc/link", "etc/missing", "no/such/parent", "etc/linked/below"} {
+	for _, name := range []string{
+		"etc/secret-name", "etc/replaced", "etc/link", "etc/missing", "no/such/parent", "etc/linked/below",
+	} {
 		im.remove(e, name)
 	}
 	if bytes, inodes := e.Free(); bytes != bytesBefore || inodes != inodesBefore {
@@ -122,7 +124,7 @@ func TestFailedEditsLoseNothing(t *testing.T) {
 	free, _ := e.Free()
 	im.write(e, "filler", noise(2, int(free)-8192))
 	im.write(e, "usr/lib/large", noise(3, 290_000))
-	// Whichever runs out, be it room for a directory to grow, blocks or inodes, the rest stays sound.
+	// Whichever runs out, be it room for a directory to grow, blocks or inodes, the rest stays intact.
 	for _, pattern := range []string{"usr/bin/%0250d", "etc/%0250d", "usr/lib/%d"} {
 		for i := 0; ; i++ {
 			name := fmt.Sprintf(pattern, i)
@@ -146,7 +148,7 @@ func TestDanglingParentAndTimes(t *testing.T) {
 	must(t, e.WriteFile("run/epoch", strings.NewReader(""), 0, Attr{ModTime: late}))
 	must(t, e.Flush())
 	for name, want := range map[string]time.Time{"var/run/epoch": late, "var/run": testNow} {
-		info, err := e.Stat(name)
+		info, err := fs.Stat(e, name)
 		must(t, err)
 		if !info.ModTime().Equal(want) {
 			t.Errorf("%s has the time %v, want %v", name, info.ModTime(), want)

@@ -1,12 +1,13 @@
 package ext4
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"time"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // Device is the image that holds a filesystem.
@@ -40,7 +41,7 @@ func Edit(dev Device, offset, size int64, now time.Time) (*Editor, error) {
 	case f.Fault() != "":
 		return nil, fmt.Errorf("cannot edit an ext4 filesystem that %s: repair it with e2fsck -f first", f.Fault())
 	case !f.has(extents):
-		return nil, errors.New("cannot edit an ext2 or ext3 filesystem: turn on the feature extent with tune2fs -O extent first")
+		return nil, errors.New("cannot edit an ext2 or ext3 filesystem: turn on extents with tune2fs -O extent first")
 	}
 	if err := f.refuseFeatures("edit", editable); err != nil {
 		return nil, err
@@ -123,11 +124,8 @@ func (e *Editor) inChunks(r run, do func(p []byte, at int64) error) error {
 // zero clears blocks. It leaves alone what is zero already, which keeps a sparse image sparse.
 func (e *Editor) zero(r run) error {
 	return e.inChunks(r, func(p []byte, at int64) error {
-		if err := e.readAt(p, at); err != nil {
+		if err := e.readAt(p, at); err != nil || sparse.IsZero(p) {
 			return err
-		}
-		if bytes.Count(p, []byte{0}) == len(p) {
-			return nil
 		}
 		clear(p)
 		return e.writeAt(p, at)
@@ -165,7 +163,7 @@ func (e *Editor) store(in *inode, r io.Reader, size int64) error {
 }
 
 // undone returns err, unless cleaning up after it failed too. That error then
-// leads, since a caller must not take the filesystem for sound and try again.
+// leads, since a caller must not take the filesystem for intact and try again.
 func undone(err, cleanup error) error {
 	if cleanup != nil {
 		return fmt.Errorf("%w (while undoing a change that failed with: %s)", cleanup, err.Error())

@@ -123,7 +123,8 @@ func (r *mapReader) extent(x extent) error {
 }
 
 func (r *mapReader) node(n int64) ([]byte, error) {
-	if r.m.blocks++; r.m.blocks > r.blocks {
+	r.m.blocks++
+	if r.m.blocks > r.blocks {
 		return nil, r.bad()
 	}
 	r.m.nodes = append(r.m.nodes, run{n, 1})
@@ -148,10 +149,12 @@ func (r *mapReader) indirect(n, logical, span int64) error {
 
 func (r *mapReader) extentNode(b []byte, depth int64) error {
 	count, tail := nodeEntries.get(b), extentSize*(1+nodeCapacity.get(b))
-	if nodeMagic.get(b) != extentMagic || nodeDepth.get(b) != depth || count > nodeCapacity.get(b) || tail > int64(len(b)) {
+	if nodeMagic.get(b) != extentMagic || nodeDepth.get(b) != depth || count > nodeCapacity.get(b) ||
+		tail > int64(len(b)) {
 		return r.bad()
 	}
-	if int64(len(b)) == r.blockSize && r.has(metadataCsum) && le.Uint32(b[tail:]) != crc32c(r.inodeSeed(r.in), b[:tail]) {
+	if int64(len(b)) == r.blockSize && r.has(metadataCsum) &&
+		le.Uint32(b[tail:]) != crc32c(r.inodeSeed(r.in), b[:tail]) {
 		return r.bad()
 	}
 	for entry := range slices.Chunk(b[extentSize:extentSize*(1+count)], extentSize) {
@@ -202,7 +205,8 @@ func (e *Editor) remap(in *inode, kept []extent, count int64) (*blockMap, error)
 		m.add(extent{logical: m.end(), run: r})
 	}
 	nodes := e.treeBlocks(int64(len(m.extents)))
-	if m.nodes, err = e.allocBlocks(in, nodes); err != nil {
+	m.nodes, err = e.allocBlocks(in, nodes)
+	if err != nil {
 		return nil, undone(err, e.freeRuns(runs))
 	}
 	m.blocks += nodes

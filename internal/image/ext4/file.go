@@ -4,6 +4,7 @@ import (
 	"io"
 	"io/fs"
 	"path"
+	"syscall"
 	"time"
 )
 
@@ -33,10 +34,7 @@ func (i info) IsDir() bool        { return i.mode.IsDir() }
 func (i info) Sys() any           { return &i.owner }
 
 // handle is what open files and directories have in common.
-type handle struct {
-	name string
-	info info
-}
+type handle struct{ info fs.FileInfo }
 
 func (h handle) Stat() (fs.FileInfo, error) { return h.info, nil }
 func (h handle) Close() error               { return nil }
@@ -46,28 +44,26 @@ type file struct {
 	*io.SectionReader
 }
 
+func (f *FS) open(name string, in *inode) (fs.File, error) {
+	if in.isDir() {
+		entries, err := f.dirEntries(in)
+		return OpenDir(describe(name, in), entries), err
+	}
+	m, err := f.blockMap(in)
+	return file{handle{describe(name, in)}, io.NewSectionReader(mapped{f, m, name}, 0, in.get(inSize))}, err
+}
+
 type openDir struct {
 	handle
 	unread []fs.DirEntry
 }
 
-func (f *FS) open(name string, in *inode) (fs.File, error) {
-	h := handle{name, describe(name, in)}
-	if in.isDir() {
-		entries, err := f.dirEntries(in)
-		if err != nil {
-			return nil, err
-		}
-		return &openDir{h, entries}, nil
-	}
-	m, err := f.blockMap(in)
-	if err != nil {
-		return nil, err
-	}
-	return file{h, io.NewSectionReader(mapped{f, m, name}, 0, h.info.size)}, nil
-}
+// OpenDir returns an open directory that lists these entries.
+func OpenDir(info fs.FileInfo, entries []fs.DirEntry) fs.File { return &openDir{handle{info}, entries} }
 
-func (d *openDir) Read([]byte) (int, error) { return 0, pathError("read", d.name, errIsDir) }
+func (d *openDir) Read([]byte) (int, error) {
+	return 0, pathError("read", d.info.Name(), syscall.EISDIR)
+}
 
 func (d *openDir) ReadDir(n int) ([]fs.DirEntry, error) {
 	if n > 0 && len(d.unread) == 0 {

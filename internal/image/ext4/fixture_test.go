@@ -15,19 +15,17 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
-	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
 var (
-	_ plan.Tree = (*FS)(nil)
-
 	testNow = time.Date(2024, 5, 6, 7, 8, 9, 0, time.UTC)
 )
 
 const (
 	mib = 1 << 20
 
-	debian12 = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,flex_bg,sparse_super,large_file,dir_nlink,extra_isize,metadata_csum"
+	debian12 = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,flex_bg,sparse_super," +
+		"large_file,dir_nlink,extra_isize,metadata_csum"
 )
 
 // flavour is a way to make a filesystem. Groups are small so that a few MiB hold several.
@@ -150,7 +148,9 @@ func (im *image) populate(f flavour) *image {
 		fmt.Fprintf(&script, "mkdir %s\n", name)
 		im.model[name] = node{mode: fs.ModeDir | 0o755}
 	}
-	for _, l := range [][2]string{{"lib", "usr/lib"}, {"etc/bin", "/usr/../../usr/" + strings.Repeat("./", 40) + "bin"}} {
+	for _, l := range [][2]string{
+		{"lib", "usr/lib"}, {"etc/bin", "/usr/../../usr/" + strings.Repeat("./", 40) + "bin"},
+	} {
 		fmt.Fprintf(&script, "symlink %s %s\n", l[0], l[1])
 		im.model[l[0]] = node{mode: fs.ModeSymlink | 0o777, data: l[1]}
 	}
@@ -186,7 +186,7 @@ func (im *image) populate(f flavour) *image {
 	if strings.Contains(f.features, "^extent") {
 		im.debugfs("feature extent")
 	}
-	im.reindex() // which also mends the shared block's count
+	im.reindex() // which also fixes the shared block's count
 	return im
 }
 
@@ -232,7 +232,7 @@ func (im *image) fsck() {
 	}
 }
 
-// check flushes e, and judges the image by e2fsck and by reading it afresh.
+// check flushes e, and checks the image with e2fsck and by reading it afresh.
 func (im *image) check(e *Editor) {
 	im.t.Helper()
 	must(im.t, e.Flush())
@@ -246,7 +246,7 @@ func (im *image) check(e *Editor) {
 }
 
 // compare holds a tree against the model. access gives a file's mode and owner as far as the tree keeps them.
-func (im *image) compare(judge string, tree fs.FS, access func(got fs.FileInfo, want node) (fs.FileMode, Stat)) {
+func (im *image) compare(reader string, tree fs.FS, access func(got fs.FileInfo, want node) (fs.FileMode, Stat)) {
 	im.t.Helper()
 	seen := 0
 	must(im.t, fs.WalkDir(tree, ".", func(name string, d fs.DirEntry, err error) error {
@@ -267,13 +267,14 @@ func (im *image) compare(judge string, tree fs.FS, access func(got fs.FileInfo, 
 			data, err = fs.ReadFile(tree, name)
 			got.data = string(data)
 		}
-		if seen++; err == nil && (!ok || got != want) {
+		seen++
+		if err == nil && (!ok || got != want) {
 			err = fmt.Errorf("%s: %s is %v %v with %d bytes; the model (has it: %t) says %v %v with %d",
-				judge, name, got.mode, got.owner, len(got.data), ok, want.mode, want.owner, len(want.data))
+				reader, name, got.mode, got.owner, len(got.data), ok, want.mode, want.owner, len(want.data))
 		}
 		return err
 	}))
 	if seen != len(im.model) {
-		im.t.Fatalf("%s sees %d files, the model has %d", judge, seen, len(im.model))
+		im.t.Fatalf("%s sees %d files, the model has %d", reader, seen, len(im.model))
 	}
 }

@@ -1,21 +1,11 @@
 package ext4
 
 import (
-	"errors"
 	"fmt"
 	"io/fs"
 	"slices"
 	"strings"
 	"syscall"
-)
-
-// The system's own values, so that callers can treat this tree like one on disk.
-var (
-	errNotDir   error = syscall.ENOTDIR
-	errIsDir    error = syscall.EISDIR
-	errNotEmpty error = syscall.ENOTEMPTY
-	errLoop     error = syscall.ELOOP
-	errLongName error = syscall.ENAMETOOLONG
 )
 
 const (
@@ -40,7 +30,7 @@ func (f *FS) resolve(name string, follow bool, mkdir func(parent *inode, name st
 		parts = parts[1:]
 		switch {
 		case !dir.isDir():
-			return nil, errNotDir
+			return nil, syscall.ENOTDIR
 		case part == "" || part == ".":
 			continue
 		case part == "..":
@@ -64,8 +54,9 @@ func (f *FS) resolve(name string, follow bool, mkdir func(parent *inode, name st
 			stack = append(stack, in)
 			continue
 		}
-		if links++; links > maxSymlinks {
-			return nil, errLoop
+		links++
+		if links > maxSymlinks {
+			return nil, syscall.ELOOP
 		}
 		target, err := f.target(in)
 		if err != nil {
@@ -95,7 +86,7 @@ func (f *FS) target(in *inode) (string, error) {
 func (f *FS) content(in *inode) ([]byte, error) {
 	size := in.get(inSize)
 	if in.isDir() {
-		return nil, errIsDir
+		return nil, syscall.EISDIR
 	}
 	if size > min(maxWholeFile, max(f.Size(), sparseAllowance)) {
 		return nil, fmt.Errorf("%d bytes are too many to read at once", size)
@@ -142,14 +133,9 @@ func (f *FS) ReadDir(name string) ([]fs.DirEntry, error) {
 	return withInode(f, "readdir", name, true, f.dirEntries)
 }
 
-// Stat describes a file. The result's Sys is a *Stat.
-func (f *FS) Stat(name string) (fs.FileInfo, error) { return f.stat("stat", name, true) }
-
-// Lstat is Stat, but describes a symlink itself.
-func (f *FS) Lstat(name string) (fs.FileInfo, error) { return f.stat("lstat", name, false) }
-
-func (f *FS) stat(op, name string, follow bool) (fs.FileInfo, error) {
-	return withInode(f, op, name, follow, func(in *inode) (fs.FileInfo, error) { return describe(name, in), nil })
+// Lstat describes a file, or a symlink itself. The result's Sys is a *Stat.
+func (f *FS) Lstat(name string) (fs.FileInfo, error) {
+	return withInode(f, "lstat", name, false, func(in *inode) (fs.FileInfo, error) { return describe(name, in), nil })
 }
 
 // ReadLink returns a symlink's target.
@@ -185,5 +171,3 @@ func (f *FS) dirEntries(in *inode) ([]fs.DirEntry, error) {
 	}
 	return list, nil
 }
-
-func isMissing(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, errNotDir) }

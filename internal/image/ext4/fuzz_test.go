@@ -12,7 +12,7 @@ import (
 )
 
 // FuzzOpen damages real filesystems, then reads and edits them. The input is a
-// list of four-byte changes, which are aimed at the bytes that a sound run reads
+// list of four-byte changes, which are aimed at the bytes that a clean run reads
 // as metadata: mutating a whole image would spend nearly all its time on the rest.
 func FuzzOpen(f *testing.F) {
 	type base struct {
@@ -80,11 +80,13 @@ func exercise(dev Device, size int64) (last error) {
 	try(err)
 	buf := make([]byte, 40_000)
 	try(fs.WalkDir(f, ".", func(name string, d fs.DirEntry, err error) error {
-		if try(err); err != nil || strings.HasPrefix(name, "usr/bin/") {
-			return nil //nolint:nilerr // try has judged the error, and the walk goes on
+		try(err)
+		if err != nil || strings.HasPrefix(name, "usr/bin/") {
+			return nil //nolint:nilerr // try has checked the error, and the walk goes on
 		}
 		file, err := f.Open(name)
-		if try(err); err == nil && d.Type().IsRegular() {
+		try(err)
+		if err == nil && d.Type().IsRegular() {
 			_, _ = io.ReadFull(file, buf)
 		}
 		return nil

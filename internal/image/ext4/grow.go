@@ -9,6 +9,8 @@ import (
 // minGroupData is the least room for data that makes a last group worth having, as in mke2fs.
 const minGroupData = 50
 
+const useResize2fs = "enlarge it with resize2fs instead"
+
 // Grow extends the filesystem to fill size bytes, which the device must already
 // hold. Like resize2fs, it leaves out a tail too short to be a block group. If
 // the filesystem cannot reach that size, nothing is changed.
@@ -29,7 +31,8 @@ func (e *Editor) planGrowth(size int64) (geometry, error) {
 		return next, fmt.Errorf("it has %d already, and cannot shrink", e.Size())
 	}
 	if size > e.maxBlocks()*e.blockSize+e.blockSize-1 {
-		return next, fmt.Errorf("its group table and counters have room for %d at most; enlarge it with resize2fs instead", e.maxBlocks()*e.blockSize)
+		return next, fmt.Errorf("its group table and counters have room for %d at most; "+useResize2fs,
+			e.maxBlocks()*e.blockSize)
 	}
 	resize := func(blocks int64) {
 		next.blocks = blocks
@@ -42,7 +45,7 @@ func (e *Editor) planGrowth(size int64) (geometry, error) {
 	}
 	for n := e.groups(); n < next.groups(); n++ {
 		if overhead(n) > next.span(n).count {
-			return next, fmt.Errorf("groups of %d blocks are too small for their own tables; enlarge it with resize2fs instead", e.groupBlocks)
+			return next, fmt.Errorf("groups of %d blocks are too small for their tables; "+useResize2fs, e.groupBlocks)
 		}
 	}
 	if err := e.readAt(make([]byte, 1), next.blocks*e.blockSize-1); err != nil {
@@ -76,7 +79,8 @@ func (e *Editor) grow(next geometry) error {
 	}
 	var reserve *inode
 	if e.has(resizeInode) {
-		if reserve, err = e.inode(resizeInodeNo); err != nil {
+		reserve, err = e.inode(resizeInodeNo)
+		if err != nil {
 			return err
 		}
 		if !e.holds(run{reserveList(reserve), 1}) {

@@ -32,7 +32,9 @@ func TestGrowVendorFilesystems(t *testing.T) {
 		to     int64
 	}{
 		{flavour{"raspios", debian12, "-b 4096 -i 1048576"}, false, 16500 * mib},
-		{flavour{"ubuntu-cloud", debian12 + ",64bit,huge_file", "-b 4096 -i 1048576 -m 0 -E resize=536870912"}, false, 8300*mib + 1536},
+		{flavour{
+			"ubuntu-cloud", debian12 + ",64bit,huge_file", "-b 4096 -i 1048576 -m 0 -E resize=536870912",
+		}, false, 8300*mib + 1536},
 		{flavour{"dietpi", debian12 + ",^has_journal", "-b 4096 -i 65536"}, true, 512*mib + 4096},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -68,7 +70,9 @@ func TestGrowToTheLimit(t *testing.T) {
 	before := im.bytes()
 	e := im.edit()
 	limit := e.maxBlocks() * e.blockSize
-	for size, want := range map[int64]string{2 * mib: "cannot shrink", 5 * mib: "too short", limit + 1024: "resize2fs"} {
+	for size, want := range map[int64]string{
+		2 * mib: "cannot shrink", 5 * mib: "too short", limit + 1024: "resize2fs",
+	} {
 		if err := e.Grow(size); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("to %d: got %v, want %q", size, err, want)
 		}

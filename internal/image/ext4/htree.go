@@ -71,8 +71,8 @@ func (e *Editor) addIndexed(d *directory, x entry) error {
 	if err != nil {
 		return err
 	}
-	if e.hasRoom(leaf, x) {
-		return e.writeLeaf(d, leaf.at, append(leaf.entries, x))
+	if entries := append(leaf.entries, x); e.fits(entries) {
+		return e.writeLeaf(d, leaf.at, entries)
 	}
 	entries, err := d.list()
 	if err != nil {

@@ -165,7 +165,8 @@ func (f *FS) inode(n int64) (*inode, error) {
 	if f.has(metadataCsum) && !inChecksum.matches(in.raw, f.inodeChecksum(in)) {
 		return nil, corrupt("inode %d has a wrong checksum", n)
 	}
-	if size := in.get(inSize); in.get(inLinks) == 0 || kinds[in.kind()>>12].entryType == 0 || size < 0 || size > f.blockSize<<32 {
+	size := in.get(inSize)
+	if in.get(inLinks) == 0 || kinds[in.kind()>>12].entryType == 0 || size < 0 || size > f.blockSize<<32 {
 		return nil, corrupt("inode %d is not a file", n)
 	}
 	return in, nil
@@ -235,7 +236,8 @@ func (e *Editor) releaseXattrs(in *inode) error {
 		return err
 	}
 	sum := func() int64 {
-		return int64(crc32c(e.seed, le.AppendUint64(nil, uint64(n)), b[:xattrChecksum.at], le32(0), b[xattrChecksum.at+4:]))
+		before, after := b[:xattrChecksum.at], b[xattrChecksum.at+4:]
+		return int64(crc32c(e.seed, le.AppendUint64(nil, uint64(n)), before, le32(0), after))
 	}
 	if le.Uint32(b) != xattrMagic || e.has(metadataCsum) && xattrChecksum.get(b) != sum() {
 		return corrupt("inode %d has a bad attribute block", in.n)

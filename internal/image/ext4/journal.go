@@ -1,5 +1,7 @@
 package ext4
 
+import "github.com/prole-image/prole-image/internal/lib/sparse"
+
 var sbJournalInode = field{at: 0xE0, size: 4}
 
 // Fault says why e2fsck must run before the filesystem is edited, or returns "".
@@ -16,7 +18,7 @@ func (f *FS) Fault() string {
 }
 
 // SpentJournal returns the journal behind its superblock, if it has nothing left to replay.
-func (f *FS) SpentJournal() (spent []Range, err error) {
+func (f *FS) SpentJournal() (spent []sparse.Range, err error) {
 	n := sbJournalInode.get(f.super)
 	if n == 0 || !f.Clean() {
 		return nil, nil
@@ -33,7 +35,7 @@ func (f *FS) SpentJournal() (spent []Range, err error) {
 		if x.logical == 0 {
 			x.start, x.count = x.start+1, x.count-1
 		}
-		spent = append(spent, Range{x.start * f.blockSize, x.count * f.blockSize})
+		spent = sparse.Extend(spent, x.start*f.blockSize, x.count*f.blockSize)
 	}
 	return spent, nil
 }

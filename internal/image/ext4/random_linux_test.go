@@ -17,6 +17,7 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // TestRandomEdits edits and grows each flavour at random, against a model.
@@ -34,7 +35,8 @@ func TestRandomEdits(t *testing.T) {
 				t.Parallel()
 				r := rand.New(rand.NewPCG(uint64(i), uint64(round)))
 				im := mkfs(t, f, 13*mib+r.Int64N(4096)*512, true).populate(f)
-				im.debugfs(fmt.Sprintf("ssv def_hash_version %s\nssv flags %d", []string{"half_md4", "tea", "legacy"}[(i+round)%3], 1+r.IntN(2)))
+				im.debugfs(fmt.Sprintf("ssv def_hash_version %s\nssv flags %d",
+					[]string{"half_md4", "tea", "legacy"}[(i+round)%3], 1+r.IntN(2)))
 				im.reindex()
 				for range 2 {
 					e := im.edit()
@@ -48,7 +50,7 @@ func TestRandomEdits(t *testing.T) {
 					}
 					im.check(e)
 				}
-				// From here on, the judges see a card that got only the used ranges.
+				// From here on, the tools see a disk that got only the used ranges.
 				im.spoilUnused()
 				im.fsck()
 				im.checkBackup()
@@ -70,7 +72,9 @@ func (im *image) randomName(r *rand.Rand) string {
 	fixed := []string{"lib", "etc", "etc/bin", "usr", "usr/lib", "usr/bin", "lost+found"}
 	name := names[r.IntN(len(names))]
 	if r.IntN(10) == 0 {
-		name = []string{"etc/attr1", "etc/attr2", "etc/linked", "usr/lib/linked", "usr/lib/large", "usr/lib/holes"}[r.IntN(6)]
+		name = []string{
+			"etc/attr1", "etc/attr2", "etc/linked", "usr/lib/linked", "usr/lib/large", "usr/lib/holes",
+		}[r.IntN(6)]
 	}
 	if r.IntN(5) < 2 && !slices.Contains(fixed, name) {
 		return name
@@ -90,7 +94,9 @@ func (im *image) randomEdit(e *Editor, r *rand.Rand) {
 	if alias, ok := aliases[path.Dir(name)]; ok && r.IntN(2) == 0 {
 		via = path.Join(alias, path.Base(name))
 	}
-	a := Attr{Mode: 0o700 | fs.FileMode(r.IntN(0o100)) | []fs.FileMode{0, fs.ModeSetuid, fs.ModeSetgid, fs.ModeSticky}[r.IntN(4)], UID: r.IntN(200_000), GID: r.IntN(200_000)}
+	special := []fs.FileMode{0, fs.ModeSetuid, fs.ModeSetgid, fs.ModeSticky}
+	mode := 0o700 | fs.FileMode(r.IntN(0o100)) | special[r.IntN(4)]
+	a := Attr{Mode: mode, UID: r.IntN(200_000), GID: r.IntN(200_000)}
 	n := node{mode: a.Mode, owner: Stat{a.UID, a.GID}}
 	var do func() error
 	op := r.IntN(10)
@@ -113,7 +119,9 @@ func (im *image) randomEdit(e *Editor, r *rand.Rand) {
 		must(im.t, e.Grow(im.size))
 		err = do()
 	}
-	hasEntries := slices.ContainsFunc(slices.Collect(maps.Keys(im.model)), func(other string) bool { return path.Dir(other) == name })
+	hasEntries := slices.ContainsFunc(slices.Collect(maps.Keys(im.model)), func(other string) bool {
+		return path.Dir(other) == name
+	})
 	if hasEntries && !n.mode.IsDir() {
 		if !errors.Is(err, syscall.ENOTEMPTY) {
 			im.t.Fatalf("replacing the directory %s: %v", name, err)
@@ -132,7 +140,7 @@ func (im *image) spoilUnused() {
 	used, err := im.edit().Used()
 	must(im.t, err)
 	var at int64
-	for _, r := range append(used, Range{Offset: im.size}) {
+	for _, r := range append(used, sparse.Range{Offset: im.size}) {
 		_, err := im.file.WriteAt(bytes.Repeat([]byte{0x5A}, int(r.Offset-at)), at)
 		must(im.t, err)
 		at = r.Offset + r.Length

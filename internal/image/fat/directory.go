@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/diskfs/go-diskfs/filesystem/fat12"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 const (
@@ -64,9 +66,9 @@ func (r record) stamp(t time.Time) {
 	}
 }
 
-// mendShortName replaces an 8.3 name that is blank, as the library makes for
+// fixShortName replaces an 8.3 name that is blank, as the library makes for
 // ".hidden", or that one of others has, as with "a.yaml" after "a.yaml2".
-func (r record) mendShortName(others []record) {
+func (r record) fixShortName(others []record) {
 	name := r.short()[:11]
 	taken := func(o record) bool { return !o.isLabel() && bytes.Equal(o.short()[:11], name) }
 	stem, _, _ := strings.Cut(strings.TrimRight(string(name[:8]), " "), "~")
@@ -103,9 +105,9 @@ func (d *directory) find(name string) (file, bool) {
 	return d.files[i], true
 }
 
-func (f *FS) dirExtents(cluster uint32) ([]Range, int64, error) {
+func (f *FS) dirExtents(cluster uint32) ([]sparse.Range, int64, error) {
 	if cluster == 0 {
-		return []Range{{f.rootAt, f.dataAt - f.rootAt}}, f.dataAt - f.rootAt, nil
+		return sparse.Extend(nil, f.rootAt, f.dataAt-f.rootAt), f.dataAt - f.rootAt, nil
 	}
 	ranges, size, err := f.extents(cluster)
 	if size > maxDirBytes {
@@ -133,7 +135,8 @@ func (f *FS) readRecords(cluster uint32) ([]record, error) {
 			pending = nil
 			continue
 		}
-		if pending = append(pending, slot...); slot[11] != attrLongName {
+		pending = append(pending, slot...)
+		if slot[11] != attrLongName {
 			records, pending = append(records, pending), nil
 		}
 	}
@@ -183,7 +186,7 @@ func (f *FS) resize(first uint32, clusters int64) error {
 func (f *FS) clustersFor(size int64) int64 { return (size + f.clusterSize - 1) / f.clusterSize }
 
 // transfer reads or writes p across ranges.
-func transfer(op func([]byte, int64) (int, error), ranges []Range, p []byte) error {
+func transfer(op func([]byte, int64) (int, error), ranges []sparse.Range, p []byte) error {
 	for _, r := range ranges {
 		n := min(r.Length, int64(len(p)))
 		if _, err := op(p[:n], r.Offset); err != nil {
@@ -202,8 +205,8 @@ func (f *FS) rootedAt(cluster uint32) *fat12.FileSystem {
 	if cluster == 0 {
 		fixedEntries = int(f.dataAt-f.rootAt) / slotSize
 	}
-	return fat12.NewFileSystem(f.dev, nil, rootedTable{f.table, cluster}, uint32(f.dataAt), int(f.clusterSize), f.size, 0,
-		f.rootAt, fixedEntries, uint64(f.tableAt), uint64(f.tableAt))
+	return fat12.NewFileSystem(f.dev, nil, rootedTable{f.table, cluster}, uint32(f.dataAt), int(f.clusterSize),
+		f.size, 0, f.rootAt, fixedEntries, uint64(f.tableAt), uint64(f.tableAt))
 }
 
 type rootedTable struct {

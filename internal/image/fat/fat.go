@@ -17,6 +17,8 @@ import (
 	"strings"
 
 	"github.com/diskfs/go-diskfs/backend"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 var (
@@ -31,9 +33,6 @@ type Device interface {
 	io.ReaderAt
 	io.WriterAt
 }
-
-// Range is a run of bytes, counted from the start of the filesystem.
-type Range struct{ Offset, Length int64 }
 
 // FS is one filesystem. Names are as in io/fs, and match in any case. It is not
 // safe for concurrent use.
@@ -114,7 +113,7 @@ func parseBootSector(b []byte) (geometry, error) {
 			g.infoAt = info * sector
 		}
 		if b[40]&0x80 != 0 {
-			return geometry{}, errors.New("the FAT filesystem does not keep its allocation tables alike, which is not supported")
+			return geometry{}, errors.New("the FAT allocation tables are not mirrored, which is not supported")
 		}
 	}
 	g.rootAt = g.tableAt + g.tables*g.tableSize
@@ -151,26 +150,16 @@ func (f *FS) UUID() string { return fmt.Sprintf("%04X-%04X", f.serial>>16, f.ser
 // Free returns the bytes that no file occupies.
 func (f *FS) Free() int64 { return f.table.free() * f.clusterSize }
 
-// Used returns, in order, all of the filesystem but its free clusters.
-func (f *FS) Used() []Range {
-	used := []Range{{0, f.dataAt}}
+// Used returns, in order, all of the filesystem but its free clusters, counted from its start.
+func (f *FS) Used() []sparse.Range {
+	used := sparse.Extend(nil, 0, f.dataAt)
 	for n := uint32(2); n < f.table.MaxCluster(); n++ {
 		if f.table.ClusterValue(n) != 0 {
-			used = extend(used, f.clusterAt(n), f.clusterSize)
+			used = sparse.Extend(used, f.clusterAt(n), f.clusterSize)
 		}
 	}
-	if end := f.clusterAt(f.table.MaxCluster()); end < f.dev.size {
-		used = extend(used, end, f.dev.size-end)
-	}
-	return used
-}
-
-func extend(ranges []Range, offset, length int64) []Range {
-	if n := len(ranges) - 1; n >= 0 && ranges[n].Offset+ranges[n].Length == offset {
-		ranges[n].Length += length
-		return ranges
-	}
-	return append(ranges, Range{offset, length})
+	end := f.clusterAt(f.table.MaxCluster())
+	return sparse.Extend(used, end, f.dev.size-end)
 }
 
 // call runs library code. It turns a panic into an error, and reports the

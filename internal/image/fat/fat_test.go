@@ -67,8 +67,8 @@ func format(t testing.TB, options string, files map[string]string) (*FS, string)
 	return f, image
 }
 
-// judge has fsck.vfat check the image and mcopy read it.
-func judge(t *testing.T, image string, want map[string]string) {
+// checkImage has fsck.vfat check the image and mcopy read it.
+func checkImage(t *testing.T, image string, want map[string]string) {
 	t.Helper()
 	tool(t, "fsck.vfat", "-n", image)
 	dir := t.TempDir()
@@ -82,7 +82,8 @@ func judge(t *testing.T, image string, want map[string]string) {
 		return err
 	}))
 	if !maps.Equal(got, want) {
-		t.Errorf("mcopy read other files or content:\n%q\nwant\n%q", slices.Sorted(maps.Keys(got)), slices.Sorted(maps.Keys(want)))
+		t.Errorf("mcopy read other files or content:\n%q\nwant\n%q", slices.Sorted(maps.Keys(got)),
+			slices.Sorted(maps.Keys(want)))
 	}
 }
 
@@ -93,7 +94,9 @@ func write(f *FS, name, content string) error {
 func TestRandomEditsAgreeWithTheRealTools(t *testing.T) {
 	for name, options := range formats {
 		t.Run(name, func(t *testing.T) {
-			want := map[string]string{"empty": "", "current/cmdline.txt": "ro", "Ünï.txt": "foreign", "system-boot": "like the label"}
+			want := map[string]string{
+				"empty": "", "current/cmdline.txt": "ro", "Ünï.txt": "foreign", "system-boot": "like the label",
+			}
 			for i := range 20 {
 				want[fmt.Sprintf("current/a long name %d.dtb", i)] = "dtb"
 			}
@@ -107,7 +110,8 @@ func TestRandomEditsAgreeWithTheRealTools(t *testing.T) {
 			}
 			check(t, f.Remove("gone"))
 			for _, dir := range []string{"", "current/", "new/.deeper dir/"} {
-				for _, base := range []string{".hidden", "a.yaml", "a.yaml2", "a b", "ab", "UPPER.TXT", "thirteen.char", strings.Repeat("long", 60)} {
+				for _, base := range []string{".hidden", "a.yaml", "a.yaml2", "a b", "ab", "UPPER.TXT", "thirteen.char",
+					strings.Repeat("long", 60)} {
 					names = append(names, dir+base)
 				}
 			}
@@ -119,10 +123,11 @@ func TestRandomEditsAgreeWithTheRealTools(t *testing.T) {
 					delete(want, name)
 					continue
 				}
-				want[name] = strings.Repeat(fmt.Sprintf("%08x", random.Uint32()), []int{0, 1, 64, 256, 3001}[random.IntN(5)])
+				want[name] = strings.Repeat(fmt.Sprintf("%08x", random.Uint32()),
+					[]int{0, 1, 64, 256, 3001}[random.IntN(5)])
 				check(t, write(f, name, want[name]))
 			}
-			judge(t, image, want)
+			checkImage(t, image, want)
 			for name, content := range want {
 				if got, err := fs.ReadFile(f, strings.ToUpper(name)); err != nil || string(got) != content {
 					t.Errorf("read %s: %d bytes, %v", name, len(got), err)
@@ -146,7 +151,7 @@ func TestFillsToTheLastClusterAndNoFurther(t *testing.T) {
 	if err := write(f, "kept", strings.Repeat("x", 513)); !errors.Is(err, ErrNoSpace) {
 		t.Errorf("a longer file: %v", err)
 	}
-	judge(t, image, want)
+	checkImage(t, image, want)
 }
 
 func TestRefusals(t *testing.T) {
@@ -166,11 +171,12 @@ func TestRefusals(t *testing.T) {
 			t.Errorf("%s: no error", what)
 		}
 	}
-	judge(t, image, want)
+	checkImage(t, image, want)
 }
 
 func TestTimesTracesAndUsedRanges(t *testing.T) {
-	f, image := format(t, formats["FAT32, 512 B clusters"], map[string]string{"user-data": strings.Repeat("password", 200)})
+	f, image := format(t, formats["FAT32, 512 B clusters"],
+		map[string]string{"user-data": strings.Repeat("password", 200)})
 	check(t, f.Mkdir("dir", now))
 	check(t, write(f, "dir/file", "content"))
 	check(t, write(f, "user-data", "short"))
@@ -193,7 +199,7 @@ func TestTimesTracesAndUsedRanges(t *testing.T) {
 		t.Errorf("%d used and %d free of %d", total, f.Free(), len(raw))
 	}
 	check(t, os.WriteFile(image, mapped, 0o644))
-	judge(t, image, map[string]string{"dir/file": "content", "user-data": "short"})
+	checkImage(t, image, map[string]string{"dir/file": "content", "user-data": "short"})
 }
 
 type memory []byte
@@ -204,12 +210,12 @@ func (m memory) WriteAt(p []byte, at int64) (int, error) { return copy(m[at:], p
 // FuzzDamage overwrites part of a filesystem's metadata. Errors are fine; a panic or a hang is not.
 func FuzzDamage(f *testing.F) {
 	_, image := format(f, "-F 12 -s 1 -r 16 -a 64", map[string]string{"a directory/file": strings.Repeat("x", 2000)})
-	sound, _ := os.ReadFile(image)
+	intact, _ := os.ReadFile(image)
 	f.Add(uint16(515), []byte{2, 0x30, 0}) // chains that loop
 	f.Add(uint16(13), []byte{0})
 	f.Add(uint16(19), []byte{1, 0})
 	f.Fuzz(func(t *testing.T, at uint16, damage []byte) {
-		raw := memory(slices.Clone(sound))
+		raw := memory(slices.Clone(intact))
 		copy(raw[at%2560:], damage)
 		fsys, err := Open(raw, 0, int64(len(raw)))
 		if err != nil {

@@ -3,6 +3,8 @@ package fat
 import (
 	"errors"
 	"fmt"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // table is the allocation table. As a fat12.FATTable it keeps the library
@@ -76,7 +78,8 @@ func (t *table) chain(first uint32) ([]uint32, error) {
 			return nil, errors.New("the FAT filesystem is damaged: a cluster chain is broken")
 		}
 		chain = append(chain, n)
-		if n = t.ClusterValue(n); t.IsEOC(n) {
+		n = t.ClusterValue(n)
+		if t.IsEOC(n) {
 			return chain, nil
 		}
 	}
@@ -89,7 +92,8 @@ func (f *FS) flush() error {
 		return nil
 	}
 	for i := range f.tables {
-		if _, err := f.dev.WriteAt(t.raw[t.dirtyFrom:t.dirtyTo], f.tableAt+i*f.tableSize+int64(t.dirtyFrom)); err != nil {
+		at := f.tableAt + i*f.tableSize + int64(t.dirtyFrom)
+		if _, err := f.dev.WriteAt(t.raw[t.dirtyFrom:t.dirtyTo], at); err != nil {
 			return fmt.Errorf("write the allocation table: %w", err)
 		}
 	}
@@ -119,10 +123,10 @@ func (f *FS) release(first uint32) error {
 }
 
 // extents returns where a chain's bytes are.
-func (f *FS) extents(first uint32) (ranges []Range, size int64, err error) {
+func (f *FS) extents(first uint32) (ranges []sparse.Range, size int64, err error) {
 	chain, err := f.table.chain(first)
 	for _, n := range chain {
-		ranges = extend(ranges, f.clusterAt(n), f.clusterSize)
+		ranges = sparse.Extend(ranges, f.clusterAt(n), f.clusterSize)
 	}
 	return ranges, int64(len(chain)) * f.clusterSize, err
 }

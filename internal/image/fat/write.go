@@ -1,6 +1,7 @@
 package fat
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -101,20 +102,20 @@ func (f *FS) Remove(name string) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	if err == nil && old.IsDir() {
-		var inside *directory
-		if inside, err = f.dir(name); err == nil && len(inside.files) > 0 {
-			err = syscall.ENOTEMPTY
-		}
-	}
 	if err != nil {
 		return pathError("remove", name, err)
 	}
 	return f.edit("remove", name, func(d *directory, _ string) error {
+		if old.IsDir() {
+			if inside, err := f.dir(name); err != nil || len(inside.files) > 0 {
+				return cmp.Or[error](err, syscall.ENOTEMPTY)
+			}
+		}
 		if err := f.release(old.record.cluster()); err != nil {
 			return err
 		}
-		return f.writeRecords(d.cluster, slices.DeleteFunc(d.records, func(r record) bool { return slices.Equal(r, old.record) }))
+		isOld := func(r record) bool { return slices.Equal(r, old.record) }
+		return f.writeRecords(d.cluster, slices.DeleteFunc(d.records, isOld))
 	})
 }
 
@@ -134,8 +135,9 @@ func (f *FS) edit(op, name string, change func(d *directory, base string) error)
 func (f *FS) checkRoom(d *directory, name string, clusters int64) error {
 	if _, exists := d.find(name); !exists {
 		if len(name) > 255 || strings.HasSuffix(name, ".") || strings.TrimSpace(name) != name ||
-			strings.ContainsFunc(name, func(r rune) bool { return r < ' ' || r > '~' || strings.ContainsRune(`"*:<>?\|`, r) }) {
-			return errors.New(`a new name on FAT must be plain ASCII without any of "*:<>?\|, and not end in a dot or a space`)
+			strings.ContainsFunc(name, func(r rune) bool { return r < ' ' || r > '~' }) ||
+			strings.ContainsAny(name, `"*:<>?\|`) {
+			return errors.New(`a new name on FAT must be plain ASCII without "*:<>?\|, and not end in a dot or space`)
 		}
 		_, has, err := f.dirExtents(d.cluster)
 		if err != nil {
@@ -149,7 +151,8 @@ func (f *FS) checkRoom(d *directory, name string, clusters int64) error {
 		clusters += max(0, f.clustersFor(needs-has))
 	}
 	if free := f.table.free(); clusters > free {
-		return fmt.Errorf("%w: it needs %d more bytes, and %d are free", ErrNoSpace, clusters*f.clusterSize, free*f.clusterSize)
+		return fmt.Errorf("%w: it needs %d more bytes, and %d are free",
+			ErrNoSpace, clusters*f.clusterSize, free*f.clusterSize)
 	}
 	return nil
 }
@@ -193,7 +196,7 @@ func (f *FS) create(d *directory, name string, r io.Reader, size int64) (record,
 }
 
 func (f *FS) link(d *directory, made record, now time.Time) error {
-	made.mendShortName(d.records)
+	made.fixShortName(d.records)
 	made.stamp(now)
 	return f.writeRecords(d.cluster, append(d.records, made))
 }

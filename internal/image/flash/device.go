@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// patience is how long one read, write or sync may take. Some fake cards
+	// callTimeout is how long one read, write or sync may take. Some fake cards
 	// hang at their real end, and would hold up the other targets for ever.
-	patience = 3 * time.Minute
+	callTimeout = 3 * time.Minute
 	// probeSize is the unit in which a target's old content is read.
 	probeSize = 64 << 10
 )
@@ -59,8 +59,9 @@ func (d *device) call(action string, f func() error) error {
 	result := make(chan error, 1)
 	go func() { result <- f() }()
 	select {
-	case <-time.After(patience):
-		d.hung = hint.With(fmt.Errorf("%s: no answer for %.0f minutes", action, patience.Minutes()), "unplug it; "+suspectFake)
+	case <-time.After(callTimeout):
+		d.hung = hint.With(fmt.Errorf("%s: no answer for %.0f minutes", action, callTimeout.Minutes()),
+			"unplug it; "+suspectFake)
 		return d.hung
 	case err := <-result:
 		if err == nil {

@@ -64,16 +64,18 @@ func Removable(ctx context.Context) ([]Disk, error) {
 func removable(ctx context.Context, sys system) ([]Disk, error) {
 	disks, err := sys.disks(ctx)
 	if err != nil {
-		return nil, hint.With(fmt.Errorf("list the disks: %w", err), "find the card with lsblk or `diskutil list`, and name it")
+		return nil, hint.With(fmt.Errorf("list the disks: %w", err),
+			"find the card with lsblk or `diskutil list`, and name it")
 	}
-	return slices.DeleteFunc(disks, func(d Disk) bool { return !d.removable || d.Size == 0 || d.systemMount() != "" }), nil
+	unfit := func(d Disk) bool { return !d.removable || d.Size == 0 || d.systemMount() != "" }
+	return slices.DeleteFunc(disks, unfit), nil
 }
 
 // systemMount returns a mount of the disk that this computer cannot run without, or "".
 func (d Disk) systemMount() string {
+	points := []string{"/", "/usr", "/var", "/home", "/nix", "/sysroot", "/boot", "/efi", "/cdrom", "/run/live/medium"}
 	for _, point := range d.Mounts {
-		if slices.Contains([]string{"/", "/usr", "/var", "/home", "/nix", "/sysroot", "/boot", "/efi", "/cdrom", "/run/live/medium"}, point) ||
-			slices.Contains([]string{"/boot", "/System/Volumes"}, path.Dir(point)) {
+		if slices.Contains(points, point) || slices.Contains([]string{"/boot", "/System/Volumes"}, path.Dir(point)) {
 			return point
 		}
 	}
@@ -89,7 +91,8 @@ func (d Disk) refusal(image *Image) error {
 	case d.systemMount() != "":
 		return refuse(findIt, "is this computer's system disk: it holds %s", d.systemMount())
 	case len(d.partOf) > 0:
-		return refuse("name the whole disk, if all of it may be erased", "is a partition or volume of %s, and an image takes a whole disk", strings.Join(d.partOf, " and "))
+		return refuse("name the whole disk, if all of it may be erased",
+			"is a partition or volume of %s, and an image takes a whole disk", strings.Join(d.partOf, " and "))
 	case len(d.Mounts) > 0:
 		return refuse("if it is the right disk, run: "+d.unmount, "is mounted at %s", strings.Join(d.Mounts, " and "))
 	case d.holder != "":
@@ -99,10 +102,11 @@ func (d Disk) refusal(image *Image) error {
 	case d.readOnly:
 		return refuse(unlockIt, "is write-protected")
 	case d.sectorSize > sector:
-		return refuse("use another disk or enclosure", "has sectors of %d bytes, and the image is partitioned for %d", d.sectorSize, sector)
+		return refuse("use another disk or enclosure",
+			"has sectors of %d bytes, and the image is partitioned for %d", d.sectorSize, sector)
 	case d.Size < image.Least:
-		return refuse("use a larger one", "is too small: it holds %d bytes, and the image needs %d", d.Size,
-			image.Least)
+		return refuse("use a larger one", "is too small: it holds %d bytes, and the image needs %d",
+			d.Size, image.Least)
 	}
 	return nil
 }

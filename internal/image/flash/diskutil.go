@@ -81,7 +81,7 @@ func (u diskutil) describe(ctx context.Context, path string, info fs.FileInfo) (
 		d, err = u.disk(ctx, list, name[1])
 	}
 	if err != nil {
-		return d, hint.With(fmt.Errorf("cannot tell what %s is, or whether it is in use: %w", path, err), "check that `diskutil list` shows it")
+		return d, hint.With(cannotTell(path, err), "check that `diskutil list` shows it")
 	}
 	return d, nil
 }
@@ -131,7 +131,8 @@ func (list macList) collect(d *Disk, entry macEntry) {
 		list.collect(d, inner)
 	}
 	for _, container := range list.AllDisksAndPartitions {
-		if slices.ContainsFunc(container.APFSPhysicalStores, func(s macEntry) bool { return s.DeviceIdentifier == entry.DeviceIdentifier }) {
+		isEntry := func(s macEntry) bool { return s.DeviceIdentifier == entry.DeviceIdentifier }
+		if slices.ContainsFunc(container.APFSPhysicalStores, isEntry) {
 			list.collect(d, container)
 		}
 	}

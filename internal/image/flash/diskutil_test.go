@@ -37,7 +37,8 @@ func TestMacListsTheRemovableDisks(t *testing.T) {
 	for _, d := range disks {
 		got = append(got, fmt.Sprintf("%s %s %q %d %q", d.Path, d.node, d.Model, d.Size>>30, d.Labels))
 	}
-	want := []string{`/dev/disk4 /dev/rdisk4 "Built In SDXC Reader" 32 ["bootfs"]`, `/dev/disk5 /dev/rdisk5 "Portable SSD" 1000 ["Work & play"]`}
+	want := []string{`/dev/disk4 /dev/rdisk4 "Built In SDXC Reader" 32 ["bootfs"]`,
+		`/dev/disk5 /dev/rdisk5 "Portable SSD" 1000 ["Work & play"]`}
 	if err != nil || !slices.Equal(got, want) {
 		t.Errorf("got %q, %v\nwant %q", got, err, want)
 	}
@@ -53,11 +54,12 @@ func TestMacKnowsWhatEachDiskIsUsedFor(t *testing.T) {
 		"/dev/disk4":   "<nil>",
 		"/dev/rdisk4":  "<nil>",
 		"/dev/disk4s1": "partition or volume of /dev/disk4",
-		"/dev/disk5":   "mounted at /Volumes/Work & play; if it is the right disk, run: diskutil unmountDisk /dev/disk5",
-		"/dev/disk6":   "partition or volume of /dev/disk5s2",
-		"/dev/disk7":   "write-protected",
-		"/dev/disk9":   "cannot tell",
-		"/dev/tty":     "neither a disk",
+		"/dev/disk5": "mounted at /Volumes/Work & play; if it is the right disk, " +
+			"run: diskutil unmountDisk /dev/disk5",
+		"/dev/disk6": "partition or volume of /dev/disk5s2",
+		"/dev/disk7": "write-protected",
+		"/dev/disk9": "cannot tell",
+		"/dev/tty":   "neither a disk",
 	} {
 		d, err := mac(t).describe(t.Context(), path, node)
 		if err == nil {

@@ -38,7 +38,8 @@ func (b blockDir) ejector() func(open *os.File) error {
 // partitions read, and a desktop may mount them just as the card is pulled.
 func (b blockDevice) Release(flashed bool) (err error) {
 	if flashed && b.eject != nil {
-		if err = b.eject(b.File); err == nil {
+		err = b.eject(b.File)
+		if err == nil {
 			return b.Close()
 		}
 		err = fmt.Errorf("it could not be ejected, so see that nothing has mounted it before you pull it: %w", err)

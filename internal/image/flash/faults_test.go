@@ -66,21 +66,24 @@ func payloadAt(t *testing.T, raw string) int64 {
 // The byte changes below the loop device, whose page cache is made to hold the right one.
 func TestOperateFlashVerifyCatchesACorruptedWrite(t *testing.T) {
 	raw := newImage(t, fixture.DebianX86)
-	for name, at := range map[string]int64{"a file": payloadAt(t, raw) + 17, "the boot code": 100, "the backup GPT": cardSize - 9} {
+	for name, at := range map[string]int64{
+		"a file": payloadAt(t, raw) + 17, "the boot code": 100, "the backup GPT": cardSize - 9,
+	} {
 		t.Run(name, func(t *testing.T) {
 			image, card := openImage(t, packed(t, raw, "a.img.zst")), flashtest.Noise(t, cardSize)
 			loop := flashtest.Loop(t, card)
 			cached, err := os.Open(loop)
 			must(t, err)
 			defer cached.Close()
-			errs := Write(t.Context(), image, openAll(t, image, loop), Options{Progress: func(_ int, stage Stage, done int64) {
-				if right := make([]byte, 1); stage == Verifying && done == 0 {
-					if _, err := cached.ReadAt(right, at); err != nil {
-						t.Error(err)
+			errs := Write(t.Context(), image, openAll(t, image, loop),
+				Options{Progress: func(_ int, stage Stage, done int64) {
+					if right := make([]byte, 1); stage == Verifying && done == 0 {
+						if _, err := cached.ReadAt(right, at); err != nil {
+							t.Error(err)
+						}
+						writeAt(t, card, []byte{right[0] ^ 4}, at)
 					}
-					writeAt(t, card, []byte{right[0] ^ 4}, at)
-				}
-			}})
+				}})
 			wantError(t, errs[0], fmt.Sprintf("verification failed at offset %d:", at), "reader")
 			wantNoTable(t, card)
 		})
@@ -158,7 +161,8 @@ func TestOperateFlashSeveralFromOneReadDespiteBadCards(t *testing.T) {
 		defer close(unplugged)
 		failAfter := func(writes int, fail func()) faults {
 			return faults{onWrite: func(_ []byte, at int64) (int64, error) {
-				if writes--; writes >= 0 {
+				writes--
+				if writes >= 0 {
 					return at, nil
 				}
 				fail()
@@ -172,7 +176,9 @@ func TestOperateFlashSeveralFromOneReadDespiteBadCards(t *testing.T) {
 			stages[i] = slices.Compact(append(stages[i], stage))
 		}})
 	})
-	for i, want := range []string{"write at offset 0: input/output error", "", "input/output error", "no answer for 3 minutes", ""} {
+	for i, want := range []string{
+		"write at offset 0: input/output error", "", "input/output error", "no answer for 3 minutes", "",
+	} {
 		wantStages := []Stage{Writing, Failed}
 		if want == "" {
 			must(t, errs[i])

@@ -93,7 +93,8 @@ func (f *feed) run(ctx context.Context) {
 
 func (f *feed) fill(w *window, spans []span) {
 	w.start = spans[0].start
-	if w.err = f.image.read(w.bytesOf(span{w.start, spans[len(spans)-1].end}), w.start); w.err != nil {
+	w.err = f.image.read(w.bytesOf(span{w.start, spans[len(spans)-1].end}), w.start)
+	if w.err != nil {
 		return
 	}
 	for _, s := range spans {

@@ -90,7 +90,8 @@ func TestOperateFlashWritesOnlyTheBlocksInUse(t *testing.T) {
 	}
 	var blocks int64
 	root := partitions(t, raw)[1]
-	_, count, _ := strings.Cut(flashtest.Run(t, "dumpe2fs", "-h", fmt.Sprintf("%s?offset=%d", raw, root.Offset)), "Free blocks:")
+	_, count, _ := strings.Cut(flashtest.Run(t, "dumpe2fs", "-h", fmt.Sprintf("%s?offset=%d", raw, root.Offset)),
+		"Free blocks:")
 	_, err := fmt.Sscan(count, &blocks)
 	must(t, err)
 	free = blocks*block + 30*mib // the FAT is all but empty
@@ -156,7 +157,8 @@ func TestOperateFlashWritesTheTableLast(t *testing.T) {
 		onSync: func() { events = append(events, "sync") },
 	})
 	must(t, Write(t.Context(), image, targets, Options{SkipVerify: true})[0])
-	if got, want := strings.Join(slices.Compact(events), " "), "erase data sync data sync backup sync data sync table sync"; got != want {
+	const want = "erase data sync data sync backup sync data sync table sync"
+	if got := strings.Join(slices.Compact(events), " "); got != want {
 		t.Errorf("the order is\n%s, want\n%s", got, want)
 	}
 }

@@ -77,7 +77,8 @@ func (g *gpt) fit(head []byte, size int64) (backup []byte) {
 	if size != g.backup.end {
 		// A hybrid MBR's protective entry stops short of the end, and must go on doing so.
 		entry := protectiveEntry(head)
-		if start := uint64(le.Uint32(entry[mbrEntryStart:])); start+uint64(le.Uint32(entry[mbrEntrySectors:])) == uint64(g.backup.end/sector) {
+		start := uint64(le.Uint32(entry[mbrEntryStart:]))
+		if start+uint64(le.Uint32(entry[mbrEntrySectors:])) == uint64(g.backup.end/sector) {
 			le.PutUint32(entry[mbrEntrySectors:], uint32(min(last+1-start, math.MaxUint32)))
 		}
 		le.PutUint64(primary[gptOtherLBA:], last)

@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/image/output"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 const (
@@ -51,7 +52,8 @@ func packed(t *testing.T, raw, name string) string {
 	must(t, err)
 	_, err = out.File().Write(content(t, raw))
 	must(t, err)
-	must(t, out.Commit(t.Context(), []output.Range{{Length: 1}}, nil)) // a block map that would ruin whatever believed it
+	// This block map would ruin whatever believed it.
+	must(t, out.Commit(t.Context(), []sparse.Range{{Length: 1}}, nil))
 	return path
 }
 

@@ -70,17 +70,20 @@ func OpenImage(ctx context.Context, path string, progress download.Progress) (*I
 	case err != nil:
 		return nil, hint.With(fmt.Errorf("open image %s: %w", path, hint.Cause(err)), nameOne)
 	case !info.Mode().IsRegular():
-		return nil, hint.Usage(hint.With(fmt.Errorf("the image %s is not a file", path), "name the image first and the device after it"))
+		return nil, hint.Usage(hint.With(fmt.Errorf("the image %s is not a file", path),
+			"name the image first and the device after it"))
 	}
 	im := &Image{Path: path, info: info}
-	if im.source, err = base.Open(path, nil); err != nil {
+	im.source, err = base.Open(path, nil)
+	if err != nil {
 		if errors.Is(err, fs.ErrPermission) {
 			return nil, hint.With(err, "an image is readable only by whoever built it; run this with sudo")
 		}
 		return nil, hint.With(err, nameOne)
 	}
 	im.source.Progress = progress
-	if im.data, err = im.source.View(ctx); err == nil {
+	im.data, err = im.source.View(ctx)
+	if err == nil {
 		err = hint.With(im.survey(), nameOne+"; if this is one, copy it or build it again")
 	}
 	if err != nil {
@@ -103,7 +106,8 @@ func (im *Image) survey() error {
 	if err := im.read(im.head, 0); err != nil {
 		return err
 	}
-	if im.gpt, err = readGPT(im.head, im.Size); err != nil {
+	im.gpt, err = readGPT(im.head, im.Size)
+	if err != nil {
 		return im.readError(err)
 	}
 	partitions, err := disk.Contents(im.data)
@@ -122,7 +126,7 @@ func (im *Image) survey() error {
 	im.Used = int64(len(im.head))
 	covered := im.Used
 	for _, r := range used {
-		wanted := span{roundDown(r.Offset, block), roundUp(r.Offset+r.Length, block)}.within(span{covered, im.Size})
+		wanted := span{roundDown(r.Offset, block), roundUp(r.End(), block)}.within(span{covered, im.Size})
 		for at := wanted.start; at < wanted.end; at = covered {
 			covered = min(wanted.end, roundDown(at, windowSize)+windowSize)
 			im.addToBody(span{at, covered})
@@ -167,14 +171,16 @@ func (im *Image) read(p []byte, at int64) error {
 // new build replaces the name and not the file, and so does no harm.
 func (im *Image) checkUnchanged() error {
 	now, err := os.Stat(im.Path)
-	if err == nil && os.SameFile(now, im.info) && (now.Size() != im.info.Size() || !now.ModTime().Equal(im.info.ModTime())) {
+	if err == nil && os.SameFile(now, im.info) &&
+		(now.Size() != im.info.Size() || !now.ModTime().Equal(im.info.ModTime())) {
 		return im.changed()
 	}
 	return nil
 }
 
 func (im *Image) changed() error {
-	return hint.With(im.readError(errors.New("it changed while it was being read")), "wait until nothing writes to it, and flash again")
+	return hint.With(im.readError(errors.New("it changed while it was being read")),
+		"wait until nothing writes to it, and flash again")
 }
 
 func (im *Image) readError(err error) error { return fmt.Errorf("read image %s: %w", im.Path, err) }

@@ -34,7 +34,8 @@ func (p patch) span() span { return span{p.at, p.at + int64(len(p.data))} }
 
 func (j *job) run(ctx context.Context) error {
 	j.report(Writing, 0)
-	for _, step := range []func(context.Context) error{j.checkSameMedium, j.eraseEdges, j.writeBody, j.writeTables, j.verify} {
+	steps := []func(context.Context) error{j.checkSameMedium, j.eraseEdges, j.writeBody, j.writeTables, j.verify}
+	for _, step := range steps {
 		err := ctx.Err()
 		if err == nil {
 			err = step(ctx)
@@ -81,7 +82,8 @@ func (j *job) eraseTables() error {
 func (j *job) checkSameMedium(context.Context) error {
 	now, err := j.device.sample()
 	if err == nil && !bytes.Equal(now, j.sample) {
-		return hint.With(errors.New("its content has changed since it was looked at, so it was left alone"), "run this again, and check what it lists")
+		return hint.With(errors.New("its content has changed since it was looked at, so it was left alone"),
+			"run this again, and check what it lists")
 	}
 	return err
 }

@@ -61,7 +61,7 @@ func (d rawDisk) Release(flashed bool) error {
 	if err := d.Close(); err != nil || !flashed {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()
 	if _, err := runDiskutil(ctx, "eject", strings.TrimPrefix(d.Name(), "/dev/r")); err != nil {
 		return fmt.Errorf("eject it before you pull it, as diskutil could not: %w", err)

@@ -47,7 +47,8 @@ func blockDirs(path ...string) (found []blockDir) {
 	dir := filepath.Join(path...)
 	entries, _ := os.ReadDir(dir)
 	for _, e := range entries {
-		if resolved, err := filepath.EvalSymlinks(filepath.Join(dir, e.Name())); err == nil && blockDir(resolved).attr("size") != "" {
+		resolved, err := filepath.EvalSymlinks(filepath.Join(dir, e.Name()))
+		if err == nil && blockDir(resolved).attr("size") != "" {
 			found = append(found, blockDir(resolved))
 		}
 	}
@@ -97,12 +98,13 @@ func (s sysfs) describe(_ context.Context, path string, info fs.FileInfo) (d Dis
 		return d, notADisk(path)
 	}
 	number := uint64(info.Sys().(*syscall.Stat_t).Rdev) //nolint:unconvert // it is narrower on some architectures
-	dir, err := filepath.EvalSymlinks(filepath.Join(s.root, fmt.Sprintf("sys/dev/block/%d:%d", unix.Major(number), unix.Minor(number))))
+	link := fmt.Sprintf("sys/dev/block/%d:%d", unix.Major(number), unix.Minor(number))
+	dir, err := filepath.EvalSymlinks(filepath.Join(s.root, link))
 	if err == nil {
 		d, err = s.disk(blockDir(dir))
 	}
 	if err != nil {
-		return d, hint.With(fmt.Errorf("cannot tell what %s is, or whether it is in use: %w", path, err), "check that it is plugged in, and that /sys and /proc are mounted")
+		return d, hint.With(cannotTell(path, err), "check that it is plugged in, and that /sys and /proc are mounted")
 	}
 	d.node = path
 	return d, nil
@@ -116,12 +118,13 @@ var (
 
 func (s sysfs) disk(b blockDir) (Disk, error) {
 	d := Disk{
-		Path: b.node(), Model: b.model(), Size: b.number("size") * sector, // sysfs counts in 512s whatever the sector size
+		Path: b.node(), Model: b.model(), Size: b.number("size") * sector, // sysfs always counts in 512s
 		sectorSize: b.number("queue/logical_block_size"), readOnly: b.attr("ro") == "1",
 	}
 	if hardware.MatchString(b.name()) {
 		// Cards and eMMC share a name; only the type tells them apart.
-		d.removable = b.attr("removable") == "1" || usbBus.MatchString(string(b)) || strings.HasPrefix(b.attr("device/type"), "SD")
+		d.removable = b.attr("removable") == "1" || usbBus.MatchString(string(b)) ||
+			strings.HasPrefix(b.attr("device/type"), "SD")
 		d.Fixed = !d.removable
 	}
 	if d.removable {

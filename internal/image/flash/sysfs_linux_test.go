@@ -75,7 +75,8 @@ func laptop(t *testing.T) *computer {
 	const usb = "pci0000:00/0000:00:14.0/usb2/2-1/host0"
 	c := newComputer(t)
 	// Root is btrfs, on LVM, on LUKS, on a USB disk.
-	c.mapped("dm-1", "253:1", "vg-root", c.mapped("dm-0", "253:0", "crypt", c.partition(c.disk(usb, "sda", "8:0", cardSize), "sda1", "8:1")))
+	c.mapped("dm-1", "253:1", "vg-root",
+		c.mapped("dm-0", "253:0", "crypt", c.partition(c.disk(usb, "sda", "8:0", cardSize), "sda1", "8:1")))
 	c.mount("0:31", "/", "/dev/mapper/vg-root")
 	c.partition(c.disk("pci", "nvme0n1", "259:0", cardSize), "nvme0n1p1", "259:1")
 	c.mount("259:1", "/boot/efi", "/dev/nvme0n1p1")
@@ -85,7 +86,8 @@ func laptop(t *testing.T) *computer {
 	c.write(reader+"/device/vendor", "Generic ")
 	c.write(reader+"/device/model", "SD/MMC          ")
 	c.partition(reader, "sdb1", "8:17")
-	c.write("run/udev/data/b8:17", "S:disk/by-label/x\nE:ID_FS_LABEL=Ann's_photos\nE:ID_FS_LABEL_ENC=Ann\\x27s\\x20photos")
+	c.write("run/udev/data/b8:17",
+		"S:disk/by-label/x\nE:ID_FS_LABEL=Ann's_photos\nE:ID_FS_LABEL_ENC=Ann\\x27s\\x20photos")
 	c.mount("8:17", `/media/Ann's\040photos`, "/dev/sdb1")
 	c.disk(usb, "sdc", "8:32", 0)
 	c.mapped("dm-2", "253:2", "backup", c.disk(usb, "sdd", "8:48", cardSize))
@@ -114,7 +116,8 @@ func TestLinuxListsTheRemovableDisks(t *testing.T) {
 	c := laptop(t)
 	// udev knows nothing of this card, so its labels are read from it.
 	must(t, os.Rename(fixture.Build(t, fixture.RaspiOSTrixie), filepath.Join(c.root, "dev/mmcblk0")))
-	want := []string{`/dev/mmcblk0 "SC32G" 128 ["bootfs" "rootfs"]`, `/dev/sdb "Generic SD/MMC" 128 ["Ann's photos"]`, `/dev/sdd "" 128 []`}
+	want := []string{`/dev/mmcblk0 "SC32G" 128 ["bootfs" "rootfs"]`, `/dev/sdb "Generic SD/MMC" 128 ["Ann's photos"]`,
+		`/dev/sdd "" 128 []`}
 	if got := listed(t, c.sysfs); !slices.Equal(got, want) {
 		t.Errorf("got %q\nwant %q", got, want)
 	}

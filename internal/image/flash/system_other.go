@@ -3,9 +3,7 @@
 package flash
 
 import (
-	"context"
 	"errors"
-	"io/fs"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 )
@@ -13,15 +11,11 @@ import (
 // Supported returns an error where this program cannot write to disks.
 func Supported() error {
 	return hint.With(errors.New("flash works on Linux and macOS only"),
-		`write the image with Raspberry Pi Imager (https://www.raspberrypi.com/software/): choose "Use custom", and no customisation`)
+		`write the image with Raspberry Pi Imager (https://www.raspberrypi.com/software/): `+
+			`choose "Use custom", and no customisation`)
 }
 
-type unsupported struct{}
+// Removable and OpenImage refuse before either of these is called.
 
-func thisSystem() system                                  { return unsupported{} }
-func openMedium(Disk, bool) (medium, error)               { return nil, Supported() }
-func (unsupported) disks(context.Context) ([]Disk, error) { return nil, Supported() }
-
-func (unsupported) describe(context.Context, string, fs.FileInfo) (Disk, error) {
-	return Disk{}, Supported()
-}
+func thisSystem() system                    { return nil }
+func openMedium(Disk, bool) (medium, error) { return nil, Supported() }

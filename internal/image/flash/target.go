@@ -33,7 +33,8 @@ func OpenTargets(ctx context.Context, image *Image, paths []string, eraseData bo
 	return openTargets(ctx, thisSystem(), image, paths, eraseData)
 }
 
-func openTargets(ctx context.Context, sys system, image *Image, paths []string, eraseData bool) (targets []*Target, refusals []error) {
+func openTargets(ctx context.Context, sys system, image *Image, paths []string,
+	eraseData bool) (targets []*Target, refusals []error) {
 	for _, path := range paths {
 		t, err := findTarget(ctx, sys, path)
 		if err == nil {
@@ -74,7 +75,8 @@ func findTarget(ctx context.Context, sys system, path string) (*Target, error) {
 	case err != nil:
 		return nil, openError(path, err)
 	case info.Mode().IsRegular() && filepath.Dir(resolved) == "/dev":
-		return nil, hint.With(fmt.Errorf("%s is a plain file, which a mistyped command has probably left there", path), "remove it, and plug the card in again")
+		return nil, hint.With(fmt.Errorf("%s is a plain file, which a mistyped command has probably left there", path),
+			"remove it, and plug the card in again")
 	case !info.Mode().IsRegular() && info.Mode()&fs.ModeDevice == 0:
 		return nil, notADisk(path)
 	}
@@ -93,6 +95,10 @@ func findTarget(ctx context.Context, sys system, path string) (*Target, error) {
 // fileDisk describes a regular file as a disk of its size.
 func fileDisk(path string, info fs.FileInfo) Disk {
 	return Disk{Model: "a file", Size: info.Size(), node: path}
+}
+
+func cannotTell(path string, err error) error {
+	return fmt.Errorf("cannot tell what %s is, or whether it is in use: %w", path, err)
 }
 
 func notADisk(path string) error {
@@ -121,7 +127,8 @@ func (t *Target) open(eraseData bool) error {
 		return openError(t.Path, err)
 	}
 	t.device = &device{medium: m, size: roundDown(t.Size, sector)}
-	if t.sample, err = t.device.sample(); err == nil {
+	t.sample, err = t.device.sample()
+	if err == nil {
 		t.Volumes, err = t.device.volumes()
 	}
 	if err != nil {
@@ -129,7 +136,8 @@ func (t *Target) open(eraseData bool) error {
 	}
 	for _, v := range t.Volumes {
 		if v.Node != NoNode && !eraseData {
-			return hint.With(fmt.Errorf("%s %s", t.Path, v.Node.Warning()), "check that it is the right disk; to erase the node, add --erase-data")
+			return hint.With(fmt.Errorf("%s %s", t.Path, v.Node.Warning()),
+				"check that it is the right disk; to erase the node, add --erase-data")
 		}
 	}
 	return nil
@@ -153,7 +161,8 @@ func openError(path string, err error) error {
 func (t *Target) Close() error {
 	d := t.device
 	// Closing what hangs would hang too.
-	if t.device = nil; d != nil && d.hung == nil {
+	t.device = nil
+	if d != nil && d.hung == nil {
 		return d.medium.Release(t.flashed)
 	}
 	return nil

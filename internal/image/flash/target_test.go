@@ -87,7 +87,8 @@ func TestOperateFlashRefusalsLeaveTheTargetUnchanged(t *testing.T) {
 			return []string{card}
 		}},
 		{"a file that a VM has locked", "is busy", func(t *testing.T, card string) []string {
-			must(t, unix.FcntlFlock(hold(t, card, os.O_RDWR).Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_RDLCK, Start: 100, Len: 1}))
+			must(t, unix.FcntlFlock(hold(t, card, os.O_RDWR).Fd(), unix.F_OFD_SETLK,
+				&unix.Flock_t{Type: unix.F_RDLCK, Start: 100, Len: 1}))
 			return []string{card}
 		}},
 		{"a file that is being flashed", "is busy", func(t *testing.T, card string) []string {
@@ -111,13 +112,21 @@ func TestOperateFlashRefusalsLeaveTheTargetUnchanged(t *testing.T) {
 			return []string{flashtest.Loop(t, card, "--sector-size", "4096")}
 		}},
 		{"the image", "the image itself", func(*testing.T, string) []string { return []string{raw} }},
-		{"the image by a link", "the image itself", func(t *testing.T, _ string) []string { return []string{link(t, os.Link, raw)} }},
-		{"the image by a loop device", "the image itself", func(t *testing.T, _ string) []string { return []string{flashtest.Loop(t, raw)} }},
-		{"twice", "the same disk", func(t *testing.T, card string) []string { return []string{card, link(t, os.Symlink, card)} }},
+		{"the image by a link", "the image itself", func(t *testing.T, _ string) []string {
+			return []string{link(t, os.Link, raw)}
+		}},
+		{"the image by a loop device", "the image itself", func(t *testing.T, _ string) []string {
+			return []string{flashtest.Loop(t, raw)}
+		}},
+		{"twice", "the same disk", func(t *testing.T, card string) []string {
+			return []string{card, link(t, os.Symlink, card)}
+		}},
 		{"twice by loop devices", "the same disk", func(t *testing.T, card string) []string {
 			return []string{flashtest.Loop(t, card), flashtest.Loop(t, card)}
 		}},
-		{"beside a directory", "neither a disk", func(t *testing.T, card string) []string { return []string{card, t.TempDir()} }},
+		{"beside a directory", "neither a disk", func(t *testing.T, card string) []string {
+			return []string{card, t.TempDir()}
+		}},
 		{"beside a pipe", "neither a disk", func(t *testing.T, card string) []string {
 			must(t, unix.Mkfifo(card+".pipe", 0o600))
 			return []string{card + ".pipe", card}
@@ -176,8 +185,10 @@ func TestOperateFlashErasesANodeOnlyWhenTold(t *testing.T) {
 		"with unknown features":  {formatted("-L", "prole-0123456789", "-O", "inline_data"), "is a node's data disk"},
 		"named by the config":    {formatted("-L", "mine", "-d", marked), "is a node's data disk"},
 		"last mounted by a node": {formatted("-M", paths.DataMount), "is a node's data disk"},
-		"a partition":            {fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64), fixture.File("/prole/disk.json", "{}")), "is a node's data disk"},
-		"root":                   {fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64), fixture.File(paths.DataMarker, "{}")), "a reflash erases the node"},
+		"a partition": {fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64),
+			fixture.File("/prole/disk.json", "{}")), "is a node's data disk"},
+		"root": {fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64),
+			fixture.File(paths.DataMarker, "{}")), "a reflash erases the node"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			unchanged := flashtest.Guard(t, tc.card)

@@ -11,8 +11,10 @@ import (
 )
 
 const (
-	suspectFake = "the card probably holds less than it claims (fake capacity), or is worn out; use another, and test this one with f3"
-	suspectLink = "the card is probably worn, or the reader, its cable or its power is bad; flash again with another reader, then with another card"
+	suspectFake = "the card probably holds less than it claims (fake capacity), or is worn out; " +
+		"use another, and test this one with f3"
+	suspectLink = "the card is probably worn, or the reader, its cable or its power is bad; " +
+		"flash again with another reader, then with another card"
 )
 
 // checkCapacity tests the far end of a disk, which the image does not reach and
@@ -33,7 +35,8 @@ func checkCapacity(d *device) error {
 			return err
 		}
 		if bytes.Equal(found, mark) {
-			return hint.With(fmt.Errorf("what was written at offset %d turned up at offset %d", at, at%actual), suspectFake)
+			return hint.With(fmt.Errorf("what was written at offset %d turned up at offset %d", at, at%actual),
+				suspectFake)
 		}
 	}
 	if err := d.read(found, at); err != nil {

@@ -29,10 +29,11 @@ const (
 
 // Warning says what flashing would cost. It follows the name of the disk.
 func (n NodeData) Warning() string {
+	const erases = "erases the node: its key, its k3s state and its volumes"
 	if n == DataOnRoot {
-		return "holds a node whose root is its data disk, so a reflash erases the node: its key, its k3s state and its volumes"
+		return "holds a node whose root is its data disk, so a reflash " + erases
 	}
-	return "is a node's data disk, so flashing it erases the node: its key, its k3s state and its volumes"
+	return "is a node's data disk, so flashing it " + erases
 }
 
 func readVolumes(r *io.SectionReader) ([]Volume, error) {
@@ -42,7 +43,8 @@ func readVolumes(r *io.SectionReader) ([]Volume, error) {
 	}
 	volumes := make([]Volume, len(partitions))
 	for i, p := range partitions {
-		if volumes[i].Partition = p; p.Type == "ext4" {
+		volumes[i].Partition = p
+		if p.Type == "ext4" {
 			if err := volumes[i].findNode(r); err != nil {
 				return nil, err
 			}
@@ -60,7 +62,8 @@ func (v *Volume) findNode(r io.ReaderAt) error {
 	}
 	label, _, _ := bytes.Cut(names[:labelSize], []byte{0})
 	lastMount, _, _ := bytes.Cut(names[labelSize:], []byte{0})
-	if v.Label = string(label); paths.DataLabel.Match(label) || string(lastMount) == paths.DataMount {
+	v.Label = string(label)
+	if paths.DataLabel.Match(label) || string(lastMount) == paths.DataMount {
 		v.Node = DataDisk
 		return nil
 	}

@@ -58,7 +58,7 @@ func compile(ctx context.Context, arch string, cache *download.Cache, log io.Wri
 }
 
 // source returns the directory of a module in the go tool's cache, and downloads
-// it if it is gone. The checksum that this program was built with vouches for it,
+// it if it is gone. It must have the checksum that this program was built with,
 // so no checksum database is asked: it would not know a private copy.
 func source(ctx context.Context, module debug.Module) (string, error) {
 	// An empty directory has no go.mod that could replace the module.
@@ -75,13 +75,14 @@ func source(ctx context.Context, module debug.Module) (string, error) {
 		return "", errors.New(got.Error)
 	}
 	if err == nil && got.Sum != module.Sum {
-		return "", fmt.Errorf("%s has changed since it was installed: its checksum is %s, and was %s", query, got.Sum, module.Sum)
+		return "", fmt.Errorf("%s has changed since it was installed: its checksum is %s, and was %s",
+			query, got.Sum, module.Sum)
 	}
 	return got.Dir, err
 }
 
 // checkout finds the source by the path that the compiler recorded for this file.
-// It never looks in the working directory, whose code nobody has vouched for.
+// It never looks in the working directory, whose code is not trusted.
 func checkout() (string, error) {
 	_, file, _, _ := runtime.Caller(0)
 	dir := filepath.Join(filepath.Dir(file), "..", "..", "..")

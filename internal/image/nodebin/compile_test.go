@@ -14,7 +14,9 @@ import (
 
 func TestSourceMustBeWhatWasInstalled(t *testing.T) {
 	const goMod = "module example.com/prole\n"
-	module := debug.Module{Path: "example.com/prole", Version: "v1.0.0", Sum: "h1:cLbWwMO3dLSzqsgntCUDIwfjTFLGxMdoLIu8lTb4L60="}
+	module := debug.Module{
+		Path: "example.com/prole", Version: "v1.0.0", Sum: "h1:cLbWwMO3dLSzqsgntCUDIwfjTFLGxMdoLIu8lTb4L60=",
+	}
 	var zipped bytes.Buffer
 	archive, proxy := zip.NewWriter(&zipped), t.TempDir()
 	file, err := archive.Create("example.com/prole@v1.0.0/go.mod")

@@ -35,7 +35,8 @@ func Get(ctx context.Context, arch string, cache *download.Cache, log io.Writer)
 	data, err := compile(ctx, arch, cache, log)
 	if err != nil && !errors.Is(err, context.Canceled) {
 		err = hint.With(fmt.Errorf("this prole-image carries no node binaries, and could not build one: %w", err),
-			"check that Go is installed and can download modules; or use a release, or set %s to a directory that holds %s", DirEnv, name)
+			"check that Go is installed and can download modules; "+
+				"or use a release, or set %s to a directory that holds %s", DirEnv, name)
 	}
 	return data, err
 }

@@ -4,6 +4,8 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // BenchmarkCommit publishes a 2.6 GiB image with 1 GiB of executables in use.
@@ -13,7 +15,7 @@ func BenchmarkCommit(b *testing.B) {
 	must(b, err)
 	data, err := os.ReadFile(self)
 	must(b, err)
-	used := Range{Length: 1 << 30}
+	used := sparse.Range{Length: 1 << 30}
 	for _, name := range append([]string{"sync"}, names...) {
 		b.Run(name, func(b *testing.B) {
 			b.SetBytes(used.Length)
@@ -31,7 +33,7 @@ func BenchmarkCommit(b *testing.B) {
 				if name == "sync" {
 					must(b, o.File().Sync())
 				} else {
-					must(b, o.Commit(b.Context(), []Range{used}, nil))
+					must(b, o.Commit(b.Context(), []sparse.Range{used}, nil))
 				}
 				b.StopTimer()
 				o.Discard()

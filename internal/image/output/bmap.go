@@ -14,6 +14,9 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 const (
@@ -33,26 +36,27 @@ type blockMap struct {
 
 // piece starts at a block, and ends at one or at the end of the image.
 type piece struct {
-	Range
+	sparse.Range
 	sum [sha256.Size]byte
 }
 
 func blocksIn(length int64) int64 { return (length + bmapBlock - 1) / bmapBlock }
 
-func newBlockMap(size int64, used []Range) (*blockMap, error) {
+func newBlockMap(size int64, used []sparse.Range) (*blockMap, error) {
 	b := &blockMap{size: size}
 	var covered int64
-	for _, r := range slices.SortedFunc(slices.Values(used), func(a, b Range) int { return cmp.Compare(a.Offset, b.Offset) }) {
+	byOffset := func(a, b sparse.Range) int { return cmp.Compare(a.Offset, b.Offset) }
+	for _, r := range slices.SortedFunc(slices.Values(used), byOffset) {
 		if r.Offset < 0 || r.Length < 0 || r.Length > size-r.Offset {
 			return nil, fmt.Errorf("%d used bytes at %d are outside an image of %d", r.Length, r.Offset, size)
 		}
 		if r.Length == 0 {
 			continue
 		}
-		end := min(size, blocksIn(r.end())*bmapBlock)
+		end := min(size, blocksIn(r.End())*bmapBlock)
 		for at := max(covered, r.Offset-r.Offset%bmapBlock); at < end; at = covered {
 			if at != covered || at%pieceSize == 0 {
-				b.pieces = append(b.pieces, piece{Range: Range{Offset: at}})
+				b.pieces = append(b.pieces, piece{Range: sparse.Range{Offset: at}})
 			}
 			covered = min(end, at-at%pieceSize+pieceSize)
 			b.pieces[len(b.pieces)-1].Length += covered - at
@@ -75,7 +79,7 @@ func (b *blockMap) bytes() (n int64) {
 // zeroSum serves for most of a journal or inode table, which must be mapped although it is empty.
 var zeroSum = sync.OnceValue(func() [sha256.Size]byte { return sha256.Sum256(make([]byte, pieceSize)) })
 
-func (b *blockMap) hash(ctx context.Context, src *source, m *meter) error {
+func (b *blockMap) hash(ctx context.Context, src *source, m *download.Meter) error {
 	g, ctx := errgroup.WithContext(ctx)
 	var taken atomic.Int64
 	for range min(runtime.GOMAXPROCS(0), maxHashers) {
@@ -89,7 +93,7 @@ func (b *blockMap) hash(ctx context.Context, src *source, m *meter) error {
 				if err := b.pieces[i].hash(src, buf); err != nil {
 					return err
 				}
-				m.add(b.pieces[i].Length)
+				m.Add(b.pieces[i].Length)
 			}
 			return context.Cause(ctx)
 		})
@@ -103,8 +107,8 @@ func (p *piece) hash(src *source, buf []byte) error {
 		return nil
 	}
 	h := sha256.New()
-	for at := p.Offset; at < p.end(); at += int64(len(buf)) {
-		part := buf[:min(int64(len(buf)), p.end()-at)]
+	for at := p.Offset; at < p.End(); at += int64(len(buf)) {
+		part := buf[:min(int64(len(buf)), p.End()-at)]
 		if err := src.read(part, at); err != nil {
 			return err
 		}
@@ -128,7 +132,7 @@ func (b *blockMap) xml() []byte {
     <BlockMap>
 `, b.size, bmapBlock, blocksIn(b.size), blocksIn(b.bytes()), blank)
 	for _, p := range b.pieces {
-		first, last := p.Offset/bmapBlock, blocksIn(p.end())-1
+		first, last := p.Offset/bmapBlock, blocksIn(p.End())-1
 		blocks := fmt.Sprint(first)
 		if last > first {
 			blocks = fmt.Sprintf("%d-%d", first, last)

@@ -1,7 +1,6 @@
 package output
 
 import (
-	"bytes"
 	"context"
 	"io"
 	"runtime"
@@ -9,6 +8,9 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // Chunks are compressed apart from each other, so the bytes do not depend on the
@@ -39,11 +41,12 @@ func (zstdFormat) written([]byte)  {}
 func (zstdFormat) trailer() []byte { return nil }
 
 func (zstdFormat) newPacker() (packer, error) {
-	enc, err := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(chunkSize), zstd.WithLowerEncoderMem(true))
+	enc, err := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(chunkSize),
+		zstd.WithLowerEncoderMem(true))
 	return func(dst, chunk []byte) ([]byte, error) { return enc.EncodeAll(chunk, dst), nil }, err
 }
 
-func compress(ctx context.Context, w io.Writer, src *source, f format, m *meter) error {
+func compress(ctx context.Context, w io.Writer, src *source, f format, m *download.Meter) error {
 	if _, err := w.Write(f.header()); err != nil {
 		return err
 	}
@@ -71,7 +74,7 @@ func compress(ctx context.Context, w io.Writer, src *source, f format, m *meter)
 			}
 			c := chunker{src: src, pack: pack, packedZeros: packedZeros, plain: make([]byte, chunkSize)}
 			for at := int64(i) * chunkSize; at < src.size; at += int64(len(turns)) * chunkSize {
-				r := Range{at, min(chunkSize, src.size-at)}
+				r := sparse.Range{Offset: at, Length: min(chunkSize, src.size-at)}
 				packed, err := c.packRange(r)
 				if err != nil {
 					return err
@@ -87,7 +90,7 @@ func compress(ctx context.Context, w io.Writer, src *source, f format, m *meter)
 					return err
 				}
 				f.written(packed)
-				m.add(r.Length)
+				m.Add(r.Length)
 				turns[(i+1)%len(turns)] <- struct{}{}
 			}
 			return nil
@@ -109,7 +112,7 @@ type chunker struct {
 }
 
 // packRange returns bytes that are good until the next call.
-func (c *chunker) packRange(r Range) (_ []byte, err error) {
+func (c *chunker) packRange(r sparse.Range) (_ []byte, err error) {
 	if r.Length == chunkSize && c.src.isHole(r) {
 		return c.packedZeros()
 	}
@@ -117,11 +120,9 @@ func (c *chunker) packRange(r Range) (_ []byte, err error) {
 	if err := c.src.read(plain, r.Offset); err != nil {
 		return nil, err
 	}
-	if len(plain) == chunkSize && isZero(plain) {
+	if len(plain) == chunkSize && sparse.IsZero(plain) {
 		return c.packedZeros()
 	}
 	c.packed, err = c.pack(c.packed[:0], plain)
 	return c.packed, err
 }
-
-func isZero(b []byte) bool { return bytes.Count(b, []byte{0}) == len(b) }

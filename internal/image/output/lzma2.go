@@ -8,6 +8,8 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/ulikunitz/xz/lzma"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 const (
@@ -42,12 +44,13 @@ func newLZMA2Encoder() (*lzma2Encoder, error) {
 func (e *lzma2Encoder) encode(dst, chunk []byte) (_ []byte, err error) {
 	var start, end int // of the run that waits for the library
 	for segment := range slices.Chunk(chunk, segmentSize) {
-		zero := len(segment) == segmentSize && isZero(segment)
+		zero := len(segment) == segmentSize && sparse.IsZero(segment)
 		if !zero && e.compressible(segment) {
 			end += len(segment)
 			continue
 		}
-		if dst, err = appendLZMA(dst, chunk[start:end]); err != nil {
+		dst, err = appendLZMA(dst, chunk[start:end])
+		if err != nil {
 			return nil, err
 		}
 		if zero {

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/mikelolasagasti/xz"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // Zeros, noise and text are each encoded their own way; any order of them must decode, also as a base of a later build.
@@ -33,7 +35,7 @@ func TestMixedContentSurvivesXZ(t *testing.T) {
 	must(t, err)
 	_, err = o.File().Write(image)
 	must(t, err)
-	must(t, o.Commit(t.Context(), []Range{{0, 1}}, nil))
+	must(t, o.Commit(t.Context(), []sparse.Range{{Length: 1}}, nil))
 	if run(t, dir, "xz", "-dc", path) != string(image) {
 		t.Error("xz decodes other bytes")
 	}

@@ -13,12 +13,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 // Side files are named after the whole output name. That is the first place
@@ -27,11 +28,6 @@ const (
 	bmapSuffix = ".bmap"
 	sumSuffix  = ".sha256"
 )
-
-// Range is a stretch of the image's bytes.
-type Range struct{ Offset, Length int64 }
-
-func (r Range) end() int64 { return r.Offset + r.Length }
 
 // Output is an image under construction.
 type Output struct {
@@ -57,10 +53,12 @@ func Create(path string) (*Output, error) {
 		}
 	}
 	var err error
-	if o.scratch, err = newScratch(path); err != nil {
+	o.scratch, err = newScratch(path)
+	if err != nil {
 		return nil, o.explain(err)
 	}
-	if o.raw, err = o.scratch.create("raw"); err != nil {
+	o.raw, err = o.scratch.create("raw")
+	if err != nil {
 		o.scratch.remove()
 		return nil, o.explain(err)
 	}
@@ -74,7 +72,8 @@ func checkTarget(path string) error {
 	case path == "":
 		return hint.With(errors.New("write the image: its name is empty"), "name a file, such as -o prole.img")
 	case exists && info.IsDir(), os.IsPathSeparator(path[len(path)-1]):
-		return hint.With(fmt.Errorf("write %s: it is a directory", path), "name a file, such as -o %s", filepath.Join(path, "prole.img"))
+		return hint.With(fmt.Errorf("write %s: it is a directory", path),
+			"name a file, such as -o %s", filepath.Join(path, "prole.img"))
 	// The name alone counts too: a card that is not plugged in has no device file.
 	case exists && !info.Mode().IsRegular(), filepath.Dir(path) == "/dev", strings.HasPrefix(path, `\\.\`):
 		return hint.With(fmt.Errorf("write %s: it is a device or pipe, not a file", path),
@@ -88,8 +87,8 @@ func (o *Output) File() *os.File { return o.raw }
 
 // Commit publishes the image and its side files. used says, in any order and
 // alignment, which bytes must reach a disk; they make up the block map. progress
-// may be nil, and is never called concurrently. Whatever the result, Commit ends with Discard.
-func (o *Output) Commit(ctx context.Context, used []Range, progress func(done, total int64)) error {
+// may be nil. Whatever the result, Commit ends with Discard.
+func (o *Output) Commit(ctx context.Context, used []sparse.Range, progress download.Progress) error {
 	defer o.Discard()
 	if err := o.commit(ctx, used, progress); err != nil {
 		return o.explain(err)
@@ -103,7 +102,7 @@ func (o *Output) Discard() {
 	o.scratch.remove()
 }
 
-func (o *Output) commit(ctx context.Context, used []Range, progress func(done, total int64)) error {
+func (o *Output) commit(ctx context.Context, used []sparse.Range, progress download.Progress) error {
 	src, err := newSource(o.raw)
 	if err != nil {
 		return err
@@ -112,10 +111,12 @@ func (o *Output) commit(ctx context.Context, used []Range, progress func(done, t
 	if err != nil {
 		return err
 	}
-	m := &meter{total: blocks.bytes(), report: progress}
+	total := blocks.bytes()
 	if o.format != nil {
-		m.total += src.size
+		total += src.size
 	}
+	m := progress.Meter("Finishing "+o.path, total)
+	defer m.Done()
 
 	// Hashing takes the processor while syncing waits for the disk.
 	image, sides := o.raw.Name(), map[string][]byte{}
@@ -139,7 +140,7 @@ func (o *Output) commit(ctx context.Context, used []Range, progress func(done, t
 }
 
 // compress returns the name of the compressed image, which is synced, and its checksum file.
-func (o *Output) compress(ctx context.Context, src *source, m *meter) (string, []byte, error) {
+func (o *Output) compress(ctx context.Context, src *source, m *download.Meter) (string, []byte, error) {
 	f, err := o.scratch.create("compressed")
 	if err != nil {
 		return "", nil, err
@@ -176,21 +177,4 @@ func (o *Output) explain(err error) error {
 		return hint.With(err, "choose a directory that you may write to with -o")
 	}
 	return err
-}
-
-// meter sums the work of several goroutines.
-type meter struct {
-	mu          sync.Mutex
-	done, total int64
-	report      func(done, total int64)
-}
-
-func (m *meter) add(n int64) {
-	if m.report == nil {
-		return
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.done += n
-	m.report(m.done, m.total)
 }

@@ -61,7 +61,8 @@ func TestFullDisk(t *testing.T) {
 			t.Fatalf("the disk did not fill: %v", err)
 		}
 		err := o.Commit(t.Context(), sampleUsed, nil)
-		if !errors.Is(err, syscall.ENOSPC) || err.Error() != "write "+path+": no space left on device" || hint.Next(err) == "" {
+		if !errors.Is(err, syscall.ENOSPC) || err.Error() != "write "+path+": no space left on device" ||
+			hint.Next(err) == "" {
 			t.Errorf("got %v with the hint %q", err, hint.Next(err))
 		}
 		if !maps.Equal(before, contents(t, dir)) {

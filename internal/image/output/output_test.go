@@ -17,7 +17,9 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 const (
@@ -28,7 +30,30 @@ const (
 var names = []string{"x.img", "x.img.zst", "x.img.xz"}
 
 // sampleUsed is unsorted, unaligned and overlapping, and covers a long hole.
-var sampleUsed = []Range{{sampleSize - 700, 700}, {3*mib + 17, 10 * mib}, {0, 300_000}, {100, 5}, {299_000, 9000}, {15 * mib, 0}, {17 * mib, 1}}
+var sampleUsed = []sparse.Range{
+	{Offset: sampleSize - 700, Length: 700}, {Offset: 3*mib + 17, Length: 10 * mib}, {Length: 300_000},
+	{Offset: 100, Length: 5}, {Offset: 299_000, Length: 9000}, {Offset: 15 * mib}, {Offset: 17 * mib, Length: 1},
+}
+
+// bar is a progress bar that may act when it moves.
+type bar struct {
+	done, total int64
+	moved       func()
+}
+
+func (b *bar) start(_ string, total int64) download.Bar {
+	b.total = total
+	return b
+}
+
+func (b *bar) Add(n int64) {
+	b.done += n
+	if b.moved != nil {
+		b.moved()
+	}
+}
+
+func (*bar) Done() {}
 
 func must(t testing.TB, err error) {
 	t.Helper()
@@ -60,7 +85,11 @@ func start(t *testing.T, path string, seed byte) (*Output, []byte) {
 	noise := make([]byte, 150_000)
 	_, _ = rand.NewChaCha8([32]byte{seed}).Read(noise)
 	image := make([]byte, sampleSize)
-	for at, data := range map[int64][]byte{0: noise, 200_000: noise[:9000], 9*mib - 5: noise, 4*mib - 9000: bytes.Repeat([]byte("some text "), 900), 15 * mib: []byte("not in use"), sampleSize - 600: noise[:600]} {
+	for at, data := range map[int64][]byte{
+		0: noise, 200_000: noise[:9000], 9*mib - 5: noise,
+		4*mib - 9000: bytes.Repeat([]byte("some text "), 900), 15 * mib: []byte("not in use"),
+		sampleSize - 600: noise[:600],
+	} {
 		copy(image[at:], data)
 		_, err := o.File().WriteAt(data, at)
 		must(t, err)
@@ -87,10 +116,10 @@ func TestOutsideToolsAccept(t *testing.T) {
 			t.Parallel()
 			dir := t.TempDir()
 			o, image := start(t, filepath.Join(dir, name), 1)
-			var done, total int64
-			must(t, o.Commit(t.Context(), sampleUsed, func(d, all int64) { done, total = d, all }))
-			if done == 0 || done != total {
-				t.Errorf("progress ended at %d of %d", done, total)
+			var b bar
+			must(t, o.Commit(t.Context(), sampleUsed, b.start))
+			if b.done == 0 || b.done != b.total {
+				t.Errorf("progress ended at %d of %d", b.done, b.total)
 			}
 			files := contents(t, dir)
 			got, want := files[name], []string{name, name + ".bmap"}
@@ -125,23 +154,23 @@ func TestMapCoversExactlyTheUsedBlocks(t *testing.T) {
 	for range 200 {
 		size := 1 + r.Int64N(20*mib)
 		want, got := make([]int, blocksIn(size)), make([]int, blocksIn(size))
-		var used []Range
+		var used []sparse.Range
 		for range 1 + r.IntN(12) {
 			at := r.Int64N(size)
-			u := Range{at, 1 + r.Int64N(min(size-at, 1<<r.IntN(24)))}
+			u := sparse.Range{Offset: at, Length: 1 + r.Int64N(min(size-at, 1<<r.IntN(24)))}
 			used = append(used, u)
-			for i := at / bmapBlock; i*bmapBlock < u.end(); i++ {
+			for i := at / bmapBlock; i*bmapBlock < u.End(); i++ {
 				want[i] = 1
 			}
 		}
 		b, err := newBlockMap(size, used)
 		must(t, err)
 		for _, p := range b.pieces {
-			for at := p.Offset; at < p.end(); at += bmapBlock {
+			for at := p.Offset; at < p.End(); at += bmapBlock {
 				got[at/bmapBlock]++
 			}
 		}
-		if !slices.Equal(got, want) || b.pieces[len(b.pieces)-1].end() > size {
+		if !slices.Equal(got, want) || b.pieces[len(b.pieces)-1].End() > size {
 			t.Fatalf("%v of %d bytes are mapped wrongly", used, size)
 		}
 	}
@@ -181,10 +210,12 @@ func TestFailureKeepsTheOlderOutput(t *testing.T) {
 			"context canceled": func(o *Output) error {
 				ctx, cancel := context.WithCancel(t.Context())
 				defer cancel()
-				return o.Commit(ctx, sampleUsed, func(int64, int64) { cancel() })
+				return o.Commit(ctx, sampleUsed, (&bar{moved: cancel}).start)
 			},
-			"outside an image": func(o *Output) error { return o.Commit(t.Context(), []Range{{sampleSize, 1}}, nil) },
-			"no byte in use":   func(o *Output) error { return o.Commit(t.Context(), nil, nil) },
+			"outside an image": func(o *Output) error {
+				return o.Commit(t.Context(), []sparse.Range{{Offset: sampleSize, Length: 1}}, nil)
+			},
+			"no byte in use": func(o *Output) error { return o.Commit(t.Context(), nil, nil) },
 			errRename.Error(): func(o *Output) error {
 				defer func() { atomicfile.Interrupt = nil }()
 				atomicfile.Interrupt = func(to string) error {
@@ -197,7 +228,8 @@ func TestFailureKeepsTheOlderOutput(t *testing.T) {
 			},
 		} {
 			o, _ := start(t, path, 2)
-			if err := fail(o); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), path) {
+			if err := fail(o); err == nil || !strings.Contains(err.Error(), want) ||
+				!strings.Contains(err.Error(), path) {
 				t.Errorf("got %v, want %q and the path", err, want)
 			}
 			if !maps.Equal(before, contents(t, dir)) {
@@ -223,7 +255,8 @@ func TestCreateRefuses(t *testing.T) {
 			t.Errorf("%q: got %v, want a usage error with a hint", path, err)
 		}
 	}
-	if _, err := Create(filepath.Join(dir, "missing", "x.img")); !errors.Is(err, fs.ErrNotExist) || hint.Next(err) == "" {
+	if _, err := Create(filepath.Join(dir, "missing", "x.img")); !errors.Is(err, fs.ErrNotExist) ||
+		hint.Next(err) == "" {
 		t.Errorf("got %v, want a missing directory with a hint", err)
 	}
 	if files := contents(t, dir); len(files) != 1 {

@@ -40,7 +40,8 @@ func Unpack(archive, arch string) (p Programs, err error) {
 			return p, err
 		}
 		if program := wanted[path.Base(h.Name)]; program != nil && h.Typeflag == tar.TypeReg {
-			if *program, err = io.ReadAll(members); err != nil {
+			*program, err = io.ReadAll(members)
+			if err != nil {
 				return p, err
 			}
 		}

@@ -2,6 +2,7 @@
 package tailscale
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -23,38 +24,44 @@ var versionPattern = regexp.MustCompile(`^\d+\.\d+\.\d+$`)
 
 // Pinned returns the archive of the release that the lock pins for asked, a version
 // or stable. What the lock lacks is looked up and added to it, for the caller to save.
-func Pinned(ctx context.Context, client *download.Client, lk *lock.Lock, asked, arch string) (version string, file download.File, err error) {
+func Pinned(ctx context.Context, client *download.Client, lk *lock.Lock, asked, arch string) (download.File, error) {
 	badPin := func(what string) error {
-		return hint.Usage(hint.With(fmt.Errorf("read %s: Tailscale's %s is damaged", lk.Path(), what), `delete its "tailscale" section, and build again`))
+		err := fmt.Errorf("read %s: Tailscale's %s is damaged", lk.Path(), what)
+		return hint.Usage(hint.With(err, `delete its "tailscale" section, and build again`))
 	}
-	pin := lk.Tailscale
-	switch version = asked; {
-	case asked != config.TailscaleStable:
-	case pin.Asked == asked:
-		if version = pin.Version; !versionPattern.MatchString(version) {
-			return "", file, badPin("version")
+	var err error
+	pin, version := lk.Tailscale, asked
+	if asked == config.TailscaleStable && pin.Asked == asked {
+		version = pin.Version
+		if !versionPattern.MatchString(version) {
+			return download.File{}, badPin("version")
 		}
-	default:
-		if version, err = newest(ctx, client); err != nil {
-			return "", file, err
+	} else if asked == config.TailscaleStable {
+		version, err = newest(ctx, client)
+		if err != nil {
+			return download.File{}, err
 		}
 	}
-	if pin.Asked = asked; pin.Version != version {
+	if pin.Version != version {
 		pin.Version, pin.Assets = version, map[string]string{}
 	}
 
 	name := fmt.Sprintf("tailscale_%s_%s.tgz", version, arch)
-	file = download.File{URL: stableURL + name, Limit: maxArchive}
+	file := download.File{URL: stableURL + name, Limit: maxArchive}
 	if sum, ok := pin.Assets[name]; ok {
-		if file.Sum, err = download.ParseSum(sum); err != nil {
-			return "", file, badPin("checksum")
+		file.Sum, err = download.ParseSum(sum)
+		if err != nil {
+			return file, badPin("checksum")
 		}
-	} else if file.Sum, err = checksum(ctx, client, file.URL, name); err != nil {
-		return "", file, fmt.Errorf("find Tailscale %s for %s: %w", version, arch, err)
+	} else {
+		file.Sum, err = checksum(ctx, client, file.URL, name)
+		if err != nil {
+			return file, fmt.Errorf("find Tailscale %s for %s: %w", version, arch, err)
+		}
 	}
-	pin.Assets[name] = string(file.Sum)
+	pin.Asked, pin.Assets[name] = asked, string(file.Sum)
 	lk.Tailscale = pin
-	return version, file, nil
+	return file, nil
 }
 
 func newest(ctx context.Context, client *download.Client) (string, error) {
@@ -78,10 +85,9 @@ func checksum(ctx context.Context, client *download.Client, url, name string) (d
 		return "", err
 	}
 	// The site gives the digits alone, and a mirror may add the name.
-	for _, key := range []string{"", name} {
-		if sum, ok := sums[key]; ok {
-			return sum, nil
-		}
+	if sum := cmp.Or(sums[""], sums[name]); sum != "" {
+		return sum, nil
 	}
-	return "", hint.With(errors.New("its checksum file is for another file"), "check the mirror, or name a local file in tailscale.archive")
+	return "", hint.With(errors.New("its checksum file is for another file"),
+		"check the mirror, or name a local file in tailscale.archive")
 }

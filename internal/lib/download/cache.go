@@ -1,6 +1,7 @@
 package download
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -55,12 +56,10 @@ type record struct {
 func OpenCache(dir string) (*Cache, error) {
 	if dir == "" {
 		// Go reads XDG_CACHE_HOME on some systems only.
-		home := os.Getenv("XDG_CACHE_HOME")
+		home, err := os.UserCacheDir()
+		home = cmp.Or(os.Getenv("XDG_CACHE_HOME"), home)
 		if home == "" {
-			var err error
-			if home, err = os.UserCacheDir(); err != nil {
-				return nil, hint.With(fmt.Errorf("find the cache: %w", err), "set XDG_CACHE_HOME to a directory")
-			}
+			return nil, hint.With(fmt.Errorf("find the cache: %w", err), "set XDG_CACHE_HOME to a directory")
 		}
 		dir = filepath.Join(home, "prole-image")
 	}
@@ -138,13 +137,15 @@ func (c *Cache) fetchUnknown(ctx context.Context, client *Client, file File) (st
 		return "", "", err
 	}
 	defer os.Remove(fetched)
-	path, err := c.Entry(ctx, kindDownload, string(sum), label, func(part string) error { return os.Rename(fetched, part) })
+	path, err := c.Entry(ctx, kindDownload, string(sum), label, func(to string) error { return os.Rename(fetched, to) })
 	return path, sum, err
 }
 
-// entry is Entry with a create that sees what earlier runs left: an unfinished
-// part, and an old file that no longer matches its record.
-func (c *Cache) entry(ctx context.Context, kind, key, label string, create func(part, old string) error) (string, error) {
+// creator writes part. It sees what earlier runs left: an unfinished part, and an old
+// file that no longer matches its record.
+type creator func(part, old string) error
+
+func (c *Cache) entry(ctx context.Context, kind, key, label string, create creator) (string, error) {
 	s := c.slot(kind, key)
 	maker, err := c.claim(ctx, s, label)
 	if err != nil {
@@ -213,7 +214,7 @@ func (c *Cache) failed(err error) error {
 	if errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
-	return hint.With(err, "make room or mend the permissions there, or set XDG_CACHE_HOME to another directory")
+	return hint.With(err, "make room or fix the permissions there, or set XDG_CACHE_HOME to another directory")
 }
 
 // slot is where one entry is kept.

@@ -74,7 +74,8 @@ func TestFileIsFoundAgainByItsChecksum(t *testing.T) {
 		t.Fatal(err)
 	}
 	refetch("with new content", 2)
-	if items, _ := cache.List(); len(items) != 1 || items[0].Label != fileURL || items[0].Partial || items[0].Size < int64(len(f.data)) {
+	if items, _ := cache.List(); len(items) != 1 || items[0].Label != fileURL || items[0].Partial ||
+		items[0].Size < int64(len(f.data)) {
 		t.Errorf("the cache holds %+v", items)
 	}
 }

@@ -27,16 +27,6 @@ const (
 	defaultStall   = 60 * time.Second
 )
 
-// Bar shows the progress of one transfer. Its methods are never called concurrently.
-type Bar interface {
-	Add(n int64)
-	// Done ends the bar, whether or not it is full.
-	Done()
-}
-
-// Progress starts a bar. A total of -1 is unknown.
-type Progress func(name string, total int64) Bar
-
 // Client makes requests, through the proxy that the environment names. The zero value is ready.
 type Client struct {
 	// Mirror, if set, serves https://SITE/PATH as Mirror/SITE/PATH.
@@ -71,7 +61,8 @@ func (c *Client) Get(ctx context.Context, address string) ([]byte, error) {
 		if resp.StatusCode != http.StatusOK {
 			return statusError(resp)
 		}
-		if data, err = io.ReadAll(io.LimitReader(resp.Body, maxDocument+1)); err != nil {
+		data, err = io.ReadAll(io.LimitReader(resp.Body, maxDocument+1))
+		if err != nil {
 			return transient{fmt.Errorf("the download was cut short: %w", err)}
 		}
 		if len(data) > maxDocument {
@@ -95,8 +86,9 @@ func (c *Client) Location(ctx context.Context, address string) (*url.URL, error)
 		if resp.StatusCode >= http.StatusBadRequest {
 			return statusError(resp)
 		}
-		if to, err = resp.Location(); err != nil {
-			return hint.With(errors.New("the server sent a page, not a redirect"), portalHint)
+		to, err = resp.Location()
+		if err != nil {
+			return hint.With(errors.New("the server sent a page, not a redirect"), PortalHint)
 		}
 		return nil
 	})
@@ -156,7 +148,7 @@ type request struct {
 
 // send returns a response whose body fails, rather than hangs, when the server goes quiet.
 func (r *request) send(ctx context.Context) (*http.Response, error) {
-	patience := cmp.Or(r.client.stall, defaultStall)
+	timeout := cmp.Or(r.client.stall, defaultStall)
 	ctx, cancel := context.WithCancelCause(ctx)
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, r.url.String(), nil)
 	if err != nil {
@@ -166,7 +158,7 @@ func (r *request) send(ctx context.Context) (*http.Response, error) {
 	req.Header = r.header
 	req.Header.Set("User-Agent", "prole-image")
 
-	timer := time.AfterFunc(patience, func() { cancel(fmt.Errorf("no data came for %s", patience)) })
+	timer := time.AfterFunc(timeout, func() { cancel(fmt.Errorf("no data came for %s", timeout)) })
 	defer timer.Stop()
 	var refused error
 	host := req.URL.Host
@@ -185,10 +177,10 @@ func (r *request) send(ctx context.Context) (*http.Response, error) {
 		if refused != nil {
 			return nil, refused
 		}
-		return nil, transient{unanswered{host, withoutURL(err)}}
+		return nil, transient{fmt.Errorf("%s %w: %w", host, ErrUnreachable, withoutURL(err))}
 	}
 	r.answered = true
-	resp.Body = &watchedBody{resp.Body, timer, patience, cancel}
+	resp.Body = &watchedBody{resp.Body, timer, timeout, cancel}
 	return resp, nil
 }
 
@@ -218,13 +210,13 @@ func withoutURL(err error) error {
 // watchedBody times each read alone, so that a slow disk is not taken for a stall.
 type watchedBody struct {
 	io.ReadCloser
-	timer    *time.Timer
-	patience time.Duration
-	cancel   context.CancelCauseFunc
+	timer   *time.Timer
+	timeout time.Duration
+	cancel  context.CancelCauseFunc
 }
 
 func (b *watchedBody) Read(p []byte) (int, error) {
-	b.timer.Reset(b.patience)
+	b.timer.Reset(b.timeout)
 	defer b.timer.Stop()
 	return b.ReadCloser.Read(p)
 }

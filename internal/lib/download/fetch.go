@@ -2,6 +2,7 @@ package download
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -85,10 +86,11 @@ func (c *Client) fetch(ctx context.Context, file File, part string) (Sum, error)
 		return "", err
 	}
 	t := &transfer{File: file, part: f, hash: file.Sum.newHash()}
-	if t.size, err = io.Copy(t.hash, f); err != nil {
+	t.size, err = io.Copy(t.hash, f)
+	if err != nil {
 		return "", errors.Join(err, f.Close())
 	}
-	if saved, err := os.ReadFile(part + validatorSuffix); err == nil && !strings.ContainsAny(string(saved), "\x00\r\n") {
+	if saved, err := os.ReadFile(part + validatorSuffix); err == nil && !bytes.ContainsAny(saved, "\x00\r\n") {
 		t.validator = string(saved)
 	}
 	if sumOf(t.hash) != file.Sum {
@@ -134,12 +136,13 @@ func (t *transfer) attempt(ctx context.Context, r *request) error {
 	case resumed:
 	case resp.StatusCode == http.StatusOK:
 		if head, _ := body.Peek(512); IsHTML(head) {
-			return hint.With(errors.New("the server sent a web page instead of the file"), portalHint)
+			return hint.With(errors.New("the server sent a web page instead of the file"), PortalHint)
 		}
 		if err := t.restart(validatorOf(resp.Header)); err != nil {
 			return err
 		}
-	case ranged && (resp.StatusCode == http.StatusPartialContent || resp.StatusCode == http.StatusRequestedRangeNotSatisfiable):
+	case ranged && (resp.StatusCode == http.StatusPartialContent ||
+		resp.StatusCode == http.StatusRequestedRangeNotSatisfiable):
 		return t.again(errors.New("the server cannot go on from where the download stopped"))
 	default:
 		return statusError(resp)

@@ -99,7 +99,8 @@ type countingBar struct {
 }
 
 func (b *countingBar) Add(n int64) {
-	if b.added += n; b.onAdd != nil {
+	b.added += n
+	if b.onAdd != nil {
 		b.onAdd()
 	}
 }
@@ -129,7 +130,8 @@ func TestFaultsThatPassAreSurvived(t *testing.T) {
 		if size := int64(len(f.data)); bar.total != size || bar.added != size || bar.done != 1 {
 			t.Errorf("fault %d: the bar saw %+v", fault, bar)
 		}
-		if f.mustSave(); len(f.site.Requests()) != len(requests) {
+		f.mustSave()
+		if len(f.site.Requests()) != len(requests) {
 			t.Error("a file that was there already was fetched again")
 		}
 	}
@@ -152,7 +154,8 @@ func TestLastingFaultsLeaveNothing(t *testing.T) {
 		f := setUp(t)
 		spoil(f)
 		err := f.save()
-		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), fileURL) || errors.Is(err, ErrUnreachable) {
+		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), fileURL) ||
+			errors.Is(err, ErrUnreachable) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 		if left := f.files(); len(left) > 0 {
@@ -217,7 +220,7 @@ func TestHostThatNeverAnswersIsUnreachable(t *testing.T) {
 	tries := 0
 	err := f.client.retry(t.Context(), fileURL, func(*request) error {
 		tries++
-		return transient{unanswered{"files.example", &net.OpError{Op: "dial", Err: &net.DNSError{Err: "no such host"}}}}
+		return transient{errors.Join(ErrUnreachable, &net.OpError{Op: "dial", Err: &net.DNSError{Err: "no such host"}})}
 	})
 	if !errors.Is(err, ErrUnreachable) || tries != 1 {
 		t.Errorf("an unknown name gave %v after %d tries", err, tries)
@@ -275,7 +278,8 @@ func TestCredentialsAreSentButNeverShownOrStored(t *testing.T) {
 func TestSums(t *testing.T) {
 	f := setUp(t)
 	sum := sha(nil)
-	f.site.Put(fileURL, fmt.Appendf(nil, "\ufeff%s  k3s\r\n# note\n%s *dist/a b.img\n%[1]s\nabc  short\n", sum.Hex(), strings.ToUpper(sum.Hex())))
+	f.site.Put(fileURL, fmt.Appendf(nil, "\ufeff%s  k3s\r\n# note\n%s *dist/a b.img\n%[1]s\nabc  short\n", sum.Hex(),
+		strings.ToUpper(sum.Hex())))
 	got, err := f.client.Sums(t.Context(), fileURL)
 	if err != nil || len(got) != 3 || got["k3s"] != sum || got["a b.img"] != sum || got[""] != sum {
 		t.Errorf("got %v, %v", got, err)

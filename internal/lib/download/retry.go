@@ -26,37 +26,36 @@ const (
 	maxAttempts   = 50
 	maxUnanswered = 2
 
-	portalHint = "a proxy or a login page may be answering in the site's place; open the URL in a browser"
+	// PortalHint is the next step when a site sends a page that it should not.
+	PortalHint = "a proxy or a login page may be answering in the site's place; open the URL in a browser"
 )
+
+// Instead tells the user what else to do, if err says that a site cannot be reached. Any other err stays as it is.
+func Instead(err error, alternative string) error {
+	if errors.Is(err, ErrUnreachable) {
+		return hint.With(err, "check the network or the proxy; or %s", alternative)
+	}
+	return err
+}
 
 // transient marks a failure that another attempt may not meet.
 type transient struct{ error }
 
 func (t transient) Unwrap() error { return t.error }
 
-// unanswered is a request that got no response at all.
-type unanswered struct {
-	host  string
-	cause error
-}
-
-func (u unanswered) Error() string   { return fmt.Sprintf("%s %v: %v", u.host, ErrUnreachable, u.cause) }
-func (u unanswered) Unwrap() []error { return []error{ErrUnreachable, u.cause} }
-
 // retry runs attempt until it succeeds, fails for good or has used up its tries.
-func (c *Client) retry(ctx context.Context, address string, attempt func(*request) error) error {
-	if err := c.attempts(ctx, address, attempt); err != nil {
-		return fmt.Errorf("download %s: %w", Redact(address), err)
-	}
-	return nil
-}
-
-func (c *Client) attempts(ctx context.Context, address string, attempt func(*request) error) error {
+func (c *Client) retry(ctx context.Context, address string, attempt func(*request) error) (err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("download %s: %w", Redact(address), err)
+		}
+	}()
 	u, err := parseURL(address)
 	if err != nil {
 		return err
 	}
-	if u, err = c.route(u); err != nil {
+	u, err = c.route(u)
+	if err != nil {
 		return err
 	}
 	fruitless, everAnswered := 0, false
@@ -85,7 +84,8 @@ func (c *Client) attempts(ctx context.Context, address string, attempt func(*req
 			return hint.With(err, "check the network and HTTPS_PROXY, or set %s to a mirror", MirrorEnv)
 		}
 		if fruitless == maxFruitless || n == maxAttempts {
-			return hint.With(fmt.Errorf("%w (tried %d times)", err, n), "try again later; a download goes on from where it stopped")
+			return hint.With(fmt.Errorf("%w (tried %d times)", err, n),
+				"try again later; a download goes on from where it stopped")
 		}
 		select {
 		case <-time.After(cmp.Or(c.RetryDelay, 500*time.Millisecond) << (fruitless - 1)):
@@ -103,7 +103,7 @@ func statusError(resp *http.Response) error {
 		return fmt.Errorf("%w (%d)", ErrNotFound, code)
 	case code == http.StatusUnauthorized || code == http.StatusForbidden || code == http.StatusProxyAuthRequired:
 		return hint.With(err, "check the credentials in the URL, and any proxy")
-	case code == http.StatusRequestTimeout || code == http.StatusTooManyRequests || code >= http.StatusInternalServerError:
+	case code == http.StatusRequestTimeout, code == http.StatusTooManyRequests, code >= http.StatusInternalServerError:
 		return transient{err}
 	}
 	return err

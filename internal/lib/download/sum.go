@@ -14,19 +14,20 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // Sum is a checksum: "sha256:HEX" or "sha512:HEX", in lower case.
 type Sum string
 
 // ParseSum reads a Sum, or bare hexadecimal whose length tells the algorithm.
-func ParseSum(text string) (Sum, error) {
-	lower := strings.ToLower(text)
+func ParseSum(given string) (Sum, error) {
+	lower := strings.ToLower(given)
 	digits := Sum(lower).Hex()
 	raw, err := hex.DecodeString(digits)
 	sum := Sum(fmt.Sprintf("sha%d:%s", 8*len(raw), digits))
 	if err != nil || (len(raw) != sha256.Size && len(raw) != sha512.Size) || (lower != digits && lower != string(sum)) {
-		return "", fmt.Errorf("%q is not a SHA-256 or SHA-512 checksum", text)
+		return "", fmt.Errorf("%q is not a SHA-256 or SHA-512 checksum", given)
 	}
 	return sum, nil
 }
@@ -64,7 +65,7 @@ func (c *Client) Sums(ctx context.Context, address string) (map[string]Sum, erro
 		return nil, err
 	}
 	sums := map[string]Sum{}
-	for line := range strings.Lines(string(bytes.TrimPrefix(data, []byte(bom)))) {
+	for line := range strings.Lines(text.Decode(data)) {
 		digits, name, _ := strings.Cut(strings.TrimSpace(line), " ")
 		if sum, err := ParseSum(digits); err == nil {
 			_, name = path.Split(strings.TrimLeft(name, " *"))
@@ -75,18 +76,17 @@ func (c *Client) Sums(ctx context.Context, address string) (map[string]Sum, erro
 	case len(sums) > 0:
 		return sums, nil
 	case IsHTML(data):
-		return nil, hint.With(fmt.Errorf("download %s: the server sent a web page, not a checksum list", Redact(address)), portalHint)
+		err := fmt.Errorf("download %s: the server sent a web page, not a checksum list", Redact(address))
+		return nil, hint.With(err, PortalHint)
 	}
 	return nil, fmt.Errorf("download %s: the file holds no checksum", Redact(address))
 }
 
-const bom = "\xef\xbb\xbf"
-
 // IsHTML reports whether content that starts with head is a web page.
 func IsHTML(head []byte) bool {
-	head = bytes.TrimLeft(bytes.TrimPrefix(head, []byte(bom)), " \t\r\n")
+	head = bytes.TrimLeft(bytes.TrimPrefix(head, []byte("\ufeff")), " \t\r\n")
 	head = bytes.ToLower(head[:min(len(head), 16)])
-	for _, start := range []string{"<!doctype", "<html", "<head", "<body", "<?xml", "<!--", "<title", "<script", "<meta", "<h1"} {
+	for start := range strings.FieldsSeq("<!doctype <html <head <body <?xml <!-- <title <script <meta <h1") {
 		if bytes.HasPrefix(head, []byte(start)) {
 			return true
 		}

@@ -66,7 +66,8 @@ func Resolve(ctx context.Context, client *download.Client, asked string) (Versio
 	}
 	v, err := ParseVersion(path.Base(to.Path))
 	if err != nil {
-		err = fmt.Errorf("resolve k3s channel %s: it leads to %s, which is not a release", asked, download.Redact(to.String()))
+		err = fmt.Errorf("resolve k3s channel %s: it leads to %s, which is not a release",
+			asked, download.Redact(to.String()))
 		return Version{}, hint.With(err, "a login page may be answering in the site's place; or name a version instead")
 	}
 	return v, nil

@@ -71,7 +71,9 @@ func TestArch(t *testing.T) {
 		head[4], head[5], head[18] = class, order, machine
 		return string(head)
 	}
-	for content, want := range map[string]string{elf(2, 1, 62): "amd64", elf(2, 1, 183): "arm64", elf(1, 1, 40): "arm"} {
+	for content, want := range map[string]string{
+		elf(2, 1, 62): "amd64", elf(2, 1, 183): "arm64", elf(1, 1, 40): "arm",
+	} {
 		if got, err := Arch(strings.NewReader(content)); got != want {
 			t.Errorf("got %q, %v; want %s", got, err, want)
 		}
