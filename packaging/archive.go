@@ -29,7 +29,8 @@ func mode(name string) fs.FileMode {
 // tarball returns a .tar.gz that has the files in the directory top.
 func tarball(top string, files tree, date time.Time) ([]byte, error) {
 	var out bytes.Buffer
-	archive := tar.NewWriter(&out)
+	z := gzip.NewWriter(&out)
+	archive := tar.NewWriter(z)
 	for _, name := range files.names() {
 		header := &tar.Header{Name: path.Join(top, name), Size: int64(len(files[name])), Mode: int64(mode(name))}
 		header.ModTime = date
@@ -40,10 +41,8 @@ func tarball(top string, files tree, date time.Time) ([]byte, error) {
 			return nil, err
 		}
 	}
-	if err := archive.Close(); err != nil {
-		return nil, err
-	}
-	return gzipped(out.Bytes(), gzip.DefaultCompression)
+	err := errors.Join(archive.Close(), z.Close())
+	return out.Bytes(), err
 }
 
 // zipped is tarball for a .zip.
@@ -65,13 +64,10 @@ func zipped(top string, files tree, date time.Time) ([]byte, error) {
 	return out.Bytes(), err
 }
 
-func gzipped(data []byte, level int) ([]byte, error) {
+func gzipped(data []byte) ([]byte, error) {
 	var out bytes.Buffer
-	w, err := gzip.NewWriterLevel(&out, level)
-	if err != nil {
-		return nil, err
-	}
-	_, err = w.Write(data)
+	w, _ := gzip.NewWriterLevel(&out, gzip.BestCompression) // the level is valid
+	_, err := w.Write(data)
 	err = errors.Join(err, w.Close())
 	return out.Bytes(), err
 }

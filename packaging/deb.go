@@ -1,7 +1,6 @@
 package main
 
 import (
-	"compress/gzip"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -22,7 +21,7 @@ func (r *release) deb(files tree, arch string) ([]byte, error) {
 	}
 	defer os.RemoveAll(stage)
 	const manual = "man/" + program + ".1"
-	files[manual+".gz"], err = gzipped(files[manual], gzip.BestCompression)
+	files[manual+".gz"], err = gzipped(files[manual])
 	if err != nil {
 		return nil, err
 	}

@@ -61,7 +61,7 @@ func TestEndpointThatDependsOnOneServerIsWarnedOf(t *testing.T) {
 		"servers: 3\nk3s: {server: {disable-kube-proxy: true}}\naddons: {calico: {ebpf: true}}").render(Options{})
 	wantContains(t, fmt.Sprint(r.Warnings), "addons.vip")
 	if strings.Contains(r.outline, "Felix") {
-		t.Error("Felix is told to spare a kube-proxy that does not run")
+		t.Error("Felix is told to leave alone a kube-proxy that does not run")
 	}
 }
 

@@ -27,6 +27,7 @@ func headOf(r addonfile.Ref) head { return head{typeOf(r), metaOf(r)} }
 func typeOf(r addonfile.Ref) metav1.TypeMeta {
 	return metav1.TypeMeta{APIVersion: r.APIVersion, Kind: r.Kind}
 }
+
 func metaOf(r addonfile.Ref) metav1.ObjectMeta {
 	return metav1.ObjectMeta{Namespace: r.Namespace, Name: r.Name}
 }

@@ -221,7 +221,7 @@ func (b *Base) identity(ctx context.Context) (key, label string, err error) {
 		return "", "", err
 	}
 	ieee, castagnoli := crc32.NewIEEE(), crc32.New(crc32.MakeTable(crc32.Castagnoli))
-	src := &source{ctx: ctx, file: b.file, size: MaxSize}
+	src := &source{ctx: ctx, file: b.file, size: MaxSize, meter: &download.Meter{}}
 	n, err := io.CopyBuffer(io.MultiWriter(ieee, castagnoli), src.whole(), make([]byte, 256<<10))
 	return fmt.Sprintf("%s %d %08x%08x", label, n, ieee.Sum32(), castagnoli.Sum32()), label, err
 }

@@ -28,33 +28,25 @@ func xzParts(r io.ReaderAt, size int64) (parts []part) {
 
 var xzDecoders = sync.Pool{New: func() any { return newXZDecoder() }}
 
-func (b xzBlock) decodeInto(dst []byte, r io.ReaderAt) (err error) {
+func (b xzBlock) decodeInto(dst []byte, r io.ReaderAt) error {
 	d := xzDecoders.Get().(*xzDecoder)
 	defer xzDecoders.Put(d)
 	if err := d.decoder.Reset(d.open(r, b)); err != nil {
 		return err
 	}
-	// Not io.ReadFull, which drops an error that comes with the last byte.
-	// Reading on to the end makes the decoder compare the checksum.
-	var extra [1]byte
-	for err == nil {
-		into, n := dst, 0
-		if len(dst) == 0 {
-			into = extra[:]
-		}
-		n, err = d.decoder.Read(into)
-		if n > len(dst) {
-			return errPartSize
-		}
-		dst = dst[n:]
+	n, err := fill(d.decoder, dst)
+	extra := 0
+	if err == nil {
+		// Reading on to the end makes the decoder compare the checksum.
+		extra, err = fill(d.decoder, make([]byte, 1))
 	}
 	switch {
-	case !errors.Is(err, io.EOF):
-		return err
-	case len(dst) > 0:
+	case extra > 0, errors.Is(err, io.EOF) && n < len(dst):
 		return errPartSize
+	case errors.Is(err, io.EOF):
+		return nil
 	}
-	return nil
+	return err
 }
 
 // zstdParts returns a part for each frame, or nil unless all of them say that they are small.

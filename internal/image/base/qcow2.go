@@ -9,15 +9,14 @@ import (
 	"fmt"
 	"io"
 	"sync"
-	"sync/atomic"
 
 	"github.com/klauspost/compress/flate"
 	"github.com/klauspost/compress/zstd"
 	"github.com/lima-vm/go-qcow2reader/image/qcow2"
 	qcow2log "github.com/lima-vm/go-qcow2reader/log"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/parallel"
 )
 
 const (
@@ -93,24 +92,12 @@ func unpackQcow2(ctx context.Context, src *source, out *sink) (int64, error) {
 	if err := out.resize(size); err != nil {
 		return 0, err
 	}
-	var next atomic.Int64
-	group, ctx := errgroup.WithContext(ctx)
-	for range workers(qcow2Memory) {
-		group.Go(func() error {
-			buf := make([]byte, qcow2Stride)
-			for ctx.Err() == nil {
-				off := next.Add(qcow2Stride) - qcow2Stride
-				if off >= size {
-					return nil
-				}
-				if err := copyClusters(img, out, buf[:min(qcow2Stride, size-off)], off); err != nil {
-					return err
-				}
-			}
-			return ctx.Err()
-		})
+	strides, newBuffer := int((size+qcow2Stride-1)/qcow2Stride), func() []byte { return make([]byte, qcow2Stride) }
+	copyStride := func(_ context.Context, buf []byte, i int) error {
+		off := int64(i) * qcow2Stride
+		return copyClusters(img, out, buf[:min(qcow2Stride, size-off)], off)
 	}
-	return size, group.Wait()
+	return size, parallel.Each(ctx, workers(qcow2Memory), strides, newBuffer, copyStride)
 }
 
 func copyClusters(img *qcow2.Qcow2, out *sink, buf []byte, off int64) error {

@@ -122,14 +122,7 @@ func (s *sink) wrote(n int64) {
 // and whether it was all zeros.
 func (s *sink) pour(ctx context.Context, r io.Reader, off int64, buf []byte) (n int64, empty bool, err error) {
 	for empty = true; ctx.Err() == nil; {
-		// Not io.ReadFull, whose own error for a short end is the one that decoders give for a cut file.
-		got := 0
-		var readErr error
-		for got < len(buf) && readErr == nil {
-			var m int
-			m, readErr = r.Read(buf[got:])
-			got += m
-		}
+		got, readErr := fill(r, buf)
 		if readErr != nil && !errors.Is(readErr, io.EOF) {
 			return n, false, readErr
 		}
@@ -140,4 +133,15 @@ func (s *sink) pour(ctx context.Context, r io.Reader, off int64, buf []byte) (n 
 		}
 	}
 	return n, false, ctx.Err()
+}
+
+// fill is not io.ReadFull, which drops an error that comes with the last byte, and whose
+// own error for a short end is the one that decoders give for a cut file.
+func fill(r io.Reader, buf []byte) (n int, err error) {
+	for n < len(buf) && err == nil {
+		var more int
+		more, err = r.Read(buf[n:])
+		n += more
+	}
+	return n, err
 }

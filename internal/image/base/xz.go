@@ -10,12 +10,11 @@ import (
 	"os"
 	"os/exec"
 	"sync"
-	"sync/atomic"
 
 	"github.com/mikelolasagasti/xz"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/parallel"
 )
 
 const (
@@ -60,20 +59,9 @@ func unpackXZ(ctx context.Context, src *source, out *sink) (int64, error) {
 	if path, err := exec.LookPath("xz"); err == nil {
 		job.program = path
 	}
-	var next atomic.Int64
-	group, ctx := errgroup.WithContext(ctx)
-	for range min(workers(window), len(blocks)) {
-		group.Go(func() error {
-			w := &xzWorker{job, newXZDecoder(), make([]byte, chunkSize)}
-			for i := next.Add(1) - 1; i < int64(len(blocks)); i = next.Add(1) - 1 {
-				if err := w.unpack(ctx, blocks[i]); err != nil {
-					return err
-				}
-			}
-			return nil
-		})
-	}
-	return size, group.Wait()
+	newWorker := func() *xzWorker { return &xzWorker{job, newXZDecoder(), make([]byte, chunkSize)} }
+	unpack := func(ctx context.Context, w *xzWorker, i int) error { return w.unpack(ctx, blocks[i]) }
+	return size, parallel.Each(ctx, workers(window), len(blocks), newWorker, unpack)
 }
 
 // xzDecoder keeps its buffers and its history from block to block.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/image/ext4"
 	"github.com/prole-image/prole-image/internal/image/fat"
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/lib/sparse"
 	"github.com/prole-image/prole-image/internal/shared/plan"
@@ -203,7 +204,7 @@ func (v *volume) has(names ...string) bool {
 	})
 }
 
-func (v *volume) probe(f fat.Device) {
+func (v *volume) probe(f imagefs.Device) {
 	e, err := ext4.Open(f, v.Offset, v.Size)
 	if err == nil {
 		v.Type, v.ext4, v.Label, v.uuid = "ext4", e, e.Label(), e.UUID()

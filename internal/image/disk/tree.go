@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/image/ext4"
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/lib/symlink"
 )
@@ -40,10 +40,13 @@ func (t tree) lstat(name string) (fs.FileInfo, error) {
 		return v.files().Lstat(inner)
 	}
 	if v.ext4 == nil {
-		return renamed{fatRoot{}, path.Base(name)}, nil
+		return imagefs.Info(name, 0, fs.ModeDir|0o755, time.Time{}, nil), nil // the root of FAT has no entry
 	}
 	info, err := v.ext4.Lstat(".")
-	return renamed{info, path.Base(name)}, err
+	if err != nil {
+		return nil, err
+	}
+	return renamed(info, name), nil
 }
 
 func (t tree) readLink(name string) (string, error) {
@@ -82,10 +85,7 @@ func query[T any](t tree, op, name string, follow bool, fn func(resolved string)
 	if err == nil {
 		result, err = fn(resolved)
 	}
-	if err != nil {
-		return result, &fs.PathError{Op: op, Path: name, Err: hint.Cause(err)}
-	}
-	return result, nil
+	return result, imagefs.Error(op, name, hint.Cause(err))
 }
 
 func (t tree) Lstat(name string) (fs.FileInfo, error) { return query(t, "lstat", name, false, t.lstat) }
@@ -101,7 +101,7 @@ func (t tree) Stat(name string) (fs.FileInfo, error) {
 	if err != nil {
 		return nil, err
 	}
-	return renamed{info, path.Base(name)}, nil
+	return renamed(info, name), nil
 }
 
 func (t tree) readDir(name string) ([]fs.DirEntry, error) {
@@ -133,7 +133,7 @@ func (t tree) Open(name string) (fs.File, error) {
 		}
 		if info.IsDir() {
 			entries, err := t.readDir(resolved)
-			return ext4.OpenDir(renamed{info, path.Base(name)}, entries), err
+			return imagefs.Dir(renamed(info, name), entries), err
 		}
 		v, inner := t.locate(resolved)
 		return v.files().Open(inner)
@@ -147,19 +147,6 @@ func (t tree) ReadFile(name string) ([]byte, error) {
 	})
 }
 
-type renamed struct {
-	fs.FileInfo
-	name string
+func renamed(info fs.FileInfo, name string) fs.FileInfo {
+	return imagefs.Info(name, info.Size(), info.Mode(), info.ModTime(), info.Sys())
 }
-
-func (r renamed) Name() string { return r.name }
-
-// fatRoot describes the root of FAT, which has no entry of its own.
-type fatRoot struct{}
-
-func (fatRoot) Name() string       { return "." }
-func (fatRoot) Size() int64        { return 0 }
-func (fatRoot) Mode() fs.FileMode  { return fs.ModeDir | 0o755 }
-func (fatRoot) ModTime() time.Time { return time.Time{} }
-func (fatRoot) IsDir() bool        { return true }
-func (fatRoot) Sys() any           { return nil }

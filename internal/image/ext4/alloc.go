@@ -88,11 +88,7 @@ func (e *Editor) freeRuns(runs []run) error {
 }
 
 func (e *Editor) freeInGroup(n int64, r run) error {
-	g, err := e.group(n)
-	if err != nil {
-		return err
-	}
-	b, err := e.bitmap(g, ofBlocks)
+	g, b, err := e.groupBitmap(n, ofBlocks)
 	if err != nil {
 		return err
 	}
@@ -171,11 +167,7 @@ func (e *Editor) markInode(g group, b bitmap, index int64, isDir, used bool) err
 
 // freeInode zeroes an inode and gives it back.
 func (e *Editor) freeInode(in *inode) error {
-	g, err := e.group(e.groupOf(in.n))
-	if err != nil {
-		return err
-	}
-	b, err := e.bitmap(g, ofInodes)
+	g, b, err := e.groupBitmap(e.groupOf(in.n), ofInodes)
 	if err != nil {
 		return err
 	}

@@ -136,16 +136,21 @@ func (e *Editor) writeBitmap(g group, k bitmapKind, b bitmap) error {
 	return e.writeBlock(g.get(k.block), b)
 }
 
+func (f *FS) groupBitmap(n int64, k bitmapKind) (group, bitmap, error) {
+	g, err := f.group(n)
+	if err != nil {
+		return g, nil, err
+	}
+	b, err := f.bitmap(g, k)
+	return g, b, err
+}
+
 // Used returns, in order, every byte that must be written to a disk full of old
 // data for the filesystem to be right, counted from its start. That includes blocks in use that hold only zeros.
 func (f *FS) Used() ([]sparse.Range, error) {
 	used := sparse.Extend(nil, 0, superOffset)
 	for n := range f.groups() {
-		g, err := f.group(n)
-		if err != nil {
-			return nil, err
-		}
-		b, err := f.bitmap(g, ofBlocks)
+		_, b, err := f.groupBitmap(n, ofBlocks)
 		if err != nil {
 			return nil, err
 		}

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 )
 
 const (
@@ -45,7 +47,7 @@ type place struct {
 // edit calls do with the place of name, following symlinks among its parents.
 func (e *Editor) edit(op, name string, makeParents bool, do func(place) error) error {
 	if !fs.ValidPath(name) || strings.Contains(name, "\x00") {
-		return pathError(op, name, fs.ErrInvalid)
+		return imagefs.Error(op, name, fs.ErrInvalid)
 	}
 	var mkdir func(*inode, string) (*inode, error)
 	if makeParents {
@@ -62,7 +64,7 @@ func (e *Editor) edit(op, name string, makeParents bool, do func(place) error) e
 	if err == nil {
 		err = do(p)
 	}
-	return pathError(op, name, err)
+	return imagefs.Error(op, name, err)
 }
 
 // WriteFile makes name a new file with the first size bytes of r.
@@ -73,7 +75,7 @@ func (e *Editor) edit(op, name string, makeParents bool, do func(place) error) e
 // unless r fails after the new one could be fitted only in the old one's room.
 func (e *Editor) WriteFile(name string, r io.Reader, size int64, a Attr) error {
 	if size < 0 || size > maxFileSize {
-		return pathError("write", name, fmt.Errorf("a file cannot have %d bytes", size))
+		return imagefs.Error("write", name, fmt.Errorf("a file cannot have %d bytes", size))
 	}
 	return e.edit("write", name, true, func(p place) error {
 		if err := a.check(); err != nil {
@@ -106,11 +108,11 @@ func (e *Editor) makeRoom(p *place, blocks int64) error {
 // Symlink makes name point to target.
 func (e *Editor) Symlink(name, target string) error {
 	if target == "" || strings.Contains(target, "\x00") {
-		return pathError("symlink", name, fmt.Errorf("%q cannot be a target", target))
+		return imagefs.Error("symlink", name, fmt.Errorf("%q cannot be a target", target))
 	}
 	size := int64(len(target))
 	if size >= min(e.blockSize, 4096) {
-		return pathError("symlink", name, syscall.ENAMETOOLONG)
+		return imagefs.Error("symlink", name, syscall.ENAMETOOLONG)
 	}
 	return e.edit("symlink", name, true, func(p place) error {
 		_, err := e.create(p, typeSymlink, Attr{Mode: 0o777}, func(in *inode) error {

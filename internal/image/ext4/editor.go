@@ -7,14 +7,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
-
-// Device is the image that holds a filesystem.
-type Device interface {
-	io.ReaderAt
-	io.WriterAt
-}
 
 // chunkSize is the most that one read or write moves.
 const chunkSize = 1 << 20
@@ -32,7 +27,7 @@ type Editor struct {
 
 // Edit opens a filesystem for editing. Every timestamp written is now, unless
 // the caller gives another, so equal edits to equal images give equal bytes.
-func Edit(dev Device, offset, size int64, now time.Time) (*Editor, error) {
+func Edit(dev imagefs.Device, offset, size int64, now time.Time) (*Editor, error) {
 	f, err := Open(dev, offset, size)
 	if err != nil {
 		return nil, err

@@ -3,9 +3,8 @@ package ext4
 import (
 	"io"
 	"io/fs"
-	"path"
-	"syscall"
-	"time"
+
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 )
 
 // Stat is what FileInfo.Sys returns.
@@ -14,67 +13,17 @@ type Stat struct{ UID, GID int }
 // Owner lets code that cannot import this package ask for the owner.
 func (s *Stat) Owner() (uid, gid int) { return s.UID, s.GID }
 
-type info struct {
-	name    string
-	size    int64
-	mode    fs.FileMode
-	modTime time.Time
-	owner   Stat
-}
-
-func describe(name string, in *inode) info {
-	return info{path.Base(name), in.get(inSize), in.mode(), in.modTime(), Stat{int(in.get(inUID)), int(in.get(inGID))}}
-}
-
-func (i info) Name() string       { return i.name }
-func (i info) Size() int64        { return i.size }
-func (i info) Mode() fs.FileMode  { return i.mode }
-func (i info) ModTime() time.Time { return i.modTime }
-func (i info) IsDir() bool        { return i.mode.IsDir() }
-func (i info) Sys() any           { return &i.owner }
-
-// handle is what open files and directories have in common.
-type handle struct{ info fs.FileInfo }
-
-func (h handle) Stat() (fs.FileInfo, error) { return h.info, nil }
-func (h handle) Close() error               { return nil }
-
-type file struct {
-	handle
-	*io.SectionReader
+func describe(name string, in *inode) fs.FileInfo {
+	return imagefs.Info(name, in.get(inSize), in.mode(), in.modTime(), &Stat{int(in.get(inUID)), int(in.get(inGID))})
 }
 
 func (f *FS) open(name string, in *inode) (fs.File, error) {
 	if in.isDir() {
 		entries, err := f.dirEntries(in)
-		return OpenDir(describe(name, in), entries), err
+		return imagefs.Dir(describe(name, in), entries), err
 	}
 	m, err := f.blockMap(in)
-	return file{handle{describe(name, in)}, io.NewSectionReader(mapped{f, m, name}, 0, in.get(inSize))}, err
-}
-
-type openDir struct {
-	handle
-	unread []fs.DirEntry
-}
-
-// OpenDir returns an open directory that lists these entries.
-func OpenDir(info fs.FileInfo, entries []fs.DirEntry) fs.File { return &openDir{handle{info}, entries} }
-
-func (d *openDir) Read([]byte) (int, error) {
-	return 0, pathError("read", d.info.Name(), syscall.EISDIR)
-}
-
-func (d *openDir) ReadDir(n int) ([]fs.DirEntry, error) {
-	if n > 0 && len(d.unread) == 0 {
-		return nil, io.EOF
-	}
-	if n <= 0 || n > len(d.unread) {
-		n = len(d.unread)
-	}
-	entries := d.unread[:n:n]
-	d.unread = d.unread[n:]
-	return entries, nil
+	return imagefs.File(describe(name, in), io.NewSectionReader(mapped{f, m, name}, 0, in.get(inSize))), err
 }
 
 // mapped is a file's blocks, followed by endless zeros.
@@ -86,7 +35,7 @@ type mapped struct {
 
 func (r mapped) ReadAt(p []byte, at int64) (int, error) {
 	if err := r.fs.readMapped(r.m, p, at); err != nil {
-		return 0, pathError("read", r.name, err)
+		return 0, imagefs.Error("read", r.name, err)
 	}
 	return len(p), nil
 }

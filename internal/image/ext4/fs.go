@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 )
 
 const (
@@ -108,17 +110,10 @@ func withInode[T any](f *FS, op, name string, follow bool, do func(*inode) (T, e
 	if err == nil {
 		result, err = do(in)
 	}
-	return result, pathError(op, name, err)
+	return result, imagefs.Error(op, name, err)
 }
 
-func pathError(op, name string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return &fs.PathError{Op: op, Path: name, Err: err}
-}
-
-// Open opens a file or directory. A file is also an io.ReaderAt and an io.Seeker.
+// Open opens a file or directory.
 func (f *FS) Open(name string) (fs.File, error) {
 	return withInode(f, "open", name, true, func(in *inode) (fs.File, error) { return f.open(name, in) })
 }

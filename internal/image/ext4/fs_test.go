@@ -58,12 +58,14 @@ func TestHolesAndUnwrittenExtentsReadAsZeros(t *testing.T) {
 	if !strings.Contains(im.debugfs("stat usr/lib/holes"), "[u]") {
 		t.Fatal("the fixture has no unwritten extent")
 	}
-	f, err := im.edit().Open("lib/holes")
+	e := im.edit()
+	m, err := withInode(e.FS, "open", "lib/holes", true, e.blockMap)
 	must(t, err)
 	want := im.model["usr/lib/holes"].data
+	f := io.NewSectionReader(mapped{e.FS, m, "holes"}, 0, int64(len(want)))
 	for at := 0; at < len(want); at += 3001 {
 		got := bytes.Repeat([]byte{1}, 25_000)
-		n, err := f.(io.ReaderAt).ReadAt(got, int64(at))
+		n, err := f.ReadAt(got, int64(at))
 		if string(got[:n]) != want[at:min(len(want), at+len(got))] || (err == nil) != (n == len(got)) {
 			t.Fatalf("at %d: %d bytes, %v", at, n, err)
 		}

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 )
 
 // FuzzOpen damages real filesystems, then reads and edits them. The input is a
@@ -66,7 +68,7 @@ func (s *readSpy) ReadAt(p []byte, at int64) (int, error) {
 }
 
 // exercise uses every operation, going on after failures, and returns the last of those.
-func exercise(dev Device, size int64) (last error) {
+func exercise(dev imagefs.Device, size int64) (last error) {
 	try := func(err error) {
 		if err != nil {
 			last = err

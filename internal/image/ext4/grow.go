@@ -69,11 +69,7 @@ func (e *Editor) maxBlocks() int64 {
 
 func (e *Editor) grow(next geometry) error {
 	old := e.geometry
-	last, err := e.group(old.groups() - 1)
-	if err != nil {
-		return err
-	}
-	b, err := e.bitmap(last, ofBlocks)
+	last, b, err := e.groupBitmap(old.groups()-1, ofBlocks)
 	if err != nil {
 		return err
 	}

@@ -5,6 +5,8 @@ import (
 	"io"
 	"strings"
 	"testing"
+
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 )
 
 type zeros struct{}
@@ -15,7 +17,7 @@ func (zeros) Read(p []byte) (int, error) {
 }
 
 // sparseWrites drops writes of zeros, so that a test can store a large file at no cost.
-type sparseWrites struct{ Device }
+type sparseWrites struct{ imagefs.Device }
 
 func (d sparseWrites) WriteAt(p []byte, at int64) (int, error) {
 	if len(p) == chunkSize && bytes.Count(p, []byte{0}) == len(p) {

@@ -12,12 +12,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"math/bits"
 	"strings"
 
 	"github.com/diskfs/go-diskfs/backend"
 
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
@@ -27,12 +27,6 @@ var (
 	// ErrNoSpace means that a write does not fit. The filesystem is unchanged.
 	ErrNoSpace = errors.New("no space left on the FAT filesystem")
 )
-
-// Device is an image. It is written to only by the methods that edit.
-type Device interface {
-	io.ReaderAt
-	io.WriterAt
-}
 
 // FS is one filesystem. Names are as in io/fs, and match in any case. It is not
 // safe for concurrent use.
@@ -60,7 +54,7 @@ type geometry struct {
 var le = binary.LittleEndian
 
 // Open reads the filesystem in the size bytes at offset.
-func Open(dev Device, offset, size int64) (*FS, error) {
+func Open(dev imagefs.Device, offset, size int64) (*FS, error) {
 	w := &window{dev: dev, offset: offset, size: size}
 	boot := make([]byte, 512)
 	if size < int64(len(boot)) {
@@ -181,7 +175,7 @@ func (f *FS) call(fn func() error) (err error) {
 // the library's FAT code calls.
 type window struct {
 	backend.Storage
-	dev          Device
+	dev          imagefs.Device
 	offset, size int64
 	err          error // the last failure
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 )
 
 // dir returns the directory with this name.
@@ -44,13 +46,6 @@ func (f *FS) lookup(name string) (file, error) {
 	return found, nil
 }
 
-func pathError(op, name string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return &fs.PathError{Op: op, Path: name, Err: err}
-}
-
 // Mode is what Linux shows by default, since FAT keeps no permissions.
 func (f file) Mode() fs.FileMode {
 	if f.IsDir() {
@@ -63,7 +58,7 @@ func (f file) Mode() fs.FileMode {
 func (f *FS) Lstat(name string) (fs.FileInfo, error) {
 	found, err := f.lookup(name)
 	if err != nil {
-		return nil, pathError("stat", name, err)
+		return nil, imagefs.Error("stat", name, err)
 	}
 	return found, nil
 }
@@ -72,7 +67,7 @@ func (f *FS) Lstat(name string) (fs.FileInfo, error) {
 func (f *FS) ReadDir(name string) ([]fs.DirEntry, error) {
 	d, err := f.dir(name)
 	if err != nil {
-		return nil, pathError("readdir", name, err)
+		return nil, imagefs.Error("readdir", name, err)
 	}
 	var entries []fs.DirEntry
 	for _, found := range d.files {
@@ -89,7 +84,7 @@ func (f *FS) Open(name string) (fs.File, error) {
 		err = syscall.EISDIR
 	}
 	if err != nil {
-		return nil, pathError("open", name, err)
+		return nil, imagefs.Error("open", name, err)
 	}
 	// The library's own reader fails on an empty file, and can read past the end of one.
 	ranges, size, err := f.extents(found.record.cluster())
@@ -97,19 +92,11 @@ func (f *FS) Open(name string) (fs.File, error) {
 		err = errors.New("the FAT filesystem is damaged: the file is longer than its clusters")
 	}
 	if err != nil {
-		return nil, pathError("open", name, err)
+		return nil, imagefs.Error("open", name, err)
 	}
 	var parts []io.Reader
 	for _, r := range ranges {
 		parts = append(parts, io.NewSectionReader(f.dev, r.Offset, r.Length))
 	}
-	return openFile{io.LimitReader(io.MultiReader(parts...), found.record.size()), found}, nil
+	return imagefs.File(found, io.LimitReader(io.MultiReader(parts...), found.record.size())), nil
 }
-
-type openFile struct {
-	io.Reader
-	info fs.FileInfo
-}
-
-func (o openFile) Stat() (fs.FileInfo, error) { return o.info, nil }
-func (o openFile) Close() error               { return nil }

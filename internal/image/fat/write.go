@@ -13,6 +13,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/prole-image/prole-image/internal/image/imagefs"
 )
 
 // chunkSize is large because the library walks a file's whole chain at each write.
@@ -103,7 +105,7 @@ func (f *FS) Remove(name string) error {
 		return nil
 	}
 	if err != nil {
-		return pathError("remove", name, err)
+		return imagefs.Error("remove", name, err)
 	}
 	return f.edit("remove", name, func(d *directory, _ string) error {
 		if old.IsDir() {
@@ -122,13 +124,13 @@ func (f *FS) Remove(name string) error {
 // edit runs a change on name's directory, then brings the device up to date.
 func (f *FS) edit(op, name string, change func(d *directory, base string) error) error {
 	if !fs.ValidPath(name) || name == "." {
-		return pathError(op, name, fs.ErrInvalid)
+		return imagefs.Error(op, name, fs.ErrInvalid)
 	}
 	d, err := f.dir(path.Dir(name))
 	if err != nil {
-		return pathError(op, name, err)
+		return imagefs.Error(op, name, err)
 	}
-	return pathError(op, name, errors.Join(change(d, path.Base(name)), f.flush()))
+	return imagefs.Error(op, name, errors.Join(change(d, path.Base(name)), f.flush()))
 }
 
 // checkRoom refuses, before anything has changed, an entry that cannot be made.

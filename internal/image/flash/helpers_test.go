@@ -111,7 +111,7 @@ func flashOnto(t *testing.T, path, device string) {
 	must(t, targets[0].Close())
 }
 
-// wantFlashed has the real tools judge a card.
+// wantFlashed has the real tools check a card.
 func wantFlashed(t *testing.T, card string) {
 	t.Helper()
 	fixture.Fsck(t, card)

@@ -160,8 +160,8 @@ func openError(path string, err error) error {
 // Close gives the disk back to the system, and ejects a card that has been flashed.
 func (t *Target) Close() error {
 	d := t.device
-	// Closing what hangs would hang too.
 	t.device = nil
+	// Closing what hangs would hang too.
 	if d != nil && d.hung == nil {
 		return d.medium.Release(t.flashed)
 	}

@@ -11,11 +11,9 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/prole-image/prole-image/internal/lib/download"
+	"github.com/prole-image/prole-image/internal/lib/parallel"
 	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
@@ -80,25 +78,11 @@ func (b *blockMap) bytes() (n int64) {
 var zeroSum = sync.OnceValue(func() [sha256.Size]byte { return sha256.Sum256(make([]byte, pieceSize)) })
 
 func (b *blockMap) hash(ctx context.Context, src *source, m *download.Meter) error {
-	g, ctx := errgroup.WithContext(ctx)
-	var taken atomic.Int64
-	for range min(runtime.GOMAXPROCS(0), maxHashers) {
-		g.Go(func() error {
-			buf := make([]byte, hashBuffer)
-			for ctx.Err() == nil {
-				i := taken.Add(1) - 1
-				if i >= int64(len(b.pieces)) {
-					return nil
-				}
-				if err := b.pieces[i].hash(src, buf); err != nil {
-					return err
-				}
-				m.Add(b.pieces[i].Length)
-			}
-			return context.Cause(ctx)
-		})
-	}
-	return g.Wait()
+	workers, newBuffer := min(runtime.GOMAXPROCS(0), maxHashers), func() []byte { return make([]byte, hashBuffer) }
+	return parallel.Each(ctx, workers, len(b.pieces), newBuffer, func(_ context.Context, buf []byte, i int) error {
+		defer m.Add(b.pieces[i].Length)
+		return b.pieces[i].hash(src, buf)
+	})
 }
 
 func (p *piece) hash(src *source, buf []byte) error {

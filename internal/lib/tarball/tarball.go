@@ -82,7 +82,8 @@ func (p *Writer) Close() error {
 	return errors.Join(p.tar.Close(), p.z.Close())
 }
 
-// Read reads a file to its very end, where the checksum is. It unpacks into dir, unless that is "", and returns the names.
+// Read reads a file to its very end, where the checksum is.
+// It unpacks into dir, unless that is "", and returns the names.
 func Read[Header any](r io.Reader, name, dir string) (header Header, names []string, err error) {
 	z, err := gzip.NewReader(r)
 	if err != nil {

@@ -21,7 +21,8 @@ func sample(t testing.TB, name string) []byte {
 func TestOnlyAWholeFileIsRead(t *testing.T) {
 	whole, dir := sample(t, "a/b"), t.TempDir()
 	header, names, err := Read[int](bytes.NewReader(whole), "header.json", dir)
-	if content, _ := os.ReadFile(filepath.Join(dir, "a/b")); err != nil || header != 7 || !slices.Equal(names, []string{"a/b"}) || string(content) != "content" {
+	content, _ := os.ReadFile(filepath.Join(dir, "a/b"))
+	if err != nil || header != 7 || !slices.Equal(names, []string{"a/b"}) || string(content) != "content" {
 		t.Fatalf("read %d, %v and %q: %v", header, names, content, err)
 	}
 	for size := range whole {
@@ -30,7 +31,8 @@ func TestOnlyAWholeFileIsRead(t *testing.T) {
 		}
 	}
 	for _, name := range []string{"../out", "/out", "a/../../out"} {
-		if _, _, err := Read[int](bytes.NewReader(sample(t, name)), "header.json", filepath.Join(dir, "a")); err == nil {
+		_, _, err := Read[int](bytes.NewReader(sample(t, name)), "header.json", filepath.Join(dir, "a"))
+		if err == nil {
 			t.Errorf("the entry %s passes", name)
 		}
 	}
