@@ -5,13 +5,12 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"net/url"
-	"os"
 	"path/filepath"
 
 	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
@@ -19,12 +18,7 @@ import (
 const maxFile = 64 << 20
 
 func readFile(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, maxFile+1))
+	data, err := text.ReadLimited(path, maxFile)
 	if len(data) > maxFile {
 		return nil, errors.New("it is larger than the limit of 64 MiB")
 	}
