@@ -115,14 +115,10 @@ func (b *Base) Raw(ctx context.Context) (*os.File, error) {
 	return b.raw, nil
 }
 
-// CopyTo makes dst hold the raw image and nothing else, with holes for zeros.
-// It starts writing dst to disk but does not wait for that. On a first build it
-// is quicker to call CopyTo without Raw before it, since one pass then fills
-// both dst and the cache.
+// CopyTo makes dst, a file other than the base, hold the raw image and nothing else, with holes for
+// zeros. It starts writing dst to disk but does not wait for that. On a first build it is quicker to
+// call CopyTo without Raw before it, since one pass then fills both dst and the cache.
 func (b *Base) CopyTo(ctx context.Context, dst *os.File) error {
-	if sameFile(dst, b.file) || sameFile(dst, b.raw) {
-		return hint.Usage(hint.With(fmt.Errorf("the output is the base, %s", b.Name), "choose another output"))
-	}
 	if err := dst.Truncate(0); err != nil {
 		return b.failed(ctx, "copy", writeError{err})
 	}
@@ -237,10 +233,4 @@ func (b *Base) failed(ctx context.Context, action string, err error) error {
 		err = hint.With(err, "check the free space there; `prole-image cache prune` empties the cache")
 	}
 	return fmt.Errorf("%s image %s: %w", action, b.Name, err)
-}
-
-func sameFile(a, b *os.File) bool {
-	x, errA := a.Stat()
-	y, errB := b.Stat()
-	return errA == nil && errB == nil && os.SameFile(x, y)
 }

@@ -312,11 +312,3 @@ func TestCancellingLeavesNothingInTheCache(t *testing.T) {
 		cancel()
 	}
 }
-
-func TestOutputThatIsTheBaseIsRefused(t *testing.T) {
-	dst := output(t)
-	err := copyTo(t.Context(), dst, dst.Name(), nil, &bar{})
-	if info, _ := dst.Stat(); hint.ExitCode(err) != 2 || info.Size() == 0 {
-		t.Errorf("got %v, and the base has %d bytes", err, info.Size())
-	}
-}
