@@ -7,153 +7,107 @@ package firstboot
 
 import (
 	"context"
-	"errors"
 	"slices"
-	"time"
 
-	"github.com/prole-image/prole-image/internal/node/host"
-	"github.com/prole-image/prole-image/internal/node/trial"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/prole-image/prole-image/internal/node/loop"
+	"github.com/prole-image/prole-image/internal/node/member"
+	"github.com/prole-image/prole-image/internal/node/state"
 )
 
-// steps is the boot sequence.
-var steps = []step{
-	{name: "identity", run: (*node).identify},
-	{name: "network", run: (*node).connect, lenient: true},
-	{name: "announce", run: (*node).announce},
-	{name: "cgroups", run: (*node).checkKernel},
-	{name: "storage", run: (*node).mount},
-	{name: "guard", run: (*node).guard},
-	{name: "disk health", run: (*node).checkDisk, lenient: true},
-	{name: "clock", run: (*node).setClock},
-	{name: "settings", run: (*node).applySettings},
-	{name: "tailscale", run: (*node).joinTailnet},
-}
-
-// memberSteps follow on a machine that is, or is to be, a member of our cluster.
-var memberSteps = []step{
-	{name: "discover", run: (*node).discover},
-	{name: "enrol", run: (*node).enrol},
-	{name: "configure k3s", run: (*node).configure},
-	{name: "start", run: (*node).start},
-	{name: "watch", run: (*node).watch, probes: true},
-	{name: "uncordon", run: (*node).uncordon},
-	{name: "unlock", run: (*node).unlockStop},
-	{name: "catch up", run: (*node).catchUp},
-}
-
-// guestSteps follow instead on one whose k3s has a cluster without us: an external one, or until the machine is adopted.
-var guestSteps = []step{
-	{name: "configure k3s", run: (*node).configureGuest},
-	{name: "start", run: (*node).start},
-	{name: "watch", run: (*node).watchGuest, probes: true},
-	{name: "uncordon", run: (*node).uncordon},
-	{name: "adopt", run: (*node).adopt},
-}
-
-// sequence chooses its second half only once the first has read who the node is.
-func (n *node) sequence(yield func(step) bool) {
-	for _, s := range steps {
-		if !yield(s) {
-			return
-		}
-	}
-	rest := memberSteps
-	if n.guest() {
-		rest = guestSteps
-	}
-	slices.Values(rest)(yield)
-}
-
-// ErrRestart asks for the program to be started again, since its files have changed.
-var ErrRestart = errors.New("the node's files have changed")
-
-// ending is set once no further pass may run in this process.
-type ending int
-
-const (
-	restarting ending = iota + 1
-	rebooting
-)
-
+// step is one call to the owner of some state. Several may share the name that `status` shows.
 type step struct {
 	name string
-	run  func(*node, context.Context) error
+	run  loop.Func
+	// on keeps a step to machines of one origin.
+	on origin
 	// lenient lets the pass go on after a failure, so that storage is still
 	// guarded without a network, and k3s can still clear a full disk.
 	lenient bool
-	// probes marks the step that asks k3s. What it has learned does not outlive a pass that ends before it.
-	probes bool
 }
 
-// The pause between passes.
+type origin int
+
 const (
-	pauseWaiting = 2 * time.Second
-	pauseJoined  = 5 * time.Second
+	flashed origin = iota + 1
+	// inPlace is a machine that was running before us. Its network, swap and reboots are its owner's.
+	inPlace
 )
 
-// pass runs the steps once, and reports the first failure, which is the root cause.
-func (n *node) pass(ctx context.Context) (failed error) {
-	var at string
-	var probed bool
-	for s := range n.sequence {
-		if failed == nil {
-			n.enter(s.name)
-		}
-		err := s.run(n, ctx)
-		if ctx.Err() != nil || n.ending != 0 {
-			return ctx.Err()
-		}
-		probed = probed || s.probes
-		if err != nil && failed == nil {
-			at, failed = s.name, err
-		}
-		if err != nil && !s.lenient {
-			break
-		}
+// machineSteps begin every pass.
+func (n *node) machineSteps() []step {
+	return []step{
+		{name: "identity", run: n.Machine.Identify},
+		{name: "network", run: n.Uplink.Connect, on: flashed, lenient: true},
+		{name: "network", run: n.Uplink.Observe, on: inPlace, lenient: true},
+		{name: "announce", run: n.Uplink.Announce},
+		{name: "cgroups", run: n.kernel.RepairCgroups, on: flashed},
+		{name: "cgroups", run: n.kernel.CheckCgroups, on: inPlace},
+		{name: "cgroups", run: n.kernel.LoadModules},
+		{name: "storage", run: n.disks.swapOff, on: flashed},
+		{name: "storage", run: n.disks.mount},
+		{name: "guard", run: n.disks.guard},
+		{name: "disk health", run: n.disks.check, lenient: true},
+		{name: "clock", run: n.Clock.Set},
+		{name: "settings", run: n.revisions.Resume},
+		{name: "tailscale", run: n.Uplink.Tailnet.Join},
 	}
-	if !probed {
-		n.health.disconnect()
-	}
-	n.health.watched = probed
-	n.conclude(at, failed)
-	return failed
 }
 
-// Run looks after the machine until ctx ends.
-func Run(ctx context.Context, h host.Host) error {
-	n, err := newNode(h)
-	if err != nil {
-		return err
-	}
-	defer n.close()
-	n.trial, _ = trial.At(n.Root).Read() // for the status; the settings step reports a failure
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	linkChanged, err := h.Network.Watch(ctx)
-	if err != nil {
-		return err
-	}
-	served := make(chan error, 1)
-	go func() { served <- h.Peers.Serve(ctx, n.server()) }()
-	go n.installPackages(ctx)
-	go n.installAddons(ctx)
+// clusterSteps follow once the data disk has told the mode. They are made for each pass,
+// so what one hands to the next never outlives it.
+func (n *node) clusterSteps(mode state.Mode) []step {
+	var (
+		decision member.Decision
+		own      *corev1.Node
+	)
+	start := func(ctx context.Context) error { return n.Unit.Start(ctx, n.revisions.OnTrial()) }
+	uncordon := func(ctx context.Context) error { return n.API.Uncordon(ctx, own) }
 
-	for {
-		pause := pauseJoined
-		if n.ending == 0 && n.pass(ctx) != nil {
-			pause = pauseWaiting
+	if mode == state.Ours {
+		return []step{
+			{name: "discover", run: n.Uplink.CheckAddress},
+			{name: "discover", run: n.member.Contact.KeepInTouch},
+			{name: "discover", run: into(&decision, n.member.Election.Discover)},
+			{name: "enrol", run: func(ctx context.Context) error { return n.member.Enrolment.Enrol(ctx, decision) }},
+			{name: "configure k3s", run: n.Config.FollowInit},
+			{name: "configure k3s", run: n.Token.Resume},
+			{name: "configure k3s", run: n.member.Contact.ConfirmMembership},
+			{name: "configure k3s", run: n.Unit.Check},
+			{name: "configure k3s", run: n.Uplink.KeepAddress},
+			{name: "configure k3s", run: n.Binary.Provide},
+			{name: "configure k3s", run: n.revisions.Configure},
+			{name: "configure k3s", run: n.Config.ResetNodePassword},
+			{name: "configure k3s", run: n.Datastore.FinishRestore},
+			{name: "start", run: start},
+			{name: "watch", run: into(&own, n.member.Watch)},
+			{name: "uncordon", run: uncordon},
+			{name: "unlock", run: n.revisions.ReleaseLock},
+			{name: "catch up", run: n.revisions.CatchUp},
 		}
-		if n.ending == restarting {
-			time.Sleep(answerDelay)
-			return ErrRestart
-		}
-		select {
-		case <-h.After(pause):
-		case <-linkChanged:
-		case obey := <-n.orders:
-			obey(ctx)
-		case err := <-served:
-			return err
-		}
+	}
+
+	// k3s has a cluster without us.
+	steps := []step{
+		{name: "configure k3s", run: n.Uplink.CheckAddress},
+		{name: "configure k3s", run: n.Unit.Check},
+		{name: "configure k3s", run: n.Binary.Provide},
+		{name: "configure k3s", run: n.revisions.Configure},
+		{name: "start", run: start},
+		{name: "watch", run: into(&own, n.Health.Watch)},
+		{name: "uncordon", run: uncordon},
+	}
+	if mode == state.External {
+		return slices.Insert(steps, 0, step{name: "configure k3s", run: n.Config.SaveExternalToken})
+	}
+	return append(steps, step{name: "adopt", run: n.member.Enrolment.Adopt})
+}
+
+// into makes a step of one that hands a value on.
+func into[T any](value *T, run func(context.Context) (T, error)) loop.Func {
+	return func(ctx context.Context) (err error) {
+		*value, err = run(ctx)
+		return err
 	}
 }

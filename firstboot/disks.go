@@ -5,102 +5,151 @@ package firstboot
 import (
 	"cmp"
 	"context"
+	"errors"
+	"time"
 
-	"github.com/prole-image/prole-image/internal/node/host"
-	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/apply"
+	"github.com/prole-image/prole-image/internal/node/loop"
+	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/units"
 )
 
-func (n *node) mount(ctx context.Context) (err error) {
-	if n.manifest.InPlace == nil {
-		n.try("turn off swap on the card", func() error { return n.disks.SwapOffCard(ctx) })
-	}
-	if n.dataDisk, err = n.disks.Mount(ctx); err != nil {
-		return n.halt(ctx, err)
+// diskTimeout is for e2fsck, or for a full data disk that goes to a slow stick and back.
+const diskTimeout = 12 * time.Hour
+
+// disks holds the steps of storage. They are here, since a fault of storage stops k3s and may undo a change.
+type disks struct {
+	*service.K3s
+	revisions *apply.Revisions
+
+	device string
+	// unmoved says why a directory of data is still on the boot disk.
+	unmoved error
+	// halted is true once k3s and its pods have been stopped for a fault of storage.
+	halted bool
+}
+
+func (d *disks) swapOff(ctx context.Context) error {
+	d.Loop.Try("turn off swap on the boot disk", func() error {
+		return d.Loop.Await(ctx, "turning off swap", time.Hour, d.Machine.Disks().SwapOffCard)
+	})
+	return nil
+}
+
+func (d *disks) mount(ctx context.Context) error {
+	var device string
+	err := d.Loop.Await(ctx, "checking its data disk", diskTimeout, into(&device, d.Machine.Disks().Mount))
+	d.device = device
+	if err != nil {
+		return d.halt(ctx, err)
 	}
 	return nil
 }
 
-// guard lets the pass go on only with sound storage, and then reads who the node is.
-func (n *node) guard(ctx context.Context) error {
-	if err := n.disks.Guard(); err != nil {
-		cause := n.halt(ctx, err)
-		if !n.halted || !reason.Is(cause, reason.MountMissing) {
+// guard lets the pass go on only with fit storage, and then reads who the node is.
+func (d *disks) guard(ctx context.Context) error {
+	if err := d.Machine.Disks().Guard(); err != nil {
+		cause := d.halt(ctx, err)
+		if !d.halted || !reason.Is(cause, reason.MountMissing) {
 			return cause
 		}
 		// A move that was cut short fails the guard, until it is finished.
-		return cmp.Or(n.disks.MovePaths(ctx, func() error { return nil }), cause)
+		return cmp.Or(d.movePaths(ctx, func(context.Context) error { return nil }), cause)
 	}
-	n.halted = false
-	if !n.guarded {
-		// It may be another disk than last time.
-		if err := n.load(); err != nil {
-			return err
-		}
-		key, err := n.store.Key()
-		if err != nil {
-			return err
-		}
-		n.keyID, n.done[choreImages], n.guarded = key.Fingerprint(), false, true
+	d.halted = false
+	if d.State.Ready() {
+		return nil
 	}
-	return nil
+	if err := d.State.Open(); err != nil {
+		return err
+	}
+	d.DiskChanged()
+	return d.Machine.Identify(ctx) // a member's name is on this disk
 }
 
-// checkDisk also brings to a healthy data disk what the card has of the cluster's data.
-func (n *node) checkDisk(ctx context.Context) error {
-	if err := n.disks.Health(); err != nil {
+// check also brings to a healthy data disk what the boot disk has of the cluster's data.
+func (d *disks) check(ctx context.Context) error {
+	if err := d.Machine.Disks().Health(); err != nil {
 		return err
 	}
 	// The node runs on as it has, and the guard blocks it if that is not safe.
-	n.unmoved = n.disks.MovePaths(ctx, func() error { return n.stopForMove(ctx) })
-	if n.unmoved != nil && n.disks.Guard() != nil {
-		return n.unmoved
+	d.unmoved = d.movePaths(ctx, d.Unit.StopToMove)
+	if d.unmoved != nil && d.Machine.Disks().Guard() != nil {
+		return d.unmoved
 	}
 	return nil
 }
 
-// stopForMove leaves it to the start step to bring k3s back.
-func (n *node) stopForMove(ctx context.Context) error {
-	state, err := n.Services.State(ctx, k3s.Unit(n.role()))
-	if err == nil && state == host.Active {
-		err = n.lockStop(ctx, "a move of its data")
-	}
-	if err != nil {
-		return err
-	}
-	n.health.disconnect()
-	n.progress = progress{state: protocol.StateStarting, step: "storage"}
-	n.publish()
-	return n.stopWorkloads(ctx)
+func (d *disks) movePaths(ctx context.Context, stop loop.Func) error {
+	storage := d.Machine.Disks()
+	return d.Loop.Await(ctx, "moving data to its data disk", diskTimeout, func(job context.Context) error {
+		return storage.MovePaths(job, d.Loop.Callback(job, stop))
+	})
 }
 
 // halt stops everything that could write where it must not, and returns cause.
-// A pulled disk stays mounted until then, so that writes fail and do not reach the card.
-func (n *node) halt(ctx context.Context, cause error) error {
-	justStarted := !n.guarded && !n.halted
-	n.guarded = false
-	n.health.disconnect()
-	if reason.Is(cause, reason.StepFailed) {
+// A pulled disk stays mounted until then, so that writes fail and do not reach the boot disk.
+func (d *disks) halt(ctx context.Context, cause error) error {
+	justStarted := !d.State.Ready() && !d.halted
+	d.State.Close()
+	d.Loop.CancelJobs()
+	d.API.Disconnect()
+	if reason.Is(cause, reason.StepFailed) || ctx.Err() != nil {
 		return cause // a passing fault of ours is no reason to stop the workloads
 	}
 	if justStarted {
-		if undone := n.undoNewProgram(ctx, cause); undone {
+		if undone := d.revisions.UndoNewProgram(ctx, cause); undone {
 			return cause
 		}
 	}
-	if !n.halted {
-		if err := n.stopWorkloads(ctx); err != nil {
-			n.Log.Warn("cannot stop k3s and its containers", "error", err)
+	if !d.halted {
+		if err := d.Unit.StopWorkloads(ctx); err != nil {
+			d.Host.Log.Warn("cannot stop k3s and its containers", "error", err)
 			return cause
 		}
-		n.halted = true
+		d.halted = true
 	}
 	if reason.Is(cause, reason.DataDiskMissing) {
-		n.dataDisk = ""
-		if err := n.disks.Release(ctx); err != nil {
-			n.Log.Warn("cannot unmount the lost disk", "error", err)
+		d.device = ""
+		if err := d.Machine.Disks().Release(ctx); err != nil {
+			d.Host.Log.Warn("cannot unmount the lost disk", "error", err)
 		}
 	}
 	return cause
+}
+
+// install copies the system to a disk, and reboots into that.
+func (d *disks) install(ctx context.Context, claim protocol.Claim) error {
+	if d.revisions.OnTrial() {
+		return apply.ErrOnTrial
+	}
+	storage, role, boot := d.Machine.Disks(), d.Machine.Role(), d.State.Manifest.Boot
+	if err := d.Loop.Await(ctx, "an install", diskTimeout, func(job context.Context) error {
+		return storage.Install(job, claim.Disk, claim.Fingerprint, boot, func() error {
+			// The steps lift this cordon, and run again in this boot only if the install fails.
+			if err := service.DrainIfRunning(job, d.Host, role, "-install"); err != nil {
+				d.Host.Log.Warn("the drain has not finished", "error", err)
+			}
+			return d.Loop.Callback(job, d.stopForInstall)()
+		})
+	}); err != nil {
+		d.Host.Log.Error("the install has failed", "error", err)
+		return err
+	}
+	d.Loop.End()
+	d.Loop.Reboot(ctx)
+	return nil
+}
+
+func (d *disks) stopForInstall(ctx context.Context) error {
+	d.State.Close()
+	d.Loop.CancelJobs()
+	d.Loop.BackTo("install")
+	err := d.Unit.StopWorkloads(ctx)
+	if d.Uplink.Tailnet.InUse() {
+		err = errors.Join(err, d.Unit.Stop(ctx, units.Tailscaled))
+	}
+	return err
 }

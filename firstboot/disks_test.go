@@ -3,38 +3,27 @@
 package firstboot
 
 import (
-	"context"
-	"errors"
+	"cmp"
 	"strings"
 	"testing"
-	"time"
 
+	"github.com/prole-image/prole-image/internal/lab/nodetest"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/storage/storagetest"
 	"github.com/prole-image/prole-image/internal/node/trial"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
-
-// stopCounter is a service manager that only counts what it is asked to stop.
-type stopCounter struct {
-	host.Services
-	stops int
-}
-
-func (s *stopCounter) Stop(context.Context, string) error {
-	s.stops++
-	return errors.New("no answer")
-}
 
 func TestANewProgramThatRefusesTheStorageIsUndoneWithThePodsRunning(t *testing.T) {
 	for name, c := range map[string]struct {
 		dir, advice         string
 		sameProgram, reboot bool
 	}{
-		"volumes on the card":  {dir: "/opt/volumes", advice: "allow-sd: true"},
+		"volumes on SD":        {dir: "/opt/volumes", advice: "allow-sd: true"},
 		"snapshots on a share": {dir: "/mnt/nas/snapshots", advice: "mounts: [{path:"},
 		"the same program":     {dir: "/opt/volumes", sameProgram: true},
 		"after a reboot":       {dir: "/opt/volumes", reboot: true},
@@ -44,33 +33,33 @@ func TestANewProgramThatRefusesTheStorageIsUndoneWithThePodsRunning(t *testing.T
 		pi.MountDevice("/var/lib", "sda")
 		pi.Mount("/mnt/nas", "0:60", "/", "nfs4 nas:/x rw")
 		pi.Write(paths.NodeBinary, "old")
-		n, services := testNode(t, new(time.Now())), &stopCounter{}
-		n.Root, n.Services, n.guarded = pi.Root, services, false
-		n.disks = storage.Adopted{
-			Manager: storage.New(storage.Host{Root: pi.Root}, config.Storage{Paths: []string{c.dir}}, ""),
-			DataDir: "/var/lib/rancher/k3s",
+		pi.Write("/sys/class/net/lo/type", "772")
+		m := nodetest.At(t, pi.Root)
+		m.Storage = func(config.Storage, string, *manifest.InPlace) host.Storage {
+			disks := storage.New(storage.Host{Root: pi.Root}, config.Storage{Paths: []string{c.dir}}, "")
+			return storage.Adopted{Manager: disks, DataDir: "/var/lib/rancher/k3s"}
 		}
-		card, writes := trial.At(pi.Root), []plan.Change{plan.Write(paths.NodeBinary, []byte("new"), "")}
-		err := card.Prepare(&trial.Journal{NewBinary: !c.sameProgram, Boots: []string{n.bootID()}}, writes)
-		if err == nil {
-			n.trial, err = card.Write(writes)
-		}
-		if err != nil {
+		store, writes := trial.At(pi.Root), []plan.Change{plan.Write(paths.NodeBinary, []byte("new"), "")}
+		prepared := store.Prepare(&trial.Journal{NewBinary: !c.sameProgram, Boots: []string{m.BootID()}}, writes)
+		nodetest.Must(store.Write(writes))
+		n := nodetest.Must(newNode(m.Host))
+		if err := cmp.Or(prepared, n.Machine.Recognise()); err != nil {
 			t.Fatal(err)
 		}
 		if c.reboot {
 			pi.Write("/proc/sys/kernel/random/boot_id", "another")
 		}
 
-		refusal := n.guard(t.Context())
-		j, err := card.Read()
+		refusal := n.disks.guard(t.Context())
+		j, err := store.Read()
 		if err != nil || refusal == nil {
 			t.Fatalf("%s: the guard says %v, and the journal %v", name, refusal, err)
 		}
-		undone := j.State == trial.Undone && n.read(paths.NodeBinary) == "old" && n.ending == restarting
-		if want := c.advice != ""; undone != want || (services.stops == 0) != want ||
+		undone := j.State == trial.Undone && m.Read(paths.NodeBinary) == "old" && n.Loop.Ending()
+		stops := len(m.Units.Calls())
+		if want := c.advice != ""; undone != want || (stops == 0) != want ||
 			want && (!strings.Contains(j.Why, c.dir) || !strings.Contains(j.Why, c.advice)) {
-			t.Errorf("%s: %d stops, and the trial is %s: %q", name, services.stops, j.State, j.Why)
+			t.Errorf("%s: %d stops, and the trial is %s: %q", name, stops, j.State, j.Why)
 		}
 	}
 }

@@ -6,50 +6,22 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"os/signal"
-	"runtime/debug"
-	"slices"
+	"strings"
 	"syscall"
 
-	"github.com/coreos/go-systemd/v22/daemon"
+	"github.com/spf13/pflag"
 
-	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/report"
-	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
-
-const usage = `Usage: prole-firstboot COMMAND
-
-  status [--json]   show this node's state, and why it is blocked
-  reset             leave the cluster and clear k3s's state; lists what will go, and asks
-      --uninstall   also remove k3s and prole-firstboot
-      --erase-data  also delete volumes, snapshots and the datastore, which are otherwise kept
-      --force       go on even if this is the last server, or etcd would lose its quorum
-      --dry-run     only list
-      --yes         do not ask
-  install BUNDLE [--dry-run]
-                    make this running machine a node, or adopt the k3s that it runs
-  move-data DIR [--yes]
-                    move an adopted k3s's data into DIR, verify it, and reboot
-  replace-key       on a server: print a new cluster key, and have the cluster take it
-
-Run by systemd:
-  run                               join the cluster, and keep the node in it
-  undo                              take back a change of ` + "`apply`" + ` that is not confirmed in time
-  guard server|agent                fail unless k3s may start
-  drain [--at-shutdown]             cordon this node and evict its pods, until the next boot
-  stop-containers [--at-shutdown]   stop the containers that a stopped k3s leaves, within their grace periods
-
-With --at-shutdown a command does nothing unless the machine is going down, and drain then stops k3s too.
-`
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
@@ -69,57 +41,48 @@ func main() {
 }
 
 func run(ctx context.Context, h host.Host, args []string) error {
-	is := func(words ...string) bool { return slices.Equal(args, words) }
-	if is("drain", "--at-shutdown") || is("stop-containers", "--at-shutdown") {
+	c := &call{host: h}
+	do, err := c.parse(args)
+	if errors.Is(err, pflag.ErrHelp) {
+		fmt.Print(usage)
+		return nil
+	} else if err != nil {
+		return hint.Usage(hint.With(err, "run prole-firstboot --help"))
+	}
+	if do.needsRoot && os.Geteuid() != 0 {
+		return hint.With(fmt.Errorf("%s needs root", args[0]), "run it with sudo")
+	}
+	if c.atShutdown {
 		if down, err := h.Services.ShuttingDown(ctx); !down {
 			return err
 		}
 	}
-	switch {
-	case is("run"):
-		// Ready at once: nothing else is to wait for a cluster.
-		_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
-		// The heap is small, and memory is dearer on a Pi than the time to collect it.
-		debug.SetGCPercent(50)
-		if err := firstboot.Run(ctx, h); !errors.Is(err, firstboot.ErrRestart) {
-			return err
-		}
-		return nil // systemd starts it again
-	case is("undo"):
-		return firstboot.Undo(ctx, h)
-	case is("replace-key"):
-		if err := firstboot.ReplaceKey(ctx, h, os.Stdout); err != nil {
-			return err
-		}
-		fmt.Fprintln(os.Stderr, "The cluster has the new key. Next: on your computer, run `prole-image key use FILE` with what was printed.")
-		return nil
-	case is("guard", "server"), is("guard", "agent"):
-		return firstboot.Guard(h, config.Role(args[1]))
-	case is("drain"):
-		return firstboot.Drain(ctx, h)
-	case is("drain", "--at-shutdown"):
-		return errors.Join(firstboot.Drain(ctx, h), firstboot.StopK3sAtShutdown(ctx, h))
-	case is("stop-containers"), is("stop-containers", "--at-shutdown"):
-		return firstboot.StopContainers(ctx, h)
-	case is("status"), is("status", "--json"):
-		status, err := report.Read(h.Root)
-		if err != nil {
-			return hint.With(err, "see whether the node's service runs: systemctl status prole-firstboot")
-		}
-		if len(args) == 2 {
-			return json.NewEncoder(os.Stdout).Encode(status)
-		}
-		fmt.Print(status)
-		return nil
-	case len(args) > 0 && args[0] == "reset":
-		return reset(ctx, h, args[1:])
-	case len(args) > 0 && args[0] == "install":
-		return install(ctx, h, args[1:])
-	case len(args) > 0 && args[0] == "move-data":
-		return moveData(ctx, h, args[1:])
-	case is("help"), is("--help"), is("-h"):
-		fmt.Print(usage)
-		return nil
+	return do.run(ctx)
+}
+
+// parse fills the call in, and returns its command.
+func (c *call) parse(args []string) (subcommand, error) {
+	name := strings.Join(args[:min(1, len(args))], "")
+	do, known := c.commands()[name]
+	if name == "help" || name == "--help" || name == "-h" {
+		return do, pflag.ErrHelp
+	} else if !known {
+		return do, fmt.Errorf("unknown command %q", name)
 	}
-	return hint.Usage(hint.With(fmt.Errorf("unknown command %q", args), "run prole-firstboot --help"))
+	flags := pflag.NewFlagSet(name, pflag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	for flag, value := range do.flags {
+		flags.BoolVar(value, flag, false, "")
+	}
+	if err := flags.Parse(args[1:]); err != nil {
+		return do, err
+	}
+	c.argument = flags.Arg(0)
+	switch {
+	case do.argument == "" && flags.NArg() > 0:
+		return do, fmt.Errorf("%s does not take the argument %q", name, c.argument)
+	case do.argument != "" && flags.NArg() != 1:
+		return do, fmt.Errorf("%s takes %s", name, do.argument)
+	}
+	return do, nil
 }

@@ -41,7 +41,7 @@ func TestClusterOfThreeServers(t *testing.T) {
 	wantMember(c, config.RoleServer)
 	s.UseNative(b)
 	awaitVoters()
-	wantContains(t, "the first server's log", a.Process.Log(), "founded")
+	wantContains(t, "the first server's log", a.Process.Log(), "initialised a cluster")
 
 	a.PowerCut()
 	d.Start()

@@ -38,7 +38,7 @@ func TestClusterOfBootedMachines(t *testing.T) {
 		names = append(names, wantMember(vm, config.RoleServer))
 	}
 	first := slices.IndexFunc(servers, func(vm *lab.VM) bool {
-		return strings.Contains(s.Run(vm, "journalctl -o cat -u prole-firstboot"), "founded a cluster")
+		return strings.Contains(s.Run(vm, "journalctl -o cat -u prole-firstboot"), "initialised a cluster")
 	})
 	firstServer, other := servers[first], servers[(first+1)%3]
 	awaitEtcd := func() {

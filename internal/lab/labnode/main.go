@@ -21,8 +21,8 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/command"
 	"github.com/prole-image/prole-image/internal/node/containers"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/report"
@@ -92,7 +92,7 @@ func main() {
 		return runtime.Stop(ctx, limit)
 	}
 	h.RTC, h.Synchronized = h.Now, func() bool { return false }
-	units.guard = func(role config.Role) error { return firstboot.Guard(h, role) }
+	units.guard = func(role config.Role) error { return command.Guard(h, role) }
 
 	if *gate != "" {
 		fmt.Fprintln(os.Stderr, "labnode: at the gate")
@@ -104,21 +104,21 @@ func main() {
 	defer stop()
 	var rebooting atomic.Bool
 	units.reboot = func() {
-		fmt.Fprintln(os.Stderr, "labnode: drained for a reboot:", firstboot.Drain(ctx, h))
+		fmt.Fprintln(os.Stderr, "labnode: drained for a reboot:", command.Drain(ctx, h))
 		rebooting.Store(true)
 		stop()
 	}
 	var err error
 	switch flag.Arg(0) {
 	case "drain":
-		err = firstboot.Drain(ctx, h)
+		err = command.Drain(ctx, h)
 	case "reset":
-		err = firstboot.Reset(ctx, h, firstboot.Resetting{Out: os.Stdout, Confirm: func() error { return nil }})
+		err = command.Reset(ctx, h, command.Resetting{Out: os.Stdout, Confirm: func() error { return nil }})
 	case "replace-key":
-		err = firstboot.ReplaceKey(ctx, h, os.Stdout)
+		err = command.ReplaceKey(ctx, h, os.Stdout)
 	case "install":
 		units.inert = true
-		err = firstboot.Install(ctx, h, flag.Arg(1), flag.Arg(2) == "--dry-run", os.Stdout)
+		err = command.Install(ctx, h, flag.Arg(1), flag.Arg(2) == "--dry-run", os.Stdout)
 	default:
 		err = units.runNode(ctx, h)
 		if units.stopAll(); err == nil && rebooting.Load() {

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/firstboot"
+	"github.com/prole-image/prole-image/internal/node/command"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -44,7 +45,7 @@ func (s *services) runNode(ctx context.Context, h host.Host) error {
 		stopWatch()
 		watch, cancel := context.WithCancel(ctx)
 		stopWatch = cancel
-		go func() { fmt.Fprintln(os.Stderr, "labnode:", units.Undo, "ended:", firstboot.Undo(watch, h)) }()
+		go func() { fmt.Fprintln(os.Stderr, "labnode:", units.Undo, "ended:", command.Undo(watch, h)) }()
 	}
 	if _, err := os.Stat(filepath.Join(s.root, paths.TrialDir, "journal.json")); err == nil {
 		s.undo()

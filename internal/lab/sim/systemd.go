@@ -14,6 +14,7 @@ import (
 
 	"github.com/prole-image/prole-image/firstboot"
 	"github.com/prole-image/prole-image/internal/lab/sim/fakek3s"
+	"github.com/prole-image/prole-image/internal/node/command"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -161,7 +162,7 @@ func (p *process) watchdog(kill func()) {
 
 func (b *boot) runUndo(ctx context.Context) {
 	for running := ctx.Err() == nil; running; running = sleep(ctx, undoRestartSec) {
-		if firstboot.Undo(ctx, b.newProcess(ctx).host()) == nil {
+		if command.Undo(ctx, b.newProcess(ctx).host()) == nil {
 			return
 		}
 	}
@@ -191,7 +192,7 @@ func (b *boot) runK3sOnce(ctx context.Context, role config.Role) string {
 	defer cancel()
 	m.set(func() { b.endK3s = cancel })
 	before := m.get().disks
-	if err := firstboot.Guard(b.newProcess(ctx).host(), role); err != nil {
+	if err := command.Guard(b.newProcess(ctx).host(), role); err != nil {
 		m.w.tookEffect("the guard refuses a start of k3s")
 		return "guard: " + err.Error()
 	}
@@ -256,7 +257,7 @@ func (b *boot) reboot(ours bool) {
 		b.stop(units.Undo)
 		b.stop(units.Firstboot)
 		h := b.newProcess(b.ctx).host()
-		if err := firstboot.Drain(b.ctx, h); err != nil {
+		if err := command.Drain(b.ctx, h); err != nil {
 			h.Log.Warn("the drain has failed", "error", err)
 		}
 		if !ours && b.ctx.Err() == nil {
@@ -264,7 +265,7 @@ func (b *boot) reboot(ours bool) {
 		}
 		b.stopK3s(units.K3sServer, "a reboot")
 		b.stopK3s(units.K3sAgent, "a reboot")
-		_ = firstboot.StopContainers(b.ctx, h) // it fails only at a power cut
+		_ = command.StopContainers(b.ctx, h) // it fails only at a power cut
 		if b.ctx.Err() == nil {
 			tryboot := bytes.Contains(m.ReadFile(rebootParameter), []byte("tryboot"))
 			m.powerOff(false)

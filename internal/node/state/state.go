@@ -22,13 +22,20 @@ import (
 // version is the format that this release writes. Every later release reads it.
 const version = 1
 
+// The scratch directories of a backup that is taken, one that arrives, and one that has been accepted.
+const (
+	BackupDir  = "backup"
+	UploadDir  = "upload"
+	RestoreDir = "restore"
+)
+
 // Member is a node's place in its cluster. It is one file, so a power cut
 // leaves a machine either enrolled or not.
 type Member struct {
 	Version int `json:"version"`
 	// Chain is the node's certificate, which states its name, role and cluster, in PEM.
 	Chain string `json:"chain"`
-	// URL is the server that k3s joins. It is empty on the founder.
+	// URL is the server that k3s joins. It is empty on the first server.
 	URL    string `json:"url,omitempty"`
 	CAHash string `json:"caHash,omitempty"`
 	// K3sVersion is the cluster's, which the node takes before it first registers.
@@ -53,9 +60,9 @@ type Member struct {
 	// Identity is the cluster identity with its private key, in PEM.
 	Identity string            `json:"identity,omitempty"`
 	Settings protocol.Settings `json:"settings,omitzero"`
-	// Founding is the decision to found a cluster, or to move it into etcd, until k3s has made the datastore.
-	Founding bool `json:"founding,omitempty"`
-	// Revoked is the last generation of images that had been ended when this server founded.
+	// Initialising is the decision to start a cluster, or to move it into etcd, until k3s has made the datastore.
+	Initialising bool `json:"founding,omitempty"`
+	// Revoked is the last generation of images that had been ended when this server started the cluster.
 	Revoked int `json:"revoked,omitempty"`
 	// Address is the one by which etcd knows this server.
 	Address netip.Addr `json:"address,omitzero"`
@@ -77,7 +84,8 @@ func (s Store) Key() (trust.Key, error) {
 	if !errors.Is(err, fs.ErrNotExist) {
 		return key, err
 	}
-	if key, err = trust.NewKey(); err != nil {
+	key, err = trust.NewKey()
+	if err != nil {
 		return key, err
 	}
 	return key, s.write("node.key", key.PEM())
@@ -118,7 +126,7 @@ func (s Store) Load(image *trust.Credential) (*Member, *trust.Credential, error)
 		return nil, nil, err
 	}
 	cred, err := trust.ParseCredential(append(key.PEM(), m.Chain...))
-	// The card may be from before a change of the cluster key, or from after one that the node has missed.
+	// The boot disk may be from before a change of the cluster key, or from after one that the node has missed.
 	if err == nil && cred.FirstKey() != image.FirstKey() {
 		err = trust.ErrForeign
 	}

@@ -1,0 +1,105 @@
+//go:build linux
+
+package firstboot
+
+import (
+	"context"
+	"errors"
+
+	"github.com/prole-image/prole-image/internal/node/api"
+	"github.com/prole-image/prole-image/internal/node/apply"
+	"github.com/prole-image/prole-image/internal/node/loop"
+	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/shared/backup"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/revision"
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+// requests is the api.Node. Its methods run in the goroutines of handlers, so they reach state only through the queue.
+type requests struct{ n *node }
+
+func (r requests) enqueue(ctx context.Context, f loop.Func) error { return r.n.Loop.Enqueue(ctx, f) }
+
+func (r requests) Snapshot() *api.Snapshot { return r.n.snapshot.Load() }
+
+func (r requests) Drain(ctx context.Context) error {
+	return service.DrainIfRunning(ctx, r.n.Host, r.Snapshot().Status.Role, "")
+}
+
+func (r requests) Reboot(ctx context.Context)            { r.n.Loop.Reboot(ctx) }
+func (r requests) StopK3s(ctx context.Context) error     { return r.enqueue(ctx, r.n.Unit.StopByHand) }
+func (r requests) RotateToken(ctx context.Context) error { return r.enqueue(ctx, r.n.Token.Rotate) }
+func (r requests) MayRestore(ctx context.Context) error  { return r.enqueue(ctx, r.n.mayRestore) }
+
+func (r requests) Leave(ctx context.Context, why string) error {
+	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.member.Leave(ctx, why) })
+}
+
+func (r requests) InitCluster(ctx context.Context, request protocol.InitRequest) error {
+	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.member.Enrolment.InitAgain(ctx, request) })
+}
+
+func (r requests) Install(ctx context.Context, claim protocol.Claim) error {
+	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.disks.install(ctx, claim) })
+}
+
+func (r requests) Preview(ctx context.Context, digest revision.Digest) (preview protocol.Preview, err error) {
+	err = r.enqueue(ctx, func(ctx context.Context) (err error) {
+		preview, err = r.n.revisions.Preview(ctx, digest)
+		return err
+	})
+	return preview, err
+}
+
+func (r requests) Try(ctx context.Context, a protocol.Applying, operator string) error {
+	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.revisions.Try(ctx, a, operator) })
+}
+
+func (r requests) Confirm(ctx context.Context, number int) error {
+	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.revisions.Confirm(ctx, number) })
+}
+
+func (r requests) RevokeOperator(ctx context.Context, name string) error {
+	return r.enqueue(ctx, func(ctx context.Context) error {
+		return errors.Join(r.n.State.Revoke(name), r.n.API.EndAccess(ctx))
+	})
+}
+
+func (r requests) ReplaceKey(ctx context.Context, h *trust.Handover) error {
+	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.member.Contact.ReplaceKey(ctx, h) })
+}
+
+func (r requests) Refresh(ctx context.Context, byOperator bool) error {
+	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.member.Contact.Refresh(ctx, byOperator) })
+}
+
+func (r requests) SaveDatastore(ctx context.Context, dir string) (h backup.Header, err error) {
+	err = r.enqueue(ctx, func(ctx context.Context) (err error) {
+		if r.n.State.UsesEtcd() && r.n.API.Admit() != nil {
+			// To learn of a newer token. A backup matters most when the others fail.
+			_ = r.n.member.Contact.Refresh(ctx, false)
+		}
+		h, err = r.n.Datastore.Save(ctx, dir)
+		return err
+	})
+	return h, err
+}
+
+func (r requests) Restore(ctx context.Context, request protocol.Restoring, h backup.Header, dir string,
+	identity *trust.Identity,
+) error {
+	return r.enqueue(ctx, func(ctx context.Context) error {
+		if err := r.n.mayRestore(ctx); err != nil {
+			return err
+		}
+		return r.n.member.Enrolment.Restore(ctx, request, h, dir, identity)
+	})
+}
+
+func (n *node) mayRestore(ctx context.Context) error {
+	if n.revisions.OnTrial() {
+		return apply.ErrOnTrial
+	}
+	return n.member.Enrolment.MayBeFirstServer(ctx)
+}

@@ -1,0 +1,143 @@
+//go:build linux
+
+// Package api answers other machines and the operator. It cannot reach the state of the
+// node's loop: it reads the latest Snapshot, and asks for all else through Node.
+package api
+
+import (
+	"context"
+	"io"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/node/admit"
+	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/shared/backup"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/revision"
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+// probeLasts is how long a server is said to serve after its API has last answered.
+const probeLasts = time.Minute
+
+// Snapshot is the node as other goroutines see it. It never changes once published.
+type Snapshot struct {
+	Status     protocol.Status
+	Hello      protocol.Hello
+	Credential *trust.Credential
+	Trust      protocol.Trust
+	// Disks is nil until the machine knows which it is.
+	Disks host.Storage
+	// Admit is nil unless the latest pass has reached the API. Probed is when that was.
+	Admit  *admit.Server
+	Probed time.Time
+	VIP    netip.Addr
+}
+
+// Serving is derived at each request, so that it ends even if the steps are held up.
+func (s *Snapshot) Serving() bool { return s.Admit != nil && time.Since(s.Probed) < probeLasts }
+
+// Node has a method for each request. Those that change its state wait until they have run between two passes.
+type Node interface {
+	Snapshot() *Snapshot
+
+	Drain(ctx context.Context) error
+	Reboot(ctx context.Context)
+	StopK3s(ctx context.Context) error
+	Leave(ctx context.Context, why string) error
+	InitCluster(ctx context.Context, r protocol.InitRequest) error
+	Install(ctx context.Context, claim protocol.Claim) error
+
+	Preview(ctx context.Context, digest revision.Digest) (protocol.Preview, error)
+	Try(ctx context.Context, a protocol.Applying, operator string) error
+	Confirm(ctx context.Context, number int) error
+
+	RevokeOperator(ctx context.Context, name string) error
+	ReplaceKey(ctx context.Context, h *trust.Handover) error
+	RotateToken(ctx context.Context) error
+	Refresh(ctx context.Context, byOperator bool) error
+
+	SaveDatastore(ctx context.Context, dir string) (backup.Header, error)
+	MayRestore(ctx context.Context) error
+	Restore(ctx context.Context, r protocol.Restoring, h backup.Header, dir string, identity *trust.Identity) error
+}
+
+// Short names for the signatures of handlers.
+type (
+	caller = trust.Holder
+	none   = protocol.None
+)
+
+type handlers struct {
+	*protocol.Server
+	node      Node
+	host      host.Host
+	files     k3s.Install
+	revisions revision.Store
+}
+
+// NewServer returns one with every handler.
+func NewServer(node Node, h host.Host, files k3s.Install, revisions revision.Store) *protocol.Server {
+	s := handlers{node: node, host: h, files: files, revisions: revisions, Server: &protocol.Server{
+		Credential: func() *trust.Credential { return node.Snapshot().Credential },
+		Revoked:    func(operator string) bool { return slices.Contains(node.Snapshot().Trust.RevokedOperators, operator) },
+	}}
+	s.serveMachine()
+	s.serveDisks()
+	s.serveMembers()
+	s.serveApply()
+	s.serveTrust()
+	s.serveBackups()
+	return s.Server
+}
+
+func (s handlers) serving() (*admit.Server, error) {
+	if now := s.node.Snapshot(); now.Serving() {
+		return now.Admit, nil
+	}
+	return nil, &reason.Blocked{Code: reason.ServerStarting}
+}
+
+// onServer handles a call that only a server whose API works can answer.
+func onServer[Request, Response any](s handlers, e protocol.Endpoint[Request, Response],
+	f func(*admit.Server, context.Context, caller, Request) (Response, error),
+) {
+	e.Handle(s.Server, func(ctx context.Context, by caller, request Request) (response Response, _ error) {
+		server, err := s.serving()
+		if err != nil {
+			return response, err
+		}
+		return f(server, ctx, by, request)
+	})
+}
+
+// do handles a call that has no answer but its error.
+func do[Request any](s handlers, e protocol.Endpoint[Request, none], f func(context.Context, caller, Request) error) {
+	e.Handle(s.Server, func(ctx context.Context, by caller, request Request) (none, error) {
+		return none{}, f(ctx, by, request)
+	})
+}
+
+// doOnServer is both of those.
+func doOnServer[Request any](s handlers, e protocol.Endpoint[Request, none],
+	f func(*admit.Server, context.Context, caller, Request) error,
+) {
+	onServer(s, e, func(server *admit.Server, ctx context.Context, by caller, request Request) (none, error) {
+		return none{}, f(server, ctx, by, request)
+	})
+}
+
+func sendFile(w io.Writer, path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = io.Copy(w, file)
+	return err
+}

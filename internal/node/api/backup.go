@@ -1,0 +1,84 @@
+//go:build linux
+
+package api
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/shared/backup"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+)
+
+// stalledAfter ends a backup whose operator has gone silent, and with it the copy on this node.
+const stalledAfter = time.Minute
+
+var errTransfer = errors.New("another backup or restore is under way on this node")
+
+func (s handlers) serveBackups() {
+	var transfer sync.Mutex
+	protocol.TakeBackup.Handle(s.Server, func(ctx context.Context, by caller, _ none, w io.Writer) error {
+		if !transfer.TryLock() {
+			return errTransfer
+		}
+		defer transfer.Unlock()
+		s.host.Log.Warn("an operator takes a backup", "operator", by.Name)
+		return s.takeBackup(ctx, w)
+	})
+	protocol.Restore.Handle(s.Server,
+		func(ctx context.Context, by caller, r protocol.Restoring, content io.Reader) (none, error) {
+			if !transfer.TryLock() {
+				return none{}, errTransfer
+			}
+			defer transfer.Unlock()
+			return none{}, s.restore(ctx, by, r, content)
+		})
+}
+
+func (s handlers) takeBackup(ctx context.Context, w io.Writer) error {
+	dir := s.files.Scratch(state.BackupDir)
+	defer os.RemoveAll(dir)
+	header, err := s.node.SaveDatastore(ctx, dir)
+	if err != nil {
+		return err
+	}
+	// A snapshot stops nothing, so the steps go on meanwhile.
+	if header.Etcd {
+		if err := s.files.Etcd().Snapshot(ctx, dir); err != nil {
+			return err
+		}
+		tokens := s.files.Tokens()
+		if _, open := tokens.Rotation(); open || tokens.Password() != header.Trust.Token {
+			return errors.New("the server token is being changed; run this again when that is done")
+		}
+	}
+	protocol.HangUpAfter(w, stalledAfter)
+	return backup.Write(w, header, dir, string(s.revisions))
+}
+
+func (s handlers) restore(ctx context.Context, by caller, r protocol.Restoring, content io.Reader) error {
+	if err := s.node.MayRestore(ctx); err != nil {
+		return err
+	}
+	dir := s.files.Scratch(state.UploadDir)
+	defer os.RemoveAll(dir)
+	if err := errors.Join(os.RemoveAll(dir), atomicfile.MkdirAll(dir, 0o700)); err != nil {
+		return err
+	}
+	header, identity, err := backup.Read(content, dir)
+	if err == nil && r.Handover != nil {
+		identity, err = r.Handover.Identity(identity)
+	}
+	if err != nil {
+		return fmt.Errorf("read the backup: %w", err)
+	}
+	s.host.Log.Warn("an operator restores a backup", "operator", by.Name, "taken", header.Time)
+	return s.node.Restore(ctx, r, header, dir, identity)
+}

@@ -1,0 +1,261 @@
+//go:build linux
+
+package apply
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/boards"
+	"github.com/prole-image/prole-image/internal/node/addons"
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/network"
+	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/system"
+	"github.com/prole-image/prole-image/internal/node/trial"
+	"github.com/prole-image/prole-image/internal/provision"
+	"github.com/prole-image/prole-image/internal/provision/netconf"
+	"github.com/prole-image/prole-image/internal/shared/addonfile"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/revision"
+)
+
+// change is what a revision means for this node.
+type change struct {
+	protocol.Preview
+	writes  []plan.Change
+	journal trial.Journal
+}
+
+// planner changes nothing.
+type planner struct{ *service.K3s }
+
+func (p planner) plan(ctx context.Context, digest revision.Digest, r revision.Revision) (c change, err error) {
+	h, store := p.Host, p.State.Store.Revisions()
+	c.Lacks = store.Lacks(r.Needs(p.State.Manifest.Arch, p.State.IsServer())...)
+	if len(c.Lacks) > 0 {
+		return c, nil
+	}
+	spec, err := p.specOf(r)
+	if err != nil {
+		return c, err
+	}
+	var result provision.Result
+	disks := p.Machine.Disks()
+	if err := p.Loop.Await(ctx, "planning a change", planTimeout, func(ctx context.Context) (err error) {
+		if err := disks.MountBoot(ctx, spec.Node.Boot.Dir); err != nil {
+			return err
+		}
+		result, err = provision.Plan(livefs.Tree(h.Root), spec)
+		return err
+	}); err != nil {
+		return c, err
+	}
+	next, entry := result.Manifest, p.Machine.Hardware().Entry(result.Manifest)
+	if err := p.refuse(spec.Config, next, entry); err != nil {
+		return c, err
+	}
+	c.writes, c.Files, c.Warnings = result.Changes, livefs.Show(h.Root, result.Changes), result.Warnings
+	if len(next.Registries.Mirrors)+len(next.Registries.Configs) > 0 && p.Files.HasOwnRegistries() {
+		c.Warnings = append(c.Warnings,
+			"the config's registries take the place of the node's own file, which is kept as "+k3s.KeptRegistries)
+	}
+	findMounts := func(ctx context.Context) error { return system.FindMounts(ctx, h, result, entry) }
+	if err := p.Loop.Await(ctx, "looking for mounts", planTimeout, findMounts); err != nil {
+		return c, err
+	}
+	c.journal.RevisionRef = protocol.RevisionRef{Number: r.Number, Digest: digest}
+	if p.State.IsServer() {
+		if err := p.planCluster(ctx, &c, next, store.Path(r.Addons)); err != nil {
+			return c, err
+		}
+	}
+	err = cmp.Or(p.planRestarts(&c, next, entry), p.planBoot(&c, next.Boot))
+	return c, err
+}
+
+func (p planner) specOf(r revision.Revision) (s provision.Spec, err error) {
+	own, store, server := p.State.Manifest, p.State.Store.Revisions(), p.State.IsServer()
+	s = provision.Spec{Target: provision.Running, Node: *own}
+	s.Node.AgentsOnly = r.AgentsOnly && own.Role.MayServe()
+	s.Config, err = r.Config.Open(func(digest string) string { return store.Path(revision.Digest(digest)) })
+	if err != nil {
+		return s, err
+	}
+	if !server {
+		s.Config = manifest.ForRole(s.Config, own.Role) // a revision of the first release has the servers' settings
+	}
+	if binary := r.Binaries[own.Arch]; binary != "" {
+		s.Payload = append(s.Payload,
+			plan.Change{Op: plan.OpWrite, Path: paths.NodeBinary, Source: store.Path(binary), Mode: 0o755})
+	}
+	if r.Addons == "" {
+		s.Payload = append(s.Payload, plan.Remove(addonfile.Path, ""))
+	} else if server {
+		s.Payload = append(s.Payload,
+			plan.Change{Op: plan.OpWrite, Path: addonfile.Path, Source: store.Path(r.Addons), Mode: 0o600, Secret: true})
+	}
+	// A new static address is set at the next start, as at any other.
+	if entry, wifi := p.Machine.Entry(), s.Config.WiFi; entry.Address != "" {
+		link, err := p.Uplink.StaticLink()
+		if err != nil {
+			return s, err
+		}
+		s.Keep = func(tree plan.Tree) ([]plan.Change, error) {
+			changes, _, err := network.PlanStatic(p.Host.Root, tree, netconf.Manager(own.NetworkManager), link, entry, wifi)
+			return changes, err
+		}
+	}
+	s.Board, err = boards.Lookup(own.Board)
+	return s, err
+}
+
+// refuse names a setting that cannot change on this node while it is a member.
+func (p planner) refuse(cfg *config.Config, next *manifest.Manifest, entry config.Node) error {
+	const reflash = "; remove the node, copy off any volumes that are on its boot disk, and flash that"
+	own, old, onTailnet := p.State.Manifest, p.Machine.Entry(), p.Uplink.Tailnet.InUse()
+	address, _ := netip.ParsePrefix(entry.Address) // zero if there is none
+	inEtcd := p.State.Member().Address
+	was, is := system.StorageOf(own, old).Data, system.StorageOf(next, entry).Data
+	switch {
+	case cfg.External != nil:
+		return errors.New("external is for machines that are in no cluster of ours")
+	case (cfg.Tailscale != nil) != onTailnet || onTailnet && cfg.Tailscale.ControlURL != own.Tailscale.ControlURL:
+		return errors.New("a cluster cannot move onto a tailnet, off it or to another, since every address would change")
+	case entry.Name != old.Name && entry.Name != "" && entry.Name != p.Machine.Name():
+		return fmt.Errorf("a Node cannot be renamed to %s"+reflash, entry.Name)
+	case entry.Role != old.Role && entry.Role != "" && entry.Role != p.Machine.Role():
+		return fmt.Errorf("a member cannot change its role to %s"+reflash, entry.Role)
+	case p.State.UsesEtcd() && !onTailnet && address.IsValid() && address.Addr() != inEtcd:
+		return fmt.Errorf("etcd knows this server as %s, so it cannot move to %s"+reflash, inEtcd, address.Addr())
+	case is != was && own.Adopted() == nil:
+		return fmt.Errorf("storage.data cannot change from %s to %s, since that disk is the node"+reflash, was, is)
+	}
+	return nil
+}
+
+// planCluster works out the settings that all servers will share.
+func (p planner) planCluster(ctx context.Context, c *change, next *manifest.Manifest, addonsFile string) error {
+	was := p.State.Member().Settings
+	is := protocol.Settings{Servers: next.Servers, Join: next.Join, K3s: k3s.Shared(next.K3s.Server), Adopted: was.Adopted}
+	if was.Adopted {
+		is.K3s = k3s.Merge(was.K3s, is.K3s)
+	}
+	for _, key := range slices.Sorted(maps.Keys(k3s.Merge(was.K3s, is.K3s))) {
+		before, after := was.K3s[key].Items, is.K3s[key].Items
+		sameBalancer := slices.Contains(before, "servicelb") == slices.Contains(after, "servicelb")
+		switch {
+		case slices.Equal(before, after):
+		case key == "tls-san", key == "disable" && sameBalancer:
+			c.Cluster = append(c.Cluster, fmt.Sprintf("%s: from %q to %q", key, before, after))
+		default:
+			return fmt.Errorf("k3s's %s is %q in this cluster, and cannot become %q: "+
+				"pods and the other servers depend on it", key, before, after)
+		}
+	}
+	if is.Join != was.Join {
+		c.Cluster = append(c.Cluster, fmt.Sprintf("join: from %s to %s", was.Join, is.Join))
+	}
+	if is.Servers < was.Servers {
+		return fmt.Errorf("servers cannot fall from %d to %d; "+
+			"`prole-image remove` takes a server out, and leaves its slot empty", was.Servers, is.Servers)
+	} else if is.Servers > was.Servers {
+		c.Cluster = append(c.Cluster,
+			fmt.Sprintf("servers: from %d to %d, with the next machines that join", was.Servers, is.Servers))
+	}
+	if was.Servers == 1 && is.Servers > 1 {
+		c.Disrupts = true
+		c.Irreversible = append(c.Irreversible,
+			"the move of the datastore from SQLite to etcd; run `prole-image backup` first")
+	}
+	c.journal.Settings = is
+	if p.API.Admit() == nil {
+		return nil
+	}
+	changes, err := addons.Changes(ctx, p.API.Admit().Client, addonsFile)
+	c.Cluster = append(c.Cluster, changes...)
+	return err
+}
+
+// planRestarts finds what must read its files again.
+func (p planner) planRestarts(c *change, next *manifest.Manifest, entry config.Node) error {
+	j, manager, old := &c.journal, netconf.Manager(next.NetworkManager), p.Machine.Entry()
+	changes := func(reads func(file string) bool) bool {
+		return slices.ContainsFunc(c.Files, func(f protocol.FileChange) bool { return reads(f.Path) })
+	}
+	changesUnder := func(prefixes ...string) bool {
+		return changes(func(file string) bool {
+			return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(file, prefix) })
+		})
+	}
+	restart := func(name string, command ...string) {
+		c.Restarts, j.Commands = append(c.Restarts, name), append(j.Commands, command)
+	}
+	if changesUnder("/etc/systemd/") {
+		j.Commands = append(j.Commands, []string{"systemctl", "daemon-reload"})
+	}
+	if changesUnder("/etc/ssh/") {
+		restart("sshd", "systemctl", "try-reload-or-restart", "ssh.service")
+	}
+	moves := entry.Address != old.Address || entry.Gateway != old.Gateway || !slices.Equal(entry.DNS, old.DNS)
+	if changes(manager.Reads) {
+		restart(string(manager), manager.Restart()...)
+	} else if moves {
+		c.Restarts = append(c.Restarts, string(manager))
+	}
+	j.NewBinary = changesUnder(paths.NodeBinary)
+	j.RestartK3s = changesUnder("/etc/rancher/", "/etc/systemd/system/k3s", "/etc/default/k3s", "/etc/prole/registries/")
+	reconfigures, err := p.Config.WouldChange(next, entry, j.Settings.K3s)
+	relinks := cmp.Or(entry.Network, &next.Network).Interface != p.Uplink.Config().Interface
+	if j.RestartK3s || reconfigures || moves || relinks || c.Disrupts {
+		c.Restarts, c.Disrupts = append(c.Restarts, "k3s"), true
+	}
+	// A mount that fails stops k3s, the pods are stopped while a new data
+	// directory is moved, and a manager that restarts may take the link down.
+	was, is := system.StorageOf(p.State.Manifest, old), system.StorageOf(next, entry)
+	if !slices.Equal(was.Mounts, is.Mounts) || !slices.Equal(was.Paths, is.Paths) || changes(manager.Reads) {
+		c.Disrupts = true
+	}
+	// Nothing is unmounted under running pods.
+	unmounts := slices.ContainsFunc(was.Mounts, func(m config.Mount) bool { return !slices.Contains(is.Mounts, m) })
+	j.Reboot = changes(netconf.ReadAtBoot) || unmounts
+	return err
+}
+
+// planBoot has new kernel arguments tried for one boot, where the boot loader can.
+func (p planner) planBoot(c *change, boot manifest.Boot) error {
+	var files, others []plan.Change
+	for _, write := range c.writes {
+		if trial.IsBootFile(boot, write.Path) {
+			files = append(files, write)
+		} else {
+			others = append(others, write)
+		}
+	}
+	if len(files) > 0 {
+		now, later, err := trial.At(p.Host.Root).OneBoot(boot, files)
+		if err != nil {
+			return err
+		}
+		c.journal.Reboot = true
+		if now == nil {
+			c.Irreversible = append(c.Irreversible,
+				"kernel arguments with which it does not boot, as its boot loader cannot try them once")
+		} else {
+			c.writes, c.journal.Later, c.journal.OneBoot = append(others, now...), later, true
+		}
+	}
+	c.Reboot, c.Disrupts = c.journal.Reboot, c.Disrupts || c.journal.Reboot
+	return nil
+}

@@ -1,0 +1,175 @@
+//go:build linux
+
+package command
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/node/adopt"
+	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/node/system"
+	"github.com/prole-image/prole-image/internal/provision"
+	"github.com/prole-image/prole-image/internal/provision/bundle"
+	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/units"
+)
+
+const (
+	// foundFile holds what an install found, until it has ended. By then it has replaced the files that told.
+	foundFile = paths.CardDir + "/installing.yaml"
+	// replacedDir has a copy of each file that an install has replaced, under its own path.
+	replacedDir = paths.CardDir + "/replaced"
+)
+
+// Install makes a running machine a node, from a file of `prole-image bundle`. It says on out what it does.
+func Install(ctx context.Context, h host.Host, file string, dryRun bool, out io.Writer) error {
+	dir, err := os.MkdirTemp(h.Path("/var/tmp"), "prole-install")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	spec, err := readBundle(file, dir)
+	if err != nil {
+		return hint.With(fmt.Errorf("read %s: %w", file, err),
+			"copy it again from where `prole-image bundle` wrote it")
+	}
+	if err := checkSystem(h, spec); err != nil {
+		return err
+	}
+	found, err := inspect(h, spec)
+	if err != nil {
+		return err
+	}
+	spec.Node.InPlace, spec.Node.Boot.Dir = &found.InPlace, findBootDir(h)
+	if found.Adopted != nil {
+		spec.Node.K3s = manifest.K3s{}
+		spec.Payload = slices.DeleteFunc(spec.Payload, func(c plan.Change) bool {
+			return c.Path == paths.K3sBinary || strings.HasPrefix(c.Path, paths.StagedImages)
+		})
+		spec.Payload = append(spec.Payload, found.Retire...)
+	}
+	result, err := provision.Plan(livefs.Tree(h.Root), spec)
+	if err != nil {
+		return err
+	}
+	hardware, err := system.ReadHardware(h)
+	if err := cmp.Or(err, system.FindMounts(ctx, h, result, hardware.Entry(result.Manifest))); err != nil {
+		return err
+	}
+	describeInstall(out, found, livefs.Show(h.Root, result.Changes), result.Warnings)
+	if dryRun {
+		return nil
+	}
+	if err := service.MayStopByHand(ctx, service.Files(h, found.Adopted).Etcd(), nil, "an install"); err != nil {
+		return fmt.Errorf("k3s cannot be restarted now: %w", err)
+	}
+	if err := writeInstall(h, found, result.Changes); err != nil {
+		return hint.With(err, "run this again; %s has what was replaced", replacedDir)
+	}
+	if _, err := h.Run(ctx, "systemctl", "daemon-reload"); err != nil {
+		return err
+	}
+	if found.Unit != "" {
+		if err := h.Services.Stop(ctx, found.Unit); err != nil {
+			h.Log.Warn("the old unit was not running", "error", err)
+		}
+	}
+	err = errors.Join(h.Services.Launch(ctx, units.Drain), h.Services.Launch(ctx, units.Firstboot))
+	if err := errors.Join(err, os.Remove(h.Path(foundFile))); err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "Installed. %s has a copy of each file that was replaced.\n", replacedDir)
+	if system.MissingControllers(h) != nil {
+		fmt.Fprintln(out, "Reboot this machine, for the cgroup flags to take effect.")
+	}
+	return nil
+}
+
+func readBundle(file, dir string) (provision.Spec, error) {
+	f, err := os.Open(file)
+	if err != nil {
+		return provision.Spec{}, err
+	}
+	defer f.Close()
+	return bundle.Read(f, dir)
+}
+
+func describeInstall(out io.Writer, found adopt.Found, files []protocol.FileChange, warnings []string) {
+	if a := found.Adopted; a == nil {
+		fmt.Fprintf(out, "This machine becomes the node %s.\n", found.Name)
+	} else {
+		fmt.Fprintf(out, "This machine is the k3s %s %s, with its data in %s. "+
+			"It keeps those, its token and its workloads; k3s restarts once.\n", a.Role, found.Name, a.DataDir)
+		if a.AllowSD {
+			warnings = append(warnings, "its data is on an SD card or a stick, which k3s wears out, "+
+				"so it is adopted with allow-sd. `prole-firstboot move-data DIR` moves it")
+		}
+	}
+	for _, f := range files {
+		fmt.Fprintf(out, "  %-6s %s\n", f.What, f.Path)
+	}
+	for _, warning := range warnings {
+		fmt.Fprintln(out, "warning:", warning)
+	}
+}
+
+func writeInstall(h host.Host, found adopt.Found, changes []plan.Change) error {
+	if !h.Exists(foundFile) {
+		// The node writes k3s's two files later.
+		kept := append(slices.Clone(changes),
+			plan.Remove("/etc/rancher/k3s/config.yaml", ""), plan.Remove("/etc/rancher/k3s/registries.yaml", ""))
+		if err := atomicfile.MkdirAll(h.Path(replacedDir), 0o700); err != nil {
+			return err
+		}
+		if _, err := livefs.Keep(h.Root, h.Path(replacedDir), kept); err != nil {
+			return err
+		}
+		text, err := yaml.Marshal(found)
+		if err == nil {
+			_, err = atomicfile.Write(h.Path(foundFile), text, 0o600)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if found.Adopted != nil {
+		err := atomicfile.MkdirAll(h.Path(paths.NodeDir), 0o700)
+		if err := errors.Join(err, service.Files(h, found.Adopted).Tokens().Save(found.Tokens)); err != nil {
+			return err
+		}
+		changes = slices.Insert(changes, 0, plan.Write(state.AdoptionMark, nil, ""))
+	}
+	// A k3s unit comes after all that its guard reads, so that k3s can start at whatever point the power fails.
+	slices.SortStableFunc(changes, func(a, b plan.Change) int { return cmp.Compare(installRank(a), installRank(b)) })
+	for _, c := range changes {
+		if err := livefs.Write(h.Root, c); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func installRank(c plan.Change) int {
+	if strings.HasPrefix(c.Path, "/etc/systemd/system/") && strings.HasPrefix(path.Base(c.Path), "k3s") {
+		return 1
+	}
+	return 0
+}

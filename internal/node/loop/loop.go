@@ -1,0 +1,146 @@
+//go:build linux
+
+// Package loop is the goroutine that runs the node's steps and owns their state. It keeps each step within a deadline,
+// runs long work as jobs, takes requests from other goroutines, and feeds systemd's watchdog.
+package loop
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/node/host"
+)
+
+const (
+	// stepTimeout does not count the wait for a job. It is below WatchdogSec, which is for a step that ignores it.
+	stepTimeout = 4 * time.Minute
+	// AnswerDelay lets the answer to a request leave before the program ends.
+	AnswerDelay = 500 * time.Millisecond
+)
+
+// Func is a step, a request or a job.
+type Func = func(context.Context) error
+
+// Loop is for one goroutine, except where a method says otherwise.
+type Loop struct {
+	Progress
+	// Meanwhile runs every few seconds while the loop waits for a job.
+	Meanwhile Func
+
+	requests, callbacks chan call
+	deadline            *time.Timer
+	jobs                []*Job
+	jobEnded            chan struct{}
+	chores              map[string]bool
+
+	ending    bool
+	rebooting atomic.Bool
+}
+
+// call is a Func that another goroutine waits for.
+type call struct {
+	run  Func
+	done chan error
+}
+
+// New returns a loop that has not yet run a step.
+func New(h host.Host) *Loop {
+	return &Loop{
+		Progress:  Progress{host: h, Publish: func() {}},
+		Meanwhile: func(context.Context) error { return nil },
+		requests:  make(chan call), callbacks: make(chan call), jobEnded: make(chan struct{}, 1),
+		chores: map[string]bool{},
+	}
+}
+
+// Do runs one step within its deadline.
+func (l *Loop) Do(ctx context.Context, step Func) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	outer := l.deadline
+	l.deadline = time.AfterFunc(stepTimeout, func() { cancel(context.DeadlineExceeded) })
+	err := step(ctx)
+	l.deadline.Stop()
+	l.deadline = outer
+	l.host.Watchdog()
+	return err
+}
+
+// Pause waits until the next pass is due: after d, a signal on wake, the end of a job, or a request, which it runs.
+func (l *Loop) Pause(ctx context.Context, d time.Duration, wake <-chan struct{}) {
+	select {
+	case <-ctx.Done():
+	case <-l.host.After(d):
+	case <-wake:
+	case <-l.jobEnded:
+	case request := <-l.requests:
+		if l.ending {
+			request.done <- errors.New("the machine is rebooting")
+			break
+		}
+		err := l.Do(ctx, request.run)
+		l.Publish() // the caller's next look must see what was done
+		request.done <- err
+	}
+	l.host.Watchdog()
+}
+
+// Enqueue, from any goroutine, runs f between two passes. Once f has begun it is finished, even if ctx ends.
+func (l *Loop) Enqueue(ctx context.Context, f Func) error { return send(ctx, l.requests, f) }
+
+func send(ctx context.Context, to chan<- call, f Func) error {
+	c := call{f, make(chan error, 1)}
+	select {
+	case to <- c:
+		return <-c.done
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Once runs a chore until it has succeeded one time.
+func (l *Loop) Once(chore string, f func() error) error {
+	if l.chores[chore] {
+		return nil
+	}
+	err := f()
+	l.chores[chore] = err == nil
+	return err
+}
+
+// Try runs a chore one time, and only logs a failure.
+func (l *Loop) Try(chore string, f func() error) {
+	_ = l.Once(chore, func() error {
+		if err := f(); err != nil {
+			l.host.Log.Warn("cannot "+chore, "error", err)
+		}
+		return nil
+	})
+}
+
+// End lets no further step run in this process. Unless the machine reboots, the program starts again.
+func (l *Loop) End() { l.ending = true }
+
+// Ending reports whether End has been called.
+func (l *Loop) Ending() bool { return l.ending }
+
+// Reboot, from any goroutine, asks systemd in the background until it has agreed.
+func (l *Loop) Reboot(ctx context.Context) {
+	l.rebooting.Store(true)
+	ctx = context.WithoutCancel(ctx)
+	go func() {
+		for pause := AnswerDelay; ; pause = min(2*pause, time.Minute) {
+			time.Sleep(pause)
+			err := l.host.Services.Reboot(ctx)
+			if err == nil {
+				return
+			}
+			l.host.Log.Error("cannot reboot", "error", err)
+		}
+	}()
+}
+
+// Rebooting reports whether Reboot has been called.
+func (l *Loop) Rebooting() bool { return l.rebooting.Load() }

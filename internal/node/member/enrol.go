@@ -1,0 +1,209 @@
+//go:build linux
+
+package member
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/trust"
+)
+
+// Enrolment holds the ways of becoming a member. Each writes the membership
+// last, so after a power cut it is all done again, with the same key.
+type Enrolment struct{ *Member }
+
+// Enrol carries out a decision, unless the machine is a member already.
+func (e *Enrolment) Enrol(ctx context.Context, d Decision) error {
+	if !e.State.Enrolled() {
+		var err error
+		switch d.Kind {
+		case Wait:
+			err = &reason.Blocked{Code: reason.Electing}
+		case Enrol:
+			err = e.checkNoDatastore()
+			if err == nil {
+				err = e.join(ctx, d.Server)
+			}
+		case Init:
+			err = e.initCluster(e.State.Image(), 0)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	e.State.BootDisk.Note("end the adoption", e.State.EndAdoption())
+	e.State.BootDisk.Note("note the cluster", e.Machine.RememberCluster())
+	return nil
+}
+
+func (e *Enrolment) checkNoDatastore() error {
+	if e.Files.HasDatastore() {
+		return reason.DataInTheWay.Errorf(
+			"/var/lib/rancher/k3s/server holds the datastore of a cluster that this node has no record of.")
+	}
+	return nil
+}
+
+// initCluster starts a cluster with the image's credential, or with the operator's init credential.
+func (e *Enrolment) initCluster(by *trust.Credential, revoked int) error {
+	if err := e.checkNoDatastore(); err != nil {
+		return err
+	}
+	identity, err := by.NewIdentity()
+	if err != nil {
+		return err
+	}
+	record, err := e.serverOf(identity)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(e.Files.Aside(e.Host.Now()).Snapshots(), e.Files.Tokens().Save(k3s.NewTokens())); err != nil {
+		return err
+	}
+	own := e.State.Manifest
+	record.Initialising, record.Revoked = true, revoked
+	record.Settings = protocol.Settings{Servers: own.Servers, Join: own.Join, K3s: k3s.Shared(own.K3s.Server)}
+	if err := e.State.Save(record); err != nil {
+		return err
+	}
+	e.Host.Log.Info("initialised a cluster", "id", identity.ID()[:12], "name", e.Machine.Name())
+	return nil
+}
+
+// serverOf is the membership of a server that certifies itself.
+func (e *Enrolment) serverOf(identity *trust.Identity) (state.Member, error) {
+	key, err := e.State.Store.Key()
+	if err != nil {
+		return state.Member{}, err
+	}
+	chain, err := identity.SignNode(key.Public(), e.Machine.Name(), config.RoleServer)
+	return state.Member{Chain: string(chain), Identity: string(identity.PEM()), Address: e.Uplink.Address()}, err
+}
+
+func (e *Enrolment) join(ctx context.Context, server protocol.Peer) error {
+	grant, err := e.ask(ctx, server)
+	if err != nil {
+		return err
+	}
+	if err := e.accept(grant); err != nil {
+		return err
+	}
+	self := e.State.Credential()
+	e.Host.Log.Info("enrolled",
+		"name", self.Name, "role", self.Role, "server", server.Holder.Name, "cluster", self.ClusterID[:12])
+	return nil
+}
+
+// ask gets a grant from a proven server, and checks all of it before any is used.
+func (e *Enrolment) ask(ctx context.Context, server protocol.Peer) (g protocol.Grant, err error) {
+	key, err := e.State.Store.Key()
+	if err != nil {
+		return g, err
+	}
+	self, req := e.State.Credential(), protocol.Enrolment{Name: e.Machine.Name(), Role: e.Machine.Role()}
+	if req.Role == config.RoleInit {
+		req.Role = config.RoleServer
+	}
+	req.CSR, err = key.Request(server.Holder.ClusterID)
+	if err == nil && e.State.Mode() == state.Adopting {
+		req.Proof, err = e.Files.Kubelet().Prove(req.CSR, req.Role == config.RoleServer)
+	}
+	if err == nil {
+		g, err = protocol.Enrol.Call(ctx, self, server, req)
+	}
+	if err != nil {
+		return g, err
+	}
+	if err := checkGrant(g, self, key, req, server.Holder.ClusterID); err != nil {
+		return g, fmt.Errorf("%s gave a bad grant: %w", server.Holder.Name, err)
+	}
+	return g, e.Clock.Hear(server, g.Time)
+}
+
+func checkGrant(g protocol.Grant, self *trust.Credential, key trust.Key, req protocol.Enrolment, cluster string) error {
+	cred, err := self.Adopt(key, g.Chain)
+	switch {
+	case err != nil:
+		return err
+	case cred.Name != req.Name || cred.ClusterID != cluster:
+		return errors.New("it is for another name or cluster")
+	case req.Role != config.RoleAuto && cred.Role != req.Role || cred.IsServer() != (g.Server != nil):
+		return errors.New("it is for another role")
+	case g.CAHash == "" || !strings.HasPrefix(g.Token, k3s.Secure(g.CAHash, "")) || !strings.HasPrefix(g.URL, "https://"):
+		return errors.New("its token does not pin a CA, or it names no server")
+	}
+	return nil
+}
+
+func (e *Enrolment) accept(g protocol.Grant) error {
+	// An agent that enrols again is the same node still.
+	old, tokens := e.State.Member(), k3s.Tokens{Token: g.Token}
+	record := state.Member{
+		Chain: string(g.Chain), URL: g.URL, CAHash: g.CAHash, K3sVersion: g.K3sVersion, TokenExpires: g.Expires,
+		Servers: g.Servers, Applied: old.Applied, Undone: old.Undone, Trust: old.Trust,
+	}
+	if s := g.Server; s != nil {
+		tokens.Agent, record.Address = s.AgentToken, e.Uplink.Address()
+		record.Identity, record.Settings, record.Restored = string(s.Identity), s.Settings, s.Restored
+	}
+	if e.State.Mode() == state.Adopting {
+		record.URL, record.Registered = old.URL, true
+		return e.State.Save(record) // its k3s goes on with the server and the tokens that it has
+	}
+	if g.Server != nil {
+		if err := e.Files.Aside(e.Host.Now()).Snapshots(); err != nil {
+			return err
+		}
+	}
+	if err := e.Files.Tokens().Save(tokens); err != nil {
+		return err
+	}
+	if err := e.State.Store.SaveTime(e.Host.Now()); err != nil {
+		return err
+	}
+	e.Contact.confirmed = e.Host.Monotonic()
+	return e.State.Save(record)
+}
+
+// MayBeFirstServer refuses what neither InitAgain nor Restore can work with.
+func (e *Enrolment) MayBeFirstServer(ctx context.Context) error {
+	switch {
+	case !e.State.Image().Role.MayServe() || e.Machine.Entry().Role == config.RoleAgent:
+		return errors.New("this machine can only be an agent; choose another, or flash it with an auto image")
+	case !e.State.Ready():
+		return state.ErrNoStorage
+	case e.State.Mode() != state.Ours:
+		return errors.New("this machine's k3s is in a cluster that is not ours")
+	}
+	return e.Uplink.CheckAddress(ctx)
+}
+
+// InitAgain starts a cluster in place of those that the operator's init credential gives up.
+func (e *Enrolment) InitAgain(ctx context.Context, r protocol.InitRequest) error {
+	by, err := trust.ParseCredential(r.Credential)
+	switch id := e.Machine.ClusterID(); {
+	case err != nil:
+		return fmt.Errorf("read the init credential: %w", err)
+	case by.KeyFingerprint() != e.State.Credential().KeyFingerprint():
+		return trust.ErrForeign
+	case id != "" && !by.Succeeds(id):
+		return fmt.Errorf("this machine is of cluster %.12s, which the init credential does not give up", id)
+	case e.API.Admit() != nil:
+		return errors.New("this machine is a server of a cluster that works")
+	}
+	if err := e.MayBeFirstServer(ctx); err != nil {
+		return err
+	}
+	if err := e.Leave(ctx, "the operator starts another"); err != nil {
+		return err
+	}
+	return e.initCluster(by, r.Revoked)
+}

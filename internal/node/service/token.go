@@ -1,0 +1,144 @@
+//go:build linux
+
+package service
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+)
+
+// tokenTimeout is how long a healthy server leaves it to the operator to say when it restarts k3s for a new token.
+const tokenTimeout = 20 * time.Minute
+
+// Token changes the server token.
+type Token struct {
+	*K3s
+	// heard is when this server first heard of a newer token, and refused why it could not take that.
+	heard   time.Time
+	refused error
+}
+
+// Rotate seals the cluster with a new token. Unless k3s says that it has, both tokens are kept until one has worked.
+func (t *Token) Rotate(ctx context.Context) error {
+	if t.API.Admit() == nil {
+		return &reason.Blocked{Code: reason.ServerStarting}
+	}
+	r, err := t.Files.Tokens().BeginRotation()
+	if err != nil {
+		return err
+	}
+	if err := t.Files.Tokens().Reseal(ctx, r.New); err != nil {
+		return cmp.Or(t.try(ctx, r.Old), err)
+	}
+	if err := t.replace(ctx, r.New); err != nil {
+		return err
+	}
+	return t.endRotation(t.State.Trust().Rotations + 1)
+}
+
+func (t *Token) replace(ctx context.Context, password string) error {
+	if err := t.Unit.stopServer(ctx); err != nil {
+		return err
+	}
+	return t.Files.Tokens().Replace(password)
+}
+
+func (t *Token) try(ctx context.Context, password string) error {
+	if err := t.Unit.stopServer(ctx); err != nil {
+		return err
+	}
+	return t.Files.Tokens().Try(password, t.Host.Now())
+}
+
+// Resume puts k3s's files in order after a rotation that was cut short.
+func (t *Token) Resume(ctx context.Context) error {
+	r, open := t.Files.Tokens().Rotation()
+	if !open {
+		return nil
+	}
+	return t.Loop.Once("resume the rotation to "+r.New, func() error { return t.try(ctx, t.Files.Tokens().Password()) })
+}
+
+// tryOther is for a k3s that does not come up.
+func (t *Token) tryOther(ctx context.Context, r k3s.Rotation) error {
+	t.Host.Log.Warn("trying the other token of a rotation that was cut short")
+	if t.Files.Tokens().Password() == r.Old {
+		return t.try(ctx, r.New)
+	}
+	return t.try(ctx, r.Old)
+}
+
+// settle is for a k3s that has come up, and so has the right token.
+func (t *Token) settle(ctx context.Context) error {
+	tokens := t.Files.Tokens()
+	r, open := tokens.Rotation()
+	if !open || tokens.Password() != r.New {
+		return tokens.EndRotation()
+	}
+	// k3s may have stopped before it stored its password file under the new seal.
+	if err := tokens.Reseal(ctx, r.New); err != nil {
+		return err
+	}
+	return t.endRotation(t.State.Trust().Rotations + 1)
+}
+
+// endRotation numbers the token in use. The other servers take one whose number is higher than theirs.
+func (t *Token) endRotation(number int) error {
+	if err := t.State.Amend(func(m *state.Member) { m.Trust.Rotations = number }); err != nil {
+		return err
+	}
+	return t.Files.Tokens().EndRotation()
+}
+
+// Take takes a newer token from another server's answer. byOperator says that one has asked, and has the lock.
+func (t *Token) Take(ctx context.Context, answer protocol.CheckInResponse, byOperator bool) error {
+	theirs := answer.Trust
+	if !t.State.IsServer() || theirs.Token == "" || theirs.Rotations <= t.State.Trust().Rotations {
+		return nil
+	}
+	if theirs.Token != t.Files.Tokens().Password() {
+		t.heard = cmp.Or(t.heard, t.Host.Monotonic())
+		healthy := t.Loop.Joined()
+		if healthy && !byOperator && !t.Host.Due(t.heard, tokenTimeout) {
+			return nil
+		}
+		t.refused = t.mayRestart(ctx, byOperator)
+		if t.refused != nil && byOperator {
+			return t.refused
+		} else if t.refused != nil {
+			return nil //nolint:nilerr // it is a warning
+		}
+		// k3s checks its token with the server that it is to join, or else with its own etcd, which may be behind.
+		if !healthy {
+			if err := t.State.Amend(func(m *state.Member) { m.URL = answer.URL }); err != nil {
+				return err
+			}
+		}
+		t.Host.Log.Warn("taking the new server token")
+		if err := t.replace(ctx, theirs.Token); err != nil {
+			return err
+		}
+	}
+	t.heard, t.refused = time.Time{}, nil
+	return t.endRotation(theirs.Rotations)
+}
+
+func (t *Token) mayRestart(ctx context.Context, byOperator bool) error {
+	switch {
+	// The server that told of the token has a quorum, so one whose etcd serves no read is no part of it.
+	case t.API.Admit() == nil && t.Files.Etcd().CheckOwn(ctx) != nil:
+		return nil //nolint:nilerr // the stop of a dead k3s needs no lock
+	case !t.API.watched:
+		return errors.New("this server is blocked before the step that would start k3s again")
+	case byOperator:
+		return nil
+	}
+	return t.Lock.Take(ctx, "a new token")
+}

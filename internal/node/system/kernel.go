@@ -1,0 +1,140 @@
+//go:build linux
+
+package system
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/node/loop"
+	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/provision/cmdline"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+)
+
+// rebootMark names the boot that asked for our one reboot. It stays until the controllers are back.
+const rebootMark = paths.CardDir + "/rebooted-for-cgroups"
+
+// Kernel sees to what k3s needs of it.
+type Kernel struct {
+	Host    host.Host
+	Loop    *loop.Loop
+	State   *state.Node
+	Machine *Machine
+}
+
+// CheckCgroups leaves a reboot to the owner of a machine that may have other work.
+func (k Kernel) CheckCgroups(ctx context.Context) error {
+	return k.Loop.Once("cgroups", func() error {
+		_, err := k.checkCgroups(ctx)
+		return err
+	})
+}
+
+// RepairCgroups is CheckCgroups, with one reboot if that will bring the controllers back.
+func (k Kernel) RepairCgroups(ctx context.Context) error {
+	return k.Loop.Once("cgroups", func() error {
+		rebootHelps, blocked := k.checkCgroups(ctx)
+		if !rebootHelps {
+			return blocked
+		}
+		// Without the mark, the machine could reboot for ever.
+		err := k.Host.Write(rebootMark, []byte(k.Host.BootID()), 0o644)
+		k.State.BootDisk.Note("write "+rebootMark, err)
+		if err == nil {
+			k.Host.Log.Warn("rebooting once, for the cgroup flags to take effect")
+			k.Loop.End()
+			k.Loop.Reboot(ctx)
+		}
+		return blocked
+	})
+}
+
+// checkCgroups puts lost flags back in any case, but goes by the controllers: some kernels need no flags, and some
+// ignore them.
+func (k Kernel) checkCgroups(ctx context.Context) (rebootHelps bool, _ error) {
+	boot := k.State.Manifest.Boot
+	flags := slices.DeleteFunc(slices.Clone(boot.KernelArgs), func(arg string) bool {
+		return !strings.HasPrefix(arg, "cgroup_")
+	})
+	k.Loop.Try("mount the boot partition", func() error { return k.Machine.Disks().MountBoot(ctx, boot.Dir) })
+	var unrestored error
+	for _, file := range boot.CmdlineFiles {
+		unrestored = errors.Join(unrestored, k.restoreFlags(file, flags, cmdline.Add))
+	}
+	for _, file := range boot.GrubFiles {
+		unrestored = errors.Join(unrestored, k.restoreFlags(file, flags, cmdline.AddGRUB))
+	}
+	k.State.BootDisk.Note("put the cgroup flags back", unrestored)
+
+	missing := MissingControllers(k.Host)
+	marked := k.Host.Exists(rebootMark)
+	if missing == nil {
+		if marked {
+			k.State.BootDisk.Note("remove "+rebootMark, os.Remove(k.Host.Path(rebootMark)))
+		}
+		return false, nil
+	}
+	running := strings.Fields(k.Host.Read("/proc/cmdline"))
+	lost := slices.ContainsFunc(flags, func(flag string) bool { return !slices.Contains(running, flag) })
+	rebooted := marked && k.Host.Read(rebootMark) != k.Host.BootID()
+	blocked := reason.CgroupsMissing.Errorf("Missing: %s.", strings.Join(missing, ", "))
+	return lost && !rebooted && unrestored == nil, blocked
+}
+
+// MissingControllers makes k3s's own test.
+func MissingControllers(h host.Host) []string {
+	const unified = "/sys/fs/cgroup/cgroup.controllers"
+	want, have := []string{"cpu", "cpuset", "memory"}, strings.Fields(h.Read(unified))
+	if !h.Exists(unified) {
+		want, have = []string{"memory"}, regexp.MustCompile(`\w+`).FindAllString(h.Read("/proc/self/cgroup"), -1)
+	}
+	var missing []string
+	for _, controller := range want {
+		if !slices.Contains(have, controller) {
+			missing = append(missing, controller)
+		}
+	}
+	return missing
+}
+
+func (k Kernel) restoreFlags(file string, flags []string, add func([]byte, []string) ([]byte, error)) error {
+	info, err := os.Stat(k.Host.Path(file))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil // such as the spare slot of an A/B layout
+	} else if err != nil {
+		return err
+	}
+	old, err := os.ReadFile(k.Host.Path(file))
+	if err != nil {
+		return err
+	}
+	content, err := add(old, flags)
+	if err != nil || bytes.Equal(content, old) {
+		return err
+	}
+	k.Host.Log.Warn("putting the cgroup flags back", "file", file)
+	return k.Host.Write(file, content, info.Mode().Perm())
+}
+
+// LoadModules also succeeds for what is built into the kernel.
+func (k Kernel) LoadModules(ctx context.Context) error {
+	return k.Loop.Once("modules", func() error {
+		args := []string{"--all", "overlay", "br_netfilter", "nf_conntrack", "veth"}
+		if backend := k.State.Manifest.K3s.Server["flannel-backend"].Items; len(backend) == 0 || backend[0] == "vxlan" {
+			args = append(args, "vxlan")
+		}
+		if _, err := k.Host.Run(ctx, "modprobe", args...); err != nil {
+			return reason.ModuleMissing.Errorf("%v", err)
+		}
+		return nil
+	})
+}

@@ -1,0 +1,75 @@
+//go:build linux
+
+package system
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+)
+
+const (
+	installedPackages = paths.CardDir + "/packages"
+	aptTimeout        = 3 * time.Hour
+)
+
+// Packages installs those of the config, beside the steps: the join does not need the
+// internet, and a mount that needs one of them waits for it by itself.
+type Packages struct{ failure atomic.Pointer[error] }
+
+// Warning says why the last try failed.
+func (p *Packages) Warning() error {
+	if err := p.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Install tries until it has succeeded, or ctx ends.
+func (p *Packages) Install(ctx context.Context, h host.Host, names []string, online func() bool) {
+	want := strings.Join(names, " ")
+	for pause := 5 * time.Second; want != "" && h.Read(installedPackages) != want; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+		if !online() {
+			continue
+		}
+		err := aptInstall(ctx, h, names)
+		if err == nil {
+			err = h.Write(installedPackages, []byte(want+"\n"), 0o644)
+		}
+		if err == nil {
+			h.Log.Info("installed", "packages", want)
+			p.failure.Store(nil)
+			return
+		}
+		h.Log.Warn("cannot install packages", "error", err)
+		p.failure.Store(new(reason.PackagesFailed.Errorf("%.300v", err)))
+		pause = min(2*pause, 10*time.Minute)
+	}
+}
+
+func aptInstall(ctx context.Context, h host.Host, names []string) error {
+	ctx, cancel := context.WithTimeout(ctx, aptTimeout)
+	defer cancel()
+	apt := strings.Fields("apt-get --yes --quiet -o DPkg::Lock::Timeout=300 -o DPkg::Options::=--force-confold")
+	for _, command := range [][]string{
+		{"dpkg", "--force-confold", "--configure", "--pending"}, // what a power cut left
+		slices.Concat(apt, []string{"update"}),
+		slices.Concat(apt, []string{"install", "--no-install-recommends", "--"}, names),
+	} {
+		if _, err := h.Run(ctx, command[0], command[1:]...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
