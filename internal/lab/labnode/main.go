@@ -110,6 +110,10 @@ func main() {
 	}
 	var err error
 	switch flag.Arg(0) {
+	case "installed":
+		err = units.runInstalled(ctx)
+	case "run", "undo", "guard":
+		err = runUnit(ctx, h, flag.Args())
 	case "drain":
 		err = command.Drain(ctx, h)
 	case "reset":
