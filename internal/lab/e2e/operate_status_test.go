@@ -20,7 +20,9 @@ func TestOperateStatusWithoutMulticast(t *testing.T) {
 	t.Logf("the screen:\n%s", watch.Await("2 joined. Ctrl-C ends."))
 	wantOneTable := func(screen string, rows ...string) {
 		t.Helper()
-		lines := strings.Split(screen, "\n")
+		// Notices stand above the table.
+		_, table, _ := strings.Cut(screen, "NAME")
+		lines := strings.Split(table, "\n")
 		if strings.Count(screen, "NAME") != 1 || strings.Contains(screen, "No machine") || len(lines) <= len(rows) {
 			t.Fatalf("the screen is not one table:\n%s", screen)
 		}
