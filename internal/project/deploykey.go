@@ -25,7 +25,8 @@ func (p *Project) DeployKey(keep bool, log io.Writer) ([]byte, error) {
 	if !exists(path) {
 		// A second key would replace the one that the repository knows.
 		if p.Key == nil && p.Lock.Key != "" {
-			return nil, hint.With(fmt.Errorf("%s does not exist", path), "copy it from the administrator who holds the cluster key")
+			return nil, hint.With(fmt.Errorf("%s does not exist", path),
+				"copy it from the administrator who holds the cluster key")
 		}
 		_, key, err := ed25519.GenerateKey(nil)
 		if err != nil {

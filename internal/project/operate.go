@@ -56,7 +56,8 @@ func OpenToOperate(configPath string) (*Project, *trust.Credential, error) {
 // NeedKey fails for an operator who does not hold the cluster key.
 func (p *Project) NeedKey() error {
 	if p.Key == nil {
-		return hint.With(fmt.Errorf("this needs the cluster key, and %s does not exist", p.KeyPath()), "ask the administrator who holds it")
+		return hint.With(fmt.Errorf("this needs the cluster key, and %s does not exist", p.KeyPath()),
+			"ask the administrator who holds it")
 	}
 	return nil
 }

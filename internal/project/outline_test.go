@@ -35,7 +35,8 @@ k3s: {server: {etcd-s3-secret-key: {env: PROLE_TEST_UNSET}}}
 	if _, err := Open(path); err == nil || !strings.Contains(err.Error(), "PROLE_TEST_UNSET") {
 		t.Errorf("Open without the secrets: %v", err)
 	}
-	if o, _, err := OpenToOperate(path); err != nil || o.Config.Cluster != "attic" || o.Config.Peers[0] != "192.0.2.7" || o.Key.Fingerprint() != p.Key.Fingerprint() {
+	if o, _, err := OpenToOperate(path); err != nil || o.Config.Cluster != "attic" ||
+		o.Config.Peers[0] != "192.0.2.7" || o.Key.Fingerprint() != p.Key.Fingerprint() {
 		t.Errorf("OpenToOperate gives %+v, %v", o, err)
 	}
 	configure("192.0.2")

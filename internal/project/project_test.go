@@ -62,7 +62,8 @@ func TestLockedKeyMustBeThere(t *testing.T) {
 		"read ":      func() error { return os.WriteFile(p.KeyPath(), nil, 0o600) },
 	} {
 		must(t, spoil())
-		if _, err := Start(p.ConfigPath, nil); err == nil || !strings.Contains(err.Error(), want) || hint.Next(err) == "" {
+		if _, err := Start(p.ConfigPath, nil); err == nil || !strings.Contains(err.Error(), want) ||
+			hint.Next(err) == "" {
 			t.Errorf("got %v, want %q and a hint", err, want)
 		}
 	}

@@ -14,7 +14,8 @@ import (
 // NextKeyPath is where a new cluster key waits until the cluster has taken it.
 func (p *Project) NextKeyPath() string { return p.KeyPath() + ".new" }
 
-// NextKey returns the key that is to replace old's. It is kept before any node hears of it, and an interrupted run gets the same again.
+// NextKey returns the key that is to replace old's.
+// It is kept before any node hears of it, and an interrupted run gets the same again.
 func (p *Project) NextKey(old *trust.Credential) (*trust.ClusterKey, error) {
 	key, err := old.NextKey()
 	if err != nil {

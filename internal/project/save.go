@@ -20,7 +20,8 @@ func (p *Project) Save(log io.Writer, outputs ...string) error {
 	if p.unsavedConfig != nil {
 		switch err := WriteConfig(p.ConfigPath, p.unsavedConfig); {
 		case err == nil:
-			fmt.Fprintf(log, "Wrote %s, with the user %s. Edit it to suit your cluster.\n", p.ConfigPath, p.Config.User.Name)
+			fmt.Fprintf(log, "Wrote %s, with the user %s. Edit it to suit your cluster.\n",
+				p.ConfigPath, p.Config.User.Name)
 		case !errors.Is(err, fs.ErrExist):
 			return err
 		}

@@ -50,7 +50,8 @@ func (p *planner) k3sLinks() (changes []plan.Change) {
 	}
 	// k3s's own installer enables it, and it would then start before the node has configured it.
 	for _, unit := range []string{units.K3sServer, units.K3sAgent} {
-		changes = append(changes, plan.Remove("/etc/systemd/system/multi-user.target.wants/"+unit, "the node starts k3s"))
+		changes = append(changes,
+			plan.Remove("/etc/systemd/system/multi-user.target.wants/"+unit, "the node starts k3s"))
 	}
 	return changes
 }
@@ -61,7 +62,8 @@ func (p *planner) tailscale() []plan.Change {
 		return nil
 	}
 	// Whoever runs a control server does not expect logs to go to Tailscale's.
-	return append(units.Tailscale(cfg.ControlURL != "", p.Config.K3s.Server.Pods()[0]), plan.WriteSecret(paths.TailscaleKey, []byte(cfg.AuthKey+"\n"), "the Tailscale auth key"))
+	return append(units.Tailscale(cfg.ControlURL != "", p.Config.K3s.Server.Pods()[0]),
+		plan.WriteSecret(paths.TailscaleKey, []byte(cfg.AuthKey+"\n"), "the Tailscale auth key"))
 }
 
 func (p *planner) units() []plan.Change {

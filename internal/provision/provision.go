@@ -147,7 +147,8 @@ func (p *planner) undoEarlierPlan() (kept *record.Record, edited []string, err e
 func (p *planner) basePasswords() ([]plan.Change, error) {
 	changes, locked, err := account.LockPasswords(p.tree)
 	if len(locked) > 0 {
-		p.warn("every machine would share the base's password for " + strings.Join(locked, " and ") + ", so it is erased")
+		users := strings.Join(locked, " and ")
+		p.warn("every machine would share the base's password for " + users + ", so it is erased")
 	}
 	return changes, err
 }

@@ -102,7 +102,8 @@ func TestBadLock(t *testing.T) {
 	} {
 		path := fileWith(t, content)
 		_, err := Load(path)
-		if hint.ExitCode(err) != 2 || hint.Next(err) == "" || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), path) {
+		if hint.ExitCode(err) != 2 || hint.Next(err) == "" || !strings.Contains(err.Error(), want) ||
+			!strings.Contains(err.Error(), path) {
 			t.Errorf("%q: got %v, want %q with a hint", content, err, want)
 		}
 	}

@@ -23,10 +23,13 @@ func vendor() fstest.MapFS {
 	return fstest.MapFS{
 		"etc/passwd": file(0o644, "root:x:0:0:root:/root:/bin/bash", "games:x:5:60::/usr/games:/usr/sbin/nologin",
 			"pi:x:1000:1000:,,,:/home/pi:/usr/sbin/nologin"),
-		"etc/shadow":                   file(0o640, "root::19000:0:99999:7:::", "games:*:19000:0:99999:7:::", "pi:$6$s$raspberry:0:0:99999:7:::"),
-		"etc/shadow-":                  file(0o640, "pi:$6$s$raspberry:0:0:99999:7:::"),
-		"etc/group":                    file(0o644, "root:x:0:", "sudo:x:27:pi", "games:x:60:", "admin:x:110:", "input:x:999:", "pi:x:1000:"),
-		"etc/gshadow":                  file(0o640, "root:*::", "sudo:*::pi", "games:*::", "admin:!::", "input:!::", "pi:!::"),
+		"etc/shadow": file(0o640, "root::19000:0:99999:7:::", "games:*:19000:0:99999:7:::",
+			"pi:$6$s$raspberry:0:0:99999:7:::"),
+		"etc/shadow-": file(0o640, "pi:$6$s$raspberry:0:0:99999:7:::"),
+		"etc/group": file(0o644, "root:x:0:", "sudo:x:27:pi", "games:x:60:", "admin:x:110:",
+			"input:x:999:", "pi:x:1000:"),
+		"etc/gshadow": file(0o640, "root:*::", "sudo:*::pi", "games:*::", "admin:!::", "input:!::",
+			"pi:!::"),
 		"etc/skel/.profile":            file(0o644, "# profile"),
 		"bin/bash":                     file(0o755),
 		"home/pi/.ssh/authorized_keys": {Data: []byte("ssh-ed25519 OLD")},
@@ -74,7 +77,8 @@ func TestNewUser(t *testing.T) {
 		"home/ada/.profile":             {"# profile"},
 		"home/ada/.ssh/authorized_keys": {"ssh-ed25519 NEW"},
 	})
-	for name, mode := range map[string]fs.FileMode{"home/ada": 0o700, "home/ada/.ssh": 0o700, "home/ada/.ssh/authorized_keys": 0o600} {
+	for name, mode := range map[string]fs.FileMode{"home/ada": 0o700, "home/ada/.ssh": 0o700,
+		"home/ada/.ssh/authorized_keys": 0o600} {
 		info, _ := d.Stat(name)
 		if uid, gid := draft.Owner(info); uid != 1001 || gid != 1001 || info.Mode().Perm() != mode {
 			t.Errorf("%s is %d:%d %v", name, uid, gid, info.Mode())
@@ -86,12 +90,14 @@ func TestNewUser(t *testing.T) {
 }
 
 func TestVendorUserIsTakenOver(t *testing.T) {
-	wantLines(t, prepare(t, vendor(), config.User{Name: "pi", SSHKeys: []string{"ssh-ed25519 NEW"}, PasswordHash: "$6$mine"}), map[string][]string{
-		"etc/passwd":                   {"pi:x:1000:1000:,,,:/home/pi:/bin/bash"},
-		"etc/shadow":                   {"pi:$6$mine:::::::"},
-		"etc/group":                    {"sudo:x:27:pi", "k3s:x:998:pi"},
-		"home/pi/.ssh/authorized_keys": {"ssh-ed25519 OLD", "ssh-ed25519 NEW"},
-	})
+	wantLines(t,
+		prepare(t, vendor(), config.User{Name: "pi", SSHKeys: []string{"ssh-ed25519 NEW"}, PasswordHash: "$6$mine"}),
+		map[string][]string{
+			"etc/passwd":                   {"pi:x:1000:1000:,,,:/home/pi:/bin/bash"},
+			"etc/shadow":                   {"pi:$6$mine:::::::"},
+			"etc/group":                    {"sudo:x:27:pi", "k3s:x:998:pi"},
+			"home/pi/.ssh/authorized_keys": {"ssh-ed25519 OLD", "ssh-ed25519 NEW"},
+		})
 }
 
 func TestGroupOfTheUsersNameIsReused(t *testing.T) {
@@ -119,7 +125,8 @@ func TestFilesAsEditorsSaveThem(t *testing.T) {
 	clean, messy := prepare(t, vendor(), user), vendor()
 	names := []string{"etc/passwd", "etc/shadow", "etc/group", "etc/gshadow"}
 	for _, name := range names {
-		messy[name].Data = []byte("\ufeff" + strings.TrimSpace(strings.ReplaceAll(string(messy[name].Data), "\n", " \r\n\r\n")))
+		spaced := strings.ReplaceAll(string(messy[name].Data), "\n", " \r\n\r\n")
+		messy[name].Data = []byte("\ufeff" + strings.TrimSpace(spaced))
 	}
 	d := prepare(t, messy, user)
 	for _, name := range names {
@@ -133,7 +140,8 @@ func TestFilesAsEditorsSaveThem(t *testing.T) {
 func TestDamagedFileNamesTheLine(t *testing.T) {
 	base := vendor()
 	base["etc/passwd"].Data = append(base["etc/passwd"].Data, "half:x:12"...)
-	if _, _, err := LockPasswords(base); err == nil || !strings.Contains(err.Error(), "/etc/passwd in the base: line 4") {
+	if _, _, err := LockPasswords(base); err == nil ||
+		!strings.Contains(err.Error(), "/etc/passwd in the base: line 4") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -93,11 +93,13 @@ func TestEveryLayout(t *testing.T) {
 			dir := fixture.Extract(t, image)
 			for _, file := range want.edited {
 				content, _ := os.ReadFile(filepath.Join(dir, file))
-				if n := strings.Count(string(content), flags+" mine=1"); n != max(1, strings.Count(string(content), "\tlinux\t")) {
+				lines := max(1, strings.Count(string(content), "\tlinux\t"))
+				if n := strings.Count(string(content), flags+" mine=1"); n != lines {
 					t.Errorf("%s:\n%s", file, content)
 				}
 			}
-			if listed := slices.Concat(r.Boot.CmdlineFiles, r.Boot.GrubFiles); len(r.Changes) != len(want.edited)+1 || !slices.Equal(listed, want.edited[:1]) {
+			if listed := slices.Concat(r.Boot.CmdlineFiles, r.Boot.GrubFiles); len(r.Changes) != len(want.edited)+1 ||
+				!slices.Equal(listed, want.edited[:1]) {
 				t.Errorf("%d changes; the manifest lists %q", len(r.Changes), listed)
 			}
 			if (len(r.Warnings) > 0) != (o.FATDir == "/boot") { // bullseye has no kernel config
@@ -135,8 +137,10 @@ func TestReachableFiles(t *testing.T) {
 		"cmdline=../../a.txt":                                          "a.txt",
 		"cmdline=a.txt\ndtoverlay=" + strings.Repeat("x", 200) + "\n[": "a.txt",
 	} {
-		contents := map[string]string{"config.txt": config, "more.txt": "cmdline=b.txt\n[pi5]\n", "kernel8.img": "", "current/kernel8.img": "", "new/kernel8.img": ""}
-		for _, name := range []string{"cmdline.txt", "a.txt", "b.txt", "old-cmdline.txt", "current/cmdline.txt", "new/cmdline.txt", "/boot/cmdline.txt"} {
+		contents := map[string]string{"config.txt": config, "more.txt": "cmdline=b.txt\n[pi5]\n", "kernel8.img": "",
+			"current/kernel8.img": "", "new/kernel8.img": ""}
+		for _, name := range []string{"cmdline.txt", "a.txt", "b.txt", "old-cmdline.txt", "current/cmdline.txt",
+			"new/cmdline.txt", "/boot/cmdline.txt"} {
 			contents[name] = "root=/dev/x\n"
 		}
 		r := build(t, files(contents), options(t, "rpi4"))
@@ -144,7 +148,8 @@ func TestReachableFiles(t *testing.T) {
 			t.Errorf("%q leads to %s, want %s", config, got, want)
 		}
 	}
-	tree := files(map[string]string{"config.txt": "", "tryboot.txt": "cmdline=try.txt", "cmdline.txt": "ro", "try.txt": "rw"})
+	tree := files(map[string]string{"config.txt": "", "tryboot.txt": "cmdline=try.txt", "cmdline.txt": "ro",
+		"try.txt": "rw"})
 	if build(t, tree, options(t, "rpi4")); string(tree["boot/firmware/try.txt"].Data) != "rw "+flags+"\n" {
 		t.Error("the command line of tryboot.txt was not edited")
 	}
@@ -152,7 +157,8 @@ func TestReachableFiles(t *testing.T) {
 
 func TestStockConfigs(t *testing.T) {
 	for dir, want := range map[string]string{
-		"raspios-trixie": "", "raspios-bookworm": "", "raspios-bullseye": "", "ubuntu-20.04-raspi": "", "ubuntu-24.04-raspi": "", "ubuntu-26.04-raspi": "current/",
+		"raspios-trixie": "", "raspios-bookworm": "", "raspios-bullseye": "", "ubuntu-20.04-raspi": "",
+		"ubuntu-24.04-raspi": "", "ubuntu-26.04-raspi": "current/",
 	} {
 		contents := map[string]string{want + "cmdline.txt": "ro", want + "vmlinuz": ""}
 		stock := os.DirFS(labtest.Shared(t, "testdata/stock-files/"+dir))
@@ -164,7 +170,8 @@ func TestStockConfigs(t *testing.T) {
 			return err
 		}))
 		for _, board := range []string{"rpi3", "rpi4", "rpi5"} {
-			if r := build(t, files(contents), options(t, board)); !slices.Equal(r.Boot.CmdlineFiles, []string{firmware + "/" + want + "cmdline.txt"}) {
+			r := build(t, files(contents), options(t, board))
+			if !slices.Equal(r.Boot.CmdlineFiles, []string{firmware + "/" + want + "cmdline.txt"}) {
 				t.Errorf("%s on %s: %q", dir, board, r.Boot.CmdlineFiles)
 			}
 		}
@@ -177,7 +184,8 @@ func TestRebuildReplacesOnlyOurTokens(t *testing.T) {
 		build(t, tree, options(t, board, "vendor=1", "console=a", "old=1"))
 		tree[file[1:]].Data = []byte(strings.Replace(string(tree[file[1:]].Data), "quiet", "quiet by-hand", 1))
 		r := build(t, tree, options(t, board, "new=1"))
-		if got, want := string(tree[file[1:]].Data), "linux /k vendor=1 console=a console=b "+flags+" new=1 quiet by-hand\n"; got != want {
+		want := "linux /k vendor=1 console=a console=b " + flags + " new=1 quiet by-hand\n"
+		if got := string(tree[file[1:]].Data); got != want {
 			t.Errorf("%s: got %q, want %q", board, got, want)
 		}
 		if got := strings.Join(r.Boot.KernelArgs, " "); got != flags+" new=1" {
@@ -203,7 +211,8 @@ func TestSmallPages(t *testing.T) {
 	}
 	ubuntu := files(map[string]string{"config.txt": "kernel=vmlinuz\n", "cmdline.txt": "ro", "vmlinuz": ""})
 	o.SmallPages = true
-	if r := build(t, ubuntu, o); string(ubuntu["boot/firmware/config.txt"].Data) != "kernel=vmlinuz\n" || !strings.Contains(r.Warnings[0], "does nothing") {
+	if r := build(t, ubuntu, o); string(ubuntu["boot/firmware/config.txt"].Data) != "kernel=vmlinuz\n" ||
+		!strings.Contains(r.Warnings[0], "does nothing") {
 		t.Errorf("Ubuntu: %+v", r)
 	}
 }
@@ -232,7 +241,8 @@ func TestRefusals(t *testing.T) {
 	} {
 		o := options(t, c.board)
 		o.Arch = c.arch
-		if _, err := Plan(files(c.base), o); err == nil || !strings.Contains(err.Error(), c.want) || hint.Next(err) == "" {
+		if _, err := Plan(files(c.base), o); err == nil || !strings.Contains(err.Error(), c.want) ||
+			hint.Next(err) == "" {
 			t.Errorf("got %v; want %q and a hint", err, c.want)
 		}
 	}
@@ -247,11 +257,13 @@ func TestKernelWarnings(t *testing.T) {
 		{cgroups, modules, "a/vxlan.ko\n", ""},
 		{cgroups + "CONFIG_VXLAN=y", modules, "", ""},
 		{cgroups + "CONFIG_VXLAN=m\n", modules, "", "kernel 6.1: lacks vxlan, which"},
-		{"CONFIG_MEMCG_V1=y\n# CONFIG_MEMCG=y\nCONFIG_CPUSETS=y\n", modules, "a/vxlan.ko", "kernel 6.1: lacks the memory cgroup, which"},
+		{"CONFIG_MEMCG_V1=y\n# CONFIG_MEMCG=y\nCONFIG_CPUSETS=y\n", modules, "a/vxlan.ko",
+			"kernel 6.1: lacks the memory cgroup, which"},
 		{"", modules, "a/vxlan.ko", "kernel 6.1: cannot check for the memory cgroup, the cpuset cgroup, which"},
 	} {
 		got := strings.Join(checkKernel(files(map[string]string{
-			"/boot/config-6.1": c.config, "/lib/modules/6.1/modules.dep": c.loadable, "/lib/modules/6.1/modules.builtin": c.builtIn,
+			"/boot/config-6.1": c.config, "/lib/modules/6.1/modules.dep": c.loadable,
+			"/lib/modules/6.1/modules.builtin": c.builtIn,
 		})), "\n")
 		if !strings.HasPrefix(got, c.want) || (got == "") != (c.want == "") || strings.Contains(got, "\n") {
 			t.Errorf("got %q, want %q", got, c.want)

@@ -40,7 +40,8 @@ func TestBaseWithNoSeedGetsOne(t *testing.T) {
 	if !draft.Exists(d, seedDir+"/meta-data") || !draft.Exists(d, seedDir+"/user-data") {
 		t.Error("the seed is incomplete")
 	}
-	if s.DatasourceList[0] != "NoCloud" || !s.PreserveHostname || s.Users == nil || len(s.Users) > 0 || s.Network.Config != "disabled" {
+	if s.DatasourceList[0] != "NoCloud" || !s.PreserveHostname || s.Users == nil || len(s.Users) > 0 ||
+		s.Network.Config != "disabled" {
 		t.Errorf("settings are %+v", s)
 	}
 }

@@ -69,7 +69,8 @@ func Tokens(content []byte) ([]string, error) {
 		}
 		more, closed := kernelarg.Fields(line)
 		if !closed {
-			return nil, hint.With(fmt.Errorf("line %d: a double quote is never closed", i+1), "close or remove the quote")
+			return nil, hint.With(fmt.Errorf("line %d: a double quote is never closed", i+1),
+				"close or remove the quote")
 		}
 		// Joining a spare copy of the whole line to the first would change what boots.
 		if slices.ContainsFunc(tokens, isRoot) && slices.ContainsFunc(more, isRoot) {

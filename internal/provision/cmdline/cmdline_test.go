@@ -23,15 +23,19 @@ var addCases = []struct{ name, in, args, want string }{
 	{"ahead of quiet and init", "root=/a quiet init=/b", flags, "root=/a " + flags + " quiet init=/b"},
 	{"ahead of Imager's tail", "root=/a systemd.run=/b", flags, "root=/a " + flags + " systemd.run=/b"},
 	{"what follows -- is init's", "root=/a -- " + flags, flags, "root=/a " + flags + " -- " + flags},
-	{"half there", "cgroup_enable=memory cgroup_enable=cpuset", flags, "cgroup_enable=memory cgroup_enable=cpuset cgroup_memory=1"},
+	{"half there", "cgroup_enable=memory cgroup_enable=cpuset", flags,
+		"cgroup_enable=memory cgroup_enable=cpuset cgroup_memory=1"},
 	{"other spelling", `cgroup-memory=1 cgroup_enable="memory"`, flags, `cgroup-memory=1 cgroup_enable="memory"`},
-	{"inside quotes is not there", `a="x  cgroup_memory=1 quiet"`, "cgroup_memory=1", `a="x  cgroup_memory=1 quiet" cgroup_memory=1`},
+	{"inside quotes is not there", `a="x  cgroup_memory=1 quiet"`, "cgroup_memory=1",
+		`a="x  cgroup_memory=1 quiet" cgroup_memory=1`},
 	{"a longer token is not it", "cgroup_memory=10", "cgroup_memory=1", "cgroup_memory=10 cgroup_memory=1"},
-	{"disabled later", flags + " quiet cgroup_disable=io,memory", flags, flags + " quiet cgroup_disable=io,memory cgroup_enable=memory"},
+	{"disabled later", flags + " quiet cgroup_disable=io,memory", flags,
+		flags + " quiet cgroup_disable=io,memory cgroup_enable=memory"},
 	{"disabled earlier", "cgroup_disable=memory " + flags, flags, "cgroup_disable=memory " + flags},
 	{"the user has the last word", "console=a console=b quiet", "console=a", "console=a console=b console=a quiet"},
 	{"the user's order holds", "console=b", "console=a console=b", "console=b console=a console=b"},
-	{"a repeat with a meaning", "ro", "hugepagesz=2M hugepages=4 hugepagesz=1G hugepages=4", "ro hugepagesz=2M hugepages=4 hugepagesz=1G hugepages=4"},
+	{"a repeat with a meaning", "ro", "hugepagesz=2M hugepages=4 hugepagesz=1G hugepages=4",
+		"ro hugepagesz=2M hugepages=4 hugepagesz=1G hugepages=4"},
 	{"stranded", "root=/a\n" + flags + " x=1\n", flags, "root=/a " + flags + " x=1"},
 	{"comments and blank lines", "\n# root=/old\nroot=/a\n\n", flags, "root=/a " + flags},
 	{"BOM and CRLF", "\ufeffroot=/a\u00a0ro\t\r\n", flags, "root=/a ro " + flags},
@@ -66,7 +70,8 @@ func TestAddRefuses(t *testing.T) {
 		{"\x7fELF\x00\x01", "x", "not a text file", 1},
 	} {
 		_, err := Add([]byte(c.in), []string{c.arg})
-		if err == nil || !strings.Contains(err.Error(), c.want) || hint.Next(err) == "" || hint.ExitCode(err) != c.status {
+		if err == nil || !strings.Contains(err.Error(), c.want) || hint.Next(err) == "" ||
+			hint.ExitCode(err) != c.status {
 			t.Errorf("Add(%q, %.20q) = %v; want %q with a hint and status %d", c.in, c.arg, err, c.want, c.status)
 		}
 	}

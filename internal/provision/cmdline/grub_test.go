@@ -42,7 +42,8 @@ func TestGRUBRefuses(t *testing.T) {
 	if _, err := AddGRUB([]byte("configfile $prefix/grub.cfg\n"), []string{"a"}); !errors.Is(err, ErrNoLinuxLine) {
 		t.Errorf("stub: %v", err)
 	}
-	if _, err := AddGRUB([]byte("\nlinux /a 'b\n"), []string{"a"}); err == nil || !strings.Contains(err.Error(), "line 2") {
+	if _, err := AddGRUB([]byte("\nlinux /a 'b\n"), []string{"a"}); err == nil ||
+		!strings.Contains(err.Error(), "line 2") {
 		t.Errorf("open quote: %v", err)
 	}
 	if _, err := AddGRUB([]byte("linux /a\n"), []string{"a='b'"}); err == nil {

@@ -21,7 +21,8 @@ var additive = []string{
 func undoes(p, q kernelarg.Param) bool {
 	if p.Key == "cgroup_disable" && q.Key == "cgroup_enable" {
 		enabled := strings.Split(q.Value, ",")
-		return slices.ContainsFunc(strings.Split(p.Value, ","), func(c string) bool { return slices.Contains(enabled, c) })
+		return slices.ContainsFunc(strings.Split(p.Value, ","),
+			func(c string) bool { return slices.Contains(enabled, c) })
 	}
 	return p.Key == q.Key && p != q && !slices.Contains(additive, p.Key)
 }

@@ -80,8 +80,10 @@ func TestForgetMachineID(t *testing.T) {
 			files{"etc/machine-id": usedID, "var/lib/dbus/machine-id": usedID},
 			files{"etc/machine-id": "", "var/lib/dbus/machine-id": "-> /etc/machine-id"},
 		},
-		"awaiting its first boot": {files{"etc/machine-id": "uninitialized\n"}, files{"etc/machine-id": "uninitialized\n"}},
-		"root still to grow":      {files{"etc/machine-id": usedID, resize: ""}, files{"etc/machine-id": "uninitialized\n"}},
+		"awaiting its first boot": {files{"etc/machine-id": "uninitialized\n"},
+			files{"etc/machine-id": "uninitialized\n"}},
+		"root still to grow": {files{"etc/machine-id": usedID, resize: ""},
+			files{"etc/machine-id": "uninitialized\n"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			check(t, tc.base, ForgetMachineID(tc.base.tree()), tc.want)
@@ -121,16 +123,19 @@ func TestRefuseNode(t *testing.T) {
 
 func TestNoSwap(t *testing.T) {
 	base := files{
-		"etc/fstab": "LABEL=root / ext4 defaults 0 1\r\n/swap.img\tnone\tswap\tsw 0 0\r\n#/old none swap\r\nUUID=1 none swap sw 0 0",
-		"swap.img":  "pages", "var/swap": "pages", "etc/rpi/swap.conf": "", "lib/systemd/system/dphys-swapfile.service": "",
+		"etc/fstab": "LABEL=root / ext4 defaults 0 1\r\n/swap.img\tnone\tswap\tsw 0 0\r\n" +
+			"#/old none swap\r\nUUID=1 none swap sw 0 0",
+		"swap.img": "pages", "var/swap": "pages", "etc/rpi/swap.conf": "",
+		"lib/systemd/system/dphys-swapfile.service": "",
 	}
 	changes, warnings, err := NoSwap(base.tree())
 	if err != nil || len(warnings) != 1 || !strings.Contains(warnings[0], "UUID=1") {
 		t.Fatalf("warnings %q, %v", warnings, err)
 	}
 	check(t, base, changes, files{
-		"etc/fstab": "LABEL=root / ext4 defaults 0 1\n# /swap.img\tnone\tswap\tsw 0 0\n#/old none swap\n# UUID=1 none swap sw 0 0",
-		"swap.img":  absent, "var/swap": absent,
+		"etc/fstab": "LABEL=root / ext4 defaults 0 1\n# /swap.img\tnone\tswap\tsw 0 0\n" +
+			"#/old none swap\n# UUID=1 none swap sw 0 0",
+		"swap.img": absent, "var/swap": absent,
 		"etc/rpi/swap.conf.d/90-prole.conf":         "[Main]\nMechanism=zram\n",
 		"etc/systemd/system/dphys-swapfile.service": "-> /dev/null",
 	})
@@ -142,14 +147,16 @@ func TestNoSwap(t *testing.T) {
 func TestTimezone(t *testing.T) {
 	base := files{"usr/share/zoneinfo/Europe/Oslo": "TZif", "etc/timezone": "Etc/UTC\n"}
 	changes, warnings := Timezone(base.tree(), "Europe/Oslo")
-	check(t, base, changes, files{"etc/localtime": "-> /usr/share/zoneinfo/Europe/Oslo", "etc/timezone": "Europe/Oslo\n"})
+	check(t, base, changes,
+		files{"etc/localtime": "-> /usr/share/zoneinfo/Europe/Oslo", "etc/timezone": "Europe/Oslo\n"})
 	if _, unknown := Timezone(base.tree(), "Asia/Tokyo"); warnings != nil || len(unknown) != 1 {
 		t.Errorf("warnings are %q for a known zone and %q for an unknown one", warnings, unknown)
 	}
 }
 
 func TestWarningsNameWhatIsMissing(t *testing.T) {
-	base := files{"lib/systemd/systemd": "", "usr/sbin/sshd": "", "usr/bin/sudo": "", "sbin/mkfs.ext4": "", "sbin/e2fsck": "", "sbin/blkid": "", "bin/mount": ""}
+	base := files{"lib/systemd/systemd": "", "usr/sbin/sshd": "", "usr/bin/sudo": "", "sbin/mkfs.ext4": "",
+		"sbin/e2fsck": "", "sbin/blkid": "", "bin/mount": ""}
 	cfg := &config.Config{User: config.User{Name: "ada", SSHKeys: []string{"key"}}}
 	if got := Warnings(base.tree(), cfg); got != nil {
 		t.Errorf("a complete base gets %q", got)

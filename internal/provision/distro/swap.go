@@ -16,7 +16,8 @@ func NoSwap(tree plan.Tree) (changes []plan.Change, warnings []string, err error
 	if len(changes) == 0 && draft.Exists(tree, "/etc/init.d/dphys-swapfile") {
 		changes = append(changes, mask("dphys-swapfile.service", why))
 	}
-	if draft.Exists(tree, "/etc/rpi/swap.conf", "/etc/rpi/swap.conf.d", "/usr/lib/systemd/system-generators/rpi-swap-generator") {
+	if draft.Exists(tree, "/etc/rpi/swap.conf", "/etc/rpi/swap.conf.d",
+		"/usr/lib/systemd/system-generators/rpi-swap-generator") {
 		const zramOnly = "[Main]\nMechanism=zram\n"
 		changes = append(changes, plan.Write("/etc/rpi/swap.conf.d/90-prole.conf", []byte(zramOnly), why))
 	}

@@ -32,7 +32,8 @@ func Timezone(tree plan.Tree, zone string) (changes []plan.Change, warnings []st
 	}
 	file := path.Join("/usr/share/zoneinfo", zone)
 	if !draft.Exists(tree, file) {
-		warnings = append(warnings, fmt.Sprintf("the base has no %s, so nodes show UTC; check timezone, or add tzdata to packages", file))
+		warnings = append(warnings,
+			fmt.Sprintf("the base has no %s, so nodes show UTC; check timezone, or add tzdata to packages", file))
 	}
 	changes = append(changes, plan.Symlink("/etc/localtime", file, why))
 	if draft.Exists(tree, "/etc/timezone") {
@@ -76,7 +77,8 @@ func Warnings(tree plan.Tree, cfg *config.Config) []string {
 		}
 	}
 	if len(cfg.User.SSHKeys) == 0 && cfg.User.PasswordHash == "" {
-		warnings = append(warnings, fmt.Sprintf("%s has no SSH key and no password in the config; add user.ssh-keys to be able to log in", cfg.User.Name))
+		warnings = append(warnings,
+			cfg.User.Name+" has no SSH key and no password in the config; add user.ssh-keys to be able to log in")
 	}
 	return warnings
 }

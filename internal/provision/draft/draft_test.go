@@ -68,7 +68,8 @@ func TestNetChanges(t *testing.T) {
 
 func TestReadsSeePendingChanges(t *testing.T) {
 	d := sample()
-	err := d.Apply(plan.Write("/lib/new", []byte("new"), ""), plan.Remove("/lib/old", ""), plan.Symlink("/etc/l", "../lib/new", ""))
+	err := d.Apply(plan.Write("/lib/new", []byte("new"), ""), plan.Remove("/lib/old", ""),
+		plan.Symlink("/etc/l", "../lib/new", ""))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -94,7 +95,8 @@ func TestImpossibleChangesAreRefused(t *testing.T) {
 }
 
 func TestReadTextAsEditorsSaveIt(t *testing.T) {
-	for _, saved := range []string{"a\nb\n", "a\r\nb\r\n", "a\rb\r", "\xef\xbb\xbfa\nb\n", "\xff\xfea\x00\n\x00b\x00\n\x00"} {
+	for _, saved := range []string{"a\nb\n", "a\r\nb\r\n", "a\rb\r", "\xef\xbb\xbfa\nb\n",
+		"\xff\xfea\x00\n\x00b\x00\n\x00"} {
 		if got, err := ReadText(fstest.MapFS{"f": {Data: []byte(saved)}}, "/f"); got != "a\nb\n" {
 			t.Errorf("%q reads as %q, %v", saved, got, err)
 		}

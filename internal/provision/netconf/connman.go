@@ -26,7 +26,8 @@ func (p *planner) connman(wifi *config.WiFi) {
 		own := f.list(general, blacklist)
 		for _, entry := range own {
 			if strings.ContainsAny(entry, " *#;\"'") {
-				p.warn("%s: the blacklist entry %q matches nothing, because connman takes it as a literal prefix", connmanConf, entry)
+				p.warn("%s: the blacklist entry %q matches nothing, because connman takes it as a literal prefix",
+					connmanConf, entry)
 			}
 		}
 		f.set(general, blacklist, union(own, defaults, p.ignore)...)

@@ -21,7 +21,8 @@ import (
 )
 
 // awkward has every character that means something to one of the formats.
-var awkward = &config.WiFi{SSID: " a\"'\n[x]\nk=$v %h;\\é# ", Password: "p\"\n}\nnetwork={ $x %s\\ ", Country: "NO", Hidden: true}
+var awkward = &config.WiFi{SSID: " a\"'\n[x]\nk=$v %h;\\é# ", Password: "p\"\n}\nnetwork={ $x %s\\ ", Country: "NO",
+	Hidden: true}
 
 var someAddress = StaticAddress{
 	Interface: "eth0", MAC: net.HardwareAddr{0xdc, 0xa6, 0x32, 1, 2, 3},
@@ -200,7 +201,8 @@ func TestDhcpcdKeepsTheUsersLines(t *testing.T) {
 	equal(t, found, true)
 	equal(t, strings.Contains(before, "\ndenyinterfaces cni* flannel* veth* "), true)
 	equal(t, strings.Split(after, "\n")[1:5], []string{
-		"interface eth0", "static ip_address=192.0.2.10/24", "static routers=192.0.2.1", "static domain_name_servers=192.0.2.1",
+		"interface eth0", "static ip_address=192.0.2.10/24", "static routers=192.0.2.1",
+		"static domain_name_servers=192.0.2.1",
 	})
 	equal(t, tree[dhcpcdConf[1:]].Mode, 0o664)
 }

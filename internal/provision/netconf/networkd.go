@@ -26,8 +26,10 @@ const (
 )
 
 func (p *planner) networkd(active bool, wifi *config.WiFi) {
-	p.write(networkdUnmanaged, "[Match]\nName="+p.globs("", " ")+"\n\n[Link]\nUnmanaged=yes\n", "networkd leaves cluster interfaces alone")
-	p.write(networkdConf, "[Network]\nManageForeignRoutes=no\nManageForeignRoutingPolicyRules=no\n", "networkd leaves the cluster's routes alone")
+	p.write(networkdUnmanaged, "[Match]\nName="+p.globs("", " ")+"\n\n[Link]\nUnmanaged=yes\n",
+		"networkd leaves cluster interfaces alone")
+	p.write(networkdConf, "[Network]\nManageForeignRoutes=no\nManageForeignRoutingPolicyRules=no\n",
+		"networkd leaves the cluster's routes alone")
 	if wifi == nil {
 		p.drop(networkdWiFi)
 	} else {
@@ -40,7 +42,8 @@ func (p *planner) networkd(active bool, wifi *config.WiFi) {
 		return
 	}
 	p.write(networkdWired, networkdDHCP("Name=en* eth* usb*", wiredMetric), "wired DHCP where the base has none")
-	p.write(networkdWait, "[Service]\nExecStart=\nExecStart=/lib/systemd/systemd-networkd-wait-online --any\n", "an unplugged port does not hold up the boot")
+	p.write(networkdWait, "[Service]\nExecStart=\nExecStart=/lib/systemd/systemd-networkd-wait-online --any\n",
+		"an unplugged port does not hold up the boot")
 	// netplan starts networkd only while it has files of its own, which may have been cloud-init's.
 	if unit := unitFile(p.tree, Networkd.unit()); unit != "" && !enabled(p.tree, Networkd.unit()) {
 		wanted := "multi-user.target.wants/" + Networkd.unit()

@@ -49,7 +49,8 @@ func (p *planner) networkManager(active bool, wifi *config.WiFi) {
 // nmWiredDHCP undoes the two ways in which a base keeps NetworkManager from running DHCP unasked.
 func (p *planner) nmWiredDHCP() {
 	const vendor, wirelessOnly = "/usr/lib/NetworkManager/conf.d/", "10-globally-managed-devices.conf"
-	if draft.Exists(p.tree, vendor+wirelessOnly) && !draft.Exists(p.tree, nmDir+"/conf.d/"+wirelessOnly) && !enabled(p.tree, Networkd.unit()) {
+	if draft.Exists(p.tree, vendor+wirelessOnly) && !draft.Exists(p.tree, nmDir+"/conf.d/"+wirelessOnly) &&
+		!enabled(p.tree, Networkd.unit()) {
 		p.write(nmDir+"/conf.d/"+wirelessOnly, "", "NetworkManager manages wired interfaces too")
 	}
 	for _, files := range []string{nmDir + "/*.conf", nmDir + "/conf.d/*.conf", vendor + "*.conf"} {

@@ -1,7 +1,6 @@
 package netconf
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -60,10 +59,12 @@ func line(setting, value string) string {
 // an earlier one away, and the commands that make the running manager read them.
 func Static(tree plan.Tree, m Manager, s StaticAddress, wifi *config.WiFi) ([]plan.Change, [][]string, error) {
 	if s.Address.IsValid() && (s.Interface == "" || len(s.MAC) == 0) {
-		return nil, nil, fmt.Errorf("set the address %s: there is no interface with a MAC address to put it on", s.Address)
+		return nil, nil, fmt.Errorf("set the address %s: there is no interface with a MAC address to put it on",
+			s.Address)
 	}
 	if s.Address.IsValid() && s.Wireless && wifi == nil && (m == Connman || m == NetworkManager) {
-		return nil, nil, hint.With(errors.New("set a static address on "+s.Interface+": the config names no Wi-Fi network"), "add a wifi section and build again")
+		err := fmt.Errorf("set a static address on %s: the config names no Wi-Fi network", s.Interface)
+		return nil, nil, hint.With(err, "add a wifi section and build again")
 	}
 	p := &planner{tree: tree}
 	var commands [][]string

@@ -61,9 +61,11 @@ func TestConnmanBlacklist(t *testing.T) {
 		"missing":      {},
 		"connman 1.41": {},
 		"connman 1.44": {},
-		"edited":       {"\ufeff[General]\r\nNetworkInterfaceBlacklist=old\r\n[Other]\r\n[General]\r\n NetworkInterfaceBlacklist = wg,,veth, \r\nAllowHostnameUpdates=true", []string{"wg", "veth"}, 0},
-		"glob":         {"[General]\nNetworkInterfaceBlacklist=wg*\n", []string{"wg*"}, 1},
-		"unreadable":   {"NetworkInterfaceBlacklist=wg\n; a remark\n[Other]\nAllowHostnameUpdates=true\n", []string{"wg"}, 2},
+		"edited": {"\ufeff[General]\r\nNetworkInterfaceBlacklist=old\r\n[Other]\r\n[General]\r\n" +
+			" NetworkInterfaceBlacklist = wg,,veth, \r\nAllowHostnameUpdates=true", []string{"wg", "veth"}, 0},
+		"glob": {"[General]\nNetworkInterfaceBlacklist=wg*\n", []string{"wg*"}, 1},
+		"unreadable": {"NetworkInterfaceBlacklist=wg\n; a remark\n[Other]\nAllowHostnameUpdates=true\n",
+			[]string{"wg"}, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			tree := base(Connman)
@@ -78,11 +80,13 @@ func TestConnmanBlacklist(t *testing.T) {
 			values := glib(t, tree, connmanConf)
 			has(t, values, "General.AllowHostnameUpdates=false")
 			list := strings.Split(values["General.NetworkInterfaceBlacklist"], ",")
-			for _, want := range slices.Concat(c.own, Prefixes, []string{"vmnet", "vboxnet", "virbr", "ifb", "ve-", "vb-", "zt"}) {
+			for _, want := range slices.Concat(c.own, Prefixes,
+				[]string{"vmnet", "vboxnet", "virbr", "ifb", "ve-", "vb-", "zt"}) {
 				equal(t, slices.Contains(list, want), true)
 			}
 			for _, name := range []string{"eth0", "end0", "enp1s0", "wlan0", "usb0", "old"} {
-				equal(t, slices.ContainsFunc(list, func(p string) bool { return strings.HasPrefix(name, strings.TrimSpace(p)) }), false)
+				covers := func(p string) bool { return strings.HasPrefix(name, strings.TrimSpace(p)) }
+				equal(t, slices.ContainsFunc(list, covers), false)
 				equal(t, IsClusterInterface(name), false)
 			}
 			for line := range strings.Lines(c.conf) {
@@ -101,8 +105,10 @@ func TestConnmanServices(t *testing.T) {
 	s := someAddress
 	s.Wireless, s.Gateway = true, netip.Addr{}
 	equal(t, glib(t, booted(t, tree, s, awkward), connmanWiFi), map[string]string{
-		"service_prolewifi.Type": "wifi", "service_prolewifi.SSID": hex.EncodeToString([]byte(awkward.SSID)), "service_prolewifi.Hidden": "true",
-		"service_prolewifi.Security": "psk", "service_prolewifi.Passphrase": psk(awkward), "service_prolewifi.IPv4": "192.0.2.10/24",
+		"service_prolewifi.Type": "wifi", "service_prolewifi.SSID": hex.EncodeToString([]byte(awkward.SSID)),
+		"service_prolewifi.Hidden":   "true",
+		"service_prolewifi.Security": "psk", "service_prolewifi.Passphrase": psk(awkward),
+		"service_prolewifi.IPv4": "192.0.2.10/24",
 	})
 }
 
@@ -122,11 +128,14 @@ func TestNetworkManagerProfiles(t *testing.T) {
 	tree[nmState[1:]] = file("[main]\nWirelessEnabled=false\nWWANEnabled=false\n")
 	tree, _ = built(t, tree, &config.WiFi{SSID: "a;\n", Country: "GB"})
 	has(t, glib(t, tree, nmState), "main.WirelessEnabled=true", "main.WWANEnabled=false")
-	has(t, glib(t, tree, nmWiFi), "wifi.ssid=97;59;10;", "wifi.powersave=2", "wifi-security.key-mgmt=", "ipv4.method=auto")
-	equal(t, strings.HasPrefix(glib(t, tree, nmConf)["keyfile.unmanaged-devices+"], "interface-name:cni*,interface-name:flannel*,"), true)
+	has(t, glib(t, tree, nmWiFi), "wifi.ssid=97;59;10;", "wifi.powersave=2", "wifi-security.key-mgmt=",
+		"ipv4.method=auto")
+	unmanaged := glib(t, tree, nmConf)["keyfile.unmanaged-devices+"]
+	equal(t, strings.HasPrefix(unmanaged, "interface-name:cni*,interface-name:flannel*,"), true)
 	s := someAddress
 	s.Wireless, s.DNS = true, []netip.Addr{netip.MustParseAddr("192.0.2.53"), netip.MustParseAddr("2001:db8::53")}
-	has(t, glib(t, booted(t, tree, s, awkward), nmStatic), "connection.type=wifi", "wifi.hidden=true", "wifi-security.psk="+string(awkward.Password),
+	has(t, glib(t, booted(t, tree, s, awkward), nmStatic), "connection.type=wifi", "wifi.hidden=true",
+		"wifi-security.psk="+string(awkward.Password),
 		"ipv4.method=manual", "ipv4.address1=192.0.2.10/24,192.0.2.1", "ipv4.dns=192.0.2.53;", "ipv6.dns=2001:db8::53;")
 }
 
@@ -135,7 +144,8 @@ func TestKeyAgreesWithWpaPassphrase(t *testing.T) {
 	out, err := exec.Command(labtest.Tool(t, "wpa_passphrase"), wifi.SSID, string(wifi.Password)).Output()
 	tree, _ := built(t, base(Dhcpcd), wifi)
 	want := "\tpsk=" + psk(wifi) + "\n"
-	if err != nil || !strings.Contains(string(out), want) || !strings.Contains(text(t, tree, supplicantConf), fmt.Sprintf("\tssid=%x\n", wifi.SSID)) {
+	if err != nil || !strings.Contains(string(out), want) ||
+		!strings.Contains(text(t, tree, supplicantConf), fmt.Sprintf("\tssid=%x\n", wifi.SSID)) {
 		t.Errorf("%v\n%s\nwant %s", err, out, want)
 	}
 }
@@ -143,17 +153,20 @@ func TestKeyAgreesWithWpaPassphrase(t *testing.T) {
 // networkd gives an interface the first file by name that matches it.
 func TestOrderAroundNetplan(t *testing.T) {
 	root := t.TempDir()
-	own := fstest.MapFS{"etc/netplan/90-default.yaml": file(stock(t, "debian-13-cloud/nocloud-netplan-90-default.yaml"))}
+	debian := stock(t, "debian-13-cloud/nocloud-netplan-90-default.yaml")
+	own := fstest.MapFS{"etc/netplan/90-default.yaml": file(debian)}
 	if err := os.CopyFS(root, own); err != nil {
 		t.Fatal(err)
 	}
-	if out, err := exec.Command(labtest.Tool(t, "netplan"), "generate", "--root-dir", root).CombinedOutput(); err != nil {
+	out, err := exec.Command(labtest.Tool(t, "netplan"), "generate", "--root-dir", root).CombinedOutput()
+	if err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	generated := draft.Glob(os.DirFS(root).(plan.Tree), "/run/systemd/network/*.network")
 	equal(t, len(generated), 2)
 	for _, path := range generated {
 		names := []string{networkdUnmanaged, networkdStatic, path, networkdWired}
-		equal(t, slices.IsSortedFunc(names, func(a, b string) int { return strings.Compare(filepath.Base(a), filepath.Base(b)) }), true)
+		byName := func(a, b string) int { return strings.Compare(filepath.Base(a), filepath.Base(b)) }
+		equal(t, slices.IsSortedFunc(names, byName), true)
 	}
 }

@@ -44,7 +44,8 @@ func (p *planner) radio(active Manager, wifi *config.WiFi) {
 		p.drop(radioOptions)
 		return
 	}
-	p.write(radioOptions, "options rfkill default_state=1\noptions cfg80211 ieee80211_regdom="+wifi.Country+"\n", "Wi-Fi country, and the radio unblocked")
+	p.write(radioOptions, "options rfkill default_state=1\noptions cfg80211 ieee80211_regdom="+wifi.Country+"\n",
+		"Wi-Fi country, and the radio unblocked")
 	for _, saved := range draft.Glob(p.tree, "/var/lib/systemd/rfkill/*wlan") {
 		p.edit(saved, "the radio unblocked", func([]string) []string { return []string{"0"} })
 	}
@@ -96,5 +97,6 @@ func (p *planner) supplicant(wifi *config.WiFi) {
 	for _, prefix := range p.network.Ignore {
 		rule += `KERNEL!="` + prefix + `*", `
 	}
-	p.write(supplicantRule, rule+`TAG+="systemd", ENV{SYSTEMD_WANTS}+="prole-wifi@$name.service"`+"\n", "start wpa_supplicant on each radio")
+	p.write(supplicantRule, rule+`TAG+="systemd", ENV{SYSTEMD_WANTS}+="prole-wifi@$name.service"`+"\n",
+		"start wpa_supplicant on each radio")
 }

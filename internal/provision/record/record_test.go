@@ -71,7 +71,8 @@ func TestUndoRestoresTheBase(t *testing.T) {
 
 func TestUndoKeepsLaterWork(t *testing.T) {
 	d := built(t)
-	if err := d.Apply(plan.Write("/etc/conf", []byte("by hand"), ""), plan.Write("/var/new/theirs", nil, "")); err != nil {
+	if err := d.Apply(plan.Write("/etc/conf", []byte("by hand"), ""),
+		plan.Write("/var/new/theirs", nil, "")); err != nil {
 		t.Fatal(err)
 	}
 	if edited := undo(t, d); !slices.Equal(edited, []string{"/etc/conf"}) {

@@ -1,4 +1,5 @@
-// Package backup is the content of a backup, before it is encrypted: the datastore, and the secrets without which that is of no use.
+// Package backup is the content of a backup, before it is encrypted:
+// the datastore, and the secrets without which that is of no use.
 package backup
 
 import (

@@ -94,7 +94,8 @@ func (l *loader) decodeDocument(n *yaml.Node, key string) Document {
 	}
 	text, err := yaml.Marshal(n)
 	if n.Kind != yaml.MappingNode || err != nil {
-		l.refuse(key, "must be a section of `key: value` lines", "indent the values under it; name a file under values-files")
+		l.refuse(key, "must be a section of `key: value` lines",
+			"indent the values under it; name a file under values-files")
 	}
 	return Document(text)
 }

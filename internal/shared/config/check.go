@@ -56,7 +56,8 @@ func (l *loader) checkPeer(key, peer string) {
 		}
 	}
 	if _, err := netip.ParseAddr(host); err != nil && !l.isDNSName(strings.TrimSuffix(host, ".")) {
-		l.fault(key, quote(peer)+" is neither an address nor a DNS name", "write it like 192.0.2.10 or pi1.example.com, one in each list item")
+		l.fault(key, quote(peer)+" is neither an address nor a DNS name",
+			"write it like 192.0.2.10 or pi1.example.com, one in each list item")
 	}
 }
 
@@ -71,11 +72,13 @@ func (l *loader) checkUser(u *User) {
 	for i, line := range u.SSHKeys {
 		u.SSHKeys[i] = strings.TrimSpace(line)
 		if problem := sshKeyProblem(u.SSHKeys[i]); problem != "" {
-			l.fault(item("user.ssh-keys", i), problem, "paste the one line of a .pub file, such as ~/.ssh/id_ed25519.pub; `ssh-keygen` makes one")
+			l.fault(item("user.ssh-keys", i), problem,
+				"paste the one line of a .pub file, such as ~/.ssh/id_ed25519.pub; `ssh-keygen` makes one")
 		}
 	}
 	if u.PasswordHash != "" && !l.matches(`^\$[0-9a-z]+\$[./A-Za-z0-9$=,]{20,}$`, string(u.PasswordHash)) {
-		l.fault("user.password-hash", "is not a crypt(3) hash", "make one with `openssl passwd -6`; never give the password itself")
+		l.fault("user.password-hash", "is not a crypt(3) hash",
+			"make one with `openssl passwd -6`; never give the password itself")
 	}
 }
 
@@ -90,14 +93,17 @@ const countries = "AD AE AF AG AI AL AM AO AQ AR AS AT AU AW AX AZ BA BB BD BE B
 
 func (l *loader) checkWiFi(w *WiFi) {
 	if len(w.SSID) > 32 {
-		l.fault("wifi.ssid", fmt.Sprintf("has %d bytes, and a network's name has at most 32", len(w.SSID)), "copy the name from the access point")
+		l.fault("wifi.ssid", fmt.Sprintf("has %d bytes, and a network's name has at most 32", len(w.SSID)),
+			"copy the name from the access point")
 	}
 	if n := len(w.Password); n > 0 && (n < 8 || n > 63) && !l.matches(`^[0-9A-Fa-f]{64}$`, string(w.Password)) {
-		l.fault("wifi.password", "is neither 8 to 63 characters nor 64 hex digits", "check it, and put quotes around it; leave it out for an open network")
+		l.fault("wifi.password", "is neither 8 to 63 characters nor 64 hex digits",
+			"check it, and put quotes around it; leave it out for an open network")
 	}
 	w.Country = strings.ToUpper(w.Country)
 	if !strings.Contains(countries, w.Country) {
-		l.fault("wifi.country", quote(w.Country)+" is not a country in ISO 3166", "use the country's code, such as GB for the United Kingdom")
+		l.fault("wifi.country", quote(w.Country)+" is not a country in ISO 3166",
+			"use the country's code, such as GB for the United Kingdom")
 	}
 }
 
@@ -107,7 +113,8 @@ func (l *loader) checkNetwork(key string, n *Network) {
 		prefix := strings.TrimSuffix(n.Ignore[i], "*")
 		n.Ignore[i] = prefix
 		if named && strings.HasPrefix(n.Interface, prefix) {
-			l.fault(item(key+".ignore", i), fmt.Sprintf("covers %s, which is to carry the cluster", n.Interface), "remove it, or make it longer")
+			l.fault(item(key+".ignore", i), fmt.Sprintf("covers %s, which is to carry the cluster", n.Interface),
+				"remove it, or make it longer")
 		}
 	}
 }

@@ -79,7 +79,8 @@ func (l *loader) plainURL(key, text string, schemes ...string) *url.URL {
 	}
 	_, password := u.User.Password()
 	if password || u.User != nil && u.Scheme != "ssh" || u.RawQuery != "" || u.Fragment != "" {
-		l.refuse(key, "has a login, a query or a fragment, which may be a secret", "leave that out; use username and password where there are such keys, or else a local file")
+		l.refuse(key, "has a login, a query or a fragment, which may be a secret",
+			"leave that out; use username and password where there are such keys, or else a local file")
 		return nil
 	}
 	return u
@@ -147,7 +148,8 @@ func (l *loader) checkChart(key string, c *Chart, server K3sKeys) {
 		}
 		c.Repo, c.Chart = strings.TrimRight(c.Repo, "/"), cmp.Or(c.Chart, c.Name)
 		if strings.Contains(c.Chart, "/") {
-			l.fault(key+".chart", "is not a chart's name alone", "with repo, write cert-manager and not jetstack/cert-manager")
+			l.fault(key+".chart", "is not a chart's name alone",
+				"with repo, write cert-manager and not jetstack/cert-manager")
 		}
 	case c.Chart == "":
 		l.fault(key, "does not say where the chart is", "add repo, or give chart as a directory, an archive or a URL")

@@ -23,13 +23,15 @@ func (l *loader) checkCalico(c *Config) {
 	for _, name := range slices.Sorted(maps.Keys(c.K3s.Server)) {
 		off := c.K3s.Server.is(name, "none") || c.K3s.Server.is(name, "false")
 		if strings.HasPrefix(name, "flannel-") && name != "flannel-iface" && !off {
-			l.fault(child("k3s.server", name), "is for flannel, which Calico replaces", "remove it, or remove addons.calico")
+			l.fault(child("k3s.server", name), "is for flannel, which Calico replaces",
+				"remove it, or remove addons.calico")
 		}
 	}
 	c.imply("flannel-backend", "none")
 	c.imply("disable-network-policy", "true")
 	if !c.K3s.Server.is("disable-network-policy", "true") {
-		l.fault("k3s.server.disable-network-policy", "cannot be false beside Calico, which enforces policy itself", "remove it")
+		l.fault("k3s.server.disable-network-policy", "cannot be false beside Calico, which enforces policy itself",
+			"remove it")
 	}
 	if c.Tailscale != nil {
 		calico.MTU = cmp.Or(calico.MTU, tailnetPodMTU)
@@ -38,7 +40,8 @@ func (l *loader) checkCalico(c *Config) {
 			l.fault(calicoKey+".encapsulation", "must be VXLAN over Tailscale", "remove it")
 		}
 		if calico.MTU > tailnetPodMTU {
-			l.fault(calicoKey+".mtu", fmt.Sprintf("is more than the %d that a tailnet carries", tailnetPodMTU), "remove it")
+			l.fault(calicoKey+".mtu", fmt.Sprintf("is more than the %d that a tailnet carries", tailnetPodMTU),
+				"remove it")
 		}
 	}
 	if l.given(calicoKey+".mtu") && (calico.MTU < 576 || calico.MTU > 9000) {
@@ -55,7 +58,8 @@ func (l *loader) checkPools(c *Config) {
 	calico.Pools = c.K3s.Server.Pods()
 	for _, pool := range calico.Pools {
 		if most := pool.Addr().BitLen() - blockBits; pool.Bits() > most {
-			l.fault(key, fmt.Sprintf("%s is smaller than the /%d that Calico gives each node", pool, most), "use a larger range, such as "+defaultPods)
+			l.fault(key, fmt.Sprintf("%s is smaller than the /%d that Calico gives each node", pool, most),
+				"use a larger range, such as "+defaultPods)
 		}
 		if pool.Addr().Is6() && strings.HasPrefix(calico.Encapsulation, "IPIP") {
 			l.fault(calicoKey+".encapsulation", "cannot carry IPv6", "use VXLANCrossSubnet or VXLAN")
@@ -74,17 +78,20 @@ func (l *loader) checkAPIEndpoint(c *Config) {
 			l.fault(key, "has no effect without ebpf", "remove it, or add `ebpf: true`")
 		}
 		if c.K3s.Server.is("disable-kube-proxy", "true") {
-			l.fault("k3s.server.disable-kube-proxy", "leaves nothing to carry services, unless Calico uses eBPF", "remove it, or add `ebpf: true` under addons.calico")
+			l.fault("k3s.server.disable-kube-proxy", "leaves nothing to carry services, unless Calico uses eBPF",
+				"remove it, or add `ebpf: true` under addons.calico")
 		}
 	case host == "":
 		if vip := c.Addons.VIP; vip != nil {
 			calico.APIEndpoint = vip.Address
 		}
 	case notAddress != nil && !l.isDNSName(host):
-		l.fault(key, quote(host)+" is neither an address nor a DNS name", "write it like 192.0.2.9 or k3s.example.com, with no port; that is 6443")
+		l.fault(key, quote(host)+" is neither an address nor a DNS name",
+			"write it like 192.0.2.9 or k3s.example.com, with no port; that is 6443")
 	case host == "localhost", strings.HasPrefix(host, "kubernetes.default"),
 		notAddress == nil && (!addr.IsGlobalUnicast() || rangeOf(addr, l.clusterRanges).IsValid()):
-		l.fault(key, "does not reach the API from both nodes and pods before Calico runs", "give the address of a load balancer or of a server, or use addons.vip")
+		l.fault(key, "does not reach the API from both nodes and pods before Calico runs",
+			"give the address of a load balancer or of a server, or use addons.vip")
 	default:
 		c.addSAN(host)
 	}

@@ -25,7 +25,8 @@ func (l *loader) nodePath(key, p string) string {
 	switch {
 	case p == "/", paths.Within(p, "/proc", "/sys", "/dev", "/run"):
 		l.fault(key, quote(p)+" belongs to the running system", "choose a path such as /srv/NAME")
-	case paths.Within(p, paths.NodeBinary, paths.K3sBinary, paths.Manifest, paths.Credential, addonfile.Path, paths.CardDir, registryDir):
+	case paths.Within(p, paths.NodeBinary, paths.K3sBinary, paths.Manifest, paths.Credential, addonfile.Path,
+		paths.CardDir, registryDir):
 		l.fault(key, quote(p)+" is written by prole-image", "choose another path")
 	}
 	return p
@@ -85,10 +86,12 @@ func (l *loader) checkStorage(key string, s *Storage) {
 			m.Device = spec
 		case m.Device == "":
 			if m.Type != "" || m.Options != "" {
-				l.fault(k+".device", "is missing, so type and options would have no effect", "add the device, or remove them")
+				l.fault(k+".device", "is missing, so type and options would have no effect",
+					"add the device, or remove them")
 			}
 		case !l.matches(`^([!-~]+:/|//[!-~]+/)[^\x00-\x1f\x7f]*$`, m.Device):
-			l.fault(k+".device", quote(m.Device)+" names neither a disk nor a network source", "write nas:/export, //nas/share, "+diskForms)
+			l.fault(k+".device", quote(m.Device)+" names neither a disk nor a network source",
+				"write nas:/export, //nas/share, "+diskForms)
 		}
 	}
 }
@@ -143,7 +146,8 @@ func (l *loader) checkMirror(key string, m Mirror) {
 		}
 		// A URL may hold a password, so it is not shown.
 		if u, err := url.Parse(endpoint); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
-			l.fault(item(key+".endpoint", i), "is not an http or https URL", "write it like https://registry.example.com:5000")
+			l.fault(item(key+".endpoint", i), "is not an http or https URL",
+				"write it like https://registry.example.com:5000")
 		}
 	}
 	for _, pattern := range slices.Sorted(maps.Keys(m.Rewrite)) {

@@ -24,7 +24,8 @@ func (l *loader) checkK3s(c *Config) {
 	l.checkK3sKeys("k3s.server", k.Server, RoleServer, k.NewKeys)
 	l.checkK3sKeys("k3s.agent", k.Agent, RoleAgent, k.NewKeys)
 	if _, ok := k.Server["datastore-endpoint"]; ok && c.Servers > 1 {
-		l.fault("k3s.server.datastore-endpoint", fmt.Sprintf("cannot go with servers: %d, which means embedded etcd", c.Servers), "remove it")
+		l.fault("k3s.server.datastore-endpoint",
+			fmt.Sprintf("cannot go with servers: %d, which means embedded etcd", c.Servers), "remove it")
 	}
 	l.clusterRanges = l.checkRanges(k.Server)
 }
@@ -35,7 +36,8 @@ func (l *loader) checkNodeK3s(key string, n *Node, newKeys []string) {
 	l.checkK3sKeys(key+".agent", n.K3s.Agent, RoleAgent, newKeys)
 	for _, name := range slices.Sorted(maps.Keys(n.K3s.Server)) {
 		if IsSharedKey(name) {
-			l.fault(child(key+".server", name), "must be equal on all servers, so one node cannot set it", "move it to k3s.server at the top level")
+			l.fault(child(key+".server", name), "must be equal on all servers, so one node cannot set it",
+				"move it to k3s.server at the top level")
 		}
 	}
 	if n.Role == RoleAgent && len(n.K3s.Server) > 0 {
@@ -65,7 +67,8 @@ func (l *loader) checkK3sKeys(section string, keys K3sKeys, role Role, newKeys [
 			}
 			l.fault(key, "is not a known k3s key", fix)
 		case !group.suits(role):
-			l.fault(key, fmt.Sprintf("is for %ss only; a k3s %s does not take it", group.only, role), "move it under "+string(group.only))
+			l.fault(key, fmt.Sprintf("is for %ss only; a k3s %s does not take it", group.only, role),
+				"move it under "+string(group.only))
 		case appends && group.kind != k3sList:
 			l.fault(key, "is not a list, so + cannot add to it", "write "+name)
 		case keys[written].List && group.kind != k3sList:
@@ -227,7 +230,8 @@ func (l *loader) checkRanges(server K3sKeys) []netip.Prefix {
 	for _, p := range pods {
 		for _, s := range services {
 			if p.Overlaps(s) {
-				l.fault(key, fmt.Sprintf("the pods' range %s overlaps the services' range %s", p, s), "give cluster-cidr and service-cidr separate ranges")
+				l.fault(key, fmt.Sprintf("the pods' range %s overlaps the services' range %s", p, s),
+					"give cluster-cidr and service-cidr separate ranges")
 			}
 		}
 	}
@@ -240,7 +244,8 @@ func (l *loader) checkRanges(server K3sKeys) []netip.Prefix {
 	for _, text := range list {
 		addr := l.address(key, &text)
 		if addr.IsValid() && len(services) > 0 && !rangeOf(addr, services).IsValid() {
-			l.fault(key, fmt.Sprintf("%s is outside the services' range %s", addr, services[0]), "choose an address in service-cidr, or remove the key")
+			l.fault(key, fmt.Sprintf("%s is outside the services' range %s", addr, services[0]),
+				"choose an address in service-cidr, or remove the key")
 		}
 	}
 	return slices.Concat(pods, services)

@@ -8,12 +8,14 @@ import (
 func TestOneMachinesValueIsRefusedForARole(t *testing.T) {
 	for role, settings := range map[string][]string{
 		"server": {
-			"node-ip: 192.0.2.10", "node-ip+: ['2001:db8::1']", "node-external-ip: 192.0.2.10", "bind-address: 192.0.2.10",
+			"node-ip: 192.0.2.10", "node-ip+: ['2001:db8::1']", "node-external-ip: 192.0.2.10",
+			"bind-address: 192.0.2.10",
 			"advertise-address: 192.0.2.10", "kube-apiserver-arg: [advertise-address=192.0.2.10]",
 			"etcd-arg: ['listen-metrics-urls=http://127.0.0.1:2381,http://192.0.2.10:2381']", "etcd-arg: name=one",
 		},
 		"agent": {
-			"node-ip: 192.0.2.10", "node-external-dns: pi1.example.com", "kubelet-arg: [max-pods=50, --node_ip=192.0.2.10]",
+			"node-ip: 192.0.2.10", "node-external-dns: pi1.example.com",
+			"kubelet-arg: [max-pods=50, --node_ip=192.0.2.10]",
 			"kubelet-arg+: provider-id=metal://1", "kube-proxy-arg: 'metrics-bind-address=192.0.2.10:10249'",
 			"node-label: a=b,kubernetes.io/hostname=pi1",
 		},
@@ -30,11 +32,13 @@ func TestOneMachinesValueIsRefusedForARole(t *testing.T) {
 		node("k3s: {agent: {kubelet-arg: hostname-override=a}}"): "name a machine under `nodes`",
 		"files: {path: /etc/machine-id, content: a}":             "same identity",
 
-		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'node-ip: 192.0.2.10'}":  "files[0]: node-ip would",
-		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'data-dir: /opt/k3s'}":   "storage.data",
-		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'node-name: pi'}":        "under `nodes`",
-		"files: {path: /etc/rancher/k3s/config.yaml, content: 'secrets-encryption: true'}":      "k3s.server",
-		"nodes: [&a {match: aaaa, k3s: {agent: {node-ip: 192.0.2.10}}}, {<<: *a, match: bbbb}]": "the same for nodes[0]",
+		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'node-ip: 192.0.2.10'}": "" +
+			"files[0]: node-ip would",
+		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'data-dir: /opt/k3s'}": "storage.data",
+		"files: {path: /etc/rancher/k3s/config.yaml.d/a.yaml, content: 'node-name: pi'}":      "under `nodes`",
+		"files: {path: /etc/rancher/k3s/config.yaml, content: 'secrets-encryption: true'}":    "k3s.server",
+		"nodes: [&a {match: aaaa, k3s: {agent: {node-ip: 192.0.2.10}}}, {<<: *a, match: bbbb}]": "" +
+			"the same for nodes[0]",
 	} {
 		if _, err := Parse([]byte(text), "prole.yaml"); len(faultsOf(t, err)) != 1 ||
 			!strings.Contains(err.Error(), want) {

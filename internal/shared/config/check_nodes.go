@@ -52,7 +52,8 @@ func (l *loader) checkNodes(c *Config) {
 		if n.Role == RoleServer {
 			servers++
 			if servers == c.Servers+1 && !l.unread["servers"] {
-				l.fault(key+".role", fmt.Sprintf("makes %d servers, and servers is %d", servers, c.Servers), "raise servers, or make this node an agent")
+				l.fault(key+".role", fmt.Sprintf("makes %d servers, and servers is %d", servers, c.Servers),
+					"raise servers, or make this node an agent")
 			}
 		}
 		for _, name := range slices.Sorted(maps.Keys(n.Labels)) {
@@ -80,7 +81,8 @@ func (l *loader) checkMatch(key string, n *Node) {
 	case strings.Contains(id, ":"), l.matches(`^\w\w([- ]\w{1,3}){3,6}$`, id):
 		l.fault(key, quote(n.Match)+" is not a MAC address", "write six pairs of hex digits, such as dc:a6:32:01:02:03")
 	case notAddress == nil, !l.matches(`^[ -~]{4,64}$`, id), matchKey(id) == "":
-		l.fault(key, quote(n.Match)+" is neither a MAC address nor a serial number", "copy one from the machine's label, or from `ip link` on it")
+		l.fault(key, quote(n.Match)+" is neither a MAC address nor a serial number",
+			"copy one from the machine's label, or from `ip link` on it")
 	}
 	n.Match = id
 }
@@ -92,7 +94,8 @@ func (l *loader) checkAddress(key string, n *Node) netip.Addr {
 	}
 	if n.Address == "" {
 		if n.Gateway != "" || len(n.DNS) > 0 {
-			l.fault(key+".address", "is missing, so gateway and dns would have no effect", "add a static address, or remove them to use DHCP")
+			l.fault(key+".address", "is missing, so gateway and dns would have no effect",
+				"add a static address, or remove them to use DHCP")
 		}
 		return netip.Addr{}
 	}
@@ -102,24 +105,28 @@ func (l *loader) checkAddress(key string, n *Node) netip.Addr {
 	}
 	prefix, err := netip.ParsePrefix(n.Address)
 	if err != nil {
-		l.fault(key+".address", quote(n.Address)+" is not an address with a prefix length", "write it like 192.0.2.10/24")
+		l.fault(key+".address", quote(n.Address)+" is not an address with a prefix length",
+			"write it like 192.0.2.10/24")
 		return netip.Addr{}
 	}
 	n.Address = prefix.String()
 	addr := prefix.Addr()
 	edge := isEdge(addr, prefix) && prefix.Bits() < addr.BitLen()-1
 	if !addr.IsGlobalUnicast() || addr.Is4In6() || prefix.IsSingleIP() || edge {
-		l.fault(key+".address", n.Address+" is not the address of a host on a LAN", "use a free address, and the prefix length of the LAN, such as /24")
+		l.fault(key+".address", n.Address+" is not the address of a host on a LAN",
+			"use a free address, and the prefix length of the LAN, such as /24")
 		return netip.Addr{}
 	}
 	for _, taken := range l.clusterRanges {
 		if taken.Overlaps(prefix) {
-			l.fault(key+".address", fmt.Sprintf("%s overlaps %s, which is for pods or services", prefix, taken), "move cluster-cidr or service-cidr, under k3s.server, off the LAN's range")
+			l.fault(key+".address", fmt.Sprintf("%s overlaps %s, which is for pods or services", prefix, taken),
+				"move cluster-cidr or service-cidr, under k3s.server, off the LAN's range")
 		}
 	}
 	onLink := prefix.Contains(gateway) || addr.Is6() && gateway.Is6() && gateway.IsLinkLocalUnicast()
 	if gateway.IsValid() && (gateway == addr || !onLink) {
-		l.fault(key+".gateway", fmt.Sprintf("%s is not another host in %s", gateway, prefix.Masked()), "give the router's address on that LAN")
+		l.fault(key+".gateway", fmt.Sprintf("%s is not another host in %s", gateway, prefix.Masked()),
+			"give the router's address on that LAN")
 	}
 	return addr
 }
@@ -154,8 +161,9 @@ func (l *loader) checkNodeLabel(key, name, value string) {
 
 func (l *loader) checkLabel(key, name, value string) {
 	if l.hasFormat(key, name, "label-key") && l.hasFormat(key, value, "label-value") && reservedLabel(name) {
-		l.fault(key, quote(name)+" is reserved by Kubernetes, and would stop the kubelet", "use a name outside kubernetes.io and k8s.io, or one under node.kubernetes.io/; "+
-			"a role label goes in nodes[].labels")
+		l.fault(key, quote(name)+" is reserved by Kubernetes, and would stop the kubelet",
+			"use a name outside kubernetes.io and k8s.io, or one under node.kubernetes.io/; "+
+				"a role label goes in nodes[].labels")
 	}
 }
 
@@ -170,7 +178,8 @@ func reservedLabel(name string) bool {
 		"failure-domain.beta.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/region":
 		return false
 	}
-	return (under("kubernetes.io") || under("k8s.io")) && !under("node.kubernetes.io") && !under("kubelet.kubernetes.io")
+	return (under("kubernetes.io") || under("k8s.io")) &&
+		!under("node.kubernetes.io") && !under("kubelet.kubernetes.io")
 }
 
 func (l *loader) checkTaint(key, taint string) {

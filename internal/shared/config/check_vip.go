@@ -15,7 +15,9 @@ func (l *loader) checkVIP(c *Config) {
 		l.fault("addons.vip.interface", "must be an interface's name", "write it like eth0, or remove it")
 	}
 	if c.Tailscale != nil {
-		l.fault("addons.vip", "cannot go with tailscale: a virtual IP moves within one LAN, and a tailnet does not carry it", "remove one of the two")
+		l.fault("addons.vip",
+			"cannot go with tailscale: a virtual IP moves within one LAN, and a tailnet does not carry it",
+			"remove one of the two")
 	}
 	vip := l.address(vipKey, &v.Address)
 	if !vip.IsValid() {
@@ -25,7 +27,8 @@ func (l *loader) checkVIP(c *Config) {
 		l.fault(vipKey, v.Address+" is not the address of a host on a LAN", "choose a free address on the servers' LAN")
 	}
 	if taken := rangeOf(vip, l.clusterRanges); taken.IsValid() {
-		l.fault(vipKey, fmt.Sprintf("%s is in %s, which is for pods or services", vip, taken), "choose a free address on the servers' LAN, or move that range")
+		l.fault(vipKey, fmt.Sprintf("%s is in %s, which is for pods or services", vip, taken),
+			"choose a free address on the servers' LAN, or move that range")
 	}
 	l.checkVIPKeys(vip, "k3s", c.K3s.K3sSettings)
 	for i, n := range c.Nodes {
@@ -37,7 +40,8 @@ func (l *loader) checkVIP(c *Config) {
 
 func (l *loader) vipTaken(vip netip.Addr, key, text string) {
 	if addr, _ := netip.ParseAddr(text); addr == vip {
-		l.fault(vipKey, fmt.Sprintf("%s is also %s, on line %d", vip, key, l.lines[key]), "choose an address that no machine has; it moves between the servers")
+		l.fault(vipKey, fmt.Sprintf("%s is also %s, on line %d", vip, key, l.lines[key]),
+			"choose an address that no machine has; it moves between the servers")
 	}
 }
 
@@ -65,8 +69,10 @@ func (l *loader) checkVIPNode(vip netip.Addr, key string, n Node) {
 	l.vipTaken(vip, key+".gateway", n.Gateway)
 	switch {
 	case lan.Contains(vip) && isEdge(vip, lan):
-		l.refuse(vipKey, fmt.Sprintf("%s is not the address of a host in %s", vip, lan.Masked()), "choose a free address on that LAN")
+		l.refuse(vipKey, fmt.Sprintf("%s is not the address of a host in %s", vip, lan.Masked()),
+			"choose a free address on that LAN")
 	case !lan.Contains(vip) && n.Role == RoleServer && lan.Addr().Is4() == vip.Is4():
-		l.refuse(vipKey, fmt.Sprintf("%s is outside %s, the LAN of the server %s", vip, lan.Masked(), key), "choose a free address on the servers' LAN")
+		l.refuse(vipKey, fmt.Sprintf("%s is outside %s, the LAN of the server %s", vip, lan.Masked(), key),
+			"choose a free address on the servers' LAN")
 	}
 }

@@ -185,7 +185,8 @@ func (l *loader) strayText(parent *yaml.Node, e entry, key string) bool {
 	if parent.Style&yaml.FlowStyle == 0 || !yamldoc.IsNull(e.value) {
 		return false
 	}
-	l.at(e.line, key, "has text between its braces that is not `key: value`", "put a space after each colon, and quotes around a value that holds a comma")
+	l.at(e.line, key, "has text between its braces that is not `key: value`",
+		"put a space after each colon, and quotes around a value that holds a comma")
 	return true
 }
 

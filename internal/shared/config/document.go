@@ -17,12 +17,14 @@ import (
 // result is within the limits, so it can be walked without care for alias loops.
 func (r *report) document(data []byte) *yaml.Node {
 	if len(data) > maxFileSize {
-		r.at(0, "", "is larger than the limit of 1 MiB", "check that this is the config; give long content as {file: PATH}")
+		r.at(0, "", "is larger than the limit of 1 MiB",
+			"check that this is the config; give long content as {file: PATH}")
 		return nil
 	}
 	text := PlainText(data)
 	if i := strings.IndexFunc(text, notText); i >= 0 {
-		r.at(1+strings.Count(text[:i], "\n"), "", "has a control character, or bytes that are not UTF-8", "save the file as plain text in UTF-8")
+		r.at(1+strings.Count(text[:i], "\n"), "", "has a control character, or bytes that are not UTF-8",
+			"save the file as plain text in UTF-8")
 		return nil
 	}
 	reader := yamldoc.Reader{Limits: yamldoc.Limits{Depth: maxDepth, Values: maxValues, Text: maxText}}
@@ -35,7 +37,8 @@ func (r *report) document(data []byte) *yaml.Node {
 	case len(docs) > 1:
 		r.at(docs[1].Line, "", "has a second YAML document", "remove the --- above this line")
 	case docs[0].Kind != yaml.MappingNode:
-		r.at(docs[0].Line, "", "is not a set of `key: value` lines", "check that this is the config; `prole-image init` writes one")
+		r.at(docs[0].Line, "", "is not a set of `key: value` lines",
+			"check that this is the config; `prole-image init` writes one")
 	case r.knownVersion(docs[0]):
 		return docs[0]
 	}
@@ -86,11 +89,13 @@ func (r *report) entries(n *yaml.Node, key string) []entry {
 				if m := yamldoc.Resolve(m); m.Kind == yaml.MappingNode {
 					merged = append(merged, r.entries(m, key)...)
 				} else {
-					r.at(line, child(key, "<<"), "can merge only a mapping", "name an anchor that is set on `key: value` lines")
+					r.at(line, child(key, "<<"), "can merge only a mapping",
+						"name an anchor that is set on `key: value` lines")
 				}
 			}
 		case seen[k.Value] > 0:
-			r.at(line, child(key, k.Value), fmt.Sprintf("is already set on line %d", seen[k.Value]), "join the two, or remove one")
+			r.at(line, child(key, k.Value), fmt.Sprintf("is already set on line %d", seen[k.Value]),
+				"join the two, or remove one")
 		default:
 			seen[k.Value] = line
 			own = append(own, entry{k.Value, line, v})

@@ -21,7 +21,8 @@ func TestExternal(t *testing.T) {
 		"addons":         good + "addons: {calico: {}}",
 		"external.token": "external: {url: 'https://a'}",
 	} {
-		if _, err := Parse([]byte("version: 1\n"+text), "prole.yaml"); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+		if _, err := Parse([]byte("version: 1\n"+text), "prole.yaml"); err == nil ||
+			!strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("want a fault with %q, got: %v", want, err)
 		}
 	}

@@ -93,7 +93,8 @@ func (r *report) once(seen map[string]string, key, value string) {
 	if first, ok := seen[value]; !ok {
 		seen[value] = key
 	} else if value != "" {
-		r.fault(key, fmt.Sprintf("%s is already used by %s on line %d", quote(value), first, r.lines[first]), "change or remove one of the two")
+		r.fault(key, fmt.Sprintf("%s is already used by %s on line %d", quote(value), first, r.lines[first]),
+			"change or remove one of the two")
 	}
 }
 

@@ -31,7 +31,8 @@ var faultCases = []struct {
 	{"a: 1\n---\nb: 2", ":3: has a second YAML document", false},
 	{"version: 2\nshiny: 1", "install a newer", true},
 	{"user:\n  name: a\n\tssh-keys: []", ":3: is not valid YAML", false},
-	{"version: 1\nuser:\n    name: a\n    ssh-keys: []\n  password-hash: x\njoin: open", ":5: is not valid YAML", false},
+	{"version: 1\nuser:\n    name: a\n    ssh-keys: []\n  password-hash: x\njoin: open", ":5: is not valid YAML",
+		false},
 	{"```yaml\nversion: 1\n```", "Markdown", false},
 	{"version:\u00a01\njoin: open", "no-break space", false},
 	{"version: 1\n# caf\xe9", ":2: has a control character", false},
@@ -64,7 +65,8 @@ var faultCases = []struct {
 	{"kernel-args: cgroup_disable=memory", "controller", false},
 	{"kernel-args: ['#quiet']", "not a kernel parameter", false},
 	{`kernel-args: a="b`, "not closed", false},
-	{"kernel-args: [quiet, systemd.unified_cgroup_hierarchy=0]", `:1: kernel-args[1]: "systemd.unified_cgroup_hierarchy=0" asks for cgroup v1`, false},
+	{"kernel-args: [quiet, systemd.unified_cgroup_hierarchy=0]",
+		`:1: kernel-args[1]: "systemd.unified_cgroup_hierarchy=0" asks for cgroup v1`, false},
 	{`kernel-args: systemd.unified-cgroup-hierarchy="No"`, "cgroup v1", false},
 	{"kernel-args: systemd.legacy_systemd_cgroup_controller", "cgroup v1", false},
 	{"kernel-args: SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", "cgroup v1", false},
@@ -151,14 +153,17 @@ func TestFaults(t *testing.T) {
 }
 
 func TestEveryFaultAtOnce(t *testing.T) {
-	_, err := Parse([]byte("nodes:\n  - match: abcd\n    taints:\n      - a\nservers: 4\nwifi:\n  ssid: a\njion: open\n"), "my.yaml")
+	const text = "nodes:\n  - match: abcd\n    taints:\n      - a\nservers: 4\nwifi:\n  ssid: a\njion: open\n"
+	_, err := Parse([]byte(text), "my.yaml")
 	var got []string
 	for _, f := range faultsOf(t, err) {
 		got = append(got, fmt.Sprintf("%s:%d %s", f.File, f.Line, f.Key))
 	}
-	equal(t, got, []string{"my.yaml:4 nodes[0].taints[0]", "my.yaml:5 servers", "my.yaml:6 wifi.country", "my.yaml:8 jion"})
+	equal(t, got,
+		[]string{"my.yaml:4 nodes[0].taints[0]", "my.yaml:5 servers", "my.yaml:6 wifi.country", "my.yaml:8 jion"})
 	data, _ := json.Marshal(Faults{List: faultsOf(t, err)[3:]})
-	equal(t, string(data), `{"faults":[{"file":"my.yaml","line":8,"key":"jion","message":"is not a known key","fix":"did you mean \"join\"?"}]}`)
+	equal(t, string(data), `{"faults":[{"file":"my.yaml","line":8,"key":"jion",`+
+		`"message":"is not a known key","fix":"did you mean \"join\"?"}]}`)
 }
 
 func TestFaultsShowNoSecret(t *testing.T) {
@@ -174,7 +179,8 @@ func TestFaultsShowNoSecret(t *testing.T) {
 		"registries: {configs: {a: {auth: 'me:hunter2'}}}",
 		"registries: {mirrors: {a: {endpoint: 'ftp://me:hunter2@b'}}}",
 	}
-	for _, password := range []string{"hunter2", "*hunter2", "!hunter2", "&hunter2", "#hunter2", "{hunter2}", "[hunter2]", "@hunter2", `"hunter2`, "hunter2: x"} {
+	for _, password := range []string{"hunter2", "*hunter2", "!hunter2", "&hunter2", "#hunter2", "{hunter2}",
+		"[hunter2]", "@hunter2", `"hunter2`, "hunter2: x"} {
 		texts = append(texts, "wifi:\n  ssid: a\n  country: GB\n  password: "+password)
 	}
 	for _, text := range texts {

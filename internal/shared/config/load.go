@@ -122,7 +122,8 @@ func (l *loader) localFile(key, name string) string {
 		err = errors.New("not a regular file")
 	}
 	if err != nil {
-		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)), "name an existing file; a relative path starts from the config's directory")
+		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)),
+			"name an existing file; a relative path starts from the config's directory")
 		return ""
 	}
 	return path

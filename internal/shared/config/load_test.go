@@ -67,7 +67,8 @@ func writeFiles(t *testing.T, files map[string]string) string {
 	dir := t.TempDir()
 	for name, content := range files {
 		path := filepath.Join(dir, name)
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(content), 0o600)); err != nil {
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700),
+			os.WriteFile(path, []byte(content), 0o600)); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -95,7 +96,8 @@ func TestDefaults(t *testing.T) {
 		Version: 1, Cluster: "prole", Servers: 1, Join: JoinOpen, User: User{Name: "admin"},
 		Storage: Storage{Data: "auto"}, K3s: K3s{Version: "stable"}, Drain: Drain{5 * time.Minute},
 	}
-	for _, text := range []string{"version: 1", "user:\nwifi:\nk3s:\n  server:\nnodes:\n", string(Template(Starter{}))} {
+	for _, text := range []string{"version: 1", "user:\nwifi:\nk3s:\n  server:\nnodes:\n",
+		string(Template(Starter{}))} {
 		equal(t, mustParse(t, text), want)
 	}
 }
@@ -103,7 +105,9 @@ func TestDefaults(t *testing.T) {
 func TestTemplate(t *testing.T) {
 	key := testKey + ` "zoë" \ #1`
 	text := string(Template(Starter{Cluster: "007", User: "null", SSHKeys: []string{key}}))
-	c := mustParse(t, strings.NewReplacer("# wifi", "wifi", "# nodes", "nodes", "#   -", "  -", "# server", "server", "{env: WIFI_PASSWORD}", "12345678").Replace(text))
+	c := mustParse(t,
+		strings.NewReplacer("# wifi", "wifi", "# nodes", "nodes", "#   -", "  -", "# server", "server",
+			"{env: WIFI_PASSWORD}", "12345678").Replace(text))
 	equal(t, c.Cluster, "007")
 	equal(t, c.User, User{Name: "null", SSHKeys: []string{key}})
 	if c.WiFi == nil || len(c.Nodes) != 1 || len(c.K3s.Server) != 1 {
@@ -126,11 +130,14 @@ func TestAsPeopleSaveIt(t *testing.T) {
 	crlf := strings.ReplaceAll(example, "\n", "\r\n")
 	variants := []string{
 		"\ufeff" + example, crlf, strings.ReplaceAll(example, "\n", "\r"), "---\n" + example + "---\n",
-		inUTF16("\ufeff"+crlf, binary.LittleEndian), inUTF16("\ufeff"+crlf, binary.BigEndian), inUTF16(example, binary.LittleEndian),
-		strings.NewReplacer("[traefik]", "traefik", `["usb`, `"usb`, `u"]`, `u"`, "GB", "gb", "v1.36", "1.36", "  - {", "  {").Replace(example),
+		inUTF16("\ufeff"+crlf, binary.LittleEndian), inUTF16("\ufeff"+crlf, binary.BigEndian),
+		inUTF16(example, binary.LittleEndian),
+		strings.NewReplacer("[traefik]", "traefik", `["usb`, `"usb`, `u"]`, `u"`, "GB", "gb", "v1.36", "1.36", "  - {",
+			"  {").Replace(example),
 		strings.Replace(example, "LABEL=media", `'label="media"'`, 1),
 	}
-	for _, mac := range []string{"DC-A6-32-01-02-03", "dca6.3201.0203", "DCA632010203", "dc:a6:32:1:2:3", "dc a6 32 01 02 03", "dca632-010203"} {
+	for _, mac := range []string{"DC-A6-32-01-02-03", "dca6.3201.0203", "DCA632010203", "dc:a6:32:1:2:3",
+		"dc a6 32 01 02 03", "dca632-010203"} {
 		variants = append(variants, strings.Replace(example, "dc:a6:32:01:02:03", mac, 1))
 	}
 	for _, text := range variants {
@@ -189,7 +196,8 @@ func TestMatches(t *testing.T) {
 func TestSecretsAndLocalFiles(t *testing.T) {
 	t.Setenv("REGISTRY_PASSWORD", "from env")
 	dir := writeFiles(t, map[string]string{
-		"wifi": inUTF16("\ufeff from a file \r\n", binary.LittleEndian), "motd": "hello\r\n", "tls/ca.pem": "x", "tls/key.pem": "y",
+		"wifi": inUTF16("\ufeff from a file \r\n", binary.LittleEndian), "motd": "hello\r\n", "tls/ca.pem": "x",
+		"tls/key.pem": "y",
 		"prole.yaml": `
 wifi: {ssid: a, country: US, password: {file: wifi}}
 files:
@@ -213,7 +221,8 @@ registries:
 	equal(t, c.K3s.Server["etcd-s3-secret-key"], Scalar("from env"))
 	registry := c.Registries.Configs["reg.example:5000"]
 	equal(t, registry.Auth.Password, "from env")
-	equal(t, *registry.TLS, RegistryTLS{CAFile: onNode + "ca.crt", CertFile: "/etc/on-node.crt", KeyFile: onNode + "client.key"})
+	equal(t, *registry.TLS,
+		RegistryTLS{CAFile: onNode + "ca.crt", CertFile: "/etc/on-node.crt", KeyFile: onNode + "client.key"})
 	equal(t, c.Files, []File{
 		{Path: "/etc/motd", Content: "hello\r\n", Mode: "0600"},
 		{Path: "/etc/empty", Mode: "0644"},
@@ -247,7 +256,8 @@ func TestLocalSSHKeys(t *testing.T) {
 		".ssh/cut.pub": lines[0][:len(lines[0])-8], ".ssh/authorized_keys": testKey,
 	})
 	equal(t, LocalSSHKeys(home), []LocalKey{
-		{filepath.Join(home, ".ssh", "id_ecdsa.pub"), lines[0]}, {filepath.Join(home, ".ssh", "id_ed25519.pub"), lines[1]},
+		{filepath.Join(home, ".ssh", "id_ecdsa.pub"), lines[0]},
+		{filepath.Join(home, ".ssh", "id_ed25519.pub"), lines[1]},
 	})
 	equal(t, LocalSSHKeys(t.TempDir()), nil)
 }

@@ -7,7 +7,8 @@ import (
 	"gopkg.in/yaml.v3"
 )
 
-// Portable is a loaded config in YAML, as a node is given it. It has no add-ons, which an agent must not see, and names no local file.
+// Portable is a loaded config in YAML, as a node is given it.
+// It has no add-ons, which an agent must not see, and names no local file.
 type Portable []byte
 
 // Portable replaces the path of each extra file's source with what carry returns for it.
@@ -28,7 +29,8 @@ func (c Config) Portable(carry func(local string) (string, error)) (Portable, er
 	return yaml.Marshal(c)
 }
 
-// Open gives the config back, with the path that locate returns for each carried source. It ignores keys of a later release.
+// Open gives the config back, with the path that locate returns for each carried source.
+// It ignores keys of a later release.
 func (p Portable) Open(locate func(carried string) string) (*Config, error) {
 	var c Config
 	if err := yaml.Unmarshal(p, &c); err != nil {

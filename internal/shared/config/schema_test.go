@@ -58,8 +58,10 @@ func TestSchemaAgreesWithLoader(t *testing.T) {
 		"packages: nfs-common\npeers: [pi1.local, '[2001:db8::1]:99']\nfiles: {path: /a, content: x, mode: 0600}",
 		"k3s: {new-keys: shiny, agent: {shiny: 1, kubelet-arg+: a=b, node-label: node.kubernetes.io/a=b}}",
 		"addons: {manifests: [., {source: ., namespace: a}]}\nstorage: {paths: [/srv/a, /srv/a/b, /etc/rancher/c]}",
-		"config-txt: [dtparam=pciex1, 'dtoverlay=gpio-fan,temp=60000', '[pi5]', hdmi_mode:1=4, include my.txt, '# why']",
-		"kernel-args: systemd.unified_cgroup_hierarchy=1 cgroup_no_v1=all cgroup_disable=rdma ip=dhcp systemd.volatile=no",
+		"config-txt: [dtparam=pciex1, 'dtoverlay=gpio-fan,temp=60000', '[pi5]', " +
+			"hdmi_mode:1=4, include my.txt, '# why']",
+		"kernel-args: systemd.unified_cgroup_hierarchy=1 cgroup_no_v1=all cgroup_disable=rdma " +
+			"ip=dhcp systemd.volatile=no",
 		"storage: {mounts: [{path: /a, device: 'nas:/x', type: nfs}]}\nregistries: {mirrors: {'*': }}",
 	} {
 		mustParse(t, text)

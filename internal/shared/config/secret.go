@@ -32,13 +32,15 @@ func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
 	case l.outline:
 		l.unread[key] = true
 	case l.secretText > maxText:
-		l.refuse(key, "is past the limit of 16 MiB for all values from files and the environment", "give large files as files[].source")
+		l.refuse(key, "is past the limit of 16 MiB for all values from files and the environment",
+			"give large files as files[].source")
 	case from == "env" && name != "" && !l.matches(`^[A-Za-z_][A-Za-z0-9_]*$`, name):
 		l.refuse(key, "does not name an environment variable", "write {env: NAME}, with no $")
 	case from == "env" && name != "":
 		value = os.Getenv(name)
 		if value == "" {
-			l.refuse(key, fmt.Sprintf("the environment variable %s is not set, or is empty", name), "export it before running prole-image")
+			l.refuse(key, fmt.Sprintf("the environment variable %s is not set, or is empty", name),
+				"export it before running prole-image")
 		}
 	case from == "file" && name != "":
 		value = l.secretFile(key, name, verbatim)
@@ -60,7 +62,8 @@ func (l *loader) secretFile(key, name string, verbatim bool) string {
 		l.refuse(key, fmt.Sprintf("cannot read %s: %v", quote(path), hint.Cause(err)), "check the file's permissions")
 		return ""
 	case len(data) > maxFileSize:
-		l.refuse(key, quote(path)+" is larger than the limit of 1 MiB", "check the path; give a large file as files[].source")
+		l.refuse(key, quote(path)+" is larger than the limit of 1 MiB",
+			"check the path; give a large file as files[].source")
 		return ""
 	case verbatim:
 		return string(data)

@@ -29,16 +29,21 @@ func (l *loader) checkTailscale(c *Config) {
 	if t.Archive != "" {
 		t.Archive = l.localFile("tailscale.archive", t.Archive)
 		if t.Version != "" {
-			l.fault("tailscale.version", "cannot go with archive, which has a version of its own", "remove one of the two")
+			l.fault("tailscale.version", "cannot go with archive, which has a version of its own",
+				"remove one of the two")
 		}
 	}
 	t.Version = cmp.Or(strings.TrimPrefix(t.Version, "v"), TailscaleStable)
 
 	for _, r := range l.clusterRanges {
 		if i := slices.IndexFunc(tailnet.Ranges, r.Overlaps); i >= 0 {
-			l.fault("tailscale", fmt.Sprintf("the tailnet's range %s overlaps the cluster's range %s", tailnet.Ranges[i], r), "choose another cluster-cidr or service-cidr")
+			l.fault("tailscale",
+				fmt.Sprintf("the tailnet's range %s overlaps the cluster's range %s", tailnet.Ranges[i], r),
+				"choose another cluster-cidr or service-cidr")
 		} else if r.Addr().Is6() {
-			l.fault("tailscale", fmt.Sprintf("cannot carry the IPv6 range %s, as its packets are too small for IPv6 inside VXLAN", r), "give cluster-cidr and service-cidr IPv4 ranges only")
+			l.fault("tailscale",
+				fmt.Sprintf("cannot carry the IPv6 range %s, as its packets are too small for IPv6 inside VXLAN", r),
+				"give cluster-cidr and service-cidr IPv4 ranges only")
 		}
 	}
 	l.checkTailnetKeys("k3s.server", c.K3s.Server)
@@ -50,7 +55,8 @@ func (l *loader) checkTailscale(c *Config) {
 		l.checkTailnetKeys(key+".k3s.agent", n.K3s.Agent)
 		l.checkTailnetLink(key+".network", n.Network)
 		if p, err := netip.ParsePrefix(n.Address); err == nil && slices.ContainsFunc(tailnet.Ranges, p.Overlaps) {
-			l.fault(key+".address", "is in the tailnet's range, whose addresses the control server gives out", "give the machine's address on its own LAN, or remove the key")
+			l.fault(key+".address", "is in the tailnet's range, whose addresses the control server gives out",
+				"give the machine's address on its own LAN, or remove the key")
 		}
 	}
 }
@@ -69,7 +75,8 @@ func (l *loader) checkAuthKey(t *Tailscale) {
 	case strings.HasPrefix(text, "tskey-client-"):
 		l.fault(key, "is an OAuth client's secret, which is too powerful to put on every machine", next)
 	case !l.matches(`^[A-Za-z0-9_-]{8,512}(--TL[A-Za-z0-9+/=-]+)?$`, text): // Tailnet Lock appends a signature
-		l.fault(key, "is not an auth key, which is one word of letters, digits and hyphens", "give the key alone, or name its file as {file: PATH}")
+		l.fault(key, "is not an auth key, which is one word of letters, digits and hyphens",
+			"give the key alone, or name its file as {file: PATH}")
 	default:
 		t.AuthKey = Secret(text)
 	}
@@ -80,8 +87,10 @@ func (l *loader) checkControlURL(t *Tailscale) {
 		return
 	}
 	u, err := url.Parse(t.ControlURL)
-	if err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "" || u.User != nil || u.RawQuery != "" || u.Fragment != "" {
-		l.fault("tailscale.control-url", "is not the URL of a server", "write it like https://headscale.example.com, with no login and no query")
+	if err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "" || u.User != nil ||
+		u.RawQuery != "" || u.Fragment != "" {
+		l.fault("tailscale.control-url", "is not the URL of a server",
+			"write it like https://headscale.example.com, with no login and no query")
 		return
 	}
 	t.ControlURL = strings.TrimRight(u.String(), "/")
@@ -96,16 +105,19 @@ var addressKeys = []string{
 func (l *loader) checkTailnetKeys(section string, keys K3sKeys) {
 	for _, name := range addressKeys {
 		if _, ok := keys[name]; ok {
-			l.fault(child(section, name), "cannot go with tailscale, where each node uses its tailnet address", "remove it")
+			l.fault(child(section, name), "cannot go with tailscale, where each node uses its tailnet address",
+				"remove it")
 		}
 	}
 	if keys.is("flannel-backend", "host-gw") {
-		l.fault(section+".flannel-backend", "host-gw needs one Ethernet segment, which a tailnet is not", "remove it, for vxlan")
+		l.fault(section+".flannel-backend", "host-gw needs one Ethernet segment, which a tailnet is not",
+			"remove it, for vxlan")
 	}
 }
 
 func (l *loader) checkTailnetLink(section string, n *Network) {
 	if n != nil && strings.HasPrefix(n.Interface, "tailscale") {
-		l.fault(section+".interface", "must be the link that Tailscale itself runs over", "remove it; the tailscale section puts the cluster on the tailnet")
+		l.fault(section+".interface", "must be the link that Tailscale itself runs over",
+			"remove it; the tailscale section puts the cluster on the tailnet")
 	}
 }

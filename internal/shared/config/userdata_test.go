@@ -36,7 +36,8 @@ func archiveOf(parts ...string) string {
 }
 
 func inBase64(mediaType, content string) string {
-	return "Content-Type: " + mediaType + "\nContent-Transfer-Encoding: base64\n\n" + base64.StdEncoding.EncodeToString([]byte(content))
+	return "Content-Type: " + mediaType + "\nContent-Transfer-Encoding: base64\n\n" +
+		base64.StdEncoding.EncodeToString([]byte(content))
 }
 
 const (
@@ -48,12 +49,16 @@ var soundUserData = []string{
 	cloudConfig, shellScript, "#cloud-config\n# nothing yet\n", "\n #Cloud-Config\n{\"runcmd\": []}",
 	"#cloud-config\na: &a {b: 1}\nc: {<<: *a, b: 2}\nd: 1\nd: !!binary AA==\n",
 	"#cloud-config\n#\ttab\na: \"\t\"\nb: |\n  \tfirst\n  all:\n  \ttrue\n",
-	"#!/bin/sh\nexit\n\xff\x00\r\n", "#cloud-boothook\necho\n", "#include\nhttps://a.invalid/b\n", "#include-once\nhttps://a.invalid/b\n",
-	"#part-handler\ndef list_types(): return []\n", "#cloud-config-archive\n- {type: text/cloud-config, content: 'a: b'}\n",
+	"#!/bin/sh\nexit\n\xff\x00\r\n", "#cloud-boothook\necho\n", "#include\nhttps://a.invalid/b\n",
+	"#include-once\nhttps://a.invalid/b\n",
+	"#part-handler\ndef list_types(): return []\n",
+	"#cloud-config-archive\n- {type: text/cloud-config, content: 'a: b'}\n",
 	"#cloud-config-jsonp\n[{\"op\": \"add\", \"path\": \"/a\", \"value\": 1}]",
 	"## template: jinja\n#cloud-config\n{% if v1.distro %}\na: {{ v1.distro }}\n{% endif %}\n",
-	archiveOf("Content-Type: text/cloud-config\n\nruncmd: []", "\n"+shellScript, inBase64("application/x-gzip", gzipped(cloudConfig))),
-	archiveOf("Content-Type: text/x-shellscript-per-boot\n\n"+shellScript, "\n#part-handler\n", "Content-Type: text/mine\n\nx"),
+	archiveOf("Content-Type: text/cloud-config\n\nruncmd: []", "\n"+shellScript,
+		inBase64("application/x-gzip", gzipped(cloudConfig))),
+	archiveOf("Content-Type: text/x-shellscript-per-boot\n\n"+shellScript, "\n#part-handler\n",
+		"Content-Type: text/mine\n\nx"),
 	strings.TrimSuffix(archiveOf("\n"+cloudConfig), "--b--\n"),
 }
 
@@ -79,7 +84,8 @@ func TestUserDataAsEditorsSaveIt(t *testing.T) {
 }
 
 var ignoredUserData = map[string]string{
-	"runcmd:\n  - echo hunter2\n":                     "user-data:1: cloud-init.user-data: does not begin with #cloud-config",
+	"runcmd:\n  - echo hunter2\n": "user-data:1: cloud-init.user-data: " +
+		"does not begin with #cloud-config",
 	"\n# cloud-config\nruncmd: []\n":                  "user-data:2: cloud-init.user-data: does not begin",
 	"\n":                                              "is empty",
 	"#cloud-config\na:\n\t- b\nc: d\n":                "user-data:3: cloud-init.user-data: has a tab",

@@ -49,7 +49,8 @@ type Manifest struct {
 	InPlace  *InPlace         `yaml:"in-place,omitempty"`
 }
 
-// InPlace is set on a machine that was not flashed. It keeps its own users, name and addresses, and formats nothing unasked.
+// InPlace is set on a machine that was not flashed.
+// It keeps its own users, name and addresses, and formats nothing unasked.
 type InPlace struct {
 	Name    string   `yaml:"name"`
 	Adopted *Adopted `yaml:"adopted,omitempty"`

@@ -21,7 +21,7 @@ const (
 	CardDir = "/var/lib/prole"
 	// DataMount is where the data disk is mounted. Where root is the data disk it is a plain directory.
 	DataMount = CardDir + "/data"
-	// TrialDir holds what undoes a change that has not been confirmed: a journal, the old files and the old node binary.
+	// TrialDir holds what undoes an unconfirmed change: a journal, the old files and the old node binary.
 	TrialDir = CardDir + "/trial"
 )
 

@@ -62,7 +62,8 @@ func TestAgentsGetARevisionWithoutServersSettings(t *testing.T) {
 func TestARevisionOfTheFirstReleaseLeavesAnAgent(t *testing.T) {
 	s := Store(t.TempDir())
 	sign := func(number int, text string, addons Digest) Digest {
-		return put(t, s, must(Revision{Number: number, Content: Content{Config: []byte(text), Addons: addons}}.Sign(owner)))
+		return put(t, s,
+			must(Revision{Number: number, Content: Content{Config: []byte(text), Addons: addons}}.Sign(owner)))
 	}
 	addons, program := put(t, s, []byte("add-ons")), put(t, s, []byte("a program"))
 	old, applied, harmless := sign(1, withSecrets, addons), sign(2, withSecrets, ""), sign(3, shared, "")
