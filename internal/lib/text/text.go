@@ -2,7 +2,6 @@
 package text
 
 import (
-	"bytes"
 	"io"
 	"os"
 	"strings"
@@ -12,17 +11,35 @@ import (
 	"golang.org/x/text/transform"
 )
 
+const bom = "\ufeff"
+
 // Decode returns a file's content without its byte order mark, and as UTF-8 if it was UTF-16.
 // Bytes of any other encoding pass through.
 func Decode(data []byte) string {
-	// Without a mark, UTF-16 shows in the zero half of each ASCII character.
-	var unmarked transform.Transformer = transform.Nop
-	if len(data)%2 == 0 && bytes.Count(data, []byte{0}) > max(1, len(data)/8) && (data[0] == 0) != (data[1] == 0) {
-		unmarked = utf.UTF16(utf.Endianness(data[0] != 0), utf.IgnoreBOM).NewDecoder()
+	switch {
+	case len(data) == 0 || len(data)%2 != 0: // not UTF-16
+		return strings.TrimLeft(string(data), bom)
+	case (data[0] == 0) != (data[1] == 0): // without a mark, UTF-16 shows in the zero half of an ASCII character
+		return decode(data, utf.UTF16(utf.Endianness(data[0] != 0), utf.IgnoreBOM).NewDecoder())
 	}
-	data, _, _ = transform.Bytes(utf.BOMOverride(unmarked), data) // these decoders put U+FFFD where others fail
-	return strings.TrimLeft(string(data), "\ufeff")
+	return decode(data, transform.Nop)
 }
+
+func decode(data []byte, unmarked transform.Transformer) string {
+	data, _, _ = transform.Bytes(utf.BOMOverride(unmarked), data) // these decoders put U+FFFD where others fail
+	return strings.TrimLeft(string(data), bom)
+}
+
+// Plain is Decode, with lines that end in LF and without DOS's end-of-file mark.
+// A backup's passphrase passes it, so any change in its result may lock a user out.
+func Plain(data []byte) string { return plainLines(Decode(data)) }
+
+// PlainNoGuess is Plain for a file that may not be text: only a byte order mark makes it UTF-16.
+func PlainNoGuess(data []byte) string { return plainLines(decode(data, transform.Nop)) }
+
+var lineEnds = strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n")
+
+func plainLines(s string) string { return lineEnds.Replace(strings.TrimRight(s, "\x1a")) }
 
 // ReadLimited returns up to one byte more than limit, so that the caller can tell a file that is too large.
 func ReadLimited(path string, limit int64) ([]byte, error) {
@@ -33,11 +50,6 @@ func ReadLimited(path string, limit int64) ([]byte, error) {
 	defer f.Close()
 	return io.ReadAll(io.LimitReader(f, limit+1))
 }
-
-var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-
-// Plain is Decode, with lines that end in LF.
-func Plain(data []byte) string { return lineEnds.Replace(Decode(data)) }
 
 // Printable makes s one line that cannot drive a terminal. Text from a node, or from a disk's label, passes it
 // before it is shown.

@@ -18,7 +18,7 @@ func ReadText(tree plan.Tree, p string) (string, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return "", fmt.Errorf("read %s in the base: %w", p, err)
 	}
-	plain := strings.TrimRight(text.Plain(data), "\x00\x1a")
+	plain := strings.TrimRight(text.PlainNoGuess(data), "\x00\x1a")
 	if strings.Contains(plain, "\x00") {
 		return "", Damaged(p, "it holds a NUL byte, so it is damaged or not text")
 	}

@@ -121,7 +121,7 @@ func (l *loader) checkMachineFile(key string, f File) {
 		}
 		// What is not a set of keys is for k3s to check.
 		var keys K3sKeys
-		if docs, _ := yamldoc.Read(PlainText(data)); len(docs) > 0 && docs[0].Decode(&keys) == nil {
+		if docs, _ := yamldoc.Read(text.Plain(data)); len(docs) > 0 && docs[0].Decode(&keys) == nil {
 			values := machineValues("", keys)
 			for i := range values {
 				values[i].key = key

@@ -21,7 +21,7 @@ func (r *report) document(data []byte) *yaml.Node {
 			"check that this is the config; give long content as {file: PATH}")
 		return nil
 	}
-	text := PlainText(data)
+	text := text.Plain(data)
 	if i := strings.IndexFunc(text, notText); i >= 0 {
 		r.at(1+strings.Count(text[:i], "\n"), "", "has a control character, or bytes that are not UTF-8",
 			"save the file as plain text in UTF-8")
@@ -45,12 +45,8 @@ func (r *report) document(data []byte) *yaml.Node {
 	return nil
 }
 
-var lineEnds = strings.NewReplacer("\r\r\n", "\n", "\r\n", "\n", "\r", "\n")
-
-// PlainText is text.Plain that also undoes a CR that has been added twice, and DOS's end-of-file mark.
-func PlainText(data []byte) string {
-	return lineEnds.Replace(strings.TrimRight(text.Decode(data), "\x1a"))
-}
+// PlainText is text.Plain.
+func PlainText(data []byte) string { return text.Plain(data) }
 
 func notText(c rune) bool {
 	return c == utf8.RuneError || unicode.IsControl(c) && c != '\n' && c != '\t'

@@ -10,6 +10,8 @@ import (
 
 	"github.com/google/jsonschema-go/jsonschema"
 	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 var update = flag.Bool("update", false, "rewrite docs/"+SchemaFile)
@@ -20,7 +22,7 @@ func readDoc(t *testing.T, name string) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return PlainText(data)
+	return text.Plain(data)
 }
 
 func TestPublishedSchemaIsCurrent(t *testing.T) {

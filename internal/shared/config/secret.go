@@ -68,7 +68,7 @@ func (l *loader) secretFile(key, name string, verbatim bool) string {
 	case verbatim:
 		return string(data)
 	}
-	value := strings.TrimRight(PlainText(data), "\n")
+	value := strings.TrimRight(text.Plain(data), "\n")
 	if value == "" {
 		l.refuse(key, quote(path)+" is empty", "put the value into it")
 	}

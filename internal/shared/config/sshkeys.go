@@ -31,7 +31,7 @@ func LocalSSHKeys(home string) []LocalKey {
 		}
 		file := filepath.Join(dir, e.Name())
 		data, err := text.ReadLimited(file, maxFileSize)
-		if key := strings.TrimSpace(PlainText(data)); err == nil && sshKeyProblem(key) == "" && !seen[key] {
+		if key := strings.TrimSpace(text.Plain(data)); err == nil && sshKeyProblem(key) == "" && !seen[key] {
 			seen[key] = true
 			keys = append(keys, LocalKey{file, key})
 		}

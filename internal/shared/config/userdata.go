@@ -84,7 +84,7 @@ func cleanUserData(data []byte) ([]byte, error) {
 	if len(data) > maxUserData {
 		return nil, errors.New("it is larger, unpacked, than the limit of 16 MiB")
 	}
-	text := PlainText(data)
+	text := text.Plain(data)
 	if first, _, _ := bytes.Cut(data, []byte("\n")); !strings.HasPrefix(text, string(first)) {
 		return []byte(text), nil
 	}
