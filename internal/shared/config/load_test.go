@@ -196,7 +196,7 @@ func TestMatches(t *testing.T) {
 func TestSecretsAndLocalFiles(t *testing.T) {
 	t.Setenv("REGISTRY_PASSWORD", "from env")
 	dir := writeFiles(t, map[string]string{
-		"wifi": inUTF16("\ufeff from a file \r\n", binary.LittleEndian), "motd": "hello\r\n", "tls/ca.pem": "x",
+		"wifi": inUTF16("\ufeff from a file \r\n  \r\n", binary.LittleEndian), "motd": "hello\r\n", "tls/ca.pem": "x",
 		"tls/key.pem": "y",
 		"prole.yaml": `
 wifi: {ssid: a, country: US, password: {file: wifi}}

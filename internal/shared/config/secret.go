@@ -3,7 +3,7 @@ package config
 import (
 	"fmt"
 	"os"
-	"strings"
+	"regexp"
 
 	"gopkg.in/yaml.v3"
 
@@ -51,6 +51,9 @@ func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
 	return value
 }
 
+// blankEnd matches the line ends and blank lines after a value. Spaces on its own line may be part of a password.
+var blankEnd = regexp.MustCompile(`\n\s*$`)
+
 func (l *loader) secretFile(key, name string, verbatim bool) string {
 	path := l.localFile(key, name)
 	if path == "" {
@@ -68,7 +71,7 @@ func (l *loader) secretFile(key, name string, verbatim bool) string {
 	case verbatim:
 		return string(data)
 	}
-	value := strings.TrimRight(text.Plain(data), "\n")
+	value := blankEnd.ReplaceAllString(text.Plain(data), "")
 	if value == "" {
 		l.refuse(key, quote(path)+" is empty", "put the value into it")
 	}
