@@ -17,8 +17,8 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
-	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
 // maxChart is the largest archive that fits, in base64, into the ConfigMap to which k3s copies it.
@@ -47,7 +47,7 @@ func pack(dir string) ([]byte, error) {
 	var archive bytes.Buffer
 	z := gzip.NewWriter(&archive)
 	w := tar.NewWriter(z)
-	skip := ignoring(".git/\ntemplates/.?*\n" + config.PlainText(rules))
+	skip := ignoring(".git/\ntemplates/.?*\n" + text.Plain(rules))
 	var add func(name string) error
 	add = func(name string) error {
 		// Helm follows a link to a directory, such as a shared subchart. The system ends a loop of them with an error.
@@ -159,11 +159,11 @@ func readChartFile(reader *yamldoc.Reader, name string, file io.Reader) (found d
 	if err != nil {
 		return found, err
 	}
-	text := config.PlainText(data)
-	if _, fault := reader.Read(text); fault != nil {
+	plain := text.Plain(data)
+	if _, fault := reader.Read(plain); fault != nil {
 		return found, hint.With(fmt.Errorf("has a fault in %.200q: %w", name, fault), "%s", fault.Fix)
 	}
-	if path.Base(name) == "Chart.yaml" && yaml.Unmarshal([]byte(text), &found) != nil {
+	if path.Base(name) == "Chart.yaml" && yaml.Unmarshal([]byte(plain), &found) != nil {
 		return found, hint.With(fmt.Errorf("has a value of the wrong type in %.200q", name),
 			"check it with `helm lint`")
 	}

@@ -15,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/shared/addonfile"
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
@@ -157,13 +158,13 @@ func (p *parser) values(file string) []byte {
 		p.fault(file, 0, "cannot be read: "+err.Error(), "check the file")
 		return nil
 	}
-	text := config.PlainText(data)
-	d := document{1, text}
+	plain := text.Plain(data)
+	d := document{1, plain}
 	nodes := p.read(file, d)
 	if slices.ContainsFunc(nodes, func(n *yaml.Node) bool { return n.Kind != yaml.MappingNode }) {
 		p.fault(file, 0, "is not a set of `key: value` lines", "check that it holds the chart's values")
 	} else if len(nodes) > 0 {
 		p.toJSON(file, d)
 	}
-	return []byte(cmp.Or(text, "{}"))
+	return []byte(cmp.Or(plain, "{}"))
 }

@@ -12,6 +12,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 	"github.com/prole-image/prole-image/internal/shared/addonfile"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -60,7 +61,7 @@ func (p *parser) err() error {
 var inlineDocument = regexp.MustCompile(`(?m)^---[ \t]+\S`)
 
 func (p *parser) parse(file string, data []byte) (objects []addonfile.Object) {
-	for _, d := range p.documents(file, config.PlainText(data)) {
+	for _, d := range p.documents(file, text.Plain(data)) {
 		if at := inlineDocument.FindStringIndex(d.text); at != nil {
 			p.fault(file, d.line+strings.Count(d.text[:at[0]], "\n"), "has text behind ---",
 				"begin the document on the next line")

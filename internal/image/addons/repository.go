@@ -10,6 +10,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -64,7 +65,7 @@ func (r *renderer) lookUp(ctx context.Context, c config.Chart) (release, error) 
 	const useRepoURL = "give the URL that `helm repo add` takes"
 	reader := yamldoc.Reader{Limits: yamldoc.Limits{Depth: yamldoc.Standard.Depth, Values: maxIndexValues,
 		Text: maxFile}}
-	docs, fault := reader.Read(config.PlainText(data))
+	docs, fault := reader.Read(text.Plain(data))
 	if fault != nil {
 		return release{}, hint.With(fmt.Errorf("%s is not a chart repository; in its index.yaml, %w", c.Repo, fault),
 			useRepoURL)

@@ -45,9 +45,6 @@ func (r *report) document(data []byte) *yaml.Node {
 	return nil
 }
 
-// PlainText is text.Plain.
-func PlainText(data []byte) string { return text.Plain(data) }
-
 func notText(c rune) bool {
 	return c == utf8.RuneError || unicode.IsControl(c) && c != '\n' && c != '\t'
 }
