@@ -4,6 +4,7 @@ package cmd_test
 import (
 	"os"
 	"os/exec"
+	"path"
 	"slices"
 	"strings"
 	"testing"
@@ -23,10 +24,53 @@ func goList(t *testing.T, args ...string) []string {
 	return strings.Fields(string(out))
 }
 
-func TestImportRules(t *testing.T) {
+// Imports point one way: a package may use those of its own layer and of later ones.
+// A directory stands for all below it that no other entry names.
+var (
+	operatorSide = []string{
+		"cmd/prole-image packaging", "internal/cli", "imagebuild internal/operator", "internal/image",
+		"internal/project",
+	}
+	nodeSide = []string{
+		"cmd/prole-firstboot", "firstboot", "internal/node/command", "internal/node/apply", "internal/node/member",
+		"internal/node/service", "internal/node/uplink", "internal/node/system", "internal/node/loop",
+		"internal/node/api", "internal/node/state", "internal/node/host", "internal/node",
+	}
+	belowBoth = []string{"internal/provision", "units boards", "internal/shared", "discovery", "internal/lib"}
+)
+
+// layerOf is -1 for a package that is in none.
+func layerOf(layers []string, pkg string) int {
+	for ; pkg != "."; pkg = path.Dir(pkg) {
+		names := func(layer string) bool { return slices.Contains(strings.Fields(layer), pkg) }
+		if i := slices.IndexFunc(layers, names); i >= 0 {
+			return i
+		}
+	}
+	return -1
+}
+
+func TestImportsPointOneWay(t *testing.T) {
+	const edges = `{{$from := .ImportPath}}{{range .Imports}}{{$from}}>{{.}} {{end}}`
+	for _, edge := range goList(t, "-f", edges, module+"...") {
+		from, to, ours := strings.Cut(strings.TrimPrefix(edge, module), ">"+module)
+		if !ours || strings.HasPrefix(from, "internal/lab") || strings.HasSuffix(from, "test") {
+			continue
+		}
+		if !slices.ContainsFunc([][]string{operatorSide, nodeSide}, func(side []string) bool {
+			layers := slices.Concat(side, belowBoth)
+			return layerOf(layers, from) >= 0 && layerOf(layers, from) <= layerOf(layers, to)
+		}) {
+			t.Errorf("%s may not import %s", from, to)
+		}
+	}
+}
+
+func TestWhatIsNeverLinked(t *testing.T) {
+	const clientset = "k8s.io/client-go/kubernetes"
 	for from, forbidden := range map[string][]string{
-		"cmd/prole-image":     {module + "firstboot", module + "internal/node", module + "internal/lab", "k8s.io/client-go/kubernetes"},
-		"cmd/prole-firstboot": {module + "imagebuild", module + "internal/image", module + "internal/lab", "k8s.io/client-go/kubernetes"},
+		"cmd/prole-image":     {clientset},
+		"cmd/prole-firstboot": {clientset, "google.golang.org/grpc"},
 		// The stand-in shares no code with the product, or it would agree with its mistakes.
 		"internal/lab/standin": {module},
 	} {

@@ -79,7 +79,8 @@ func Run(ctx context.Context, h host.Host) error {
 	group.Go(func() error { return h.Peers.Serve(ctx, server) })
 	group.Go(func() error { return n.run(ctx) })
 	group.Go(func() error {
-		n.packages.Install(ctx, h, n.State.Manifest.Packages, func() bool { return n.snapshot.Load().Status.Address != "" })
+		online := func() bool { return n.snapshot.Load().Status.Address != "" }
+		n.packages.Install(ctx, h, n.State.Manifest.Packages, online)
 		return nil
 	})
 	group.Go(func() error {

@@ -20,8 +20,9 @@ func (n *node) publish() {
 	own, record, outcome, addons := n.State.Manifest, n.State.Member(), n.Loop.Outcome(), n.addons.Seen()
 	status := protocol.Status{
 		Name: n.Machine.Name(), Role: n.Machine.Role(), ClusterID: n.Machine.ClusterID(), Key: n.State.KeyID(),
-		State: outcome.State, Step: outcome.Step, BootID: n.Host.BootID(), Arch: own.Arch, K3sVersion: n.Binary.Version(),
-		DataDisk: n.disks.device, AllowSD: system.StorageOf(own, n.Machine.Entry()).AllowSD,
+		State: outcome.State, Step: outcome.Step, BootID: n.Host.BootID(), Arch: own.Arch,
+		K3sVersion: n.Binary.Version(),
+		DataDisk:   n.disks.device, AllowSD: system.StorageOf(own, n.Machine.Entry()).AllowSD,
 		Revision: n.State.Revision(), Trial: n.revisions.Status(), Undone: record.Undone, Addons: addons.Addons,
 	}
 	if addr := n.Uplink.Address(); addr.IsValid() {

@@ -67,7 +67,8 @@ func main() {
 				return nil, nil
 			case name == filepath.Join(*root, paths.Tailscale):
 				return runTailscale(ctx, name, args...)
-			case strings.HasPrefix(name, *root+"/") && filepath.Base(name) == "k3s", strings.HasPrefix(filepath.Base(name), "xtables-"):
+			case strings.HasPrefix(name, *root+"/") &&
+				filepath.Base(name) == "k3s", strings.HasPrefix(filepath.Base(name), "xtables-"):
 				cmd := exec.CommandContext(ctx, name, args...)
 				cmd.Stderr = os.Stderr
 				return cmd.Output()

@@ -24,7 +24,8 @@ func (s *services) runTailscaled(ctx context.Context) error {
 		if command, ok := strings.CutPrefix(line, "ExecStart="); ok {
 			args := strings.Fields(s.root + strings.ReplaceAll(command, "=/", "="+s.root+"/"))
 			cmd := exec.CommandContext(ctx, args[0], args[1:]...)
-			cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + s.root, "XTABLES_LOCKFILE=" + filepath.Join(s.root, "run/xtables.lock")}
+			cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + s.root,
+				"XTABLES_LOCKFILE=" + filepath.Join(s.root, "run/xtables.lock")}
 			return s.supervise(cmd, "tailscaled")
 		}
 	}

@@ -127,7 +127,7 @@ func bar(ctx context.Context, client *kube.Client, name string) error {
 	}); err != nil {
 		return err
 	}
-	return errors.Join(endTokens(ctx, client, name), refuseRemoved(ctx, client))
+	return errors.Join(endTokens(ctx, client, name), RefuseRemoved(ctx, client))
 }
 
 // FinishRemoval takes a node out of etcd and the API, and frees its slot.

@@ -58,9 +58,7 @@ func wasRemoved(ctx context.Context, client *kube.Client, key string) (bool, err
 
 // RefuseRemoved has the API refuse what the kubelets of removed nodes create, above all their Nodes: Kubernetes
 // cannot revoke their certificates. It does nothing before Kubernetes 1.30, which has no such policies.
-func (s *Server) RefuseRemoved(ctx context.Context) error { return refuseRemoved(ctx, s.Client) }
-
-func refuseRemoved(ctx context.Context, client *kube.Client) error {
+func RefuseRemoved(ctx context.Context, client *kube.Client) error {
 	err := kube.Retry(func() error { return writePolicy(ctx, client) })
 	if err != nil && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("write the ValidatingAdmissionPolicy %s: %w", policyName, err)
@@ -74,7 +72,7 @@ func letIn(ctx context.Context, client *kube.Client, name string) error {
 	if err != nil || !strings.Contains(condition, quotedKubelet(name)) {
 		return err
 	}
-	return refuseRemoved(ctx, client)
+	return RefuseRemoved(ctx, client)
 }
 
 // readPolicy returns two empty strings if there is none.

@@ -71,6 +71,7 @@ type Node interface {
 type (
 	caller = trust.Holder
 	none   = protocol.None
+	server = *admit.Server
 )
 
 type handlers struct {
@@ -85,7 +86,7 @@ type handlers struct {
 func NewServer(node Node, h host.Host, files k3s.Install, revisions revision.Store) *protocol.Server {
 	s := handlers{node: node, host: h, files: files, revisions: revisions, Server: &protocol.Server{
 		Credential: func() *trust.Credential { return node.Snapshot().Credential },
-		Revoked:    func(operator string) bool { return slices.Contains(node.Snapshot().Trust.RevokedOperators, operator) },
+		Revoked:    func(name string) bool { return slices.Contains(node.Snapshot().Trust.RevokedOperators, name) },
 	}}
 	s.serveMachine()
 	s.serveDisks()
@@ -108,11 +109,11 @@ func onServer[Request, Response any](s handlers, e protocol.Endpoint[Request, Re
 	f func(*admit.Server, context.Context, caller, Request) (Response, error),
 ) {
 	e.Handle(s.Server, func(ctx context.Context, by caller, request Request) (response Response, _ error) {
-		server, err := s.serving()
+		a, err := s.serving()
 		if err != nil {
 			return response, err
 		}
-		return f(server, ctx, by, request)
+		return f(a, ctx, by, request)
 	})
 }
 
@@ -127,8 +128,8 @@ func do[Request any](s handlers, e protocol.Endpoint[Request, none], f func(cont
 func doOnServer[Request any](s handlers, e protocol.Endpoint[Request, none],
 	f func(*admit.Server, context.Context, caller, Request) error,
 ) {
-	onServer(s, e, func(server *admit.Server, ctx context.Context, by caller, request Request) (none, error) {
-		return none{}, f(server, ctx, by, request)
+	onServer(s, e, func(a server, ctx context.Context, by caller, request Request) (none, error) {
+		return none{}, f(a, ctx, by, request)
 	})
 }
 

@@ -10,7 +10,6 @@ import (
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/node/addons"
-	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/trust"
@@ -18,11 +17,11 @@ import (
 
 // serveApply answers the calls of `apply`.
 func (s handlers) serveApply() {
-	protocol.PutFile.Handle(s.Server, func(_ context.Context, _ caller, f protocol.File, content io.Reader) (none, error) {
+	protocol.PutFile.Handle(s.Server, func(_ context.Context, _ caller, f protocol.File, r io.Reader) (none, error) {
 		if now := s.node.Snapshot(); now.Credential.Kind != trust.KindNode || now.Disks.Guard() != nil {
 			return none{}, state.ErrNoStorage
 		}
-		return none{}, s.revisions.Put(f.Digest, content)
+		return none{}, s.revisions.Put(f.Digest, r)
 	})
 	protocol.PreviewApply.Handle(s.Server,
 		func(ctx context.Context, _ caller, a protocol.Applying) (protocol.Preview, error) {
@@ -36,13 +35,13 @@ func (s handlers) serveApply() {
 	})
 
 	onServer(s, protocol.GetHistory,
-		func(a *admit.Server, ctx context.Context, _ caller, _ none) (protocol.History, error) {
+		func(a server, ctx context.Context, _ caller, _ none) (protocol.History, error) {
 			return a.History(ctx)
 		})
-	doOnServer(s, protocol.ClaimApply, func(a *admit.Server, ctx context.Context, by caller, l protocol.ApplyLock) error {
+	doOnServer(s, protocol.ClaimApply, func(a server, ctx context.Context, by caller, l protocol.ApplyLock) error {
 		return a.ClaimApply(ctx, by.Name, l)
 	})
-	doOnServer(s, protocol.EndApply, func(a *admit.Server, ctx context.Context, _ caller, l protocol.ApplyLock) error {
+	doOnServer(s, protocol.EndApply, func(a server, ctx context.Context, _ caller, l protocol.ApplyLock) error {
 		if l.Content == "" {
 			return a.EndApply(ctx, l)
 		}
@@ -60,12 +59,12 @@ func (s handlers) serveApply() {
 
 // sendRevisionFile gives a member what it needs of the cluster's revision, and no more.
 func (s handlers) sendRevisionFile(ctx context.Context, by caller, f protocol.File, w io.Writer) error {
-	server, err := s.serving()
+	a, err := s.serving()
 	if err != nil {
 		return err
 	}
-	history, err := server.History(ctx)
-	if err := cmp.Or(err, server.IsMember(ctx, by)); err != nil {
+	history, err := a.History(ctx)
+	if err := cmp.Or(err, a.IsMember(ctx, by)); err != nil {
 		return err
 	}
 	current := history.Current.Digest

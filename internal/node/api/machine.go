@@ -67,8 +67,9 @@ func (s handlers) serveMachine() {
 var errJustStarted = errors.New("the node has only just started; try again")
 
 func (s handlers) serveDisks() {
-	list := func(e protocol.Endpoint[none, []protocol.Disk], f func(host.Storage, context.Context) ([]protocol.Disk, error)) {
-		e.Handle(s.Server, func(ctx context.Context, _ caller, _ none) ([]protocol.Disk, error) {
+	type disks = []protocol.Disk
+	list := func(e protocol.Endpoint[none, disks], f func(host.Storage, context.Context) (disks, error)) {
+		e.Handle(s.Server, func(ctx context.Context, _ caller, _ none) (disks, error) {
 			if disks := s.node.Snapshot().Disks; disks != nil {
 				return f(disks, ctx)
 			}

@@ -16,7 +16,7 @@ import (
 func (s handlers) serveMembers() {
 	log := s.host.Log
 	onServer(s, protocol.Enrol,
-		func(a *admit.Server, ctx context.Context, by caller, r protocol.Enrolment) (protocol.Grant, error) {
+		func(a server, ctx context.Context, by caller, r protocol.Enrolment) (protocol.Grant, error) {
 			grant, err := a.Enrol(ctx, by, r)
 			if err == nil {
 				log.Info("admitted", "node", r.Name, "server", grant.Server != nil)
@@ -24,24 +24,24 @@ func (s handlers) serveMembers() {
 			return grant, err
 		})
 	onServer(s, protocol.CheckIn,
-		func(a *admit.Server, ctx context.Context, by caller, r protocol.CheckInRequest) (protocol.CheckInResponse, error) {
+		func(a server, ctx context.Context, by caller, r protocol.CheckInRequest) (protocol.CheckInResponse, error) {
 			answer, err := a.CheckIn(ctx, by, r)
 			answer.Trust = s.trustFor(by)
 			return answer, err
 		})
 	onServer(s, protocol.ListMembers,
-		func(a *admit.Server, ctx context.Context, _ caller, _ none) ([]protocol.Member, error) {
+		func(a server, ctx context.Context, _ caller, _ none) ([]protocol.Member, error) {
 			return a.Members(ctx)
 		})
 	onServer(s, protocol.GetApproval,
-		func(a *admit.Server, ctx context.Context, _ caller, who protocol.Applicant) (protocol.Applicant, error) {
+		func(a server, ctx context.Context, _ caller, who protocol.Applicant) (protocol.Applicant, error) {
 			return a.Applicant(ctx, who.Name)
 		})
-	doOnServer(s, protocol.Approve, func(a *admit.Server, ctx context.Context, by caller, who protocol.Applicant) error {
+	doOnServer(s, protocol.Approve, func(a server, ctx context.Context, by caller, who protocol.Applicant) error {
 		log.Info("an operator approves a node", "operator", by.Name, "node", who.Name)
 		return a.Approve(ctx, who)
 	})
-	doOnServer(s, protocol.ForgetPassword, func(a *admit.Server, ctx context.Context, by caller, _ none) error {
+	doOnServer(s, protocol.ForgetPassword, func(a server, ctx context.Context, by caller, _ none) error {
 		log.Warn("a node has lost its password", "node", by.Name)
 		return a.ForgetPassword(ctx, by)
 	})
@@ -50,7 +50,7 @@ func (s handlers) serveMembers() {
 	doOnServer(s, protocol.UnlockStop, (*admit.Server).UnlockStop)
 	onServer(s, protocol.PlanRemoval, (*admit.Server).PlanRemoval)
 	onServer(s, protocol.BeginRemoval, (*admit.Server).BeginRemoval)
-	doOnServer(s, protocol.FinishRemoval, func(a *admit.Server, ctx context.Context, by caller, r protocol.Removal) error {
+	doOnServer(s, protocol.FinishRemoval, func(a server, ctx context.Context, by caller, r protocol.Removal) error {
 		err := a.FinishRemoval(ctx, by, r)
 		if err == nil {
 			log.Warn("removed a node", "node", r.Name, "by", by.Name)
@@ -59,7 +59,7 @@ func (s handlers) serveMembers() {
 	})
 
 	onServer(s, protocol.StartUpgrade,
-		func(a *admit.Server, ctx context.Context, _ caller, u protocol.Upgrade) (protocol.UpgradePlan, error) {
+		func(a server, ctx context.Context, _ caller, u protocol.Upgrade) (protocol.UpgradePlan, error) {
 			members, err := a.Members(ctx)
 			if err != nil {
 				return protocol.UpgradePlan{}, err

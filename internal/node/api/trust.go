@@ -10,7 +10,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
@@ -23,7 +22,7 @@ func isOwner(h caller) bool { return h.Kind == trust.KindOperator && h.Name == t
 func (s handlers) serveTrust() {
 	log := s.host.Log
 	onServer(s, protocol.GrantAccess,
-		func(a *admit.Server, ctx context.Context, by caller, r protocol.AccessRequest) (protocol.Access, error) {
+		func(a server, ctx context.Context, by caller, r protocol.AccessRequest) (protocol.Access, error) {
 			access, err := a.GrantAccess(ctx, by, r)
 			if err == nil {
 				access.VIP = s.node.Snapshot().VIP
@@ -32,7 +31,7 @@ func (s handlers) serveTrust() {
 			return access, err
 		})
 	onServer(s, protocol.Revoke,
-		func(a *admit.Server, ctx context.Context, by caller, r protocol.Revocation) (protocol.Revocation, error) {
+		func(a server, ctx context.Context, by caller, r protocol.Revocation) (protocol.Revocation, error) {
 			log.Warn("an operator revokes images", "operator", by.Name, "generation", r.Generation)
 			return a.Revoke(ctx, r)
 		})
@@ -44,11 +43,11 @@ func (s handlers) serveTrust() {
 		return s.node.RevokeOperator(ctx, o.Name)
 	})
 	onServer(s, protocol.GetIdentity,
-		func(a *admit.Server, ctx context.Context, _ caller, _ none) (protocol.IdentityKey, error) {
+		func(a server, ctx context.Context, _ caller, _ none) (protocol.IdentityKey, error) {
 			ended, err := a.Revoke(ctx, protocol.Revocation{})
 			return protocol.IdentityKey{Key: s.Credential().IdentityKey(), Generation: ended.Generation + 1}, err
 		})
-	doOnServer(s, protocol.ReplaceKey, func(a *admit.Server, ctx context.Context, by caller, h trust.Handover) error {
+	doOnServer(s, protocol.ReplaceKey, func(a server, ctx context.Context, by caller, h trust.Handover) error {
 		if !isOwner(by) && by != s.Credential().Holder {
 			return errNotOwner
 		}
@@ -61,7 +60,7 @@ func (s handlers) serveTrust() {
 		}
 		return err
 	})
-	doOnServer(s, protocol.RotateToken, func(_ *admit.Server, ctx context.Context, by caller, _ none) error {
+	doOnServer(s, protocol.RotateToken, func(_ server, ctx context.Context, by caller, _ none) error {
 		log.Warn("an operator rotates the server token", "operator", by.Name)
 		return s.node.RotateToken(ctx)
 	})

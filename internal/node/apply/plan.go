@@ -103,8 +103,9 @@ func (p planner) specOf(r revision.Revision) (s provision.Spec, err error) {
 	if r.Addons == "" {
 		s.Payload = append(s.Payload, plan.Remove(addonfile.Path, ""))
 	} else if server {
-		s.Payload = append(s.Payload,
-			plan.Change{Op: plan.OpWrite, Path: addonfile.Path, Source: store.Path(r.Addons), Mode: 0o600, Secret: true})
+		s.Payload = append(s.Payload, plan.Change{
+			Op: plan.OpWrite, Path: addonfile.Path, Source: store.Path(r.Addons), Mode: 0o600, Secret: true,
+		})
 	}
 	// A new static address is set at the next start, as at any other.
 	if entry, wifi := p.Machine.Entry(), s.Config.WiFi; entry.Address != "" {
@@ -113,7 +114,8 @@ func (p planner) specOf(r revision.Revision) (s provision.Spec, err error) {
 			return s, err
 		}
 		s.Keep = func(tree plan.Tree) ([]plan.Change, error) {
-			changes, _, err := network.PlanStatic(p.Host.Root, tree, netconf.Manager(own.NetworkManager), link, entry, wifi)
+			manager := netconf.Manager(own.NetworkManager)
+			changes, _, err := network.PlanStatic(p.Host.Root, tree, manager, link, entry, wifi)
 			return changes, err
 		}
 	}
@@ -132,7 +134,7 @@ func (p planner) refuse(cfg *config.Config, next *manifest.Manifest, entry confi
 	case cfg.External != nil:
 		return errors.New("external is for machines that are in no cluster of ours")
 	case (cfg.Tailscale != nil) != onTailnet || onTailnet && cfg.Tailscale.ControlURL != own.Tailscale.ControlURL:
-		return errors.New("a cluster cannot move onto a tailnet, off it or to another, since every address would change")
+		return errors.New("a cluster cannot move onto a tailnet, off it or to another, as every address would change")
 	case entry.Name != old.Name && entry.Name != "" && entry.Name != p.Machine.Name():
 		return fmt.Errorf("a Node cannot be renamed to %s"+reflash, entry.Name)
 	case entry.Role != old.Role && entry.Role != "" && entry.Role != p.Machine.Role():
@@ -148,7 +150,8 @@ func (p planner) refuse(cfg *config.Config, next *manifest.Manifest, entry confi
 // planCluster works out the settings that all servers will share.
 func (p planner) planCluster(ctx context.Context, c *change, next *manifest.Manifest, addonsFile string) error {
 	was := p.State.Member().Settings
-	is := protocol.Settings{Servers: next.Servers, Join: next.Join, K3s: k3s.Shared(next.K3s.Server), Adopted: was.Adopted}
+	is := was
+	is.Servers, is.Join, is.K3s = next.Servers, next.Join, k3s.Shared(next.K3s.Server)
 	if was.Adopted {
 		is.K3s = k3s.Merge(was.K3s, is.K3s)
 	}
@@ -215,7 +218,8 @@ func (p planner) planRestarts(c *change, next *manifest.Manifest, entry config.N
 		c.Restarts = append(c.Restarts, string(manager))
 	}
 	j.NewBinary = changesUnder(paths.NodeBinary)
-	j.RestartK3s = changesUnder("/etc/rancher/", "/etc/systemd/system/k3s", "/etc/default/k3s", "/etc/prole/registries/")
+	j.RestartK3s = changesUnder("/etc/rancher/", "/etc/systemd/system/k3s", "/etc/default/k3s",
+		"/etc/prole/registries/")
 	reconfigures, err := p.Config.WouldChange(next, entry, j.Settings.K3s)
 	relinks := cmp.Or(entry.Network, &next.Network).Interface != p.Uplink.Config().Interface
 	if j.RestartK3s || reconfigures || moves || relinks || c.Disrupts {

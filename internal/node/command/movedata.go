@@ -37,7 +37,8 @@ func MoveData(ctx context.Context, h host.Host, to string, out io.Writer, confir
 	}
 	from, aside := k.Files.DataDir, k.Files.DataDir+".before-move"
 	if err := checkMove(ctx, h, k.State.Manifest.InPlace, to, aside); err != nil {
-		return hint.With(fmt.Errorf("nothing was moved: %w", err), "name an empty directory on a disk that fstab mounts")
+		return hint.With(fmt.Errorf("nothing was moved: %w", err),
+			"name an empty directory on a disk that fstab mounts")
 	}
 	fmt.Fprintf(out, "This drains the node, copies %s to %s, verifies the copy, and reboots.\n", from, to)
 	if err := k.State.Load(); err != nil {

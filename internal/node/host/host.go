@@ -93,7 +93,8 @@ type Storage interface {
 func System(log *slog.Logger) Host {
 	services := &systemd{}
 	return Host{
-		Root: "/", Log: log, Run: program.Run, Services: services, Now: time.Now, Monotonic: time.Now, After: time.After,
+		Root: "/", Log: log, Run: program.Run, Services: services, Now: time.Now, Monotonic: time.Now,
+		After:   time.After,
 		Network: &Netlink{}, Peers: protocol.Sockets{},
 		StopPods: func(ctx context.Context, dataDir string, limit time.Duration) error {
 			runtime := containers.Runtime{Root: "/", DataDir: dataDir, Run: program.Run, Log: log, Sync: unix.Sync}
@@ -101,7 +102,8 @@ func System(log *slog.Logger) Host {
 		},
 		Storage: func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage {
 			disks := storage.New(storage.Host{
-				Root: "/", Run: program.Run, StartUnit: services.Start, StopUnit: services.Stop, Log: log, Now: time.Now,
+				Root: "/", Run: program.Run, StartUnit: services.Start, StopUnit: services.Stop, Log: log,
+				Now: time.Now,
 			}, cfg, keyFingerprint)
 			switch {
 			case inPlace == nil:
@@ -148,9 +150,12 @@ func setSystemClock(t time.Time) error {
 }
 
 func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
-	args := []string{"--no-pager", "--quiet", "--no-hostname", "--output=short-iso", fmt.Sprintf("--lines=%d", min(q.Lines, math.MaxInt32))}
+	lines := fmt.Sprintf("--lines=%d", min(q.Lines, math.MaxInt32))
+	args := []string{"--no-pager", "--quiet", "--no-hostname", "--output=short-iso", lines}
 	// A pattern would match only the units that have logged already.
-	for _, unit := range []string{units.Firstboot, units.Drain, units.HostKeys, units.Undo, units.K3sServer, units.K3sAgent, units.Tailscaled} {
+	for _, unit := range []string{
+		units.Firstboot, units.Drain, units.HostKeys, units.Undo, units.K3sServer, units.K3sAgent, units.Tailscaled,
+	} {
 		args = append(args, "--unit="+unit)
 	}
 	if q.Follow {

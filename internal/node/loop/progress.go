@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// A failure must last so long before it counts as blocked, so that a normal boot raises no alarm and writes nothing.
+	// A failure counts as blocked only after this, so that a normal boot raises no alarm and writes nothing.
 	blockedAfter = 10 * time.Second
 	passingFor   = 5 * time.Minute
 	// settledAfter keeps a k3s that is only now stopping from counting as healthy.

@@ -31,7 +31,7 @@ func (e *Enrolment) Adopt(ctx context.Context) error {
 
 func (e *Enrolment) inherit(ctx context.Context) error {
 	if !e.State.Image().Role.MayInit() || e.Machine.ClusterID() != "" {
-		return reason.NotAdopted.Errorf("This bundle's role, or the cluster that it pins, does not let it be the first.")
+		return reason.NotAdopted.Errorf("This bundle's role, or the cluster that it pins, keeps it from being first.")
 	}
 	client, err := kube.Open(e.Files.AdminKubeconfig(), e.Host.HTTP)
 	if err != nil {

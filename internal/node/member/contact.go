@@ -159,7 +159,8 @@ func (c *Contact) checkInWithAnother(ctx context.Context) (protocol.Peer, protoc
 	return server, answer, err
 }
 
-func (c *Contact) checkInWith(ctx context.Context, server protocol.Peer, byOperator bool) (protocol.CheckInResponse, error) {
+func (c *Contact) checkInWith(ctx context.Context, server protocol.Peer, byOperator bool,
+) (protocol.CheckInResponse, error) {
 	answer, err := protocol.CheckIn.Call(ctx, c.State.Credential(), server, c.request())
 	if err := c.handleCheckIn(answer, err); err != nil {
 		return answer, err

@@ -137,7 +137,8 @@ func checkGrant(g protocol.Grant, self *trust.Credential, key trust.Key, req pro
 		return errors.New("it is for another name or cluster")
 	case req.Role != config.RoleAuto && cred.Role != req.Role || cred.IsServer() != (g.Server != nil):
 		return errors.New("it is for another role")
-	case g.CAHash == "" || !strings.HasPrefix(g.Token, k3s.Secure(g.CAHash, "")) || !strings.HasPrefix(g.URL, "https://"):
+	case g.CAHash == "" || !strings.HasPrefix(g.Token, k3s.Secure(g.CAHash, "")) ||
+		!strings.HasPrefix(g.URL, "https://"):
 		return errors.New("its token does not pin a CA, or it names no server")
 	}
 	return nil

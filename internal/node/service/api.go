@@ -176,7 +176,7 @@ func (a *API) EndAccess(ctx context.Context) error {
 	}
 	if a.Host.Due(a.refusedRemoved, refuseRemovedEvery) {
 		a.refusedRemoved = a.Host.Monotonic()
-		if err := a.server.RefuseRemoved(ctx); err != nil {
+		if err := admit.RefuseRemoved(ctx, a.client); err != nil {
 			a.Host.Log.Warn("cannot shut removed nodes out", "error", err)
 		}
 	}

@@ -116,7 +116,8 @@ func (b *Binary) matchVersion(ctx context.Context) error {
 		b.settledFor = member.K3sVersion
 		return nil
 	}
-	return b.fetch(ctx, reason.K3sVersion.Errorf("The image has %s and the cluster %s. Cause: %v.", own, wanted, b.failed))
+	return b.fetch(ctx,
+		reason.K3sVersion.Errorf("The image has %s and the cluster %s. Cause: %v.", own, wanted, b.failed))
 }
 
 // fetch begins a download if one is due. It returns failure once one has failed.

@@ -122,8 +122,9 @@ func (c *Config) WouldChange(m *manifest.Manifest, entry config.Node, shared con
 func (c *Config) under(m *manifest.Manifest, entry config.Node, shared config.K3sKeys) k3s.Config {
 	member, link := c.State.Member(), c.Uplink.Link()
 	settings := k3s.Config{
-		Name: c.Machine.Name(), Role: c.Machine.Role(), Address: link.Addr.Addr(), Second: c.second, Interface: link.Name,
-		URL: member.URL, Etcd: c.State.UsesEtcd(), Init: member.Initialising, InPlace: m.InPlace != nil,
+		Name: c.Machine.Name(), Role: c.Machine.Role(), Address: link.Addr.Addr(), Second: c.second,
+		Interface: link.Name,
+		URL:       member.URL, Etcd: c.State.UsesEtcd(), Init: member.Initialising, InPlace: m.InPlace != nil,
 		Labels: entry.Labels, Taints: entry.Taints, Registries: m.Registries,
 	}
 	var found config.K3sKeys

@@ -57,7 +57,8 @@ func (d *Datastore) Save(ctx context.Context, dir string) (h backup.Header, _ er
 func (d *Datastore) copySQLite(ctx context.Context, dir string) error {
 	err := d.Unit.stopServer(ctx)
 	if err == nil {
-		err = d.Loop.Await(ctx, "a backup", copyTimeout, func(context.Context) error { return d.Files.SQLite().Copy(dir) })
+		sqlite := d.Files.SQLite()
+		err = d.Loop.Await(ctx, "a backup", copyTimeout, func(context.Context) error { return sqlite.Copy(dir) })
 	}
 	return errors.Join(err, d.Unit.Start(ctx, false))
 }
@@ -91,9 +92,10 @@ func (d *Datastore) FinishRestore(ctx context.Context) error {
 // dropLeftovers removes what a backup or a restore has left when it was cut short. None of this process has begun yet.
 func (d *Datastore) dropLeftovers() {
 	d.Loop.Try("remove leftover copies of the datastore", func() error {
-		err := errors.Join(os.RemoveAll(d.Files.Scratch(state.BackupDir)), os.RemoveAll(d.Files.Scratch(state.UploadDir)))
+		drop := func(dir string) error { return os.RemoveAll(d.Files.Scratch(dir)) }
+		err := errors.Join(drop(state.BackupDir), drop(state.UploadDir))
 		if !d.State.Member().Restoring {
-			err = errors.Join(err, os.RemoveAll(d.Files.Scratch(state.RestoreDir)))
+			err = errors.Join(err, drop(state.RestoreDir))
 		}
 		return err
 	})

@@ -105,7 +105,8 @@ func TestAVoterThatIsNotJoinedNeedsTheLockForANewToken(t *testing.T) {
 	k := serving(t)
 	k.Loop.Conclude("disk health", errors.New("the data disk is full"))
 	err := k.Token.Take(t.Context(), protocol.CheckInResponse{Trust: protocol.Trust{Token: "new", Rotations: 1}}, false)
-	if got := k.Files.Tokens().Password(); err != nil || k.restarts() > 0 || got != "old" || !k.warnsOf(reason.TokenBehind) {
+	if got := k.Files.Tokens().Password(); err != nil || k.restarts() > 0 || got != "old" ||
+		!k.warnsOf(reason.TokenBehind) {
 		t.Errorf("got %v, %d stops, the token %q and the warnings %v", err, k.restarts(), got, k.Warnings())
 	}
 }

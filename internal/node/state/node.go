@@ -46,7 +46,8 @@ func Read(h host.Host) (*Node, error) {
 	n := &Node{Store: At(h.Root), BootDisk: &BootDisk{host: h, failed: map[string]error{}}, host: h}
 	data, err := os.ReadFile(h.Path(paths.Manifest))
 	if err != nil {
-		return nil, hint.With(err, "this program runs as root, on a machine that was booted from an image of prole-image")
+		return nil, hint.With(err,
+			"this program runs as root, on a machine that was booted from an image of prole-image")
 	}
 	n.Manifest, err = manifest.Parse(data)
 	if err != nil {

@@ -31,7 +31,8 @@ func TestRevocationThatWasNotWrittenIsWrittenLater(t *testing.T) {
 			t.Fatalf("with a boot disk that takes no write: %v, and %q are revoked", err, s.Trust().RevokedOperators)
 		}
 	}
-	if err := errors.Join(remove(), s.Revoke("former")); err != nil || !strings.Contains(m.Read(paths.Known), "former") {
+	if err := errors.Join(remove(), s.Revoke("former")); err != nil ||
+		!strings.Contains(m.Read(paths.Known), "former") {
 		t.Errorf("got %v, and the boot disk has %q", err, m.Read(paths.Known))
 	}
 }

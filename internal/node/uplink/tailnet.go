@@ -12,7 +12,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/network"
-	"github.com/prole-image/prole-image/internal/node/tailscaled"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -54,8 +53,8 @@ type loginAttempt struct {
 // InUse reports whether the config has a tailnet.
 func (t *Tailnet) InUse() bool { return t.config != nil }
 
-func (t *Tailnet) daemon() tailscaled.Daemon {
-	return tailscaled.Daemon{Root: t.host.Root, Run: t.host.Run}
+func (t *Tailnet) daemon() tailscaled {
+	return tailscaled{Root: t.host.Root, Run: t.host.Run}
 }
 
 // over puts the cluster on the tailnet's address if there is one. Otherwise
@@ -116,7 +115,8 @@ func (t *Tailnet) reach(ctx context.Context) (tailnet.Status, error) {
 	s, err := t.daemon().Status(ctx)
 	switch {
 	case err != nil:
-		return s, cmp.Or(t.start(ctx), t.unlessStarting(reason.TailscaleDown.Errorf("%s does not answer.", units.Tailscaled)))
+		return s, cmp.Or(t.start(ctx),
+			t.unlessStarting(reason.TailscaleDown.Errorf("%s does not answer.", units.Tailscaled)))
 	case !t.uplink.lan.Addr.IsValid():
 		return s, &reason.Blocked{Code: reason.NoNetwork}
 	case s.BackendState == tailnet.NeedsLogin, s.BackendState == tailnet.Stopped && !t.wasUp:
@@ -168,7 +168,7 @@ func (t *Tailnet) check(s tailnet.Status, enrolled bool) error {
 	case tailnet.NeedsMachineAuth:
 		return &reason.Blocked{Code: reason.TailscaleApproval}
 	case tailnet.NeedsLogin:
-		refused := t.login.refusal != "" || tailscaled.Refused(s)
+		refused := t.login.refusal != "" || loginRefused(s)
 		switch ends := s.Self.KeyExpiry; {
 		// A new login forgets the date, and then only the refusal of a known machine is left to go by.
 		case s.Self.Expired, !ends.IsZero() && ends.Before(t.host.Now()), refused && s.HaveNodeKey:

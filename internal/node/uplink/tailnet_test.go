@@ -35,10 +35,11 @@ func TestWhenTheTailnetCanCarryTheCluster(t *testing.T) {
 		"a newcomer with no relay":    {status{BackendState: starting, Self: online}, false, unreachable},
 		"a member with no control":    {status{BackendState: running}, true, ""},
 		"a member that cannot log in": {status{BackendState: login, HaveNodeKey: true}, true, unreachable},
-		"no approval":                 {status{BackendState: tailnet.NeedsMachineAuth}, false, reason.TailscaleApproval},
-		"a login page":                {status{BackendState: login, AuthURL: "https://example.com/a"}, false, refused},
-		"a refusal by status":         {status{BackendState: login, Health: unauthorised}, false, refused},
-		"a past expiry":               {status{BackendState: login, Self: expired}, true, reason.TailscaleExpired},
+		"no approval": {status{BackendState: tailnet.NeedsMachineAuth}, false,
+			reason.TailscaleApproval},
+		"a login page":        {status{BackendState: login, AuthURL: "https://example.com/a"}, false, refused},
+		"a refusal by status": {status{BackendState: login, Health: unauthorised}, false, refused},
+		"a past expiry":       {status{BackendState: login, Self: expired}, true, reason.TailscaleExpired},
 	} {
 		own := newUplink(nodetest.New(t), true).Tailnet
 		own.login.key = "key"

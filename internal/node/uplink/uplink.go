@@ -188,7 +188,8 @@ func (u *Uplink) StaticLink() (network.Link, error) {
 // Announce makes the machine known, blocked or not. A failure costs only its visibility, which peers can make up for.
 func (u *Uplink) Announce(context.Context) error {
 	ad := discovery.Advert{
-		Name: u.machine.Name(), KeyFingerprint: u.state.Image().FirstKey(), Server: u.state.IsServer(), Port: protocol.Port,
+		Name: u.machine.Name(), KeyFingerprint: u.state.Image().FirstKey(), Server: u.state.IsServer(),
+		Port: protocol.Port,
 	}
 	if err := u.host.Network.Announce(ad, u.host.Network.Interfaces(u.Config().Ignore)); err != nil {
 		u.loop.Try("answer mDNS", func() error { return err })

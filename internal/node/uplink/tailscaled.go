@@ -1,5 +1,6 @@
-// Package tailscaled talks to the node's own Tailscale daemon.
-package tailscaled
+//go:build linux
+
+package uplink
 
 import (
 	"context"
@@ -25,16 +26,16 @@ const (
 	maxRefusal   = 200
 )
 
-// Daemon is the tailscaled of the system under Root.
-type Daemon struct {
+// tailscaled is the tailscaled of the system under Root.
+type tailscaled struct {
 	Root string
 	Run  program.Runner
 }
 
-func (d Daemon) path(name string) string { return filepath.Join(d.Root, name) }
+func (d tailscaled) path(name string) string { return filepath.Join(d.Root, name) }
 
 // Status asks over the socket, since starting the command at every pass would keep a small board busy.
-func (d Daemon) Status(ctx context.Context) (tailnet.Status, error) {
+func (d tailscaled) Status(ctx context.Context) (tailnet.Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
 	const url = "http://local-tailscaled.sock/localapi/v0/status"
@@ -55,20 +56,20 @@ func (d Daemon) Status(ctx context.Context) (tailnet.Status, error) {
 	}
 	s, err := tailnet.ReadStatus(answer.Body)
 	// A daemon whose stored login is refused at its start never says that it needs another.
-	if s.BackendState == tailnet.NoState && Refused(s) {
+	if s.BackendState == tailnet.NoState && loginRefused(s) {
 		s.BackendState = tailnet.NeedsLogin
 	}
 	return s, err
 }
 
 // Key returns the auth key, or "" if there is none.
-func (d Daemon) Key() string {
+func (d tailscaled) Key() string {
 	data, _ := os.ReadFile(d.path(paths.TailscaleKey)) // Login reports a file that cannot be read
 	return strings.TrimSpace(string(data))
 }
 
 // Login logs the machine in with the auth key. It returns the control server's message if that refuses.
-func (d Daemon) Login(ctx context.Context, hostname, controlURL string) (refusal string, err error) {
+func (d tailscaled) Login(ctx context.Context, hostname, controlURL string) (refusal string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout+statusTimeout)
 	defer cancel()
 	// With the tailnet's resolver in resolv.conf, pods would lose DNS whenever the daemon stops.
@@ -97,9 +98,9 @@ func (d Daemon) Login(ctx context.Context, hostname, controlURL string) (refusal
 
 var refusedLogin = regexp.MustCompile(`register request: http 4|last login error was: .*(auth ?key|invalid key)`)
 
-// Refused reports whether a control server has turned the daemon's own login down:
+// loginRefused reports whether a control server has turned the daemon's own login down:
 // by an HTTP status, for want of a key, or by asking for a browser.
-func Refused(s tailnet.Status) bool {
+func loginRefused(s tailnet.Status) bool {
 	return s.AuthURL != "" || slices.ContainsFunc(s.Health, func(line string) bool {
 		return refusedLogin.MatchString(line)
 	})
