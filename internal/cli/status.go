@@ -75,8 +75,7 @@ func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operat
 		defer cancel()
 	}
 	view := newStatusView(ui, o)
-	var last *operator.Report
-	defer func() { err = cmp.Or(err, view.end(last)) }()
+	defer func() { err = cmp.Or(err, view.end()) }()
 	var told string
 	for {
 		report, err := ask(ctx)
@@ -84,14 +83,13 @@ func followStatus(ctx context.Context, ui *ui, ask func(context.Context) (operat
 		case ctx.Err() != nil && o.wait == 0:
 			return nil //nolint:nilerr // Ctrl-C is how a watch ends
 		case ctx.Err() != nil:
-			return o.timedOut(last)
+			return o.timedOut(view.last)
 		case err != nil && !errors.Is(err, operator.ErrNobody):
 			return err
 		case err != nil && err.Error() != operator.ErrNobody.Error() && err.Error() != told:
 			told = err.Error()
 			ui.warn(told + "; " + hint.Next(err))
 		}
-		last = &report
 		err = view.show(report)
 		if err != nil || o.wait > 0 && report.Joined >= o.wait {
 			return err

@@ -11,39 +11,57 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// statusView shows the reports of a watch or a wait.
-type statusView interface {
-	show(operator.Report) error
-	// end is given nil if there was no report.
-	end(last *operator.Report) error
-}
-
-func newStatusView(ui *ui, o statusOptions) statusView {
-	switch {
-	case !o.watch:
-		return &countView{ui: ui, statusOptions: o, joined: -1}
-	case o.json || ui.screen == nil:
-		return &changesView{ui: ui, json: o.json}
-	}
-	v := &liveView{ui, o.wait}
-	fmt.Fprint(ui.stdout, enterAlternateScreen)
-	_ = v.draw([]string{"Looking for machines..."}, 0) // the next drawing reports a dead terminal
-	return v
-}
-
-// countView tells stderr how many have joined, and prints only the last report.
-type countView struct {
+// statusView shows the reports of a watch or a wait. A wait counts on stderr, and prints only the last report.
+// A watch redraws a terminal, and elsewhere prints each report that differs from the one before.
+type statusView struct {
 	ui *ui
 	statusOptions
-	joined int
+	// live redraws in place. On the alternate screen, neither a resize nor a stray key can misplace the picture.
+	live bool
+	last *operator.Report
 	// claims is what was last said of the machines that wait for one.
 	claims string
 	warned bool
 }
 
-func (v *countView) show(r operator.Report) error {
-	if r.Joined != v.joined {
-		v.joined = r.Joined
+func newStatusView(ui *ui, o statusOptions) *statusView {
+	v := &statusView{ui: ui, statusOptions: o, live: o.watch && !o.json && ui.screen != nil}
+	if v.live {
+		fmt.Fprint(ui.stdout, enterAlternateScreen)
+		_ = v.draw([]string{"Looking for machines..."}, 0) // the next drawing reports a dead terminal
+	}
+	return v
+}
+
+func (v *statusView) show(r operator.Report) error {
+	defer func() { v.last = &r }()
+	switch {
+	case v.live:
+		return v.draw(v.ui.statusLayout().lines(r), r.Joined)
+	case !v.watch:
+		v.count(r)
+		return nil
+	case reflect.DeepEqual(&r, v.last):
+		return nil
+	case v.last != nil && !v.json:
+		fmt.Fprintln(v.ui.stdout)
+	}
+	return v.ui.printStatus(r, v.json)
+}
+
+// end leaves the whole of the last report in the scrollback, unless it is there already.
+func (v *statusView) end() error {
+	if v.live {
+		fmt.Fprint(v.ui.stdout, leaveAlternateScreen)
+	}
+	if v.last == nil || v.watch && !v.live {
+		return nil
+	}
+	return v.ui.printStatus(*v.last, v.json)
+}
+
+func (v *statusView) count(r operator.Report) {
+	if v.last == nil || r.Joined != v.last.Joined {
 		v.ui.say("%d of %d machines have joined", r.Joined, v.wait)
 	}
 	notPinned := func(p protocol.Problem) bool { return p.Code == reason.NotPinned }
@@ -63,43 +81,9 @@ func (v *countView) show(r operator.Report) error {
 		v.ui.say("Only data disks are missing:\n%snext: %s, here after Ctrl-C or in another terminal",
 			claims, claimAllHint)
 	}
-	return nil
 }
 
 const claimAllHint = "to erase and use those disks, run `prole-image claim --all`"
-
-func (v *countView) end(last *operator.Report) error {
-	if last == nil {
-		return nil
-	}
-	return v.ui.printStatus(*last, v.json)
-}
-
-// changesView prints each report that differs from the one before.
-type changesView struct {
-	ui    *ui
-	json  bool
-	shown *operator.Report
-}
-
-func (v *changesView) show(r operator.Report) error {
-	if reflect.DeepEqual(&r, v.shown) {
-		return nil
-	}
-	if v.shown != nil && !v.json {
-		fmt.Fprintln(v.ui.stdout)
-	}
-	v.shown = &r
-	return v.ui.printStatus(r, v.json)
-}
-
-func (v *changesView) end(*operator.Report) error { return nil }
-
-// liveView redraws in place. On the alternate screen, neither a resize nor a stray key can misplace the picture.
-type liveView struct {
-	ui   *ui
-	wait int
-}
 
 const (
 	enterAlternateScreen = "\x1b[?1049h"
@@ -109,11 +93,7 @@ const (
 	eraseBelow           = "\x1b[J"
 )
 
-func (v *liveView) show(r operator.Report) error {
-	return v.draw(v.ui.statusLayout().lines(r), r.Joined)
-}
-
-func (v *liveView) draw(lines []string, joined int) error {
+func (v *statusView) draw(lines []string, joined int) error {
 	footer := fmt.Sprintf("%d joined.", joined)
 	if v.wait > 0 {
 		footer = fmt.Sprintf("%d of %d joined.", joined, v.wait)
@@ -127,13 +107,4 @@ func (v *liveView) draw(lines []string, joined int) error {
 	lines = append(lines, "", wrap(footer+" Ctrl-C ends.", "", columns)[0], "")
 	_, err := fmt.Fprint(v.ui.stdout, cursorHome+eraseLine+strings.Join(lines, "\n"+eraseLine)+eraseBelow)
 	return err
-}
-
-// end leaves the whole of the last report in the scrollback.
-func (v *liveView) end(last *operator.Report) error {
-	fmt.Fprint(v.ui.stdout, leaveAlternateScreen)
-	if last == nil {
-		return nil
-	}
-	return v.ui.printStatus(*last, false)
 }
