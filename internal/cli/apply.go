@@ -19,18 +19,16 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/revision"
 )
 
-const applyHelp = `Bring running nodes to the config, one at a time.
+func applyCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "apply [NODE]",
+		Long: `Bring running nodes to the config, one at a time.
 
 It shows the difference first, with what will restart or reboot. A node that is
 not healthy and in reach by the deadline undoes the change by itself. A node
 that is off catches up when it returns.
 
-The node binary of this release goes along. k3s itself changes with upgrade.`
-
-func applyCommand(ui *ui) *cobra.Command {
-	cmd := &cobra.Command{
-		Use:  "apply [NODE]",
-		Long: applyHelp,
+The node binary of this release goes along. k3s itself changes with upgrade.`,
 		Example: `  prole-image apply --dry-run
   prole-image apply
   prole-image apply pi2`,

@@ -22,7 +22,11 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-const buildHelp = `Build an image that can go on every boot disk of a cluster.
+func buildCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "build --board BOARD",
+		Short: "Build an image",
+		Long: `Build an image that can go on every boot disk of a cluster.
 
 With no config, build writes a commented prole.yaml. It creates the cluster key
 prole.key beside the config, and pins what it downloads in prole.lock.
@@ -36,38 +40,25 @@ Roles:
 Environment:
   XDG_CACHE_HOME     holds the cache of downloads
   PROLE_MIRROR       serves https://SITE/PATH as $PROLE_MIRROR/SITE/PATH
-  SOURCE_DATE_EPOCH  the time given to the image, in place of the lock's`
-
-func buildCommand(ui *ui) *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "build --board BOARD",
-		Short: "Build an image",
-		Long:  buildHelp,
+  SOURCE_DATE_EPOCH  the time given to the image, in place of the lock's`,
 		Example: `  prole-image build --board rpi4
   prole-image build --board x86 --role agent -o agent.img.zst
   prole-image build --board rpi4 --base retropie.img.gz --k3s at-boot --dry-run`,
 	}
-	o, resolve := buildFlags(ui, cmd)
+	var o imagebuild.Options
 	flags := cmd.Flags()
 	flags.StringVar(&o.Base, "base", "",
 		"the system to start from, as `NAME|FILE|URL` (default: the board's vendor image)")
 	flags.StringVarP(&o.Output, "output", "o", "",
 		"the `FILE` to write, compressed if it ends in .zst or .xz (default prole-BOARD[-ROLE].img)")
 	flags.BoolVar(&o.DryRun, "dry-run", false, "print the changes to the base, and write no image, config, key or lock")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := resolve(".img"); err != nil {
-			return err
-		}
-		defer o.Cache.Close()
-		return build(cmd.Context(), ui, *o)
-	}
-	return cmd
+	return builds(ui, cmd, &o, ".img", func(ctx context.Context) error { return build(ctx, ui, o) })
 }
 
-// buildFlags adds the flags that build and bundle share. Once they are parsed, resolve completes the options,
-// and opens their cache, which the caller closes.
-func buildFlags(ui *ui, cmd *cobra.Command) (o *imagebuild.Options, resolve func(extension string) error) {
-	o = &imagebuild.Options{Log: ui.stderr, Progress: ui.progress}
+// builds adds the flags that build and bundle share, and makes cmd complete o from them and run f.
+func builds(ui *ui, cmd *cobra.Command, o *imagebuild.Options, extension string,
+	f func(context.Context) error) *cobra.Command {
+	o.Log, o.Progress = ui.stderr, ui.progress
 	flags := cmd.Flags()
 	board := flags.StringP("board", "b", "", "the `BOARD` to build for; \"prole-image boards\" lists them")
 	configPath := configFlag(cmd)
@@ -76,7 +67,7 @@ func buildFlags(ui *ui, cmd *cobra.Command) (o *imagebuild.Options, resolve func
 	flags.StringVar((*string)(&o.Role), "role", string(config.RoleAuto),
 		"the machines' `ROLE`: auto, init, server or agent")
 	flags.BoolVar(&o.Update, "update", false, "look for a newer base, k3s, Tailscale and add-ons than the lock pins")
-	return o, func(extension string) (err error) {
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		if *board == "" {
 			return badUsage(errors.New(cmd.Name()+" needs --board"),
 				"add --board rpi4, or another that `prole-image boards` lists")
@@ -97,8 +88,13 @@ func buildFlags(ui *ui, cmd *cobra.Command) (o *imagebuild.Options, resolve func
 		if err == nil {
 			o.Client, o.Cache, err = downloads(ui)
 		}
-		return err
+		if err != nil {
+			return err
+		}
+		defer o.Cache.Close()
+		return f(cmd.Context())
 	}
+	return cmd
 }
 
 func defaultOutput(board boards.Board, role config.Role) string {

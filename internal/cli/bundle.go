@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 	"path/filepath"
 
@@ -20,16 +21,12 @@ machine that runs Debian, Ubuntu or Raspberry Pi OS, and is not to be flashed.`,
 		Example: `  prole-image bundle --board x86
   prole-image bundle --board rpi3 --arch arm --role agent`,
 	}
-	o, resolve := buildFlags(ui, cmd)
+	var o imagebuild.Options
 	arch := cmd.Flags().String("arch", "",
 		"the `ARCH` of the machine's programs: amd64, arm64 or arm (default: the board's)")
 	cmd.Flags().StringVarP(&o.Output, "output", "o", "", "the `FILE` to write (default prole-BOARD[-ROLE].tar.gz)")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := resolve(".tar.gz"); err != nil {
-			return err
-		}
-		defer o.Cache.Close()
-		result, err := imagebuild.Bundle(cmd.Context(), *o, *arch)
+	return builds(ui, cmd, &o, ".tar.gz", func(ctx context.Context) error {
+		result, err := imagebuild.Bundle(ctx, o, *arch)
 		if err != nil {
 			return err
 		}
@@ -38,6 +35,5 @@ machine that runs Debian, Ubuntu or Raspberry Pi OS, and is not to be flashed.`,
 		ui.next("copy it to the machine, and there run:\n  tar xzf %[1]s %[2]s\n  sudo ./%[2]s install %[1]s --dry-run",
 			filepath.Base(o.Output), bundle.Program)
 		return nil
-	}
-	return cmd
+	})
 }

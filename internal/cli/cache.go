@@ -12,6 +12,34 @@ import (
 )
 
 func cacheCommand(ui *ui) *cobra.Command {
+	list := &cobra.Command{Use: "list", Short: "List what the cache holds", Example: "  prole-image cache list"}
+	list.RunE = withCache(func(cache *download.Cache) error {
+		items, err := cache.List()
+		if err != nil {
+			return err
+		}
+		total, err := printItems(ui, items)
+		ui.say("%s in %s", size(total), cache.Dir())
+		return err
+	})
+
+	prune := &cobra.Command{
+		Use:   "prune",
+		Short: "Remove what no running build is using",
+		Example: `  prole-image cache prune
+  prole-image cache prune --older-than 30`,
+	}
+	days := prune.Flags().Uint16("older-than", 0, "remove only what has not been used for this many `DAYS`")
+	prune.RunE = withCache(func(cache *download.Cache) error {
+		removed, busy, err := cache.Prune(time.Duration(*days) * 24 * time.Hour)
+		total, printErr := printItems(ui, removed)
+		for _, item := range busy {
+			ui.warn(item.Label + " is in use, and stays")
+		}
+		ui.say("Freed %s in %s", size(total), cache.Dir())
+		return errors.Join(err, printErr)
+	})
+
 	cmd := &cobra.Command{
 		Use:   "cache",
 		Short: "List or remove cached downloads and unpacked bases",
@@ -20,55 +48,19 @@ func cacheCommand(ui *ui) *cobra.Command {
   prole-image cache prune --older-than 30`,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(cacheListCommand(ui), cachePruneCommand(ui))
+	cmd.AddCommand(list, prune)
 	return cmd
 }
 
-func cacheListCommand(ui *ui) *cobra.Command {
-	return &cobra.Command{
-		Use:     "list",
-		Short:   "List what the cache holds",
-		Example: "  prole-image cache list",
-		RunE: func(*cobra.Command, []string) error {
-			cache, err := download.OpenCache("")
-			if err != nil {
-				return err
-			}
-			defer cache.Close()
-			items, err := cache.List()
-			if err != nil {
-				return err
-			}
-			total, err := printItems(ui, items)
-			ui.say("%s in %s", size(total), cache.Dir())
-			return err
-		},
-	}
-}
-
-func cachePruneCommand(ui *ui) *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "prune",
-		Short: "Remove what no running build is using",
-		Example: `  prole-image cache prune
-  prole-image cache prune --older-than 30`,
-	}
-	days := cmd.Flags().Uint16("older-than", 0, "remove only what has not been used for this many `DAYS`")
-	cmd.RunE = func(*cobra.Command, []string) error {
+func withCache(f func(*download.Cache) error) func(*cobra.Command, []string) error {
+	return func(*cobra.Command, []string) error {
 		cache, err := download.OpenCache("")
 		if err != nil {
 			return err
 		}
 		defer cache.Close()
-		removed, busy, err := cache.Prune(time.Duration(*days) * 24 * time.Hour)
-		total, printErr := printItems(ui, removed)
-		for _, item := range busy {
-			ui.warn(item.Label + " is in use, and stays")
-		}
-		ui.say("Freed %s in %s", size(total), cache.Dir())
-		return errors.Join(err, printErr)
+		return f(cache)
 	}
-	return cmd
 }
 
 func printItems(ui *ui, items []download.Item) (total int64, err error) {

@@ -19,14 +19,6 @@ import (
 // completionTimeout is how long Tab waits for machines to answer.
 const completionTimeout = time.Second
 
-// flagCompletions serve every flag of that name, whichever command has it.
-var flagCompletions = map[string]cobra.CompletionFunc{
-	"board": completeBoards,
-	"base":  completeBases,
-	"role":  completeRoles,
-	"peer":  cobra.NoFileCompletions,
-}
-
 // complete adds the commands completion and help to a finished tree, and has
 // the shell complete every command by its usage line and its flags.
 func complete(root *cobra.Command) {
@@ -36,9 +28,11 @@ func complete(root *cobra.Command) {
 		if cmd.ValidArgsFunction == nil && cmd.ValidArgs == nil && !cmd.HasSubCommands() {
 			cmd.ValidArgsFunction = completeArgument
 		}
-		for name, f := range flagCompletions {
-			_ = cmd.RegisterFlagCompletionFunc(name, f) // fails where there is no such flag, or it has its own
-		}
+		// Each fails where there is no such flag, or it has its own completion.
+		_ = cmd.RegisterFlagCompletionFunc("board", completeBoards)
+		_ = cmd.RegisterFlagCompletionFunc("base", completeBases)
+		_ = cmd.RegisterFlagCompletionFunc("role", completeRoles)
+		_ = cmd.RegisterFlagCompletionFunc("peer", cobra.NoFileCompletions)
 	}
 }
 

@@ -15,12 +15,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
-const flashHelp = `Write an image to SD cards or other disks, and read it back to verify it.
-
-With no DEVICE, flash lists the removable disks. A DEVICE is a whole disk, or a
-regular file that exists. flash shows what it will erase, and asks first. It
-refuses the system disk, a disk in use, a partition and a node's data disk.`
-
 // flashFlags are the choices of one run.
 type flashFlags struct{ yes, eraseData, noVerify bool }
 
@@ -28,7 +22,11 @@ func flashCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "flash [IMAGE [DEVICE...]]",
 		Short: "Write an image to boot disks, or list the removable disks",
-		Long:  flashHelp,
+		Long: `Write an image to SD cards or other disks, and read it back to verify it.
+
+With no DEVICE, flash lists the removable disks. A DEVICE is a whole disk, or a
+regular file that exists. flash shows what it will erase, and asks first. It
+refuses the system disk, a disk in use, a partition and a node's data disk.`,
 		Example: `  prole-image flash
   sudo prole-image flash prole-rpi4.img /dev/sdb
   sudo prole-image flash agent.img.zst /dev/sdb /dev/sdc /dev/sdd --yes`,

@@ -10,18 +10,14 @@ import (
 // addHelp adds cobra's help command, with an example, and makes an unknown topic bad usage.
 func addHelp(root *cobra.Command) {
 	root.InitDefaultHelpCmd()
-	for _, help := range root.Commands() {
-		if help.Name() != "help" {
-			continue
+	help, _, _ := root.Find([]string{"help"}) // it has just been added
+	help.Use, help.Short, help.Long = "help [COMMAND]", "Explain a command", ""
+	help.Example = "  prole-image help build"
+	help.Args = func(_ *cobra.Command, args []string) error {
+		if _, rest, err := root.Find(args); err != nil || len(rest) == 0 {
+			return err
 		}
-		help.Use, help.Short, help.Long = "help [COMMAND]", "Explain a command", ""
-		help.Example = "  prole-image help build"
-		help.Args = func(_ *cobra.Command, args []string) error {
-			if _, rest, err := root.Find(args); err != nil || len(rest) == 0 {
-				return err
-			}
-			return fmt.Errorf("there is no command %q", strings.Join(args, " "))
-		}
+		return fmt.Errorf("there is no command %q", strings.Join(args, " "))
 	}
 }
 

@@ -124,7 +124,7 @@ func (l statusLayout) table(rows []statusRow) (lines []string) {
 		if l.columns > 0 && runewidth.StringWidth(line+row.state) > l.columns {
 			return nil
 		}
-		lines = append(lines, line+l.paint(row.color, row.state))
+		lines = append(lines, line+paint(l.color, row.color, row.state))
 	}
 	return lines
 }
@@ -143,7 +143,7 @@ func abridged(rows []statusRow) []statusRow {
 func (l statusLayout) list(rows []statusRow) (lines []string) {
 	for _, row := range rows {
 		for _, line := range l.wrap(row.name+": "+row.state, "") {
-			lines = append(lines, l.paint(row.color, line))
+			lines = append(lines, paint(l.color, row.color, line))
 		}
 		facts := []string{row.role, row.address, row.k3s, row.data}
 		facts = slices.DeleteFunc(facts, func(s string) bool { return s == "" })
@@ -178,13 +178,6 @@ func (l statusLayout) problems(rows []statusRow) (lines []string) {
 
 func (l statusLayout) wrap(text, indent string) []string { return wrap(text, indent, l.columns) }
 
-func (l statusLayout) paint(color int, text string) string {
-	if !l.color || color == 0 {
-		return text
-	}
-	return paint(color, text)
-}
-
 // addons lists each one's state, and under it what it waits for or why it has failed.
 func (l statusLayout) addons(addons []protocol.Addon) []string {
 	if len(addons) == 0 {
@@ -201,7 +194,7 @@ func (l statusLayout) addons(addons []protocol.Addon) []string {
 		if a.Step != "" {
 			state += ": " + a.Step
 		}
-		lines = append(lines, runewidth.FillRight(a.Name, width+2)+l.paint(addonColors[a.State], state))
+		lines = append(lines, runewidth.FillRight(a.Name, width+2)+paint(l.color, addonColors[a.State], state))
 		if a.Detail != "" {
 			lines = append(lines, l.wrap(a.Detail, "  ")...)
 		}

@@ -43,10 +43,7 @@ const (
 )
 
 func (u *ui) labelled(color int, label, message string) {
-	if u.color {
-		label = paint(color, label)
-	}
-	fmt.Fprintln(u.stderr, label, text.PrintableLines(message))
+	fmt.Fprintln(u.stderr, paint(u.color, color, label), text.PrintableLines(message))
 }
 
 func (u *ui) say(format string, args ...any) { fmt.Fprintf(u.stderr, format+"\n", args...) }

@@ -37,7 +37,13 @@ func (s *screen) size() (columns, rows int) {
 	return columns, rows
 }
 
-func paint(color int, text string) string { return fmt.Sprintf("\x1b[1;%dm%s\x1b[0m", color, text) }
+// paint leaves text as it is if colour is not enabled, or color is 0.
+func paint(enabled bool, color int, text string) string {
+	if !enabled || color == 0 {
+		return text
+	}
+	return fmt.Sprintf("\x1b[1;%dm%s\x1b[0m", color, text)
+}
 
 // word takes a `command` as one, so that it can be copied from one line.
 var word = regexp.MustCompile("(?:`[^`]*`|\\S)+")
