@@ -64,10 +64,10 @@ func zipped(top string, files tree, date time.Time) ([]byte, error) {
 	return out.Bytes(), err
 }
 
-func gzipped(data []byte) ([]byte, error) {
+func gzipped(data []byte) []byte {
 	var out bytes.Buffer
-	w, _ := gzip.NewWriterLevel(&out, gzip.BestCompression) // the level is valid
-	_, err := w.Write(data)
-	err = errors.Join(err, w.Close())
-	return out.Bytes(), err
+	w, _ := gzip.NewWriterLevel(&out, gzip.BestCompression) // the level is valid, and a buffer takes every write
+	_, _ = w.Write(data)
+	_ = w.Close()
+	return out.Bytes()
 }

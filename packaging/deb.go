@@ -21,10 +21,7 @@ func (r *release) deb(files tree, arch string) ([]byte, error) {
 	}
 	defer os.RemoveAll(stage)
 	const manual = "man/" + program + ".1"
-	files[manual+".gz"], err = gzipped(files[manual])
-	if err != nil {
-		return nil, err
-	}
+	files[manual+".gz"] = gzipped(files[manual])
 	for name, data := range files {
 		if _, err := atomicfile.Write(filepath.Join(stage, name), data, mode(name)); err != nil {
 			return nil, err

@@ -86,7 +86,7 @@ func sourceDate() (time.Time, error) {
 	return time.Unix(seconds, 0).UTC(), hint.With(err, "set SOURCE_DATE_EPOCH to seconds since 1970, or unset it")
 }
 
-func (r *release) gather() error {
+func (r *release) gather() (err error) {
 	r.files = tree{"man/" + program + ".1": []byte(cli.Manual(r.version, r.date))}
 	for shell, name := range map[string]string{
 		"bash": program + ".bash", "zsh": "_" + program, "fish": program + ".fish", "powershell": program + ".ps1",
@@ -97,10 +97,7 @@ func (r *release) gather() error {
 		}
 		r.files["completions/"+name] = script.Bytes()
 	}
-	docs, err := filepath.Glob("docs/*.*")
-	if err != nil {
-		return err
-	}
+	docs, _ := filepath.Glob("docs/*.*") // the pattern is valid
 	for _, name := range append(docs, "README.md", "CHANGELOG.md", "LICENSE") {
 		r.files[filepath.ToSlash(name)], err = os.ReadFile(name)
 		if err != nil {

@@ -6,6 +6,8 @@ import (
 	"io"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
@@ -29,17 +31,11 @@ func (o *Operator) transfer(ctx context.Context, p protocol.Peer,
 		"check its power and its cable, and run this again")
 	timer := time.AfterFunc(silenceLimit, func() { cancel(silent) })
 	defer timer.Stop()
-	go func() {
-		for ctx.Err() == nil {
-			if _, err := protocol.Greet(ctx, o.Network, o.Credential, p.Addr); err == nil {
-				timer.Reset(silenceLimit)
-			}
-			select {
-			case <-ctx.Done():
-			case <-time.After(time.Second):
-			}
+	go wait.UntilWithContext(ctx, func(ctx context.Context) {
+		if _, err := protocol.Greet(ctx, o.Network, o.Credential, p.Addr); err == nil {
+			timer.Reset(silenceLimit)
 		}
-	}()
+	}, time.Second)
 	err := f(ctx, func(r io.Reader) io.Reader { return io.TeeReader(r, timerReset{timer}) })
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)

@@ -64,10 +64,7 @@ func Start(configPath string, starter *config.Starter) (p *Project, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := p.readKey(); err != nil {
-		return nil, err
-	}
-	return p, nil
+	return p, p.readKey()
 }
 
 // KeyPath is where the cluster key is kept.

@@ -141,11 +141,10 @@ func (c *Cache) fetchUnknown(ctx context.Context, client *Client, file File) (st
 	return path, sum, err
 }
 
-// creator writes part. It sees what earlier runs left: an unfinished part, and an old
+// entry has create write part. That sees what earlier runs left: an unfinished part, and an old
 // file that no longer matches its record.
-type creator func(part, old string) error
-
-func (c *Cache) entry(ctx context.Context, kind, key, label string, create creator) (string, error) {
+func (c *Cache) entry(ctx context.Context, kind, key, label string,
+	create func(part, old string) error) (string, error) {
 	s := c.slot(kind, key)
 	maker, err := c.claim(ctx, s, label)
 	if err != nil {
