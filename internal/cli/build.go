@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -18,6 +20,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/project"
+	"github.com/prole-image/prole-image/internal/provision/bundle"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
@@ -177,4 +180,58 @@ func printPlan(ui *ui, changes []plan.Change) error {
 		fmt.Fprintf(table, "%s\t%s\t%s  (%s)\n", c.Op, mode, text.PrintableLines(what), text.PrintableLines(c.Why))
 	}
 	return table.Flush()
+}
+
+func bundleCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "bundle --board BOARD",
+		Long: `Write the file that makes a running machine a node, or adopts its k3s.
+
+It holds what an image does but the base, with the same secrets. It is for a
+machine that runs Debian, Ubuntu or Raspberry Pi OS, and is not to be flashed.`,
+		Example: `  prole-image bundle --board x86
+  prole-image bundle --board rpi3 --arch arm --role agent`,
+	}
+	var o imagebuild.Options
+	arch := cmd.Flags().String("arch", "",
+		"the `ARCH` of the machine's programs: amd64, arm64 or arm (default: the board's)")
+	cmd.Flags().StringVarP(&o.Output, "output", "o", "", "the `FILE` to write (default prole-BOARD[-ROLE].tar.gz)")
+	return builds(ui, cmd, &o, ".tar.gz", func(ctx context.Context) error {
+		result, err := imagebuild.Bundle(ctx, o, *arch)
+		if err != nil {
+			return err
+		}
+		ui.warn(result.Warnings...)
+		fmt.Fprintln(ui.stdout, o.Output)
+		ui.next("copy it to the machine, and there run:\n  tar xzf %[1]s %[2]s\n  sudo ./%[2]s install %[1]s --dry-run",
+			filepath.Base(o.Output), bundle.Program)
+		return nil
+	})
+}
+
+func boardsCommand(ui *ui) *cobra.Command {
+	return &cobra.Command{
+		Use:     "boards",
+		Short:   "List the boards, and the bases that each can use",
+		Example: "  prole-image boards",
+		RunE: func(*cobra.Command, []string) error {
+			table := ui.table()
+			for i, board := range boards.All() {
+				if i > 0 {
+					fmt.Fprintln(table)
+				}
+				fmt.Fprintf(table, "%s: %s (%s)\n", board.Name, board.Description, strings.Join(board.Arches, ", "))
+				for _, base := range board.Bases() {
+					if base.Name == board.DefaultBase {
+						base.Description += " (default)"
+					}
+					fmt.Fprintf(table, "  %s\t%s\n", base.Name, base.Description)
+				}
+				if imagebuild.DebianBoots(board) {
+					fmt.Fprintf(table, "  %s\tDebian, made on this computer with mmdebstrap\n", imagebuild.BaseDebian)
+				}
+			}
+			return table.Flush()
+		},
+	}
 }

@@ -1,5 +1,5 @@
 // Package cli is the prole-image command. Results go to stdout; progress,
-// warnings and hints go to stderr. Each subcommand has its own file.
+// warnings and hints go to stderr. Each file holds the commands of one subject.
 package cli
 
 import (
@@ -133,4 +133,14 @@ func printJSON(w io.Writer, v any) error {
 	enc.SetIndent("", "  ")
 	enc.SetEscapeHTML(false)
 	return enc.Encode(v)
+}
+
+// group is a command that only holds others.
+func group(name, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: name, Short: short, Example: commands[0].Example, Args: cobra.NoArgs}
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return badUsage(fmt.Errorf("%s needs a command", name), "see `%s --help`", cmd.CommandPath())
+	}
+	cmd.AddCommand(commands...)
+	return cmd
 }

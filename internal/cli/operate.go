@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -59,4 +60,19 @@ func (u *ui) pin(op *operator.Operator, clusterID string) {
 	}
 	u.say("%s now names cluster %.12s: commands act on it alone, and images built from now on start no other.",
 		lock.FileName, clusterID)
+}
+
+func (u *ui) warnOfMissed(members []string) {
+	if len(members) > 0 {
+		u.warn("these members do not answer, and hear of it from a server once they are up: " +
+			strings.Join(members, ", "))
+	}
+}
+
+// rollingFlags gives --timeout and --force to a command that may stop servers.
+func rollingFlags(cmd *cobra.Command, ui *ui, timeout time.Duration, timeoutUsage string) *operator.Rolling {
+	how := &operator.Rolling{Tell: ui.tell}
+	cmd.Flags().DurationVar(&how.Timeout, "timeout", timeout, timeoutUsage)
+	cmd.Flags().BoolVar(&how.Force, "force", false, "stop a server even if etcd loses its quorum meanwhile")
+	return how
 }

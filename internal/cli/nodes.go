@@ -1,0 +1,162 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
+	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
+)
+
+// approveTimeout covers the removal of a dead etcd member.
+const approveTimeout = 5 * time.Minute
+
+func approveCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "approve NODE",
+		Short:   "Let a waiting machine join, in place of any dead node of its name",
+		Example: "  prole-image approve prole-1a2b3c4d",
+	}
+	yes := cmd.Flags().BoolP("yes", "y", false, "approve without asking")
+	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
+		server, err := op.Server(ctx)
+		if err != nil {
+			return err
+		}
+		applicant, err := protocol.GetApproval.Call(ctx, op.Credential, server, protocol.Applicant{Name: args[0]})
+		if err != nil {
+			return hint.With(err, "see which machines wait with `prole-image status`")
+		}
+		ui.say("%s asks to join in the role %s, with the key %.16s.", args[0], applicant.Role, applicant.Key)
+		ui.say("The machine's console shows its key.")
+		if applicant.Slot {
+			ui.say("A server slot is there for it, and with that the server token.")
+		}
+		if applicant.Replaces {
+			ui.warn("the Node that has this name now will be deleted")
+		}
+		if applicant.NewKey {
+			ui.warn("whoever has the earlier data disk of this name can act as the new Node, " +
+				"and read its pods' Secrets. If that disk may be stolen, do not approve: " +
+				"give this machine another name under nodes, and a new image")
+		}
+		if err := ui.consent(ctx, *yes, "Approve it?"); err != nil {
+			return err
+		}
+		if _, err := protocol.Approve.CallWithin(ctx, approveTimeout, op.Credential, server, applicant); err != nil {
+			return fmt.Errorf("approve %s: %w", args[0], err)
+		}
+		fmt.Fprintf(ui.stdout, "%s is approved.\n", args[0])
+		ui.pin(op, server.Holder.ClusterID)
+		ui.next("it joins by itself; follow it with `prole-image status --watch`")
+		return nil
+	})
+}
+
+func rebootCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "reboot NODE|--all",
+		Short: "Drain and reboot a node, or every node in turn, and wait for its return",
+		Example: `  prole-image reboot pi2
+  prole-image reboot --all`,
+	}
+	how := rollingFlags(cmd, ui, 15*time.Minute, "how long each machine may take to drain and return")
+	all := cmd.Flags().Bool("all", false, "reboot every member, servers first, one at a time")
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if *all && len(args) == 0 || !*all && len(args) == 1 {
+			return nil
+		}
+		return errors.New("reboot needs either one NODE or --all")
+	}
+	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
+		what := "Every node"
+		if *all {
+			err = op.RebootAll(ctx, *how)
+		} else {
+			what, err = args[0], op.Reboot(ctx, args[0], *how)
+		}
+		if err == nil {
+			fmt.Fprintf(ui.stdout, "%s has rebooted.\n", what)
+		}
+		return err
+	})
+}
+
+func removeCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "remove NODE",
+		Long: `Take a node out of the cluster, alive or dead.
+
+The machine keeps its volumes, and does not join again until it is approved.
+Nothing, not even --force, removes the last server or breaks etcd's quorum.`,
+		Example: "  prole-image remove pi3",
+	}
+	yes := cmd.Flags().BoolP("yes", "y", false, "remove without asking")
+	force := cmd.Flags().Bool("force", false, "go on if the drain fails, and strip finalizers that hold the Node")
+	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
+		r, err := op.PlanRemoval(ctx, protocol.Removal{Name: args[0], Force: *force})
+		if err != nil {
+			return err
+		}
+		ui.tell(fmt.Sprintf("The %s %s will be removed from cluster %.12s.", r.Role, r.Name, r.Server.Holder.ClusterID))
+		if r.Machine == nil {
+			ui.say("It does not answer as a member, so it is not drained.")
+		}
+		if len(r.LoosePods) > 0 {
+			ui.warn("these pods have no controller, and end with it: " + strings.Join(r.LoosePods, ", "))
+		}
+		if r.Role == config.RoleServer && r.Voters < 3 {
+			ui.warn("until another server is approved, the cluster cannot lose one")
+		}
+		if err := ui.consent(ctx, *yes, "Remove it?"); err != nil {
+			return err
+		}
+		if err := op.Remove(ctx, r, ui.tell); err != nil {
+			return err
+		}
+		fmt.Fprintf(ui.stdout, "%s is removed.\n", r.Name)
+		ui.pin(op, r.Server.Holder.ClusterID)
+		if r.Role == config.RoleServer {
+			ui.next("power on a machine to take its slot, and run `prole-image approve NODE`")
+		}
+		return nil
+	})
+}
+
+func logsCommand(ui *ui) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "logs NODE",
+		Long: `Show a machine's journal: its boot steps, and k3s.
+
+NODE is a name or an address. The machine need not have joined.`,
+		Example: `  prole-image logs prole-1a2b3c4d
+  prole-image logs 192.0.2.10 -f -n 20`,
+	}
+	var query protocol.LogQuery
+	cmd.Flags().BoolVarP(&query.Follow, "follow", "f", false, "go on with new entries, until Ctrl-C")
+	cmd.Flags().Uint32VarP(&query.Lines, "lines", "n", 200, "start with the last `N` entries")
+	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
+		machine, err := op.Machine(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		journal, err := protocol.ReadLogs.Open(ctx, op.Credential, machine, query)
+		if err == nil {
+			defer journal.Close()
+			err = protocol.CopyLines(ui.stdout, journal)
+		}
+		if err == nil || query.Follow && ctx.Err() != nil {
+			return nil //nolint:nilerr // Ctrl-C is how following ends
+		}
+		return hint.With(fmt.Errorf("read the journal of %s: %s", args[0], text.Printable(err.Error())),
+			"see with `prole-image status` whether it is up, and run this again")
+	})
+}
