@@ -1,13 +1,20 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
+	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
 // Rolling says how a command goes from machine to machine.
@@ -76,4 +83,106 @@ func awaitLock(ctx context.Context, how Rolling, lock func() (bool, error)) (loc
 		return err
 	})
 	return locked, err
+}
+
+// unlockTimeout bounds the return of a lock. If no server hears it, the one that was stopped returns it, or it expires.
+const unlockTimeout = 30 * time.Second
+
+// MayUpgrade asks the rule about each server that an upgrade would restart. Its controller knows nothing of the lock.
+func (o *Operator) MayUpgrade(ctx context.Context, clusterID, version string) error {
+	c, err := o.look(ctx, clusterID)
+	for _, p := range c.serving() {
+		if err == nil && c.member(p.Holder.Name).K3sVersion != version {
+			_, err = o.decideStop(ctx, c, nil, p, protocol.Stop{DryRun: true})
+		}
+	}
+	return err
+}
+
+// lockStop must pass before a machine's k3s is stopped. It reports whether that took the lock.
+func (o *Operator) lockStop(ctx context.Context, p protocol.Peer, stop protocol.Stop) (locked bool, _ error) {
+	if p.Hello.ClusterID == "" || p.Holder.Kind == trust.KindNode && !p.Holder.IsServer() {
+		return false, nil
+	}
+	c, err := o.look(ctx, p.Hello.ClusterID)
+	return o.decideStop(ctx, c, err, p, stop)
+}
+
+// decideStop goes by a look at the cluster, which may have failed with err.
+func (o *Operator) decideStop(ctx context.Context, c cluster, err error, p protocol.Peer, stop protocol.Stop,
+) (locked bool, _ error) {
+	stop.Server = p.Hello.Name
+	// A machine that has not read its data disk shows its image's credential, though its k3s may still run.
+	if !p.Holder.IsServer() && c.member(stop.Server).Role != config.RoleServer {
+		return false, ctx.Err()
+	}
+	var answer protocol.StopAnswer
+	if err == nil {
+		answer, locked, err = o.askToStop(ctx, c, stop)
+	}
+	switch {
+	case err == nil:
+		err = answer.Err()
+	case stop.Force || o.holdsNoQuorum(ctx, c, p):
+		return false, ctx.Err()
+	default:
+		err = hint.With(fmt.Errorf("no server says whether etcd can do without %s: %w", stop.Server, err),
+			"see why with `prole-image status`")
+	}
+	return locked, hint.With(err, "%s; or add --force, though the API may be down until %s is back",
+		hint.Next(err), stop.Server)
+}
+
+// askToStop takes the first decision that a server gives. Where none of them has the lock's call, it decides itself.
+func (o *Operator) askToStop(ctx context.Context, c cluster, stop protocol.Stop,
+) (answer protocol.StopAnswer, locked bool, failed error) {
+	for _, server := range c.serving() {
+		answer, err := protocol.LockStop.Call(ctx, o.Credential, server, stop)
+		if err == nil {
+			return answer, answer.Granted, nil
+		}
+		if !errors.Is(err, protocol.ErrUnknownCall) {
+			failed = cmp.Or(failed, err)
+		}
+	}
+	if failed != nil || stop.Force {
+		return protocol.StopAnswer{Granted: failed == nil}, false, failed
+	}
+	return protocol.NewStopAnswer(election.MayStop(o.voters(ctx, c), stop.Server)), false, nil
+}
+
+// voters is for servers of the first release. One may say that it serves after its k3s has died, so each must show it.
+func (o *Operator) voters(ctx context.Context, c cluster) (voters []election.Voter) {
+	for _, m := range c.members {
+		if m.Role != config.RoleServer {
+			continue
+		}
+		err := c.healthy(m.Name)
+		if err == nil {
+			_, err = protocol.ListMembers.Call(ctx, o.Credential, *c.machine(m.Name), protocol.None{})
+		}
+		voters = append(voters, election.Voter{Name: m.Name, Up: err == nil})
+	}
+	return voters
+}
+
+// holdsNoQuorum reports whether a server is the only one, or has no k3s running. A reboot may be just what it needs.
+func (o *Operator) holdsNoQuorum(ctx context.Context, c cluster, p protocol.Peer) bool {
+	others := slices.ContainsFunc(c.peers, func(other protocol.Peer) bool {
+		return other.Holder.IsServer() && other.Holder.ClusterID == p.Hello.ClusterID && other.Holder != p.Holder
+	})
+	if o.Project.Config.Servers == 1 && !others {
+		return true
+	}
+	return blockedBy(o.statusOf(ctx, p), reason.K3sStopped)
+}
+
+func (o *Operator) unlockStop(ctx context.Context, p protocol.Peer) {
+	_ = until(ctx, unlockTimeout, func(ctx context.Context) error {
+		c, _ := o.look(ctx, p.Hello.ClusterID) // a server may take this though it lists no members
+		return c.onAnyServer(func(server protocol.Peer) error {
+			_, err := protocol.UnlockStop.Call(ctx, o.Credential, server, protocol.Stop{Server: p.Hello.Name})
+			return err
+		})
+	})
 }
