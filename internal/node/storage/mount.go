@@ -5,9 +5,12 @@ package storage
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"slices"
 	"syscall"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
@@ -206,3 +209,144 @@ func (m *mounter) mountBinds(ctx context.Context) error {
 }
 
 func dataDevice(sys *blockdev.System) string { return deviceName(sys, holding(sys, paths.DataMount)) }
+
+// dataFilesystems gives, for each type that may hold the data, the options to
+// use it with and the options that keep it from replaying its journal.
+var dataFilesystems = map[string]struct{ use, peek string }{
+	"ext4":  {"noatime,errors=remount-ro", "noload"},
+	"xfs":   {"noatime,nouuid", "norecovery,nouuid"}, // the dead mount of a pulled disk may still hold the UUID
+	"btrfs": {"noatime", "rescue=nologreplay"},
+}
+
+const peekDir = paths.RunDir + "/peek"
+
+// refusal is an error that took a check or a mount to reach. It stands until
+// the disk changes, which leaves the disk free for its owner to run fsck on.
+type refusal struct {
+	state string
+	err   error
+}
+
+// attach mounts v at paths.DataMount, unless it turns out not to be this node's to use.
+func (m *mounter) attach(ctx context.Context, sys *blockdev.System, saved BootRecord, v volume) error {
+	if mount, ok := sys.MountedAt(paths.DataMount); ok {
+		if devices, _ := sys.DevicesOf(mount); !slices.Contains(devices, v.Device) {
+			return reason.DataDiskMissing.Errorf("%s is mounted at %s in place of %s.",
+				deviceName(sys, mount), paths.DataMount, v.Path())
+		}
+		return m.keepIfOurs(ctx, v)
+	}
+	if paths.DataLabel.MatchString(v.label) && v.label != m.host.label() {
+		return reason.DataDiskForeign.Errorf("%s was set up under another cluster key.", v.Path())
+	}
+	err := m.guard.checkMedia(sys, v.Path(), sys.FollowDevice(v.Device))
+	if claimed := reason.Is(err, reason.DataOnRemovable) && isClaimedStick(v.uuid); err != nil && !claimed {
+		return err
+	}
+	if _, ok := dataFilesystems[v.fsType]; !ok || v.uuid == "" {
+		return reason.DataDiskUnusable.Errorf("%s holds no ext4, xfs or btrfs filesystem with a UUID.", v.Path())
+	}
+	if v.ReadOnly() {
+		return reason.DataDiskReadOnly.Errorf("%s is write-protected.", v.Path())
+	}
+	return m.unlessRefused(v, func() error { return m.checkAndMount(ctx, sys, saved, v) })
+}
+
+// unlessRefused calls try, unless v is just as it was when it was last refused.
+func (m *mounter) unlessRefused(v volume, try func() error) error {
+	if m.refused.err != nil && m.refused.state == m.host.stateOf(v) {
+		return m.refused.err
+	}
+	err := try()
+	if disowned(err) || reason.Is(err, reason.DataDiskDamaged) {
+		m.refused = refusal{m.host.stateOf(v), err}
+	}
+	return err
+}
+
+func (m *mounter) checkAndMount(ctx context.Context, sys *blockdev.System, saved BootRecord, v volume) error {
+	if err := m.host.prepareMountPoint(ctx, paths.DataMount); err != nil {
+		return err
+	}
+	defer m.host.keepUdevOff(ctx, v.Device)()
+	// A filesystem that is mounted elsewhere has been written to already, and cannot be checked.
+	if len(sys.MountPointsOf(v.Device)) == 0 {
+		if v.label != m.host.label() && v.uuid != saved.DataUUID {
+			if err := m.peek(ctx, v); err != nil {
+				return err
+			}
+		}
+		if err := m.fsck(ctx, v); err != nil {
+			return err
+		}
+	}
+	options := dataFilesystems[v.fsType].use
+	if err := m.host.mount(ctx, v.fsType, options, m.host.path(v.Path()), paths.DataMount); err != nil {
+		return reason.DataDiskUnusable.Errorf("Mounting %s failed: %v.", v.Path(), err)
+	}
+	m.host.Log.Info("mounted the data disk", "device", v.Path(), "uuid", v.uuid)
+	return m.keepIfOurs(ctx, v)
+}
+
+// keepIfOurs unmounts the data disk again if its marker says to leave it alone.
+func (m *mounter) keepIfOurs(ctx context.Context, v volume) error {
+	_, err := m.host.readMarker(paths.DataMarker, v.Path())
+	if disowned(err) {
+		if err := m.host.unmount(ctx, paths.DataMount); err != nil {
+			return err
+		}
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+func disowned(err error) bool {
+	return reason.Is(err, reason.DataDiskForeign) || reason.Is(err, reason.StateFromNewerNode)
+}
+
+// peek reads the marker of a filesystem whose label does not say whose it is.
+// A read-only mount alone still tidies orphaned files; a read-only loop device lets nothing through.
+func (m *mounter) peek(ctx context.Context, v volume) error {
+	if err := atomicfile.MkdirAll(m.host.path(peekDir), 0o700); err != nil {
+		return err
+	}
+	options := "ro,loop," + dataFilesystems[v.fsType].peek
+	if err := m.host.mount(ctx, v.fsType, options, m.host.path(v.Path()), peekDir); err != nil {
+		return reason.DataDiskUnusable.Errorf("Mounting %s read-only failed: %v.", v.Path(), err)
+	}
+	_, markerErr := m.host.readMarker(markerUnder(peekDir), v.Path())
+	if err := m.host.unmount(ctx, peekDir); err != nil || errors.Is(markerErr, fs.ErrNotExist) {
+		return err
+	}
+	return markerErr
+}
+
+// fsck makes the repairs that are safe unasked, and returns at once for a clean
+// filesystem. xfs and btrfs do the same by themselves as they are mounted.
+func (m *mounter) fsck(ctx context.Context, v volume) error {
+	if v.fsType != "ext4" {
+		return nil
+	}
+	const repaired, faultsLeft = 1 | 2, 4
+	out, err := m.host.Run(ctx, "e2fsck", "-p", m.host.path(v.Path()))
+	switch status := exitStatus(err); {
+	case err == nil:
+	case status > 0 && status&^repaired == 0:
+		m.host.Log.Warn("repaired a filesystem", "device", v.Path(), "e2fsck", string(out))
+	case status > 0 && status&faultsLeft != 0:
+		m.host.Log.Error("a filesystem needs repair", "device", v.Path(), "e2fsck", string(out))
+		return reason.DataDiskDamaged.Errorf("Run `e2fsck -f %s`.", v.Path())
+	default:
+		return reason.DataDiskUnusable.Errorf("Checking %s failed: %v.", v.Path(), err)
+	}
+	return nil
+}
+
+// stateOf changes when v is replugged or its superblock is written.
+func (m *machine) stateOf(v volume) string {
+	const pastSuperblocks = 128 << 10
+	head, err := m.readAt(v.Device, 0, pastSuperblocks)
+	return fmt.Sprintf("%s %s %x %v", v.Name, v.Sequence(), sha256.Sum256(head), err)
+}
