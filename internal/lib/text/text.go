@@ -4,6 +4,7 @@ package text
 import (
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -69,4 +70,9 @@ func mask(s string, unsafe func(rune) bool) string {
 		}
 		return r
 	}, s)
+}
+
+// HasPrefix reports whether s begins with one of the prefixes.
+func HasPrefix(s string, prefixes ...string) bool {
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(s, prefix) })
 }

@@ -3,7 +3,6 @@
 package livefs
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/sha256"
@@ -19,6 +18,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 	"github.com/prole-image/prole-image/internal/node/program"
 )
 
@@ -142,7 +142,7 @@ func hashData(sum io.Writer, f *os.File, size int64) error {
 		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
-		if bytes.Count(piece[:n], []byte{0}) < n {
+		if !sparse.IsZero(piece[:n]) {
 			fmt.Fprintln(sum, at)
 			_, _ = sum.Write(piece[:n]) // a hash never fails
 		}

@@ -14,12 +14,12 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -183,11 +183,7 @@ func falseFirst(a, b bool) int {
 func onLAN(link netlink.Link, ignore []string) bool {
 	a := link.Attrs()
 	return a.EncapType == "ether" && link.Type() != "dummy" &&
-		!netconf.IsClusterInterface(a.Name) && !ignored(a.Name, ignore)
-}
-
-func ignored(name string, prefixes []string) bool {
-	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+		!netconf.IsClusterInterface(a.Name) && !text.HasPrefix(a.Name, ignore...)
 }
 
 func permanent(a netlink.Addr) bool { return a.Flags&unix.IFA_F_PERMANENT != 0 }

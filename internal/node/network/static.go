@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -32,7 +33,7 @@ const reloadTimeout = 2 * time.Minute
 // StaticLink picks the interface for node's static address from HardwareLinks:
 // of those that cfg allows, the one whose MAC the node is matched by, else the first.
 func StaticLink(hardware []Link, cfg config.Network, node config.Node) (Link, error) {
-	barred := func(l Link) bool { return !l.is(cfg.Interface) || ignored(l.Name, cfg.Ignore) }
+	barred := func(l Link) bool { return !l.is(cfg.Interface) || text.HasPrefix(l.Name, cfg.Ignore...) }
 	allowed := slices.DeleteFunc(slices.Clone(hardware), barred)
 	if len(allowed) == 0 {
 		return Link{}, noLink(cfg.Interface)

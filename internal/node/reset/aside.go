@@ -50,9 +50,9 @@ func (l *layout) findAside() (*aside, error) {
 	p := &picker{tree: l.tree}
 	p.addContent(l.rancher(datastoreDir), l.snapshots()...)
 	p.addAllButSetUp(l.setUp, l.rancher(serverDir), l.rancher(datastoreDir))
-	earlier, err := l.tree.list(l.onData(asideDir), l.onData(asideDraft))
-	if err := errors.Join(p.err, err); err != nil {
-		return nil, err
+	earlier := p.list(l.onData(asideDir), l.onData(asideDraft))
+	if p.err != nil {
+		return nil, p.err
 	}
 	if len(p.places) == 0 && !l.tree.exists(memberFile) && !l.tree.exists(l.settings(tokenFile).String()) {
 		return nil, nil
@@ -85,8 +85,8 @@ func (l *layout) continues(dir place, server []place) bool {
 
 // setAside saves what a snapshot cannot be restored without, and takes the token, so that k3s stays stopped.
 func (j *job) setAside(ctx context.Context) error {
-	a, err := j.at.findAside()
-	if err != nil || !j.at.hasDisk {
+	a, err := j.findAside()
+	if err != nil || !j.hasDisk {
 		return err
 	}
 	if a != nil && !a.begun {
@@ -96,11 +96,11 @@ func (j *job) setAside(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := j.tree.remove(ctx, j.at.settings(tokenFile)); err != nil || a == nil {
+	if err := j.tree.remove(ctx, j.settings(tokenFile)); err != nil || a == nil {
 		return err
 	}
 	for _, p := range a.server {
-		from := place{j.at.binds[rancherBind].onDisk, p.rel}
+		from := place{j.binds[rancherBind].onDisk, p.rel}
 		if err := j.tree.move(ctx, from, a.dir.join(asideRancher).join(p.rel)); err != nil {
 			return err
 		}
@@ -109,7 +109,7 @@ func (j *job) setAside(ctx context.Context) error {
 }
 
 func (j *job) copyIdentity(ctx context.Context, dir place) error {
-	draft := j.at.onData(asideDraft)
+	draft := j.onData(asideDraft)
 	if err := j.tree.remove(ctx, draft); err != nil {
 		return err
 	}
@@ -118,11 +118,11 @@ func (j *job) copyIdentity(ctx context.Context, dir place) error {
 			return err
 		}
 	}
-	node, err := j.tree.list(j.at.onData(paths.NodeDir), j.at.lasting()...)
+	node, err := j.tree.list(j.onData(paths.NodeDir), j.lasting()...)
 	if err != nil {
 		return err
 	}
-	settings := []place{j.at.settings("k3s"), j.at.settings("node")}
+	settings := []place{j.settings("k3s"), j.settings("node")}
 	for into, places := range map[string][]place{asideNode: node, asideSettings: settings} {
 		for _, from := range places {
 			to := draft.join(into).join(filepath.Base(from.rel))
@@ -162,9 +162,7 @@ func copyTree(ctx context.Context, from, to string) error {
 
 // addAllButSetUp is addContent for what is to be moved whole. It opens a directory that holds a file to be spared.
 func (p *picker) addAllButSetUp(setUp []string, dir place, except ...place) {
-	found, err := p.tree.list(dir, except...)
-	p.err = errors.Join(p.err, err)
-	for _, at := range found {
+	for _, at := range p.list(dir, except...) {
 		if slices.ContainsFunc(setUp, func(file string) bool { return blockdev.Within(file, at.String()) }) {
 			p.addAllButSetUp(setUp, at)
 		} else {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/provision/record"
@@ -26,6 +27,7 @@ import (
 type layout struct {
 	Options
 	tree *tree
+	run  program.Runner
 	now  func() time.Time
 	// hasDisk is false only at the uninstall of a machine that never had a data disk.
 	hasDisk bool
@@ -60,7 +62,7 @@ func (m Machine) look(opts Options) (*layout, error) {
 	if err != nil {
 		return nil, orHint(err, next)
 	}
-	l := &layout{Options: opts, tree: files, now: m.Now, binds: map[string]bind{}}
+	l := &layout{Options: opts, tree: files, run: m.run, now: m.Now, binds: map[string]bind{}}
 	if err := cmp.Or(l.findRequired(), l.findDisk()); err != nil {
 		return nil, orHint(err, next)
 	}

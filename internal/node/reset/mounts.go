@@ -17,6 +17,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 )
 
@@ -70,7 +71,7 @@ func (l *layout) workloads(table mountTable) mountTable {
 			prefixes = append(prefixes, kubelet+"/pods/", kubelet+"/plugins/")
 		}
 	}
-	return table.where(func(path string) bool { return !l.tree.spared[path] && hasPrefix(path, prefixes...) })
+	return table.where(func(path string) bool { return !l.tree.spared[path] && text.HasPrefix(path, prefixes...) })
 }
 
 // inside picks the mounts that are among k3s's files.
@@ -82,7 +83,7 @@ func (l *layout) inside(table mountTable) mountTable {
 	for _, kubelet := range l.kubelets {
 		dirs = append(dirs, kubelet+"/pods/", kubelet+"/plugins/")
 	}
-	return table.where(func(path string) bool { return hasPrefix(path, dirs...) })
+	return table.where(func(path string) bool { return text.HasPrefix(path, dirs...) })
 }
 
 // unmountWorkloads goes round until nothing more gives, since one mount may cover another.
@@ -93,7 +94,7 @@ func (j *job) unmountWorkloads(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		left := j.at.workloads(table)
+		left := j.workloads(table)
 		if len(left) == before {
 			j.busy = left.points()
 			j.spareSources(table)
@@ -155,7 +156,7 @@ func (t *tree) atMountPoint(ctx context.Context, path string, call func(at strin
 
 // spareSources protects what the remaining binds show, such as an emptyDir behind a busy subPath.
 func (j *job) spareSources(table mountTable) {
-	for _, kept := range j.at.inside(table) {
+	for _, kept := range j.inside(table) {
 		for _, m := range table {
 			if m.Major == kept.Major && m.Minor == kept.Minor && blockdev.Within(kept.Root, m.Root) {
 				j.tree.spared[rebase(kept.Root, m.Root, m.Mountpoint)] = true

@@ -19,7 +19,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
-	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
@@ -102,13 +102,13 @@ func (l *layout) findIptables() (programs []string) {
 	return programs
 }
 
-func findCleanups(ctx context.Context, run program.Runner, programs []string) ([]cleanup, error) {
+func (l *layout) findCleanups(ctx context.Context) ([]cleanup, error) {
 	var cleanups []cleanup
 	var errs []error
 	answered := false
-	for _, backend := range programs {
+	for _, backend := range l.findIptables() {
 		for _, family := range []string{"iptables", "ip6tables"} {
-			saved, err := run(ctx, backend, family+"-save")
+			saved, err := l.run(ctx, backend, family+"-save")
 			if err != nil {
 				errs = append(errs, err)
 				continue
@@ -131,7 +131,7 @@ func findCleanups(ctx context.Context, run program.Runner, programs []string) ([
 }
 
 func (j *job) clearFirewall(ctx context.Context) error {
-	cleanups, err := findCleanups(ctx, j.run, j.at.findIptables())
+	cleanups, err := j.findCleanups(ctx)
 	if err != nil {
 		return err
 	}
@@ -210,10 +210,6 @@ func (r rule) network() string {
 	return ""
 }
 
-func hasPrefix(s string, prefixes ...string) bool {
-	return slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(s, p) })
-}
-
 // undoScript returns the input for iptables-restore --noflush that removes k3s's
 // part of saved, and the number of chains in that. It is empty if there is none.
 func undoScript(saved string) (script string, chains int) {
@@ -230,7 +226,8 @@ func undoScript(saved string) (script string, chains int) {
 		}
 	}
 	ours := func(chain string) bool {
-		return hasPrefix(chain, "KUBE-", "FLANNEL-") || hasPrefix(chain, "CNI-") && (!sharedCNI || podChains[chain])
+		return text.HasPrefix(chain, "KUBE-", "FLANNEL-") ||
+			strings.HasPrefix(chain, "CNI-") && (!sharedCNI || podChains[chain])
 	}
 
 	var out strings.Builder
@@ -243,7 +240,7 @@ func undoScript(saved string) (script string, chains int) {
 		}
 		for _, r := range t.rules {
 			// Flannel and the network policy controller also put rules that do not jump into the built-in chains.
-			if !ours(r.chain) && (ours(r.target) || hasPrefix(r.comment, "flanneld ", "KUBE-ROUTER ")) {
+			if !ours(r.chain) && (ours(r.target) || text.HasPrefix(r.comment, "flanneld ", "KUBE-ROUTER ")) {
 				unhook = append(unhook, "-D "+r.spec)
 			}
 		}

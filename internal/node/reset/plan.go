@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
@@ -45,7 +44,7 @@ func (m Machine) Plan(ctx context.Context, opts Options) (Plan, error) {
 	if err != nil {
 		return Plan{}, err
 	}
-	p := &planner{Options: opts, tree: found.tree, at: found, run: m.run}
+	p := &planner{layout: found}
 	if err := cmp.Or(p.mounted(), p.data(), p.network(ctx)); err != nil {
 		return Plan{}, orHint(err, "nothing was changed; run this as root")
 	}
@@ -55,10 +54,7 @@ func (m Machine) Plan(ctx context.Context, opts Options) (Plan, error) {
 }
 
 type planner struct {
-	Options
-	tree *tree
-	at   *layout
-	run  program.Runner
+	*layout
 	plan Plan
 }
 
@@ -80,16 +76,16 @@ func (p *planner) note(to *[]string, what string, places ...place) {
 }
 
 func (p *planner) data() error {
-	if !p.at.hasDisk {
+	if !p.hasDisk {
 		return nil
 	}
 	p.note(&p.plan.Goes, "containers, pulled images and k3s's own files",
-		p.at.rancher(agentDir), p.at.rancher(unpackedDir), p.tree.whole(runDir))
-	p.note(&p.plan.Goes, "pods' emptyDir volumes and logs", p.at.bound(kubeletBind), p.at.bound(podLogsBind))
-	for _, kubelet := range p.at.kubelets {
+		p.rancher(agentDir), p.rancher(unpackedDir), p.tree.whole(runDir))
+	p.note(&p.plan.Goes, "pods' emptyDir volumes and logs", p.bound(kubeletBind), p.bound(podLogsBind))
+	for _, kubelet := range p.kubelets {
 		p.note(&p.plan.Goes, "pods' emptyDir volumes, and the kubelet's other files in", place{kubelet, "."})
 	}
-	a, err := p.at.findAside()
+	a, err := p.findAside()
 	if err != nil {
 		return err
 	}
@@ -101,15 +97,15 @@ func (p *planner) data() error {
 		kept = &p.plan.Goes
 	}
 	if p.EraseData || a != nil && len(a.server) > 0 {
-		p.note(membership, "the datastore, server token and CA keys", p.at.rancher(serverDir))
+		p.note(membership, "the datastore, server token and CA keys", p.rancher(serverDir))
 	}
 	p.note(membership, "the cluster identity and node key",
-		p.at.onData(memberFile), p.at.onData(paths.NodeDir).join("node.key"))
-	p.note(membership, "k3s's config, tokens and node password", p.at.settings("k3s"), p.at.settings("node"))
-	p.note(kept, "local-path volumes", p.at.rancher(volumesDir))
-	p.note(kept, "further directories on the data disk", p.at.volumes()...)
-	p.note(kept, "etcd snapshots", p.at.snapshots()[0])
-	p.note(kept, "what was set aside earlier", p.at.onData(asideDir), p.at.rancher(agentAsideDir))
+		p.onData(memberFile), p.onData(paths.NodeDir).join("node.key"))
+	p.note(membership, "k3s's config, tokens and node password", p.settings("k3s"), p.settings("node"))
+	p.note(kept, "local-path volumes", p.rancher(volumesDir))
+	p.note(kept, "further directories on the data disk", p.volumes()...)
+	p.note(kept, "etcd snapshots", p.snapshots()[0])
+	p.note(kept, "what was set aside earlier", p.onData(asideDir), p.rancher(agentAsideDir))
 	return nil
 }
 
@@ -118,12 +114,12 @@ func (p *planner) mounted() error {
 	if err != nil {
 		return err
 	}
-	workloads := p.at.workloads(table)
+	workloads := p.workloads(table)
 	if len(workloads) > 0 {
 		p.plan.Goes = append(p.plan.Goes,
 			fmt.Sprintf("pods' mounts (%d), which are unmounted and not emptied", len(workloads)))
 	}
-	for _, path := range p.at.inside(table).points() {
+	for _, path := range p.inside(table).points() {
 		p.tree.spared[path] = !workloads.has(path)
 	}
 	for _, path := range slices.Backward(table.points()) {
@@ -149,7 +145,7 @@ func (p *planner) network(ctx context.Context) error {
 	if len(names) > 0 {
 		p.plan.Goes = append(p.plan.Goes, "network interfaces: "+strings.Join(names, ", "))
 	}
-	cleanups, err := findCleanups(ctx, p.run, p.at.findIptables())
+	cleanups, err := p.findCleanups(ctx)
 	chains := 0
 	for _, c := range cleanups {
 		chains += c.chains
@@ -162,10 +158,10 @@ func (p *planner) network(ctx context.Context) error {
 }
 
 func (p *planner) programs() {
-	k3s := []place{p.tree.whole(paths.K3sBinary), p.at.lasting()[0], p.tree.whole(paths.StagedImages)}
+	k3s := []place{p.tree.whole(paths.K3sBinary), p.lasting()[0], p.tree.whole(paths.StagedImages)}
 	if !p.Uninstall {
 		p.note(&p.plan.Stays, "k3s and the image archives, to join again offline",
-			append(k3s, p.at.rancher(imagesDir))...)
+			append(k3s, p.rancher(imagesDir))...)
 		return
 	}
 	p.note(&p.plan.Goes, "k3s and the image archives", append(k3s, p.tree.toolLinks()...)...)
@@ -173,23 +169,23 @@ func (p *planner) programs() {
 	p.plan.Goes = append(p.plan.Goes,
 		"the units of both, the data disk's bind mounts, and the boot disk's record of the cluster")
 	p.plan.Stays = append(p.plan.Stays, "the network config, the user and SSH")
-	if p.at.hasDisk && !p.EraseData {
+	if p.hasDisk && !p.EraseData {
 		p.plan.KeptAt = fmt.Sprintf("The kept data will be under %s, with the volumes in %s.",
-			paths.DataDir, filepath.Join(p.at.binds[rancherBind].onDisk, volumesDir))
-		if len(p.at.volumes()) > 0 {
+			paths.DataDir, filepath.Join(p.binds[rancherBind].onDisk, volumesDir))
+		if len(p.volumes()) > 0 {
 			p.plan.KeptAt += " The further directories will be in " + paths.MovedDir + "."
 		}
-		if p.at.uuid != "" {
+		if p.uuid != "" {
 			p.plan.KeptAt += fmt.Sprintf(" After a reboot, reach it with `mount UUID=%s %s`.",
-				p.at.uuid, paths.DataMount)
+				p.uuid, paths.DataMount)
 		}
 	}
 }
 
 func (p *planner) tailscale() {
-	identity := p.at.onData(paths.TailscaleState)
+	identity := p.onData(paths.TailscaleState)
 	switch {
-	case !p.at.hasTailscale:
+	case !p.hasTailscale:
 	case p.Uninstall:
 		p.note(&p.plan.Goes, "Tailscale, and any login that comes over it", p.tree.tailscaleFiles()...)
 		p.note(&p.plan.Goes, "the machine's identity on the tailnet, whose admin console will still list it", identity)

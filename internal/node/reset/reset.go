@@ -46,10 +46,7 @@ func (e *BusyError) Error() string {
 
 // job carries a reset out.
 type job struct {
-	Options
-	tree *tree
-	at   *layout
-	run  program.Runner
+	*layout
 	// busy lists the mounts that could not be unmounted.
 	busy []string
 }
@@ -67,7 +64,7 @@ func (m Machine) Apply(ctx context.Context, opts Options) error {
 	if err != nil {
 		return err
 	}
-	j := &job{Options: opts, tree: found.tree, at: found, run: m.run}
+	j := &job{layout: found}
 	steps := []func(context.Context) error{
 		j.setAside, j.unmountWorkloads, deleteLinks,
 		j.clearFirewall, // while k3s's own iptables is still there
@@ -75,7 +72,9 @@ func (m Machine) Apply(ctx context.Context, opts Options) error {
 	}
 	if opts.Uninstall {
 		// A service that came back to a machine with no membership would enrol it again.
-		steps = append(steps, j.disableUnits, j.forget, j.uninstall)
+		steps = append(steps, j.disableUnits, j.forget)
+		// The data disk and the required mounts stay in place until the next boot.
+		steps = append(steps, j.removeTailscale, j.unlockMountPoints, j.unmountBinds, j.removeUnits, j.removePrograms)
 	} else {
 		steps = append(steps, j.restoreSettings, j.forget)
 	}

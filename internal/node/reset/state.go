@@ -90,17 +90,17 @@ type picker struct {
 
 func (p *picker) add(places ...place) { p.places = append(p.places, places...) }
 
-func (p *picker) addContent(dir place, except ...place) {
+func (p *picker) list(dir place, except ...place) []place {
 	found, err := p.tree.list(dir, except...)
-	p.add(found...)
 	p.err = errors.Join(p.err, err)
+	return found
 }
+
+func (p *picker) addContent(dir place, except ...place) { p.add(p.list(dir, except...)...) }
 
 // addSome picks from a directory that other software uses too.
 func (p *picker) addSome(dir place, ours func(path string) bool) {
-	found, err := p.tree.list(dir)
-	p.add(slices.DeleteFunc(found, func(f place) bool { return !ours(f.String()) })...)
-	p.err = errors.Join(p.err, err)
+	p.add(slices.DeleteFunc(p.list(dir), func(f place) bool { return !ours(f.String()) })...)
 }
 
 // removeAll deletes nothing unless all the places could be listed.
@@ -118,7 +118,7 @@ func named(prefix string) func(string) bool {
 // deleteState deletes all that k3s made, short of the membership.
 func (j *job) deleteState(ctx context.Context) error {
 	p := &picker{tree: j.tree}
-	if j.at.hasDisk {
+	if j.hasDisk {
 		j.pickFromDisk(p)
 	}
 	cni := j.tree.whole("/var/lib/cni")
@@ -138,42 +138,40 @@ func (j *job) deleteState(ctx context.Context) error {
 
 func (j *job) pickFromDisk(p *picker) {
 	// These go before the settings that name them. Such a directory may hold its owner's files too.
-	for _, kubelet := range j.at.kubelets {
+	for _, kubelet := range j.kubelets {
 		p.addSome(place{kubelet, "."}, func(path string) bool {
 			return storage.IsNodeState(rebase(path, kubelet, kubeletBind))
 		})
 	}
-	p.add(j.at.settings("k3s"), j.at.settings("node"))
+	p.add(j.settings("k3s"), j.settings("node"))
 	if j.EraseData {
-		p.add(j.at.rancher(serverDir), j.at.rancher(volumesDir), j.at.rancher(agentAsideDir))
-		earlier, err := j.tree.list(j.at.onData(asideDir))
-		p.err = errors.Join(p.err, err)
-		for _, dir := range earlier {
+		p.add(j.rancher(serverDir), j.rancher(volumesDir), j.rancher(agentAsideDir))
+		for _, dir := range p.list(j.onData(asideDir)) {
 			p.add(dir.join(asideRancher)) // each datastore before its identity
 		}
-		p.add(j.at.onData(asideDir))
-		for _, dir := range j.at.volumes() {
+		p.add(j.onData(asideDir))
+		for _, dir := range j.volumes() {
 			p.addContent(dir)
 		}
 	}
 	if j.Uninstall {
-		p.add(j.at.rancher(agentDir))
+		p.add(j.rancher(agentDir))
 	} else {
-		p.addContent(j.at.rancher(agentDir), j.at.rancher(imagesDir))
-		p.add(j.at.rancher(imagesDir + "/.cache.json")) // or k3s would take the archives for imported
+		p.addContent(j.rancher(agentDir), j.rancher(imagesDir))
+		p.add(j.rancher(imagesDir + "/.cache.json")) // or k3s would take the archives for imported
 	}
-	p.add(j.at.rancher(unpackedDir))
-	p.addContent(j.at.bound(kubeletBind))
-	p.addContent(j.at.bound(podLogsBind))
+	p.add(j.rancher(unpackedDir))
+	p.addContent(j.bound(kubeletBind))
+	p.addContent(j.bound(podLogsBind))
 }
 
 // restoreSettings brings back the files for k3s that came with the image, as a first boot does.
 func (j *job) restoreSettings(ctx context.Context) error {
-	if b := j.at.binds[settingsBind]; b.onDisk == j.tree.resolve(settingsBind) {
+	if b := j.binds[settingsBind]; b.onDisk == j.tree.resolve(settingsBind) {
 		return nil // without a bind, the boot disk has no copy of its own
 	}
 	return j.tree.underneath(settingsBind, func(bare *os.File) error {
-		return copyTree(ctx, filepath.Join(byDescriptor(bare), "k3s"), j.tree.host(j.at.settings("k3s").String()))
+		return copyTree(ctx, filepath.Join(byDescriptor(bare), "k3s"), j.tree.host(j.settings("k3s").String()))
 	})
 }
 
@@ -181,11 +179,10 @@ func (j *job) restoreSettings(ctx context.Context) error {
 func (j *job) forget(ctx context.Context) error {
 	var keep []place
 	if !j.Uninstall {
-		keep = j.at.lasting()
+		keep = j.lasting()
 	}
-	rest, err := j.tree.list(j.at.onData(paths.NodeDir), keep...)
-	if err != nil {
-		return err
-	}
-	return j.tree.remove(ctx, slices.Insert(rest, 0, j.at.onData(memberFile))...)
+	p := &picker{tree: j.tree}
+	p.add(j.onData(memberFile))
+	p.addContent(j.onData(paths.NodeDir), keep...)
+	return p.removeAll(ctx)
 }

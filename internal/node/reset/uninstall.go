@@ -44,16 +44,8 @@ func (j *job) disableUnits(ctx context.Context) error {
 	return j.tree.remove(ctx, j.tree.unitFiles(plan.OpSymlink)...)
 }
 
-// uninstall leaves the data disk and the required mounts in place until the next
-// boot. Our own binary goes last, so that it is there to be run again.
-func (j *job) uninstall(ctx context.Context) error {
-	for _, step := range []func(context.Context) error{
-		j.removeTailscale, j.unlockMountPoints, j.unmountBinds, j.removeUnits,
-	} {
-		if err := step(ctx); err != nil {
-			return err
-		}
-	}
+// removePrograms takes our own binary last, so that it is there to be run again.
+func (j *job) removePrograms(ctx context.Context) error {
 	p := &picker{tree: j.tree}
 	p.add(j.tree.toolLinks()...)
 	p.add(j.tree.whole(paths.K3sBinary), j.tree.whole(filepath.Dir(paths.StagedImages)))
@@ -67,10 +59,10 @@ func (j *job) uninstall(ctx context.Context) error {
 // unlockMountPoints clears the flag with which package storage keeps writes off the boot disk.
 func (j *job) unlockMountPoints(ctx context.Context) error {
 	points := []string{paths.DataMount}
-	for _, b := range slices.Concat(paths.Binds, j.at.moved) {
+	for _, b := range slices.Concat(paths.Binds, j.moved) {
 		points = append(points, b.Target)
 	}
-	for _, required := range j.at.required {
+	for _, required := range j.required {
 		if required.Device != "" { // the others are fstab's
 			points = append(points, required.Path)
 		}
@@ -101,11 +93,11 @@ func clearImmutable(d *os.File) error {
 
 // unmountBinds leaves a bind that has a mount under it.
 func (j *job) unmountBinds(ctx context.Context) error {
-	for _, target := range slices.Backward(slices.Sorted(maps.Keys(j.at.binds))) {
+	for _, target := range slices.Backward(slices.Sorted(maps.Keys(j.binds))) {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		b := j.at.binds[target]
+		b := j.binds[target]
 		if !b.mounted {
 			continue
 		}
@@ -146,7 +138,7 @@ func (t *tree) tailscaleFiles() []place {
 
 // removeTailscale leaves alone a Tailscale that did not come with the image.
 func (j *job) removeTailscale(ctx context.Context) error {
-	if !j.at.hasTailscale {
+	if !j.hasTailscale {
 		return nil
 	}
 	if j.tree.hasSystemd() && j.tree.exists(units.TailscaledFile) {
@@ -154,5 +146,5 @@ func (j *job) removeTailscale(ctx context.Context) error {
 			return err
 		}
 	}
-	return j.tree.remove(ctx, append(j.tree.tailscaleFiles(), j.at.onData(paths.TailscaleState))...)
+	return j.tree.remove(ctx, append(j.tree.tailscaleFiles(), j.onData(paths.TailscaleState))...)
 }

@@ -170,23 +170,6 @@ func (c *chooser) settle(sys *blockdev.System, disks []disk) error {
 
 // refusalOf says why d may not be formatted whatever it holds, or returns "".
 func (g guard) refusalOf(sys *blockdev.System, d disk) string {
-	if why := unavailable(sys, d); why != "" {
-		return why
-	}
-	for _, required := range g.host.cfg.Mounts {
-		if slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.matches(sys, required.Device) }) {
-			return "storage.mounts names it for " + required.Path
-		}
-	}
-	err := g.checkMedia(sys, "its data", sys.FollowDevice(d.Device))
-	if err != nil && !reason.Is(err, reason.DataOnRemovable) {
-		return strings.TrimSuffix(reason.Of(err).Detail, ".")
-	}
-	return ""
-}
-
-// unavailable says why d is in use or cannot be written, or returns "".
-func unavailable(sys *blockdev.System, d disk) string {
 	switch why := inUse(sys, d); {
 	case why != "":
 		return why
@@ -196,6 +179,15 @@ func unavailable(sys *blockdev.System, d disk) string {
 		return "it is too small"
 	case d.unreadable != nil:
 		return "it cannot be read"
+	}
+	for _, required := range g.host.cfg.Mounts {
+		if d.has(sys, required.Device) {
+			return "storage.mounts names it for " + required.Path
+		}
+	}
+	err := g.checkMedia(sys, "its data", sys.FollowDevice(d.Device))
+	if err != nil && !reason.Is(err, reason.DataOnRemovable) {
+		return strings.TrimSuffix(reason.Of(err).Detail, ".")
 	}
 	return ""
 }

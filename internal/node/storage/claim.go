@@ -128,7 +128,7 @@ func (c *chooser) claimRefusal(_ context.Context, sys *blockdev.System, saved Bo
 		return "this node's data is mounted from " + deviceName(sys, mount)
 	}
 	own := "UUID=" + saved.DataUUID
-	if found := find(sys, disks, own); len(found) > 0 && len(find(sys, []disk{d}, own)) == 0 {
+	if found := find(sys, disks, own); len(found) > 0 && !d.has(sys, own) {
 		return fmt.Sprintf("this node's data disk %s is attached; unplug it first", volumeNames(found))
 	}
 	if !c.wouldBeNamed(sys, disks, d) {

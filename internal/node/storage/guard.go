@@ -3,6 +3,7 @@
 package storage
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -110,10 +111,7 @@ func (g guard) checkRequired(sys *blockdev.System) error {
 // checkData checks that paths.DataMount is the filesystem that the boot disk remembers.
 func (g guard) checkData(sys *blockdev.System, saved BootRecord) error {
 	if saved.DataUUID == "" && !saved.OnRoot {
-		if err := g.checkMedia(sys, "The root filesystem", sys.Follow(paths.CardDir)); err != nil {
-			return err
-		}
-		return missing(saved)
+		return cmp.Or(g.checkMedia(sys, "The root filesystem", sys.Follow(paths.CardDir)), missing(saved))
 	}
 	if _, mounted := sys.MountedAt(paths.DataMount); !mounted && !saved.OnRoot || pulled(sys) {
 		return missing(saved)
@@ -204,11 +202,15 @@ func (g guard) isRequired(sys *blockdev.System, path string) bool {
 // pulled reports whether the data mount or a bind has outlived its disk.
 // systemd may have taken down some of them and not the others.
 func pulled(sys *blockdev.System) bool {
-	points := append(boundDirs(sys), paths.DataMount)
-	for _, b := range paths.Binds {
-		points = append(points, b.Target)
-	}
+	points := append(slices.Concat(boundDirs(sys), bindTargets()), paths.DataMount)
 	return slices.ContainsFunc(points, func(point string) bool { return dead(sys, point) })
+}
+
+func bindTargets() (dirs []string) {
+	for _, b := range paths.Binds {
+		dirs = append(dirs, b.Target)
+	}
+	return dirs
 }
 
 func dead(sys *blockdev.System, path string) bool { return isOn(sys.Follow(path), blockdev.Gone) }
@@ -267,11 +269,7 @@ var workload = regexp.MustCompile(`^(/var/lib/kubelet/(pods/[^/]+|plugins)|` +
 
 // checkDetours applies the device check to the mounts and links that lead data away from the data disk.
 func (g guard) checkDetours(sys *blockdev.System) error {
-	var dirs []string
-	for _, b := range paths.Binds {
-		dirs = append(dirs, b.Target)
-	}
-	for _, dir := range append(dirs, linkDirs...) {
+	for _, dir := range append(bindTargets(), linkDirs...) {
 		resolved, err := sys.Resolve(dir)
 		if err != nil {
 			return err

@@ -153,11 +153,8 @@ func (m *Manager) vacate(ctx context.Context, sys *blockdev.System) error {
 
 // finishVacating is called only once the boot disk says that root is the data disk.
 func finishVacating(ctx context.Context, m *machine) error {
-	if saved, err := m.readRecord(); err != nil || !saved.OnRoot {
+	if saved, err := m.readRecord(); err != nil || !saved.OnRoot || m.absent(vacated) {
 		return err
-	}
-	if _, err := os.Stat(m.path(vacated)); errors.Is(err, fs.ErrNotExist) {
-		return nil
 	}
 	m.setImmutable(ctx, paths.DataMount, false)
 	if err := os.Remove(m.path(paths.DataMount)); err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -3,7 +3,6 @@
 package storage
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -15,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/node/storage/contents"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -161,6 +161,9 @@ func find(sys *blockdev.System, disks []disk, spec string) []volume {
 	}
 	return found
 }
+
+// has reports whether spec names d or one of its partitions.
+func (d disk) has(sys *blockdev.System, spec string) bool { return len(find(sys, []disk{d}, spec)) > 0 }
 
 func (v volume) matches(sys *blockdev.System, spec string) bool {
 	if strings.HasPrefix(spec, "/") {
@@ -315,7 +318,7 @@ func (p *prober) allZeros(d blockdev.Device, from, to int64) (bool, error) {
 	}
 	for _, s := range spans {
 		data, err := p.host.readAt(d, from+s.offset, min(s.length, size-s.offset))
-		if err != nil || bytes.Count(data, []byte{0}) != len(data) {
+		if err != nil || !sparse.IsZero(data) {
 			return false, err
 		}
 	}

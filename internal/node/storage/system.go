@@ -66,8 +66,7 @@ func (p *prober) wantedBySystem(sys *blockdev.System, d disk) string {
 		return "fstab may name it: " + err.Error()
 	}
 	for _, s := range mounts {
-		_, mounted := sys.MountedAt(s.point)
-		if !mounted && slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.matches(sys, s.device) }) {
+		if _, mounted := sys.MountedAt(s.point); !mounted && d.has(sys, s.device) {
 			return s.file + " names it for " + s.point
 		}
 	}

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // Medium is what kind of thing holds data in the end.
@@ -78,7 +80,7 @@ func (s *System) Devices() ([]Device, error) {
 	var devices []Device
 	for _, e := range entries {
 		d, ok := s.Named(e.Name())
-		if ok && d.Size() > 0 && !d.offline() && (d.IsDisk() || hasPrefix(d.Name, "dm-", "md", "loop")) {
+		if ok && d.Size() > 0 && !d.offline() && (d.IsDisk() || text.HasPrefix(d.Name, "dm-", "md", "loop")) {
 			devices = append(devices, d)
 		}
 	}
@@ -189,13 +191,13 @@ func (d Device) medium() Medium {
 	switch {
 	case d.offline() || d.Size() == 0:
 		return Gone
-	case hasPrefix(d.Name, "zram", "ram"):
+	case text.HasPrefix(d.Name, "zram", "ram"):
 		return Memory
-	case hasPrefix(d.Name, "nbd", "rbd") || iscsiBus.MatchString(d.dir):
+	case text.HasPrefix(d.Name, "nbd", "rbd") || iscsiBus.MatchString(d.dir):
 		return Network
 	case !d.IsDisk():
 		return Unknown
-	case hasPrefix(d.Name, "mmcblk"):
+	case text.HasPrefix(d.Name, "mmcblk"):
 		// Cards and eMMC share a name; only the type tells them apart.
 		return map[string]Medium{"SD": SD, "SDcombo": SD, "MMC": Fixed}[d.attr("device/type")]
 	case usbBus.MatchString(d.dir) && (d.attr("removable") != "0" || readerModel.MatchString(d.Model())):
@@ -232,8 +234,4 @@ func names(dir string) []string {
 		list[i] = e.Name()
 	}
 	return list
-}
-
-func hasPrefix(s string, prefixes ...string) bool {
-	return slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(s, p) })
 }

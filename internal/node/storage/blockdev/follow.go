@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // Leaf is where following a path ends.
@@ -91,7 +93,7 @@ func (s *System) followPath(path string, via []string) []Leaf {
 	case m.FSType == "overlay":
 		for option := range strings.SplitSeq(m.VFSOptions, ",") {
 			if upper, ok := strings.CutPrefix(option, "upperdir="); ok {
-				return s.followFile(unescaper.Replace(upper), through(via, "an overlay"))
+				return s.followFile(Unescape(upper), through(via, "an overlay"))
 			}
 		}
 	}
@@ -131,7 +133,7 @@ func (s *System) followDevice(d Device, via []string) []Leaf {
 	}
 	members, gone := linked(filepath.Join(d.dir, "slaves"))
 	// An md array is there to outlive a member.
-	if gone && (len(members) == 0 || !hasPrefix(d.attr("md/level"), "raid1", "raid4", "raid5", "raid6")) {
+	if gone && (len(members) == 0 || !text.HasPrefix(d.attr("md/level"), "raid1", "raid4", "raid5", "raid6")) {
 		return []Leaf{{Medium: Gone, Name: d.Name, Via: via}}
 	}
 	if len(members) > 0 {

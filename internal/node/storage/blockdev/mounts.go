@@ -16,6 +16,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 
 	"github.com/prole-image/prole-image/internal/lib/symlink"
+	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
 // System is a machine with its mount table as it was at one moment.
@@ -144,7 +145,7 @@ var networkTypes = []string{
 // MayHang reports whether looking at a file on m waits for a server or a program.
 func (m Mount) MayHang() bool {
 	return slices.Contains(networkTypes, m.FSType) || m.FSType == "autofs" ||
-		m.FSType == "fuse" || hasPrefix(m.FSType, "fuse.")
+		m.FSType == "fuse" || text.HasPrefix(m.FSType, "fuse.")
 }
 
 // ReadOnly reports whether m takes no writes. After an error, ext4 in newer
@@ -173,7 +174,7 @@ func (s *System) Swaps() ([]Swap, error) {
 	var swaps []Swap
 	for line := range strings.Lines(string(table)) {
 		if strings.HasPrefix(line, "/") {
-			path := unescaper.Replace(strings.Fields(line)[0])
+			path := Unescape(strings.Fields(line)[0])
 			swaps = append(swaps, Swap{path, s.followFile(path, nil)})
 		}
 	}
