@@ -37,6 +37,8 @@ type Snapshot struct {
 	Admit  *admit.Server
 	Probed time.Time
 	VIP    netip.Addr
+	// Findings are those of the loop's owners, for `health` and the Node's conditions.
+	Findings []protocol.Finding
 }
 
 // Serving is derived at each request, so that it ends even if the steps are held up.

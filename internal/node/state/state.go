@@ -155,17 +155,21 @@ func (s Store) SetAside(dir string) error {
 func (s Store) Revisions() revision.Store { return revision.Store(filepath.Join(s.dir, "revisions")) }
 
 // Time returns the last time that was recorded, or the zero time.
-func (s Store) Time() time.Time {
+func (s Store) Time() time.Time { return s.readTime("clock") }
+
+func (s Store) readTime(name string) time.Time {
 	var t time.Time
-	if data, err := os.ReadFile(filepath.Join(s.dir, "clock")); err == nil {
+	if data, err := os.ReadFile(filepath.Join(s.dir, name)); err == nil {
 		_ = t.UnmarshalText(data) // a damaged record is no record
 	}
 	return t
 }
 
 // SaveTime records a time that the clock must never again fall behind.
-func (s Store) SaveTime(t time.Time) error {
-	return s.write("clock", []byte(t.UTC().Format(time.RFC3339)))
+func (s Store) SaveTime(t time.Time) error { return s.writeTime("clock", t) }
+
+func (s Store) writeTime(name string, t time.Time) error {
+	return s.write(name, []byte(t.UTC().Format(time.RFC3339)))
 }
 
 func (s Store) write(name string, data []byte) error {

@@ -20,6 +20,8 @@ const (
 	AreaStorage Area = 3
 	AreaCluster Area = 4
 	AreaSystem  Area = 5
+	// AreaHealth is for what only `health` reports. It stops no node, so the LED never shows it.
+	AreaHealth Area = 6
 )
 
 // Reason explains one code.

@@ -17,12 +17,14 @@ const page = "../../../docs/troubleshooting.md"
 func tables() string {
 	var text strings.Builder
 	for area, name := range []string{AreaNetwork: "Network", AreaStorage: "Storage",
-		AreaCluster: "Cluster", AreaSystem: "System"} {
+		AreaCluster: "Cluster", AreaSystem: "System", AreaHealth: "Findings of health"} {
 		if name == "" {
 			continue
 		}
-		fmt.Fprintf(&text, "\n## %s: 1 long flash, %d short\n\n| Code | Meaning | Next step |\n|---|---|---|\n",
-			name, area)
+		if Area(area) != AreaHealth {
+			name += fmt.Sprintf(": 1 long flash, %d short", area)
+		}
+		fmt.Fprintf(&text, "\n## %s\n\n| Code | Meaning | Next step |\n|---|---|---|\n", name)
 		for _, r := range Table {
 			if r.Area == Area(area) {
 				fmt.Fprintf(&text, "| `%s` | %s | %s |\n", r.Code, r.Sentence, r.Next)
