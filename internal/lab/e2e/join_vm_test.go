@@ -3,11 +3,15 @@
 package e2e
 
 import (
+	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/lab"
+	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
@@ -89,9 +93,55 @@ func TestJoinRebootDrains(t *testing.T) {
 	wantHealthySystem(t, s, vm)
 
 	pod = s.AwaitPod("web")
+	wantStuckLoopRestarted(t, s, vm)
 	s.Run(vm, "systemctl restart prole-drain prole-firstboot; systemctl stop k3s-agent")
 	if s.AwaitPod("web") != pod || s.MustKubectl("get", "node", name, "-o", "jsonpath={.spec.unschedulable}") != "" {
 		t.Error("stopping the units drained the node")
 	}
 	wantContains(t, "the containers", s.Run(vm, "pgrep -fa 'echo [f]arewell'"), "trap")
+}
+
+// wantStuckLoopRestarted holds up the loop of a joined agent that runs the pod "web", and has systemd end that.
+func wantStuckLoopRestarted(t *testing.T, s *scenario.Scene, vm *lab.VM) {
+	t.Helper()
+	const (
+		watchdog = 20 * time.Second
+		show     = "systemctl show prole-firstboot -p MainPID -p NRestarts -p WatchdogUSec"
+		workload = "systemctl show k3s-agent -p MainPID; pgrep -of 'echo [f]arewell'"
+		dropIn   = "/run/systemd/system/prole-firstboot.service.d"
+		// Each pass opens this, and open(2) of a FIFO waits for a writer, whatever the step's deadline.
+		fifo = paths.TrialDir + "/journal.json"
+	)
+	wantContains(t, "the unit as shipped", s.Run(vm, show), "WatchdogUSec=5min", "NRestarts=0")
+	before := s.Run(vm, workload)
+
+	healthy := s.Run(vm, fmt.Sprintf(`mkdir %[1]s && printf '[Service]\nWatchdogSec=%[2]v\n' >%[1]s/short.conf &&
+		systemctl daemon-reload && systemctl restart prole-firstboot && %[3]s`, dropIn, watchdog, show))
+	wantContains(t, "the unit with the drop-in", healthy, fmt.Sprint("WatchdogUSec=", watchdog), "NRestarts=0")
+	unfedUntil := time.Now().Add(watchdog)
+	s.AwaitJoined(vm.Addr)
+	time.Sleep(time.Until(unfedUntil))
+	if now := s.Run(vm, show); now != healthy {
+		t.Fatalf("a healthy node went from\n%s\nto\n%s", healthy, now)
+	}
+
+	// Without its name the FIFO holds up this process for ever, and not the next.
+	s.Run(vm, fmt.Sprintf(`mkdir -p %[1]s && mkfifo %[2]s && pid=$(systemctl show -P MainPID prole-firstboot) &&
+		timeout 60 sh -c "until grep -qs -e wait_for_partner -e fifo_open /proc/$pid/task/*/wchan; do sleep 1; done" &&
+		rm %[2]s`, paths.TrialDir, fifo))
+	s.Say("the loop is stuck")
+	s.AwaitJoined(vm.Addr)
+	if now := s.Run(vm, show); now != healthy {
+		t.Errorf("the stuck process did not answer `status`: the unit went from\n%s\nto\n%s", healthy, now)
+	}
+
+	s.AwaitRun(vm, "systemd has restarted the program", show, "NRestarts=1")
+	s.AwaitJoined(vm.Addr)
+	// Go answers SIGABRT with the stacks, which name the step, and exits without a core file.
+	wantInOrder(t, "the journal", s.Run(vm, "journalctl -b -o cat -u prole-firstboot"),
+		"Watchdog timeout", "SIGABRT: abort", "(*Revisions).Resume", "code=exited, status=2", "result 'watchdog'")
+	if after := s.Run(vm, workload); after != before {
+		t.Errorf("the processes of k3s and of the pod went from\n%s\nto\n%s", before, after)
+	}
+	s.Run(vm, "rm -r "+dropIn+" && systemctl daemon-reload")
 }
