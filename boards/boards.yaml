@@ -1,5 +1,5 @@
 # Every board and every named base. Adding either is one entry here; the
-# fields are described in boards.go and bases.go.
+# fields are described in boards.go.
 
 boards:
   - name: rpi3

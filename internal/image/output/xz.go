@@ -1,11 +1,16 @@
 package output
 
 import (
+	"bytes"
 	"encoding/binary"
+	"errors"
 	"hash/crc32"
 	"slices"
 
+	"github.com/klauspost/compress/zstd"
 	"github.com/ulikunitz/xz/lzma"
+
+	"github.com/prole-image/prole-image/internal/lib/sparse"
 )
 
 const (
@@ -66,4 +71,79 @@ func (x *xzFormat) trailer() []byte {
 	index := pad4(append(binary.AppendUvarint([]byte{0}, x.blocks), x.index...))
 	footer := append(binary.LittleEndian.AppendUint32(nil, uint32(len(index)/4)), xzFlags...)
 	return slices.Concat(appendCRC(index, index), appendCRC(nil, footer), footer, []byte("YZ"))
+}
+
+const (
+	// lzmaDictionary is small because the library needs ten times as much, anew for each run.
+	lzmaDictionary = 512 << 10
+	// segmentSize is the most that LZMA2 can store uncompressed in one piece.
+	segmentSize = 64 << 10
+
+	lzma2End    = 0
+	lzma2Stored = 1 // and resets the dictionary
+)
+
+// lzma2Encoder keeps from the library the two kinds of data that it is slow on
+// to no gain, and that fill much of an image: zeros, and what is compressed
+// already. LZMA2 lets runs be joined if each starts by resetting the dictionary.
+type lzma2Encoder struct {
+	zeros  []byte // an encoded segment of them
+	trial  *zstd.Encoder
+	sample []byte
+}
+
+func newLZMA2Encoder() (*lzma2Encoder, error) {
+	trial, err := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithEncoderLevel(zstd.SpeedFastest),
+		zstd.WithWindowSize(segmentSize), zstd.WithAllLitEntropyCompression(true), zstd.WithLowerEncoderMem(true))
+	if err != nil {
+		return nil, err
+	}
+	zeros, err := appendLZMA(nil, make([]byte, segmentSize))
+	return &lzma2Encoder{zeros: zeros, trial: trial}, err
+}
+
+func (e *lzma2Encoder) encode(dst, chunk []byte) (_ []byte, err error) {
+	var start, end int // of the run that waits for the library
+	for segment := range slices.Chunk(chunk, segmentSize) {
+		zero := len(segment) == segmentSize && sparse.IsZero(segment)
+		if !zero && e.compressible(segment) {
+			end += len(segment)
+			continue
+		}
+		dst, err = appendLZMA(dst, chunk[start:end])
+		if err != nil {
+			return nil, err
+		}
+		if zero {
+			dst = append(dst, e.zeros...)
+		} else {
+			dst = binary.BigEndian.AppendUint16(append(dst, lzma2Stored), uint16(len(segment)-1))
+			dst = append(dst, segment...)
+		}
+		end += len(segment)
+		start = end
+	}
+	dst, err = appendLZMA(dst, chunk[start:end])
+	return append(dst, lzma2End), err
+}
+
+// compressible reports whether a far quicker compressor saves a sixteenth.
+func (e *lzma2Encoder) compressible(segment []byte) bool {
+	e.sample = e.trial.EncodeAll(segment, e.sample[:0])
+	return len(e.sample) < len(segment)*15/16
+}
+
+// appendLZMA appends one compressed run, without the end mark.
+func appendLZMA(dst, run []byte) ([]byte, error) {
+	if len(run) == 0 {
+		return dst, nil
+	}
+	buf := bytes.NewBuffer(dst)
+	w, err := lzma.Writer2Config{DictCap: min(lzmaDictionary, max(2*segmentSize, len(run)))}.NewWriter2(buf)
+	if err != nil {
+		return nil, err
+	}
+	_, err = w.Write(run)
+	err = errors.Join(err, w.Flush())
+	return buf.Bytes(), err
 }

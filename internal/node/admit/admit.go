@@ -5,12 +5,15 @@ package admit
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/prole-image/prole-image/internal/node/k3s"
@@ -206,3 +209,35 @@ func (s *Server) Revoke(ctx context.Context, asked protocol.Revocation) (protoco
 }
 
 func (s *Server) now() time.Time { return s.Now().UTC().Truncate(time.Second) }
+
+// tokenLife is enough for a Pi to unpack k3s and fetch its certificates.
+const tokenLife = 15 * time.Minute
+
+// tokenLabel names the node that a token was made for.
+const tokenLabel = "prole-image/node"
+
+// bootstrapToken does what `k3s token create` does.
+func bootstrapToken(ctx context.Context, client *kube.Client, node string, expires time.Time) (string, error) {
+	text := strings.ToLower(rand.Text())
+	id, secret := text[:6], text[6:22]
+	object := &corev1.Secret{Type: corev1.SecretTypeBootstrapToken, StringData: map[string]string{
+		"token-id":                       id,
+		"token-secret":                   secret,
+		"expiration":                     expires.Format(time.RFC3339),
+		"usage-bootstrap-authentication": "true",
+		"usage-bootstrap-signing":        "true",
+		"auth-extra-groups":              "system:bootstrappers:k3s:default-node-token",
+		"description":                    "prole-image: enrolment of " + node,
+	}}
+	object.Name, object.Labels = "bootstrap-token-"+id, map[string]string{tokenLabel: node}
+	if err := client.CreateSecret(ctx, object); err != nil {
+		return "", fmt.Errorf("create a bootstrap token: %w", err)
+	}
+	return id + "." + secret, nil
+}
+
+func endTokens(ctx context.Context, client *kube.Client, name string) error {
+	tokens := kube.System("secrets", "")
+	tokens.Selector = tokenLabel + "=" + name
+	return client.Delete(ctx, tokens)
+}

@@ -4,11 +4,14 @@
 package cmdline
 
 import (
+	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/shared/kernelarg"
 )
 
@@ -100,3 +103,64 @@ func oneLine(tokens []string) []byte { return []byte(strings.Join(tokens, " ") +
 func isRoot(token string) bool { return kernelarg.Parse(token).Key == "root" }
 
 const blanks = " \t\v\f"
+
+// Edit returns a cmdline.txt with each token replaced by what edit returns for it, which is "" to take it out.
+func Edit(content []byte, edit func(token string) string) ([]byte, error) {
+	tokens, err := Tokens(content)
+	for i := range tokens {
+		tokens[i] = edit(tokens[i])
+	}
+	return oneLine(slices.DeleteFunc(tokens, func(token string) bool { return token == "" })), err
+}
+
+// EditGRUB is Edit for the linux lines of a grub.cfg, from the first to the last.
+func EditGRUB(content []byte, edit func(token string) string) ([]byte, error) {
+	text, lines, err := linuxLines(content)
+	var out strings.Builder
+	done := 0
+	for _, line := range lines {
+		for i, w := range line[1:] {
+			edited := edit(w.value)
+			if edited == w.value {
+				continue
+			}
+			out.WriteString(text[done:line[i].end])
+			done = w.end
+			if edited != "" {
+				out.WriteString(" " + grubWords([]string{edited}))
+			}
+		}
+	}
+	return []byte(out.String() + text[done:]), err
+}
+
+var (
+	defaultsLine  = regexp.MustCompile(`(?m)^([ \t]*(?:export +)?GRUB_CMDLINE_LINUX\w*=)("(?:[^"\\]|\\.|\\\n)*"|.*)`)
+	defaultsToken = regexp.MustCompile(`(?:[^\s"'\\]|\\")+`)
+)
+
+// EditGRUBDefaults is Edit for the arguments that /etc/default/grub assigns.
+func EditGRUBDefaults(content []byte, edit func(token string) string) ([]byte, error) {
+	return defaultsLine.ReplaceAllFunc(content, func(line []byte) []byte {
+		parts := defaultsLine.FindStringSubmatch(string(line))
+		return []byte(parts[1] + defaultsToken.ReplaceAllStringFunc(parts[2], edit))
+	}), nil
+}
+
+// editorMarks are what editors and web pages leave in a file, unseen.
+var editorMarks = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "", "\u200b", "", "\u00a0", " ", "\x1a", "")
+
+// Text returns a boot file's content with plain line ends and no byte order
+// mark, from UTF-8 or UTF-16. Bytes of any other encoding pass through.
+func Text(content []byte) (string, error) {
+	plain := text.Decode(content)
+	// Taking one mark out can bring the bytes of another together.
+	for previous := ""; plain != previous; {
+		previous, plain = plain, editorMarks.Replace(plain)
+	}
+	plain = strings.TrimRight(plain, "\x00")
+	if strings.Contains(plain, "\x00") || strings.Contains(plain, "\xff\xfe") || strings.Contains(plain, "\xfe\xff") {
+		return "", hint.With(errors.New("it is not a text file"), "save it again as plain UTF-8 text")
+	}
+	return plain, nil
+}

@@ -1,6 +1,10 @@
 // Package paths names the files that the builder and the node agree on.
 package paths
 
+import (
+	"regexp"
+)
+
 // Written into the image.
 const (
 	NodeBinary = "/usr/local/bin/prole-firstboot"
@@ -55,3 +59,19 @@ var Binds = []Bind{
 	{DataDir + "/etc-rancher", "/etc/rancher", "etc-rancher.mount"},
 	{DataDir + "/pod-logs", "/var/log/pods", "var-log-pods.mount"},
 }
+
+// DataLabel matches the filesystem label that a node gives a disk that it formats.
+var DataLabel = regexp.MustCompile(`^prole-[0-9a-f]{10}$`)
+
+// Tailscale's files, in an image whose config asks for it.
+const (
+	Tailscale  = "/usr/local/bin/tailscale"
+	Tailscaled = "/usr/local/bin/tailscaled"
+	// TailscaleKey holds the auth key.
+	TailscaleKey = "/etc/prole/tailscale.key"
+	// TailscaleSocket is where the tailscale command looks by default.
+	TailscaleSocket = "/run/tailscale/tailscaled.sock"
+	// TailscaleState holds the machine's identity on the tailnet. It is not
+	// under NodeDir, since it outlasts the membership of a cluster.
+	TailscaleState = DataDir + "/tailscale"
+)

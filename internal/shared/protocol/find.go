@@ -6,6 +6,7 @@ import (
 	"iter"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -139,4 +140,18 @@ func resolve(ctx context.Context, known string) (addrs []netip.AddrPort) {
 		addrs = append(addrs, netip.AddrPortFrom(ip.Unmap(), uint16(port)))
 	}
 	return addrs
+}
+
+// Clusters lists, in order, those of which peers prove to be members. It leaves
+// out one that the operator has given up for another of them.
+func Clusters(peers []Peer) (ids []string) {
+	for _, p := range peers {
+		id := p.Holder.ClusterID
+		givenUp := slices.ContainsFunc(peers, func(other Peer) bool { return other.Holder.Succeeds(id) })
+		if p.Holder.Kind == trust.KindNode && !givenUp {
+			ids = append(ids, id)
+		}
+	}
+	slices.Sort(ids)
+	return slices.Compact(ids)
 }

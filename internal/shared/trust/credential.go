@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/ed25519"
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
@@ -181,4 +182,82 @@ func encodeChain(chain []*x509.Certificate) (out []byte) {
 		out = append(out, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
 	}
 	return out
+}
+
+// Peer returns who is at the other end of a connection.
+func (c *Credential) Peer(state *tls.ConnectionState) (Holder, error) {
+	h, err := verify(state.PeerCertificates, c.root())
+	if err != nil && c.Kind == KindNode && len(state.PeerCertificates) > 0 {
+		// Members know each other by the identity alone, since one may have missed a change of the cluster key.
+		fellow, foreign := verify(slices.Concat(state.PeerCertificates[:1], c.chain[1:]), c.root())
+		if foreign == nil {
+			return fellow, nil
+		}
+	}
+	return h, err
+}
+
+// TLSConfig serves either end of a connection. It shows c, and completes a
+// handshake only with a peer that stems from the same cluster key and, if
+// accept is not nil, that accept lets through. A client sends nothing, not even
+// its certificate, to a server that fails.
+func (c *Credential) TLSConfig(accept func(Holder) error) *tls.Config {
+	own := &tls.Certificate{PrivateKey: c.key.private, Leaf: c.chain[0]}
+	for _, cert := range c.chain {
+		own.Certificate = append(own.Certificate, cert.Raw)
+	}
+	return &tls.Config{
+		MinVersion:             tls.VersionTLS13,
+		Certificates:           []tls.Certificate{*own},
+		ClientAuth:             tls.RequireAnyClientCert,
+		SessionTicketsDisabled: true,
+		// The standard check needs a host name and a clock. VerifyConnection replaces it.
+		InsecureSkipVerify: true,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			peer, err := c.Peer(&state)
+			if err != nil || accept == nil {
+				return err
+			}
+			return accept(peer)
+		},
+	}
+}
+
+// Purpose keeps a signature for one thing from serving as another.
+type Purpose string
+
+// What an operator signs.
+const (
+	ForRevision Purpose = "prole revision"
+	ForRestore  Purpose = "prole restore"
+)
+
+// Signature is an operator's, and holds when a node passes it on.
+type Signature struct {
+	// Chain is the signer's, in PEM.
+	Chain []byte `json:"chain"`
+	Value []byte `json:"value"`
+}
+
+func (p Purpose) message(data []byte) []byte { return slices.Concat([]byte(p), []byte{0}, data) }
+
+// Sign signs data with c.
+func (c *Credential) Sign(p Purpose, data []byte) Signature {
+	return Signature{c.Chain(), ed25519.Sign(c.key.private, p.message(data))}
+}
+
+// Signer returns the operator, of c's cluster key, who has signed data.
+func (c *Credential) Signer(p Purpose, data []byte, s Signature) (Holder, error) {
+	chain, err := parseChain(s.Chain)
+	if err != nil {
+		return Holder{}, err
+	}
+	h, err := verify(chain, c.root())
+	if err != nil {
+		return Holder{}, err
+	}
+	if h.Kind != KindOperator || !ed25519.Verify(chain[0].PublicKey.(ed25519.PublicKey), p.message(data), s.Value) {
+		return Holder{}, errors.New("no operator has signed it")
+	}
+	return h, nil
 }
