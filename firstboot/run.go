@@ -25,7 +25,6 @@ import (
 // ErrRestart asks for the program to be started again, since its files have changed.
 var ErrRestart = errors.New("the node's files have changed")
 
-// The pause between passes.
 const (
 	pauseWaiting = 2 * time.Second
 	pauseJoined  = 5 * time.Second
@@ -93,7 +92,6 @@ func Run(ctx context.Context, h host.Host) error {
 	return group.Wait()
 }
 
-// run is the loop.
 func (n *node) run(ctx context.Context) error {
 	defer n.reporter.Close()
 	defer n.Uplink.Close()

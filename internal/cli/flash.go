@@ -15,7 +15,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
-// flashFlags are the choices of one run.
 type flashFlags struct{ yes, eraseData, noVerify bool }
 
 func flashCommand(ui *ui) *cobra.Command {

@@ -51,7 +51,6 @@ type Target struct {
 // Files opens, by digest, what a revision names.
 type Files map[revision.Digest]func() (io.ReadCloser, error)
 
-// Add carries data.
 func (f Files) Add(data []byte) revision.Digest {
 	digest := revision.Sum(data)
 	//nolint:unparam // a file's may fail
@@ -59,7 +58,6 @@ func (f Files) Add(data []byte) revision.Digest {
 	return digest
 }
 
-// AddFile carries a local file.
 func (f Files) AddFile(path string) (revision.Digest, error) {
 	sum, err := filesum.Of(path)
 	if err != nil {

@@ -140,7 +140,6 @@ func (o *Operator) awaitHealthy(ctx context.Context, clusterID, name string, tim
 	})
 }
 
-// awaitBack is until for a machine that restarts.
 func awaitBack(ctx context.Context, name string, timeout time.Duration, check func(context.Context) error) error {
 	if err := until(ctx, timeout, check); err != nil {
 		return hint.With(fmt.Errorf("%s is not back after %v: %w", name, timeout, err), seeStatus)

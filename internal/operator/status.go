@@ -15,9 +15,8 @@ import (
 // Report is how the cluster looks from here. It is the output of status --json. All its text is printable.
 type Report struct {
 	// Machines are those that answer, joined or not.
-	Machines []Entry `json:"machines"`
-	// Silent are the members that do not.
-	Silent []protocol.Member `json:"silent,omitempty"`
+	Machines []Entry           `json:"machines"`
+	Silent   []protocol.Member `json:"silent,omitempty"`
 	// NoRoster is true if there is a cluster but none of its servers listed the members, so that Silent may lack some.
 	NoRoster bool `json:"noRoster,omitempty"`
 	// Joined counts the proven members that are up, of the pinned cluster or else of the largest.

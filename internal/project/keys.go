@@ -32,7 +32,6 @@ func (p *Project) NextKey(old *trust.Credential) (*trust.ClusterKey, error) {
 	return ReadKey(p.NextKeyPath())
 }
 
-// ReadKey reads a cluster key.
 func ReadKey(path string) (*trust.ClusterKey, error) {
 	data, err := os.ReadFile(path)
 	if err != nil {
@@ -80,7 +79,6 @@ func WriteCredential(path string, cred *trust.Credential) error {
 // DeployKeyFile is the SSH key that build makes for Flux, where the config gives none.
 const DeployKeyFile = "prole-deploy.key"
 
-// DeployKeyPath is where that key is kept.
 func (p *Project) DeployKeyPath() string { return p.beside(DeployKeyFile) }
 
 // DeployKey returns that key in PEM. If there is none it makes one, and, if it is to keep that, tells log.

@@ -15,7 +15,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// The names of the files.
 const (
 	DefaultConfig = "prole.yaml"
 	KeyFile       = "prole.key"
@@ -67,7 +66,6 @@ func Start(configPath string, starter *config.Starter) (p *Project, err error) {
 	return p, p.readKey()
 }
 
-// KeyPath is where the cluster key is kept.
 func (p *Project) KeyPath() string { return p.beside(KeyFile) }
 
 // Files lists the project's own files, whether or not they exist yet.

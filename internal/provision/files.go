@@ -20,7 +20,6 @@ import (
 // WhyFiles marks the changes that come from the config's files, whose content is never shown.
 const WhyFiles = "files in the config"
 
-// files plans the config's extra files.
 func (p *planner) files() ([]plan.Change, error) {
 	var changes []plan.Change
 	for _, f := range p.Config.Files {

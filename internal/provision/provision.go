@@ -25,10 +25,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-// Target is what a plan is for.
 type Target int
 
-// The targets.
 const (
 	Image Target = iota
 	// Running is a machine that has booted. Its plan holds only what differs.
@@ -52,7 +50,6 @@ type Spec struct {
 	Keep func(plan.Tree) ([]plan.Change, error)
 }
 
-// Result is a plan.
 type Result struct {
 	Changes  []plan.Change
 	Warnings []string

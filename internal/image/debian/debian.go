@@ -53,7 +53,6 @@ var (
 			"firmware-realtek", "firmware-iwlwifi"}}
 )
 
-// Options selects a base.
 type Options struct {
 	Cache *download.Cache
 	Boot  boards.Boot
@@ -97,7 +96,6 @@ func Base(ctx context.Context, o Options) (string, error) {
 	})
 }
 
-// build writes a raw image to path.
 func build(ctx context.Context, o Options, path string) (err error) {
 	f := o.flavour()
 	qemu, err := findTools(f.arch)

@@ -74,7 +74,6 @@ func (im *Image) Table() string {
 	return "mbr"
 }
 
-// Partitions lists the partitions in disk order.
 func (im *Image) Partitions() []Partition {
 	var all []Partition
 	for _, v := range im.volumes {

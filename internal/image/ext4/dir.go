@@ -17,7 +17,6 @@ const (
 // leafTail starts the false entry that holds a directory block's checksum.
 var leafTail = []byte{0, 0, 0, 0, leafTailLen, 0, 0, 0xDE}
 
-// entry is a name in a directory.
 type entry struct {
 	name  string
 	inode int64
@@ -35,14 +34,12 @@ func (f *FS) entryFor(name string, in *inode) entry {
 	return x
 }
 
-// dirBlock is one block of a directory.
 type dirBlock struct {
 	at      int64
 	raw     []byte
 	entries []entry
 }
 
-// directory is a directory's inode and blocks.
 type directory struct {
 	*FS
 	in *inode

@@ -21,7 +21,6 @@ const (
 	maxFileSize = 1 << 40
 )
 
-// Attr is a file's metadata.
 type Attr struct {
 	// Mode gives the permissions, with setuid, setgid and sticky.
 	Mode     fs.FileMode
@@ -105,7 +104,6 @@ func (e *Editor) makeRoom(p *place, blocks int64) error {
 	return err
 }
 
-// Symlink makes name point to target.
 func (e *Editor) Symlink(name, target string) error {
 	if target == "" || strings.Contains(target, "\x00") {
 		return imagefs.Error("symlink", name, fmt.Errorf("%q cannot be a target", target))

@@ -114,7 +114,6 @@ func withInode[T any](f *FS, op, name string, follow bool, do func(*inode) (T, e
 	return result, imagefs.Error(op, name, err)
 }
 
-// Open opens a file or directory.
 func (f *FS) Open(name string) (fs.File, error) {
 	return withInode(f, "open", name, true, func(in *inode) (fs.File, error) { return f.open(name, in) })
 }
@@ -134,7 +133,6 @@ func (f *FS) Lstat(name string) (fs.FileInfo, error) {
 	return withInode(f, "lstat", name, false, func(in *inode) (fs.FileInfo, error) { return describe(name, in), nil })
 }
 
-// ReadLink returns a symlink's target.
 func (f *FS) ReadLink(name string) (string, error) {
 	return withInode(f, "readlink", name, false, func(in *inode) (string, error) {
 		if in.kind() != typeSymlink {

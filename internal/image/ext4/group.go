@@ -122,7 +122,6 @@ func (r record) get(x field) int64    { return x.get(r.raw) }
 func (r record) set(x field, v int64) { x.set(r.raw, v) }
 func (r record) add(x field, v int64) { r.set(x, r.get(x)+v) }
 
-// group is a block group's descriptor.
 type group struct{ record }
 
 // tables returns the blocks of the group's bitmaps and inodes, which flex_bg may put in another group.

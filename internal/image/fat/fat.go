@@ -140,7 +140,6 @@ func (g geometry) mask() uint32 { return 1<<min(g.width, 28) - 1 }
 
 func (g geometry) clusterAt(n uint32) int64 { return g.dataAt + int64(n-2)*g.clusterSize }
 
-// Label returns the volume label, or "".
 func (f *FS) Label() string { return f.label }
 
 // UUID returns the volume's serial number as fstab spells it.
@@ -203,7 +202,6 @@ func (w *window) access(op func([]byte, int64) (int, error), p []byte, at int64)
 	return n, err
 }
 
-// dir returns the directory with this name.
 func (f *FS) dir(name string) (*directory, error) {
 	if name == "." {
 		return f.list(f.rootCluster)
@@ -254,7 +252,6 @@ func (f *FS) Lstat(name string) (fs.FileInfo, error) {
 	return found, nil
 }
 
-// ReadDir lists a directory, sorted by name.
 func (f *FS) ReadDir(name string) ([]fs.DirEntry, error) {
 	d, err := f.dir(name)
 	if err != nil {
@@ -268,7 +265,6 @@ func (f *FS) ReadDir(name string) ([]fs.DirEntry, error) {
 	return entries, nil
 }
 
-// Open opens a regular file.
 func (f *FS) Open(name string) (fs.File, error) {
 	found, err := f.lookup(name)
 	if err == nil && found.IsDir() {

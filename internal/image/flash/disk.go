@@ -125,7 +125,6 @@ type Volume struct {
 // NodeData says whether a volume is where a node keeps its state.
 type NodeData int
 
-// The kinds of NodeData.
 const (
 	NoNode NodeData = iota
 	DataDisk

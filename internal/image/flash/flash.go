@@ -26,7 +26,6 @@ const (
 	Failed    Stage = "failed"
 )
 
-// Options adjusts Write.
 type Options struct {
 	// SkipVerify leaves out the test of a target's capacity, and the reading back.
 	SkipVerify bool

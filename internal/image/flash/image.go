@@ -93,7 +93,6 @@ func OpenImage(ctx context.Context, path string, progress download.Progress) (*I
 	return im, nil
 }
 
-// Close releases the image.
 func (im *Image) Close() error { return im.source.Close() }
 
 func (im *Image) survey() error {

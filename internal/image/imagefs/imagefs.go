@@ -23,7 +23,6 @@ func Error(op, name string, err error) error {
 	return &fs.PathError{Op: op, Path: name, Err: err}
 }
 
-// Info describes the file at name.
 func Info(name string, size int64, mode fs.FileMode, modTime time.Time, sys any) fs.FileInfo {
 	return info{path.Base(name), size, mode, modTime, sys}
 }
@@ -43,7 +42,6 @@ func (i info) ModTime() time.Time { return i.modTime }
 func (i info) IsDir() bool        { return i.mode.IsDir() }
 func (i info) Sys() any           { return i.sys }
 
-// File returns an open file with this content.
 func File(info fs.FileInfo, content io.Reader) fs.File { return file{handle{info}, content} }
 
 // Dir returns an open directory that lists these entries.

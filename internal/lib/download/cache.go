@@ -73,7 +73,6 @@ func OpenCache(dir string) (*Cache, error) {
 	return &Cache{dir: dir}, nil
 }
 
-// Dir returns where the cache is.
 func (c *Cache) Dir() string { return c.dir }
 
 // Close releases the entries that were handed out.
@@ -273,7 +272,6 @@ func (s slot) dropIfEmpty() {
 	}
 }
 
-// Item is one entry of the cache.
 type Item struct {
 	Kind, Key, Label string
 	// Size is the space that it takes on disk.
@@ -285,7 +283,6 @@ type Item struct {
 	slot slot
 }
 
-// List returns every entry, by kind and label.
 func (c *Cache) List() ([]Item, error) {
 	kinds, err := os.ReadDir(c.dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

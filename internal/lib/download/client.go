@@ -227,7 +227,6 @@ func (b *watchedBody) Close() error {
 	return b.ReadCloser.Close()
 }
 
-// The failures that callers tell apart, with errors.Is.
 var (
 	ErrUnreachable = errors.New("cannot be reached")
 	ErrNotFound    = errors.New("the server has no such file")

@@ -26,12 +26,10 @@ const (
 	validatorSuffix = ".validator"
 )
 
-// File is a file to download.
 type File struct {
 	URL string
 	// Sum is what the content must have. If it is empty, any content is taken.
-	Sum Sum
-	// Limit is the largest size to accept.
+	Sum   Sum
 	Limit int64
 }
 
@@ -267,7 +265,6 @@ func (p Progress) Meter(name string, total int64) *Meter {
 	return &Meter{bar: p(name, total), left: total}
 }
 
-// Add moves the bar.
 func (m *Meter) Add(n int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -21,7 +21,6 @@ func IsTerminal(stream any) bool {
 	return ok && term.IsTerminal(int(f.Fd()))
 }
 
-// Prompt writes questions and reads their answers.
 type Prompt struct {
 	in  *bufio.Reader
 	out io.Writer

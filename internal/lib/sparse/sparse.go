@@ -7,7 +7,6 @@ import (
 	"os"
 )
 
-// Range is a stretch of bytes.
 type Range struct{ Offset, Length int64 }
 
 // End is the offset after its last byte.
@@ -23,7 +22,6 @@ func Extend(ranges []Range, offset, length int64) []Range {
 	return ranges
 }
 
-// IsZero reports whether p holds nothing but zeros.
 func IsZero(p []byte) bool { return bytes.Count(p, []byte{0}) == len(p) }
 
 // Data yields the start and end of each stretch of f between from and to that may be other than zeros.

@@ -46,7 +46,6 @@ func (p *Writer) add(name string, size int64, mode fs.FileMode, r io.Reader) {
 	}
 }
 
-// Bytes adds a file with this content.
 func (p *Writer) Bytes(name string, data []byte, mode fs.FileMode) {
 	p.add(name, int64(len(data)), mode, bytes.NewReader(data))
 }

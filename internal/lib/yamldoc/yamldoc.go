@@ -192,7 +192,6 @@ func Copy(n *yaml.Node) *yaml.Node {
 	return copied
 }
 
-// IsNull reports whether n is an empty value.
 func IsNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
 
 // Nodes yields n and all that is written inside it, without following aliases.

@@ -115,7 +115,6 @@ func compare(ctx context.Context, client *kube.Client, path string) (*kube.Recor
 	return stored, cmp.Or(index, &addonfile.Index{}), err
 }
 
-// Changes says what Replace would do.
 func Changes(ctx context.Context, client *kube.Client, path string) (changes []string, _ error) {
 	stored, index, err := compare(ctx, client, path)
 	if err != nil {

@@ -40,8 +40,7 @@ type Server struct {
 	Restored *protocol.Restored
 	// Revisions are this server's. They come from operators, or have been checked.
 	Revisions revision.Store
-	// Now is the time of day.
-	Now func() time.Time
+	Now       func() time.Time
 	// Up reports whether the server of this name answers at an address, whatever its state.
 	Up func(ctx context.Context, name string, at netip.Addr) bool
 }

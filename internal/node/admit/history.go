@@ -8,7 +8,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
-// History returns the cluster's record of `apply`.
 func (s *Server) History(ctx context.Context) (protocol.History, error) {
 	cluster, err := loadCluster(ctx, s.Client)
 	return cluster.History, err

@@ -16,7 +16,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// maxLoosePods keeps a plan readable.
 const maxLoosePods = 50
 
 // PlanRemoval says what the removal of a node means, or why it must not be.

@@ -67,7 +67,6 @@ type Node interface {
 	Restore(ctx context.Context, r protocol.Restoring, h backup.Header, dir string, identity *trust.Identity) error
 }
 
-// Short names for the signatures of handlers.
 type (
 	caller = trust.Holder
 	none   = protocol.None
@@ -82,7 +81,6 @@ type handlers struct {
 	revisions revision.Store
 }
 
-// NewServer returns one with every handler.
 func NewServer(node Node, h host.Host, files k3s.Install, revisions revision.Store) *protocol.Server {
 	s := handlers{node: node, host: h, files: files, revisions: revisions, Server: &protocol.Server{
 		Credential: func() *trust.Credential { return node.Snapshot().Credential },

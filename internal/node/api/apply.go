@@ -15,7 +15,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// serveApply answers the calls of `apply`.
 func (s handlers) serveApply() {
 	protocol.PutFile.Handle(s.Server, func(_ context.Context, _ caller, f protocol.File, r io.Reader) (none, error) {
 		if now := s.node.Snapshot(); now.Credential.Kind != trust.KindNode || now.Disks.Guard() != nil {

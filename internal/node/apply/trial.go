@@ -158,7 +158,6 @@ func (r *Revisions) Confirm(ctx context.Context, number int) (err error) {
 	return r.finish(ctx)
 }
 
-// finish records the outcome of a trial.
 func (r *Revisions) finish(ctx context.Context) error {
 	j := r.trial
 	err := trial.At(r.Host.Root).Finish(j, func() error {

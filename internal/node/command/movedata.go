@@ -72,7 +72,6 @@ func MoveData(ctx context.Context, h host.Host, to string, out io.Writer, confir
 	return h.Services.Reboot(ctx)
 }
 
-// bindAtBoot adds a line to fstab.
 func bindAtBoot(h host.Host, source, target string) error {
 	fstab, err := h.ReadWhole("/etc/fstab")
 	if err != nil {

@@ -20,10 +20,8 @@ import (
 	"github.com/prole-image/prole-image/units"
 )
 
-// leaveTimeout covers taking a member out of etcd.
 const leaveTimeout = 5 * time.Minute
 
-// Resetting says how far a reset goes.
 type Resetting struct {
 	reset.Options
 	// Force goes on where the cluster cannot be left safely, and then leaves its records as they are.

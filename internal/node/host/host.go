@@ -49,23 +49,20 @@ type Host struct {
 
 	// Now is the time of day, which may be wrong and may jump. Monotonic is for timeouts.
 	Now, Monotonic func() time.Time
-	// After times the pause between passes.
-	After    func(time.Duration) <-chan time.Time
-	SetClock func(time.Time) error
+	After          func(time.Duration) <-chan time.Time
+	SetClock       func(time.Time) error
 	// RTC reads the hardware clock, and is zero without one. Synchronized reports whether NTP keeps the time.
 	RTC          func() time.Time
 	Synchronized func() bool
 
 	SetHostname func(string) error
-	// Notify sets the line that `systemctl status` shows.
-	Notify func(string)
+	Notify      func(string)
 	// Watchdog tells systemd that the loop is not stuck.
 	Watchdog func()
 	// Journal writes the log of our units and k3s's.
 	Journal func(context.Context, protocol.LogQuery, io.Writer) error
 }
 
-// Services is the service manager.
 type Services interface {
 	Launch(ctx context.Context, unit string) error
 	Stop(ctx context.Context, unit string) error
@@ -198,7 +195,6 @@ func (h Host) Exists(name string) bool {
 	return err == nil
 }
 
-// BootID is the kernel's.
 func (h Host) BootID() string { return h.Read("/proc/sys/kernel/random/boot_id") }
 
 // Since takes a time from Monotonic.

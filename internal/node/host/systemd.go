@@ -18,7 +18,6 @@ const jobTimeout = 2 * time.Minute
 // UnitState is a unit's ActiveState. There are more than those named here, on the way from one to another.
 type UnitState string
 
-// The states that last.
 const (
 	Active   UnitState = "active"
 	Inactive UnitState = "inactive"
@@ -96,7 +95,6 @@ func (m *systemd) Launch(ctx context.Context, unit string) error {
 	return m.run(ctx, "start", (*dbus.Conn).RestartUnitContext, unit, "replace", nil)
 }
 
-// Reboot begins an orderly reboot.
 func (m *systemd) Reboot(ctx context.Context) error {
 	return m.run(ctx, "start", (*dbus.Conn).StartUnitContext, "reboot.target", "replace-irreversibly", nil)
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 )
 
-// Dir is where the files go.
 func (a Aside) Dir() string {
 	// A rename cannot cross a bind mount, so both ends are spelled by way of the same one.
 	return a.in.path(filepath.Dir(agentDir), "prole-set-aside", a.at.UTC().Format("20060102T150405Z"))

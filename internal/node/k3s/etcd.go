@@ -22,7 +22,6 @@ import (
 	"github.com/prole-image/prole-image/internal/node/k3s/rpc"
 )
 
-// EtcdMember is a member as etcd lists it.
 type EtcdMember struct {
 	// Name is the node's name and a random suffix. It is empty until the member has started.
 	Name      string   `json:"name"`

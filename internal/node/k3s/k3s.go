@@ -45,7 +45,6 @@ type Install struct {
 	HTTP http.RoundTripper
 }
 
-// The parts of an Install.
 type (
 	// Binary is k3s's program, which is on the boot disk and has a copy on the data disk.
 	Binary struct{ in Install }

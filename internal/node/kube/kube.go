@@ -18,7 +18,6 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 )
 
-// timeout bounds each request.
 const timeout = 15 * time.Second
 
 // Client talks to one API server with one identity.
@@ -62,15 +61,12 @@ func Open(kubeconfig string, via http.RoundTripper) (*Client, error) {
 	return &Client{client, own}, err
 }
 
-// Close drops the client's connections.
 func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
-// Ready asks the API server's /readyz.
 func (c *Client) Ready(ctx context.Context) error {
 	return c.rest.Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error()
 }
 
-// Node gets a Node.
 func (c *Client) Node(ctx context.Context, name string) (*corev1.Node, error) {
 	var node corev1.Node
 	return &node, c.rest.Get().Resource("nodes").Name(name).MaxRetries(0).Do(ctx).Into(&node)
@@ -106,7 +102,6 @@ func (c *Client) Evict(ctx context.Context, pod *corev1.Pod) error {
 		SetHeader("Content-Type", "application/json").Body(body).MaxRetries(0).Do(ctx).Error()
 }
 
-// CreateSecret creates a Secret in kube-system.
 func (c *Client) CreateSecret(ctx context.Context, s *corev1.Secret) error {
 	return c.rest.Post().Namespace(metav1.NamespaceSystem).Resource("secrets").Body(s).Do(ctx).Error()
 }
@@ -121,7 +116,6 @@ func Condition(node *corev1.Node, condition corev1.NodeConditionType) corev1.Con
 	return ""
 }
 
-// Holds reports whether a Node's condition is True.
 func Holds(node *corev1.Node, condition corev1.NodeConditionType) bool {
 	return Condition(node, condition) == corev1.ConditionTrue
 }

@@ -26,12 +26,10 @@ type Ref struct {
 	Selector string
 }
 
-// System names a core object of kube-system.
 func System(resource, name string) Ref {
 	return Ref{APIVersion: "v1", Resource: resource, Namespace: metav1.NamespaceSystem, Name: name}
 }
 
-// NodeRef names a Node.
 func NodeRef(name string) Ref { return Ref{APIVersion: "v1", Resource: "nodes", Name: name} }
 
 func (c *Client) request(verb string, ref Ref) *rest.Request {
@@ -84,7 +82,6 @@ func (c *Client) TakeOver(ctx context.Context, ref Ref) error {
 	return send(ctx, c.request(http.MethodPatch, ref), string(types.JSONPatchType), json.RawMessage(patch))
 }
 
-// Merge changes an object by a merge patch.
 func Merge[T any](ctx context.Context, c *Client, ref Ref, patch T) error {
 	return send(ctx, c.request(http.MethodPatch, ref), string(types.MergePatchType), patch)
 }

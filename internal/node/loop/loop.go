@@ -123,7 +123,6 @@ func (l *Loop) Try(chore string, f func() error) {
 // End lets no further step run in this process. Unless the machine reboots, the program starts again.
 func (l *Loop) End() { l.ending = true }
 
-// Ending reports whether End has been called.
 func (l *Loop) Ending() bool { return l.ending }
 
 // Reboot, from any goroutine, asks systemd in the background until it has agreed.
@@ -142,5 +141,4 @@ func (l *Loop) Reboot(ctx context.Context) {
 	}()
 }
 
-// Rebooting reports whether Reboot has been called.
 func (l *Loop) Rebooting() bool { return l.rebooting.Load() }

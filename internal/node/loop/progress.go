@@ -27,7 +27,6 @@ type Outcome struct {
 	since time.Time
 }
 
-// Progress keeps the Outcome.
 type Progress struct {
 	// Publish shows other goroutines the node as it is now. It is due wherever they must not wait for the pass to end.
 	Publish func()
@@ -36,7 +35,6 @@ type Progress struct {
 	outcome Outcome
 }
 
-// Outcome returns a copy.
 func (p *Progress) Outcome() Outcome { return p.outcome }
 
 // Enter records how far a first pass has come, and reports whether that is news. Later passes keep the last outcome.

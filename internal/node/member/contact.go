@@ -42,10 +42,8 @@ type Contact struct {
 	revision  protocol.RevisionRef
 }
 
-// Revision is the cluster's.
 func (c *Contact) Revision() protocol.RevisionRef { return c.revision }
 
-// Warning tells of a second cluster.
 func (c *Contact) Warning() error { return c.split }
 
 // peers takes note of any server whose cluster replaces this member's.

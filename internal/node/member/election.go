@@ -20,7 +20,6 @@ import (
 // Kind is what a machine that is no member is to do.
 type Kind int
 
-// The kinds of Decision.
 const (
 	Wait Kind = iota
 	Enrol
@@ -29,8 +28,7 @@ const (
 
 // Decision goes from one pass's discover step to its enrol step. The zero value waits.
 type Decision struct {
-	Kind Kind
-	// Server is the one to enrol with.
+	Kind   Kind
 	Server protocol.Peer
 }
 

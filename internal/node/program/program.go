@@ -16,7 +16,6 @@ import (
 // *exec.ExitError and carries standard error. It is Run, except in tests.
 type Runner func(ctx context.Context, name string, args ...string) ([]byte, error)
 
-// Run is the Runner of a real machine.
 func Run(ctx context.Context, name string, args ...string) ([]byte, error) {
 	var out bytes.Buffer
 	err := RunTo(ctx, &out, name, args...)

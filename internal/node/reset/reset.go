@@ -19,7 +19,6 @@ import (
 	"github.com/prole-image/prole-image/internal/node/program"
 )
 
-// Options widen a reset.
 type Options struct {
 	// Uninstall also removes k3s and us.
 	Uninstall bool
@@ -44,7 +43,6 @@ func (e *BusyError) Error() string {
 		strings.Join(e.Mounts, ", ")
 }
 
-// job carries a reset out.
 type job struct {
 	*layout
 	// busy lists the mounts that could not be unmounted.

@@ -18,7 +18,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// The pause between looks at the add-ons.
 const (
 	pauseAddonsBusy = 2 * time.Second
 	pauseAddonsIdle = 30 * time.Second

@@ -27,7 +27,6 @@ var (
 	errSilent    = errors.New("the kubelet has stopped reporting")
 )
 
-// API is the node's client of Kubernetes.
 type API struct {
 	*K3s
 	client *kube.Client

@@ -18,7 +18,6 @@ import (
 // restorePause is between two tries at a datastore that k3s has not taken.
 const restorePause = time.Minute
 
-// Datastore is k3s's side of backups and restores.
 type Datastore struct {
 	*K3s
 	restoreFailed time.Time

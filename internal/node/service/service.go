@@ -83,7 +83,6 @@ func (k *K3s) ForgetCluster() {
 	*k.Lock, *k.API, *k.Health, *k.Datastore = Lock{K3s: k}, API{K3s: k}, Health{K3s: k}, Datastore{K3s: k}
 }
 
-// Warnings may hold nils.
 func (k *K3s) Warnings() []error {
 	return []error{
 		Warning(reason.TokenBehind, k.Token.refused), Warning(reason.RenewalWaiting, k.Health.renewalRefused),

@@ -17,7 +17,6 @@ import (
 // tokenTimeout is how long a healthy server leaves it to the operator to say when it restarts k3s for a new token.
 const tokenTimeout = 20 * time.Minute
 
-// Token changes the server token.
 type Token struct {
 	*K3s
 	// heard is when this server first heard of a newer token, and refused why it could not take that.

@@ -26,7 +26,6 @@ const (
 	stopTimeout = 3 * time.Minute
 )
 
-// Unit starts and stops k3s.
 type Unit struct {
 	*K3s
 	// undone is true from the undoing of a change until k3s runs with its former config.
@@ -36,7 +35,6 @@ type Unit struct {
 	asked   time.Time
 }
 
-// Name is the systemd unit's.
 func (u *Unit) Name() string { return k3s.Unit(u.Machine.Role()) }
 
 func (u *Unit) launched() bool { return u.Host.Read(launchedWith) != "" }

@@ -43,7 +43,6 @@ type Node struct {
 	formerServers []netip.Addr
 }
 
-// Read reads the boot disk.
 func Read(h host.Host) (*Node, error) {
 	n := &Node{Store: At(h.Root), BootDisk: &BootDisk{host: h, failed: map[string]error{}}, host: h}
 	data, err := os.ReadFile(h.Path(paths.Manifest))
@@ -122,7 +121,6 @@ func (n *Node) Save(m Member) error {
 	return n.Load()
 }
 
-// Amend saves a change to the membership.
 func (n *Node) Amend(change func(*Member)) error {
 	m := *n.member
 	change(&m)
@@ -169,10 +167,8 @@ func (n *Node) NodeName() string {
 	return n.host.Read("/etc/hostname")
 }
 
-// Mode says whose cluster k3s is in.
 type Mode int
 
-// The modes.
 const (
 	// Ours is for a machine that is, or is to be, a member.
 	Ours Mode = iota
@@ -198,7 +194,6 @@ func (n *Node) Mode() Mode {
 	return Ours
 }
 
-// EndAdoption removes the mark, if there is one.
 func (n *Node) EndAdoption() error {
 	if !n.host.Exists(AdoptionMark) {
 		return nil

@@ -136,7 +136,6 @@ func (s Store) Load(image *trust.Credential) (*Member, *trust.Credential, error)
 	return &m, cred, nil
 }
 
-// Save records the membership.
 func (s Store) Save(m Member) error {
 	m.Version = version
 	data, err := json.MarshalIndent(m, "", "  ")
@@ -151,7 +150,6 @@ func (s Store) SetAside(dir string) error {
 	return atomicfile.Move(filepath.Join(s.dir, "member.json"), filepath.Join(dir, "member.json"))
 }
 
-// Revisions holds the files of `apply`.
 func (s Store) Revisions() revision.Store { return revision.Store(filepath.Join(s.dir, "revisions")) }
 
 // Time returns the last time that was recorded, or the zero time.

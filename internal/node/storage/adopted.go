@@ -27,7 +27,6 @@ func (a Adopted) Dirs() ([]string, error) {
 	return slices.Concat([]string{a.DataDir, "/var/lib/kubelet"}, named, volumes), err
 }
 
-// Mount makes the required mounts.
 func (a Adopted) Mount(ctx context.Context) (device string, _ error) {
 	if err := a.busy.Acquire(ctx, 1); err != nil {
 		return "", err

@@ -24,7 +24,6 @@ const (
 	spinUpTime = 2 * time.Minute
 )
 
-// chooser decides which filesystem holds the data.
 type chooser struct {
 	host      *machine
 	guard     guard

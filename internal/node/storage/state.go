@@ -24,7 +24,6 @@ const (
 	stateVersion      = 1
 )
 
-// BootRecord is all that the boot disk remembers.
 type BootRecord struct {
 	Version   int    `json:"version"`
 	ClusterID string `json:"clusterID,omitempty"`

@@ -26,7 +26,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
-// Host is the machine.
 type Host struct {
 	// Root is "/" on a node. Paths given to Run begin with it.
 	Root string

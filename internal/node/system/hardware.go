@@ -32,14 +32,12 @@ var placeholders = []string{
 	"system serial number", "base board serial number", "0123456789", "123456789", "1234567890",
 }
 
-// Hardware is what tells this machine from others.
 type Hardware struct {
 	// ids are its serial numbers, and then its MAC addresses.
 	ids   []string
 	links []network.Link
 }
 
-// ReadHardware reads sysfs.
 func ReadHardware(h host.Host) (hw Hardware, err error) {
 	for _, file := range serialFiles {
 		id := strings.ToLower(h.Read(file))

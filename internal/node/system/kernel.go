@@ -23,7 +23,6 @@ import (
 // rebootMark names the boot that asked for our one reboot. It stays until the controllers are back.
 const rebootMark = paths.CardDir + "/rebooted-for-cgroups"
 
-// Kernel sees to what k3s needs of it.
 type Kernel struct {
 	Host    host.Host
 	Loop    *loop.Loop

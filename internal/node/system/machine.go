@@ -35,19 +35,15 @@ type Machine struct {
 // NewMachine knows nothing until Recognise or Identify.
 func NewMachine(h host.Host, s *state.Node) *Machine { return &Machine{host: h, state: s} }
 
-// Name is the machine's, and its Node's.
 func (m *Machine) Name() string { return m.name }
 
-// Hardware is as last read.
 func (m *Machine) Hardware() Hardware { return m.hardware }
 
-// Links are the network interfaces that are hardware.
 func (m *Machine) Links() []network.Link { return m.hardware.links }
 
 // Entry is this machine's under nodes, if it has one.
 func (m *Machine) Entry() config.Node { return m.entry }
 
-// Disks are as the entry has them.
 func (m *Machine) Disks() host.Storage { return m.disks }
 
 // Recognise finds the entry. It is done at every pass, since the interface whose MAC matches may appear late.

@@ -23,7 +23,6 @@ const (
 // internet, and a mount that needs one of them waits for it by itself.
 type Packages struct{ failure atomic.Pointer[error] }
 
-// Warning says why the last try failed.
 func (p *Packages) Warning() error {
 	if err := p.failure.Load(); err != nil {
 		return *err

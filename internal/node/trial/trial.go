@@ -30,7 +30,6 @@ import (
 
 const journalFile = paths.TrialDir + "/journal.json"
 
-// State is how far a trial has come.
 type State string
 
 // The states. The last two are final, and last until the node has recorded the outcome.
@@ -142,7 +141,6 @@ func (s Store) Prepare(j *Journal, changes []plan.Change) (err error) {
 	return s.save(j)
 }
 
-// Write makes the changes.
 func (s Store) Write(changes []plan.Change) (*Journal, error) {
 	return s.update(func(j *Journal) error {
 		j.State = Trying

@@ -71,7 +71,6 @@ func (p Peers) CanServe(peer protocol.Peer) bool {
 		peer.Hello.Restored.Number() >= p.restoreNumber
 }
 
-// FindServer returns the first that can.
 func (p Peers) FindServer(ctx context.Context) (protocol.Peer, error) {
 	var heard []protocol.Peer
 	for peer := range p.Servers(ctx) {

@@ -50,7 +50,6 @@ type loginAttempt struct {
 	key, refusal string
 }
 
-// InUse reports whether the config has a tailnet.
 func (t *Tailnet) InUse() bool { return t.config != nil }
 
 func (t *Tailnet) daemon() tailscaled {

@@ -53,7 +53,6 @@ func New(h host.Host, l *loop.Loop, s *state.Node, m *system.Machine) *Uplink {
 	return u
 }
 
-// Link carries the cluster.
 func (u *Uplink) Link() network.Link { return u.link }
 
 // Address is zero while there is no network.
@@ -197,10 +196,8 @@ func (u *Uplink) Announce(context.Context) error {
 	return nil
 }
 
-// Close stops answering mDNS.
 func (u *Uplink) Close() { _ = u.host.Network.Announce(discovery.Advert{}, nil) }
 
-// Warnings may hold nils.
 func (u *Uplink) Warnings() []error {
 	if !u.link.Held {
 		return u.Tailnet.warnings

@@ -109,7 +109,6 @@ func (l *Login) accept(access protocol.Access, key *ecdsa.PrivateKey, user strin
 	return errors.Join(caErr, ownErr, keyErr)
 }
 
-// Server is the API's URL.
 func (l *Login) Server() string { return l.cluster.Server }
 
 // YAML returns a kubeconfig that holds only l.

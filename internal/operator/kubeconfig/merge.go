@@ -30,10 +30,8 @@ func Paths() []string {
 	return slices.DeleteFunc(paths, func(path string) bool { return path == "" })
 }
 
-// Merged says what Merge did.
 type Merged struct {
-	Path string
-	// Current is the context that kubectl now uses.
+	Path    string
 	Current string
 	// Tightened is true if others could read the file before.
 	Tightened bool

@@ -20,7 +20,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/yamldoc"
 )
 
-// FileName is the lock's name, beside the config.
 const FileName = "prole.lock"
 
 const (
@@ -69,7 +68,6 @@ func (l *Lock) RevokedOperators() []string {
 	return slices.DeleteFunc(names, func(name string) bool { return l.Operators[name] != Revoked })
 }
 
-// Base pins one base image.
 type Base struct {
 	// URL is where a named base was found. A base given by URL has it as its key.
 	URL string `yaml:"url,omitempty"`
@@ -77,7 +75,6 @@ type Base struct {
 	Checksum string `yaml:"checksum"`
 }
 
-// Addon pins one manifest or chart.
 type Addon struct {
 	// Version and URL are what a chart repository's index gave.
 	Version  string `yaml:"version,omitempty"`
@@ -117,7 +114,6 @@ func Load(path string) (*Lock, error) {
 	return l, nil
 }
 
-// Path returns where the lock is kept.
 func (l *Lock) Path() string { return l.path }
 
 // Stamp returns the epoch, first setting it to now if the lock has none.

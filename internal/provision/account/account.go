@@ -223,7 +223,6 @@ type Owner struct {
 	Home string
 }
 
-// Own returns c with o as its owner.
 func (o Owner) Own(c plan.Change) plan.Change {
 	c.UID, c.GID = o.UID, o.GID
 	return c

@@ -22,7 +22,6 @@ const (
 	fieldMembers  = 3 // group and gshadow
 )
 
-// table is one of the colon-separated account files.
 type table struct {
 	path    string
 	present bool
@@ -143,7 +142,6 @@ func readDatabase(tree plan.Tree) (*database, error) {
 	return &db, nil
 }
 
-// changes rewrites the files that were edited.
 func (db *database) changes(tree plan.Tree, why string) []plan.Change {
 	var changes []plan.Change
 	for _, t := range []*table{db.passwd, db.shadow, db.group, db.gshadow} {

@@ -22,7 +22,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-// Options says what is wanted of the boot.
 type Options struct {
 	Board boards.Board
 	// FATDir is the mount point of the FAT partition, or "".
@@ -37,7 +36,6 @@ type Options struct {
 	SmallPages bool
 }
 
-// Result is a plan for the boot files.
 type Result struct {
 	Changes  []plan.Change
 	Boot     manifest.Boot

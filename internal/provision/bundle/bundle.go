@@ -31,9 +31,8 @@ var Program = path.Base(paths.NodeBinary)
 type header struct {
 	Version int             `json:"version"`
 	Config  config.Portable `json:"config"`
-	// Node is a manifest.
-	Node    []byte `json:"node"`
-	Payload []file `json:"payload"`
+	Node    []byte          `json:"node"`
+	Payload []file          `json:"payload"`
 }
 
 type file struct {
@@ -44,7 +43,6 @@ type file struct {
 	Why    string `json:"why"`
 }
 
-// Write writes the bundle of a spec.
 func Write(w io.Writer, s provision.Spec) error {
 	var sources []string
 	sourceName := func(i int) string { return fmt.Sprint("files/", i) }

@@ -52,7 +52,6 @@ func First(tree plan.Tree, paths ...string) string {
 	return ""
 }
 
-// Glob returns the paths that match a pattern.
 func Glob(tree plan.Tree, pattern string) []string {
 	names, _ := fs.Glob(tree, Name(pattern)) // fails only on a bad pattern
 	for i := range names {
@@ -61,7 +60,6 @@ func Glob(tree plan.Tree, pattern string) []string {
 	return names
 }
 
-// Apply adds changes, in order.
 func (d *Draft) Apply(changes ...plan.Change) error {
 	for _, c := range changes {
 		steps, err := d.Expand(c)

@@ -97,19 +97,16 @@ func (d *Draft) Resolve(p string) (string, error) {
 	return "/" + name, err
 }
 
-// Lstat implements fs.ReadLinkFS.
 func (d *Draft) Lstat(name string) (fs.FileInfo, error) {
 	_, info, err := d.find(name, false)
 	return info, err
 }
 
-// Stat implements fs.StatFS.
 func (d *Draft) Stat(name string) (fs.FileInfo, error) {
 	_, info, err := d.find(name, true)
 	return info, err
 }
 
-// ReadLink implements fs.ReadLinkFS.
 func (d *Draft) ReadLink(name string) (string, error) {
 	name, _, err := d.find(name, false)
 	if err != nil {
@@ -134,7 +131,6 @@ func (d *Draft) Open(name string) (fs.File, error) {
 	return plannedFile{bytes.NewReader(c.Data), info}, nil
 }
 
-// ReadFile implements fs.ReadFileFS.
 func (d *Draft) ReadFile(name string) ([]byte, error) {
 	f, err := d.Open(name)
 	if err != nil {
@@ -144,7 +140,6 @@ func (d *Draft) ReadFile(name string) ([]byte, error) {
 	return io.ReadAll(f)
 }
 
-// ReadDir implements fs.ReadDirFS.
 func (d *Draft) ReadDir(name string) ([]fs.DirEntry, error) {
 	name, info, err := d.find(name, true)
 	if err != nil {

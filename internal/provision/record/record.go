@@ -27,13 +27,11 @@ const (
 	maxKept = 1 << 20
 )
 
-// Record lists what one build changed.
 type Record struct {
 	Version int              `json:"version"`
 	Files   map[string]Entry `json:"files"`
 }
 
-// Entry is one changed path.
 type Entry struct {
 	// Left describes what the build left there, to notice later edits.
 	Left string `json:"left"`
@@ -58,7 +56,6 @@ const (
 	leftDir     = "directory"
 )
 
-// New returns an empty record.
 func New() *Record { return &Record{Version: version, Files: map[string]Entry{}} }
 
 // Read returns the record in tree. That of an image which is not ours is empty.
@@ -116,7 +113,6 @@ func (r *Record) apply(d *draft.Draft, c plan.Change) (err error) {
 	return err
 }
 
-// Save writes the record into d.
 func (r *Record) Save(d *draft.Draft) error {
 	data, err := json.MarshalIndent(r, "", " ")
 	if err != nil {

@@ -34,7 +34,6 @@ type Index struct {
 	Addons []Addon    `json:"addons"`
 }
 
-// Addon is one line of `status`.
 type Addon struct {
 	Name string `json:"name"`
 	// After names an earlier add-on that must be ready before this one begins.
@@ -71,13 +70,11 @@ func (r Ref) String() string {
 	return r.Kind + " " + r.Namespace + "/" + r.Name
 }
 
-// IsSecret reports whether r names a Secret.
 func (r Ref) IsSecret() bool { return r.APIVersion == "v1" && r.Kind == "Secret" }
 
 // ServerAddress stands for the address of the server that creates an object.
 const ServerAddress = "$SERVER_ADDRESS"
 
-// Object is one to create.
 type Object struct {
 	Ref
 	Body json.RawMessage `json:"body"`
@@ -140,7 +137,6 @@ func Marshal(vip netip.Addr, addons []Addon) ([]byte, error) {
 	return file.Bytes(), err
 }
 
-// Reader reads a bundle from front to back.
 type Reader struct {
 	Index
 	lines *bufio.Reader

@@ -20,7 +20,6 @@ const (
 	headerName = "backup.json"
 )
 
-// The directories of a backup.
 const (
 	// Datastore holds one etcd snapshot, or k3s's server/db with its SQLite database.
 	Datastore = "datastore"
@@ -28,7 +27,6 @@ const (
 	Revisions = "revisions"
 )
 
-// Header says what was saved.
 type Header struct {
 	Version    int       `json:"version"`
 	Time       time.Time `json:"time"`
@@ -43,7 +41,6 @@ type Header struct {
 	Trust protocol.Trust `json:"trust"`
 }
 
-// Write writes a backup of two local directories.
 func Write(w io.Writer, h Header, datastore, revisions string) error {
 	h.Version = version
 	p := tarball.NewWriter(w, headerName, h)

@@ -43,7 +43,6 @@ type Calico struct {
 	Pools []netip.Prefix `yaml:"-"`
 }
 
-// Flux follows a Git repository.
 type Flux struct {
 	// URL begins with ssh:// or https:// once loaded.
 	URL        string   `yaml:"url" need:"true" doc:"The repository, as https://HOST/PATH, ssh://git@HOST/PATH or git@HOST:PATH."`
@@ -64,7 +63,6 @@ type Manifest struct {
 	Namespace string `yaml:"namespace,omitempty" is:"namespace" doc:"For objects that name none; it is created if need be. Default: default."`
 }
 
-// Chart is one Helm release.
 type Chart struct {
 	Name        string   `yaml:"name" need:"true" is:"chart" doc:"The release's name."`
 	Chart       string   `yaml:"chart,omitempty" doc:"With repo, the chart's name, by default the release's. Else a directory, an archive, or an https or oci URL."`

@@ -28,7 +28,6 @@ const (
 	RoleAgent  Role = "agent"  // joins as an agent; never starts a cluster
 )
 
-// Roles lists every role.
 var Roles = []Role{RoleAuto, RoleInit, RoleServer, RoleAgent}
 
 // MayInit reports whether the role may start a new cluster.
@@ -40,7 +39,6 @@ func (r Role) MayServe() bool { return r.MayInit() || r == RoleServer }
 // JoinPolicy says whether a new node is let in at once.
 type JoinPolicy string
 
-// The join policies.
 const (
 	JoinOpen    JoinPolicy = "open"
 	JoinApprove JoinPolicy = "approve"
@@ -95,7 +93,6 @@ const (
 	InterfaceWiFi  = "wifi"
 )
 
-// Network says which link carries the cluster.
 type Network struct {
 	Interface string   `yaml:"interface,omitempty" is:"interface" doc:"wired, wifi or an interface name. Default: any, wired first."`
 	Ignore    []string `yaml:"ignore,omitempty" is:"prefix" doc:"Further prefixes of interface names for the network manager to leave alone."`
@@ -133,7 +130,6 @@ type Storage struct {
 	Paths   []string `yaml:"paths,omitempty" is:"path" doc:"Further directories that are kept on the data disk."`
 }
 
-// Mount is a further required mount.
 type Mount struct {
 	Path    string `yaml:"path" need:"true" is:"path" doc:"The mount point."`
 	Device  string `yaml:"device,omitempty" doc:"A disk, or a source such as nas:/export. Leave it out if fstab mounts the path."`
@@ -141,7 +137,6 @@ type Mount struct {
 	Options string `yaml:"options,omitempty" is:"options" doc:"Mount options, separated by commas."`
 }
 
-// K3s selects and configures k3s.
 type K3s struct {
 	Version     string `yaml:"version" is:"release" doc:"A release or a channel. Default: stable."`
 	K3sSettings `yaml:",inline"`
@@ -156,7 +151,6 @@ type K3sSettings struct {
 	NewKeys []string `yaml:"new-keys,omitempty" is:"flag" doc:"k3s keys that are newer than this tool, to be passed on unchecked."`
 }
 
-// K3sKeys maps k3s's keys to their values.
 type K3sKeys map[string]K3sValue
 
 // Registries is k3s's registries.yaml.
@@ -165,7 +159,6 @@ type Registries struct {
 	Configs map[string]RegistryConfig `yaml:"configs,omitempty" doc:"Logins and TLS, by the endpoint's host and port."`
 }
 
-// Mirror redirects pulls from one registry.
 type Mirror struct {
 	Endpoint []string          `yaml:"endpoint,omitempty"`
 	Rewrite  map[string]string `yaml:"rewrite,omitempty"`
@@ -177,7 +170,6 @@ type RegistryConfig struct {
 	TLS  *RegistryTLS  `yaml:"tls,omitempty"`
 }
 
-// RegistryAuth is a registry login.
 type RegistryAuth struct {
 	Username      string `yaml:"username,omitempty"`
 	Password      Secret `yaml:"password,omitempty"`
@@ -226,10 +218,8 @@ type K3sValue struct {
 	List  bool
 }
 
-// Scalar returns a single value.
 func Scalar(s string) K3sValue { return K3sValue{Items: []string{s}} }
 
-// List returns a list value.
 func List(items ...string) K3sValue { return K3sValue{Items: items, List: true} }
 
 // MarshalYAML writes every item as a string, so that 0644 does not become 420.

@@ -14,8 +14,7 @@ import (
 type LocalKey struct {
 	// File is the path of the .pub file.
 	File string
-	// Key is a line for authorized_keys.
-	Key string
+	Key  string
 }
 
 // LocalSSHKeys returns the usable public keys in home's .ssh directory, in the

@@ -14,7 +14,6 @@ import (
 // TailscaleStable is the version that stands for the newest stable release.
 const TailscaleStable = "stable"
 
-// Tailscale puts the cluster's traffic on a tailnet.
 type Tailscale struct {
 	AuthKey    Secret `yaml:"auth-key" need:"true" doc:"A reusable auth key that is not ephemeral, such as {file: tailscale.key}."`
 	ControlURL string `yaml:"control-url,omitempty" doc:"The control server, for Headscale. Default: Tailscale's own."`

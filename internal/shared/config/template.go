@@ -44,7 +44,6 @@ k3s:
 #   - {match: "dc:a6:32:01:02:03", name: pi1, address: 192.0.2.10/24, gateway: 192.0.2.1}
 `
 
-// Template returns a short, commented config.
 func Template(s Starter) []byte {
 	keys := " []  # the line in a file such as ~/.ssh/id_ed25519.pub"
 	if len(s.SSHKeys) > 0 {

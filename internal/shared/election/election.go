@@ -50,7 +50,6 @@ type Decision struct {
 	Have, Need int
 }
 
-// The times of an election.
 const (
 	// Window is how long a candidate listens before it may initialise a cluster.
 	Window = 15 * time.Second

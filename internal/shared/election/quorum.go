@@ -7,7 +7,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
-// Voter is a voting member of etcd.
 type Voter struct {
 	Name string
 	Up   bool

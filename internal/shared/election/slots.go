@@ -11,8 +11,7 @@ type Slot struct {
 	Name string `json:"name"`
 	// Key is the fingerprint of the server's node key. It is empty once the
 	// server has been removed, which leaves the slot to the operator to give away.
-	Key string `json:"key"`
-	// Taken is when the slot was given.
+	Key   string    `json:"key"`
 	Taken time.Time `json:"taken,omitzero"`
 	// Address is where the server was last up.
 	Address netip.Addr `json:"address,omitzero"`
@@ -31,10 +30,8 @@ func (s Slots) Index(name string) int {
 	return slices.IndexFunc(s, func(slot Slot) bool { return slot.Name == name })
 }
 
-// Filled returns the slots that have a server.
 func (s Slots) Filled() Slots { return slices.DeleteFunc(slices.Clone(s), Slot.Vacant) }
 
-// Addresses are where the servers last were.
 func (s Slots) Addresses() (all []netip.Addr) {
 	for _, slot := range s.Filled() {
 		if slot.Address.IsValid() {
@@ -47,7 +44,6 @@ func (s Slots) Addresses() (all []netip.Addr) {
 // Outcome is the answer to a claim of a slot.
 type Outcome int
 
-// The outcomes.
 const (
 	Granted   Outcome = iota // the slot is the claimant's, as of now or already
 	Queued                   // another server is on its way in

@@ -29,7 +29,6 @@ const (
 // Kind is one of the files that a release has for each architecture.
 type Kind int
 
-// The kinds of file.
 const (
 	Binary Kind = iota
 	Airgap      // the archive of the container images that k3s itself runs
@@ -75,7 +74,6 @@ func Resolve(ctx context.Context, client *download.Client, asked string) (Versio
 	return v, nil
 }
 
-// Asset is one file of a release.
 type Asset struct {
 	Version Version
 	Name    string
@@ -120,7 +118,6 @@ func Lookup(ctx context.Context, client *download.Client, v Version, arch string
 	return a, nil
 }
 
-// AssetName returns the name of a release's file.
 func AssetName(arch string, kind Kind) string {
 	if kind == Airgap {
 		return "k3s-airgap-images-" + arch + ".tar.zst"

@@ -116,7 +116,6 @@ type Tailscale struct {
 // KubeconfigGroup may read the admin kubeconfig on a server. The user is in it.
 const KubeconfigGroup = "k3s"
 
-// Marshal returns the file's content.
 func (m *Manifest) Marshal() ([]byte, error) { return yaml.Marshal(m) }
 
 // Parse reads a manifest, ignoring keys that it does not know.
@@ -166,7 +165,6 @@ type Known struct {
 	RevokedOperators []string `json:"revokedOperators,omitempty"`
 }
 
-// Marshal returns the file's content.
 func (k Known) Marshal() []byte {
 	data, _ := json.Marshal(k) // a number and strings
 	return append(data, '\n')

@@ -39,7 +39,6 @@ const (
 	NodeDir = DataDir + "/node"
 )
 
-// RunDir holds what lasts for one boot.
 const RunDir = "/run/prole"
 
 // Banner is the node's state as the login prompt shows it, through a link in /etc/issue.d.
@@ -48,8 +47,7 @@ const Banner = RunDir + "/banner"
 // Bind is a directory of the data disk and the default k3s path it is mounted at.
 type Bind struct {
 	Source, Target string
-	// Unit is the systemd mount unit for Target.
-	Unit string
+	Unit           string
 }
 
 // Binds lists everything of k3s's that lives on the data disk.
@@ -65,9 +63,8 @@ var DataLabel = regexp.MustCompile(`^prole-[0-9a-f]{10}$`)
 
 // Tailscale's files, in an image whose config asks for it.
 const (
-	Tailscale  = "/usr/local/bin/tailscale"
-	Tailscaled = "/usr/local/bin/tailscaled"
-	// TailscaleKey holds the auth key.
+	Tailscale    = "/usr/local/bin/tailscale"
+	Tailscaled   = "/usr/local/bin/tailscaled"
 	TailscaleKey = "/etc/prole/tailscale.key"
 	// TailscaleSocket is where the tailscale command looks by default.
 	TailscaleSocket = "/run/tailscale/tailscaled.sock"

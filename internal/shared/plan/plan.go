@@ -7,7 +7,6 @@ import (
 	"time"
 )
 
-// Op is the kind of a change.
 type Op string
 
 // The kinds of change. Each replaces whatever is at its path, a symlink
@@ -24,9 +23,8 @@ type Change struct {
 	Op   Op
 	Path string
 	// Data is the content, unless Source names a local file to copy.
-	Data   []byte
-	Source string
-	// Target is what a symlink points to.
+	Data     []byte
+	Source   string
 	Target   string
 	Mode     fs.FileMode
 	UID, GID int
@@ -70,7 +68,6 @@ func Mkdir(path string, mode fs.FileMode, why string) Change {
 	return Change{Op: OpMkdir, Path: path, Mode: mode, Why: why}
 }
 
-// Remove returns a change that removes path.
 func Remove(path, why string) Change {
 	return Change{Op: OpRemove, Path: path, Why: why}
 }

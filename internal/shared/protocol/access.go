@@ -72,7 +72,6 @@ var (
 	Refresh = Endpoint[None, None]{"/v1/refresh", insiders}
 )
 
-// OperatorName names an operator.
 type OperatorName struct {
 	Name string `json:"name"`
 }

@@ -1,9 +1,7 @@
 package protocol
 
-// AddonState says how far an add-on has come.
 type AddonState string
 
-// The states of an add-on.
 const (
 	AddonPending AddonState = "pending" // it has not begun
 	AddonWaiting AddonState = "waiting"
@@ -11,7 +9,6 @@ const (
 	AddonReady   AddonState = "ready"  // it has been installed, and is no longer watched
 )
 
-// Addon is the cluster's record of one add-on.
 type Addon struct {
 	Name  string     `json:"name"`
 	State AddonState `json:"state"`

@@ -31,13 +31,11 @@ type File struct {
 	Digest revision.Digest `json:"digest"`
 }
 
-// RevisionRef names a revision.
 type RevisionRef struct {
 	Number int             `json:"number"`
 	Digest revision.Digest `json:"digest"`
 }
 
-// History is the cluster's record of `apply`.
 type History struct {
 	// Current is the last revision that reached every node that was up. Content is the digest of its content.
 	Current RevisionRef     `json:"current,omitzero"`
@@ -61,7 +59,6 @@ type ApplyLock struct {
 	Content revision.Digest `json:"content,omitempty"`
 }
 
-// Applying gives a node a revision.
 type Applying struct {
 	Digest revision.Digest `json:"digest"`
 	// Timeout is how long the node may take to be healthy and confirmed.
@@ -85,20 +82,16 @@ type Preview struct {
 	Warnings     []string `json:"warnings,omitempty"`
 }
 
-// Empty reports whether nothing would change.
 func (p Preview) Empty() bool { return len(p.Files)+len(p.Cluster) == 0 }
 
-// Edit is what happens to a path.
 type Edit string
 
-// The edits.
 const (
 	EditAdd    Edit = "add"
 	EditChange Edit = "change"
 	EditRemove Edit = "remove"
 )
 
-// FileChange is one changed path.
 type FileChange struct {
 	Path string `json:"path"`
 	What Edit   `json:"what"`

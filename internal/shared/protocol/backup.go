@@ -32,7 +32,6 @@ func restoreText(clusterID string, number int64) []byte {
 	return fmt.Append(nil, clusterID, " ", number)
 }
 
-// SignRestored makes that record.
 func SignRestored(operator *trust.Credential, clusterID string, number int64) Restored {
 	return Restored{number, operator.Sign(trust.ForRestore, restoreText(clusterID, number))}
 }

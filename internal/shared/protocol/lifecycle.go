@@ -5,7 +5,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// The operator's requests to one machine.
 var (
 	// InitCluster starts a cluster in place of lost ones.
 	InitCluster = Endpoint[InitRequest, InitResponse]{"/v1/found", operators}
@@ -32,7 +31,6 @@ var (
 	FinishRemoval = Endpoint[Removal, None]{"/v1/removal/finish", insiders}
 )
 
-// The calls of an upgrade, which servers answer.
 var (
 	StartUpgrade = Endpoint[Upgrade, UpgradePlan]{"/v1/upgrade", operators}
 	FetchK3s     = Stream[Binary]{"/v1/k3s", members}
@@ -48,19 +46,16 @@ type InitRequest struct {
 	Revoked int `json:"revoked,omitempty"`
 }
 
-// InitResponse names the new cluster.
 type InitResponse struct {
 	ClusterID string `json:"clusterID"`
 }
 
-// Removal names the node that is to go.
 type Removal struct {
 	Name string `json:"name"`
 	// Force strips the Node's finalizers, once it is known to be out of etcd.
 	Force bool `json:"force,omitempty"`
 }
 
-// RemovalPlan is what a removal will mean.
 type RemovalPlan struct {
 	Role config.Role `json:"role"`
 	// Needed is true for a server that must run until it is out of etcd.
@@ -78,7 +73,6 @@ type Upgrade struct {
 	DryRun bool `json:"dryRun,omitempty"`
 }
 
-// UpgradePlan says what carries an upgrade out.
 type UpgradePlan struct {
 	// Namespace is that of the controller and its Plans.
 	Namespace string `json:"namespace"`
@@ -88,7 +82,6 @@ type UpgradePlan struct {
 	Waiting string `json:"waiting,omitempty"`
 }
 
-// Binary names one build of k3s.
 type Binary struct {
 	Version string `json:"version"`
 	Arch    string `json:"arch"`

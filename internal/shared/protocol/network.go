@@ -12,7 +12,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// Network carries the protocol.
 type Network interface {
 	// Ask is discovery.Query.Ask.
 	Ask(ctx context.Context, q discovery.Query, on []net.Interface, found func(discovery.Lead)) error

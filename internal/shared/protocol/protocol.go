@@ -51,7 +51,6 @@ var (
 	ForgetPassword = Endpoint[None, None]{"/v1/forget-password", members}
 )
 
-// None is an empty request or response.
 type None struct{}
 
 // Hello is what a machine says about itself to anyone of its cluster key.
@@ -71,7 +70,6 @@ type Hello struct {
 	Restored *Restored `json:"restored,omitempty"`
 }
 
-// ClockSource is what keeps a machine's time.
 type ClockSource string
 
 // The sources. A clock that NTP has set, and then lost sight of, is as good as an RTC.
@@ -100,7 +98,6 @@ type Proof struct {
 	MAC []byte `json:"mac,omitempty"`
 }
 
-// Grant is a server's answer to an Enrolment.
 type Grant struct {
 	// Chain is the node's certificate, which states its name and role, in PEM.
 	Chain []byte `json:"chain"`
@@ -113,7 +110,6 @@ type Grant struct {
 	Server *ServerGrant `json:"server,omitempty"`
 }
 
-// ServerGrant is what only a server is given.
 type ServerGrant struct {
 	AgentToken string `json:"agentToken"`
 	// Identity is the cluster identity with its private key, in PEM.
@@ -185,10 +181,8 @@ type Revocation struct {
 	Generation int `json:"generation"`
 }
 
-// State sums up a Status.
 type State string
 
-// The states.
 const (
 	StateStarting State = "starting"
 	StateBlocked  State = "blocked"
@@ -233,7 +227,6 @@ type Problem struct {
 	Next    string      `json:"next"`
 }
 
-// NewProblem explains err.
 func NewProblem(err error) Problem {
 	b := reason.Of(err)
 	return Problem{b.Code, b.Error(), b.Code.Reason().Next}

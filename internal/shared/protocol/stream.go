@@ -122,7 +122,6 @@ type Upload[Request, Response any] struct{ path string }
 // uploadIdle is how long an upload may stand still.
 const uploadIdle = time.Minute
 
-// Handle makes s answer e with f.
 func (e Upload[Req, Resp]) Handle(s *Server, f func(context.Context, trust.Holder, Req, io.Reader) (Resp, error)) {
 	s.admit(e.path, operators, func(holder trust.Holder, w http.ResponseWriter, r *http.Request) {
 		body := bufio.NewReaderSize(&idleBody{body: r.Body, conn: http.NewResponseController(w)}, maxRequest)

@@ -76,7 +76,6 @@ func CopyLines(dst io.Writer, src io.Reader) error {
 	}
 }
 
-// String describes the machine in a few lines.
 func (s Status) String() string {
 	var b strings.Builder
 	row := func(label, value string) {

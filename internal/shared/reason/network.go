@@ -1,6 +1,5 @@
 package reason
 
-// The codes of AreaNetwork.
 var (
 	NoNetwork = AreaNetwork.code("no-network", "No interface has both a link and an address.",
 		"Check the cable and the DHCP server, or the Wi-Fi name, password and country.")

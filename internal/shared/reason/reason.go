@@ -22,7 +22,6 @@ const (
 	AreaSystem  Area = 5
 )
 
-// Reason explains one code.
 type Reason struct {
 	Code     Code
 	Area     Area
@@ -44,7 +43,6 @@ func (c Code) Passing() bool {
 	return slices.Contains([]Code{TailscaleStarting, DataDiskSettling, Electing, ServerStarting, K3sStarting}, c)
 }
 
-// Blocked is an error that has a code.
 type Blocked struct {
 	Code Code
 	// Detail names the device, path or peer concerned. It holds no secret, and
@@ -83,5 +81,4 @@ func Of(err error) *Blocked {
 	return &Blocked{Code: StepFailed, Detail: err.Error()}
 }
 
-// Is reports whether err has the code c.
 func Is(err error, c Code) bool { return err != nil && Of(err).Code == c }

@@ -1,6 +1,5 @@
 package reason
 
-// The codes of AreaStorage.
 var (
 	DataOnSD = AreaStorage.code("data-on-sd", "Data would be kept on an SD card, so k3s is not started.",
 		"Plug in an SSD or a hard disk; a new node goes on by itself. To accept the wear, set storage.allow-sd. "+

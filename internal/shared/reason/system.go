@@ -1,6 +1,5 @@
 package reason
 
-// The codes of AreaSystem.
 var (
 	CgroupsMissing = AreaSystem.code("cgroups-missing", "The kernel lacks a cgroup controller that k3s needs.",
 		"After `prole-firstboot install`, reboot. "+

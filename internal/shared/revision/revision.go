@@ -23,7 +23,6 @@ import (
 
 const version = 1
 
-// Revision is one state of a cluster's config.
 type Revision struct {
 	Version   int    `json:"version"`
 	Number    int    `json:"number"`
@@ -45,7 +44,6 @@ type Content struct {
 	AgentsOnly bool   `json:"agentsOnly,omitempty"`
 }
 
-// Digest identifies the content.
 func (c Content) Digest() Digest {
 	text, _ := json.Marshal(c) // bytes and strings
 	return Sum(text)
@@ -66,7 +64,6 @@ type signed struct {
 	Signature trust.Signature `json:"signature"`
 }
 
-// Sign returns the file that holds r.
 func (r Revision) Sign(operator *trust.Credential) ([]byte, error) {
 	r.Version = version
 	text, err := json.Marshal(r)
@@ -118,7 +115,6 @@ func (s Store) Verify(d Digest, member *trust.Credential) (Revision, trust.Holde
 // Digest names a file by the SHA-256 of its content.
 type Digest string
 
-// Sum returns the digest of data.
 func Sum(data []byte) Digest { return Digest(fmt.Sprintf("%x", sha256.Sum256(data))) }
 
 var digestShape = regexp.MustCompile(`^[0-9a-f]{64}$`)

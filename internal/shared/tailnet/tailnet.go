@@ -19,7 +19,6 @@ const Interface = "tailscale0"
 // Ranges are where a tailnet's addresses come from.
 var Ranges = []netip.Prefix{netip.MustParsePrefix("100.64.0.0/10"), netip.MustParsePrefix("fd7a:115c:a1e0::/48")}
 
-// State is how far the daemon has come.
 type State string
 
 // The states that need telling apart.
@@ -44,7 +43,6 @@ type Status struct {
 	Peer    map[string]Machine
 }
 
-// Machine is one machine of the tailnet.
 type Machine struct {
 	OS           string
 	UserID       int64
@@ -64,7 +62,6 @@ const (
 	MaxCandidates = 256
 )
 
-// ReadStatus parses a status.
 func ReadStatus(r io.Reader) (s Status, err error) {
 	if err := json.NewDecoder(io.LimitReader(r, maxStatus)).Decode(&s); err != nil {
 		return Status{}, fmt.Errorf("read Tailscale's status: %w", err)

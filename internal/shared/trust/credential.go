@@ -33,7 +33,6 @@ func newCredential(key Key, chain []*x509.Certificate, root *x509.Certificate) (
 	return &Credential{h, key, slices.Concat(chain[:len(chain)-1], []*x509.Certificate{root})}, nil
 }
 
-// ParseCredential reads what PEM wrote.
 func ParseCredential(data []byte) (*Credential, error) {
 	key, err := ParseKey(data)
 	if err != nil {
@@ -101,7 +100,6 @@ func (c *Credential) NewIdentity() (*Identity, error) {
 	return &Identity{cred}, nil
 }
 
-// ParseIdentity reads what Identity.PEM wrote.
 func ParseIdentity(data []byte) (*Identity, error) {
 	cred, err := ParseCredential(data)
 	if err != nil {
@@ -116,7 +114,6 @@ func ParseIdentity(data []byte) (*Identity, error) {
 // PEM returns the private key followed by the chain.
 func (i *Identity) PEM() []byte { return i.cred.PEM() }
 
-// ID is the cluster ID.
 func (i *Identity) ID() string { return i.cred.ClusterID }
 
 // SignNode returns the chain, in PEM, that makes the holder of key the node of that name and role.
@@ -241,7 +238,6 @@ type Signature struct {
 
 func (p Purpose) message(data []byte) []byte { return slices.Concat([]byte(p), []byte{0}, data) }
 
-// Sign signs data with c.
 func (c *Credential) Sign(p Purpose, data []byte) Signature {
 	return Signature{c.Chain(), ed25519.Sign(c.key.private, p.message(data))}
 }

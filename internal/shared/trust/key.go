@@ -16,7 +16,6 @@ import (
 // Key is a private key: a node's own, or the one inside a ClusterKey.
 type Key struct{ private ed25519.PrivateKey }
 
-// NewKey makes a random key.
 func NewKey() (Key, error) {
 	_, private, err := ed25519.GenerateKey(nil)
 	return Key{private}, err
@@ -40,7 +39,6 @@ func ParseKey(data []byte) (Key, error) {
 	return Key{}, errors.New("no PEM block PRIVATE KEY found")
 }
 
-// PEM returns the key in PKCS #8.
 func (k Key) PEM() []byte {
 	der, _ := x509.MarshalPKCS8PrivateKey(k.private) // fails only for other key types
 	return pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})
@@ -49,7 +47,6 @@ func (k Key) PEM() []byte {
 // Fingerprint identifies the key, and is no secret.
 func (k Key) Fingerprint() string { return Fingerprint(k.Public()) }
 
-// Public returns the public half.
 func (k Key) Public() ed25519.PublicKey { return k.private.Public().(ed25519.PublicKey) }
 
 // ClusterKey is the operator's prole.key, from which all trust stems.
@@ -61,7 +58,6 @@ type ClusterKey struct {
 
 const earlierBlock = "PROLE EARLIER KEYS"
 
-// PEM returns the content of prole.key.
 func (k *ClusterKey) PEM() []byte {
 	if len(k.earlier) == 0 {
 		return k.Key.PEM()
@@ -70,13 +66,11 @@ func (k *ClusterKey) PEM() []byte {
 	return append(k.Key.PEM(), pem.EncodeToMemory(earlier)...)
 }
 
-// NewClusterKey makes a random cluster key.
 func NewClusterKey() (*ClusterKey, error) {
 	key, err := NewKey()
 	return &ClusterKey{Key: key}, err
 }
 
-// ParseClusterKey reads the content of prole.key.
 func ParseClusterKey(data []byte) (*ClusterKey, error) {
 	key, err := ParseKey(data)
 	if err != nil {

@@ -27,10 +27,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
-// Kind is what a certificate is for.
 type Kind string
 
-// The kinds of certificate.
 const (
 	KindOperator Kind = "operator"
 	KindImage    Kind = "image"
@@ -78,7 +76,6 @@ func (h Holder) IsServer() bool { return h.Kind == KindNode && h.Role == config.
 // ErrForeign means that a chain does not stem from this cluster key.
 var ErrForeign = errors.New("the certificate stems from another cluster key")
 
-// Fingerprint identifies a public key.
 func Fingerprint(key ed25519.PublicKey) string {
 	sum := sha256.Sum256(key)
 	return hex.EncodeToString(sum[:])

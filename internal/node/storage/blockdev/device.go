@@ -56,7 +56,6 @@ func deviceAt(link string) (Device, bool) {
 	return Device{Name: filepath.Base(link), dir: dir}, err == nil
 }
 
-// Named returns the device with this kernel name.
 func (s *System) Named(name string) (Device, bool) {
 	return deviceAt(s.host("/sys/class/block/" + name))
 }
@@ -106,7 +105,6 @@ func (s *System) Link(kind string, d Device) string {
 	return ""
 }
 
-// Path is the device's node.
 func (d Device) Path() string { return "/dev/" + d.Name }
 
 // IsDisk reports whether d is a whole piece of hardware.

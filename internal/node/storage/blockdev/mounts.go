@@ -29,7 +29,6 @@ type System struct {
 	children map[int][]Mount
 }
 
-// Mount is a line of the mount table.
 type Mount struct{ *mountinfo.Info }
 
 // Read takes the mount table of the machine whose /proc, /sys and /dev are under root.
@@ -95,7 +94,6 @@ func (s *System) MountedAt(path string) (Mount, bool) {
 	return m, m.Mountpoint == path && m.FSType != "autofs"
 }
 
-// Mounts lists the mount table.
 func (s *System) Mounts() []Mount { return s.mounts }
 
 // MountPointsUnder lists the mount points at or under a resolved path.
@@ -156,7 +154,6 @@ func (m Mount) ReadOnly() bool {
 	})
 }
 
-// Swap is an active swap area.
 type Swap struct {
 	Path   string
 	Leaves []Leaf

@@ -23,7 +23,6 @@ type clusters struct {
 	listed int64
 }
 
-// entry is a file or a directory.
 type entry struct {
 	name        string
 	isDir       bool
@@ -105,7 +104,6 @@ func (c *clusters) walk(s *Summary, queue []entry, parse func(dir block) []entry
 	return nil
 }
 
-// readFAT reads FAT12, FAT16 and FAT32.
 func readFAT(dev source, s *Summary) error {
 	boot, err := dev.read(0, 512)
 	if err != nil {

@@ -22,7 +22,6 @@ const DiskSize = 64 << 20
 // Bus is where a disk hangs in sysfs. The %d makes each disk's place its own.
 type Bus string
 
-// The buses.
 const (
 	SD      Bus = "platform/emmc2bus/fe340000.mmc/mmc_host/mmc0/mmc0:%04d"
 	EMMC    Bus = "platform/emmc2bus/fe340000.mmc/mmc_host/mmc1/mmc1:%04d"
@@ -34,11 +33,9 @@ const (
 	Virtual Bus = "virtual"
 )
 
-// Machine is a made-up machine.
 type Machine struct {
 	// Root is the directory that stands for "/".
-	Root string
-	// Clock is what Now returns.
+	Root  string
 	Clock time.Time
 	// Commands lists every command and unit job so far, without Root in its paths.
 	Commands []string
@@ -79,7 +76,6 @@ func tempDir(t testing.TB) string {
 	return dir
 }
 
-// Now returns Clock.
 func (m *Machine) Now() time.Time { return m.Clock }
 
 // Path returns where a path of the machine really is.
@@ -109,7 +105,6 @@ func (m *Machine) Set(device, attribute, value string) {
 	m.Write(m.dirs[device]+"/"+attribute, value+"\n")
 }
 
-// Number returns a device's major:minor.
 func (m *Machine) Number(device string) string {
 	number, err := os.ReadFile(m.Path(m.dirs[device] + "/dev"))
 	must(m.t, err)

@@ -102,7 +102,6 @@ func (m *Machine) Unmount(point string) {
 	m.table.write()
 }
 
-// MountPoints lists the mount table.
 func (m *Machine) MountPoints() []string {
 	var points []string
 	for _, mt := range m.table.mounts {
@@ -174,7 +173,6 @@ func (m *Machine) StartUnit(_ context.Context, unit string) error {
 	})
 }
 
-// StopUnit only records the job.
 func (m *Machine) StopUnit(_ context.Context, unit string) error {
 	return m.record("stop "+unit, func() error { return nil })
 }

@@ -53,7 +53,6 @@ func Recipients(keys []string) (Lock, error) {
 	return Lock{append(to, own.Recipient()), Key{own}}, nil
 }
 
-// ReadKey reads a file as age-keygen writes it.
 func ReadKey(path string) (Key, error) {
 	f, err := os.Open(path)
 	if err != nil {
@@ -67,7 +66,6 @@ func ReadKey(path string) (Key, error) {
 	return key, nil
 }
 
-// Seal encrypts all of r.
 func (l Lock) Seal(w io.Writer, r io.Reader) error {
 	sealed, err := age.Encrypt(w, l.to...)
 	if err != nil {
