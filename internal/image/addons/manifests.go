@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -174,4 +175,21 @@ func withNamespace(name string, objects, all []addonfile.Object) []addonfile.Obj
 		namespace = all[i]
 	}
 	return append([]addonfile.Object{namespace}, objects...)
+}
+
+// walk visits the files below dir in the order of their paths, which it gives with slashes and from dir.
+func walk(dir string, skip func(name string, isDir bool) bool, visit func(name string) error) error {
+	return fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil || name == ".":
+			return err
+		case !skip(name, entry.IsDir()):
+			if !entry.IsDir() {
+				return visit(name)
+			}
+		case entry.IsDir():
+			return fs.SkipDir
+		}
+		return nil
+	})
 }

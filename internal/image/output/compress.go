@@ -1,12 +1,18 @@
 package output
 
 import (
+	"bytes"
 	"context"
+	"encoding/binary"
+	"errors"
+	"hash/crc32"
 	"io"
 	"runtime"
+	"slices"
 	"sync"
 
 	"github.com/klauspost/compress/zstd"
+	"github.com/ulikunitz/xz/lzma"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/prole-image/prole-image/internal/lib/download"
@@ -125,4 +131,139 @@ func (c *chunker) packRange(r sparse.Range) (_ []byte, err error) {
 	}
 	c.packed, err = c.pack(c.packed[:0], plain)
 	return c.packed, err
+}
+
+const (
+	xzCheckSize = 4
+	xzBothSizes = 0xC0 // a block flag; with both in its header, blocks can be decoded in parallel
+	xzLZMA2     = 0x21
+)
+
+// xzFlags selects CRC32 as each block's check.
+var xzFlags = []byte{0, 1}
+
+// xzFormat is one xz stream with a block for each chunk. The library's own
+// container can neither be fed from several goroutines nor reuse a block.
+type xzFormat struct {
+	blocks uint64
+	index  []byte
+}
+
+func appendCRC(dst, of []byte) []byte {
+	return binary.LittleEndian.AppendUint32(dst, crc32.ChecksumIEEE(of))
+}
+
+func pad4(b []byte) []byte { return append(b, make([]byte, -len(b)&3)...) }
+
+func (*xzFormat) header() []byte {
+	return appendCRC(append([]byte("\xFD7zXZ\x00"), xzFlags...), xzFlags)
+}
+
+func (*xzFormat) newPacker() (packer, error) {
+	enc, err := newLZMA2Encoder()
+	return func(dst, chunk []byte) ([]byte, error) {
+		data, err := enc.encode(dst, chunk)
+		return xzBlock(data, chunk), err
+	}, err
+}
+
+// xzBlock wraps data, the encoded form of chunk, in place.
+func xzBlock(data, chunk []byte) []byte {
+	header := []byte{0, xzBothSizes}
+	header = binary.AppendUvarint(header, uint64(len(data)))
+	header = binary.AppendUvarint(header, uint64(len(chunk)))
+	header = pad4(append(header, xzLZMA2, 1, lzma.EncodeDictCap(lzmaDictionary)))
+	header[0] = byte(len(header) / 4)
+	block := slices.Insert(data, 0, appendCRC(header, header)...)
+	return appendCRC(pad4(block), chunk)
+}
+
+func (x *xzFormat) written(block []byte) {
+	headerSize := 4 * (uint64(block[0]) + 1)
+	packed, n := binary.Uvarint(block[2:])
+	plain, _ := binary.Uvarint(block[2+n:])
+	x.index = binary.AppendUvarint(x.index, headerSize+packed+xzCheckSize)
+	x.index = binary.AppendUvarint(x.index, plain)
+	x.blocks++
+}
+
+func (x *xzFormat) trailer() []byte {
+	index := pad4(append(binary.AppendUvarint([]byte{0}, x.blocks), x.index...))
+	footer := append(binary.LittleEndian.AppendUint32(nil, uint32(len(index)/4)), xzFlags...)
+	return slices.Concat(appendCRC(index, index), appendCRC(nil, footer), footer, []byte("YZ"))
+}
+
+const (
+	// lzmaDictionary is small because the library needs ten times as much, anew for each run.
+	lzmaDictionary = 512 << 10
+	// segmentSize is the most that LZMA2 can store uncompressed in one piece.
+	segmentSize = 64 << 10
+
+	lzma2End    = 0
+	lzma2Stored = 1 // and resets the dictionary
+)
+
+// lzma2Encoder keeps from the library the two kinds of data that it is slow on
+// to no gain, and that fill much of an image: zeros, and what is compressed
+// already. LZMA2 lets runs be joined if each starts by resetting the dictionary.
+type lzma2Encoder struct {
+	zeros  []byte // an encoded segment of them
+	trial  *zstd.Encoder
+	sample []byte
+}
+
+func newLZMA2Encoder() (*lzma2Encoder, error) {
+	trial, err := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithEncoderLevel(zstd.SpeedFastest),
+		zstd.WithWindowSize(segmentSize), zstd.WithAllLitEntropyCompression(true), zstd.WithLowerEncoderMem(true))
+	if err != nil {
+		return nil, err
+	}
+	zeros, err := appendLZMA(nil, make([]byte, segmentSize))
+	return &lzma2Encoder{zeros: zeros, trial: trial}, err
+}
+
+func (e *lzma2Encoder) encode(dst, chunk []byte) (_ []byte, err error) {
+	var start, end int // of the run that waits for the library
+	for segment := range slices.Chunk(chunk, segmentSize) {
+		zero := len(segment) == segmentSize && sparse.IsZero(segment)
+		if !zero && e.compressible(segment) {
+			end += len(segment)
+			continue
+		}
+		dst, err = appendLZMA(dst, chunk[start:end])
+		if err != nil {
+			return nil, err
+		}
+		if zero {
+			dst = append(dst, e.zeros...)
+		} else {
+			dst = binary.BigEndian.AppendUint16(append(dst, lzma2Stored), uint16(len(segment)-1))
+			dst = append(dst, segment...)
+		}
+		end += len(segment)
+		start = end
+	}
+	dst, err = appendLZMA(dst, chunk[start:end])
+	return append(dst, lzma2End), err
+}
+
+// compressible reports whether a far quicker compressor saves a sixteenth.
+func (e *lzma2Encoder) compressible(segment []byte) bool {
+	e.sample = e.trial.EncodeAll(segment, e.sample[:0])
+	return len(e.sample) < len(segment)*15/16
+}
+
+// appendLZMA appends one compressed run, without the end mark.
+func appendLZMA(dst, run []byte) ([]byte, error) {
+	if len(run) == 0 {
+		return dst, nil
+	}
+	buf := bytes.NewBuffer(dst)
+	w, err := lzma.Writer2Config{DictCap: min(lzmaDictionary, max(2*segmentSize, len(run)))}.NewWriter2(buf)
+	if err != nil {
+		return nil, err
+	}
+	_, err = w.Write(run)
+	err = errors.Join(err, w.Flush())
+	return buf.Bytes(), err
 }
