@@ -13,8 +13,10 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
@@ -41,7 +43,6 @@ type Node struct {
 	formerServers []netip.Addr
 }
 
-// Read reads the boot disk.
 func Read(h host.Host) (*Node, error) {
 	n := &Node{Store: At(h.Root), BootDisk: &BootDisk{host: h, failed: map[string]error{}}, host: h}
 	data, err := os.ReadFile(h.Path(paths.Manifest))
@@ -120,7 +121,6 @@ func (n *Node) Save(m Member) error {
 	return n.Load()
 }
 
-// Amend saves a change to the membership.
 func (n *Node) Amend(change func(*Member)) error {
 	m := *n.member
 	change(&m)
@@ -165,4 +165,38 @@ func (n *Node) NodeName() string {
 		return n.Manifest.InPlace.Name
 	}
 	return n.host.Read("/etc/hostname")
+}
+
+type Mode int
+
+const (
+	// Ours is for a machine that is, or is to be, a member.
+	Ours Mode = iota
+	// External is for an agent of a cluster that has no node of ours for a server.
+	External
+	// Adopting lasts from an install over a running k3s until the machine is a member.
+	Adopting
+)
+
+// AdoptionMark exists while the mode is Adopting.
+const AdoptionMark = paths.NodeDir + "/adopting"
+
+// Mode depends on the data disk.
+func (n *Node) Mode() Mode {
+	switch {
+	case n.member != nil:
+		return Ours
+	case n.Manifest.Adopted() != nil && n.host.Exists(AdoptionMark):
+		return Adopting
+	case n.Manifest.External != nil:
+		return External
+	}
+	return Ours
+}
+
+func (n *Node) EndAdoption() error {
+	if !n.host.Exists(AdoptionMark) {
+		return nil
+	}
+	return livefs.Write(n.host.Root, plan.Remove(AdoptionMark, ""))
 }

@@ -11,7 +11,13 @@
 //	commas    the items of the list may hold commas
 package config
 
-import "time"
+import (
+	"net/url"
+	"strings"
+	"time"
+
+	"gopkg.in/yaml.v3"
+)
 
 // Role is what an image, or one machine, may become.
 type Role string
@@ -24,7 +30,6 @@ const (
 	RoleAgent  Role = "agent"  // joins as an agent; never starts a cluster
 )
 
-// Roles lists every role.
 var Roles = []Role{RoleAuto, RoleInit, RoleServer, RoleAgent}
 
 // MayInit reports whether the role may start a new cluster.
@@ -36,7 +41,6 @@ func (r Role) MayServe() bool { return r.MayInit() || r == RoleServer }
 // JoinPolicy says whether a new node is let in at once.
 type JoinPolicy string
 
-// The join policies.
 const (
 	JoinOpen    JoinPolicy = "open"
 	JoinApprove JoinPolicy = "approve"
@@ -91,7 +95,6 @@ const (
 	InterfaceWiFi  = "wifi"
 )
 
-// Network says which link carries the cluster.
 type Network struct {
 	Interface string   `yaml:"interface,omitempty" is:"interface" doc:"wired, wifi or an interface name. Default: any, wired first."`
 	Ignore    []string `yaml:"ignore,omitempty" is:"prefix" doc:"Further prefixes of interface names for the network manager to leave alone."`
@@ -129,7 +132,6 @@ type Storage struct {
 	Paths   []string `yaml:"paths,omitempty" is:"path" doc:"Further directories that are kept on the data disk."`
 }
 
-// Mount is a further required mount.
 type Mount struct {
 	Path    string `yaml:"path" need:"true" is:"path" doc:"The mount point."`
 	Device  string `yaml:"device,omitempty" doc:"A disk, or a source such as nas:/export. Leave it out if fstab mounts the path."`
@@ -137,7 +139,6 @@ type Mount struct {
 	Options string `yaml:"options,omitempty" is:"options" doc:"Mount options, separated by commas."`
 }
 
-// K3s selects and configures k3s.
 type K3s struct {
 	Version     string `yaml:"version" is:"release" doc:"A release or a channel. Default: stable."`
 	K3sSettings `yaml:",inline"`
@@ -152,7 +153,6 @@ type K3sSettings struct {
 	NewKeys []string `yaml:"new-keys,omitempty" is:"flag" doc:"k3s keys that are newer than this tool, to be passed on unchecked."`
 }
 
-// K3sKeys maps k3s's keys to their values.
 type K3sKeys map[string]K3sValue
 
 // Registries is k3s's registries.yaml.
@@ -161,7 +161,6 @@ type Registries struct {
 	Configs map[string]RegistryConfig `yaml:"configs,omitempty" doc:"Logins and TLS, by the endpoint's host and port."`
 }
 
-// Mirror redirects pulls from one registry.
 type Mirror struct {
 	Endpoint []string          `yaml:"endpoint,omitempty"`
 	Rewrite  map[string]string `yaml:"rewrite,omitempty"`
@@ -173,7 +172,6 @@ type RegistryConfig struct {
 	TLS  *RegistryTLS  `yaml:"tls,omitempty"`
 }
 
-// RegistryAuth is a registry login.
 type RegistryAuth struct {
 	Username      string `yaml:"username,omitempty"`
 	Password      Secret `yaml:"password,omitempty"`
@@ -209,4 +207,65 @@ type Node struct {
 	Storage *Storage          `yaml:"storage,omitempty" doc:"Replaces the storage section."`
 	Network *Network          `yaml:"network,omitempty" doc:"Replaces the network section."`
 	K3s     K3sSettings       `yaml:"k3s,omitempty" doc:"Laid over the k3s section, key by key."`
+}
+
+// Secret is text that must not be shown. In prole.yaml it is a plain value,
+// {file: PATH} or {env: NAME}; once loaded it is always the value itself.
+type Secret string
+
+// K3sValue is the value of one k3s key. k3s turns every item into --key=item,
+// so all are kept as the text that the user wrote.
+type K3sValue struct {
+	Items []string
+	List  bool
+}
+
+func Scalar(s string) K3sValue { return K3sValue{Items: []string{s}} }
+
+func List(items ...string) K3sValue { return K3sValue{Items: items, List: true} }
+
+// MarshalYAML writes every item as a string, so that 0644 does not become 420.
+func (v K3sValue) MarshalYAML() (any, error) {
+	if !v.List && len(v.Items) == 1 {
+		return v.Items[0], nil
+	}
+	return v.Items, nil
+}
+
+// UnmarshalYAML reads a scalar or a list of scalars.
+func (v *K3sValue) UnmarshalYAML(n *yaml.Node) error {
+	v.List = n.Kind == yaml.SequenceNode
+	if v.List {
+		return n.Decode(&v.Items)
+	}
+	v.Items = make([]string, 1)
+	return n.Decode(&v.Items[0])
+}
+
+// External is a cluster that we do not manage.
+type External struct {
+	URL   string `yaml:"url" need:"true" doc:"Its API, such as https://192.0.2.10:6443."`
+	Token Secret `yaml:"token" need:"true" doc:"Its agent token, in the form that begins with K10."`
+}
+
+func (l *loader) checkExternal(c *Config) {
+	e := c.External
+	u, err := url.Parse(e.URL)
+	isServer := err == nil && u.Scheme == "https" && u.Hostname() != "" && u.User == nil
+	if e.URL != "" && (!isServer || strings.Trim(u.Path, "/") != "") {
+		l.fault("external.url", "is not the address of a k3s server", "write it like https://192.0.2.10:6443")
+	} else if isServer && l.matches(`(?i)^[^.]*\.local\.?$`, u.Hostname()) {
+		l.fault("external.url", "is a name of mDNS, which k3s cannot resolve", "give the server's IP address")
+	}
+	e.Token = Secret(strings.TrimSpace(string(e.Token)))
+	if e.Token != "" && !l.matches(`^K10[0-9a-f]{64}::\S+$`, string(e.Token)) {
+		l.fault("external.token", "does not pin the cluster's CA, so a node would send it to whoever answers",
+			"take the whole of /var/lib/rancher/k3s/server/agent-token from one of its servers")
+	}
+	if c.Servers > 1 {
+		l.fault("servers", "cannot go with external, where every machine is an agent", "remove it")
+	}
+	if l.given("addons") {
+		l.fault("addons", "cannot go with external, as only our own servers install them", "remove it")
+	}
 }

@@ -4,12 +4,15 @@ package k3srelease
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/url"
 	"path"
 	"regexp"
+	"strconv"
 
 	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/lib/hint"
@@ -27,7 +30,6 @@ const (
 // Kind is one of the files that a release has for each architecture.
 type Kind int
 
-// The kinds of file.
 const (
 	Binary Kind = iota
 	Airgap      // the archive of the container images that k3s itself runs
@@ -73,7 +75,6 @@ func Resolve(ctx context.Context, client *download.Client, asked string) (Versio
 	return v, nil
 }
 
-// Asset is one file of a release.
 type Asset struct {
 	Version Version
 	Name    string
@@ -118,7 +119,6 @@ func Lookup(ctx context.Context, client *download.Client, v Version, arch string
 	return a, nil
 }
 
-// AssetName returns the name of a release's file.
 func AssetName(arch string, kind Kind) string {
 	if kind == Airgap {
 		return "k3s-airgap-images-" + arch + ".tar.zst"
@@ -158,4 +158,100 @@ func (a Asset) Save(ctx context.Context, client *download.Client, dest string) e
 
 func (a Asset) file() download.File {
 	return download.File{URL: a.URL, Sum: a.Sum, Limit: maxAssetSize}
+}
+
+// Arch returns the architecture of a Linux executable: amd64, arm64 or arm.
+func Arch(r io.ReaderAt) (string, error) {
+	const (
+		classAt, orderAt, machineAt = 4, 5, 18
+		class32, class64            = 1, 2
+		littleEndian                = 1
+	)
+	var buf [64]byte
+	n, err := r.ReadAt(buf[:], 0)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return "", err
+	}
+	head := buf[:n]
+	if n < len(buf) || string(head[:4]) != "\x7fELF" {
+		return "", fmt.Errorf("it is %s, not a Linux executable", describe(head))
+	}
+	if head[orderAt] != littleEndian {
+		return "", errors.New("it is a big-endian executable, not one for amd64, arm64 or arm")
+	}
+	class, machine := head[classAt], binary.LittleEndian.Uint16(head[machineAt:])
+	switch {
+	case machine == 62 && class == class64:
+		return "amd64", nil
+	case machine == 183 && class == class64:
+		return "arm64", nil
+	case machine == 40 && class == class32:
+		return "arm", nil
+	}
+	name, known := map[uint16]string{3: "32-bit x86", 21: "PowerPC", 243: "RISC-V"}[machine]
+	if !known {
+		name = fmt.Sprintf("ELF machine %d, class %d", machine, class)
+	}
+	return "", fmt.Errorf("it is an executable for %s, not for amd64, arm64 or arm", name)
+}
+
+func describe(head []byte) string {
+	switch {
+	case len(head) == 0:
+		return "empty"
+	case download.IsHTML(head):
+		return "a web page"
+	case len(head) > 1 && string(head[:2]) == "#!":
+		return "a script"
+	}
+	return "some other kind of file"
+}
+
+// Version is a k3s release, such as v1.36.4+k3s1 or v1.37.0-rc2+k3s1.
+type Version struct {
+	Major, Minor, Patch int
+	// RC numbers a release candidate; it is 0 for a final release.
+	RC int
+	// Revision is the number after "+k3s".
+	Revision int
+}
+
+var versionPattern = regexp.MustCompile(`^v?(\d{1,4})\.(\d{1,4})\.(\d{1,4})(?:-rc([1-9]\d{0,3}))?[+-]k3s(\d{1,4})$`)
+
+// ParseVersion reads a release name. It also takes one without the "v", and one
+// with "-k3s" as in the tags of container images.
+func ParseVersion(text string) (Version, error) {
+	m := versionPattern.FindStringSubmatch(text)
+	if m == nil {
+		err := fmt.Errorf("%q is not a k3s version", text)
+		if m := versionPattern.FindStringSubmatch(text + "+k3s1"); m != nil {
+			return Version{}, hint.With(err, "did you mean %s?", versionOf(m))
+		}
+		return Version{}, hint.With(err, "a version looks like v1.36.4+k3s1")
+	}
+	return versionOf(m), nil
+}
+
+func versionOf(match []string) Version {
+	var v Version
+	for i, field := range []*int{&v.Major, &v.Minor, &v.Patch, &v.RC, &v.Revision} {
+		*field, _ = strconv.Atoi(match[i+1]) // digits, or empty for no candidate
+	}
+	return v
+}
+
+func (v Version) String() string {
+	candidate := ""
+	if v.RC > 0 {
+		candidate = fmt.Sprintf("-rc%d", v.RC)
+	}
+	return fmt.Sprintf("v%d.%d.%d%s+k3s%d", v.Major, v.Minor, v.Patch, candidate, v.Revision)
+}
+
+// Compare returns -1, 0 or 1 as v is older than, the same as or newer than w.
+// Unlike semantic versioning it counts the revision, each of which has its own candidates.
+func (v Version) Compare(w Version) int {
+	// Less one and unsigned, a final release's 0 comes after every candidate.
+	return cmp.Or(cmp.Compare(v.Major, w.Major), cmp.Compare(v.Minor, w.Minor), cmp.Compare(v.Patch, w.Patch),
+		cmp.Compare(v.Revision, w.Revision), cmp.Compare(uint(v.RC-1), uint(w.RC-1)))
 }

@@ -1,6 +1,13 @@
 // Package paths names the files that the builder and the node agree on.
 package paths
 
+import (
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+)
+
 // Written into the image.
 const (
 	NodeBinary = "/usr/local/bin/prole-firstboot"
@@ -35,7 +42,6 @@ const (
 	NodeDir = DataDir + "/node"
 )
 
-// RunDir holds what lasts for one boot.
 const RunDir = "/run/prole"
 
 // Banner is the node's state as the login prompt shows it, through a link in /etc/issue.d.
@@ -44,8 +50,7 @@ const Banner = RunDir + "/banner"
 // Bind is a directory of the data disk and the default k3s path it is mounted at.
 type Bind struct {
 	Source, Target string
-	// Unit is the systemd mount unit for Target.
-	Unit string
+	Unit           string
 }
 
 // Binds lists everything of k3s's that lives on the data disk.
@@ -54,4 +59,46 @@ var Binds = []Bind{
 	{DataDir + "/kubelet", "/var/lib/kubelet", "var-lib-kubelet.mount"},
 	{DataDir + "/etc-rancher", "/etc/rancher", "etc-rancher.mount"},
 	{DataDir + "/pod-logs", "/var/log/pods", "var-log-pods.mount"},
+}
+
+// DataLabel matches the filesystem label that a node gives a disk that it formats.
+var DataLabel = regexp.MustCompile(`^prole-[0-9a-f]{10}$`)
+
+// Tailscale's files, in an image whose config asks for it.
+const (
+	Tailscale    = "/usr/local/bin/tailscale"
+	Tailscaled   = "/usr/local/bin/tailscaled"
+	TailscaleKey = "/etc/prole/tailscale.key"
+	// TailscaleSocket is where the tailscale command looks by default.
+	TailscaleSocket = "/run/tailscale/tailscaled.sock"
+	// TailscaleState holds the machine's identity on the tailnet. It is not
+	// under NodeDir, since it outlasts the membership of a cluster.
+	TailscaleState = DataDir + "/tailscale"
+)
+
+// MovedDir holds the further directories of the data disk, each named as systemd escapes its path.
+const MovedDir = DataDir + "/paths"
+
+// VolumeDirs are where Longhorn, OpenEBS (before and since version 4) and Rook keep data unless told otherwise.
+var VolumeDirs = []string{"/var/lib/longhorn", "/var/openebs", "/var/local/openebs", "/var/lib/rook"}
+
+// systemTrees are needed before the data disk is mounted, or are emptied at boot.
+var systemTrees = []string{
+	"/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/tmp",
+	"/usr/bin", "/usr/lib", "/usr/libexec", "/usr/sbin", "/usr/share", "/usr/local/bin", path.Dir(StagedImages),
+	"/var/run", "/var/lock", "/var/lib/dpkg", "/var/lib/systemd", "/var/log/journal", "/root/.ssh", CardDir,
+}
+
+// Movable reports whether dir, a clean absolute path, can be kept on the data disk. What a machine needs
+// to boot and to let its user in cannot, since it must say so when that disk is missing.
+func Movable(dir string) bool {
+	if dir == "/" || dir == "/home" || path.Dir(dir) == "/home" {
+		return false
+	}
+	return !slices.ContainsFunc(systemTrees, func(tree string) bool { return Within(dir, tree) || Within(tree, dir) })
+}
+
+// Within reports whether file is one of dirs, or below one.
+func Within(file string, dirs ...string) bool {
+	return slices.ContainsFunc(dirs, func(dir string) bool { return strings.HasPrefix(file+"/", dir+"/") })
 }

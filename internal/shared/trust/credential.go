@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/ed25519"
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
@@ -32,7 +33,6 @@ func newCredential(key Key, chain []*x509.Certificate, root *x509.Certificate) (
 	return &Credential{h, key, slices.Concat(chain[:len(chain)-1], []*x509.Certificate{root})}, nil
 }
 
-// ParseCredential reads what PEM wrote.
 func ParseCredential(data []byte) (*Credential, error) {
 	key, err := ParseKey(data)
 	if err != nil {
@@ -100,7 +100,6 @@ func (c *Credential) NewIdentity() (*Identity, error) {
 	return &Identity{cred}, nil
 }
 
-// ParseIdentity reads what Identity.PEM wrote.
 func ParseIdentity(data []byte) (*Identity, error) {
 	cred, err := ParseCredential(data)
 	if err != nil {
@@ -115,7 +114,6 @@ func ParseIdentity(data []byte) (*Identity, error) {
 // PEM returns the private key followed by the chain.
 func (i *Identity) PEM() []byte { return i.cred.PEM() }
 
-// ID is the cluster ID.
 func (i *Identity) ID() string { return i.cred.ClusterID }
 
 // SignNode returns the chain, in PEM, that makes the holder of key the node of that name and role.
@@ -181,4 +179,81 @@ func encodeChain(chain []*x509.Certificate) (out []byte) {
 		out = append(out, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
 	}
 	return out
+}
+
+// Peer returns who is at the other end of a connection.
+func (c *Credential) Peer(state *tls.ConnectionState) (Holder, error) {
+	h, err := verify(state.PeerCertificates, c.root())
+	if err != nil && c.Kind == KindNode && len(state.PeerCertificates) > 0 {
+		// Members know each other by the identity alone, since one may have missed a change of the cluster key.
+		fellow, foreign := verify(slices.Concat(state.PeerCertificates[:1], c.chain[1:]), c.root())
+		if foreign == nil {
+			return fellow, nil
+		}
+	}
+	return h, err
+}
+
+// TLSConfig serves either end of a connection. It shows c, and completes a
+// handshake only with a peer that stems from the same cluster key and, if
+// accept is not nil, that accept lets through. A client sends nothing, not even
+// its certificate, to a server that fails.
+func (c *Credential) TLSConfig(accept func(Holder) error) *tls.Config {
+	own := &tls.Certificate{PrivateKey: c.key.private, Leaf: c.chain[0]}
+	for _, cert := range c.chain {
+		own.Certificate = append(own.Certificate, cert.Raw)
+	}
+	return &tls.Config{
+		MinVersion:             tls.VersionTLS13,
+		Certificates:           []tls.Certificate{*own},
+		ClientAuth:             tls.RequireAnyClientCert,
+		SessionTicketsDisabled: true,
+		// The standard check needs a host name and a clock. VerifyConnection replaces it.
+		InsecureSkipVerify: true,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			peer, err := c.Peer(&state)
+			if err != nil || accept == nil {
+				return err
+			}
+			return accept(peer)
+		},
+	}
+}
+
+// Purpose keeps a signature for one thing from serving as another.
+type Purpose string
+
+// What an operator signs.
+const (
+	ForRevision Purpose = "prole revision"
+	ForRestore  Purpose = "prole restore"
+)
+
+// Signature is an operator's, and holds when a node passes it on.
+type Signature struct {
+	// Chain is the signer's, in PEM.
+	Chain []byte `json:"chain"`
+	Value []byte `json:"value"`
+}
+
+func (p Purpose) message(data []byte) []byte { return slices.Concat([]byte(p), []byte{0}, data) }
+
+func (c *Credential) Sign(p Purpose, data []byte) Signature {
+	return Signature{c.Chain(), ed25519.Sign(c.key.private, p.message(data))}
+}
+
+// Signer returns the operator, of c's cluster key, who has signed data.
+func (c *Credential) Signer(p Purpose, data []byte, s Signature) (Holder, error) {
+	chain, err := parseChain(s.Chain)
+	if err != nil {
+		return Holder{}, err
+	}
+	h, err := verify(chain, c.root())
+	if err != nil {
+		return Holder{}, err
+	}
+	if h.Kind != KindOperator || !ed25519.Verify(chain[0].PublicKey.(ed25519.PublicKey), p.message(data), s.Value) {
+		return Holder{}, errors.New("no operator has signed it")
+	}
+	return h, nil
 }
