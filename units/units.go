@@ -36,7 +36,7 @@ const dir = "/etc/systemd/system/"
 
 var enabled = []string{Firstboot, Drain, HostKeys, Undo}
 
-//go:embed system *.tmpl
+//go:embed system journal *.tmpl
 var files embed.FS
 
 // stopTimeout bounds the drain's unit. The drain has drainTimeout, and then each of three groups of containers has as

@@ -70,6 +70,8 @@ func (p *planner) units() []plan.Change {
 	changes := units.Changes(p.Config.Drain.Timeout)
 	if p.Node.InPlace != nil {
 		changes = slices.DeleteFunc(changes, func(c plan.Change) bool { return path.Base(c.Path) == units.HostKeys })
+	} else {
+		changes = append(changes, units.JournalChanges()...)
 	}
 	if adopted := p.Node.Adopted(); adopted != nil {
 		changes = slices.DeleteFunc(changes, func(c plan.Change) bool { return path.Ext(c.Path) == ".mount" })

@@ -20,7 +20,8 @@ func wantValidImage(t *testing.T, image string) {
 	fixture.Fsck(t, image)
 	root := fixture.Extract(t, image)
 	verify := exec.Command(labtest.Tool(t, "systemd-analyze"), "verify", "--man=no", "--root", root,
-		"prole-firstboot.service", "prole-drain.service", "prole-hostkeys.service", "k3s.service", "k3s-agent.service")
+		"prole-firstboot.service", "prole-drain.service", "prole-hostkeys.service", "k3s.service", "k3s-agent.service",
+		"prole-journal.service")
 	if out, err := verify.CombinedOutput(); err != nil {
 		t.Errorf("systemd-analyze verify: %v\n%s", err, out)
 	}

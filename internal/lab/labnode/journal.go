@@ -15,6 +15,9 @@ import (
 
 // readJournal plays journalctl from the file that this process and its k3s both log to.
 func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
+	if q.Kernel || q.EarlierBoot() {
+		return nil // a namespace has neither
+	}
 	log, err := os.Open("/proc/self/fd/2")
 	if err != nil {
 		return err

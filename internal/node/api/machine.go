@@ -30,7 +30,10 @@ func (s handlers) serveMachine() {
 		return s.node.Snapshot().Status, nil
 	})
 	readers := semaphore.NewWeighted(maxReaders)
-	protocol.ReadLogs.Handle(s.Server, func(ctx context.Context, _ caller, q protocol.LogQuery, w io.Writer) error {
+	readLogs := func(ctx context.Context, _ caller, q protocol.LogQuery, w io.Writer) error {
+		if err := q.Check(); err != nil {
+			return err
+		}
 		if !readers.TryAcquire(1) {
 			return fmt.Errorf("%d others are reading this journal; end one of them", maxReaders)
 		}
@@ -40,7 +43,9 @@ func (s handlers) serveMachine() {
 			return err
 		}
 		return s.host.Journal(ctx, q, w)
-	})
+	}
+	protocol.ReadLogs.Handle(s.Server, readLogs)
+	protocol.SelectLogs.Handle(s.Server, readLogs)
 	protocol.InitCluster.Handle(s.Server,
 		func(ctx context.Context, _ caller, r protocol.InitRequest) (protocol.InitResponse, error) {
 			err := s.node.InitCluster(ctx, r)

@@ -208,6 +208,9 @@ func (p planner) planRestarts(c *change, next *manifest.Manifest, entry config.N
 	if changesUnder("/etc/systemd/") {
 		j.Commands = append(j.Commands, []string{"systemctl", "daemon-reload"})
 	}
+	if changesUnder("/etc/systemd/journald.conf") {
+		restart("journald", "systemctl", "try-restart", "systemd-journald.service")
+	}
 	if changesUnder("/etc/ssh/") {
 		restart("sshd", "systemctl", "try-reload-or-restart", "ssh.service")
 	}

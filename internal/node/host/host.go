@@ -6,11 +6,9 @@ package host
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"log/slog"
-	"math"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -27,8 +25,8 @@ import (
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
-	"github.com/prole-image/prole-image/units"
 )
 
 // Host is everything of the machine that the steps act on.
@@ -59,7 +57,7 @@ type Host struct {
 	Notify      func(string)
 	// Watchdog tells systemd that the loop is not stuck.
 	Watchdog func()
-	// Journal writes the log of our units and k3s's.
+	// Journal writes the entries that a checked query selects.
 	Journal func(context.Context, protocol.LogQuery, io.Writer) error
 }
 
@@ -114,7 +112,7 @@ func System(log *slog.Logger) Host {
 			}
 			return storage.Adopted{Manager: disks.InPlace(), DataDir: inPlace.Adopted.DataDir}
 		},
-		Journal:  readJournal,
+		Journal:  journal{paths.Journal, program.RunTo}.read,
 		SetClock: setSystemClock, RTC: readRTC, Synchronized: synchronized,
 		SetHostname: func(name string) error {
 			if old, _ := os.Hostname(); old == name {
@@ -148,21 +146,6 @@ func setSystemClock(t time.Time) error {
 	}
 	tv := unix.NsecToTimeval(t.UnixNano())
 	return unix.Settimeofday(&tv)
-}
-
-func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
-	lines := fmt.Sprintf("--lines=%d", min(q.Lines, math.MaxInt32))
-	args := []string{"--no-pager", "--quiet", "--no-hostname", "--output=short-iso", lines}
-	// A pattern would match only the units that have logged already.
-	for _, unit := range []string{
-		units.Firstboot, units.Drain, units.HostKeys, units.Undo, units.K3sServer, units.K3sAgent, units.Tailscaled,
-	} {
-		args = append(args, "--unit="+unit)
-	}
-	if q.Follow {
-		args = append(args, "--follow")
-	}
-	return program.RunTo(ctx, w, "journalctl", args...)
 }
 
 // Path turns a path of the node into one that this process can open.

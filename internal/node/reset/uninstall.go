@@ -20,7 +20,7 @@ import (
 
 // unitFiles lists what package units installs with one kind of change.
 func (t *tree) unitFiles(op plan.Op) (places []place) {
-	for _, change := range units.Changes(0) {
+	for _, change := range slices.Concat(units.Changes(0), units.JournalChanges()) {
 		if change.Op == op {
 			places = append(places, t.whole(change.Path))
 		}
@@ -58,7 +58,7 @@ func (j *job) removePrograms(ctx context.Context) error {
 
 // unlockMountPoints clears the flag with which package storage keeps writes off the boot disk.
 func (j *job) unlockMountPoints(ctx context.Context) error {
-	points := []string{paths.DataMount}
+	points := []string{paths.DataMount, paths.Journal}
 	for _, b := range slices.Concat(paths.Binds, j.moved) {
 		points = append(points, b.Target)
 	}
@@ -115,6 +115,11 @@ func (j *job) unmountBinds(ctx context.Context) error {
 }
 
 func (j *job) removeUnits(ctx context.Context) error {
+	if j.tree.hasSystemd() && j.tree.exists(units.JournalFile) {
+		if _, err := j.run(ctx, "systemctl", "stop", units.Journal); err != nil {
+			return err
+		}
+	}
 	files := j.tree.unitFiles(plan.OpWrite)
 	if err := j.tree.remove(ctx, files...); err != nil {
 		return err

@@ -44,6 +44,7 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 		return "", err
 	}
 	if saved.Format == nil && m.guard.checkMounts(sys, saved) == nil {
+		m.journal.keep(ctx, sys)
 		err := cmp.Or(writeFailure(makeDirs(m.host)), m.mover.mountPaths(ctx), m.mounter.mountAllRequired(ctx))
 		return dataDevice(sys), err
 	}
@@ -52,7 +53,7 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 		return "", err
 	}
 	for _, step := range []func(context.Context) error{
-		m.mounter.mountData, m.mounter.mountBinds, m.mover.mountPaths, m.mounter.mountAllRequired,
+		m.mounter.mountData, m.keepJournal, m.mounter.mountBinds, m.mover.mountPaths, m.mounter.mountAllRequired,
 	} {
 		if err := step(ctx); err != nil {
 			return "", err
@@ -66,6 +67,14 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 		return "", err
 	}
 	return dataDevice(sys), nil
+}
+
+func (m *Manager) keepJournal(ctx context.Context) error {
+	sys, err := blockdev.Read(m.host.Root)
+	if err == nil {
+		m.journal.keep(ctx, sys)
+	}
+	return err
 }
 
 // Release takes down the binds and the data mount, dead or alive, with all that
@@ -82,6 +91,9 @@ func (m *Manager) Release(ctx context.Context) error {
 func release(ctx context.Context, m *machine) error {
 	sys, err := blockdev.Read(m.Root)
 	if err != nil {
+		return err
+	}
+	if err := releaseJournal(ctx, m, sys); err != nil {
 		return err
 	}
 	for _, dir := range boundDirs(sys) {

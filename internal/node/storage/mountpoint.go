@@ -16,6 +16,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
@@ -95,6 +96,17 @@ func (m *machine) setImmutable(ctx context.Context, dir string, want bool) {
 
 func (m *machine) mount(ctx context.Context, fsType, options, source, point string) error {
 	return m.run(ctx, "mount", "-t", fsType, "-o", options, source, m.path(point))
+}
+
+func (m *machine) bind(ctx context.Context, b paths.Bind) error {
+	if err := m.makeMountPoint(ctx, b.Target); err != nil {
+		return err
+	}
+	// The options are those of the binds' units.
+	if err := m.mount(ctx, "none", "bind,private,shared", m.path(b.Source), b.Target); err != nil {
+		return fmt.Errorf("bind %s to the data disk: %w", b.Target, err)
+	}
+	return nil
 }
 
 // unmount takes away everything that is mounted at path, with the mounts under it.

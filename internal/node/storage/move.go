@@ -334,12 +334,5 @@ func (m *mover) bind(ctx context.Context, b paths.Bind) error {
 	if err := m.clearWay(ctx, b.Target); err != nil {
 		return err
 	}
-	if err := m.host.makeMountPoint(ctx, b.Target); err != nil {
-		return err
-	}
-	// The options are those of the binds' units.
-	if err := m.host.mount(ctx, "none", "bind,private,shared", m.host.path(b.Source), b.Target); err != nil {
-		return fmt.Errorf("bind %s to the data disk: %w", b.Target, err)
-	}
-	return nil
+	return m.host.bind(ctx, b)
 }

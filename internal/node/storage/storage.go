@@ -67,6 +67,7 @@ type Manager struct {
 	chooser *chooser
 	mounter *mounter
 	mover   *mover
+	journal *journal
 }
 
 // New returns the Manager for a node of the cluster whose key has this fingerprint.
@@ -80,6 +81,7 @@ func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {
 	m.chooser = &chooser{host: host, guard: m.guard, prober: m.prober, formatter: formatter{host, m.guard, m.prober}}
 	m.mounter = &mounter{host: host, guard: m.guard, prober: m.prober, chooser: m.chooser}
 	m.mover = &mover{host: host, guard: m.guard, mounter: m.mounter}
+	m.journal = &journal{host: host}
 	return m
 }
 
@@ -107,7 +109,8 @@ func (m *Manager) lock(ctx context.Context, wait time.Duration) error {
 
 // timeouts end a program that has hung. One that is not listed has an hour, unless its caller gives it less.
 var timeouts = map[string]time.Duration{
-	"chattr": time.Minute, "swapoff": 10 * time.Minute, "cp": livefs.CopyTimeout, "sync": livefs.CopyTimeout,
+	"chattr": time.Minute, "journalctl": 2 * time.Minute, "swapoff": 10 * time.Minute,
+	"cp": livefs.CopyTimeout, "sync": livefs.CopyTimeout,
 	// A full check takes well under an hour on the disks of such machines, and one that is ended is begun again, as
 	// after a power cut: e2fsck marks a filesystem clean only at its end.
 	"e2fsck": 3 * time.Hour,

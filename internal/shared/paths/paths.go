@@ -86,7 +86,7 @@ var VolumeDirs = []string{"/var/lib/longhorn", "/var/openebs", "/var/local/opene
 var systemTrees = []string{
 	"/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/tmp",
 	"/usr/bin", "/usr/lib", "/usr/libexec", "/usr/sbin", "/usr/share", "/usr/local/bin", path.Dir(StagedImages),
-	"/var/run", "/var/lock", "/var/lib/dpkg", "/var/lib/systemd", "/var/log/journal", "/root/.ssh", CardDir,
+	"/var/run", "/var/lock", "/var/lib/dpkg", "/var/lib/systemd", Journal, "/root/.ssh", CardDir,
 }
 
 // Movable reports whether dir, a clean absolute path, can be kept on the data disk. What a machine needs

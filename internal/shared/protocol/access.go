@@ -10,17 +10,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// ReadLogs streams a machine's journal as lines of text. Any machine answers it.
-var ReadLogs = Stream[LogQuery]{"/v1/logs", operators}
-
-// LogQuery selects from the journal of our units and k3s's.
-type LogQuery struct {
-	// Lines is how many of the latest entries come first.
-	Lines uint32 `json:"lines"`
-	// Follow goes on with new entries until the caller hangs up.
-	Follow bool `json:"follow,omitempty"`
-}
-
 // GrantAccess asks a server to let the calling operator use the Kubernetes API.
 var GrantAccess = Endpoint[AccessRequest, Access]{"/v1/access", operators}
 

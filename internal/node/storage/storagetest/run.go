@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/node/program"
 	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/units"
 )
 
 type mount struct {
@@ -147,7 +148,7 @@ func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []b
 			return m.mountFiles(args[1], strings.TrimPrefix(args[4], m.Root), last)
 		case "umount":
 			m.Unmount(last)
-		case "chattr", "swapoff", "sync":
+		case "chattr", "journalctl", "swapoff", "sync":
 		default:
 			return fmt.Errorf("run %s: %w", name, exec.ErrNotFound)
 		}
@@ -156,9 +157,12 @@ func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []b
 	return out, err
 }
 
-// StartUnit stands in for systemd, which knows only the binds' units.
+// StartUnit stands in for systemd, which knows only the binds' units and the journal's.
 func (m *Machine) StartUnit(_ context.Context, unit string) error {
 	return m.record("start "+unit, func() error {
+		if unit == units.Journal {
+			return nil
+		}
 		i := slices.IndexFunc(paths.Binds, func(b paths.Bind) bool { return b.Unit == unit })
 		if i < 0 {
 			return fmt.Errorf("unit %s not found", unit)
