@@ -65,6 +65,14 @@ func (n *node) clusterSteps(mode state.Mode) []step {
 	start := func(ctx context.Context) error { return n.Unit.Start(ctx, n.revisions.OnTrial()) }
 	uncordon := func(ctx context.Context) error { return n.API.Uncordon(ctx, own) }
 
+	if n.State.Member().Recovering != nil {
+		return []step{
+			{name: "recover", run: n.Uplink.CheckAddress},
+			{name: "recover", run: n.Binary.Provide},
+			{name: "recover", run: n.revisions.Configure},
+			{name: "recover", run: n.Datastore.Recover},
+		}
+	}
 	if mode == state.Ours {
 		return []step{
 			{name: "discover", run: n.Uplink.CheckAddress},

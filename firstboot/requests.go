@@ -97,6 +97,15 @@ func (r requests) Restore(ctx context.Context, request protocol.Restoring, h bac
 	})
 }
 
+func (r requests) Recover(ctx context.Context, request protocol.Recovery) error {
+	return r.enqueue(ctx, func(ctx context.Context) error {
+		if err := r.n.mayRestore(ctx); err != nil {
+			return err
+		}
+		return r.n.Datastore.BeginRecovery(ctx, request)
+	})
+}
+
 func (n *node) mayRestore(ctx context.Context) error {
 	if n.revisions.OnTrial() {
 		return apply.ErrOnTrial

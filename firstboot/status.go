@@ -50,6 +50,7 @@ func (n *node) publish() {
 	n.snapshot.Store(&api.Snapshot{
 		Status: status, Hello: hello, Credential: n.State.Credential(), Trust: n.State.Trust(),
 		Disks: n.Machine.Disks(), Admit: n.API.Admit(), Probed: n.API.Probed(), VIP: addons.VIP,
+		Servers: record.ServerNames, Recovering: record.Recovering != nil,
 		Findings: n.findings(),
 	})
 }

@@ -76,6 +76,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		operatorCommand(ui),
 		pinCommand(ui),
 		rebootCommand(ui),
+		recoverCommand(ui),
 		removeCommand(ui),
 		restoreCommand(ui),
 		revokeCommand(ui),

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -133,17 +134,24 @@ func (o *Operator) PlanRestore(ctx context.Context, saved Saved, node string) (r
 		return r, err
 	}
 	peers, err := o.machines(ctx)
-	number := time.Now().Unix()
 	for _, p := range peers {
-		if p.Holder.IsServer() && p.Holder.ClusterID == id {
-			number = max(number, p.Hello.Restored.Number()+1)
-			if p.Holder.KeyID != r.Target.Holder.KeyID {
-				r.Servers = append(r.Servers, p.Holder.Name)
-			}
+		if p.Holder.IsServer() && p.Holder.ClusterID == id && p.Holder.KeyID != r.Target.Holder.KeyID {
+			r.Servers = append(r.Servers, p.Holder.Name)
 		}
 	}
-	r.request.Restored = protocol.SignRestored(o.Credential, id, number)
+	r.request.Restored = o.signRestored(id, peers)
 	return r, err
+}
+
+// signRestored takes a restore number above that of every server, whether it answers or not.
+func (o *Operator) signRestored(clusterID string, peers []protocol.Peer) protocol.Restored {
+	number := time.Now().Unix()
+	for _, p := range peers {
+		if p.Holder.IsServer() && p.Holder.ClusterID == clusterID {
+			number = max(number, p.Hello.Restored.Number()+1)
+		}
+	}
+	return protocol.SignRestored(o.Credential, clusterID, number)
 }
 
 // Restore sends the backup, and returns once the machine has accepted it.
@@ -169,15 +177,23 @@ func (o *Operator) Restore(ctx context.Context, r Restoration) error {
 
 // AwaitRestored waits until the machine serves the restored cluster.
 func (o *Operator) AwaitRestored(ctx context.Context, r Restoration, timeout time.Duration) error {
+	return o.awaitRestored(ctx, r.Target, r.request.Restored, timeout, reason.RestoreFailed, reason.K3sVersion)
+}
+
+// awaitRestored ends early if the machine reports one of the failures.
+func (o *Operator) awaitRestored(ctx context.Context, target protocol.Peer, want protocol.Restored,
+	timeout time.Duration, failures ...reason.Code) error {
 	var failed error
 	err := until(ctx, timeout, func(ctx context.Context) error {
-		p, s, err := o.findAgain(ctx, r.Target)
+		p, s, err := o.findAgain(ctx, target)
+		problems := s.Problems()
+		i := slices.IndexFunc(problems, func(p protocol.Problem) bool { return slices.Contains(failures, p.Code) })
 		switch {
 		case err != nil:
 			return err
-		case blockedBy(s, reason.RestoreFailed, reason.K3sVersion):
-			failed = hint.With(errors.New(s.Reason.Message), "%s", s.Reason.Next)
-		case s.State != protocol.StateJoined || p.Hello.Restored.Number() != r.request.Restored.RestoreNumber:
+		case i >= 0:
+			failed = hint.With(errors.New(problems[i].Message), "%s", problems[i].Next)
+		case s.State != protocol.StateJoined || p.Hello.Restored.Number() != want.RestoreNumber:
 			return hint.With(notJoined(s), "it goes on by itself; follow it with `prole-image status --watch`")
 		}
 		return nil

@@ -158,6 +158,7 @@ func advise(machines []Entry, peers []protocol.Peer, pinned string, servers int)
 			s.Warnings = append(s.Warnings, protocol.NewProblem(other))
 		}
 	}
+	adviseRecovery(machines, peers, servers)
 }
 
 // nextStep is this release's. Only for a code that it does not know is it the node's.

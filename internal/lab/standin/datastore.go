@@ -82,6 +82,9 @@ func (s *server) startDatastore(g *group) error {
 		return err
 	}
 	args = append(args, "--data-dir="+s.data(etcdDir), "--log-level=warn", "--experimental-warning-apply-duration=10s")
+	if s.cfg.on("cluster-reset") {
+		args = append(args, "--force-new-cluster")
+	}
 	cmd := s.command(g.ctx, "etcd", args...)
 	cmd.Stderr = tombstoneWriter(s.data(etcdDir, "tombstone"))
 	g.spawn(g.ctx, cmd)

@@ -103,7 +103,7 @@ func (s *server) checkMembership(ctx context.Context) error {
 		return err
 	}
 	self := s.memberURL(2380)
-	if s.store == migratedEtcd {
+	if s.store == migratedEtcd || s.cfg.on("cluster-reset") && len(members) == 1 {
 		return s.etcd.post(ctx, "/v3/cluster/member/update", member{ID: members[0].ID, PeerURLs: []string{self}}, nil)
 	}
 	var found []string

@@ -16,12 +16,10 @@ import (
 
 const resetFlag = "server/db/reset-flag"
 
-// resetCluster is `k3s server --cluster-reset`, with a snapshot to restore.
+// resetCluster is `k3s server --cluster-reset`, with or without a snapshot to restore.
 func resetCluster(g *group, n *node) error {
 	s, file := &server{node: n}, n.cfg.text("cluster-reset-restore-path")
 	switch {
-	case file == "":
-		return errors.New("the stand-in does not imitate --cluster-reset without a snapshot")
 	case n.cfg.text("server") != "":
 		return errors.New(
 			"cannot perform cluster-reset while server URL is set - remove server from configuration before resetting")
@@ -30,11 +28,14 @@ func resetCluster(g *group, n *node) error {
 	case filepath.Ext(file) == ".zip":
 		// As v1.35.5 and v1.36.3 do, which put the snapshot directory in front of an absolute path.
 		return fmt.Errorf("open %s: no such file or directory", n.data("server/db/snapshots", file))
-	case n.cfg.on("etcd-s3"):
+	case n.cfg.on("etcd-s3") && file != "":
 		return errors.New("the stand-in has no S3 to fetch a snapshot from")
 	case exists(n.data(resetFlag)):
 		return errors.New("cluster-reset was successfully performed, " +
 			"please remove the cluster-reset flag and start k3s normally")
+	}
+	if file == "" {
+		return s.resetMembership(g)
 	}
 	if exists(n.data(etcdDir)) {
 		if err := os.Rename(n.data(etcdDir), n.data(fmt.Sprint(etcdDir, "-old-", time.Now().Unix()))); err != nil {
@@ -72,4 +73,29 @@ func resetCluster(g *group, n *node) error {
 	logf("info", "Managed etcd cluster membership has been reset, restart without --cluster-reset flag now")
 	return errors.Join(err, writeDurably(s.bootstrapPath(), text),
 		writeFile(s.data(etcdDir, "name"), []byte(s.memberName), 0o600), writeFile(s.data(resetFlag), nil, 0o600))
+}
+
+// resetMembership does as k3s: the member takes a new name, etcd is forced to drop the others, and it is told
+// the member's address of today.
+func (s *server) resetMembership(g *group) error {
+	defer func() {
+		g.fail(context.Canceled)
+		_ = g.wait() // it has just been told to end
+	}()
+	name := s.name + "-" + randomHex(4)
+	for _, step := range []func() error{
+		func() error { return s.readSettings(g.ctx) },
+		func() error { return s.loadBootstrap(g.ctx) },
+		func() error { return s.reconcile(g.ctx) },
+		s.issueCertificates,
+		func() error { return writeFile(s.data(etcdDir, "name"), []byte(name), 0o600) },
+		func() error { return writeFile(s.data(resetFlag), nil, 0o600) },
+		func() error { return s.startDatastore(g) },
+	} {
+		if err := step(); err != nil {
+			return cmp.Or(context.Cause(g.ctx), err)
+		}
+	}
+	logf("info", "Managed etcd cluster membership has been reset, restart without --cluster-reset flag now")
+	return nil
 }

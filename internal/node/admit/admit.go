@@ -38,6 +38,8 @@ type Server struct {
 	K3sVersion string
 	// Restored is set in a cluster that has been restored.
 	Restored *protocol.Restored
+	// Rejoining are the keys of the servers that keep their slots through that, if it was a recovery.
+	Rejoining []string
 	// Revisions are this server's. They come from operators, or have been checked.
 	Revisions revision.Store
 	Now       func() time.Time

@@ -22,8 +22,18 @@ const Voter = "EtcdIsVoter"
 // the slots. The first server takes its slot so, and brings the revocations with it.
 func (s *Server) Open(ctx context.Context, self trust.Holder, revoked int) (election.Slots, error) {
 	cluster, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {
+		var kept election.Slots
 		if c.RestoreNumber < s.Restored.Number() {
-			if err := forgetServers(ctx, s.Client, c.Slots, self.Name); err != nil {
+			var lost election.Slots
+			for _, slot := range c.Slots {
+				if slices.Contains(s.Rejoining, slot.Key) && slot.Name != c.Leaving && len(kept)+1 < s.Settings.Servers {
+					slot.Taken = s.now()
+					kept = append(kept, slot)
+				} else {
+					lost = append(lost, slot)
+				}
+			}
+			if err := forgetServers(ctx, s.Client, lost, self.Name); err != nil {
 				return err
 			}
 			c.Slots, c.Leaving, c.RestoreNumber, revoked = nil, "", s.Restored.RestoreNumber, max(revoked, c.Revoked)
@@ -34,7 +44,8 @@ func (s *Server) Open(ctx context.Context, self trust.Holder, revoked int) (elec
 			if err := bind(ctx, s.Client, self.Name, self.KeyID, self.Role, s.now()); err != nil {
 				return err
 			}
-			c.Slots, c.Revoked = election.Slots{{Name: self.Name, Key: self.KeyID, Taken: s.now()}}, revoked
+			own := election.Slot{Name: self.Name, Key: self.KeyID, Taken: s.now()}
+			c.Slots, c.Revoked = slices.Insert(kept, 0, own), revoked
 		}
 		if i := c.Slots.Index(self.Name); i >= 0 && c.Slots[i].Key == self.KeyID {
 			c.Slots[i].Address, c.Slots[i].K3s = s.Address, s.K3sVersion
@@ -44,7 +55,7 @@ func (s *Server) Open(ctx context.Context, self trust.Holder, revoked int) (elec
 	return cluster.Slots, err
 }
 
-// forgetServers forgets the servers that a backup knew. None of them is in the restored etcd, so each
+// forgetServers forgets servers that a backup, or a recovered etcd, knew. None of them is a member now, so each
 // that has survived joins as a new one. The restored server's Node may be there, with another machine's password.
 func forgetServers(ctx context.Context, client *kube.Client, slots election.Slots, self string) error {
 	for _, s := range slots.Filled() {

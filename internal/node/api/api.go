@@ -37,6 +37,9 @@ type Snapshot struct {
 	Admit  *admit.Server
 	Probed time.Time
 	VIP    netip.Addr
+	// Servers and Recovering are as in protocol.EtcdState.
+	Servers    []string
+	Recovering bool
 	// Findings are those of the loop's owners, for `health` and the Node's conditions.
 	Findings []protocol.Finding
 }
@@ -67,6 +70,7 @@ type Node interface {
 	SaveDatastore(ctx context.Context, dir string) (backup.Header, error)
 	MayRestore(ctx context.Context) error
 	Restore(ctx context.Context, r protocol.Restoring, h backup.Header, dir string, identity *trust.Identity) error
+	Recover(ctx context.Context, r protocol.Recovery) error
 }
 
 type (
@@ -94,6 +98,7 @@ func NewServer(node Node, h host.Host, files k3s.Install, revisions revision.Sto
 	s.serveApply()
 	s.serveTrust()
 	s.serveBackups()
+	s.serveRecovery()
 	return s.Server
 }
 

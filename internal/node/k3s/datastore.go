@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
@@ -17,7 +18,7 @@ import (
 
 const (
 	snapshotName = "etcd-snapshot"
-	// resetTimeout ends a restore that hangs, so that it is tried again.
+	// resetTimeout ends a restore or a recovery that hangs.
 	resetTimeout = 15 * time.Minute
 )
 
@@ -69,20 +70,32 @@ func (e Etcd) Restore(ctx context.Context, dir string, now time.Time) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, resetTimeout)
-	defer cancel()
 	// What an earlier try has left would stop this one.
 	replaced := []string{"db/etcd", "db/reset-flag", "tls", "cred"}
 	if err := e.in.Aside(now).move(serverDir, "server", replaced); err != nil {
 		return err
 	}
-	// A config that sends snapshots to S3 would have k3s look for this one there.
-	_, err = e.in.Run(ctx, e.in.path(paths.K3sBinary), "server", "--cluster-reset", "--etcd-s3=false",
-		"--cluster-reset-restore-path="+e.in.asArgument(snapshot))
-	if err == nil && !e.Exists() {
+	return e.reset(ctx, "--cluster-reset-restore-path="+e.in.asArgument(snapshot))
+}
+
+func (e Etcd) reset(ctx context.Context, flags ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, resetTimeout)
+	defer cancel()
+	// A config that sends snapshots to S3 would have k3s look for one there.
+	args := append([]string{"server", "--cluster-reset", "--etcd-s3=false"}, flags...)
+	_, err := e.in.Run(ctx, e.in.path(paths.K3sBinary), args...)
+	switch {
+	case err != nil:
+		// It carries all of k3s's log, which ends with the cause.
+		text := e.in.redact(err.Error())
+		if _, fatal, ok := strings.Cut(text, "level=fatal msg="); ok {
+			text = fatal + " (" + text + ")"
+		}
+		return errors.New("k3s has not reset etcd: " + text)
+	case !e.Exists():
 		return errors.New("k3s has ended without a datastore")
 	}
-	return err
+	return nil
 }
 
 // plainSnapshot returns the one snapshot in dir, unzipped. A backup that `k3s etcd-snapshot` has

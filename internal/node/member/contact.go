@@ -54,7 +54,7 @@ func (c *Contact) peers() uplink.Peers {
 			c.dismissed = fmt.Sprintf("the operator has started %.12s in its place", p.Holder.ClusterID)
 		}
 		if c.restoredWithout(p) {
-			c.dismissed = "the operator has restored the cluster on " + p.Holder.Name
+			c.dismissed = "the operator has restored or recovered the cluster on " + p.Holder.Name
 		}
 	}
 	return peers
@@ -211,6 +211,9 @@ func (c *Contact) ConfirmMembership(ctx context.Context) error {
 	_, answer, err := c.checkInWithAnother(ctx)
 	if err != nil {
 		return err
+	}
+	if c.dismissed != "" {
+		return &reason.Blocked{Code: reason.ServerStarting} // the next pass leaves, and enrols anew
 	}
 	if removed || answer.URL != url && !c.serverAt(ctx, url) {
 		follow := func(m *state.Member) { m.URL, m.K3sVersion, m.Registered = answer.URL, answer.K3sVersion, false }

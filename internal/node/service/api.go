@@ -125,7 +125,7 @@ func (a *API) serve(ctx context.Context) (err error) {
 	server := &admit.Server{
 		Client: a.client, Settings: member.Settings, K3s: a.Files, Etcd: a.Files.Etcd(), Now: a.Host.Now,
 		Address: a.Uplink.Address(), K3sVersion: a.Binary.version,
-		Restored: member.Restored, Revisions: a.State.Store.Revisions(),
+		Restored: member.Restored, Rejoining: member.Rejoining, Revisions: a.State.Store.Revisions(),
 		Up: func(ctx context.Context, name string, at netip.Addr) bool {
 			return name != "" && uplink.ServerAt(ctx, peers, self, at) == name
 		},
@@ -147,7 +147,7 @@ func (a *API) serve(ctx context.Context) (err error) {
 	if err := a.EndAccess(ctx); err != nil {
 		return err
 	}
-	return a.State.RememberServers(slots.Addresses())
+	return a.State.RememberSlots(slots)
 }
 
 // KeyChanged has a server sign with the cluster key that it has just taken.

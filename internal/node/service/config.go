@@ -127,6 +127,9 @@ func (c *Config) under(m *manifest.Manifest, entry config.Node, shared config.K3
 		URL:       member.URL, Etcd: c.State.UsesEtcd(), Init: member.Initialising, InPlace: m.InPlace != nil,
 		Labels: entry.Labels, Taints: entry.Taints, Registries: m.Registries,
 	}
+	if member.Recovering != nil {
+		settings.URL = "" // k3s refuses a reset with one
+	}
 	var found config.K3sKeys
 	if adopted := m.Adopted(); adopted != nil && adopted.Role == settings.Role {
 		found, settings.Adopted = adopted.Keys, true

@@ -20,7 +20,8 @@ const restorePause = time.Minute
 
 type Datastore struct {
 	*K3s
-	restoreFailed time.Time
+	restoreFailed  time.Time
+	recoveryFailed error
 }
 
 // Save describes a backup, and copies SQLite into dir. A snapshot of etcd stops nothing, and is left to the caller.

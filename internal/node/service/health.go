@@ -54,6 +54,7 @@ func (h *Health) Probe(ctx context.Context) (*corev1.Node, error) {
 	node, err := h.API.probe(ctx)
 	if err == nil {
 		h.failingSince, h.restarts, h.wasHealthy = time.Time{}, 0, true
+		h.Datastore.forgetFailedRecovery()
 		return node, nil
 	}
 	if !apierrors.IsNotFound(err) && !errors.Is(err, errNotVoting) && !errors.Is(err, errSilent) {

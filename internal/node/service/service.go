@@ -87,6 +87,7 @@ func (k *K3s) Warnings() []error {
 	return []error{
 		Warning(reason.TokenBehind, k.Token.refused), Warning(reason.RenewalWaiting, k.Health.renewalRefused),
 		Warning(reason.RestartWaiting, k.Unit.refused), k.API.warning(),
+		Warning(reason.RecoveryFailed, k.Datastore.recoveryFailed),
 	}
 }
 

@@ -52,6 +52,8 @@ func (u *Unit) MayStart(role config.Role) error {
 		return errors.New("this machine has not enrolled yet")
 	case member.Restoring:
 		return errors.New("a backup is being restored")
+	case member.Recovering != nil:
+		return errors.New("the cluster is being recovered")
 	case !member.Leaving.IsZero():
 		return errors.New("this machine is leaving its cluster")
 	case own != role:

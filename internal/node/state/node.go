@@ -14,6 +14,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/plan"
@@ -133,6 +134,18 @@ func (n *Node) RememberServers(at []netip.Addr) error {
 		return nil
 	}
 	return n.Amend(func(m *Member) { m.Servers = at })
+}
+
+// RememberSlots is RememberServers for a server, which also saves their names.
+func (n *Node) RememberSlots(slots election.Slots) error {
+	var names []string
+	for _, slot := range slots.Filled() {
+		names = append(names, slot.Name)
+	}
+	if slices.Equal(names, n.member.ServerNames) {
+		return n.RememberServers(slots.Addresses())
+	}
+	return n.Amend(func(m *Member) { m.ServerNames, m.Servers = names, slots.Addresses() })
 }
 
 // SetAside ends the membership, and keeps its record in dir.

@@ -70,6 +70,12 @@ type Member struct {
 	Restored *protocol.Restored `json:"restored,omitempty"`
 	// Restoring is true from when a backup is accepted until its datastore is in place.
 	Restoring bool `json:"restoring,omitempty"`
+	// Recovering is set from the operator's request until k3s has reset etcd, or has failed to.
+	Recovering *protocol.Recovery `json:"recovering,omitempty"`
+	// Rejoining is from the recovery that Restored is of.
+	Rejoining []string `json:"rejoining,omitempty"`
+	// ServerNames are those that had a slot when this one last served.
+	ServerNames []string `json:"serverNames,omitempty"`
 }
 
 // Store is the node's directory on the data disk.

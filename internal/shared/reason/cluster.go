@@ -59,8 +59,7 @@ var (
 			"`approve NODE`. If no server has the datastore, use `prole-image restore`.")
 	NoQuorum = AreaCluster.code("no-quorum", "Too few servers are up for etcd to work. This one is left running.",
 		"Power on the other servers, and keep this one's data disk: it holds the cluster. If they are gone for "+
-			"good, use `prole-image restore`; "+
-			"without a backup, k3s's own `--cluster-reset` makes this server the only one.")
+			"good, run `prole-image recover NODE`.")
 	NotPinned = AreaCluster.code("not-pinned", "This machine is of another cluster than prole.lock names.",
 		"If your cluster is another, power its servers on. To work with this one instead, run `prole-image pin NODE`.")
 	ClockSkew = AreaCluster.code("clock-skew",
@@ -86,6 +85,9 @@ var (
 	RestoreFailed = AreaCluster.code("restore-failed",
 		"k3s has not taken the backup's datastore. The node tries again.",
 		"Read `prole-image logs NODE`. Another `prole-image restore` replaces this one.")
+	RecoveryFailed = AreaCluster.code("recovery-failed",
+		"The cluster was not recovered from this server. Its datastore is as it was, and no other server was changed.",
+		"Read `prole-image logs NODE`. Fix the cause and try again, name another server, or use `prole-image restore`.")
 	NotAdopted = AreaCluster.code("not-adopted",
 		"This machine runs its k3s as before, and is not a member of ours yet.",
 		"Run `prole-firstboot install` on a server of its cluster, with a bundle of the role auto.")
