@@ -93,6 +93,7 @@ func (n *node) clusterSteps(mode state.Mode) []step {
 			{name: "uncordon", run: uncordon},
 			{name: "unlock", run: n.revisions.ReleaseLock},
 			{name: "catch up", run: n.revisions.CatchUp},
+			{name: "back up", run: n.backUp},
 		}
 	}
 

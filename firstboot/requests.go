@@ -86,6 +86,14 @@ func (r requests) SaveDatastore(ctx context.Context, dir string) (h backup.Heade
 	return h, err
 }
 
+// backUp is a step. Its job asks for the datastore as a handler does.
+func (n *node) backUp(ctx context.Context) error {
+	n.Backups.Advance(ctx, n.revisions.OnTrial(), func(ctx context.Context, dir string) (backup.Header, error) {
+		return api.StageBackup(ctx, requests{n}, n.Files, dir)
+	})
+	return nil
+}
+
 func (r requests) Restore(ctx context.Context, request protocol.Restoring, h backup.Header, dir string,
 	identity *trust.Identity,
 ) error {

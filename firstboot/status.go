@@ -57,5 +57,6 @@ func (n *node) publish() {
 
 // findings has a line for each owner that adds to `health`. Each answers from memory, and reads no file.
 func (n *node) findings() (all []protocol.Finding) {
+	all = append(all, n.Backups.Findings()...)
 	return all
 }

@@ -28,8 +28,8 @@ func backupCommand(ui *ui) *cobra.Command {
 		Long: `Save the datastore, the server token and the cluster identity, encrypted.
 
 The file is encrypted with age, to a passphrase or to public keys, and is read
-back before it is kept. A lone server stops k3s for the moment of the copy;
-containers run on. ` + noVolumes + `
+back before it is kept. The cluster runs on meanwhile.
+` + noVolumes + `
 A FILE of - is standard output.`,
 		Example: `  prole-image backup homelab.age
   prole-image backup homelab.age --recipient "$(age-keygen -y key.txt)"`,

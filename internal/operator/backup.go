@@ -13,7 +13,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/project/lock"
@@ -26,29 +25,20 @@ import (
 
 // Backup writes a server's backup to path, encrypted. The file appears only once it has been read back whole.
 func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string, to seal.Lock) (backup.Header, error) {
-	f, err := atomicfile.Create(path, 0o600)
-	if err != nil {
-		return backup.Header{}, err
-	}
-	defer f.Discard()
-	err = o.transfer(ctx, server, func(ctx context.Context, watched func(io.Reader) io.Reader) error {
-		content, err := protocol.TakeBackup.Open(ctx, o.Credential, server, protocol.None{})
+	return backup.Save(path, to, server.Holder.ClusterID, func(w io.Writer) error {
+		err := o.transfer(ctx, server, func(ctx context.Context, watched func(io.Reader) io.Reader) error {
+			content, err := protocol.TakeBackup.Open(ctx, o.Credential, server, protocol.None{})
+			if err != nil {
+				return err
+			}
+			_, err = io.Copy(w, watched(content))
+			return errors.Join(err, content.Close())
+		})
 		if err != nil {
-			return err
+			return fmt.Errorf("take a backup on %s: %w", server.Holder.Name, err)
 		}
-		return errors.Join(to.Seal(f, watched(content)), content.Close(), f.Sync())
+		return nil
 	})
-	if err != nil {
-		return backup.Header{}, fmt.Errorf("take a backup on %s: %w", server.Holder.Name, err)
-	}
-	saved, err := ReadBackup(f.Name(), to.Check)
-	if err == nil && saved.identity.ID() != server.Holder.ClusterID {
-		err = errors.New("it is of another cluster")
-	}
-	if err != nil {
-		return backup.Header{}, fmt.Errorf("verify the backup: %w", err)
-	}
-	return saved.Header, f.Commit()
 }
 
 // BackupTo is Backup for a stream, which gets nothing of a backup that has not been read back whole.
@@ -84,13 +74,8 @@ type Saved struct {
 
 // ReadBackup decrypts and checks all of a file, and keeps none of its datastore.
 func ReadBackup(path string, key seal.Key) (s Saved, err error) {
-	content, err := key.Open(path)
-	if err != nil {
-		return s, err
-	}
-	defer content.Close()
 	s = Saved{path: path, key: key}
-	s.Header, s.identity, err = backup.Read(content, "")
+	s.Header, s.identity, err = backup.ReadFile(path, key)
 	s.Node, s.K3sVersion = text.Printable(s.Node), text.Printable(s.K3sVersion)
 	return s, err
 }

@@ -45,7 +45,7 @@ func (o *Operator) PlanRecovery(ctx context.Context, node string) (r RecoveryPla
 		return r, hint.With(fmt.Errorf("%s is no server, or its data disk is missing", node),
 			"name a server whose disk is intact; if none is left, use `prole-image restore`")
 	case pinned != "" && pinned != self.ClusterID:
-		return r, hint.With(fmt.Errorf("%s is of cluster %.12s, and the lock names %.12s", node, self.ClusterID, pinned),
+		return r, hint.With(fmt.Errorf("%s is of cluster %.12s, and the lock has %.12s", node, self.ClusterID, pinned),
 			"name a server of yours; or, to work with that cluster, run `prole-image pin` with this name")
 	}
 	peers, err := o.machines(ctx)
@@ -68,7 +68,8 @@ func (o *Operator) PlanRecovery(ctx context.Context, node string) (r RecoveryPla
 	}
 	for _, m := range all[1:] {
 		if m.Holder.IsServer() {
-			r.Servers, r.request.Rejoining = append(r.Servers, m.Holder.Name), append(r.request.Rejoining, m.Holder.KeyID)
+			r.Servers = append(r.Servers, m.Holder.Name)
+			r.request.Rejoining = append(r.request.Rejoining, m.Holder.KeyID)
 		}
 		if m.err != nil {
 			r.Unheard = append(r.Unheard, fmt.Sprintf("%s (%v)", m.Holder.Name, m.err))
@@ -93,7 +94,7 @@ func mayRecover(all []inspected) error {
 	for _, m := range all {
 		// An agent that has joined is served by an API, though this computer may not reach that.
 		if m.Hello.Serving || m.etcd.Quorum || m.status.State == protocol.StateJoined {
-			return hint.With(fmt.Errorf("the cluster has a quorum, as %s shows, so it needs no recovery", m.Holder.Name),
+			return hint.With(fmt.Errorf("the cluster has a quorum, as %s shows", m.Holder.Name),
 				"if the servers have only just failed, try again in a minute; otherwise %s", seeStatus)
 		}
 	}
@@ -101,7 +102,7 @@ func mayRecover(all []inspected) error {
 		switch name := m.Holder.Name; {
 		case !m.Holder.IsServer():
 		case m.etcd.Recovering:
-			return hint.With(fmt.Errorf("%s is being recovered already", name), "follow it with `prole-image status -w`")
+			return hint.With(fmt.Errorf("%s is being recovered already", name), seeStatus)
 		case errors.Is(m.err, protocol.ErrUnknownCall):
 			return hint.With(fmt.Errorf("%s has an older release, which cannot say how new its data is", name),
 				"run `prole-image apply` first, which needs the quorum back; or use `prole-image restore`")

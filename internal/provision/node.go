@@ -90,6 +90,7 @@ func (p *planner) manifest() *manifest.Manifest {
 	m.Cluster, m.Servers, m.Join, m.Peers, m.External = cfg.Cluster, cfg.Servers, cfg.Join, cfg.Peers, cfg.External
 	m.Network, m.Packages, m.Storage, m.Drain, m.Nodes = cfg.Network, cfg.Packages, cfg.Storage, cfg.Drain, cfg.Nodes
 	m.K3s.K3sSettings, m.Registries = cfg.K3s.K3sSettings, cfg.Registries
+	m.Backups = cfg.Backups
 	if m.InPlace == nil {
 		m.User, m.SSHKeys, m.WiFi = cfg.User.Name, cfg.User.SSHKeys, cfg.WiFi
 	}

@@ -76,6 +76,7 @@ func (n *Native) Wipe() {
 		Servers: cfg.Servers, Join: cfg.Join, Peers: cfg.Peers,
 		Arch: "amd64", Storage: cfg.Storage, K3s: manifest.K3s{K3sSettings: cfg.K3s.K3sSettings},
 		Registries: cfg.Registries, Drain: cfg.Drain, Nodes: nodes, Tailscale: n.flashTailscale(cfg.Tailscale),
+		Backups: cfg.Backups,
 	}).Marshal()
 	s.Must(err)
 	n.Put(paths.Manifest, string(text))

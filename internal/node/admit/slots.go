@@ -26,7 +26,8 @@ func (s *Server) Open(ctx context.Context, self trust.Holder, revoked int) (elec
 		if c.RestoreNumber < s.Restored.Number() {
 			var lost election.Slots
 			for _, slot := range c.Slots {
-				if slices.Contains(s.Rejoining, slot.Key) && slot.Name != c.Leaving && len(kept)+1 < s.Settings.Servers {
+				stays := slices.Contains(s.Rejoining, slot.Key) && slot.Name != c.Leaving
+				if stays && len(kept)+1 < s.Settings.Servers {
 					slot.Taken = s.now()
 					kept = append(kept, slot)
 				} else {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/backup"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -45,22 +46,29 @@ func (s handlers) serveBackups() {
 func (s handlers) takeBackup(ctx context.Context, w io.Writer) error {
 	dir := s.files.Scratch(state.BackupDir)
 	defer os.RemoveAll(dir)
-	header, err := s.node.SaveDatastore(ctx, dir)
+	header, err := StageBackup(ctx, s.node, s.files, dir)
 	if err != nil {
 		return err
 	}
-	// A snapshot stops nothing, so the steps go on meanwhile.
-	if header.Etcd {
-		if err := s.files.Etcd().Snapshot(ctx, dir); err != nil {
-			return err
-		}
-		tokens := s.files.Tokens()
-		if _, open := tokens.Rotation(); open || tokens.Password() != header.Trust.Token {
-			return errors.New("the server token is being changed; run this again when that is done")
-		}
-	}
 	protocol.HangUpAfter(w, stalledAfter)
 	return backup.Write(w, header, dir, string(s.revisions))
+}
+
+// StageBackup puts a copy of the datastore into dir.
+func StageBackup(ctx context.Context, node Node, files k3s.Install, dir string) (backup.Header, error) {
+	header, err := node.SaveDatastore(ctx, dir)
+	if err != nil || !header.Etcd {
+		return header, err
+	}
+	// A snapshot stops nothing, so the steps go on meanwhile.
+	if err := files.Etcd().Snapshot(ctx, dir); err != nil {
+		return header, err
+	}
+	tokens := files.Tokens()
+	if _, open := tokens.Rotation(); open || tokens.Password() != header.Trust.Token {
+		return header, errors.New("the server token is being changed; run this again when that is done")
+	}
+	return header, nil
 }
 
 func (s handlers) restore(ctx context.Context, by caller, r protocol.Restoring, content io.Reader) error {

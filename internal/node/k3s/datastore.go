@@ -41,7 +41,8 @@ func (s SQLite) Copy(dir string) error {
 		// The second has only the name that this machine would have in etcd, which another must not inherit.
 		case file == filepath.Join(db, "snapshots"), file == filepath.Join(db, "etcd"):
 			return filepath.SkipDir
-		case !d.Type().IsRegular():
+		// SQLite makes its index of the log anew.
+		case !d.Type().IsRegular(), d.Name() == "state.db-shm":
 			return nil
 		}
 		return copyFile(file, filepath.Join(dir, file[len(db):]), 0o600)

@@ -52,12 +52,18 @@ func (d *Datastore) Save(ctx context.Context, dir string) (h backup.Header, _ er
 	return h, d.copySQLite(ctx, dir)
 }
 
-// copySQLite stops k3s for the copy; containers run on.
-// It starts k3s again itself, since the next pass may be blocked before that step.
+// copySQLite stops k3s only where SQLite's locks cannot keep the copy whole; containers run on.
+// It then starts k3s again itself, since the next pass may be blocked before that step.
 func (d *Datastore) copySQLite(ctx context.Context, dir string) error {
-	err := d.Unit.stopServer(ctx)
+	sqlite := d.Files.SQLite()
+	err := d.Loop.Await(ctx, "a backup", copyTimeout, func(ctx context.Context) error {
+		return sqlite.CopyLive(ctx, dir)
+	})
+	if !errors.Is(err, k3s.ErrNotShared) {
+		return err
+	}
+	err = d.Unit.stopServer(ctx)
 	if err == nil {
-		sqlite := d.Files.SQLite()
 		err = d.Loop.Await(ctx, "a backup", copyTimeout, func(context.Context) error { return sqlite.Copy(dir) })
 	}
 	return errors.Join(err, d.Unit.Start(ctx, false))
@@ -93,7 +99,7 @@ func (d *Datastore) FinishRestore(ctx context.Context) error {
 func (d *Datastore) dropLeftovers() {
 	d.Loop.Try("remove leftover copies of the datastore", func() error {
 		drop := func(dir string) error { return os.RemoveAll(d.Files.Scratch(dir)) }
-		err := errors.Join(drop(state.BackupDir), drop(state.UploadDir))
+		err := errors.Join(drop(state.BackupDir), drop(state.ScheduledDir), drop(state.UploadDir))
 		if !d.State.Member().Restoring {
 			err = errors.Join(err, drop(state.RestoreDir))
 		}

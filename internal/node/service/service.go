@@ -33,6 +33,7 @@ type K3s struct {
 	API       *API
 	Health    *Health
 	Datastore *Datastore
+	Backups   *Backups
 }
 
 // New reads the boot disk, and nothing else.
@@ -48,6 +49,7 @@ func New(h host.Host) (*K3s, error) {
 	k.Uplink = uplink.New(h, k.Loop, s, k.Machine)
 	k.Binary, k.Config, k.Token, k.Unit = &Binary{K3s: k}, &Config{K3s: k}, &Token{K3s: k}, &Unit{K3s: k}
 	k.Lock, k.API, k.Health, k.Datastore = &Lock{K3s: k}, &API{K3s: k}, &Health{K3s: k}, &Datastore{K3s: k}
+	k.Backups = &Backups{K3s: k}
 	return k, nil
 }
 
@@ -81,6 +83,7 @@ func (k *K3s) ForgetCluster() {
 	k.API.Disconnect()
 	*k.Binary, *k.Token, *k.Unit = Binary{K3s: k, version: k.Binary.version}, Token{K3s: k}, Unit{K3s: k}
 	*k.Lock, *k.API, *k.Health, *k.Datastore = Lock{K3s: k}, API{K3s: k}, Health{K3s: k}, Datastore{K3s: k}
+	*k.Backups = Backups{K3s: k}
 }
 
 func (k *K3s) Warnings() []error {

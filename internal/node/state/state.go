@@ -27,6 +27,8 @@ const (
 	BackupDir  = "backup"
 	UploadDir  = "upload"
 	RestoreDir = "restore"
+	// ScheduledDir is apart from BackupDir, so that a share that hangs does not hold up `prole-image backup`.
+	ScheduledDir = "scheduled-backup"
 )
 
 // Member is a node's place in its cluster. It is one file, so a power cut

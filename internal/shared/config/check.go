@@ -35,6 +35,9 @@ func (l *loader) check(c *Config) {
 		l.checkTailscale(c)
 	}
 	l.checkAddons(c)
+	if l.filled("backups", c.Backups != nil, "to and recipient") {
+		l.checkBackups(c)
+	}
 	if l.filled("external", c.External != nil, "url and token") {
 		l.checkExternal(c)
 	}

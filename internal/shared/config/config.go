@@ -70,6 +70,7 @@ type Config struct {
 	K3s        K3s        `yaml:"k3s" doc:"Which k3s to run, and its settings."`
 	Registries Registries `yaml:"registries,omitempty" doc:"As in k3s's registries.yaml."`
 	Drain      Drain      `yaml:"drain" doc:"The eviction and stopping of pods."`
+	Backups    *Backups   `yaml:"backups,omitempty" doc:"Backups that the servers take by themselves."`
 	Addons     Addons     `yaml:"addons,omitempty" doc:"What the cluster installs once it is up."`
 	Nodes      []Node     `yaml:"nodes,omitempty" doc:"Settings for single machines."`
 }

@@ -21,6 +21,11 @@ func faultsOf(t *testing.T, err error) []Fault {
 
 func node(keys string) string { return "nodes: [{match: abcd1234, " + keys + "}]" }
 
+func backups(keys string) string {
+	return "storage: {mounts: [{path: /mnt/nas, device: 'nas:/x'}]}\n" +
+		"backups: {recipient: age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p, " + keys + "}\n"
+}
+
 // Each case has one fault, whose text holds want. The schema refuses it too if shape is set.
 var faultCases = []struct {
 	text, want string
@@ -44,6 +49,14 @@ var faultCases = []struct {
 	{"cluster: My Lab", "not a cluster name", true},
 	{"cluster: [a]", "single value", true},
 	{"servers: 2", "majority", true},
+	{"backups:", "is empty", false},
+	{backups("to: /mnt/nasty"), "on the boot disk", false},
+	{backups("to: /mnt/nas/../x"), "on the boot disk", false},
+	{backups("to: /mnt/nas, every: 0s"), "out of range", false},
+	{backups("to: /mnt/nas, keep: 0"), "would leave no backup", false},
+	{backups("to: /mnt/nas") + node("storage: {data: auto}"), "nodes[0].storage.mounts", false},
+	{strings.Replace(backups("to: /mnt/nas"), "age1", "AGE-SECRET-KEY-1", 1), "not a public key", false},
+	{strings.Replace(backups("to: /mnt/nas"), "}]", ", options: ro}]", 1), "read-only", false},
 	{"servers: 7", "1, 3, 5", true},
 	{"join: aprove", `"approve"?`, true},
 	{"peers: [192.0.2.300]", "neither an address", false},

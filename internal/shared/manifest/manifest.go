@@ -44,6 +44,7 @@ type Manifest struct {
 	K3s            K3s               `yaml:"k3s"`
 	Registries     config.Registries `yaml:"registries,omitempty"`
 	Drain          config.Drain      `yaml:"drain"`
+	Backups        *config.Backups   `yaml:"backups,omitempty"`
 	Nodes          []config.Node     `yaml:"nodes,omitempty"`
 	// AgentsOnly is true on a machine that may serve, once `apply` has taken the servers' settings off it.
 	AgentsOnly bool `yaml:"agents-only,omitempty"`
@@ -134,6 +135,7 @@ func Parse(data []byte) (*Manifest, error) {
 // the cluster, such as its address ranges and where its volumes are. None of those is a secret.
 func ForAgents(cfg config.Config) *config.Config {
 	cfg.Addons, cfg.K3s.Server, cfg.Nodes = config.Addons{}, publicKeys(cfg.K3s.Server), slices.Clone(cfg.Nodes)
+	cfg.Backups = nil
 	for i, n := range cfg.Nodes {
 		cfg.Nodes[i].K3s.Server = publicKeys(n.K3s.Server)
 	}

@@ -66,12 +66,12 @@ func ReadKey(path string) (Key, error) {
 	return key, nil
 }
 
-func (l Lock) Seal(w io.Writer, r io.Reader) error {
+func (l Lock) Seal(w io.Writer, write func(io.Writer) error) error {
 	sealed, err := age.Encrypt(w, l.to...)
 	if err != nil {
 		return err
 	}
-	if _, err := io.Copy(sealed, r); err != nil {
+	if err := write(sealed); err != nil {
 		return err
 	}
 	return sealed.Close()
