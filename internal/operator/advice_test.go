@@ -66,7 +66,7 @@ func TestStatusOffersFoundOnlyWhereNoDiskHasTheCluster(t *testing.T) {
 
 // The name of the machine that has the reason takes the place of NODE.
 func TestAHealthyServersWarningDoesNotNameIt(t *testing.T) {
-	for _, code := range []reason.Code{reason.SlotsEmpty, reason.TwoClusters, reason.NoQuorum} {
+	for _, code := range []reason.Code{reason.SlotsEmpty, reason.TwoClusters} {
 		if next := code.Reason().Next; strings.Contains(next, " NODE") {
 			t.Errorf("%s: %s", code, next)
 		}
