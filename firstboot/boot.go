@@ -49,6 +49,7 @@ func (n *node) machineSteps() []step {
 		{name: "storage", run: n.disks.mount},
 		{name: "guard", run: n.disks.guard},
 		{name: "disk health", run: n.disks.check, lenient: true},
+		{name: "disk health", run: n.disks.boots.Note},
 		{name: "clock", run: n.Clock.Set},
 		{name: "settings", run: n.revisions.Resume},
 		{name: "tailscale", run: n.Uplink.Tailnet.Join},

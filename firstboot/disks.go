@@ -11,6 +11,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/apply"
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/units"
@@ -24,6 +25,7 @@ type disks struct {
 	*service.K3s
 	revisions *apply.Revisions
 
+	boots  system.Boots
 	device string
 	// unmoved says why a directory of data is still on the boot disk.
 	unmoved error
@@ -146,6 +148,7 @@ func (d *disks) install(ctx context.Context, claim protocol.Claim) error {
 func (d *disks) stopForInstall(ctx context.Context) error {
 	d.State.Close()
 	d.Loop.CancelJobs()
+	d.boots.End()
 	d.Loop.BackTo("install")
 	err := d.Unit.StopWorkloads(ctx)
 	if d.Uplink.Tailnet.InUse() {

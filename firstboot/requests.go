@@ -23,6 +23,8 @@ func (r requests) enqueue(ctx context.Context, f loop.Func) error { return r.n.L
 
 func (r requests) Snapshot() *api.Snapshot { return r.n.snapshot.Load() }
 
+func (r requests) Health(ctx context.Context) protocol.Health { return r.n.monitor.Health(ctx) }
+
 func (r requests) Drain(ctx context.Context) error {
 	return service.DrainIfRunning(ctx, r.n.Host, r.Snapshot().Status.Role, "")
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/node/api"
 	"github.com/prole-image/prole-image/internal/node/apply"
+	"github.com/prole-image/prole-image/internal/node/health"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/member"
@@ -45,6 +46,7 @@ type node struct {
 	snapshot atomic.Pointer[api.Snapshot]
 	packages system.Packages
 	addons   service.Addons
+	monitor  *health.Monitor
 }
 
 func newNode(h host.Host) (*node, error) {
@@ -55,7 +57,8 @@ func newNode(h host.Host) (*node, error) {
 	n := &node{K3s: k, kernel: system.Kernel{Host: h, Loop: k.Loop, State: k.State, Machine: k.Machine}}
 	n.member = member.New(k, func() { n.revisions.Forget() })
 	n.revisions = apply.New(n.member)
-	n.disks = &disks{K3s: k, revisions: n.revisions}
+	n.disks = &disks{K3s: k, revisions: n.revisions, boots: system.Boots{Host: h}}
+	n.monitor = health.New(h, k.Files, n.snapshot.Load)
 	n.reporter = &report.Reporter{Root: h.Root, BootDir: k.State.Manifest.Boot.Dir, Log: h.Log, Notify: h.Notify}
 	other := inPlace
 	if k.State.Manifest.InPlace != nil {
@@ -89,6 +92,10 @@ func Run(ctx context.Context, h host.Host) error {
 		})
 		return nil
 	})
+	group.Go(func() error {
+		n.monitor.Run(ctx)
+		return nil
+	})
 	return group.Wait()
 }
 
@@ -97,6 +104,7 @@ func (n *node) run(ctx context.Context) error {
 	defer n.Uplink.Close()
 	defer n.API.Disconnect()
 	defer n.Loop.CancelJobs()
+	defer n.disks.boots.End()
 	linkChanged, err := n.Host.Network.Watch(ctx)
 	for err == nil && ctx.Err() == nil {
 		pause := pauseJoined

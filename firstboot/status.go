@@ -3,10 +3,12 @@
 package firstboot
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/node/api"
 	"github.com/prole-image/prole-image/internal/node/system"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
@@ -18,11 +20,12 @@ func (n *node) show() {
 
 func (n *node) publish() {
 	own, record, outcome, addons := n.State.Manifest, n.State.Member(), n.Loop.Outcome(), n.addons.Seen()
+	storage := system.StorageOf(own, n.Machine.Entry())
 	status := protocol.Status{
 		Name: n.Machine.Name(), Role: n.Machine.Role(), ClusterID: n.Machine.ClusterID(), Key: n.State.KeyID(),
 		State: outcome.State, Step: outcome.Step, BootID: n.Host.BootID(), Arch: own.Arch,
 		K3sVersion: n.Binary.Version(),
-		DataDisk:   n.disks.device, AllowSD: system.StorageOf(own, n.Machine.Entry()).AllowSD,
+		DataDisk:   n.disks.device, AllowSD: storage.AllowSD,
 		Revision: n.State.Revision(), Trial: n.revisions.Status(), Undone: record.Undone, Addons: addons.Addons,
 	}
 	if addr := n.Uplink.Address(); addr.IsValid() {
@@ -47,16 +50,29 @@ func (n *node) publish() {
 	if n.State.IsServer() {
 		hello.Trust = n.State.TrustDigest()
 	}
+	client, ownNode := n.API.Own()
 	n.snapshot.Store(&api.Snapshot{
 		Status: status, Hello: hello, Credential: n.State.Credential(), Trust: n.State.Trust(),
 		Disks: n.Machine.Disks(), Admit: n.API.Admit(), Probed: n.API.Probed(), VIP: addons.VIP,
 		Servers: record.ServerNames, Recovering: record.Recovering != nil,
-		Findings: n.findings(),
+		Findings: n.findings(), Client: client, Node: ownNode, Wanted: n.member.Contact.Wanted(),
+		Versions: protocol.Versions{K3s: status.K3sVersion, Revision: status.Revision, Applied: record.Applied.Number},
+		DataDir:  n.dataDir(), Mounts: storage.Mounts,
 	})
+}
+
+// dataDir is empty until the data disk has passed the guard.
+func (n *node) dataDir() string {
+	if !n.State.Ready() {
+		return ""
+	}
+	return cmp.Or(n.Files.DataDir, paths.DataMount)
 }
 
 // findings has a line for each owner that adds to `health`. Each answers from memory, and reads no file.
 func (n *node) findings() (all []protocol.Finding) {
 	all = append(all, n.Backups.Findings()...)
+	all = append(all, n.disks.boots.Findings()...)
+	all = append(all, n.Clock.Findings()...)
 	return all
 }

@@ -67,6 +67,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		claimCommand(ui),
 		flashCommand(ui),
 		foundCommand(ui),
+		healthCommand(ui),
 		initCommand(ui),
 		inspectCommand(ui),
 		installCommand(ui),

@@ -45,12 +45,6 @@ type statusRow struct {
 }
 
 var (
-	silentProblem = protocol.Problem{Code: "silent", Message: "This member of the cluster does not answer.",
-		Next: "Check its power and its cable."}
-	unreachedProblem = protocol.Problem{Code: "silent",
-		Message: "This member does not answer here, though Kubernetes still has it as Ready.",
-		Next: fmt.Sprintf("It may have only just gone off. If this lasts, "+
-			"check that this computer can reach its port %d.", protocol.Port)}
 	stateColors = map[protocol.State]int{protocol.StateJoined: green, protocol.StateStarting: yellow}
 	addonColors = map[protocol.AddonState]int{
 		protocol.AddonReady: green, protocol.AddonWaiting: yellow, protocol.AddonFailed: red}
@@ -73,12 +67,8 @@ func statusRows(r operator.Report) (rows []statusRow) {
 		rows = append(rows, row)
 	}
 	for _, m := range r.Silent {
-		problem := silentProblem
-		if m.Ready {
-			problem = unreachedProblem
-		}
 		rows = append(rows, statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, "", "silent", red,
-			[]protocol.Problem{problem}})
+			[]protocol.Problem{operator.SilentProblem(m)}})
 	}
 	slices.SortStableFunc(rows, func(a, b statusRow) int { return cmp.Compare(a.name, b.name) })
 	return rows

@@ -33,14 +33,20 @@ type Entry struct {
 
 // Report asks every machine, joined or not, how it is. With ErrNobody it still lists the members seen before.
 func (o *Operator) Report(ctx context.Context) (Report, error) {
+	r, _, err := o.survey(ctx)
+	return r, err
+}
+
+// survey also returns the peer of each of the report's machines.
+func (o *Operator) survey(ctx context.Context) (Report, []protocol.Peer, error) {
 	found, err := o.search(ctx)
 	statuses := each(found.peers, func(p protocol.Peer) protocol.Status { return o.statusOf(ctx, p) })
 	if ctx.Err() != nil {
-		return Report{}, ctx.Err()
+		return Report{}, nil, ctx.Err()
 	}
 	r := found.report(statuses, o.Lock.ClusterID)
 	advise(r.Machines, found.peers, o.Lock.ClusterID, o.Project.Config.Servers)
-	return r, err
+	return r, found.peers, err
 }
 
 // report combines f with the status of each of its peers.

@@ -37,5 +37,7 @@ func BenchmarkNode(b *testing.B) {
 			s.Run(vm, "journalctl -q -u prole-firstboot --since @$(stat -c %Y /run/bench) | wc -l"),
 			s.Run(vm, "find / /boot/efi -xdev -type f -newer /run/bench"))
 	}
+	findings, err := s.CLI("health")
+	fmt.Printf("health: %v\n%s\n", err, findings)
 	b.ReportMetric(0, "ns/op")
 }

@@ -39,6 +39,8 @@ func TestDay2ApplyUpgradesTheFirstRelease(t *testing.T) {
 	s.UseNative(nodes[0])
 	s.MustKubectl("create", "configmap", "written")
 
+	awaitFindings(s, "first older-release", "second older-release", "third older-release", "worker older-release")
+
 	s.NodeBinary = s.Binary(scenario.LabNode, "amd64")
 	const unitFile = "/etc/systemd/system/" + units.Firstboot
 	shipped, oldUnit := readFile(t, s.NodeBinary), readFile(t, nodes[0].Path(unitFile))
@@ -67,7 +69,10 @@ func TestDay2ApplyUpgradesTheFirstRelease(t *testing.T) {
 		t.Errorf("after the upgrade, apply says:\n%s", out)
 	}
 
+	awaitFindings(s)
+
 	s.Configure(settings + "registries: {mirrors: {docker.io: {endpoint: ['https://mirror.invalid']}}}")
+	awaitFindings(s, " config-drift")
 	wantContains(t, "the second apply", applyWatched(t, s, nodes), "restarts k3s", "Revision 2 is applied")
 	for _, n := range nodes {
 		awaitRevision(s, n, 2)

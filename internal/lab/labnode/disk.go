@@ -10,6 +10,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
@@ -40,6 +42,16 @@ func (d disk) Guard() error {
 	}
 	if contents, err := os.ReadFile(d.path(foreignFile)); err == nil {
 		return reason.DataDiskChoice.Errorf("The disks are %s (%s).", diskName, contents)
+	}
+	return nil
+}
+
+// statfs has one filesystem, half empty unless the file /disk-free has two percentages: of blocks, and of inodes.
+func (d disk) statfs(_ string, fs *unix.Statfs_t) error {
+	*fs = unix.Statfs_t{Blocks: 100, Bavail: 50, Files: 100, Ffree: 50, Fsid: unix.Fsid{Val: [2]int32{1}}}
+	if text, err := os.ReadFile(d.path("disk-free")); err == nil {
+		_, err = fmt.Sscan(string(text), &fs.Bavail, &fs.Ffree)
+		return err
 	}
 	return nil
 }

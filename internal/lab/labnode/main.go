@@ -83,6 +83,7 @@ func main() {
 			return time.After(*pause)
 		},
 		SetClock:    func(time.Time) error { return nil },
+		Statfs:      disk(*root).statfs,
 		SetHostname: func(string) error { return nil },
 		Notify:      func(string) {},
 		Journal:     readJournal,

@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/state"
@@ -53,6 +55,7 @@ func At(t testing.TB, root string) *Machine {
 		},
 		StopPods:     func(context.Context, string, time.Duration) error { return nil },
 		SetClock:     func(to time.Time) error { m.Time = to; return nil },
+		Statfs:       unix.Statfs,
 		SetHostname:  func(string) error { return nil },
 		Synchronized: func() bool { return false },
 		Notify:       func(string) {},

@@ -83,6 +83,8 @@ func (n *Native) Wipe() {
 	n.Put(paths.Credential, string(cred.PEM()))
 	n.Put("/etc/group", manifest.KubeconfigGroup+":x:0:\n")
 	n.Put("/proc/device-tree/serial-number", n.Name)
+	n.Put("/proc/self/mountinfo", "1 1 0:1 / / rw - directory none rw\n")
+	n.Put("/dev/kmsg", "")
 	n.Put("/sys/fs/cgroup/cgroup.controllers", "cpuset cpu memory")
 	s.Must(os.MkdirAll(n.Path("/sys/class/net"), 0o755))
 

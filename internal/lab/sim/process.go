@@ -14,6 +14,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/prole-image/prole-image/internal/lab/sim/fakek3s"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -47,6 +49,7 @@ func (p *process) host() host.Host {
 		Network: links{p}, Peers: port{m.w, p}, HTTP: p,
 		Now: m.Now, Monotonic: time.Now, After: p.pause, SetClock: m.setSystemClock, RTC: m.readRTC,
 		Synchronized: func() bool { return m.get().clock.source == NTP },
+		Statfs:       func(string, *unix.Statfs_t) error { return nil },
 		SetHostname:  func(string) error { return nil },
 		Notify:       func(string) {},
 		Watchdog:     p.feedWatchdog,

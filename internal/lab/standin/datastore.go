@@ -115,6 +115,7 @@ func (s *server) memberArgs(g *group) (args []string, err error) {
 	return append([]string{
 		"--name=" + s.memberName, "--initial-cluster=" + cluster, "--initial-cluster-state=" + state,
 		"--listen-client-urls=" + s.store.clientURL() + "," + s.memberURL(2379),
+		"--listen-metrics-urls=http://127.0.0.1:2381",
 		"--advertise-client-urls=" + s.memberURL(2379),
 		"--listen-peer-urls=https://127.0.0.1:2380," + s.memberURL(2380),
 		"--initial-advertise-peer-urls=" + s.memberURL(2380),

@@ -12,10 +12,14 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/kube"
 	"github.com/prole-image/prole-image/internal/shared/backup"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/revision"
@@ -42,6 +46,14 @@ type Snapshot struct {
 	Recovering bool
 	// Findings are those of the loop's owners, for `health` and the Node's conditions.
 	Findings []protocol.Finding
+	// Versions are the node's, and Wanted the cluster's as a server last told them.
+	Versions, Wanted protocol.Versions
+	// DataDir is on the data disk, and empty while that is not ready. Mounts are the further required ones.
+	DataDir string
+	Mounts  []config.Mount
+	// Node is the machine's own, as the latest pass has read it with Client. It is nil unless that has.
+	Node   *corev1.Node
+	Client *kube.Client
 }
 
 // Serving is derived at each request, so that it ends even if the steps are held up.
@@ -50,6 +62,7 @@ func (s *Snapshot) Serving() bool { return s.Admit != nil && time.Since(s.Probed
 // Node has a method for each request. Those that change its state wait until they have run between two passes.
 type Node interface {
 	Snapshot() *Snapshot
+	Health(ctx context.Context) protocol.Health
 
 	Drain(ctx context.Context) error
 	Reboot(ctx context.Context)

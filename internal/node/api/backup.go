@@ -51,7 +51,13 @@ func (s handlers) takeBackup(ctx context.Context, w io.Writer) error {
 		return err
 	}
 	protocol.HangUpAfter(w, stalledAfter)
-	return backup.Write(w, header, dir, string(s.revisions))
+	if err := backup.Write(w, header, dir, string(s.revisions)); err != nil {
+		return err
+	}
+	if err := state.At(s.host.Root).SaveBackupTime(header.Time); err != nil {
+		s.host.Log.Warn("cannot record the time of the backup", "error", err) // the backup is whole
+	}
+	return nil
 }
 
 // StageBackup puts a copy of the datastore into dir.

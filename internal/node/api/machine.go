@@ -29,6 +29,9 @@ func (s handlers) serveMachine() {
 	protocol.GetStatus.Handle(s.Server, func(context.Context, caller, none) (protocol.Status, error) {
 		return s.node.Snapshot().Status, nil
 	})
+	protocol.GetHealth.Handle(s.Server, func(ctx context.Context, _ caller, _ none) (protocol.Health, error) {
+		return s.node.Health(ctx), nil
+	})
 	readers := semaphore.NewWeighted(maxReaders)
 	readLogs := func(ctx context.Context, _ caller, q protocol.LogQuery, w io.Writer) error {
 		if err := q.Check(); err != nil {

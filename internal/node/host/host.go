@@ -53,6 +53,7 @@ type Host struct {
 	RTC          func() time.Time
 	Synchronized func() bool
 
+	Statfs      func(path string, fs *unix.Statfs_t) error
 	SetHostname func(string) error
 	Notify      func(string)
 	// Watchdog tells systemd that the loop is not stuck.
@@ -113,6 +114,7 @@ func System(log *slog.Logger) Host {
 			return storage.Adopted{Manager: disks.InPlace(), DataDir: inPlace.Adopted.DataDir}
 		},
 		Journal:  journal{paths.Journal, program.RunTo}.read,
+		Statfs:   unix.Statfs,
 		SetClock: setSystemClock, RTC: readRTC, Synchronized: synchronized,
 		SetHostname: func(name string) error {
 			if old, _ := os.Hostname(); old == name {
@@ -179,6 +181,13 @@ func (h Host) Exists(name string) bool {
 }
 
 func (h Host) BootID() string { return h.Read("/proc/sys/kernel/random/boot_id") }
+
+// Uptime is the time since the kernel's start, or zero if that cannot be read.
+func (h Host) Uptime() time.Duration {
+	seconds, _, _ := strings.Cut(h.Read("/proc/uptime"), " ")
+	uptime, _ := time.ParseDuration(seconds + "s")
+	return uptime
+}
 
 // Since takes a time from Monotonic.
 func (h Host) Since(t time.Time) time.Duration { return h.Monotonic().Sub(t) }

@@ -85,7 +85,12 @@ func (k Kubelet) HasCertificate(at time.Time) bool {
 }
 
 // FirstExpiry is when the first of the certificates that a start of k3s renews runs out. It is zero if there are none.
-func (i Install) FirstExpiry() (first time.Time) {
+func (i Install) FirstExpiry() time.Time { return i.firstExpiry(false) }
+
+// AuthorityExpiry is the same for those that sign them, which nothing renews.
+func (i Install) AuthorityExpiry() time.Time { return i.firstExpiry(true) }
+
+func (i Install) firstExpiry(authorities bool) (first time.Time) {
 	for _, pattern := range []string{agentDir + "/*.crt", serverDir + "/tls/*.crt", serverDir + "/tls/*/*.crt"} {
 		files, _ := filepath.Glob(i.path(pattern)) // the patterns are valid
 		for _, file := range files {
@@ -95,7 +100,7 @@ func (i Install) FirstExpiry() (first time.Time) {
 				continue
 			}
 			cert, err := x509.ParseCertificate(block.Bytes)
-			if err == nil && !cert.IsCA && (first.IsZero() || cert.NotAfter.Before(first)) {
+			if err == nil && cert.IsCA == authorities && (first.IsZero() || cert.NotAfter.Before(first)) {
 				first = cert.NotAfter
 			}
 		}

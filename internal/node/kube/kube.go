@@ -196,6 +196,18 @@ func Merge[T any](ctx context.Context, c *Client, ref Ref, patch T) error {
 	return send(ctx, c.request(http.MethodPatch, ref), string(types.MergePatchType), patch)
 }
 
+// SetConditions replaces or adds conditions of a Node, and leaves its others as they are.
+func (c *Client) SetConditions(ctx context.Context, node string, conditions []corev1.NodeCondition) error {
+	var patch struct {
+		Status struct {
+			Conditions []corev1.NodeCondition `json:"conditions"`
+		} `json:"status"`
+	}
+	patch.Status.Conditions = conditions
+	req := c.request(http.MethodPatch, NodeRef(node)).SubResource("status")
+	return send(ctx, req, string(types.StrategicMergePatchType), patch)
+}
+
 func send[T any](ctx context.Context, req *rest.Request, contentType string, object T) error {
 	body, err := json.Marshal(object)
 	if err != nil {

@@ -38,11 +38,17 @@ type Contact struct {
 	confirmed time.Time
 	split     error
 	// dismissed says why the membership is over. Only what a proven server says sets it.
-	dismissed string
-	revision  protocol.RevisionRef
+	dismissed  string
+	revision   protocol.RevisionRef
+	k3sVersion string
 }
 
 func (c *Contact) Revision() protocol.RevisionRef { return c.revision }
+
+// Wanted are the cluster's versions, as of the last check-in.
+func (c *Contact) Wanted() protocol.Versions {
+	return protocol.Versions{K3s: c.k3sVersion, Revision: c.revision.Number}
+}
 
 func (c *Contact) Warning() error { return c.split }
 
@@ -172,7 +178,7 @@ func (c *Contact) checkInWith(ctx context.Context, server protocol.Peer, byOpera
 func (c *Contact) handleCheckIn(answer protocol.CheckInResponse, err error) error {
 	switch {
 	case err == nil:
-		c.revision = answer.Revision
+		c.revision, c.k3sVersion = answer.Revision, answer.K3sVersion
 		return c.State.RememberServers(answer.Servers)
 	case reason.Is(err, reason.Removed):
 		c.dismissed = "it has been removed"

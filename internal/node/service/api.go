@@ -30,6 +30,8 @@ var (
 type API struct {
 	*K3s
 	client *kube.Client
+	// own is this machine's Node, if the last probe has got it.
+	own *corev1.Node
 	// server is set while this one can enrol others, with identity as its key. probed is when it last worked.
 	server   *admit.Server
 	identity string
@@ -45,6 +47,9 @@ type API struct {
 
 // Admit is nil unless this is a server whose API answered the last probe.
 func (a *API) Admit() *admit.Server { return a.server }
+
+// Own returns the client, and the Node as of the last probe, which nobody may change. That is nil unless it has passed.
+func (a *API) Own() (*kube.Client, *corev1.Node) { return a.client, a.own }
 
 // Probed is when Admit last worked, by the process's own clock.
 func (a *API) Probed() time.Time { return a.probed }
@@ -70,7 +75,7 @@ func (a *API) Disconnect() {
 		a.client.Close()
 	}
 	served := a.server != nil
-	a.client, a.server = nil, nil
+	a.client, a.own, a.server = nil, nil, nil
 	if served {
 		a.Loop.Publish()
 	}
@@ -101,6 +106,10 @@ func (a *API) probe(ctx context.Context) (_ *corev1.Node, err error) {
 		return nil, err
 	}
 	node, err := a.client.Node(ctx, a.Machine.Name())
+	a.own = nil
+	if err == nil {
+		a.own = node
+	}
 	switch {
 	case err != nil:
 		return nil, err

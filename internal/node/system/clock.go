@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/host"
@@ -15,8 +16,6 @@ import (
 )
 
 const (
-	// maxSkew is how far apart two clocks may be and still agree.
-	maxSkew = 30 * time.Second
 	// clockRecord is how often a member notes the time on its data disk.
 	clockRecord = time.Hour
 	// lostInReboot is the most that a board without an RTC falls behind by a reboot.
@@ -57,7 +56,18 @@ func (c *Clock) Source() protocol.ClockSource { return c.source }
 // Warning tells of a server whose clock is far from this one.
 func (c *Clock) Warning() error { return c.skew }
 
-func agree(a, b time.Time) bool { return a.Sub(b).Abs() < maxSkew }
+// Findings name the servers that do not agree with this clock, by too little for a Warning.
+func (c *Clock) Findings() (found []protocol.Finding) {
+	for _, name := range slices.Sorted(maps.Keys(c.heard)) {
+		r := c.heard[name]
+		if since := c.host.Since(r.at); c.skew == nil && since < heardFor && !agree(r.theirs.Add(since), c.host.Now()) {
+			found = append(found, protocol.Wrong(reason.ClockSkew, "The server is %s.", name))
+		}
+	}
+	return found
+}
+
+func agree(a, b time.Time) bool { return a.Sub(b).Abs() < protocol.MaxSkew }
 
 // Set gives a board without a clock a plausible time. It does so once, so that a later correction stands.
 func (c *Clock) Set(context.Context) error {

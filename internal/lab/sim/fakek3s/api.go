@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/http"
 	"reflect"
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -85,6 +86,8 @@ func (c *Cluster) serveAPI(r call) answer {
 		return success
 	case r.Method == http.MethodPut:
 		return c.update(r, old, r.body)
+	case r.resource == "nodes" && r.subresource == "status" && patchType == types.StrategicMergePatchType:
+		return c.patchConditions(r, old.value.(*corev1.Node).DeepCopy())
 	// The fake keeps no owners of fields, so an apply drops none.
 	case patchType == types.MergePatchType, patchType == types.ApplyPatchType:
 		return c.update(r, old, mergePatch(old.encoded, r.body))
@@ -97,6 +100,8 @@ func (c *Cluster) kubeletMay(r call) bool {
 	switch {
 	case r.resource == "nodes":
 		return r.name == r.kubelet && r.Method != http.MethodDelete
+	case r.resource == "events":
+		return r.Method == http.MethodPost
 	case r.resource != "pods":
 		return false
 	case r.name == "":
@@ -146,6 +151,19 @@ func (c *Cluster) update(r call, old *object, data []byte) answer {
 	}
 	value.SetCreationTimestamp(old.value.GetCreationTimestamp())
 	return ok(c.put(r.objectKey, value).encoded)
+}
+
+// patchConditions merges them by their type. The fake takes no other change of a Node's status.
+func (c *Cluster) patchConditions(r call, node *corev1.Node) answer {
+	var patch corev1.Node
+	if err := json.Unmarshal(r.body, &patch); err != nil {
+		return refusal(apierrors.NewBadRequest(err.Error()))
+	}
+	for _, next := range patch.Status.Conditions {
+		same := func(old corev1.NodeCondition) bool { return old.Type == next.Type }
+		node.Status.Conditions = append(slices.DeleteFunc(node.Status.Conditions, same), next)
+	}
+	return ok(c.put(r.objectKey, node).encoded)
 }
 
 func (c *Cluster) evict(r call) answer {

@@ -64,7 +64,7 @@ func (p *process) timeOut() answer {
 
 // Serves reports whether a request is for k3s, etcd or the Kubernetes API.
 func Serves(r *http.Request) bool {
-	return slices.Contains([]string{"6443", "2379", "2380"}, r.URL.Port())
+	return slices.Contains([]string{"6443", "2379", "2380", "2381"}, r.URL.Port())
 }
 
 // RoundTrip takes a request of a program on this machine.
@@ -201,6 +201,8 @@ func (p *process) serveEtcd(r *http.Request) answer {
 		return p.silence()
 	case r.URL.Port() == "2380" && r.URL.Path == "/members":
 		return ok(must(json.Marshal(p.member.known)))
+	case r.URL.Port() == "2381":
+		return ok([]byte(`etcd_disk_wal_fsync_duration_seconds_bucket{le="+Inf"} 0`))
 	// An etcd that has started without a quorum answers no client.
 	case !p.etcdUp:
 		return p.silence()

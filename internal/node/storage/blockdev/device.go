@@ -47,6 +47,8 @@ var (
 	// Some readers claim that their medium is fixed.
 	readerModel = regexp.MustCompile(`(?i)card ?reader|sd/mmc|\bsd ?card|micro ?sd|multi-?card|\bcrw\b`)
 	usbBus      = regexp.MustCompile(`/usb\d+/`)
+	usbPort     = regexp.MustCompile(`^\d+-[\d.]+$`)
+	ataBus      = regexp.MustCompile(`/ata\d+/`)
 	iscsiBus    = regexp.MustCompile(`/session\d+/`)
 )
 
@@ -183,6 +185,14 @@ func (d Device) Serial() string {
 	}
 	return ""
 }
+
+// USBPorts names those on the way to a disk, such as 2-1 for a hub and 2-1.3, as the kernel's log does.
+func (d Device) USBPorts() []string {
+	return slices.DeleteFunc(strings.Split(d.dir, "/"), func(name string) bool { return !usbPort.MatchString(name) })
+}
+
+// OnSATA reports whether the kernel itself speaks ATA to a disk, with no USB bridge or RAID controller between.
+func (d Device) OnSATA() bool { return ataBus.MatchString(d.dir) }
 
 // medium classifies a whole device that is built on no other.
 func (d Device) medium() Medium {
