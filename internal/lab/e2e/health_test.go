@@ -104,9 +104,10 @@ func TestUpkeepHealthFindsWhatIsWrong(t *testing.T) {
 	a, b, c := s.Native("a", config.RoleInit), s.Native("b", config.RoleServer), s.Native("c", config.RoleServer)
 	pi := s.Native("pi", config.RoleAgent)
 	makePi(s, pi)
-	for _, n := range []*scenario.Native{a, b, c, pi} {
+	a.Start()
+	s.AwaitJoined(a.Addr)
+	for _, n := range []*scenario.Native{b, c, pi} {
 		n.Start()
-		s.AwaitJoined(n.Addr)
 	}
 	s.UseNative(a)
 
@@ -120,7 +121,9 @@ func TestUpkeepHealthFindsWhatIsWrong(t *testing.T) {
 	s.MustKubectl("-n", "kube-system", "create", "configmap", "prole-last-backup",
 		`--from-literal=v1={"last": "2026-01-02T03:04:00Z"}`)
 	awaitFindings(s, " backup-old")
-	mustCLI(s, "backup", filepath.Join(s.Lab.Dir(), "backup"))
+	passphrase := filepath.Join(s.Lab.Dir(), "passphrase")
+	s.Must(os.WriteFile(passphrase, []byte("correct horse battery staple"), 0o600))
+	mustCLI(s, "backup", filepath.Join(s.Lab.Dir(), "backup"), "--passphrase-file", passphrase)
 	if last := awaitFindings(s).LastBackup; time.Since(last).Abs() > s.Timeout {
 		t.Errorf("the last backup is said to be of %v", last)
 	}

@@ -19,7 +19,7 @@ var (
 	DiskSlow = AreaHealth.code("disk-slow", "The data disk is too slow for etcd.",
 		"Move pods that write much to other nodes, or give this server an SSD.")
 	UncleanBoot = AreaHealth.code("unclean-boot", "The machine has lost its power or crashed.",
-		"Read the kernel's log of the boot before, and check the power supply. This ends after a day, or a reboot.")
+		"Read `prole-image logs NODE --kernel --boot -1`, and check its power. This ends after a day, or a reboot.")
 	CertificateEnding = AreaHealth.code("certificate-ending",
 		"A certificate of k3s ends soon, and the node has not renewed it.",
 		"Check the node's clock, and run `prole-image reboot NODE`: k3s renews its certificates when it starts.")
