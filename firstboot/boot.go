@@ -42,6 +42,7 @@ func (n *node) machineSteps() []step {
 		{name: "network", run: n.Uplink.Connect, on: flashed, lenient: true},
 		{name: "network", run: n.Uplink.Observe, on: inPlace, lenient: true},
 		{name: "announce", run: n.Uplink.Announce},
+		{name: "update", run: n.updates.Watch},
 		{name: "cgroups", run: n.kernel.RepairCgroups, on: flashed},
 		{name: "cgroups", run: n.kernel.CheckCgroups, on: inPlace},
 		{name: "cgroups", run: n.kernel.LoadModules},
@@ -92,9 +93,10 @@ func (n *node) clusterSteps(mode state.Mode) []step {
 			{name: "start", run: start},
 			{name: "watch", run: into(&own, n.member.Watch)},
 			{name: "uncordon", run: uncordon},
-			{name: "unlock", run: n.revisions.ReleaseLock},
-			{name: "catch up", run: n.revisions.CatchUp},
+			{name: "unlock", run: n.updates.After(n.revisions.ReleaseLock)},
+			{name: "catch up", run: n.updates.After(n.revisions.CatchUp)},
 			{name: "back up", run: n.backUp},
+			{name: "update", run: func(ctx context.Context) error { return n.updates.Window.Follow(ctx, own) }},
 		}
 	}
 

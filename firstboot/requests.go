@@ -43,7 +43,17 @@ func (r requests) InitCluster(ctx context.Context, request protocol.InitRequest)
 }
 
 func (r requests) Install(ctx context.Context, claim protocol.Claim) error {
-	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.disks.install(ctx, claim) })
+	return r.enqueue(ctx,
+		r.n.updates.NotDuring(func(ctx context.Context) error { return r.n.disks.install(ctx, claim) }))
+}
+
+func (r requests) UpdateOS(ctx context.Context, u protocol.Update, operator string,
+) (result protocol.UpdateResult, err error) {
+	err = r.enqueue(ctx, func(ctx context.Context) (err error) {
+		result, err = r.n.updates.Ask(ctx, u, operator)
+		return err
+	})
+	return result, err
 }
 
 func (r requests) Preview(ctx context.Context, digest revision.Digest) (preview protocol.Preview, err error) {
@@ -55,7 +65,8 @@ func (r requests) Preview(ctx context.Context, digest revision.Digest) (preview 
 }
 
 func (r requests) Try(ctx context.Context, a protocol.Applying, operator string) error {
-	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.revisions.Try(ctx, a, operator) })
+	return r.enqueue(ctx,
+		r.n.updates.NotDuring(func(ctx context.Context) error { return r.n.revisions.Try(ctx, a, operator) }))
 }
 
 func (r requests) Confirm(ctx context.Context, number int) error {

@@ -21,6 +21,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/report"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/node/system"
+	"github.com/prole-image/prole-image/internal/node/update"
 )
 
 // ErrRestart asks for the program to be started again, since its files have changed.
@@ -37,6 +38,7 @@ type node struct {
 	kernel    system.Kernel
 	member    *member.Member
 	revisions *apply.Revisions
+	updates   *update.Updates
 	disks     *disks
 	reporter  *report.Reporter
 	// first are the machineSteps of this machine's origin.
@@ -59,6 +61,7 @@ func newNode(h host.Host) (*node, error) {
 	n.revisions = apply.New(n.member)
 	n.disks = &disks{K3s: k, revisions: n.revisions, boots: system.Boots{Host: h}}
 	n.monitor = health.New(h, k.Files, n.snapshot.Load)
+	n.updates = update.New(k, n.revisions)
 	n.reporter = &report.Reporter{Root: h.Root, BootDir: k.State.Manifest.Boot.Dir, Log: h.Log, Notify: h.Notify}
 	other := inPlace
 	if k.State.Manifest.InPlace != nil {

@@ -74,5 +74,6 @@ func (n *node) findings() (all []protocol.Finding) {
 	all = append(all, n.Backups.Findings()...)
 	all = append(all, n.disks.boots.Findings()...)
 	all = append(all, n.Clock.Findings()...)
+	all = append(all, n.updates.Findings()...)
 	return all
 }

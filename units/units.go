@@ -29,6 +29,9 @@ const Drain = "prole-drain.service"
 // Undo is the unit that takes back a change which is not confirmed in time.
 const Undo = "prole-undo.service"
 
+// Update is the unit in which apt and dpkg update the system.
+const Update = "prole-update.service"
+
 // HostKeys is the unit that makes missing SSH host keys.
 const HostKeys = "prole-hostkeys.service"
 

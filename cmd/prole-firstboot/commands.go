@@ -21,6 +21,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/command"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/report"
+	"github.com/prole-image/prole-image/internal/node/update"
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
@@ -42,6 +43,7 @@ const usage = `Usage: prole-firstboot COMMAND
 Run by systemd:
   run                               join the cluster, and keep the node in it
   undo                              take back a change of ` + "`apply`" + ` that is not confirmed in time
+  update                            do the work of apt and dpkg for an update
   guard server|agent                fail unless k3s may start
   drain [--at-shutdown]             cordon this node and evict its pods, until the next boot
   stop-containers [--at-shutdown]   stop the containers that a stopped k3s leaves, within their grace periods
@@ -80,10 +82,11 @@ func (c *call) commands() map[string]subcommand {
 		"move-data":   {run: c.moveData, argument: "DIR", flags: flags{"yes": &c.yes}, needsRoot: true},
 		"replace-key": {run: c.replaceKey},
 
-		"run":   {run: c.run},
-		"undo":  {run: func(ctx context.Context) error { return command.Undo(ctx, h) }},
-		"guard": {run: c.guard, argument: "server or agent"},
-		"drain": {run: c.drain, flags: flags{"at-shutdown": &c.atShutdown}},
+		"run":    {run: c.run},
+		"undo":   {run: func(ctx context.Context) error { return command.Undo(ctx, h) }},
+		"update": {run: func(ctx context.Context) error { return update.Run(ctx, h) }},
+		"guard":  {run: c.guard, argument: "server or agent"},
+		"drain":  {run: c.drain, flags: flags{"at-shutdown": &c.atShutdown}},
 		"stop-containers": {
 			run:   func(ctx context.Context) error { return command.StopContainers(ctx, h) },
 			flags: flags{"at-shutdown": &c.atShutdown},

@@ -84,6 +84,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		schemaCommand(ui),
 		statusCommand(ui),
 		tokenCommand(ui),
+		updateCommand(ui),
 		upgradeCommand(ui),
 		validateCommand(ui),
 		versionCommand(ui),

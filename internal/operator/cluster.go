@@ -116,6 +116,14 @@ func (c cluster) healthy(name string) error {
 	return nil
 }
 
+// allHealthy reports the first member that is not.
+func (c cluster) allHealthy() (err error) {
+	for _, m := range c.members {
+		err = cmp.Or(err, c.healthy(m.Name))
+	}
+	return err
+}
+
 // serving are the servers that can answer for the cluster.
 func (c cluster) serving() []protocol.Peer {
 	return slices.DeleteFunc(slices.Clone(c.peers), func(p protocol.Peer) bool {

@@ -18,11 +18,9 @@ func (o *Operator) RebootAll(ctx context.Context, how Rolling) error {
 	if err != nil {
 		return err
 	}
-	for _, m := range c.members {
-		if err := c.healthy(m.Name); err != nil {
-			return hint.With(fmt.Errorf("nothing was rebooted, as %w", err),
-				"bring it back or remove it; or reboot the others by name")
-		}
+	if err := c.allHealthy(); err != nil {
+		return hint.With(fmt.Errorf("nothing was rebooted, as %w", err),
+			"bring it back or remove it; or reboot the others by name")
 	}
 	names := c.serversFirst()
 	return o.roll(ctx, how, names, func(i int) (task, error) {
@@ -36,12 +34,7 @@ func (o *Operator) Reboot(ctx context.Context, name string, how Rolling) error {
 	if err != nil {
 		return err
 	}
-	back := func(context.Context, protocol.Status) error { return nil }
-	c, err := o.look(ctx, p.Holder.ClusterID)
-	if err == nil && (c.healthy(p.Holder.Name) == nil || p.Hello.Serving) {
-		back = o.memberAgain(c, p.Holder.Name)
-	}
-	t, err := o.reboot(ctx, p, how, back)
+	t, err := o.reboot(ctx, p, how, o.backAsBefore(ctx, p))
 	if err != nil {
 		return err
 	}
@@ -50,6 +43,15 @@ func (o *Operator) Reboot(ctx context.Context, name string, how Rolling) error {
 
 // A backCheck reports why a machine that has booted, and has this status, is not back yet.
 type backCheck func(context.Context, protocol.Status) error
+
+// backAsBefore asks nothing of a machine that is not a healthy member now.
+func (o *Operator) backAsBefore(ctx context.Context, p protocol.Peer) backCheck {
+	c, err := o.look(ctx, p.Holder.ClusterID)
+	if err == nil && (c.healthy(p.Holder.Name) == nil || p.Hello.Serving) {
+		return o.memberAgain(c, p.Holder.Name)
+	}
+	return func(context.Context, protocol.Status) error { return nil }
+}
 
 func (o *Operator) memberAgain(before cluster, name string) backCheck {
 	return func(ctx context.Context, s protocol.Status) error {

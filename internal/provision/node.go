@@ -91,6 +91,7 @@ func (p *planner) manifest() *manifest.Manifest {
 	m.Network, m.Packages, m.Storage, m.Drain, m.Nodes = cfg.Network, cfg.Packages, cfg.Storage, cfg.Drain, cfg.Nodes
 	m.K3s.K3sSettings, m.Registries = cfg.K3s.K3sSettings, cfg.Registries
 	m.Backups = cfg.Backups
+	m.Updates = cfg.Updates
 	if m.InPlace == nil {
 		m.User, m.SSHKeys, m.WiFi = cfg.User.Name, cfg.User.SSHKeys, cfg.WiFi
 	}

@@ -70,6 +70,7 @@ type Node interface {
 	Leave(ctx context.Context, why string) error
 	InitCluster(ctx context.Context, r protocol.InitRequest) error
 	Install(ctx context.Context, claim protocol.Claim) error
+	UpdateOS(ctx context.Context, u protocol.Update, operator string) (protocol.UpdateResult, error)
 
 	Preview(ctx context.Context, digest revision.Digest) (protocol.Preview, error)
 	Try(ctx context.Context, a protocol.Applying, operator string) error
@@ -109,6 +110,7 @@ func NewServer(node Node, h host.Host, files k3s.Install, revisions revision.Sto
 	s.serveDisks()
 	s.serveMembers()
 	s.serveApply()
+	s.serveUpdates()
 	s.serveTrust()
 	s.serveBackups()
 	s.serveRecovery()

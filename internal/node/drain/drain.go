@@ -104,6 +104,13 @@ func (n Node) Uncordon(ctx context.Context, node *corev1.Node) error {
 	return nil
 }
 
+// Back reports whether node is Ready in this boot, and has no cordon of ours.
+func Back(node *corev1.Node, bootID string) bool {
+	_, ours := node.Annotations[annotation]
+	reported := node.Status.NodeInfo.BootID
+	return !ours && kube.Holds(node, corev1.NodeReady) && (reported == "" || reported == bootID)
+}
+
 func (n Node) patch(ctx context.Context, node *corev1.Node, boot *string) error {
 	var patch kube.NodePatch
 	patch.Metadata.ResourceVersion = node.ResourceVersion

@@ -28,7 +28,10 @@ func RunTo(ctx context.Context, stdout io.Writer, name string, args ...string) e
 	var stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdout, &stderr, 5*time.Second
 	// Without NOTIFY_SOCKET a child cannot speak for our unit.
-	cmd.Env = append(os.Environ(), "LC_ALL=C", "DEBIAN_FRONTEND=noninteractive", "NOTIFY_SOCKET=")
+	cmd.Env = append(os.Environ(), "LC_ALL=C", "NOTIFY_SOCKET=")
+	// No hook of apt's may ask a question, or restart k3s.
+	cmd.Env = append(cmd.Env, "DEBIAN_FRONTEND=noninteractive", "APT_LISTCHANGES_FRONTEND=none",
+		"APT_LISTBUGS_FRONTEND=none", "UCF_FORCE_CONFFOLD=1", "NEEDRESTART_SUSPEND=1")
 	if err := cmd.Run(); err != nil {
 		return fmt.Errorf("%s: %w: %s", name, err, strings.Join(strings.Fields(stderr.String()), " "))
 	}

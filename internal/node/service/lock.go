@@ -67,6 +67,9 @@ func (l *Lock) needed(ctx context.Context) bool {
 	return err == nil
 }
 
+// Keep is called in place of Release during work that an operator may have taken the lock for, and then have left.
+func (l *Lock) Keep() { l.released = false }
+
 // Release ends this server's lock once it is back, whoever took it: that operator may have gone.
 func (l *Lock) Release(ctx context.Context, onTrial bool) {
 	own, self := l.API.Admit(), l.State.Credential().Holder

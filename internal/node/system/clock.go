@@ -53,6 +53,9 @@ func NewClock(h host.Host, s *state.Node) *Clock { return &Clock{host: h, state:
 // Source is what keeps the time, if anything does.
 func (c *Clock) Source() protocol.ClockSource { return c.source }
 
+// Kept reports whether an RTC or NTP keeps this clock, or one that it has agreed with.
+func (c *Clock) Kept() bool { return c.source != "" || c.confirmed }
+
 // Warning tells of a server whose clock is far from this one.
 func (c *Clock) Warning() error { return c.skew }
 
@@ -99,7 +102,7 @@ func (c *Clock) Set(context.Context) error {
 
 // AtLeast moves a clock that nothing keeps up to a time that has passed.
 func (c *Clock) AtLeast(passed time.Time) error {
-	if c.source != "" || c.confirmed || !c.host.Now().Before(passed) {
+	if c.Kept() || !c.host.Now().Before(passed) {
 		return nil
 	}
 	return c.step(passed)

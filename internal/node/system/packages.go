@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/node/apt"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -60,15 +61,13 @@ func (p *Packages) Install(ctx context.Context, h host.Host, names []string, onl
 func aptInstall(ctx context.Context, h host.Host, names []string) error {
 	ctx, cancel := context.WithTimeout(ctx, aptTimeout)
 	defer cancel()
-	apt := strings.Fields("apt-get --yes --quiet -o DPkg::Lock::Timeout=300 -o DPkg::Options::=--force-confold")
-	for _, command := range [][]string{
-		{"dpkg", "--force-confold", "--configure", "--pending"}, // what a power cut left
-		slices.Concat(apt, []string{"update"}),
-		slices.Concat(apt, []string{"install", "--no-install-recommends", "--"}, names),
-	} {
-		if _, err := h.Run(ctx, command[0], command[1:]...); err != nil {
-			return err
-		}
-	}
-	return nil
+	return apt.System{Host: h}.Install(ctx, names)
+}
+
+// Apt leaves those of the config's packages alone that have been installed at a stated version.
+func Apt(h host.Host, names []string) apt.System {
+	installed := strings.Fields(h.Read(installedPackages))
+	return apt.System{Host: h, Pinned: slices.DeleteFunc(installed, func(name string) bool {
+		return !strings.Contains(name, "=") || !slices.Contains(names, name)
+	})}
 }

@@ -47,6 +47,7 @@ func machines(board boards.Board) []machine {
 }
 
 func (p *planner) pi() {
+	p.Boot.ConfigTxt, p.Boot.SmallPages = p.ConfigTxt, p.SmallPages
 	p.setBlock(path.Join(p.FATDir, "config.txt"), "config-txt")
 	if hasDebianHook(p.tree) {
 		p.setBlock(debianCustom, "config-txt, after a kernel update")

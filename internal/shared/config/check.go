@@ -34,6 +34,9 @@ func (l *loader) check(c *Config) {
 	if l.filled("tailscale", c.Tailscale != nil, "auth-key") {
 		l.checkTailscale(c)
 	}
+	if l.filled("updates", c.Updates != nil, "window") {
+		l.checkUpdates(c)
+	}
 	l.checkAddons(c)
 	if l.filled("backups", c.Backups != nil, "to and recipient") {
 		l.checkBackups(c)

@@ -64,6 +64,7 @@ type Config struct {
 	RPi5       RPi5       `yaml:"rpi5,omitempty" doc:"Settings of the Raspberry Pi 5 alone."`
 	Timezone   string     `yaml:"timezone,omitempty" is:"timezone" doc:"A time zone such as Europe/Oslo."`
 	Packages   []string   `yaml:"packages,omitempty" is:"package" doc:"Packages that the node installs at boot."`
+	Updates    *Updates   `yaml:"updates,omitempty" doc:"Let the nodes update their OS packages and reboot, one at a time."`
 	Files      []File     `yaml:"files,omitempty" doc:"Extra files for the image."`
 	CloudInit  CloudInit  `yaml:"cloud-init,omitempty" doc:"Passed through to a base that has cloud-init."`
 	Storage    Storage    `yaml:"storage" doc:"What must be mounted before k3s starts."`

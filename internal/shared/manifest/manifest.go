@@ -40,6 +40,7 @@ type Manifest struct {
 	Tailscale      *Tailscale        `yaml:"tailscale,omitempty"`
 	WiFi           *config.WiFi      `yaml:"wifi,omitempty"`
 	Packages       []string          `yaml:"packages,omitempty"`
+	Updates        *config.Updates   `yaml:"updates,omitempty"`
 	Storage        config.Storage    `yaml:"storage"`
 	K3s            K3s               `yaml:"k3s"`
 	Registries     config.Registries `yaml:"registries,omitempty"`
@@ -92,6 +93,9 @@ type Boot struct {
 	KernelArgs   []string `yaml:"kernel-args"`
 	CmdlineFiles []string `yaml:"cmdline-files,omitempty"`
 	GrubFiles    []string `yaml:"grub-files,omitempty"`
+	// ConfigTxt and SmallPages are the config's settings in a Pi's config.txt.
+	ConfigTxt  []string `yaml:"config-txt,omitempty"`
+	SmallPages bool     `yaml:"small-pages,omitempty"`
 }
 
 // K3s says which k3s the image has and how to configure it.
