@@ -102,6 +102,11 @@ func dpkgOptions(root string) []string {
 	}
 }
 
+// Runs reports whether a program is one of Runner's.
+func Runs(name string) bool {
+	return strings.HasPrefix(name, "apt-") || name == "dpkg" || name == "sync"
+}
+
 // Runner runs the programs of an update on a root of Init, and never on this machine's own.
 func Runner(root string) program.Runner {
 	return func(ctx context.Context, name string, args ...string) ([]byte, error) {

@@ -21,11 +21,13 @@ import (
 
 	"github.com/gofrs/flock"
 
+	"github.com/prole-image/prole-image/internal/lab/debs"
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/command"
 	"github.com/prole-image/prole-image/internal/node/containers"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/report"
+	"github.com/prole-image/prole-image/internal/node/update"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -63,6 +65,8 @@ func main() {
 				return nil, nil
 			case name == "journalctl":
 				return k3sJournal()
+			case debs.Runs(name):
+				return debs.Runner(*root)(ctx, name, args...)
 			case name == "modprobe":
 				return nil, nil
 			case name == filepath.Join(*root, paths.Tailscale):
@@ -94,6 +98,7 @@ func main() {
 		return runtime.Stop(ctx, limit)
 	}
 	h.RTC, h.Synchronized = h.Now, func() bool { return false }
+	units.update.run = func() error { return update.Run(context.Background(), h) }
 	units.guard = func(role config.Role) error { return command.Guard(h, role) }
 
 	if *gate != "" {

@@ -19,6 +19,7 @@ func bootAgain(root string) error {
 	fmt.Fprintln(os.Stderr, "labnode: booting again")
 	self, err := os.Executable()
 	if err := errors.Join(err, os.RemoveAll(filepath.Join(root, "run/prole")),
+		os.RemoveAll(filepath.Join(root, "run/reboot-required")),
 		os.WriteFile(filepath.Join(root, "proc/sys/kernel/random/boot_id"), []byte(rand.Text()), 0o644)); err != nil {
 		return err
 	}

@@ -33,6 +33,7 @@ type services struct {
 	inert bool
 
 	k3s, tailscaled service
+	update          oneShot
 	// undo starts the watch over a change, and restart ends the node's program so that it starts again.
 	undo    func()
 	restart atomic.Pointer[context.CancelFunc]
@@ -75,6 +76,9 @@ func (s *services) Launch(_ context.Context, unit string) error {
 		return nil
 	case unit == units.Undo:
 		s.undo()
+		return nil
+	case unit == units.Update:
+		s.update.start()
 		return nil
 	case unit == units.Firstboot:
 		(*s.restart.Load())()
@@ -122,6 +126,9 @@ func (s *services) stopAll() {
 }
 
 func (s *services) State(_ context.Context, unit string) (host.UnitState, error) {
+	if unit == units.Update {
+		return s.update.state(), nil
+	}
 	u := s.unit(unit)
 	u.mu.Lock()
 	defer u.mu.Unlock()

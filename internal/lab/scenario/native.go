@@ -75,6 +75,7 @@ func (n *Native) Wipe() {
 		Version: manifest.Version, Cluster: cfg.Cluster, ClusterID: p.Lock.ClusterID, Role: n.role,
 		Servers: cfg.Servers, Join: cfg.Join, Peers: cfg.Peers,
 		Arch: "amd64", Storage: cfg.Storage, K3s: manifest.K3s{K3sSettings: cfg.K3s.K3sSettings},
+		Updates:    cfg.Updates,
 		Registries: cfg.Registries, Drain: cfg.Drain, Nodes: nodes, Tailscale: n.flashTailscale(cfg.Tailscale),
 		Backups: cfg.Backups,
 	}).Marshal()

@@ -31,6 +31,8 @@ type Config struct {
 	File, Setting int
 	// Bad adds a setting at which k3s exits.
 	Bad bool
+	// Window is updates.window.
+	Window string
 }
 
 const (
@@ -93,6 +95,9 @@ nodes:
 `, c.Servers, join, sshKey, c.AllowSD, extraFile, c.File, setting)
 	for _, name := range names {
 		text += fmt.Sprintf("- {match: serial-%s, name: %[1]s}\n", name)
+	}
+	if c.Window != "" {
+		text += fmt.Sprintf("updates: {window: %q}\n", c.Window)
 	}
 	return config.Parse([]byte(text), project.DefaultConfig)
 })

@@ -192,6 +192,7 @@ func (m *Machine) startKernel() error {
 	cmdline, _ := os.ReadFile(m.root + bootDir + file) // a trial that was undone has none
 	id := fmt.Appendf(nil, "boot-%s-%d", m, m.boots)
 	return errors.Join(os.RemoveAll(m.root+"/run"), os.Mkdir(m.root+"/run", 0o755),
+		m.loadKernel(),
 		put(m.root, plan.Write("/proc/cmdline", cmdline, "")),
 		put(m.root, plan.Write("/proc/sys/kernel/random/boot_id", id, "")))
 }

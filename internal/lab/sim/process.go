@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/lab/debs"
 	"github.com/prole-image/prole-image/internal/lab/sim/fakek3s"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -78,6 +79,8 @@ func (p *process) run(ctx context.Context, name string, args ...string) ([]byte,
 		defer cancel()
 		defer context.AfterFunc(p.ctx, cancel)()
 		return p.m.K3s.Exec(ctx, name, args...)
+	case debs.Runs(name):
+		return p.apt(ctx, name, args)
 	case name == "journalctl":
 		return p.boot.k3sJournal(args), nil
 	case name == "systemctl" && args[0] == "stop":

@@ -74,6 +74,9 @@ func (m *Machine) checkJoined(s protocol.Status, twoClusters bool) error {
 	if c == nil || !c.HasQuorum() {
 		return fmt.Errorf("%s says that it has joined, but has no cluster that works", m)
 	}
+	if err := m.checkUpdated(); err != nil {
+		return err
+	}
 	var removed, removing bool
 	m.set(func() { removed, removing = m.w.cluster(s.ClusterID).removed[m.Name] })
 	node := c.Node(m.Name)

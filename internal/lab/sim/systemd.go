@@ -106,6 +106,8 @@ func (b *boot) restart(name string) {
 			b.runNode(u.ctx)
 		case units.Undo:
 			b.runUndo(u.ctx)
+		case units.Update:
+			b.runUpdate(u.ctx)
 		case units.K3sServer:
 			b.runK3s(u.ctx, config.RoleServer)
 		case units.K3sAgent:
@@ -256,6 +258,7 @@ func (b *boot) reboot(ours bool) {
 	go func() {
 		b.stop(units.Undo)
 		b.stop(units.Firstboot)
+		b.stop(units.Update)
 		h := b.newProcess(b.ctx).host()
 		if err := command.Drain(b.ctx, h); err != nil {
 			h.Log.Warn("the drain has failed", "error", err)

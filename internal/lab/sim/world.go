@@ -60,6 +60,7 @@ type World struct {
 	mu       sync.Mutex
 	rand     *rand.Rand
 	config   Config
+	kernels  int // that the mirror has published
 	machines []*Machine
 	lan      lanState
 	seen     observations

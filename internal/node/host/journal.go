@@ -67,7 +67,8 @@ func (j journal) filters(q protocol.LogQuery) ([]string, error) {
 	case len(q.Units) == 0:
 		// A pattern would match only the units that have logged already.
 		q.Units = []string{
-			units.Firstboot, units.Drain, units.HostKeys, units.Undo, units.Update, units.K3sServer, units.K3sAgent, units.Tailscaled,
+			units.Firstboot, units.Drain, units.HostKeys, units.Undo, units.Update,
+			units.K3sServer, units.K3sAgent, units.Tailscaled,
 		}
 	}
 	for _, unit := range q.Units {
