@@ -33,8 +33,8 @@ var (
 	}
 	nodeSide = []string{
 		"cmd/prole-firstboot", "firstboot", "internal/node/command", "internal/node/update",
-		"internal/node/apply", "internal/node/member",
-		"internal/node/service", "internal/node/uplink", "internal/node/system", "internal/node/loop",
+		"internal/node/apply", "internal/node/member", "internal/node/service", "internal/node/uplink",
+		"internal/node/system internal/node/apt", "internal/node/loop",
 		"internal/node/health", "internal/node/api", "internal/node/state", "internal/node/host", "internal/node",
 	}
 	belowBoth = []string{"internal/provision", "units boards", "internal/shared", "discovery", "internal/lib"}

@@ -72,7 +72,7 @@ func (p *process) apt(ctx context.Context, name string, args []string) ([]byte, 
 		return h.Write(file, []byte(text), 0o644)
 	}
 	switch has := func(arg string) bool { return slices.Contains(args, arg) }; {
-	case name != "apt-get", !pending && !has("update"):
+	case name != "apt-get", has("autoremove"), !pending && !has("update"):
 		return nil, nil
 	case has("--simulate"):
 		return fmt.Appendf(nil, "Inst linux-image-%s (1 mirror [arm64])\n", listed), nil

@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	"github.com/prole-image/prole-image/internal/node/kube"
-	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
@@ -18,7 +17,7 @@ type turn struct {
 }
 
 // TakeTurn gives the turn if every other member is Ready, and none of them has it.
-func (s *Server) TakeTurn(ctx context.Context, caller trust.Holder, _ protocol.None) error {
+func TakeTurn(ctx context.Context, s *Server, caller trust.Holder) error {
 	if err := s.IsMember(ctx, caller); err != nil {
 		return err
 	}
@@ -40,7 +39,7 @@ func (s *Server) TakeTurn(ctx context.Context, caller trust.Holder, _ protocol.N
 }
 
 // EndTurn is for a node that is healthy with its updates, or has not begun them.
-func (s *Server) EndTurn(ctx context.Context, caller trust.Holder, _ protocol.None) error {
+func EndTurn(ctx context.Context, s *Server, caller trust.Holder) error {
 	if err := s.IsMember(ctx, caller); err != nil {
 		return err
 	}

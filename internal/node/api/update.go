@@ -14,6 +14,10 @@ func (s handlers) serveUpdates() {
 		func(ctx context.Context, by caller, u protocol.Update) (protocol.UpdateResult, error) {
 			return s.node.UpdateOS(ctx, u, by.Name)
 		})
-	doOnServer(s, protocol.TakeTurn, (*admit.Server).TakeTurn)
-	doOnServer(s, protocol.EndTurn, (*admit.Server).EndTurn)
+	doOnServer(s, protocol.TakeTurn, func(a server, ctx context.Context, by caller, _ none) error {
+		return admit.TakeTurn(ctx, a, by)
+	})
+	doOnServer(s, protocol.EndTurn, func(a server, ctx context.Context, by caller, _ none) error {
+		return admit.EndTurn(ctx, a, by)
+	})
 }

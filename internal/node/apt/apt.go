@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package apt changes the system's packages with nobody to ask. It removes none, and keeps edited configuration files.
+// Package apt changes the system's packages with nobody to ask. It keeps edited configuration files.
 package apt
 
 import (
@@ -98,7 +98,7 @@ func (s System) Download(ctx context.Context) error {
 // DropDownloads frees their room.
 func (s System) DropDownloads() error { return os.RemoveAll(s.Path(downloads)) }
 
-// Upgrade installs every update, and unpacks again what an interrupted dpkg has left torn.
+// Upgrade installs every update that needs no removal, and unpacks again what an interrupted dpkg has left torn.
 func (s System) Upgrade(ctx context.Context) error {
 	_, err := s.upgrade(ctx)
 	return err

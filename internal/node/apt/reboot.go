@@ -39,7 +39,7 @@ func (s System) WhyReboot(pending []protocol.Package) string {
 // ReplacesKernel reports whether one of packages holds the running kernel, which may be rebuilt under the same release.
 func (s System) ReplacesKernel(packages []protocol.Package) bool {
 	return slices.ContainsFunc(packages, func(p protocol.Package) bool {
-		return releaseOf(p) == s.running() || p.Name == "raspberrypi-kernel"
+		return releaseOf(p) != "" && releaseOf(p) == s.running() || p.Name == "raspberrypi-kernel"
 	})
 }
 

@@ -185,7 +185,16 @@ func (j *job) upgrade(ctx context.Context) error {
 	if err := j.apt.Finish(ctx); err != nil {
 		j.host.Log.Warn("leaving the rest of dpkg's work to apt", "error", err)
 	}
-	return j.apt.Upgrade(ctx)
+	if j.state.Manifest.InPlace != nil {
+		return j.apt.Upgrade(ctx) // its old kernels are its owner's
+	}
+	if err := j.apt.FinishPurge(ctx); err != nil {
+		return err
+	}
+	if err := j.apt.Upgrade(ctx); err != nil {
+		return err
+	}
+	return j.apt.PurgeOldKernels(ctx)
 }
 
 // restoreBoot puts back what packages have rewritten.

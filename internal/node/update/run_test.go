@@ -5,6 +5,7 @@ package update
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -210,6 +211,30 @@ func TestAPackageMayAskForAReboot(t *testing.T) {
 	p := newPi(t, plain("dbus", "1"))
 	const asks = "touch run/reboot-required; echo dbus >run/reboot-required.pkgs"
 	wantSuccess(t, p.update(withScript(plain("dbus", "2"), "postinst", asks)), "an update of dbus")
+}
+
+func TestOnlyKernelsBeforeTheRunningOneArePurged(t *testing.T) {
+	const older = "6.12.8+rpt-rpi-v8"
+	for _, inPlace := range []bool{false, true} {
+		t.Run(fmt.Sprint("in place: ", inPlace), func(t *testing.T) {
+			// The first purge is cut short.
+			p := newPi(t, withScript(plain("linux-image-"+older, "1"), "postrm", killOnce+"; "+rewrite),
+				plain("linux-image-6.12.7+rpt-rpi-v8", "1"), plain("linux-image-"+oldKernel, "1"), plain("unused", "1"))
+			var marks string
+			for _, name := range []string{"linux-image-" + older, "linux-image-" + oldKernel, "unused"} {
+				marks += "Package: " + name + "\nArchitecture: all\nAuto-Installed: 1\n\n"
+			}
+			p.Put("/var/lib/apt/extended_states", marks)
+			kept := ""
+			if inPlace {
+				p.Put(paths.Manifest, p.Read(paths.Manifest)+"\nin-place: {name: a}\n")
+				kept = "linux-image-" + older + "=1 "
+			}
+			wantSuccess(t, p.update(), "")
+			p.wantInstalled("linux-image-6.12.7+rpt-rpi-v8=1 " + kept + "linux-image-" + oldKernel + "=1 unused=1")
+			p.wantOurBootFiles()
+		})
+	}
 }
 
 func TestARebuiltKernelNeedsAReboot(t *testing.T) {

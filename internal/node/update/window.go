@@ -104,7 +104,7 @@ func (w *Window) open() (string, error) {
 // inTurn runs do if this node has the turn and, as a server, the lock on stops.
 func (w *Window) inTurn(ctx context.Context, do func() error) {
 	w.called, w.ended = w.Host.Monotonic(), false // an answer may be lost
-	w.refused = w.call(ctx, protocol.TakeTurn, (*admit.Server).TakeTurn)
+	w.refused = w.call(ctx, protocol.TakeTurn, admit.TakeTurn)
 	if w.refused == nil {
 		w.refused = w.Lock.Take(ctx, "an update")
 	}
@@ -120,17 +120,17 @@ func (w *Window) inTurn(ctx context.Context, do func() error) {
 // endTurn lets the next node go, once this one has been healthy for a while. A failed install holds them all up.
 func (w *Window) endTurn(ctx context.Context) {
 	if !w.ended && w.last.Damage == nil && !w.last.Installing && w.Host.Due(w.healthy, calmAfter) {
-		w.called, w.ended = w.Host.Monotonic(), w.call(ctx, protocol.EndTurn, (*admit.Server).EndTurn) == nil
+		w.called, w.ended = w.Host.Monotonic(), w.call(ctx, protocol.EndTurn, admit.EndTurn) == nil
 	}
 }
 
 // call asks a server, which may be this one.
 func (w *Window) call(ctx context.Context, call protocol.Endpoint[protocol.None, protocol.None],
-	own func(*admit.Server, context.Context, trust.Holder, protocol.None) error,
+	own func(context.Context, *admit.Server, trust.Holder) error,
 ) error {
 	self := w.State.Credential()
 	if server := w.API.Admit(); server != nil {
-		return own(server, ctx, self.Holder, protocol.None{})
+		return own(ctx, server, self.Holder)
 	}
 	server, err := w.Uplink.Peers().FindServer(ctx)
 	if err == nil {

@@ -9,7 +9,7 @@ var (
 	UpdateNoMirror = AreaHealth.code("update-no-mirror", "The node cannot fetch its updates.",
 		"Check its way to the mirror, its clock and its apt sources, and run `prole-image update NODE`.")
 	UpdateNoRoom = AreaHealth.code("update-no-room", "The node has no room for its updates.",
-		"Free some, as `apt-get autoremove` on the node does of old kernels, and run `prole-image update NODE`.")
+		"Delete files or unused packages there, and run `prole-image update NODE`.")
 	UpdateFailed = AreaHealth.code("update-failed", "An update has failed.",
 		"Read `prole-image logs NODE`, fix the cause, and run `prole-image update NODE` before any reboot.")
 	UpdateWaiting = AreaHealth.code("update-waiting", "The node cannot update itself in its window.",
