@@ -32,7 +32,7 @@ var (
 		"internal/project",
 	}
 	nodeSide = []string{
-		"cmd/prole-firstboot", "firstboot", "internal/node/command", "internal/node/update",
+		"cmd/prole-firstboot", "firstboot", "internal/node/command", "internal/node/update", "internal/node/shutdown",
 		"internal/node/apply", "internal/node/member", "internal/node/service", "internal/node/uplink",
 		"internal/node/system internal/node/apt", "internal/node/loop",
 		"internal/node/health", "internal/node/api", "internal/node/state", "internal/node/host", "internal/node",

@@ -10,6 +10,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/apply"
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/shutdown"
 	"github.com/prole-image/prole-image/internal/shared/backup"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/revision"
@@ -33,6 +34,18 @@ func (r requests) Reboot(ctx context.Context)            { r.n.Loop.Reboot(ctx) 
 func (r requests) StopK3s(ctx context.Context) error     { return r.enqueue(ctx, r.n.Unit.StopByHand) }
 func (r requests) RotateToken(ctx context.Context) error { return r.enqueue(ctx, r.n.Token.Rotate) }
 func (r requests) MayRestore(ctx context.Context) error  { return r.enqueue(ctx, r.n.mayRestore) }
+
+func (r requests) PowerOff(ctx context.Context) (protocol.ShutdownProgress, error) {
+	return r.n.shutdown.PowerOff(ctx, r.Snapshot().Status.Role)
+}
+
+func (r requests) LeadShutdown(ctx context.Context, by string, asked protocol.ClusterShutdown, say func(string)) error {
+	return r.n.shutdown.Lead(ctx, shutdown.Request{ClusterShutdown: asked, By: by, API: r.Snapshot().Admit, Say: say})
+}
+
+func (r requests) FollowShutdown(stage protocol.ShutdownStage) protocol.ShutdownProgress {
+	return r.n.shutdown.Follow(stage)
+}
 
 func (r requests) Leave(ctx context.Context, why string) error {
 	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.member.Leave(ctx, why) })

@@ -20,6 +20,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/member"
 	"github.com/prole-image/prole-image/internal/node/report"
 	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/shutdown"
 	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/node/update"
 )
@@ -49,6 +50,7 @@ type node struct {
 	packages system.Packages
 	addons   service.Addons
 	monitor  *health.Monitor
+	shutdown *shutdown.Machine
 }
 
 func newNode(h host.Host) (*node, error) {
@@ -62,6 +64,7 @@ func newNode(h host.Host) (*node, error) {
 	n.disks = &disks{K3s: k, revisions: n.revisions, boots: system.Boots{Host: h}}
 	n.monitor = health.New(h, k.Files, n.snapshot.Load)
 	n.updates = update.New(k, n.revisions)
+	n.shutdown = shutdown.New(k)
 	n.reporter = &report.Reporter{Root: h.Root, BootDir: k.State.Manifest.Boot.Dir, Log: h.Log, Notify: h.Notify}
 	other := inPlace
 	if k.State.Manifest.InPlace != nil {
@@ -83,6 +86,7 @@ func Run(ctx context.Context, h host.Host) error {
 	server := api.NewServer(requests{n}, h, n.Files, n.State.Store.Revisions())
 	group.Go(func() error { return h.Peers.Serve(ctx, server) })
 	group.Go(func() error { return n.run(ctx) })
+	group.Go(func() error { return n.shutdown.Run(ctx) })
 	group.Go(func() error {
 		online := func() bool { return n.snapshot.Load().Status.Address != "" }
 		n.packages.Install(ctx, h, n.State.Manifest.Packages, online)

@@ -38,6 +38,8 @@ const usage = `Usage: prole-firstboot COMMAND
                     make this running machine a node, or adopt the k3s that it runs
   move-data DIR [--yes]
                     move an adopted k3s's data into DIR, verify it, and reboot
+  shutdown --all [--yes]
+                    on a server: power off every node of the cluster; asks only on a terminal
   replace-key       on a server: print a new cluster key, and have the cluster take it
 
 Run by systemd:
@@ -56,8 +58,8 @@ type call struct {
 	host     host.Host
 	argument string
 
-	json, dryRun, yes, atShutdown bool
-	resetting                     command.Resetting
+	json, dryRun, yes, all, atShutdown bool
+	resetting                          command.Resetting
 }
 
 type subcommand struct {
@@ -81,6 +83,7 @@ func (c *call) commands() map[string]subcommand {
 		"install":     {run: c.install, argument: "BUNDLE", flags: flags{"dry-run": &c.dryRun}, needsRoot: true},
 		"move-data":   {run: c.moveData, argument: "DIR", flags: flags{"yes": &c.yes}, needsRoot: true},
 		"replace-key": {run: c.replaceKey},
+		"shutdown":    {run: c.shutdown, flags: flags{"all": &c.all, "yes": &c.yes}, needsRoot: true},
 
 		"run":    {run: c.run},
 		"undo":   {run: func(ctx context.Context) error { return command.Undo(ctx, h) }},
@@ -140,6 +143,18 @@ func (c *call) replaceKey(ctx context.Context) error {
 	fmt.Fprintln(os.Stderr,
 		"The cluster has the new key. Next: on your computer, run `prole-image key use FILE` with what was printed.")
 	return nil
+}
+
+// shutdown needs no --yes without a terminal, since a UPS's hook that lacked it would fail only on the day.
+func (c *call) shutdown(ctx context.Context) error {
+	if !c.all {
+		return hint.Usage(hint.With(errors.New("shutdown needs --all"), "for this machine alone, run `poweroff`"))
+	}
+	c.yes = c.yes || !prompt.IsTerminal(os.Stdin)
+	if err := c.consent(ctx, "Power off every node of the cluster?"); err != nil {
+		return err
+	}
+	return command.ShutDownCluster(ctx, c.host, os.Stdout)
 }
 
 func (c *call) install(ctx context.Context) error {

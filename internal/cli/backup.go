@@ -18,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/shared/backup"
 	"github.com/prole-image/prole-image/internal/shared/backup/seal"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 const noVolumes = "Volumes are not in it: back those up by their own means."
@@ -37,6 +38,8 @@ A FILE of - is standard output.`,
 	recipients := cmd.Flags().StringArrayP("recipient", "r", nil,
 		"encrypt to this public `KEY` of age, and not to a passphrase")
 	passphraseFile := passphraseFlag(cmd, "recipient")
+	keptBy := cmd.Flags().String("from-shutdown", "",
+		"save the snapshot that the server `NODE` has kept from the last shutdown --all")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
 		piped := args[0] == "-"
 		switch {
@@ -55,18 +58,25 @@ A FILE of - is standard output.`,
 		if err != nil {
 			return err
 		}
-		server, err := op.Server(ctx)
+		var server protocol.Peer
+		call := protocol.TakeBackup
+		if *keptBy == "" {
+			server, err = op.Server(ctx)
+		} else {
+			call = protocol.ReadSnapshot
+			server, err = op.Machine(ctx, *keptBy)
+		}
 		if err != nil {
 			return err
 		}
-		ui.tell("Taking a backup on " + server.Holder.Name)
+		ui.tell("Taking a backup on " + server.Hello.Name)
 		var header backup.Header
 		name, report := args[0], ui.stdout
 		if piped {
 			name, report = "The backup", ui.stderr
-			header, err = op.BackupTo(ctx, server, ui.stdout, to)
+			header, err = op.BackupTo(ctx, call, server, ui.stdout, to)
 		} else {
-			header, err = op.Backup(ctx, server, name, to)
+			header, err = op.BackupBy(ctx, call, server, name, to)
 		}
 		if err != nil {
 			return err
@@ -74,7 +84,9 @@ A FILE of - is standard output.`,
 		fmt.Fprintf(report, "%s holds cluster %.12s as of %s, and is verified.\n",
 			name, server.Holder.ClusterID, header.Time.Local().Format(time.DateTime))
 		ui.say(noVolumes)
-		ui.pin(op, server.Holder.ClusterID)
+		if *keptBy == "" { // any machine can be named, also one of another cluster
+			ui.pin(op, server.Holder.ClusterID)
+		}
 		ui.next("keep it away from the cluster. A restore also needs the config and the cluster key")
 		return nil
 	})

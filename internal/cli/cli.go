@@ -82,6 +82,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		restoreCommand(ui),
 		revokeCommand(ui),
 		schemaCommand(ui),
+		shutdownCommand(ui),
 		statusCommand(ui),
 		tokenCommand(ui),
 		updateCommand(ui),

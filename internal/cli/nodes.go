@@ -69,12 +69,7 @@ func rebootCommand(ui *ui) *cobra.Command {
 	}
 	how := rollingFlags(cmd, ui, 15*time.Minute, "how long each machine may take to drain and return")
 	all := cmd.Flags().Bool("all", false, "reboot every member, servers first, one at a time")
-	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if *all && len(args) == 0 || !*all && len(args) == 1 {
-			return nil
-		}
-		return errors.New("reboot needs either one NODE or --all")
-	}
+	cmd.Args = nodeOrAll(all)
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) (err error) {
 		what := "Every node"
 		if *all {
@@ -87,6 +82,15 @@ func rebootCommand(ui *ui) *cobra.Command {
 		}
 		return err
 	})
+}
+
+func nodeOrAll(all *bool) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if *all && len(args) == 0 || !*all && len(args) == 1 {
+			return nil
+		}
+		return errors.New(cmd.Name() + " needs either one NODE or --all")
+	}
 }
 
 func removeCommand(ui *ui) *cobra.Command {

@@ -25,9 +25,16 @@ import (
 
 // Backup writes a server's backup to path, encrypted. The file appears only once it has been read back whole.
 func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string, to seal.Lock) (backup.Header, error) {
+	return o.BackupBy(ctx, protocol.TakeBackup, server, path, to)
+}
+
+// BackupBy is Backup with the call that yields it.
+func (o *Operator) BackupBy(ctx context.Context, call protocol.Stream[protocol.None], server protocol.Peer, path string,
+	to seal.Lock,
+) (backup.Header, error) {
 	return backup.Save(path, to, server.Holder.ClusterID, func(w io.Writer) error {
 		err := o.transfer(ctx, server, func(ctx context.Context, watched func(io.Reader) io.Reader) error {
-			content, err := protocol.TakeBackup.Open(ctx, o.Credential, server, protocol.None{})
+			content, err := call.Open(ctx, o.Credential, server, protocol.None{})
 			if err != nil {
 				return err
 			}
@@ -41,16 +48,17 @@ func (o *Operator) Backup(ctx context.Context, server protocol.Peer, path string
 	})
 }
 
-// BackupTo is Backup for a stream, which gets nothing of a backup that has not been read back whole.
-func (o *Operator) BackupTo(ctx context.Context, server protocol.Peer, w io.Writer, to seal.Lock) (backup.Header,
-	error) {
+// BackupTo is BackupBy for a stream, which gets nothing of a backup that has not been read back whole.
+func (o *Operator) BackupTo(ctx context.Context, call protocol.Stream[protocol.None], server protocol.Peer, w io.Writer,
+	to seal.Lock,
+) (backup.Header, error) {
 	dir, err := os.MkdirTemp("", "prole-backup")
 	if err != nil {
 		return backup.Header{}, err
 	}
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, "backup.age")
-	header, err := o.Backup(ctx, server, path, to)
+	header, err := o.BackupBy(ctx, call, server, path, to)
 	if err != nil {
 		return header, err
 	}

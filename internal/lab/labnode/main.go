@@ -93,8 +93,9 @@ func main() {
 		Journal:     readJournal,
 	}
 	h.Network, h.Peers, h.Monotonic, h.Watchdog = &host.Netlink{}, protocol.Sockets{}, h.Now, func() {}
-	h.StopPods = func(ctx context.Context, dataDir string, limit time.Duration) error {
+	h.StopPods = func(ctx context.Context, dataDir string, limit time.Duration, afterWorkloads func()) error {
 		runtime := containers.Runtime{Root: h.Root, DataDir: dataDir, Run: h.Run, Log: h.Log, Sync: func() {}}
+		runtime.AfterWorkloads = afterWorkloads
 		return runtime.Stop(ctx, limit)
 	}
 	h.RTC, h.Synchronized = h.Now, func() bool { return false }
@@ -115,6 +116,10 @@ func main() {
 		rebooting.Store(true)
 		stop()
 	}
+	units.powerOff = func() {
+		fmt.Fprintln(os.Stderr, "labnode: powering off at", time.Now().UnixMicro())
+		stop()
+	}
 	var err error
 	switch flag.Arg(0) {
 	case "installed":
@@ -125,6 +130,8 @@ func main() {
 		err = command.Drain(ctx, h)
 	case "reset":
 		err = command.Reset(ctx, h, command.Resetting{Out: os.Stdout, Confirm: func() error { return nil }})
+	case "shutdown":
+		err = command.ShutDownCluster(ctx, h, os.Stdout)
 	case "replace-key":
 		err = command.ReplaceKey(ctx, h, os.Stdout)
 	case "install":

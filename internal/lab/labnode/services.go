@@ -25,9 +25,9 @@ import (
 
 // services plays systemd for the units of k3s and Tailscale: the guard before each start of k3s, and Restart=always.
 type services struct {
-	root   string
-	guard  func(config.Role) error
-	reboot func()
+	root             string
+	guard            func(config.Role) error
+	reboot, powerOff func()
 
 	// inert is for a command that runs beside the node, and so has none of its units.
 	inert bool
@@ -140,6 +140,11 @@ func (s *services) State(_ context.Context, unit string) (host.UnitState, error)
 
 func (s *services) Reboot(context.Context) error {
 	go s.reboot()
+	return nil
+}
+
+func (s *services) PowerOff(context.Context) error {
+	go s.powerOff()
 	return nil
 }
 

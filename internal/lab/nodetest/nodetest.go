@@ -53,7 +53,7 @@ func At(t testing.TB, root string) *Machine {
 		Storage: func(cfg config.Storage, key string, _ *manifest.InPlace) host.Storage {
 			return storage.New(storage.Host{Root: root}, cfg, key)
 		},
-		StopPods:     func(context.Context, string, time.Duration) error { return nil },
+		StopPods:     func(context.Context, string, time.Duration, func()) error { return nil },
 		SetClock:     func(to time.Time) error { m.Time = to; return nil },
 		Statfs:       unix.Statfs,
 		SetHostname:  func(string) error { return nil },
@@ -152,5 +152,6 @@ func (u *Units) note(call string) error {
 func (u *Units) Stop(_ context.Context, unit string) error   { return u.note("stop " + unit) }
 func (u *Units) Launch(_ context.Context, unit string) error { return u.note("start " + unit) }
 func (u *Units) Reboot(context.Context) error                { return u.note("reboot") }
+func (u *Units) PowerOff(context.Context) error              { return u.note("power off") }
 
 func (u *Units) State(context.Context, string) (host.UnitState, error) { return host.Active, nil }

@@ -62,6 +62,9 @@ func (p port) Send(r *http.Request, addr netip.AddrPort, cred *trust.Credential,
 	if err := accept(theirs.Holder); err != nil {
 		return nil, err
 	}
+	if r.URL.Path == followPath {
+		s.boot.follows.Store(true)
+	}
 	answer, err := s.listener.call(r, cred.Holder)
 	cutOff := m.get().boot != s.boot || w.reach(p.machine(), m.Addr) == nil
 	if !cutOff && !w.loses("an answer is lost", 1) {

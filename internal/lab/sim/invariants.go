@@ -228,6 +228,10 @@ func (m *Machine) noteLock() {
 // checkStop is invariant 2. It is called ahead of each stop of k3s that is ours. Nobody can foresee a fault, so one
 // that has come between the decision and the stop excuses it.
 func (m *Machine) checkStop(why string) {
+	if b := m.get().boot; b != nil && b.follows.Load() {
+		m.fault("stops k3s, as its cluster shuts down")
+		return
+	}
 	if !m.K3s.Needed() {
 		return
 	}

@@ -43,7 +43,7 @@ func (p *process) host() host.Host {
 	return host.Host{
 		Root: m.root, Log: slog.New(logHandler{p}), Run: p.run, Services: services{p},
 		Storage: func(cfg config.Storage, _ string, _ *manifest.InPlace) host.Storage { return disks{p, cfg.AllowSD} },
-		StopPods: func(context.Context, string, time.Duration) error {
+		StopPods: func(context.Context, string, time.Duration, func()) error {
 			sleep(p.ctx, 3*time.Second)
 			return p.ctx.Err()
 		},

@@ -41,6 +41,9 @@ type boot struct {
 	shuttingDown atomic.Bool
 	cardWrites   atomic.Int64
 
+	// follows is set once a server has told it of a shutdown of the cluster.
+	follows atomic.Bool
+
 	// World.mu guards these.
 	units map[string]*unit
 	// endK3s ends the k3s that runs now, but not its unit.
@@ -250,7 +253,9 @@ func (b *boot) stopK3s(name, why string) (ran bool) {
 }
 
 // reboot does what the drain unit does at a shutdown, and boots again. ours is false for one that was typed by hand.
-func (b *boot) reboot(ours bool) {
+func (b *boot) reboot(ours bool) { b.shutDown(ours, true) }
+
+func (b *boot) shutDown(ours, again bool) {
 	if b.shuttingDown.Swap(true) {
 		return
 	}
@@ -272,8 +277,10 @@ func (b *boot) reboot(ours bool) {
 		if b.ctx.Err() == nil {
 			tryboot := bytes.Contains(m.ReadFile(rebootParameter), []byte("tryboot"))
 			m.powerOff(false)
-			m.set(func() { m.tryboot = tryboot })
-			m.PowerOn()
+			m.set(func() { m.tryboot = tryboot && again })
+			if again {
+				m.PowerOn()
+			}
 		}
 	}()
 }
@@ -319,6 +326,13 @@ func (s services) State(_ context.Context, name string) (host.UnitState, error) 
 func (s services) Reboot(context.Context) error {
 	if s.ctx.Err() == nil {
 		s.boot.reboot(true)
+	}
+	return nil
+}
+
+func (s services) PowerOff(context.Context) error {
+	if s.ctx.Err() == nil {
+		s.boot.shutDown(true, false)
 	}
 	return nil
 }

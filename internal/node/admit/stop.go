@@ -27,6 +27,8 @@ type stopLock struct {
 	Why    string        `json:"why,omitempty"`
 	Taken  time.Time     `json:"taken,omitzero"`
 	For    time.Duration `json:"for,omitempty"`
+	// All is for a shutdown of the cluster, which Server leads. The first server to return ends it.
+	All bool `json:"all,omitempty"`
 }
 
 // admits reports why the lock cannot go to wanted. Its holder may renew it, and an operator may take over
@@ -35,6 +37,9 @@ func (l stopLock) admits(wanted stopLock, voters []election.Voter) error {
 	// A lock from a clock that was far ahead has expired too.
 	age := wanted.Taken.Sub(l.Taken)
 	votes := slices.ContainsFunc(voters, func(v election.Voter) bool { return v.Name == l.Server })
+	if l.All && age.Abs() < l.For {
+		return hint.With(fmt.Errorf("%s has shut the cluster down, or is doing so", l.By), "wait until it is back")
+	}
 	if age.Abs() >= l.For || !votes || l.Server == wanted.Server && (l.By == wanted.By || l.By == l.Server) {
 		return nil
 	}
@@ -114,7 +119,7 @@ func (s *Server) lock(ctx context.Context, caller trust.Holder, stop protocol.St
 			unsafe, held = rule(voters, stop.Server), l.admits(wanted, voters)
 		}
 		answer = protocol.NewStopAnswer(cmp.Or(unsafe, held))
-		answer.Passing = held != nil && l.By == l.Server
+		answer.Passing = held != nil && (l.By == l.Server || l.All)
 		if !answer.Granted || stop.DryRun || len(members) == 0 {
 			return errUnchanged
 		}
@@ -127,6 +132,26 @@ func (s *Server) lock(ctx context.Context, caller trust.Holder, stop protocol.St
 	return answer, nil
 }
 
+// LockAll takes the lock for a shutdown of the cluster, which asks nothing of the quorum. The answer is a refusal
+// if a server has it for a stop of its own. With Force it is taken all the same.
+func LockAll(ctx context.Context, s *Server, by string, stop protocol.Stop) (answer protocol.StopAnswer, err error) {
+	_, err = kube.Update(ctx, s.Client, stopLockName, func(l *stopLock) error {
+		answer = protocol.StopAnswer{Granted: true}
+		if l.Server != "" && !l.All {
+			answer = protocol.NewStopAnswer(l.admits(stopLock{Taken: s.now()}, []election.Voter{{Name: l.Server}}))
+		}
+		if !answer.Granted && !stop.Force {
+			return errUnchanged
+		}
+		*l = stopLock{Server: stop.Server, By: by, Why: stop.Why, Taken: s.now(), For: stop.For, All: true}
+		return nil
+	})
+	if errors.Is(err, errUnchanged) {
+		return answer, nil
+	}
+	return answer, err
+}
+
 // errUnchanged ends an update without a write.
 var errUnchanged = errors.New("nothing to store")
 
@@ -137,8 +162,11 @@ func (s *Server) UnlockStop(ctx context.Context, caller trust.Holder, stop proto
 	}
 	return kube.Retry(func() error {
 		r, err := kube.Load[stopLock](ctx, s.Client, stopLockName)
-		if err != nil || r.Value.Server != stop.Server {
+		if err != nil {
 			return err
+		}
+		if ends := r.Value.All && caller.IsServer() || !r.Value.All && r.Value.Server == stop.Server; !ends {
+			return nil
 		}
 		r.Value = stopLock{}
 		return r.Swap(ctx)

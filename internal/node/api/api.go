@@ -66,6 +66,9 @@ type Node interface {
 
 	Drain(ctx context.Context) error
 	Reboot(ctx context.Context)
+	PowerOff(ctx context.Context) (protocol.ShutdownProgress, error)
+	LeadShutdown(ctx context.Context, by string, r protocol.ClusterShutdown, say func(string)) error
+	FollowShutdown(stage protocol.ShutdownStage) protocol.ShutdownProgress
 	StopK3s(ctx context.Context) error
 	Leave(ctx context.Context, why string) error
 	InitCluster(ctx context.Context, r protocol.InitRequest) error
@@ -114,6 +117,7 @@ func NewServer(node Node, h host.Host, files k3s.Install, revisions revision.Sto
 	s.serveTrust()
 	s.serveBackups()
 	s.serveRecovery()
+	s.serveShutdown()
 	return s.Server
 }
 

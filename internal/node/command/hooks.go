@@ -10,6 +10,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/apply"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/shutdown"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/units"
 )
@@ -37,8 +38,13 @@ func Guard(h host.Host, role config.Role) error {
 	return k.Files.Etcd().DropUnfinished()
 }
 
-// Drain cordons this node and evicts its pods, until its next boot.
-func Drain(ctx context.Context, h host.Host) error { return service.Drain(ctx, h, "") }
+// Drain cordons this node and evicts its pods, until its next boot. Our own shutdown has done that, or waives it.
+func Drain(ctx context.Context, h host.Host) error {
+	if shutdown.Begun(h) {
+		return nil
+	}
+	return service.Drain(ctx, h, "")
+}
 
 // Undo takes back a change of `apply` that is not confirmed in time.
 func Undo(ctx context.Context, h host.Host) error { return apply.Undo(ctx, h) }

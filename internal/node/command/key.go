@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net/netip"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/node/host"
@@ -24,7 +23,7 @@ func ReplaceKey(ctx context.Context, h host.Host, out io.Writer) error {
 	if !cred.IsServer() {
 		return hint.With(errors.New("this machine is not a server"), "run it on one")
 	}
-	self, err := protocol.Greet(ctx, h.Peers, cred, netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), protocol.Port))
+	self, err := protocol.GreetSelf(ctx, h.Peers, cred)
 	var identity protocol.IdentityKey
 	if err == nil {
 		identity, err = protocol.GetIdentity.Call(ctx, cred, self, protocol.None{})

@@ -45,6 +45,8 @@ type Runtime struct {
 	Log     *slog.Logger
 	// Sync flushes every filesystem.
 	Sync func()
+	// AfterWorkloads, if set, is waited for between the first group of pods and the second.
+	AfterWorkloads func()
 }
 
 // Stop ends every container, and gives none more than limit.
@@ -89,7 +91,7 @@ func (r Runtime) stopInOrder(ctx context.Context, limit time.Duration) error {
 	if len(pods) == 0 {
 		return errors.New("containerd knows of none that runs")
 	}
-	for _, group := range inOrder(pods) {
+	for i, group := range inOrder(pods) {
 		var stopping sync.WaitGroup
 		for _, p := range group {
 			for _, c := range p.containers {
@@ -99,6 +101,9 @@ func (r Runtime) stopInOrder(ctx context.Context, limit time.Duration) error {
 		stopping.Wait()
 		if len(group) > 0 {
 			r.flush()
+		}
+		if i == 0 && r.AfterWorkloads != nil {
+			r.AfterWorkloads()
 		}
 	}
 	return context.Cause(ctx)

@@ -204,6 +204,18 @@ func TestWorkloadsStopBeforeStorageAndThatBeforeTheNetwork(t *testing.T) {
 	}
 }
 
+func TestStoragePodsWaitForTheWorkloadsOfOtherNodes(t *testing.T) {
+	c := &containerd{pods: []testPod{{namespace: "kube-system", name: "dns"}, {namespace: "default", name: "web"}}}
+	r, _ := machine(t, "true")
+	r.Run, r.AfterWorkloads = c.run, func() { c.note("wait") }
+	if err := r.Stop(t.Context(), time.Hour); err != nil {
+		t.Fatal(err)
+	}
+	if want := []string{"web in 30", "wait", "dns in 30"}; !slices.Equal(c.events, want) {
+		t.Errorf("got %q, want %q", c.events, want)
+	}
+}
+
 func TestContainerGetsItsHookAndItsGracePeriodWithinTheLimit(t *testing.T) {
 	c := &containerd{}
 	web := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {

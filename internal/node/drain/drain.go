@@ -39,8 +39,8 @@ type Node struct {
 // Drain cordons the node and evicts the pods that it then has. It returns when those are gone, when ctx
 // ends, or when the API does not answer. A replacement that tolerates the cordon is not waited for.
 func (n Node) Drain(ctx context.Context) error {
-	if err := kube.Retry(func() error { return n.cordon(ctx) }); err != nil {
-		return fmt.Errorf("cordon %s: %w", n.Name, err)
+	if err := n.Cordon(ctx); err != nil {
+		return err
 	}
 	var (
 		left  []string
@@ -73,6 +73,14 @@ func (n Node) Drain(ctx context.Context) error {
 		case <-time.After(poll):
 		}
 	}
+}
+
+// Cordon keeps new pods off the node until its next boot.
+func (n Node) Cordon(ctx context.Context) error {
+	if err := kube.Retry(func() error { return n.cordon(ctx) }); err != nil {
+		return fmt.Errorf("cordon %s: %w", n.Name, err)
+	}
+	return nil
 }
 
 // cordon leaves an administrator's cordon unmarked, so that it is never lifted.

@@ -38,7 +38,8 @@ type Host struct {
 	// Storage is asked once the machine knows which of the config's nodes it is.
 	Storage func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage
 	// StopPods stops the containers that a stopped k3s has left, each within its grace period and all within limit.
-	StopPods func(ctx context.Context, dataDir string, limit time.Duration) error
+	// afterWorkloads may be nil; see containers.Runtime.
+	StopPods func(ctx context.Context, dataDir string, limit time.Duration, afterWorkloads func()) error
 
 	Network Network
 	Peers   protocol.Network
@@ -67,6 +68,7 @@ type Services interface {
 	Stop(ctx context.Context, unit string) error
 	State(ctx context.Context, unit string) (UnitState, error)
 	Reboot(ctx context.Context) error
+	PowerOff(ctx context.Context) error
 	ShuttingDown(ctx context.Context) (bool, error)
 }
 
@@ -96,8 +98,9 @@ func System(log *slog.Logger) Host {
 		Root: "/", Log: log, Run: program.Run, Services: services, Now: time.Now, Monotonic: time.Now,
 		After:   time.After,
 		Network: &Netlink{}, Peers: protocol.Sockets{},
-		StopPods: func(ctx context.Context, dataDir string, limit time.Duration) error {
+		StopPods: func(ctx context.Context, dataDir string, limit time.Duration, afterWorkloads func()) error {
 			runtime := containers.Runtime{Root: "/", DataDir: dataDir, Run: program.Run, Log: log, Sync: unix.Sync}
+			runtime.AfterWorkloads = afterWorkloads
 			return runtime.Stop(ctx, limit)
 		},
 		Storage: func(cfg config.Storage, keyFingerprint string, inPlace *manifest.InPlace) Storage {

@@ -99,6 +99,11 @@ func (m *systemd) Reboot(ctx context.Context) error {
 	return m.run(ctx, "start", (*dbus.Conn).StartUnitContext, "reboot.target", "replace-irreversibly", nil)
 }
 
+// PowerOff begins an orderly shutdown.
+func (m *systemd) PowerOff(ctx context.Context) error {
+	return m.run(ctx, "start", (*dbus.Conn).StartUnitContext, "poweroff.target", "replace-irreversibly", nil)
+}
+
 // State returns a unit's ActiveState, such as active, activating or inactive.
 func (m *systemd) State(ctx context.Context, unit string) (UnitState, error) {
 	conn, err := m.connect()

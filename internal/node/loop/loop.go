@@ -126,17 +126,22 @@ func (l *Loop) End() { l.ending = true }
 func (l *Loop) Ending() bool { return l.ending }
 
 // Reboot, from any goroutine, asks systemd in the background until it has agreed.
-func (l *Loop) Reboot(ctx context.Context) {
+func (l *Loop) Reboot(ctx context.Context) { l.goDown(ctx, "reboot", l.host.Services.Reboot) }
+
+// PowerOff is Reboot for a machine that stays off.
+func (l *Loop) PowerOff(ctx context.Context) { l.goDown(ctx, "power off", l.host.Services.PowerOff) }
+
+func (l *Loop) goDown(ctx context.Context, verb string, ask Func) {
 	l.rebooting.Store(true)
 	ctx = context.WithoutCancel(ctx)
 	go func() {
 		for pause := AnswerDelay; ; pause = min(2*pause, time.Minute) {
 			time.Sleep(pause)
-			err := l.host.Services.Reboot(ctx)
+			err := ask(ctx)
 			if err == nil {
 				return
 			}
-			l.host.Log.Error("cannot reboot", "error", err)
+			l.host.Log.Error("cannot "+verb, "error", err)
 		}
 	}()
 }

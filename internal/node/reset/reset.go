@@ -192,6 +192,7 @@ func (p *planner) data() error {
 	p.note(kept, "local-path volumes", p.rancher(volumesDir))
 	p.note(kept, "further directories on the data disk", p.volumes()...)
 	p.note(kept, "etcd snapshots", p.snapshots()[0])
+	p.note(kept, "the snapshot of the last shutdown", p.rancher(shutdownSnapshot))
 	p.note(kept, "what was set aside earlier", p.onData(asideDir), p.rancher(agentAsideDir))
 	return nil
 }

@@ -33,6 +33,8 @@ const (
 	unpackedDir  = "k3s/data"
 	// agentAsideDir has the certificates of an agent that enrolled again.
 	agentAsideDir = "k3s/prole-set-aside"
+	// shutdownSnapshot is a backup from the last shutdown of the cluster.
+	shutdownSnapshot = "k3s/prole-shutdown.tar.gz"
 )
 
 var snapshotDirs = []string{datastoreDir + "/snapshots", datastoreDir + "/.metadata"}
@@ -145,7 +147,7 @@ func (j *job) pickFromDisk(p *picker) {
 	}
 	p.add(j.settings("k3s"), j.settings("node"))
 	if j.EraseData {
-		p.add(j.rancher(serverDir), j.rancher(volumesDir), j.rancher(agentAsideDir))
+		p.add(j.rancher(serverDir), j.rancher(volumesDir), j.rancher(agentAsideDir), j.rancher(shutdownSnapshot))
 		for _, dir := range p.list(j.onData(asideDir)) {
 			p.add(dir.join(asideRancher)) // each datastore before its identity
 		}

@@ -25,7 +25,16 @@ type Datastore struct {
 }
 
 // Save describes a backup, and copies SQLite into dir. A snapshot of etcd stops nothing, and is left to the caller.
-func (d *Datastore) Save(ctx context.Context, dir string) (h backup.Header, _ error) {
+func (d *Datastore) Save(ctx context.Context, dir string) (backup.Header, error) {
+	h, err := d.Prepare(dir)
+	if err != nil || h.Etcd {
+		return h, err
+	}
+	return h, d.copySQLite(ctx, dir)
+}
+
+// Prepare describes a backup, and makes dir an empty directory for its datastore.
+func (d *Datastore) Prepare(dir string) (h backup.Header, _ error) {
 	switch {
 	// The datastore opens only with the newest token.
 	case !d.Token.heard.IsZero():
@@ -46,10 +55,7 @@ func (d *Datastore) Save(ctx context.Context, dir string) (h backup.Header, _ er
 		Settings: member.Settings, Trust: d.State.Trust(),
 	}
 	h.Trust.Token = k3s.Password(tokens.Token)
-	if err != nil || h.Etcd {
-		return h, err
-	}
-	return h, d.copySQLite(ctx, dir)
+	return h, err
 }
 
 // copySQLite stops k3s only where SQLite's locks cannot keep the copy whole; containers run on.
@@ -99,7 +105,8 @@ func (d *Datastore) FinishRestore(ctx context.Context) error {
 func (d *Datastore) dropLeftovers() {
 	d.Loop.Try("remove leftover copies of the datastore", func() error {
 		drop := func(dir string) error { return os.RemoveAll(d.Files.Scratch(dir)) }
-		err := errors.Join(drop(state.BackupDir), drop(state.ScheduledDir), drop(state.UploadDir))
+		err := errors.Join(drop(state.BackupDir), drop(state.ScheduledDir), drop(state.UploadDir),
+			drop(state.ShutdownDir))
 		if !d.State.Member().Restoring {
 			err = errors.Join(err, drop(state.RestoreDir))
 		}

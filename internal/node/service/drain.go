@@ -18,6 +18,13 @@ import (
 // Drain cordons this node and evicts its pods, within the configured deadline. It reads what it needs from the disks,
 // so any goroutine or process may call it. The next boot lifts the cordon; with a suffix, the next pass does.
 func Drain(ctx context.Context, h host.Host, suffix string) error {
+	return onOwnNode(ctx, h, suffix, drain.Node.Drain)
+}
+
+// Cordon is Drain without the evictions.
+func Cordon(ctx context.Context, h host.Host) error { return onOwnNode(ctx, h, "", drain.Node.Cordon) }
+
+func onOwnNode(ctx context.Context, h host.Host, suffix string, do func(drain.Node, context.Context) error) error {
 	k, err := Load(h)
 	if err != nil {
 		return err
@@ -33,7 +40,7 @@ func Drain(ctx context.Context, h host.Host, suffix string) error {
 	defer client.Close()
 	ctx, cancel := context.WithTimeout(ctx, k.State.Manifest.Drain.Timeout)
 	defer cancel()
-	return drain.Node{Client: client, Name: k.State.NodeName(), BootID: h.BootID() + suffix, Log: h.Log}.Drain(ctx)
+	return do(drain.Node{Client: client, Name: k.State.NodeName(), BootID: h.BootID() + suffix, Log: h.Log}, ctx)
 }
 
 // DrainIfRunning passes over a node that has no API to ask, and no kubelet to end its pods.

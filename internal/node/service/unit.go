@@ -160,11 +160,15 @@ func (u *Unit) StopWorkloads(ctx context.Context) error {
 }
 
 // StopPods stops the containers that a stopped k3s has left, each within its grace period.
-func (u *Unit) StopPods(ctx context.Context) error {
+func (u *Unit) StopPods(ctx context.Context) error { return u.StopPodsInSteps(ctx, nil) }
+
+// StopPodsInSteps is StopPods with a wait, in another goroutine, before the pods that may serve storage or the network.
+// There is none if the pods cannot be told apart.
+func (u *Unit) StopPodsInSteps(ctx context.Context, afterWorkloads func()) error {
 	dataDir, grace := u.Host.Path(cmp.Or(u.Files.DataDir, k3s.DefaultDataDir)), u.State.Manifest.Drain.Timeout
 	// Once begun it is finished, since an early end would kill what is still saving.
-	err := u.Loop.Await(context.WithoutCancel(ctx), "stopping its pods", 4*(grace+stopTimeout),
-		func(ctx context.Context) error { return u.Host.StopPods(ctx, dataDir, grace) })
+	err := u.Loop.Await(context.WithoutCancel(ctx), "stopping its pods", 8*(grace+stopTimeout),
+		func(ctx context.Context) error { return u.Host.StopPods(ctx, dataDir, grace, afterWorkloads) })
 	// A kube-vip that did not end cleanly leaves its address, and another server takes that too.
 	if vip, _ := netip.ParseAddr(u.Host.Read(vipFile)); vip.IsValid() {
 		err = errors.Join(err, network.DropVirtual(vip))

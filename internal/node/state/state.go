@@ -31,6 +31,9 @@ const (
 	ScheduledDir = "scheduled-backup"
 )
 
+// ShutdownSnapshot is the backup that a server keeps from the last shutdown of its cluster. It is made in ShutdownDir.
+const ShutdownSnapshot, ShutdownDir = "shutdown.tar.gz", "shutdown"
+
 // Member is a node's place in its cluster. It is one file, so a power cut
 // leaves a machine either enrolled or not.
 type Member struct {

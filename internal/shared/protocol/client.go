@@ -63,6 +63,11 @@ func Greet(ctx context.Context, via Network, cred *trust.Credential, addr netip.
 	return p, err
 }
 
+// GreetSelf is Greet for the node's program on this machine.
+func GreetSelf(ctx context.Context, via Network, cred *trust.Credential) (Peer, error) {
+	return Greet(ctx, via, cred, netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), Port))
+}
+
 // Call makes the call to p. It sends nothing unless p still shows the key that it was greeted with.
 func (e Endpoint[Req, Resp]) Call(ctx context.Context, cred *trust.Credential, p Peer, req Req) (Resp, error) {
 	if _, ok := ctx.Deadline(); !ok {

@@ -42,7 +42,9 @@ func (a Area) code(c Code, sentence, next string) Code {
 
 // Passing reports whether c is a normal stage of a boot, which deserves attention only if it lasts.
 func (c Code) Passing() bool {
-	return slices.Contains([]Code{TailscaleStarting, DataDiskSettling, Electing, ServerStarting, K3sStarting}, c)
+	return slices.Contains([]Code{
+		TailscaleStarting, DataDiskSettling, Electing, ServerStarting, K3sStarting, ShuttingDown,
+	}, c)
 }
 
 type Blocked struct {

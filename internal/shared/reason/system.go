@@ -20,6 +20,8 @@ var (
 			"`prole-image logs NODE` has the rest.")
 	K3sStopped = AreaSystem.code("k3s-stopped", "k3s was stopped by hand, and is left so.",
 		"Start it with systemctl, or reboot.")
+	ShuttingDown = AreaSystem.code("shutting-down", "The machine is stopping its pods, and then powers off.",
+		"Wait. It returns by itself when it is powered on.")
 	K3sUnhealthy = AreaSystem.code("k3s-unhealthy", "k3s does not answer.",
 		"The node restarts it, at growing intervals. If that does not help, read `prole-image logs NODE`.")
 	PackagesFailed = AreaSystem.code("packages-failed", "The extra packages could not be installed yet.",
