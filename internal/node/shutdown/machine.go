@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/node/k3s"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -142,20 +143,22 @@ func (m *Machine) stopInStages(ctx context.Context) error {
 			return nil
 		})
 	}
-	kept, err := prepareSnapshot(k)
-	m.warn(err)
+	snapshot, afterK3s := planSnapshot(k), false
 	job(func(ctx context.Context) {
 		m.await(ctx, protocol.StageSaved)
-		m.warn(kept.ofEtcd(ctx))
+		err := snapshot.take(ctx, false)
+		afterK3s = errors.Is(err, k3s.ErrNotShared)
+		if !afterK3s {
+			m.warn(err)
+		}
 		m.reach(protocol.StageSaved)
 		m.await(ctx, protocol.StageWorkloadsStopped)
 	})
 	running := k.Unit.StopByHand(ctx)
 	m.warn(running)
-	// The pods come first: a battery may not last for both.
 	afterWorkloads := sync.OnceFunc(func() {
-		if running == nil {
-			m.warn(kept.ofSQLite(ctx))
+		if afterK3s && running == nil {
+			m.warn(snapshot.take(ctx, true))
 		}
 		m.reach(protocol.StageWorkloadsStopped)
 		m.await(ctx, protocol.StageOff)

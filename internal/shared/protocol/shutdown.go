@@ -36,7 +36,7 @@ type ShutdownStage int
 const (
 	// StageCordoned also ends the steps, so that nothing is repaired.
 	StageCordoned ShutdownStage = iota + 1
-	// StageSaved is a snapshot, on a server that has etcd. SQLite is copied in the next stage, once k3s has stopped.
+	// StageSaved is a snapshot of the datastore, on a server.
 	StageSaved
 	// StageWorkloadsStopped leaves only the pods that may serve storage or the network, also to other nodes.
 	StageWorkloadsStopped
