@@ -123,8 +123,8 @@ func (n *node) pass(ctx context.Context) {
 	)
 	run := func(steps []step) (goOn bool) {
 		for _, s := range steps {
-			if failed == nil && n.Loop.Enter(s.name) {
-				n.show()
+			if failed == nil {
+				n.enter(s.name)
 			}
 			err := n.Loop.Do(ctx, s.run)
 			if err != nil && failed == nil {
@@ -142,6 +142,12 @@ func (n *node) pass(ctx context.Context) {
 	if ctx.Err() == nil && !n.Loop.Ending() {
 		n.API.EndPass()
 		n.Loop.Conclude(at, failed)
+		n.show()
+	}
+}
+
+func (n *node) enter(step string) {
+	if news := n.Loop.Enter(step); news {
 		n.show()
 	}
 }

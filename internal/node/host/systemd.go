@@ -44,13 +44,13 @@ func (m *systemd) connect() (*dbus.Conn, error) {
 	if m.conn != nil {
 		m.conn.Close()
 	}
-	var err error
 	// The context would bound the connection's life, not the dialling.
-	if m.conn, err = dbus.NewSystemdConnectionContext(context.Background()); err != nil {
-		m.conn = nil
+	conn, err := dbus.NewSystemdConnectionContext(context.Background())
+	m.conn = conn
+	if err != nil {
 		return nil, fmt.Errorf("connect to systemd: %w", err)
 	}
-	return m.conn, nil
+	return conn, nil
 }
 
 type job func(*dbus.Conn, context.Context, string, string, chan<- string) (int, error)

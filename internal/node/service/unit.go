@@ -86,7 +86,8 @@ func (u *Unit) Start(ctx context.Context, onTrial bool) error {
 		u.refused, u.undone = nil, false
 		return nil
 	}
-	if !u.mayRestart(ctx, onTrial) {
+	granted := u.askToRestart(ctx, onTrial)
+	if !granted {
 		return nil
 	}
 	if err := u.launch(ctx); err != nil {
@@ -95,9 +96,9 @@ func (u *Unit) Start(ctx context.Context, onTrial bool) error {
 	return u.Host.Write(launchedWith, []byte(u.Config.digest), 0o600)
 }
 
-// mayRestart is for a working server whose config has changed without `apply`, as
+// askToRestart is for a working server whose config has changed without `apply`, as
 // that of every server does at once when the LAN gets a new IPv6 prefix.
-func (u *Unit) mayRestart(ctx context.Context, onTrial bool) bool {
+func (u *Unit) askToRestart(ctx context.Context, onTrial bool) bool {
 	switch serving := u.API.Admit() != nil; {
 	// A lone server that is about to move into etcd has none to ask yet.
 	case !u.launched() || !u.Files.Etcd().Exists() || u.State.Mode() != state.Ours:
