@@ -97,7 +97,7 @@ func Install(ctx context.Context, h host.Host, file string, dryRun bool, out io.
 		return err
 	}
 	fmt.Fprintf(out, "Installed. %s has a copy of each file that was replaced.\n", replacedDir)
-	if system.MissingControllers(h) != nil {
+	if len(system.MissingControllers(h)) > 0 {
 		fmt.Fprintln(out, "Reboot this machine, for the cgroup flags to take effect.")
 	}
 	return nil
@@ -144,7 +144,7 @@ func writeInstall(h host.Host, found adopt.Found, changes []plan.Change) error {
 		}
 		text, err := yaml.Marshal(found)
 		if err == nil {
-			_, err = atomicfile.Write(h.Path(foundFile), text, 0o600)
+			err = h.Write(foundFile, text, 0o600)
 		}
 		if err != nil {
 			return err

@@ -21,13 +21,10 @@ import (
 )
 
 // Restore makes this machine the only server of a backup's cluster. All that can be refused is, before anything is
-// set aside. dir holds the backup, unpacked.
+// set aside. dir holds the backup, unpacked. MayBeFirstServer must have passed.
 func (e *Enrolment) Restore(ctx context.Context, r protocol.Restoring, h backup.Header, dir string,
 	identity *trust.Identity,
 ) error {
-	if err := e.MayBeFirstServer(ctx); err != nil {
-		return err
-	}
 	record, err := e.serverOf(identity)
 	if err != nil {
 		return err

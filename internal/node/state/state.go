@@ -155,9 +155,8 @@ func (s Store) Revisions() revision.Store { return revision.Store(filepath.Join(
 // Time returns the last time that was recorded, or the zero time.
 func (s Store) Time() time.Time {
 	var t time.Time
-	if data, err := os.ReadFile(filepath.Join(s.dir, "clock")); err == nil {
-		_ = t.UnmarshalText(data) // a damaged record is no record
-	}
+	data, _ := os.ReadFile(filepath.Join(s.dir, "clock"))
+	_ = t.UnmarshalText(data) // a missing or damaged record is no record
 	return t
 }
 

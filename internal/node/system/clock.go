@@ -49,7 +49,9 @@ type Clock struct {
 type reading struct{ theirs, at time.Time }
 
 // NewClock has not looked at the RTC yet.
-func NewClock(h host.Host, s *state.Node) *Clock { return &Clock{host: h, state: s} }
+func NewClock(h host.Host, s *state.Node) *Clock {
+	return &Clock{host: h, state: s, heard: map[string]reading{}}
+}
 
 // Source is what keeps the time, if anything does.
 func (c *Clock) Source() protocol.ClockSource { return c.source }
@@ -102,9 +104,6 @@ func (c *Clock) Hear(server protocol.Peer, theirs time.Time) error {
 		return name == server.Holder.Name || c.host.Since(r.at) > heardFor
 	})
 	if kept {
-		if c.heard == nil {
-			c.heard = map[string]reading{}
-		}
 		c.heard[server.Holder.Name] = reading{theirs, c.host.Monotonic()}
 	}
 	c.skew = nil
@@ -162,7 +161,7 @@ func (c *Clock) step(t time.Time) error {
 	if err := c.host.SetClock(t); err != nil {
 		return fmt.Errorf("set the clock: %w", err)
 	}
-	c.heard = nil
+	clear(c.heard)
 	if after := c.host.Now(); after.Round(0).Sub(before.Round(0)).Abs() > time.Second {
 		c.host.Log.Info("set the clock",
 			"from", before.UTC().Format(time.RFC3339), "to", after.UTC().Format(time.RFC3339))

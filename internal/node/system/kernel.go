@@ -4,6 +4,7 @@ package system
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -76,7 +77,7 @@ func (k Kernel) checkCgroups(ctx context.Context) (rebootHelps bool, _ error) {
 
 	missing := MissingControllers(k.Host)
 	marked := k.Host.Exists(rebootMark)
-	if missing == nil {
+	if len(missing) == 0 {
 		if marked {
 			k.State.BootDisk.Note("remove "+rebootMark, os.Remove(k.Host.Path(rebootMark)))
 		}
@@ -96,24 +97,16 @@ func MissingControllers(h host.Host) []string {
 	if !h.Exists(unified) {
 		want, have = []string{"memory"}, regexp.MustCompile(`\w+`).FindAllString(h.Read("/proc/self/cgroup"), -1)
 	}
-	var missing []string
-	for _, controller := range want {
-		if !slices.Contains(have, controller) {
-			missing = append(missing, controller)
-		}
-	}
-	return missing
+	return slices.DeleteFunc(want, func(controller string) bool { return slices.Contains(have, controller) })
 }
 
 func (k Kernel) restoreFlags(file string, flags []string, add func([]byte, []string) ([]byte, error)) error {
 	info, err := os.Stat(k.Host.Path(file))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // such as the spare slot of an A/B layout
-	} else if err != nil {
-		return err
 	}
-	old, err := os.ReadFile(k.Host.Path(file))
-	if err != nil {
+	old, readErr := os.ReadFile(k.Host.Path(file))
+	if err := cmp.Or(err, readErr); err != nil {
 		return err
 	}
 	content, err := add(old, flags)

@@ -3,6 +3,7 @@
 package system
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -23,12 +24,7 @@ const (
 // internet, and a mount that needs one of them waits for it by itself.
 type Packages struct{ failure atomic.Pointer[error] }
 
-func (p *Packages) Warning() error {
-	if err := p.failure.Load(); err != nil {
-		return *err
-	}
-	return nil
-}
+func (p *Packages) Warning() error { return *cmp.Or(p.failure.Load(), new(error)) }
 
 // Install tries until it has succeeded, or ctx ends.
 func (p *Packages) Install(ctx context.Context, h host.Host, names []string, online func() bool) {

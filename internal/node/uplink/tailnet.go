@@ -52,9 +52,7 @@ type loginAttempt struct {
 
 func (t *Tailnet) InUse() bool { return t.config != nil }
 
-func (t *Tailnet) daemon() tailscaled {
-	return tailscaled{Root: t.host.Root, Run: t.host.Run}
-}
+func (t *Tailnet) daemon() tailscaled { return tailscaled{t.host} }
 
 // over puts the cluster on the tailnet's address if there is one. Otherwise
 // the LAN's address serves for reporting, and CheckAddress keeps k3s off it.

@@ -7,14 +7,12 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/node/program"
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/tailnet"
 )
@@ -26,13 +24,8 @@ const (
 	maxRefusal   = 200
 )
 
-// tailscaled is the tailscaled of the system under Root.
-type tailscaled struct {
-	Root string
-	Run  program.Runner
-}
-
-func (d tailscaled) path(name string) string { return filepath.Join(d.Root, name) }
+// tailscaled is the host's.
+type tailscaled struct{ host.Host }
 
 // Status asks over the socket, since starting the command at every pass would keep a small board busy.
 func (d tailscaled) Status(ctx context.Context) (tailnet.Status, error) {
@@ -44,7 +37,7 @@ func (d tailscaled) Status(ctx context.Context) (tailnet.Status, error) {
 		return tailnet.Status{}, err
 	}
 	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", d.path(paths.TailscaleSocket))
+		return new(net.Dialer).DialContext(ctx, "unix", d.Path(paths.TailscaleSocket))
 	}
 	answer, err := (&http.Transport{DisableKeepAlives: true, DialContext: dial}).RoundTrip(request)
 	if err != nil {
@@ -63,10 +56,7 @@ func (d tailscaled) Status(ctx context.Context) (tailnet.Status, error) {
 }
 
 // Key returns the auth key, or "" if there is none.
-func (d tailscaled) Key() string {
-	data, _ := os.ReadFile(d.path(paths.TailscaleKey)) // Login reports a file that cannot be read
-	return strings.TrimSpace(string(data))
-}
+func (d tailscaled) Key() string { return d.Read(paths.TailscaleKey) }
 
 // Login logs the machine in with the auth key. It returns the control server's message if that refuses.
 func (d tailscaled) Login(ctx context.Context, hostname, controlURL string) (refusal string, err error) {
@@ -75,14 +65,14 @@ func (d tailscaled) Login(ctx context.Context, hostname, controlURL string) (ref
 	// With the tailnet's resolver in resolv.conf, pods would lose DNS whenever the daemon stops.
 	// On a base with no iptables, the daemon writes firewall rules that k3s's own iptables cannot read.
 	args := []string{
-		"--socket=" + d.path(paths.TailscaleSocket), "up", "--reset",
+		"--socket=" + d.Path(paths.TailscaleSocket), "up", "--reset",
 		"--accept-dns=false", "--netfilter-mode=off",
-		"--auth-key=file:" + d.path(paths.TailscaleKey), "--hostname=" + hostname, "--timeout=" + loginTimeout.String(),
+		"--auth-key=file:" + d.Path(paths.TailscaleKey), "--hostname=" + hostname, "--timeout=" + loginTimeout.String(),
 	}
 	if controlURL != "" {
 		args = append(args, "--login-server="+controlURL)
 	}
-	_, err = d.Run(ctx, d.path(paths.Tailscale), args...)
+	_, err = d.Run(ctx, d.Path(paths.Tailscale), args...)
 	if err == nil {
 		return "", nil
 	}
@@ -101,7 +91,5 @@ var refusedLogin = regexp.MustCompile(`register request: http 4|last login error
 // loginRefused reports whether a control server has turned the daemon's own login down:
 // by an HTTP status, for want of a key, or by asking for a browser.
 func loginRefused(s tailnet.Status) bool {
-	return s.AuthURL != "" || slices.ContainsFunc(s.Health, func(line string) bool {
-		return refusedLogin.MatchString(line)
-	})
+	return s.AuthURL != "" || slices.ContainsFunc(s.Health, refusedLogin.MatchString)
 }
