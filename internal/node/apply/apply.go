@@ -7,13 +7,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"os"
 	"slices"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/member"
 	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/trial"
+	"github.com/prole-image/prole-image/internal/node/uplink"
+	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/revision"
@@ -125,4 +131,143 @@ func (r *Revisions) planSigned(ctx context.Context, digest revision.Digest) (c c
 		return c, fmt.Errorf("this form of revision %d is for agents", rev.Number)
 	}
 	return planner{r.K3s}.plan(ctx, digest, rev)
+}
+
+const (
+	retryEvery      = time.Minute
+	downloadTimeout = time.Hour
+)
+
+// Resume ends a trial that has its outcome, and gives a boot disk that is older than the data disk what that has.
+func (r *Revisions) Resume(ctx context.Context) (err error) {
+	r.trial, err = trial.At(r.Host.Root).Read()
+	if err == nil && r.trial != nil && !r.trial.Open() {
+		err = r.finish(ctx)
+	}
+	r.State.BootDisk.Note("end the trial of a change", err)
+	onTrial := r.trial != nil || err != nil
+	if err := r.State.UpdateBootDisk(); err != nil || onTrial || !r.State.Enrolled() {
+		return err
+	}
+	if own := r.State.Manifest; r.State.IsServer() && (own.AgentsOnly || own.Role == config.RoleAgent) {
+		// The boot disk is as new as no revision of the servers', so the node takes the last one again.
+		r.Loop.Try("take a server's settings", func() error {
+			r.State.ForgetRevision()
+			r.behind = errors.New("this server's boot disk has only an agent's settings")
+			return nil
+		})
+	}
+	// A power cut may have come between the end of a change and the deletion of what it replaced.
+	r.Loop.Try("delete old settings", func() error {
+		r.dropServersFiles()
+		return os.RemoveAll(r.Host.Path(paths.TrialDir))
+	})
+	m := r.State.Member()
+	undone := m.Undone != nil && m.Undone.Number == m.Applied.Number
+	if !m.Replan && (m.Applied.Number <= r.State.Revision() || undone) {
+		return nil
+	}
+	return r.Loop.Once(fmt.Sprint("take again ", m.Applied, m.Replan), func() error {
+		r.behind = r.takeAgain(ctx, m.Applied.Digest)
+		if r.behind == nil || ctx.Err() != nil {
+			return ctx.Err()
+		}
+		// The node runs on with what its boot disk has, rather than not at all.
+		return r.State.Amend(func(m *state.Member) { m.Replan = false })
+	})
+}
+
+func (r *Revisions) takeAgain(ctx context.Context, digest revision.Digest) error {
+	rev, err := r.State.Store.Revisions().Read(digest)
+	if err != nil {
+		return err
+	}
+	c, err := planner{r.K3s}.plan(ctx, digest, rev)
+	if err != nil {
+		return err
+	}
+	c.Cluster = nil // the data disk has that already
+	return r.tryAlone(ctx, c)
+}
+
+// dropServersFiles clears an agent's data disk of the revisions that an earlier release gave to every node.
+func (r *Revisions) dropServersFiles() {
+	if r.State.IsServer() {
+		return
+	}
+	if err := r.State.Store.Revisions().DropServers(r.State.Member().Applied.Digest); err != nil {
+		r.Host.Log.Warn("cannot delete an old revision", "error", err)
+	}
+}
+
+func (r *Revisions) tryAlone(ctx context.Context, c change) error {
+	c.journal.Unattended, c.journal.Timeout = true, service.OwnTrial
+	return r.try(ctx, c)
+}
+
+// CatchUp takes a revision that the node has missed, and confirms it once the node is healthy with it.
+// A failure is only a warning.
+func (r *Revisions) CatchUp(ctx context.Context) error {
+	if on := r.Status(); on != nil {
+		if on.Unattended && on.Healthy {
+			r.State.BootDisk.Note("confirm a change", r.Confirm(ctx, on.Number))
+		}
+		return nil
+	}
+	if r.download != nil {
+		done, err := r.download.Result()
+		if !done {
+			return nil
+		}
+		r.download = nil
+		if err != nil {
+			r.behind, r.tried = err, r.Host.Monotonic()
+		}
+	}
+	wanted, undone := r.contact.Revision(), r.State.Member().Undone
+	failedBefore := undone != nil && undone.Number >= wanted.Number
+	if wanted.Number <= r.State.Revision() || failedBefore || !r.Host.Due(r.tried, retryEvery) {
+		return nil
+	}
+	err := r.take(ctx, wanted)
+	if r.download == nil {
+		r.behind, r.tried = err, r.Host.Monotonic()
+	}
+	return nil
+}
+
+// take may only begin a download: first of the revision, and then of what that names.
+func (r *Revisions) take(ctx context.Context, ref protocol.RevisionRef) error {
+	c, err := r.planSigned(ctx, ref.Digest)
+	switch {
+	case err != nil:
+		return err
+	case len(c.Lacks) > 0:
+		peers, store := r.Uplink.Peers(), r.State.Store.Revisions()
+		r.download = r.Loop.Start(ctx, downloadTimeout, func(ctx context.Context) error {
+			return fetch(ctx, peers, store, c.Lacks)
+		})
+		return nil
+	// What a server says does not make an old revision a new one.
+	case c.journal.Number != ref.Number:
+		return fmt.Errorf("revision %d is signed with another number", ref.Number)
+	case len(c.Irreversible) > 0:
+		return errors.New("it could not undo " + c.Irreversible[0])
+	case c.MayStopK3s():
+		if err := r.Lock.Take(ctx, "a new config"); err != nil {
+			return err
+		}
+	}
+	r.Host.Log.Info("catching up", "revision", ref.Number)
+	return r.tryAlone(ctx, c)
+}
+
+func fetch(ctx context.Context, peers uplink.Peers, store revision.Store, files []revision.Digest) error {
+	for _, digest := range files {
+		put := func(content io.Reader) error { return store.Put(digest, content) }
+		if err := uplink.Fetch(ctx, peers, protocol.FetchFile, protocol.File{Digest: digest}, put); err != nil {
+			return err
+		}
+	}
+	return nil
 }
