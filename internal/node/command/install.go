@@ -53,7 +53,12 @@ func Install(ctx context.Context, h host.Host, file string, dryRun bool, out io.
 		return err
 	}
 	defer os.RemoveAll(dir)
-	spec, err := readBundle(file, dir)
+	var spec provision.Spec
+	f, err := os.Open(file)
+	if err == nil {
+		defer f.Close()
+		spec, err = bundle.Read(f, dir)
+	}
 	if err != nil {
 		return hint.With(fmt.Errorf("read %s: %w", file, err),
 			"copy it again from where `prole-image bundle` wrote it")
@@ -108,15 +113,6 @@ func Install(ctx context.Context, h host.Host, file string, dryRun bool, out io.
 		fmt.Fprintln(out, "Reboot this machine, for the cgroup flags to take effect.")
 	}
 	return nil
-}
-
-func readBundle(file, dir string) (provision.Spec, error) {
-	f, err := os.Open(file)
-	if err != nil {
-		return provision.Spec{}, err
-	}
-	defer f.Close()
-	return bundle.Read(f, dir)
 }
 
 func describeInstall(out io.Writer, found adopt.Found, files []protocol.FileChange, warnings []string) {
