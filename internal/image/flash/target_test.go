@@ -203,7 +203,7 @@ func TestOperateFlashErasesANodeOnlyWhenTold(t *testing.T) {
 	}
 
 	// The card of a node that has a data disk is disposable.
-	card := fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64), fixture.File(paths.CardDir+"/card.json", "{}"))
+	card := fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64), fixture.File(paths.BootDiskDir+"/card.json", "{}"))
 	must(t, attempt(t, thisSystem(), image, card, formatted("-L", "prole-photos")))
 }
 

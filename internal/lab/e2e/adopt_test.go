@@ -86,7 +86,7 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 		t.Helper()
 		out, err := n.Firstboot("install", file, "--dry-run")
 		s.Must(err)
-		if _, err := os.Stat(n.Path(paths.CardDir)); err == nil ||
+		if _, err := os.Stat(n.Path(paths.BootDiskDir)); err == nil ||
 			!strings.Contains(out, n.Name+", with its data in") || strings.Contains(out, "hunter2") {
 			t.Errorf("a dry run has written, or says:\n%s", out)
 		}
@@ -135,7 +135,7 @@ func TestDay2AdoptsAClusterOfOthers(t *testing.T) {
 		t.Error("a Node has been replaced")
 	}
 	wantContains(t, "the copy of its unit",
-		readFile(t, worker.Path(paths.CardDir+"/replaced/etc/systemd/system/k3s-node.service")), "--server")
+		readFile(t, worker.Path(paths.BootDiskDir+"/replaced/etc/systemd/system/k3s-node.service")), "--server")
 	wantContains(t, "its config", readFile(t, first.Path("/etc/rancher/k3s/config.yaml")),
 		"data-dir: /srv/k3s", "10.52.0.0/16")
 	if _, err := first.Firstboot("install", file); err == nil || !strings.Contains(err.Error(), "a node already") {

@@ -186,7 +186,7 @@ func stealDataDisk(t *testing.T, s *scenario.Scene, server *scenario.Native) {
 // holding lists a node's files that have a text, also inside a signed revision.
 func holding(n *scenario.Native, text string) (files []string) {
 	store := state.At(n.Path("/")).Revisions()
-	for _, dir := range []string{"/etc", paths.CardDir, "/var/lib/rancher"} {
+	for _, dir := range []string{"/etc", paths.BootDiskDir, "/var/lib/rancher"} {
 		_ = filepath.WalkDir(n.Path(dir), func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && entry.Type().IsRegular() {
 				data, _ := os.ReadFile(path) // it may have just gone

@@ -45,12 +45,12 @@ func (d disk) Guard() error {
 }
 
 func (d disk) BootRecord() (storage.BootRecord, error) {
-	id, _ := os.ReadFile(d.path(paths.CardDir + "/cluster")) // absent on a fresh card
+	id, _ := os.ReadFile(d.path(paths.BootDiskDir + "/cluster")) // absent on a fresh card
 	return storage.BootRecord{ClusterID: string(id)}, nil
 }
 
 func (d disk) RememberCluster(id string) error {
-	_, err := atomicfile.Write(d.path(paths.CardDir+"/cluster"), []byte(id), 0o644)
+	_, err := atomicfile.Write(d.path(paths.BootDiskDir+"/cluster"), []byte(id), 0o644)
 	return err
 }
 

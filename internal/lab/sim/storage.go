@@ -24,7 +24,7 @@ type disks struct {
 }
 
 // cardCluster stands for the cluster ID in card.json.
-const cardCluster = paths.CardDir + "/cluster"
+const cardCluster = paths.BootDiskDir + "/cluster"
 
 func (d disks) Mount(context.Context) (string, error) {
 	m := d.m

@@ -41,9 +41,9 @@ import (
 
 const (
 	// foundFile holds what an install found, until it has ended. By then it has replaced the files that told.
-	foundFile = paths.CardDir + "/installing.yaml"
+	foundFile = paths.BootDiskDir + "/installing.yaml"
 	// replacedDir has a copy of each file that an install has replaced, under its own path.
-	replacedDir = paths.CardDir + "/replaced"
+	replacedDir = paths.BootDiskDir + "/replaced"
 )
 
 // Install makes a running machine a node, from a file of `prole-image bundle`. It says on out what it does.

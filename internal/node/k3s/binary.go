@@ -20,7 +20,7 @@ const (
 	keptBinary = paths.NodeDir + "/k3s"
 	keptSum    = keptBinary + ".sha256"
 	// syncedMark exists on a boot disk that has been synced since it was flashed.
-	syncedMark = paths.CardDir + "/k3s-synced"
+	syncedMark = paths.BootDiskDir + "/k3s-synced"
 )
 
 // ErrNoBinary means that neither the boot disk nor the data disk has a k3s that works.

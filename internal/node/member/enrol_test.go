@@ -63,7 +63,7 @@ func TestAnAdoptedServerNeedsNoWriteToItsBootDisk(t *testing.T) {
 	m := nodetest.New(t)
 	m.Enrol(config.RoleServer, state.Member{})
 	n := load(t, m)
-	m.Put(paths.CardDir+"/card.json/in-the-way", "")
+	m.Put(paths.BootDiskDir+"/card.json/in-the-way", "")
 	m.Put(state.AdoptionMark+"/in-the-way", "")
 	if err := n.Enrolment.Enrol(t.Context(), Decision{}); err != nil || n.State.BootDisk.Warning() == nil {
 		t.Errorf("got %v, and the warning %v", err, n.State.BootDisk.Warning())

@@ -83,7 +83,7 @@ var (
 	installed = []string{
 		paths.K3sBinary, paths.NodeBinary, paths.Credential, paths.StagedImages + "/a.tar",
 		k3sDir + "/agent/images/a.tar",
-		paths.NodeDir + "/k3s", paths.NodeDir + "/k3s.sha256", paths.NodeDir + "/clock", paths.CardDir + "/packages",
+		paths.NodeDir + "/k3s", paths.NodeDir + "/k3s.sha256", paths.NodeDir + "/clock", paths.BootDiskDir + "/packages",
 	}
 	foreign = []string{
 		"/var/lib/rancher/rke2/token", "/etc/rancher/rke2/config.yaml", "/var/lib/docker/a", "/var/lib/containerd/a",
@@ -114,7 +114,7 @@ func (m *machine) enrol(marker, bootRecord string) *machine {
 	m.bootRecord = bootRecord
 	m.write(dropIn)
 	m.put(paths.DataMarker, marker)
-	m.put(paths.CardDir+"/card.json", bootRecord)
+	m.put(paths.BootDiskDir+"/card.json", bootRecord)
 	for _, b := range paths.Binds {
 		m.mountPoint(b.Target)
 		m.bind(b.Source, b.Target)

@@ -42,7 +42,7 @@ func (m *machine) wasReset(opts Options) {
 		m.gone(installed...)
 	} else {
 		kept = slices.Concat(kept, installed, []string{dropIn})
-		m.holds(paths.CardDir+"/card.json", m.bootRecord)
+		m.holds(paths.BootDiskDir+"/card.json", m.bootRecord)
 	}
 	for _, name := range kept {
 		if m.has(onDisk(name)) {
@@ -184,7 +184,7 @@ func TestUninstall(t *testing.T) {
 	for _, change := range units.Changes(0) {
 		m.gone(change.Path)
 	}
-	m.gone("/etc/prole", "/usr/local/bin/kubectl", paths.CardDir+"/card.json",
+	m.gone("/etc/prole", "/usr/local/bin/kubectl", paths.BootDiskDir+"/card.json",
 		"/etc/systemd/system/cri-containerd-.scope.d")
 	if !m.has("/usr/local/bin/crictl") || m.reloads != 1 {
 		t.Errorf("another's crictl is there: %v; systemd reloaded %d times", m.has("/usr/local/bin/crictl"), m.reloads)

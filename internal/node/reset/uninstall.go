@@ -50,7 +50,7 @@ func (j *job) removePrograms(ctx context.Context) error {
 	p.add(j.tree.toolLinks()...)
 	p.add(j.tree.whole(paths.K3sBinary), j.tree.whole(filepath.Dir(paths.StagedImages)))
 	p.add(j.tree.whole(paths.RunDir), j.tree.whole("/run/motd.d/prole"))
-	own := j.tree.whole(paths.CardDir)
+	own := j.tree.whole(paths.BootDiskDir)
 	p.addContent(own, own.join(filepath.Base(paths.DataMount)))
 	p.add(j.tree.whole(filepath.Dir(paths.Manifest)), j.tree.whole(paths.NodeBinary))
 	return p.removeAll(ctx)

@@ -87,7 +87,7 @@ func (c *chooser) chooseForNewNode(ctx context.Context, sys *blockdev.System, di
 				d.Name, d.unreadable)
 		}
 	}
-	root := sys.Follow(paths.CardDir)
+	root := sys.Follow(paths.BootDiskDir)
 	rootRefused := c.guard.checkMedia(sys, "The root filesystem", root)
 	if rootRefused == nil && (c.host.inPlace || !isOn(root, blockdev.SD, blockdev.Removable)) {
 		return nil, unsettled

@@ -111,7 +111,7 @@ func (g guard) checkRequired(sys *blockdev.System) error {
 // checkData checks that paths.DataMount is the filesystem that the boot disk remembers.
 func (g guard) checkData(sys *blockdev.System, saved BootRecord) error {
 	if saved.DataUUID == "" && !saved.OnRoot {
-		return cmp.Or(g.checkMedia(sys, "The root filesystem", sys.Follow(paths.CardDir)), missing(saved))
+		return cmp.Or(g.checkMedia(sys, "The root filesystem", sys.Follow(paths.BootDiskDir)), missing(saved))
 	}
 	if _, mounted := sys.MountedAt(paths.DataMount); !mounted && !saved.OnRoot || pulled(sys) {
 		return missing(saved)

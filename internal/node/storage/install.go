@@ -23,7 +23,7 @@ import (
 )
 
 // vacated holds a verified copy of the data disk, on root, until it takes the disk's place.
-const vacated = paths.CardDir + "/vacated"
+const vacated = paths.BootDiskDir + "/vacated"
 
 // Targets is Disks, with the reasons for which Install would refuse each.
 func (m *Manager) Targets(ctx context.Context) ([]protocol.Disk, error) {
@@ -64,7 +64,7 @@ func (m *Manager) installRefusal(ctx context.Context, sys *blockdev.System, save
 		if err == nil {
 			stale, _ := livefs.Size(ctx, m.host.path(vacated)) // what an interrupted try has left is deleted first
 			need -= stale
-			err = livefs.CheckRoom(m.host.path(paths.CardDir), data-stale)
+			err = livefs.CheckRoom(m.host.path(paths.BootDiskDir), data-stale)
 		}
 		if err != nil {
 			return "it holds this node's data, which must wait on the stick meanwhile: " + err.Error()

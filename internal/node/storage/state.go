@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	recordFile = paths.CardDir + "/card.json"
+	recordFile = paths.BootDiskDir + "/card.json"
 	// unsavedRecordFile stands in for recordFile while the boot disk takes no writes.
 	unsavedRecordFile = paths.RunDir + "/card.json"
 	stateVersion      = 1

@@ -22,7 +22,7 @@ import (
 )
 
 // rebootMark names the boot that asked for our one reboot. It stays until the controllers are back.
-const rebootMark = paths.CardDir + "/rebooted-for-cgroups"
+const rebootMark = paths.BootDiskDir + "/rebooted-for-cgroups"
 
 type Kernel struct {
 	Host    host.Host

@@ -55,7 +55,7 @@ func TestMachinesThatShareADMINumberGetDifferentNames(t *testing.T) {
 	}
 
 	enrolled := machineWith(t, one, serialFiles[1], sharedUUID, "/etc/hostname", "prole-0a1b2c3d\n",
-		paths.CardDir+"/card.json", `{"version":1,"clusterID":"c1"}`)
+		paths.BootDiskDir+"/card.json", `{"version":1,"clusterID":"c1"}`)
 	listed := machineWith(t, one, serialFiles[1], sharedUUID)
 	listed.state.Manifest.Nodes = []config.Node{{Match: sharedUUID, Name: "attic"}}
 	if kept, given := nameOf(t, enrolled), nameOf(t, listed); kept != "prole-0a1b2c3d" || given != "attic" {

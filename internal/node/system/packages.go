@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	installedPackages = paths.CardDir + "/packages"
+	installedPackages = paths.BootDiskDir + "/packages"
 	aptTimeout        = 3 * time.Hour
 )
 

@@ -104,7 +104,7 @@ func (s Store) save(j *Journal) error {
 
 // update changes an open trial's journal. The lock keeps a confirmation and an undoing from both succeeding.
 func (s Store) update(change func(*Journal) error) (*Journal, error) {
-	lock := flock.New(s.path(paths.CardDir + "/trial.lock"))
+	lock := flock.New(s.path(paths.BootDiskDir + "/trial.lock"))
 	if err := lock.Lock(); err != nil {
 		return nil, err
 	}

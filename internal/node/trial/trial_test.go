@@ -31,14 +31,14 @@ func newStore(t *testing.T, files map[string]string) Store {
 	for name, text := range files {
 		check(t, livefs.Write(c.root, plan.Write(name, []byte(text), "")))
 	}
-	check(t, os.MkdirAll(c.path(paths.CardDir), 0o755))
+	check(t, os.MkdirAll(c.path(paths.BootDiskDir), 0o755))
 	return c
 }
 
 // state describes every file but the trial's own.
 func (c Store) state(t *testing.T) (all string) {
 	check(t, filepath.Walk(c.root, func(path string, info fs.FileInfo, err error) error {
-		if path == c.path(paths.CardDir) {
+		if path == c.path(paths.BootDiskDir) {
 			return filepath.SkipDir
 		}
 		data, _ := os.ReadFile(path)

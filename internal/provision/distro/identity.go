@@ -78,7 +78,7 @@ func nodeState(tree plan.Tree) (found string, err error) {
 	if draft.Exists(tree, paths.Manifest) && hasMachineID(tree) {
 		return "a node manifest and a machine ID", nil
 	}
-	err = fs.WalkDir(tree, draft.Name(paths.CardDir), func(name string, entry fs.DirEntry, err error) error {
+	err = fs.WalkDir(tree, draft.Name(paths.BootDiskDir), func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
 			found = "/" + name
 			return fs.SkipAll

@@ -39,7 +39,7 @@ const (
 )
 
 // mustLast are directories whose writes a node needs after a reboot.
-var mustLast = []string{"/etc/prole", "/usr/local/bin", "/home", paths.CardDir, "/var/lib/rancher", "/etc/rancher"}
+var mustLast = []string{"/etc/prole", "/usr/local/bin", "/home", paths.BootDiskDir, "/var/lib/rancher", "/etc/rancher"}
 
 var (
 	noDevice     = strings.Fields("proc sysfs devpts devtmpfs debugfs tmpfs ramfs hugetlbfs bpf swap")

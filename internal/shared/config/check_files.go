@@ -28,7 +28,7 @@ func (l *loader) nodePath(key, p string) string {
 	case p == "/", paths.Within(p, "/proc", "/sys", "/dev", "/run"):
 		l.fault(key, quote(p)+" belongs to the running system", "choose a path such as /srv/NAME")
 	case paths.Within(p, paths.NodeBinary, paths.K3sBinary, paths.Manifest, paths.Credential, addonfile.Path,
-		paths.CardDir, registryDir):
+		paths.BootDiskDir, registryDir):
 		l.fault(key, quote(p)+" is written by prole-image", "choose another path")
 	}
 	return p

@@ -25,11 +25,11 @@ const (
 
 // Kept on the boot disk by the node.
 const (
-	CardDir = "/var/lib/prole"
+	BootDiskDir = "/var/lib/prole"
 	// DataMount is where the data disk is mounted. Where root is the data disk it is a plain directory.
-	DataMount = CardDir + "/data"
+	DataMount = BootDiskDir + "/data"
 	// TrialDir holds what undoes an unconfirmed change: a journal, the old files and the old node binary.
-	TrialDir = CardDir + "/trial"
+	TrialDir = BootDiskDir + "/trial"
 )
 
 // Kept on the data disk. All of it is under one directory, so a disk that the
@@ -86,7 +86,7 @@ var VolumeDirs = []string{"/var/lib/longhorn", "/var/openebs", "/var/local/opene
 var systemTrees = []string{
 	"/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/tmp",
 	"/usr/bin", "/usr/lib", "/usr/libexec", "/usr/sbin", "/usr/share", "/usr/local/bin", path.Dir(StagedImages),
-	"/var/run", "/var/lock", "/var/lib/dpkg", "/var/lib/systemd", "/var/log/journal", "/root/.ssh", CardDir,
+	"/var/run", "/var/lock", "/var/lib/dpkg", "/var/lib/systemd", "/var/log/journal", "/root/.ssh", BootDiskDir,
 }
 
 // Movable reports whether dir, a clean absolute path, can be kept on the data disk. What a machine needs
