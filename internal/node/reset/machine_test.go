@@ -83,7 +83,8 @@ var (
 	installed = []string{
 		paths.K3sBinary, paths.NodeBinary, paths.Credential, paths.StagedImages + "/a.tar",
 		k3sDir + "/agent/images/a.tar",
-		paths.NodeDir + "/k3s", paths.NodeDir + "/k3s.sha256", paths.NodeDir + "/clock", paths.BootDiskDir + "/packages",
+		paths.NodeDir + "/k3s", paths.NodeDir + "/k3s.sha256", paths.NodeDir + "/clock",
+		paths.BootDiskDir + "/packages",
 	}
 	foreign = []string{
 		"/var/lib/rancher/rke2/token", "/etc/rancher/rke2/config.yaml", "/var/lib/docker/a", "/var/lib/containerd/a",
