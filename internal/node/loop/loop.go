@@ -35,7 +35,7 @@ type Loop struct {
 	deadline            *time.Timer
 	jobs                []*Job
 	jobEnded            chan struct{}
-	chores              map[string]bool
+	done                map[string]bool
 
 	ending    bool
 	rebooting atomic.Bool
@@ -53,7 +53,7 @@ func New(h host.Host) *Loop {
 		Progress:  Progress{host: h, Publish: func() {}},
 		Meanwhile: func(context.Context) error { return nil },
 		requests:  make(chan call), callbacks: make(chan call), jobEnded: make(chan struct{}, 1),
-		chores: map[string]bool{},
+		done: map[string]bool{},
 	}
 }
 
@@ -102,21 +102,21 @@ func send(ctx context.Context, to chan<- call, f Func) error {
 	}
 }
 
-// Once runs a chore until it has succeeded one time.
-func (l *Loop) Once(chore string, f func() error) error {
-	if l.chores[chore] {
+// Once runs a task until it has succeeded one time.
+func (l *Loop) Once(task string, f func() error) error {
+	if l.done[task] {
 		return nil
 	}
 	err := f()
-	l.chores[chore] = err == nil
+	l.done[task] = err == nil
 	return err
 }
 
-// Try runs a chore one time, and only logs a failure.
-func (l *Loop) Try(chore string, f func() error) {
-	_ = l.Once(chore, func() error {
+// Try runs a task one time, and only logs a failure.
+func (l *Loop) Try(task string, f func() error) {
+	_ = l.Once(task, func() error {
 		if err := f(); err != nil {
-			l.host.Log.Warn("cannot "+chore, "error", err)
+			l.host.Log.Warn("cannot "+task, "error", err)
 		}
 		return nil
 	})
@@ -222,6 +222,10 @@ func (l *Loop) Await(ctx context.Context, what string, timeout time.Duration, ru
 			_ = l.Do(ctx, l.Meanwhile) // the next pass reports a failure
 			if time.Since(began) >= busyAfter {
 				refused = l.requests
+			}
+			// What the last pass found no longer holds.
+			if refused != nil && l.step != "" && l.Joined() {
+				l.BackTo(l.step)
 			}
 		}
 	}

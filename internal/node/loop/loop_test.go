@@ -18,6 +18,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lab/nodetest"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/units"
 )
 
@@ -54,6 +55,8 @@ func TestAStepEndsBeforeTheWatchdogWouldEndTheProgram(t *testing.T) {
 func TestALongJobKeepsTheNodeVisibleAndItsStepAlive(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l, _, fed := start(t)
+		l.Conclude("", nil)
+		l.Enter("storage")
 		var looks int
 		l.Meanwhile = func(context.Context) error { looks++; return nil }
 		err := l.Do(t.Context(), func(ctx context.Context) error {
@@ -68,6 +71,9 @@ func TestALongJobKeepsTheNodeVisibleAndItsStepAlive(t *testing.T) {
 		})
 		if err == nil || !strings.Contains(err.Error(), "busy with a check") || looks < 700 {
 			t.Errorf("a request got %v, and the node showed itself %d times", err, looks)
+		}
+		if got := l.Outcome(); got.State != protocol.StateStarting || got.Step != "storage" {
+			t.Errorf("a node that is held up for an hour says %+v", got)
 		}
 	})
 }

@@ -33,6 +33,8 @@ type Progress struct {
 
 	host    host.Host
 	outcome Outcome
+	// step is empty between two passes.
+	step string
 }
 
 func (p *Progress) Outcome() Outcome { return p.outcome }
@@ -40,6 +42,7 @@ func (p *Progress) Outcome() Outcome { return p.outcome }
 // Enter records how far a first pass has come, and reports whether that is news. Later passes keep the last outcome.
 func (p *Progress) Enter(step string) bool {
 	o := &p.outcome
+	p.step = step
 	if o.Err != nil || o.State == protocol.StateJoined || o.Step == step {
 		return false
 	}
@@ -50,6 +53,7 @@ func (p *Progress) Enter(step string) bool {
 // Conclude records the end of a pass: the step that failed first, if one did.
 func (p *Progress) Conclude(step string, err error) {
 	o := &p.outcome
+	p.step = ""
 	if err == nil {
 		if !p.Joined() {
 			*o = Outcome{State: protocol.StateJoined, since: p.host.Monotonic()}
