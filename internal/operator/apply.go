@@ -190,7 +190,6 @@ func (a *Applying) send(ctx context.Context, p protocol.Peer, digest revision.Di
 	return err
 }
 
-// Changes reports whether any node that answers would change.
 func (a *Applying) Changes() bool {
 	return slices.ContainsFunc(a.Nodes, func(t Target) bool { return !t.Preview.Empty() })
 }

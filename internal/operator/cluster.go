@@ -73,7 +73,6 @@ func (c cluster) onAnyServer(call func(protocol.Peer) error) error {
 	return err
 }
 
-// machine finds the one that proves to be this member.
 func (c cluster) machine(name string) *protocol.Peer {
 	for i, p := range c.peers {
 		if p.Holder.Kind == trust.KindNode && p.Holder.ClusterID == c.id && p.Holder.Name == name {

@@ -90,7 +90,6 @@ func (o *Operator) machines(ctx context.Context) ([]protocol.Peer, error) {
 	return found.peers, err
 }
 
-// Machine finds the one machine with this name or address.
 func (o *Operator) Machine(ctx context.Context, name string) (protocol.Peer, error) {
 	var also []string
 	if _, err := netip.ParseAddr(name); err == nil {

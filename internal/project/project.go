@@ -25,7 +25,6 @@ const (
 	OperatorFile = "prole-operator.pem"
 )
 
-// Project is a config with its key and lock.
 type Project struct {
 	ConfigPath string
 	Config     *config.Config
@@ -38,7 +37,6 @@ type Project struct {
 	unsavedKey    bool
 }
 
-// Open reads a project that has its config and its key.
 func Open(configPath string) (*Project, error) { return existing(Start(configPath, nil)) }
 
 func existing(p *Project, err error) (*Project, error) {

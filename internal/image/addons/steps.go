@@ -32,7 +32,6 @@ func metaOf(r addonfile.Ref) metav1.ObjectMeta {
 	return metav1.ObjectMeta{Namespace: r.Namespace, Name: r.Name}
 }
 
-// object makes an object of a body that begins with headOf(r).
 func object[T any](r addonfile.Ref, body T) addonfile.Object {
 	data, err := json.Marshal(body)
 	if err != nil {

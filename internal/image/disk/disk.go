@@ -30,7 +30,6 @@ type Image struct {
 	root    *volume
 }
 
-// Partition describes a partition and the filesystem in it.
 type Partition struct {
 	Number int
 	// Type is the content: ext4, fat, bios-boot, another known name such as btrfs, or unknown.

@@ -34,7 +34,6 @@ func damaged(format string, args ...any) error {
 
 var le = binary.LittleEndian
 
-// table is a partition table of one kind or the other.
 type table struct {
 	mbr *mbr.Table
 	gpt *gpt.Table

@@ -64,7 +64,6 @@ func (f *FS) emptyBitmap(n int64) bitmap {
 	return b
 }
 
-// bitmapKind holds what differs between a group's two bitmaps.
 type bitmapKind struct {
 	name             string
 	block, sum, free field

@@ -58,7 +58,6 @@ type geometry struct {
 
 var le = binary.LittleEndian
 
-// Open reads the filesystem in the size bytes at offset.
 func Open(dev imagefs.Device, offset, size int64) (*FS, error) {
 	w := &window{dev: dev, offset: offset, size: size}
 	boot := make([]byte, 512)
@@ -243,7 +242,6 @@ func (f file) Mode() fs.FileMode {
 	return 0o755
 }
 
-// Lstat describes a file or directory other than the root.
 func (f *FS) Lstat(name string) (fs.FileInfo, error) {
 	found, err := f.lookup(name)
 	if err != nil {

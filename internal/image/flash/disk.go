@@ -50,7 +50,6 @@ type Disk struct {
 	eject func(open *os.File) error
 }
 
-// system is an operating system's knowledge of its disks.
 type system interface {
 	// disks lists the whole disks.
 	disks(ctx context.Context) ([]Disk, error)

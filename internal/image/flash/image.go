@@ -42,7 +42,6 @@ func (s span) within(other span) span {
 func roundDown(n, unit int64) int64 { return n - n%unit }
 func roundUp(n, unit int64) int64   { return roundDown(n+unit-1, unit) }
 
-// Image is an image that is ready to be written.
 type Image struct {
 	Path string
 	// Size is the image's, and Used how much of that is written.

@@ -92,7 +92,6 @@ func findTarget(ctx context.Context, sys system, path string) (*Target, error) {
 	return t, nil
 }
 
-// fileDisk describes a regular file as a disk of its size.
 func fileDisk(path string, info fs.FileInfo) Disk {
 	return Disk{Model: "a file", Size: info.Size(), node: path}
 }

@@ -44,7 +44,6 @@ func (i info) Sys() any           { return i.sys }
 
 func File(info fs.FileInfo, content io.Reader) fs.File { return file{handle{info}, content} }
 
-// Dir returns an open directory that lists these entries.
 func Dir(info fs.FileInfo, entries []fs.DirEntry) fs.File { return &dir{handle{info}, entries} }
 
 type handle struct{ info fs.FileInfo }

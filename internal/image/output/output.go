@@ -180,7 +180,6 @@ func (o *Output) explain(err error) error {
 	return err
 }
 
-// source reads the raw image without touching its holes.
 type source struct {
 	file *os.File
 	size int64

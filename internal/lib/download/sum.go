@@ -45,7 +45,6 @@ func (s Sum) newHash() hash.Hash {
 
 func sumOf(h hash.Hash) Sum { return Sum(fmt.Sprintf("sha%d:%x", 8*h.Size(), h.Sum(nil))) }
 
-// holds reports whether the file at name has the checksum s.
 func (s Sum) holds(name string) bool {
 	f, err := os.Open(name)
 	if err != nil {

@@ -15,7 +15,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
-// IsTerminal reports whether a reader or writer is a terminal.
 func IsTerminal(stream any) bool {
 	f, ok := stream.(*os.File)
 	return ok && term.IsTerminal(int(f.Fd()))

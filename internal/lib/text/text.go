@@ -72,7 +72,6 @@ func mask(s string, unsafe func(rune) bool) string {
 	}, s)
 }
 
-// HasPrefix reports whether s begins with one of the prefixes.
 func HasPrefix(s string, prefixes ...string) bool {
 	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(s, prefix) })
 }

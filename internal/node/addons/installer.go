@@ -39,7 +39,6 @@ type Installer struct {
 	retries map[string]retry
 }
 
-// Server is the one on which an Installer runs.
 type Server struct {
 	Client  *kube.Client
 	Name    string

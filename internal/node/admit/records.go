@@ -34,7 +34,6 @@ type clusterRecord struct {
 	AllLogins bool     `json:"allLogins,omitempty"`
 }
 
-// holder is a name with the fingerprint of a node key.
 type holder struct{ Name, Key string }
 
 // nodeRecord says whose a name is.

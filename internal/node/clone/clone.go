@@ -43,7 +43,6 @@ func (h Host) run(ctx context.Context, name string, args ...string) error {
 	return err
 }
 
-// Job is a copy that has been found possible.
 type Job struct {
 	host           Host
 	source, target blockdev.Device

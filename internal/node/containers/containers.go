@@ -36,7 +36,6 @@ const (
 	callTimeout = 15 * time.Second
 )
 
-// Runtime is the containerd of the k3s at Root.
 type Runtime struct {
 	Root string
 	// DataDir is k3s's, with Root before it.

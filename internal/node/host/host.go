@@ -90,7 +90,6 @@ type Storage interface {
 	RememberCluster(id string) error
 }
 
-// System returns the machine that this process runs on.
 func System(log *slog.Logger) Host {
 	services := &systemd{}
 	return Host{

@@ -24,7 +24,6 @@ const (
 	Failed   UnitState = "failed"
 )
 
-// Stopped reports whether the unit neither runs nor is about to.
 func (s UnitState) Stopped() bool { return s == Inactive || s == Failed }
 
 // systemd drives the service manager over its private socket, which works
@@ -112,7 +111,6 @@ func (m *systemd) State(ctx context.Context, unit string) (UnitState, error) {
 	return UnitState(strings.Trim(p.Value.String(), `"`)), nil
 }
 
-// ShuttingDown reports whether the machine is on its way down.
 func (m *systemd) ShuttingDown(ctx context.Context) (bool, error) {
 	conn, err := m.connect()
 	if err != nil {

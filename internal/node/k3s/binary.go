@@ -29,7 +29,6 @@ var ErrNoBinary = errors.New("neither the boot disk nor the data disk has one th
 // KeptSum is the checksum of the data disk's k3s, or "".
 func (b Binary) KeptSum() string { return b.in.readLine(keptSum) }
 
-// KeptPath is the path of the data disk's k3s.
 func (b Binary) KeptPath() string { return b.in.path(keptBinary) }
 
 // Replace installs the k3s that save writes to a path, provided that it runs.

@@ -24,7 +24,6 @@ func (k Kubelet) pair() (tls.Certificate, error) {
 	return tls.LoadX509KeyPair(k.in.path(agentDir, "client-kubelet.crt"), k.in.path(agentDir, "client-kubelet.key"))
 }
 
-// NodeName is the name under which this k3s has registered.
 func (k Kubelet) NodeName() (string, error) {
 	pair, err := k.pair()
 	if err != nil {

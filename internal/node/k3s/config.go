@@ -165,7 +165,6 @@ func (i Install) Write(c Config) (string, error) {
 // KeptRegistries is where the user's own file waits for as long as the config has registries.
 const KeptRegistries = registriesFile + ".before-prole"
 
-// HasOwnRegistries reports whether k3s reads a file of the user's.
 func (i Install) HasOwnRegistries() bool {
 	text, err := os.ReadFile(i.path(registriesFile))
 	return err == nil && !strings.HasPrefix(string(text), header)

@@ -35,7 +35,6 @@ const (
 	serverDir      = DefaultDataDir + "/server"
 )
 
-// Install is the k3s of the system at Root.
 type Install struct {
 	Root string
 	// DataDir, if set, takes the place of DefaultDataDir.
@@ -88,7 +87,6 @@ func (i Install) exists(elem ...string) bool {
 	return err == nil
 }
 
-// Unit returns the service that runs k3s in a role.
 func Unit(role config.Role) string {
 	if role == config.RoleServer {
 		return units.K3sServer

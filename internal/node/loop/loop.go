@@ -47,7 +47,6 @@ type call struct {
 	done chan error
 }
 
-// New returns a loop that has not yet run a step.
 func New(h host.Host) *Loop {
 	return &Loop{
 		Progress:  Progress{host: h, Publish: func() {}},

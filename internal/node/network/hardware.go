@@ -18,7 +18,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// linkFile is a path in an interface's sysfs directory.
 func linkFile(root string, names ...string) string {
 	return filepath.Join("/", root, "sys/class/net", filepath.Join(names...))
 }

@@ -25,7 +25,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// Link is an interface with one of its addresses.
 type Link struct {
 	Name     string
 	Index    int

@@ -145,7 +145,6 @@ type planner struct {
 	plan Plan
 }
 
-// note adds a line for those of the places that exist.
 func (p *planner) note(to *[]string, what string, places ...place) {
 	var found []string
 	for _, at := range places {

@@ -29,7 +29,6 @@ const vipFile = paths.RunDir + "/vip"
 // Addons installs the cluster's add-ons, beside the steps. Any goroutine may use it.
 type Addons struct{ seen atomic.Pointer[AddonsSeen] }
 
-// AddonsSeen is the add-ons as this server last saw them.
 type AddonsSeen struct {
 	addons.Report
 	// Warning is a fault that no add-on's state tells of.

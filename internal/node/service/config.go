@@ -19,7 +19,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// Config writes the files that k3s is started with.
 type Config struct {
 	*K3s
 	// digest is that of the config as last written.
@@ -113,7 +112,6 @@ func (c *Config) findSecondAddress(shared config.K3sKeys) error {
 	return err
 }
 
-// WouldChange reports whether k3s would get another config under a manifest.
 func (c *Config) WouldChange(m *manifest.Manifest, entry config.Node, shared config.K3sKeys) (bool, error) {
 	digest, err := c.Files.Digest(c.under(m, entry, shared))
 	return digest != c.digest, err

@@ -95,7 +95,6 @@ func (n *Node) Ready() bool { return n.ready }
 // KeyID is the node key's fingerprint, after Open.
 func (n *Node) KeyID() string { return n.keyID }
 
-// Enrolled reports whether the machine is a member of our cluster.
 func (n *Node) Enrolled() bool { return n.member != nil }
 
 // Member is a copy of the membership. Without one, it has only what is known of a cluster that k3s is in already.
@@ -144,7 +143,6 @@ func (n *Node) SetAside(dir string) error {
 	return n.Load()
 }
 
-// Image is the credential that the boot disk came with.
 func (n *Node) Image() *trust.Credential { return n.image }
 
 // Credential is the best that the machine can show.
@@ -153,7 +151,6 @@ func (n *Node) Credential() *trust.Credential { return cmp.Or(n.cred, n.image) }
 // IsServer is true only of a member.
 func (n *Node) IsServer() bool { return n.Credential().IsServer() }
 
-// UsesEtcd reports whether this is one server of several.
 func (n *Node) UsesEtcd() bool { return n.member != nil && n.member.Settings.Servers > 1 }
 
 // NodeName is the Node's. It needs no step to have run.

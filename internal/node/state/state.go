@@ -72,10 +72,8 @@ type Member struct {
 	Restoring bool `json:"restoring,omitempty"`
 }
 
-// Store is the node's directory on the data disk.
 type Store struct{ dir string }
 
-// At returns the store of the system at root.
 func At(root string) Store { return Store{filepath.Join(root, paths.NodeDir)} }
 
 // Key returns the node key, which it makes if there is none.

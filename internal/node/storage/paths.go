@@ -25,7 +25,6 @@ import (
 
 var sqliteFile = regexp.MustCompile(`^sqlite://(?:file:)?(/[^?]*)`)
 
-// K3sPaths lists the directories for data that k3s's settings name.
 func K3sPaths(layers ...config.K3sKeys) (dirs []string) {
 	for _, keys := range layers {
 		named := slices.Concat(keys["default-local-storage-path"].Items, keys["etcd-snapshot-dir"].Items)

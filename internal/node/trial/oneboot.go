@@ -30,7 +30,6 @@ const (
 	PiRebootArgument = "0 tryboot"
 )
 
-// IsBootFile reports whether the boot loader reads a file.
 func IsBootFile(boot manifest.Boot, file string) bool {
 	return slices.Contains(boot.CmdlineFiles, file) || slices.Contains(boot.GrubFiles, file) ||
 		len(boot.CmdlineFiles) > 0 && file == path.Join(boot.Dir, "config.txt")

@@ -73,7 +73,6 @@ func (j *Journal) Open() bool { return j != nil && (j.State == Writing || j.Stat
 // Store keeps the trial of one system, on its boot disk.
 type Store struct{ root string }
 
-// At returns the Store of the system at root.
 func At(root string) Store { return Store{root} }
 
 func (s Store) path(name string) string { return filepath.Join(s.root, name) }
@@ -200,7 +199,6 @@ func (s Store) Finish(j *Journal, record func() error) error {
 	return os.RemoveAll(s.path(paths.TrialDir))
 }
 
-// Boot is the one that a watch runs in.
 type Boot struct {
 	ID string
 	// Cmdline is the kernel's, split into words.

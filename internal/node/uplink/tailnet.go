@@ -50,7 +50,6 @@ type Tailnet struct {
 	login         loginAttempt
 }
 
-// loginAttempt is the latest use of the auth key.
 type loginAttempt struct {
 	at           time.Time
 	key, refusal string

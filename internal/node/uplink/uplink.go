@@ -61,7 +61,6 @@ func (u *Uplink) Address() netip.Addr { return u.link.Addr.Addr() }
 // Outages grows whenever the machine may have missed what others said.
 func (u *Uplink) Outages() int { return u.outages }
 
-// Config is the network section that holds for this machine.
 func (u *Uplink) Config() config.Network {
 	return *cmp.Or(u.machine.Entry().Network, &u.state.Manifest.Network)
 }

@@ -31,7 +31,6 @@ import (
 // apiPort is k3s's, which a config cannot change.
 const apiPort = 6443
 
-// Login is one context with its cluster and its user.
 type Login struct {
 	Context string
 	// Expires is when the certificate ends.

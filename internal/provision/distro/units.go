@@ -15,7 +15,6 @@ func findUnit(tree plan.Tree, unit string) string {
 	return draft.First(tree, "/usr/lib/systemd/system/"+unit, "/lib/systemd/system/"+unit)
 }
 
-// wantLink is the symlink by which target starts unit.
 func wantLink(target, unit string) string { return unitDir + target + ".wants/" + unit }
 
 // mask keeps unit from starting. Removing its link would not do, because a

@@ -26,7 +26,6 @@ type Draft struct {
 	replaced map[string]bool
 }
 
-// New returns a draft of base with no changes.
 func New(base plan.Tree) *Draft {
 	return &Draft{base: base, pending: map[string]plan.Change{}, replaced: map[string]bool{}}
 }

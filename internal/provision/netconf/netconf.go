@@ -14,7 +14,6 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-// Manager is a program that configures a machine's interfaces.
 type Manager string
 
 // The managers. Networkd includes netplan, which only writes its files.
@@ -33,7 +32,6 @@ var managers = [...]Manager{Connman, NetworkManager, Dhcpcd, Networkd}
 // Restart is the command that makes the manager read all its files again.
 func (m Manager) Restart() []string { return []string{"systemctl", "try-restart", m.unit()} }
 
-// Reads reports whether a file is among the manager's settings.
 func (m Manager) Reads(file string) bool {
 	dirs := map[Manager][]string{
 		Connman: {"/etc/connman/", "/var/lib/connman/"}, NetworkManager: {nmDir + "/", "/var/lib/NetworkManager/"},
@@ -65,7 +63,6 @@ var Prefixes = []string{
 	"cilium_", "lxc", "docker", "br-", "virbr",
 }
 
-// IsClusterInterface reports whether name begins with one of Prefixes.
 func IsClusterInterface(name string) bool {
 	return slices.ContainsFunc(Prefixes, func(p string) bool { return strings.HasPrefix(name, p) })
 }

@@ -121,7 +121,6 @@ func (r *Record) Save(d *draft.Draft) error {
 	return d.Apply(plan.WriteSecret(Path, append(data, '\n'), "what this build changed"))
 }
 
-// Paths lists the files and symlinks that the build wrote.
 func (r *Record) Paths() []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(r.Files)), func(p string) bool {
 		return r.Files[p].Left == leftDir || r.Files[p].Left == leftNothing

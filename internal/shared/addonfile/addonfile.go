@@ -93,7 +93,6 @@ type Wait struct {
 	Cause Ref `json:"cause,omitzero"`
 }
 
-// Condition is a type of condition with its status.
 type Condition struct {
 	Type   string `json:"type"`
 	Status string `json:"status"`

@@ -24,7 +24,6 @@ type Addons struct {
 	Flux      *Flux      `yaml:"flux,omitempty" doc:"Flux, following a Git repository."`
 }
 
-// VIP is a virtual IP for the Kubernetes API.
 type VIP struct {
 	Address   string `yaml:"address" need:"true" doc:"A free address on the servers' LAN, which DHCP does not give out."`
 	Interface string `yaml:"interface,omitempty" is:"interface" doc:"The servers' interface. Default: the one with the default route."`
@@ -57,7 +56,6 @@ type Flux struct {
 	Source     []string `yaml:"source,omitempty" doc:"Files or https URLs with Flux's components, instead of the release's install.yaml."`
 }
 
-// Manifest is one entry of the user's own manifests.
 type Manifest struct {
 	Source    string `yaml:"source" need:"true" short:"true" doc:"A file, a directory or an https URL."`
 	Namespace string `yaml:"namespace,omitempty" is:"namespace" doc:"For objects that name none; it is created if need be. Default: default."`

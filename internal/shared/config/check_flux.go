@@ -8,7 +8,6 @@ import (
 
 const fluxKey = "addons.flux"
 
-// OverSSH reports whether Flux reaches its repository by SSH.
 func (f *Flux) OverSSH() bool { return strings.HasPrefix(f.URL, "ssh://") }
 
 func (l *loader) checkFlux(f *Flux) {

@@ -32,10 +32,8 @@ const (
 
 var Roles = []Role{RoleAuto, RoleInit, RoleServer, RoleAgent}
 
-// MayInit reports whether the role may start a new cluster.
 func (r Role) MayInit() bool { return r == RoleAuto || r == RoleInit }
 
-// MayServe reports whether the role may become a server.
 func (r Role) MayServe() bool { return r.MayInit() || r == RoleServer }
 
 // JoinPolicy says whether a new node is let in at once.
@@ -193,7 +191,6 @@ type Drain struct {
 	Timeout time.Duration `yaml:"timeout" doc:"The limit for the eviction, and for each grace period after it, such as 90s or 5m. Default: 300s."`
 }
 
-// Node holds the settings of the one machine that Match names.
 type Node struct {
 	// Match is a MAC address (lower case, with colons) or a serial number (lower case).
 	Match   string            `yaml:"match" need:"true" doc:"The machine's MAC address or serial number."`
@@ -232,7 +229,6 @@ func (v K3sValue) MarshalYAML() (any, error) {
 	return v.Items, nil
 }
 
-// UnmarshalYAML reads a scalar or a list of scalars.
 func (v *K3sValue) UnmarshalYAML(n *yaml.Node) error {
 	v.List = n.Kind == yaml.SequenceNode
 	if v.List {
@@ -242,7 +238,6 @@ func (v *K3sValue) UnmarshalYAML(n *yaml.Node) error {
 	return n.Decode(&v.Items[0])
 }
 
-// External is a cluster that we do not manage.
 type External struct {
 	URL   string `yaml:"url" need:"true" doc:"Its API, such as https://192.0.2.10:6443."`
 	Token Secret `yaml:"token" need:"true" doc:"Its agent token, in the form that begins with K10."`

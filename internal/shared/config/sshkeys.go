@@ -10,7 +10,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/text"
 )
 
-// LocalKey is a public SSH key found on this computer.
 type LocalKey struct {
 	// File is the path of the .pub file.
 	File string

@@ -19,7 +19,6 @@ type Slot struct {
 	K3s string `json:"k3s,omitempty"`
 }
 
-// Vacant reports whether the slot's server has been removed.
 func (s Slot) Vacant() bool { return s.Key == "" }
 
 // Slots are those of one cluster that have ever been filled.
@@ -41,7 +40,6 @@ func (s Slots) Addresses() (all []netip.Addr) {
 	return all
 }
 
-// Outcome is the answer to a claim of a slot.
 type Outcome int
 
 const (

@@ -58,12 +58,10 @@ func WriteSecret(path string, data []byte, why string) Change {
 	return Change{Op: OpWrite, Path: path, Data: data, Mode: 0o600, Secret: true, Why: why}
 }
 
-// Symlink returns a change that makes path point to target.
 func Symlink(path, target, why string) Change {
 	return Change{Op: OpSymlink, Path: path, Target: target, Why: why}
 }
 
-// Mkdir returns a change that makes a root-owned directory.
 func Mkdir(path string, mode fs.FileMode, why string) Change {
 	return Change{Op: OpMkdir, Path: path, Mode: mode, Why: why}
 }

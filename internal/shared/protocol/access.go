@@ -76,7 +76,6 @@ type OperatorName struct {
 	Name string `json:"name"`
 }
 
-// IdentityKey is the public half of the cluster identity.
 type IdentityKey struct {
 	Key ed25519.PublicKey `json:"key"`
 	// Generation is the first of images that has not been ended.

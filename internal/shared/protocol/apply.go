@@ -108,7 +108,6 @@ type Trial struct {
 	Unattended bool `json:"unattended,omitempty"`
 }
 
-// Undone is a change that a node has taken back.
 type Undone struct {
 	Number int    `json:"number"`
 	Why    string `json:"why"`

@@ -90,7 +90,6 @@ type Binary struct {
 // ListMembers asks a server who belongs to its cluster, whether they answer or not.
 var ListMembers = Endpoint[None, []Member]{"/v1/members", operators}
 
-// Member is a machine as the Kubernetes API has it.
 type Member struct {
 	Name string      `json:"name"`
 	Role config.Role `json:"role"`

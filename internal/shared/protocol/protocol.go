@@ -161,7 +161,6 @@ type CheckInResponse struct {
 	Trust    Trust       `json:"trust,omitzero"`
 }
 
-// Applicant is a machine that waits for the operator's approval.
 type Applicant struct {
 	Name string `json:"name"`
 	// Key is the fingerprint of its node key.

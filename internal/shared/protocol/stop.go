@@ -17,7 +17,6 @@ var (
 	UnlockStop = Endpoint[Stop, None]{"/v1/stop/unlock", insiders}
 )
 
-// Stop is a planned stop of a server's k3s.
 type Stop struct {
 	Server string `json:"server"`
 	// Why names the work, for whoever is refused meanwhile: "a reboot".
@@ -40,7 +39,6 @@ type StopAnswer struct {
 	Passing bool `json:"passing,omitempty"`
 }
 
-// PassingRefusal is the error of a StopAnswer that is Passing.
 type PassingRefusal struct{ error }
 
 // NewStopAnswer grants a stop unless there is a refusal.

@@ -57,7 +57,6 @@ func (b *Blocked) Error() string {
 	return b.Code.Reason().Sentence + " " + b.Detail
 }
 
-// Errorf returns a Blocked with this code and a detail.
 func (c Code) Errorf(format string, args ...any) error {
 	return &Blocked{Code: c, Detail: fmt.Sprintf(format, args...)}
 }

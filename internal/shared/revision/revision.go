@@ -130,7 +130,6 @@ func (s Store) Path(d Digest) string {
 	return filepath.Join(string(s), string(d))
 }
 
-// Lacks returns those of the files that are not there.
 func (s Store) Lacks(digests ...Digest) []Digest {
 	return slices.DeleteFunc(slices.Clone(digests), func(d Digest) bool {
 		_, err := os.Stat(s.Path(d))

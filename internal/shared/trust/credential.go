@@ -181,7 +181,6 @@ func encodeChain(chain []*x509.Certificate) (out []byte) {
 	return out
 }
 
-// Peer returns who is at the other end of a connection.
 func (c *Credential) Peer(state *tls.ConnectionState) (Holder, error) {
 	h, err := verify(state.PeerCertificates, c.root())
 	if err != nil && c.Kind == KindNode && len(state.PeerCertificates) > 0 {

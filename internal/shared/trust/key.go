@@ -154,7 +154,6 @@ func (c *Credential) NextKey() (*ClusterKey, error) {
 	return &ClusterKey{key, append(c.Earlier(), c.KeyFingerprint())}, err
 }
 
-// IdentityKey is the public half of a node's cluster identity.
 func (c *Credential) IdentityKey() ed25519.PublicKey { return c.chain[1].PublicKey.(ed25519.PublicKey) }
 
 // Handover moves a cluster under another cluster key. The identity stays, and with it
@@ -211,7 +210,6 @@ func (h *Handover) Identity(old *Identity) (*Identity, error) {
 	return ParseIdentity(slices.Concat(old.cred.key.PEM(), h.Chain))
 }
 
-// Public is the public half of c's own key.
 func (c *Credential) Public() ed25519.PublicKey { return c.key.Public() }
 
 // Chain returns the certificates alone, in PEM.

@@ -76,7 +76,6 @@ func next(r io.Reader) (Message, error) {
 // Message is an encoded protocol buffer. A field that it lacks reads as zero.
 type Message []byte
 
-// With adds a field that is a string or a message.
 func (m Message) With(field protowire.Number, value string) Message {
 	return protowire.AppendString(protowire.AppendTag(m, field, protowire.BytesType), value)
 }
@@ -106,7 +105,6 @@ func (m Message) All(field protowire.Number) iter.Seq[Message] {
 	}
 }
 
-// Get returns a field that is bytes or a message.
 func (m Message) Get(field protowire.Number) Message {
 	for value := range m.All(field) {
 		return value
@@ -123,7 +121,6 @@ func (m Message) Int(field protowire.Number) int64 {
 	return int64(value)
 }
 
-// Map returns a field that maps strings to strings.
 func (m Message) Map(field protowire.Number) map[string]string {
 	all := map[string]string{}
 	for entry := range m.All(field) {

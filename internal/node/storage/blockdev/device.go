@@ -107,7 +107,6 @@ func (s *System) Link(kind string, d Device) string {
 
 func (d Device) Path() string { return "/dev/" + d.Name }
 
-// IsDisk reports whether d is a whole piece of hardware.
 func (d Device) IsDisk() bool { return diskName.MatchString(d.Name) }
 
 // Size is in bytes.
@@ -131,7 +130,6 @@ func (d Device) Written() string {
 	return ""
 }
 
-// ReadOnly reports whether the kernel refuses writes to d.
 func (d Device) ReadOnly() bool { return d.attr("ro") == "1" }
 
 // Sequence changes whenever a disk or its medium is attached. It is empty before Linux 5.15.
@@ -140,7 +138,6 @@ func (d Device) Sequence() string { return d.whole().attr("diskseq") }
 // Holders names the LVM, LUKS or md devices that are built on d.
 func (d Device) Holders() []string { return names(filepath.Join(d.dir, "holders")) }
 
-// Partitions lists the partitions that the kernel knows on d.
 func (d Device) Partitions() []Device {
 	var parts []Device
 	for _, name := range names(d.dir) {

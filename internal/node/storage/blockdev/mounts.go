@@ -60,7 +60,6 @@ func Read(root string) (*System, error) {
 
 func (s *System) host(path string) string { return filepath.Join(s.root, path) }
 
-// Within reports whether path is dir or lies under it.
 func Within(path, dir string) bool {
 	rest, ok := strings.CutPrefix(path, dir)
 	return ok && (rest == "" || rest[0] == '/' || dir == "/")
@@ -96,7 +95,6 @@ func (s *System) MountedAt(path string) (Mount, bool) {
 
 func (s *System) Mounts() []Mount { return s.mounts }
 
-// MountPointsUnder lists the mount points at or under a resolved path.
 func (s *System) MountPointsUnder(dir string) []string {
 	var points []string
 	for _, m := range s.mounts {
@@ -107,7 +105,6 @@ func (s *System) MountPointsUnder(dir string) []string {
 	return points
 }
 
-// MountPointsOf lists where the filesystem on d is mounted.
 func (s *System) MountPointsOf(d Device) []string {
 	var points []string
 	for _, m := range s.mounts {

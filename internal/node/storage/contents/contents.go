@@ -155,7 +155,6 @@ func (b block) part(offset, length int64) block {
 	return b[offset : offset+min(length, int64(len(b))-offset)]
 }
 
-// number reads a little-endian number of up to 8 bytes.
 func (b block) number(offset, width int64) int64 {
 	var n [8]byte
 	copy(n[:], b.part(offset, width))

@@ -78,7 +78,6 @@ func tempDir(t testing.TB) string {
 
 func (m *Machine) Now() time.Time { return m.Clock }
 
-// Path returns where a path of the machine really is.
 func (m *Machine) Path(path string) string { return filepath.Join(m.Root, path) }
 
 // Write makes a file, with its parents.
@@ -188,14 +187,12 @@ func (m *Machine) AddLoop(name, file string) {
 	m.Set(name, "loop/backing_file", file)
 }
 
-// AddBtrfs lists devices as the members of one mounted btrfs filesystem.
 func (m *Machine) AddBtrfs(uuid string, members ...string) {
 	for _, member := range members {
 		m.link(m.dirs[member], "/sys/fs/btrfs/"+uuid+"/devices/"+member)
 	}
 }
 
-// Unplugged is a disk that is in no machine.
 type Unplugged struct{ file, store string }
 
 // Pull unplugs a disk that has no partitions. Its mounts stay in the table.

@@ -75,12 +75,10 @@ func (m *Machine) Mount(point, number, root, tail string) {
 	m.table.write()
 }
 
-// MountDevice adds a device's ext4 filesystem to the mount table.
 func (m *Machine) MountDevice(point, device string) {
 	m.Mount(point, m.Number(device), "/", "ext4 /dev/"+device+" rw")
 }
 
-// Bind adds a bind mount to the mount table.
 func (m *Machine) Bind(source, point string) {
 	from := m.table.holding(source)
 	m.Mount(point, from.number, filepath.Join(from.root, strings.TrimPrefix(source, from.point)), from.tail)
