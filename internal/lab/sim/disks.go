@@ -34,7 +34,7 @@ const (
 
 type diskState struct {
 	data         Disk
-	cardReadOnly bool
+	bootReadOnly bool
 	// mounted is set from the node's Mount to its Release. A mount is stale once its disk has been pulled.
 	mounted, stale bool
 	// shown is what the programs find at dataDirs.
@@ -64,10 +64,10 @@ func (m *Machine) keptDir(i int) string { return fmt.Sprint(m.dir, "/data", i) }
 // block makes every operation under path fail, also for root, by a link to itself.
 func block(path string) error { return os.Symlink(filepath.Base(path), path) }
 
-// cardDir is called with the World's lock held.
-func (m *Machine) cardDir() string {
+// bootDisk is called with the World's lock held.
+func (m *Machine) bootDisk() string {
 	if m.boot == nil {
-		return m.dir + "/card"
+		return m.dir + "/boot-disk"
 	}
 	return m.root
 }
@@ -82,7 +82,7 @@ func (m *Machine) path(name string) string {
 	if i := onDataDisk(name); i >= 0 && m.disks.shown != readable {
 		return m.keptDir(i) + name[len(dataDirs[i]):]
 	}
-	return m.cardDir() + name
+	return m.bootDisk() + name
 }
 
 // ReadFile returns nil for a file that is not there.
@@ -105,7 +105,7 @@ func (m *Machine) showData() {
 		return
 	}
 	for i, dir := range dataDirs {
-		path := m.cardDir() + dir
+		path := m.bootDisk() + dir
 		if d.shown == readable {
 			m.must(os.Rename(path, m.keptDir(i)))
 		} else {
@@ -140,22 +140,24 @@ func (m *Machine) SetDisk(d Disk) {
 	})
 }
 
-// SetCardReadOnly has the writes to the boot disk fail, as a worn card's do.
-func (m *Machine) SetCardReadOnly(readOnly bool) {
-	if readOnly != m.get().disks.cardReadOnly {
-		m.log("its card is read-only: %t", readOnly)
+// SetBootDiskReadOnly has the writes to the boot disk fail, as a worn SD card's do.
+func (m *Machine) SetBootDiskReadOnly(readOnly bool) {
+	if readOnly != m.get().disks.bootReadOnly {
+		m.log("its boot disk is read-only: %t", readOnly)
 	}
-	m.set(func() { m.disks.cardReadOnly = readOnly })
+	m.set(func() { m.disks.bootReadOnly = readOnly })
 }
 
-// Reflash gives a machine that is off a new card, of the config as it is now.
+// Reflash gives a machine that is off a new boot disk, of the config as it is now.
 func (m *Machine) Reflash() {
+	m.log("is flashed")
 	m.set(func() {
-		card := m.cardDir()
-		m.must(os.RemoveAll(card))
-		m.must(flash(card, image{m.w.config, m.Role}, "serial-"+m.Name))
+		m.disks.bootReadOnly = false
+		root := m.bootDisk()
+		m.must(os.RemoveAll(root))
+		m.must(flash(root, image{m.w.config, m.Role}, "serial-"+m.Name))
 		for _, dir := range dataDirs {
-			m.must(show(unmounted, "", card+dir))
+			m.must(show(unmounted, "", root+dir))
 		}
 	})
 }
@@ -258,11 +260,11 @@ func (m *Machine) atWrite(name string) error {
 		return nil
 	case onData && m.dataDiskErr() != nil:
 		return m.dataDiskErr()
-	case !onData && s.disks.cardReadOnly:
-		m.w.tookEffect("a write to a read-only card fails")
+	case !onData && s.disks.bootReadOnly:
+		m.w.tookEffect("a write to a read-only boot disk fails")
 		return syscall.EROFS
 	case !onData:
-		s.boot.cardWrites.Add(1)
+		s.boot.bootDiskWrites.Add(1)
 	case name == memberFile:
 		m.checkMembership()
 	}

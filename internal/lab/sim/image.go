@@ -49,7 +49,7 @@ func checkSettings(keys config.K3sKeys) error {
 // names are those of the machines, in the order in which they are added.
 var names = []string{"a", "b", "c", "d", "e", "f", "g"}
 
-// K3sVersion is that of the k3s on every card.
+// K3sVersion is that of the k3s in every image.
 const K3sVersion = "v1.34.1+k3s1"
 
 const (

@@ -41,8 +41,10 @@ type cluster struct {
 	approved map[string]bool
 	// removed has the names whose removal has been asked for. It is true once that has succeeded.
 	removed map[string]bool
-	// served is set once a server has served it, and restored once a backup of it has been sent to a machine.
-	served, restored bool
+	// served is set once a server has served it.
+	served bool
+	// restoreNumber is that of the last restore.
+	restoreNumber int64
 	// lostServers counts those that have lost their datastore.
 	lostServers int
 }
@@ -94,14 +96,9 @@ func (w *World) noteApproval(id, name string) {
 	w.note(func() { w.cluster(id).approved[name] = true })
 }
 
-// noteRestore forgets what the backup may not know.
-func (w *World) noteRestore(id string) {
+func (w *World) noteRestore() {
 	datastores := w.K3s.Clusters()
 	w.note(func() {
-		c := w.cluster(id)
-		c.restored = true
-		clear(c.keys)
-		clear(c.servers)
 		for _, old := range datastores {
 			w.seen.replaced[old] = true
 		}
@@ -125,6 +122,7 @@ const (
 type membership struct {
 	Chain, URL string
 	Founding   bool
+	Restored   struct{ Era int64 }
 }
 
 // membership is zero on a machine that has none.
@@ -137,6 +135,7 @@ func (m *Machine) membership() (member membership) {
 func (m *Machine) checkMembership() {
 	member := m.membership()
 	if member.Chain == "" || member.Chain == m.get().chain {
+		m.set(func() { m.chain = member.Chain })
 		return
 	}
 	cred, err := trust.ParseCredential(append(m.ReadFile(keyFile), member.Chain...))
@@ -149,7 +148,7 @@ func (m *Machine) checkMembership() {
 		if m.w.seen.clusters[cred.ClusterID] == nil {
 			broken = m.mayStartCluster()
 		}
-		broken = cmp.Or(broken, m.w.cluster(cred.ClusterID).add(cred.Holder, m.w.config.Servers))
+		broken = cmp.Or(broken, m.w.cluster(cred.ClusterID).add(cred.Holder, member.Restored.Era, m.w.config.Servers))
 		m.chain, m.holder = member.Chain, cred.Holder
 	})
 	if broken != nil {
@@ -162,7 +161,7 @@ const inTouchFor = 12 * time.Second
 
 // mayStartCluster is invariant 1. It is called with the World's lock held.
 func (m *Machine) mayStartCluster() error {
-	if exists(m.path(cardCluster)) {
+	if exists(m.path(bootRecord)) {
 		return fmt.Errorf("invariant 1: %s starts a cluster, though its boot disk names another", m)
 	}
 	lan := m.w.lan
@@ -180,8 +179,16 @@ func (m *Machine) mayStartCluster() error {
 }
 
 // add is the part of invariant 4 that is about a new member.
-func (c *cluster) add(h trust.Holder, servers int) error {
-	if old := c.keys[h.Name]; old != "" && old != h.KeyID && !c.approved[h.Name] {
+func (c *cluster) add(h trust.Holder, restoreNumber int64, servers int) error {
+	switch {
+	case restoreNumber > c.restoreNumber:
+		c.restoreNumber, c.lostServers = restoreNumber, 0
+		clear(c.servers)
+	case h.IsServer() && restoreNumber < c.restoreNumber:
+		return nil // it will hear of the restore, and leave
+	}
+	// A backup may not know a name.
+	if old := c.keys[h.Name]; old != "" && old != h.KeyID && !c.approved[h.Name] && c.restoreNumber == 0 {
 		return fmt.Errorf("invariant 4: the name %s has gone to a second key, which nobody has approved", h.Name)
 	}
 	c.keys[h.Name] = h.KeyID
@@ -272,7 +279,7 @@ type idleWatch struct {
 func (p *process) checkIdlePass() {
 	var passes int
 	p.m.set(func() {
-		idle, writes := &p.idle, p.boot.cardWrites.Load()
+		idle, writes := &p.idle, p.boot.bootDiskWrites.Load()
 		idle.passes++
 		if writes == idle.writes || !p.m.newsAt.Before(idle.at) {
 			idle.passes = 0

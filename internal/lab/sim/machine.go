@@ -20,7 +20,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// Machine is one board, with its card and its data disk.
+// Machine is one board, with its boot disk and its data disk.
 type Machine struct {
 	// Name is the node's. A twin has that of another machine.
 	Name string
@@ -95,7 +95,7 @@ func (w *World) Machines() []*Machine {
 	return slices.Clone(w.machines)
 }
 
-// Add returns a machine with a freshly flashed card, a blank data disk and an RTC. Its power is off.
+// Add returns a machine with a freshly flashed boot disk, a blank data disk and an RTC. Its power is off.
 func (w *World) Add(role config.Role) *Machine {
 	name := names[len(w.Machines())]
 	return w.add(name, name, role)
@@ -124,7 +124,7 @@ func (w *World) add(name, label string, role config.Role) *Machine {
 		m.Addr = netip.AddrFrom4([4]byte{192, 0, 2, byte(10 + len(w.machines))})
 		w.machines = append(w.machines, m)
 	})
-	m.log("is a new machine of the role %s, at %s", role, m.Addr)
+	m.log("has the role %s, and is at %s", role, m.Addr)
 	return m
 }
 
@@ -173,7 +173,7 @@ func (m *Machine) startBoot(after int) {
 		b = newBoot(m)
 		m.boot, m.newsAt = b, time.Now()
 		m.clock.boot()
-		m.must(errors.Join(os.Remove(m.root), os.Rename(m.dir+"/card", m.root)))
+		m.must(errors.Join(os.Remove(m.root), os.Rename(m.dir+"/boot-disk", m.root)))
 		m.must(m.startKernel())
 		m.showData()
 	})
@@ -218,7 +218,7 @@ func (m *Machine) powerOff(tear bool) {
 		if m.boot == nil {
 			return
 		}
-		m.must(errors.Join(os.Rename(m.root, m.dir+"/card"), block(m.root)))
+		m.must(errors.Join(os.Rename(m.root, m.dir+"/boot-disk"), block(m.root)))
 		m.boot.cancel()
 		m.boot, m.offAt, m.listener, m.advert = nil, time.Now(), nil, discovery.Advert{}
 		m.stuckUntil, m.disks.mounted, m.disks.stale = time.Time{}, false, false

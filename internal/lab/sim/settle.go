@@ -24,7 +24,7 @@ func (w *World) Settle() {
 	w.SetLoss(0)
 	for _, m := range w.Machines() {
 		m.CutAtWrite(0, 0)
-		m.SetCardReadOnly(false)
+		m.SetBootDiskReadOnly(false)
 		if m.get().disks.data != OnSD {
 			m.SetDisk(Healthy)
 		}

@@ -23,8 +23,8 @@ type disks struct {
 	allowSD bool
 }
 
-// cardCluster stands for the cluster ID in card.json.
-const cardCluster = paths.BootDiskDir + "/cluster"
+// bootRecord stands for the cluster ID in card.json.
+const bootRecord = paths.BootDiskDir + "/cluster"
 
 func (d disks) Mount(context.Context) (string, error) {
 	m := d.m
@@ -78,7 +78,7 @@ func (d disks) Release(context.Context) error {
 }
 
 func (d disks) BootRecord() (storage.BootRecord, error) {
-	id, err := os.ReadFile(d.m.root + cardCluster)
+	id, err := os.ReadFile(d.m.root + bootRecord)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	}
@@ -86,7 +86,7 @@ func (d disks) BootRecord() (storage.BootRecord, error) {
 }
 
 func (d disks) RememberCluster(id string) error {
-	_, err := atomicfile.Write(d.m.root+cardCluster, []byte(id), 0o644)
+	_, err := atomicfile.Write(d.m.root+bootRecord, []byte(id), 0o644)
 	return err
 }
 

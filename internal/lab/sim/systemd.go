@@ -38,8 +38,8 @@ type boot struct {
 	cancel func()
 	began  time.Time
 
-	shuttingDown atomic.Bool
-	cardWrites   atomic.Int64
+	shuttingDown   atomic.Bool
+	bootDiskWrites atomic.Int64
 
 	// World.mu guards these.
 	units map[string]*unit

@@ -225,11 +225,12 @@ func (p *process) resumeEtcd() error {
 	if err != nil {
 		return err
 	}
-	if name != m.name || p.address != m.address {
+	if p.address != m.address {
 		return fmt.Errorf("this server is a not a member of the etcd cluster. Found [%s=%s], expect: %s=%s",
 			m.name, m.peerURL(), name, peerURL(p.address))
 	}
-	p.cluster, p.member, m.process = m.cluster, m, p
+	// etcd knows a member by its ID, and publishes whatever name it is started with.
+	p.cluster, p.member, m.process, m.name = m.cluster, m, p, name
 	return nil
 }
 
