@@ -35,6 +35,7 @@ const (
 type diskState struct {
 	data         Disk
 	bootReadOnly bool
+	installFails bool
 	// mounted is set from the node's Mount to its Release. A mount is stale once its disk has been pulled.
 	mounted, stale bool
 	// shown is what the programs find at dataDirs.

@@ -34,6 +34,7 @@ func History(t *testing.T, seed uint64) (effects map[string]int) {
 		for range 1 + d.IntN(3) {
 			w.round(d)
 		}
+		w.finish()
 		w.Settle()
 		w.note(func() { effects = maps.Clone(w.effects) })
 	})
@@ -160,6 +161,32 @@ func (w *World) round(d dice) {
 	w.await(tasks)
 	if d.oneIn(2) {
 		w.rest(2 * time.Minute)
+	}
+}
+
+// finish ends the faults. If that is not enough, the operator does what the failed commands and `status` have told
+// them to: run a removal again that was cut short, and approve a machine that has a new disk.
+func (w *World) finish() {
+	w.endFaults()
+	for range 6 {
+		if w.poll(8*time.Minute, w.settled) == nil {
+			return
+		}
+		for _, m := range w.Machines() {
+			var unfinished bool
+			w.note(func() {
+				for _, c := range w.seen.clusters {
+					done, begun := c.removed[m.Name]
+					unfinished = unfinished || begun && !done
+				}
+			})
+			// The next round tries again.
+			if unfinished {
+				_ = w.Owner.Remove(m)
+			} else if m.get().disksReplaced > 0 && m.Joined() != nil {
+				_ = w.Owner.Approve(m)
+			}
+		}
 	}
 }
 

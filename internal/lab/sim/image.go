@@ -29,6 +29,8 @@ type Config struct {
 	Approve, AllowSD bool
 	// File and Setting number the versions of an extra file, and of a setting that restarts k3s.
 	File, Setting int
+	// Download leaves k3s out of the image.
+	Download bool
 	// Bad adds a setting at which k3s exits.
 	Bad bool
 }
@@ -125,15 +127,21 @@ var planImage = memo(func(i image) ([]plan.Change, error) {
 	if err != nil {
 		return nil, err
 	}
-	result, err := provision.Plan(base, provision.Spec{
+	spec := provision.Spec{
 		Target: provision.Image, Config: cfg, Board: board,
 		Node: manifest.Manifest{Role: i.role, Arch: "arm64", Epoch: built, Boot: manifest.Boot{Dir: bootDir}},
 		Payload: []plan.Change{
 			{Op: plan.OpWrite, Path: paths.NodeBinary, Data: []byte("the node's program"), Mode: 0o755},
-			{Op: plan.OpWrite, Path: paths.K3sBinary, Data: fakek3s.Binary(K3sVersion), Mode: 0o755},
 			plan.WriteSecret(paths.Credential, cred.PEM(), ""),
 		},
-	})
+	}
+	if i.Download {
+		spec.Node.K3s.AtBoot = true
+	} else {
+		k3s := plan.Change{Op: plan.OpWrite, Path: paths.K3sBinary, Data: fakek3s.Binary(K3sVersion), Mode: 0o755}
+		spec.Payload = append(spec.Payload, k3s)
+	}
+	result, err := provision.Plan(base, spec)
 	var files []plan.Change
 	for name, file := range base {
 		files = append(files, plan.Change{Op: plan.OpWrite, Path: "/" + name, Data: file.Data, Mode: file.Mode})
@@ -157,6 +165,9 @@ func flash(root string, i image, serial string) error {
 		if err := put(root, c); err != nil {
 			return err
 		}
+	}
+	if i.Download {
+		return nil
 	}
 	return os.Chtimes(root+paths.K3sBinary, built, built)
 }

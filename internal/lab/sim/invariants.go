@@ -41,12 +41,12 @@ type cluster struct {
 	approved map[string]bool
 	// removed has the names whose removal has been asked for. It is true once that has succeeded.
 	removed map[string]bool
-	// served is set once a server has served it.
-	served bool
+	// datastore is the newest that a server has served it from.
+	datastore *fakek3s.Cluster
 	// restoreNumber is that of the last restore.
 	restoreNumber int64
-	// lostServers counts those that have lost their datastore.
-	lostServers int
+	// harmed is set once an operator or a fault has taken a server's datastore.
+	harmed bool
 }
 
 // cluster is called with the World's lock held.
@@ -96,9 +96,10 @@ func (w *World) noteApproval(id, name string) {
 	w.note(func() { w.cluster(id).approved[name] = true })
 }
 
-func (w *World) noteRestore() {
+func (w *World) noteRestore(id string) {
 	datastores := w.K3s.Clusters()
 	w.note(func() {
+		w.cluster(id).harmed = true
 		for _, old := range datastores {
 			w.seen.replaced[old] = true
 		}
@@ -108,7 +109,7 @@ func (w *World) noteRestore() {
 func (m *Machine) noteDataLoss() {
 	m.set(func() {
 		if m.holder.IsServer() {
-			m.w.cluster(m.holder.ClusterID).lostServers++
+			m.w.cluster(m.holder.ClusterID).harmed = true
 		}
 	})
 }
@@ -182,7 +183,7 @@ func (m *Machine) mayStartCluster() error {
 func (c *cluster) add(h trust.Holder, restoreNumber int64, servers int) error {
 	switch {
 	case restoreNumber > c.restoreNumber:
-		c.restoreNumber, c.lostServers = restoreNumber, 0
+		c.restoreNumber = restoreNumber
 		clear(c.servers)
 	case h.IsServer() && restoreNumber < c.restoreNumber:
 		return nil // it will hear of the restore, and leave
@@ -261,7 +262,7 @@ func (m *Machine) checkStart(role config.Role, disks diskState) {
 		m.w.Failf("invariant 3: k3s starts on %s without its data disk", m)
 	case role == config.RoleServer && !m.HasDatastore():
 		member, served := m.membership(), false
-		m.set(func() { served = m.holder.IsServer() && m.w.cluster(m.holder.ClusterID).served })
+		m.set(func() { served = m.holder.IsServer() && m.w.cluster(m.holder.ClusterID).datastore != nil })
 		if member.URL == "" && (!member.Founding || served) {
 			m.w.Failf("invariant 3: k3s starts on %s with an empty datastore, and no decision to", m)
 		}
@@ -305,20 +306,32 @@ func (w *World) check() {
 	w.endIfFailed()
 }
 
+// noteProbe is called when this machine's API has said that it is ready.
+func (m *Machine) noteProbe() {
+	datastore := m.K3s.Cluster()
+	m.set(func() {
+		m.probedAt = time.Now()
+		if !m.holder.IsServer() || datastore == nil {
+			return
+		}
+		if c := m.w.cluster(m.holder.ClusterID); c.datastore == nil || c.datastore.ID < datastore.ID {
+			c.datastore = datastore
+		}
+	})
+}
+
 // probeLasts is a minute, and the time that a node takes to act on a probe.
 const probeLasts = time.Minute + 10*time.Second
 
 // checkServing is a part of invariant 4.
 func (m *Machine) checkServing() {
-	s := m.get()
-	if !s.holder.IsServer() {
+	if !m.get().holder.IsServer() {
 		return
 	}
 	hello, err := m.Hello()
 	if err != nil || !hello.Serving {
 		return
 	}
-	m.set(func() { m.w.cluster(s.holder.ClusterID).served = true })
 	if age := time.Since(m.get().probedAt); age > probeLasts {
 		m.w.Failf("invariant 4: %s says that it serves, %v after its API last answered", m, age)
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/trust"
+	"github.com/prole-image/prole-image/units"
 )
 
 // Machine is one board, with its boot disk and its data disk.
@@ -248,6 +249,18 @@ func (m *Machine) CrashK3s() {
 		m.fault("k3s crashes")
 		b.crashK3s()
 	}
+}
+
+// StartK3s is `systemctl start k3s` typed on the machine.
+func (m *Machine) StartK3s() {
+	m.log("k3s is started by hand")
+	m.get().boot.restart(units.K3sServer)
+}
+
+// RestartProgram is `systemctl restart` of the node's program.
+func (m *Machine) RestartProgram() {
+	m.log("the node's program is restarted by hand")
+	m.get().boot.restart(units.Firstboot)
 }
 
 // Status is the node's answer to an operator who is in reach whatever the LAN does.

@@ -249,7 +249,7 @@ func (l *Laptop) Restore(saved operator.Saved, m *Machine) error {
 		if err != nil {
 			return err
 		}
-		l.w.noteRestore()
+		l.w.noteRestore(saved.ClusterID())
 		if err := op.Restore(ctx, r); err != nil {
 			return err
 		}

@@ -99,7 +99,7 @@ func (p *process) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	answer, err := m.K3s.RoundTrip(r)
 	if r.URL.Path == "/readyz" && err == nil && answer.StatusCode == http.StatusOK {
-		m.set(func() { m.probedAt = time.Now() })
+		m.noteProbe()
 	}
 	// The first lock is created, under a path without its name.
 	if r.Method == http.MethodPost && strings.HasSuffix(r.URL.Path, "/configmaps") ||

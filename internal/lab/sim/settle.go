@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/lab/sim/fakek3s"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -19,6 +20,13 @@ const settleLimit = 3 * time.Hour
 // Settle ends every fault that can end, and waits until invariant 5 holds: each node has joined or is blocked for
 // a true reason, and no cordon or lock of ours is left.
 func (w *World) Settle() {
+	w.endFaults()
+	if err := w.poll(settleLimit, w.settled); err != nil {
+		w.Must(fmt.Errorf("invariant 5: %v after the last fault, %w", settleLimit, err))
+	}
+}
+
+func (w *World) endFaults() {
 	w.Logf("the faults end")
 	w.Partition()
 	w.SetLoss(0)
@@ -31,9 +39,6 @@ func (w *World) Settle() {
 		if !m.On() {
 			m.PowerOn()
 		}
-	}
-	if err := w.poll(settleLimit, w.settled); err != nil {
-		w.Must(fmt.Errorf("invariant 5: %v after the last fault, %w", settleLimit, err))
 	}
 }
 
@@ -99,7 +104,10 @@ func (m *Machine) checkJoined(s protocol.Status, twoClusters bool) error {
 
 // isTrue reports whether something has happened that makes a node's reason true for good.
 func (m *Machine) isTrue(s protocol.Status) bool {
-	w := m.w
+	w, lost := m.w, map[*fakek3s.Cluster]bool{nil: true}
+	for _, datastore := range w.K3s.Clusters() {
+		lost[datastore] = datastore.Lost()
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	anyCluster := func(is func(*cluster) bool) bool {
@@ -132,7 +140,7 @@ func (m *Machine) isTrue(s protocol.Status) bool {
 	case reason.DatastoreLost:
 		return !m.hasDatastore()
 	case reason.NoQuorum, reason.NoServer, reason.ServerStarting, reason.OtherCluster:
-		return anyCluster(func(c *cluster) bool { return c.lostServers > 0 && 2*c.lostServers >= len(c.servers) })
+		return anyCluster(func(c *cluster) bool { return c.harmed && lost[c.datastore] })
 	}
 	return false
 }

@@ -3,9 +3,13 @@
 package sim
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -55,4 +59,50 @@ func TestEveryCommandWorksOnAHealthyCluster(t *testing.T) {
 			})
 		})
 	}
+}
+
+// expect ends the test unless something holds.
+func expect(w *World, holds bool, format string, args ...any) {
+	if !holds {
+		w.Must(fmt.Errorf("expected that "+format, args...))
+	}
+}
+
+// refused ends the test unless a command has failed with this text.
+func refused(w *World, err error, text string) {
+	expect(w, err != nil && strings.Contains(err.Error(), text), "a command fails with %q, not with %v", text, err)
+}
+
+// interrupted is the owner, who presses Ctrl-C after a while.
+func interrupted(w *World, after time.Duration) *Laptop {
+	ctx, cancel := context.WithCancel(w.ctx)
+	time.AfterFunc(after, cancel)
+	return w.Owner.Within(ctx)
+}
+
+// count is that of a machine's lines in the trace that hold text.
+func count(w *World, m *Machine, text string) (n int) {
+	for _, line := range w.Trace() {
+		if strings.Fields(line)[1] == m.label && strings.Contains(line, text) {
+			n++
+		}
+	}
+	return n
+}
+
+func logged(w *World, m *Machine, text string) error {
+	if count(w, m, text) == 0 {
+		return fmt.Errorf("%s has not logged %q", m, text)
+	}
+	return nil
+}
+
+func awaitWarning(w *World, m *Machine, code reason.Code) {
+	w.Await(fmt.Sprintf("%s warns of %s", m, code), awaitLimit, func() error {
+		s, err := m.Status()
+		if err == nil && !warns(s, code) {
+			return errors.New(describe(m, s))
+		}
+		return err
+	})
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
@@ -95,9 +96,14 @@ func (d disks) Install(ctx context.Context, _, _ string, _ manifest.Boot, quiesc
 	if err := quiesce(); err != nil {
 		return err
 	}
-	sleep(ctx, time.Minute)
+	if sleep(ctx, time.Minute) && d.m.get().disks.installFails {
+		return syscall.EIO
+	}
 	return ctx.Err()
 }
+
+// FailInstall has the copy of each install fail.
+func (m *Machine) FailInstall() { m.set(func() { m.disks.installFails = true }) }
 
 func (disks) Disks(context.Context) ([]protocol.Disk, error)   { return nil, errors.ErrUnsupported }
 func (disks) Targets(context.Context) ([]protocol.Disk, error) { return nil, errors.ErrUnsupported }

@@ -127,6 +127,7 @@ func (b *boot) runNode(ctx context.Context) {
 	for running := ctx.Err() == nil; running; running = sleep(ctx, nodeRestartSec) {
 		life, kill := context.WithCancel(ctx)
 		p := b.newProcess(life)
+		p.feedWatchdog()
 		go p.watchdog(kill)
 		err := firstboot.Run(life, p.host())
 		if life.Err() == nil && !errors.Is(err, firstboot.ErrRestart) {
@@ -142,9 +143,6 @@ func (p *process) feedWatchdog() {
 }
 
 func (p *process) watchdog(kill func()) {
-	if !sleep(p.ctx, time.Minute) || p.fedAt.Load() == 0 {
-		return // this program does not use it
-	}
 	left := func() time.Duration { return time.Until(time.Unix(0, p.fedAt.Load()).Add(watchdogSec)) }
 	for left() > 0 {
 		if !sleep(p.ctx, left()) {

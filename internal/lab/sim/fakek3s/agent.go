@@ -194,10 +194,8 @@ func (p *process) register() error {
 		p.markServer(node)
 	}
 	node.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: p.address.String()}}
-	node.Status.NodeInfo = corev1.NodeSystemInfo{
-		KubeletVersion: p.version, Architecture: "amd64",
-		BootID: strings.TrimSpace(read(p.path("/proc/sys/kernel/random/boot_id"))),
-	}
+	p.bootID = strings.TrimSpace(read(p.path("/proc/sys/kernel/random/boot_id")))
+	node.Status.NodeInfo = corev1.NodeSystemInfo{KubeletVersion: p.version, Architecture: "amd64", BootID: p.bootID}
 	c.put(nodeKey(p.node), node)
 	p.registered, p.ready = true, true
 	p.logf("registers the Node %s in cluster %d", p.node, c.ID)

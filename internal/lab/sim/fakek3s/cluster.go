@@ -1,7 +1,9 @@
 package fakek3s
 
 import (
+	"fmt"
 	"net/netip"
+	"path/filepath"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -78,6 +80,23 @@ func (c *Cluster) Running() bool {
 func (c *Cluster) HasQuorum() bool {
 	defer c.world.lock()()
 	return c.etcdLeader(nil) != nil || c.anyServer((*process).hasDatastore) != nil
+}
+
+// Lost reports whether too few of its servers still have their data for it ever to work again.
+// It is true only of machines that are on, and have their disks.
+func (c *Cluster) Lost() bool {
+	defer c.world.lock()()
+	if len(c.members) == 0 {
+		image := c.world.imageIn(filepath.Join(c.First.Root, defaultDataDir, stateDB))
+		return image == nil || image.cluster != c
+	}
+	voters, intact := c.voters(), 0
+	for _, m := range voters {
+		if m.process != nil && read(m.process.data(etcdDB)) == fmt.Sprintf(memberFormat, c.ID, m.id) {
+			intact++
+		}
+	}
+	return intact <= len(voters)/2
 }
 
 // Token returns the password that it is sealed with.

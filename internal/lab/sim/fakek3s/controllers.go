@@ -94,10 +94,20 @@ func (c *Cluster) hearKubelets() map[string]bool {
 		if p.registered && p.ca == c.ca && p.reports() == c {
 			heard[p.node], p.cluster = true, c
 			c.setCondition(p.node, corev1.NodeReady, corev1.ConditionTrue)
+			c.reportBoot(p)
 			p.followServers(servers)
 		}
 	}
 	return heard
+}
+
+// reportBoot is a kubelet's update of its Node, which a restore may have taken back to an earlier boot.
+func (c *Cluster) reportBoot(p *process) {
+	if node := c.node(p.node); node != nil && node.Status.NodeInfo.BootID != p.bootID {
+		node = node.DeepCopy()
+		node.Status.NodeInfo.BootID = p.bootID
+		c.put(nodeKey(p.node), node)
+	}
 }
 
 func (c *Cluster) watchKubelet(node string, heard bool) {

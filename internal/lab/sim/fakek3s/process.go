@@ -58,6 +58,7 @@ type process struct {
 	// certifiedUntil is zero until the kubelet has its certificate.
 	certifiedUntil time.Time
 	registered     bool
+	bootID         string
 }
 
 func (m *Machine) newProcess(ctx context.Context, server bool) *process {
