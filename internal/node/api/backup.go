@@ -54,8 +54,13 @@ func (s handlers) takeBackup(ctx context.Context, w io.Writer) error {
 		if err := s.files.Etcd().Snapshot(ctx, dir); err != nil {
 			return err
 		}
+		// Another server may have changed the token, and not told this one yet.
+		other, err := s.files.Etcd().SealedWithOther(ctx, header.Trust.Token)
+		if err != nil {
+			return fmt.Errorf("ask etcd about the server token: %w", err)
+		}
 		tokens := s.files.Tokens()
-		if _, open := tokens.Rotation(); open || tokens.Password() != header.Trust.Token {
+		if _, open := tokens.Rotation(); other || open || tokens.Password() != header.Trust.Token {
 			return errors.New("the server token is being changed; run this again when that is done")
 		}
 	}

@@ -70,7 +70,10 @@ func (e Etcd) Members(ctx context.Context) ([]EtcdMember, error) {
 }
 
 // The fields of etcd's rpc.proto that are used, which spares the node etcd's client.
-const rangeKey, snapshotBlob = 1, 3
+const (
+	rangeKey, rangeEnd, rangeSerializable = 1, 2, 7
+	rangeFound, foundKey, snapshotBlob    = 2, 1, 3
+)
 
 const (
 	healthTimeout = 8 * time.Second
@@ -131,6 +134,22 @@ func (e Etcd) Check(ctx context.Context, member netip.Addr) error {
 
 // CheckOwn asks this server's member on the loopback address, which it has whatever its node-ip is.
 func (e Etcd) CheckOwn(ctx context.Context) error { return e.Check(ctx, loopback) }
+
+// SealedWithOther reports whether this server's member has k3s's secrets under another password than this one.
+// k3s ends their key in the first hex digits of the password's hash.
+func (e Etcd) SealedWithOther(ctx context.Context, password string) (other bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
+	defer cancel()
+	own := fmt.Sprintf("%s%.6x", bootstrapKey, sha256.Sum256([]byte(password)))
+	request := rpc.Message{}.With(rangeKey, bootstrapKey+"0").With(rangeEnd, bootstrapKey+"g")
+	err = e.call(ctx, loopback, "KV/Range", request.WithInt(rangeSerializable, 1), func(answer rpc.Message) error {
+		for found := range answer.All(rangeFound) {
+			other = other || string(found.Get(foundKey)) != own
+		}
+		return nil
+	})
+	return other, err
+}
 
 // Voters lists the voting members that this server's own etcd knows of.
 // It asks on the port for peers, since an etcd that has started without a quorum answers no client.

@@ -138,7 +138,7 @@ func (m *Machine) route(r *http.Request, body []byte) answer {
 	case supervisor:
 		return p.serveSupervisor(r, body)
 	}
-	return p.serveEtcd(r)
+	return p.serveEtcd(r, body)
 }
 
 // proxyAPI takes a request that was made with one of this machine's kubeconfigs.
@@ -195,7 +195,7 @@ func (p *process) serveSupervisor(r *http.Request, body []byte) answer {
 	return ok(nil)
 }
 
-func (p *process) serveEtcd(r *http.Request) answer {
+func (p *process) serveEtcd(r *http.Request, body []byte) answer {
 	switch {
 	case p.hung&Etcd != 0:
 		return p.silence()
@@ -207,9 +207,13 @@ func (p *process) serveEtcd(r *http.Request) answer {
 	case r.URL.Path == "/etcdserverpb.Maintenance/Snapshot":
 		file := []byte(p.World.newImage(p.cluster, new(p.cluster.clone())))
 		sum := sha256.Sum256(file)
-		return grpcMessages(snapshotPiece(file), snapshotPiece(sum[:]))
+		return grpcMessages(field(snapshotBlob, file), field(snapshotBlob, sum[:]))
 	case r.URL.Path != "/etcdserverpb.KV/Range":
 		return answer{status: http.StatusNotFound}
+	// The key of the bootstrap data names the token.
+	case bytes.Contains(body, []byte("/bootstrap/")):
+		key := fmt.Appendf(nil, "/bootstrap/%.6x", sha256.Sum256([]byte(p.member.sealedWith)))
+		return grpcMessages(field(rangeKeyValues, field(keyValueKey, key)))
 	case !p.hasDatastore():
 		failure := http.Header{"Grpc-Status": {"14"}, "Grpc-Message": {errNoQuorum.Error()}}
 		return answer{status: http.StatusOK, trailer: failure, delay: etcdTimeout, from: p}
@@ -217,9 +221,12 @@ func (p *process) serveEtcd(r *http.Request) answer {
 	return grpcMessages(nil)
 }
 
-// snapshotPiece is a SnapshotResponse.
-func snapshotPiece(blob []byte) []byte {
-	return protowire.AppendBytes(protowire.AppendTag(nil, 3, protowire.BytesType), blob)
+// The fields of etcd's answers.
+const keyValueKey, rangeKeyValues, snapshotBlob = 1, 2, 3
+
+// field is a message that has only one.
+func field(number protowire.Number, value []byte) []byte {
+	return protowire.AppendBytes(protowire.AppendTag(nil, number, protowire.BytesType), value)
 }
 
 func grpcMessages(messages ...[]byte) answer {
