@@ -114,7 +114,11 @@ func (m *Member) diagnoseServer(ctx context.Context, failure error) error {
 	if _, err := m.Contact.peers().FindServer(ctx); err == nil {
 		return nil
 	}
-	return m.Health.NoQuorum()
+	err := m.Health.NoQuorum()
+	if reason.Is(err, reason.NoQuorum) && m.Files.Etcd().CheckOwn(ctx) == nil {
+		return reason.K3sUnhealthy.Errorf("It is not restarted: etcd has a quorum, but no API to give the lock.")
+	}
+	return err
 }
 
 // diagnoseAgent enrols again if that will help. It returns nil if the fault must be this k3s's own.
