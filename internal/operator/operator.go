@@ -87,7 +87,23 @@ var ErrNobody = hint.With(errors.New("no machine of this cluster key answers"),
 // machines returns each machine once, by name.
 func (o *Operator) machines(ctx context.Context) ([]protocol.Peer, error) {
 	found, err := o.search(ctx)
+	// A server that a restore has replaced runs on until it hears of that, but no longer speaks for the cluster.
+	for i, p := range found.peers {
+		if slices.ContainsFunc(found.peers, func(other protocol.Peer) bool { return o.restoredWithout(p, other) }) {
+			found.peers[i].Hello.Serving = false
+		}
+	}
 	return found.peers, err
+}
+
+// restoredWithout reports whether other proves that an operator has restored p's cluster since.
+func (o *Operator) restoredWithout(p, other protocol.Peer) bool {
+	id := p.Holder.ClusterID
+	if other.Holder.ClusterID != id || other.Hello.Restored.Number() <= p.Hello.Restored.Number() {
+		return false
+	}
+	signer, err := other.Hello.Restored.Signer(o.Credential, id)
+	return err == nil && !slices.Contains(o.Lock.RevokedOperators(), signer.Name)
 }
 
 func (o *Operator) Machine(ctx context.Context, name string) (protocol.Peer, error) {

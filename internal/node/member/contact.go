@@ -67,7 +67,7 @@ func (c *Contact) restoredWithout(p protocol.Peer) bool {
 		p.Hello.Restored.Number() <= c.State.Member().Restored.Number() {
 		return false
 	}
-	signer, err := p.Hello.Restored.Signer(self)
+	signer, err := p.Hello.Restored.Signer(self, self.ClusterID)
 	return err == nil && !slices.Contains(c.State.Trust().RevokedOperators, signer.Name)
 }
 

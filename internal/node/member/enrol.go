@@ -277,7 +277,7 @@ func (e *Enrolment) Restore(ctx context.Context, r protocol.Restoring, h backup.
 	if identity.Credential().KeyFingerprint() != e.State.Credential().KeyFingerprint() {
 		return trust.ErrForeign
 	}
-	if _, err := r.Restored.Signer(identity.Credential()); err != nil {
+	if _, err := r.Restored.Signer(identity.Credential(), identity.ID()); err != nil {
 		return err
 	}
 	record.Settings, record.Revoked, record.Restored, record.Restoring = h.Settings, r.Revoked, &r.Restored, true

@@ -37,8 +37,8 @@ func SignRestored(operator *trust.Credential, clusterID string, number int64) Re
 }
 
 // Signer returns the operator who has signed it for the cluster of a member.
-func (r *Restored) Signer(member *trust.Credential) (trust.Holder, error) {
-	return member.Signer(trust.ForRestore, restoreText(member.ClusterID, r.RestoreNumber), r.Signature)
+func (r *Restored) Signer(own *trust.Credential, clusterID string) (trust.Holder, error) {
+	return own.Signer(trust.ForRestore, restoreText(clusterID, r.RestoreNumber), r.Signature)
 }
 
 // Number is 0 for a cluster that has never been restored.
