@@ -50,5 +50,6 @@ func (n *node) publish() {
 	n.snapshot.Store(&api.Snapshot{
 		Status: status, Hello: hello, Credential: n.State.Credential(), Trust: n.State.Trust(),
 		Disks: n.Machine.Disks(), Admit: n.API.Admit(), Probed: n.API.Probed(), VIP: addons.VIP,
+		ServerKeys: record.ServerKeys,
 	})
 }

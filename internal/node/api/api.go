@@ -31,6 +31,8 @@ type Snapshot struct {
 	Hello      protocol.Hello
 	Credential *trust.Credential
 	Trust      protocol.Trust
+	// ServerKeys may be told the server token.
+	ServerKeys []string
 	// Disks is nil until the machine knows which it is.
 	Disks host.Storage
 	// Admit is nil unless the latest pass has reached the API. Probed is when that was.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -63,6 +64,18 @@ func (s handlers) serveTrust() {
 	doOnServer(s, protocol.RotateToken, func(_ server, ctx context.Context, by caller, _ none) error {
 		log.Warn("an operator rotates the server token", "operator", by.Name)
 		return s.node.RotateToken(ctx)
+	})
+	protocol.GetToken.Handle(s.Server, func(_ context.Context, by caller, _ none) (protocol.Trust, error) {
+		tokens := s.files.Tokens()
+		t := protocol.Trust{Token: tokens.Password(), Rotations: s.node.Snapshot().Trust.Rotations}
+		if r, open := tokens.Rotation(); open {
+			t.Token, t.Rotations = r.New, t.Rotations+1
+		}
+		// With no API to ask who has been removed, it goes by what it last saw.
+		if !slices.Contains(s.node.Snapshot().ServerKeys, by.KeyID) {
+			return protocol.Trust{}, errors.New("the caller is not one of its servers")
+		}
+		return t, nil
 	})
 	do(s, protocol.Refresh, func(ctx context.Context, by caller, _ none) error {
 		if by.Kind != trust.KindOperator && !by.IsServer() {

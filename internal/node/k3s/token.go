@@ -125,9 +125,9 @@ const rotationFile = tokenFile + ".rotation"
 // token to its files before it seals the datastore with it, so only a start can tell which is right.
 type Rotation struct{ Old, New string }
 
-// BeginRotation makes a new token, and records it beside the old one before k3s hears of it.
-func (f TokenFiles) BeginRotation() (Rotation, error) {
-	r := Rotation{f.Password(), randomHex()}
+// BeginRotation records a new token beside the old one, before k3s hears of it.
+func (f TokenFiles) BeginRotation(password string) (Rotation, error) {
+	r := Rotation{f.Password(), password}
 	_, err := atomicfile.Write(f.in.path(rotationFile), []byte(r.New+" "+r.Old+"\n"), 0o600)
 	return r, err
 }

@@ -101,6 +101,8 @@ func (c *Contact) survey(ctx context.Context, checkIn bool) {
 			if (checkIn || self.IsServer() && p.Hello.Trust != c.State.TrustDigest()) && peers.CanServe(p) {
 				_, err := c.checkInWith(ctx, p, false)
 				checkIn = checkIn && err != nil
+			} else if checkIn && self.IsServer() && !p.Hello.Serving {
+				_ = c.Token.AskFor(ctx, p) // the next survey tries again
 			}
 		}
 	}

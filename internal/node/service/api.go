@@ -3,15 +3,18 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/uplink"
 	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -147,7 +150,10 @@ func (a *API) serve(ctx context.Context) (err error) {
 	if err := a.EndAccess(ctx); err != nil {
 		return err
 	}
-	return a.State.RememberServers(slots.Addresses())
+	if keys := slots.Keys(); !slices.Equal(keys, member.ServerKeys) {
+		err = a.State.Amend(func(m *state.Member) { m.ServerKeys = keys })
+	}
+	return cmp.Or(err, a.State.RememberServers(slots.Addresses()))
 }
 
 // KeyChanged has a server sign with the cluster key that it has just taken.

@@ -29,7 +29,11 @@ func (t *Token) Rotate(ctx context.Context) error {
 	if t.API.Admit() == nil {
 		return &reason.Blocked{Code: reason.ServerStarting}
 	}
-	r, err := t.Files.Tokens().BeginRotation()
+	// A server that has just been removed must not be among the ServerKeys.
+	if err := t.API.serve(ctx); err != nil {
+		return err
+	}
+	r, err := t.Files.Tokens().BeginRotation(k3s.NewTokens().Token)
 	if err != nil {
 		return err
 	}
@@ -115,10 +119,13 @@ func (t *Token) Take(ctx context.Context, answer protocol.CheckInResponse, byOpe
 			return nil //nolint:nilerr // it is a warning
 		}
 		// k3s checks its token with the server that it is to join, or else with its own etcd, which may be behind.
-		if !healthy {
-			if err := t.State.Amend(func(m *state.Member) { m.URL = answer.URL }); err != nil {
-				return err
+		if err := t.State.Amend(func(m *state.Member) {
+			m.ServerKeys = nil
+			if !healthy {
+				m.URL = answer.URL
 			}
+		}); err != nil {
+			return err
 		}
 		t.Host.Log.Warn("taking the new server token")
 		if err := t.replace(ctx, theirs.Token); err != nil {
@@ -127,6 +134,28 @@ func (t *Token) Take(ctx context.Context, answer protocol.CheckInResponse, byOpe
 	}
 	t.heard, t.refused = time.Time{}, nil
 	return t.endRotation(theirs.Rotations)
+}
+
+// AskFor is for a server whose k3s exits while none serves. If a power cut has ended a rotation, those that have the
+// new token are too few for a quorum, and the others cannot start without it. Only a start can tell if it is right.
+func (t *Token) AskFor(ctx context.Context, other protocol.Peer) error {
+	tokens := t.Files.Tokens()
+	if _, open := tokens.Rotation(); open || !reason.Is(t.Loop.Outcome().Err, reason.K3sFailed) {
+		return nil
+	}
+	theirs, err := protocol.GetToken.Call(ctx, t.State.Credential(), other, protocol.None{})
+	if err != nil || theirs.Rotations <= t.State.Trust().Rotations || theirs.Token == tokens.Password() {
+		return err
+	}
+	t.Host.Log.Warn("trying the newer server token of " + other.Holder.Name)
+	if err := t.State.Amend(func(m *state.Member) { m.ServerKeys = nil }); err != nil {
+		return err
+	}
+	t.Loop.Publish()
+	if _, err := tokens.BeginRotation(theirs.Token); err != nil {
+		return err
+	}
+	return t.try(ctx, theirs.Token)
 }
 
 func (t *Token) mayRestart(ctx context.Context, byOperator bool) error {

@@ -66,6 +66,8 @@ type Member struct {
 	Revoked int `json:"revoked,omitempty"`
 	// Address is the one by which etcd knows this server.
 	Address netip.Addr `json:"address,omitzero"`
+	// ServerKeys are those that had a slot when this server last served with the token that it has now.
+	ServerKeys []string `json:"serverKeys,omitempty"`
 	// Restored is set in a cluster that has been restored.
 	Restored *protocol.Restored `json:"restored,omitempty"`
 	// Restoring is true from when a backup is accepted until its datastore is in place.

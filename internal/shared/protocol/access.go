@@ -68,6 +68,8 @@ var (
 	ReplaceKey = Endpoint[trust.Handover, None]{"/v1/key", insiders}
 	// RotateToken has one server change the server token. The others take it at a Refresh.
 	RotateToken = Endpoint[None, None]{"/v1/token", operators}
+	// GetToken is a server's call to another, when none has the quorum to answer a CheckIn.
+	GetToken = Endpoint[None, Trust]{"/v1/token/newest", insiders}
 	// Refresh has a member ask the servers for news now. An operator or a server may call it.
 	Refresh = Endpoint[None, None]{"/v1/refresh", insiders}
 )
