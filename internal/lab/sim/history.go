@@ -9,6 +9,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -165,7 +166,8 @@ func (w *World) round(d dice) {
 }
 
 // finish ends the faults. If that is not enough, the operator does what the failed commands and `status` have told
-// them to: run a removal again that was cut short, and approve a machine that has a new disk.
+// them to: run a removal again that was cut short, force the restart of a hung server that the quorum rule holds up,
+// and approve a machine that has a new disk.
 func (w *World) finish() {
 	w.endFaults()
 	for range 6 {
@@ -180,10 +182,14 @@ func (w *World) finish() {
 					unfinished = unfinished || begun && !done
 				}
 			})
-			// The next round tries again.
-			if unfinished {
+			// After a failure, the next round tries again.
+			switch err := m.Joined(); {
+			case unfinished:
 				_ = w.Owner.Remove(m)
-			} else if m.get().disksReplaced > 0 && m.Joined() != nil {
+			case err == nil:
+			case m.K3s.Hung() && strings.Contains(err.Error(), "It is not restarted"):
+				_ = w.Owner.Forced().Reboot(m)
+			case m.get().disksReplaced > 0:
 				_ = w.Owner.Approve(m)
 			}
 		}

@@ -56,6 +56,8 @@ func TestNoAnswerAboutTheQuorumMeansNo(t *testing.T) {
 	joined(t, 3, 0, func(w *World, all []*Machine) {
 		each(all, func(m *Machine) { m.HangK3s(fakek3s.API) })
 		refused(w, w.Owner.Reboot(all[0]), "no server says whether etcd can do without a")
+		w.AwaitBlocked(all[0], reason.K3sUnhealthy) // not no-quorum, since etcd has one
+		w.Must(w.Owner.Forced().Reboot(all[0]))
 	})
 }
 
@@ -127,7 +129,7 @@ func TestApproveTakesNoLiveServerOut(t *testing.T) {
 		w.AwaitBlocked(twin, reason.NameTaken)
 		refused(w, w.Owner.Approve(twin), "another machine")
 		all[2].K3s.Cluster().DeleteNode("c")
-		refused(w, w.Owner.Approve(spare), "has a server")
+		refused(w, w.Owner.Approve(spare), "slots is filled")
 		w.Settle()
 		w.AwaitJoined(all...)
 	})

@@ -153,6 +153,12 @@ func (m *Machine) Hang(parts Part) {
 	}
 }
 
+// Hung reports whether any part of it does.
+func (m *Machine) Hung() bool {
+	defer m.World.lock()()
+	return m.running() != nil && m.process.hung != 0
+}
+
 // Needed reports whether an etcd of several voters has a quorum, and would have none without this machine's k3s.
 func (m *Machine) Needed() bool {
 	defer m.World.lock()()
