@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/trust"
@@ -62,9 +64,6 @@ func onDataDisk(name string) int {
 
 func (m *Machine) keptDir(i int) string { return fmt.Sprint(m.dir, "/data", i) }
 
-// block makes every operation under path fail, also for root, by a link to itself.
-func block(path string) error { return os.Symlink(filepath.Base(path), path) }
-
 // bootDisk is called with the World's lock held.
 func (m *Machine) bootDisk() string {
 	if m.boot == nil {
@@ -106,25 +105,31 @@ func (m *Machine) showData() {
 		return
 	}
 	for i, dir := range dataDirs {
-		path := m.bootDisk() + dir
-		if d.shown == readable {
-			m.must(os.Rename(path, m.keptDir(i)))
-		} else {
-			m.must(os.Remove(path))
+		path, kept := m.bootDisk()+dir, m.keptDir(i)
+		switch {
+		case d.shown == readable:
+			m.must(errors.Join(placeholder(want, path, kept), exchange(path, kept)))
+		case want == readable:
+			m.must(errors.Join(exchange(path, kept), os.Remove(kept)))
+		default:
+			m.must(errors.Join(placeholder(want, path, kept+".new"), os.Rename(kept+".new", path)))
 		}
-		m.must(show(want, m.keptDir(i), path))
 	}
 	d.shown = want
 }
 
-func show(v view, kept, path string) error {
-	switch v {
-	case readable:
-		return os.Rename(kept, path)
-	case failing:
-		return block(path)
+// placeholder makes a link at name that is to take the place of the directory at path.
+// Under it every operation fails, also for root.
+func placeholder(v view, path, name string) error {
+	if v == failing {
+		return os.Symlink(filepath.Base(path), name) // a loop
 	}
-	return os.Symlink("nothing", path) // like the empty, immutable directory under a mount
+	return os.Symlink("nothing", name) // like the empty, immutable directory under a mount
+}
+
+// exchange leaves no instant in which a program could make either anew.
+func exchange(a, b string) error {
+	return os.NewSyscallError("renameat2", unix.Renameat2(unix.AT_FDCWD, a, unix.AT_FDCWD, b, unix.RENAME_EXCHANGE))
 }
 
 // SetDisk changes the condition of the data disk.
@@ -158,7 +163,7 @@ func (m *Machine) Reflash() {
 		m.must(os.RemoveAll(root))
 		m.must(flash(root, image{m.w.config, m.Role}, "serial-"+m.Name))
 		for _, dir := range dataDirs {
-			m.must(show(unmounted, "", root+dir))
+			m.must(placeholder(unmounted, root+dir, root+dir))
 		}
 	})
 }

@@ -123,7 +123,9 @@ func (w *World) addAny(d dice, spare bool) *Machine {
 	if !spare {
 		return w.Add(config.RoleAuto)
 	}
-	role := pick(d, []config.Role{config.RoleAuto, config.RoleAuto, config.RoleAgent, config.RoleAgent, config.RoleServer})
+	role := pick(d, []config.Role{
+		config.RoleAuto, config.RoleAuto, config.RoleAgent, config.RoleAgent, config.RoleServer,
+	})
 	if d.oneIn(12) {
 		return w.AddTwin(pick(d, w.Machines()), role)
 	}
@@ -165,9 +167,7 @@ func (w *World) round(d dice) {
 	}
 }
 
-// finish ends the faults. If that is not enough, the operator does what the failed commands and `status` have told
-// them to: run a removal again that was cut short, force the restart of a hung server that the quorum rule holds up,
-// and approve a machine that has a new disk.
+// finish ends the faults, and has the owner help where that is not enough.
 func (w *World) finish() {
 	w.endFaults()
 	for range 6 {
@@ -175,25 +175,35 @@ func (w *World) finish() {
 			return
 		}
 		for _, m := range w.Machines() {
-			var unfinished bool
-			w.note(func() {
-				for _, c := range w.seen.clusters {
-					done, begun := c.removed[m.Name]
-					unfinished = unfinished || begun && !done
-				}
-			})
-			// After a failure, the next round tries again.
-			switch err := m.Joined(); {
-			case unfinished:
-				_ = w.Owner.Remove(m)
-			case err == nil:
-			case m.K3s.Hung() && strings.Contains(err.Error(), "It is not restarted"):
-				_ = w.Owner.Forced().Reboot(m)
-			case m.get().disksReplaced > 0:
-				_ = w.Owner.Approve(m)
-			}
+			_ = w.Owner.help(m) // the next round tries again
 		}
 	}
+}
+
+// help does for a machine what a node may not do by itself, and only where an operator or a fault has made it needed.
+func (l *Laptop) help(m *Machine) error {
+	var halfRemoved, harmed bool
+	l.w.note(func() {
+		for _, c := range l.w.seen.clusters {
+			done, begun := c.removed[m.Name]
+			halfRemoved, harmed = halfRemoved || begun && !done, harmed || c.harmed
+		}
+	})
+	trouble := m.Joined()
+	says := func(text string) bool { return strings.Contains(trouble.Error(), text) }
+	switch {
+	case halfRemoved:
+		return l.Remove(m)
+	case trouble == nil:
+	case m.K3s.Hung() && says("It is not restarted"):
+		return l.Forced().Reboot(m)
+	// It has given up its datastore for a restore that came to nothing, and is still in etcd.
+	case harmed && says("duplicate node name"):
+		return l.Remove(m)
+	case m.get().disksReplaced > 0:
+		return l.Approve(m)
+	}
+	return nil
 }
 
 // takeStep is free to fail: the invariants hold all the same.

@@ -117,7 +117,7 @@ func (w *World) add(name, label string, role config.Role) *Machine {
 	}
 	m.clock.source = RTC
 	m.must(os.MkdirAll(dir, 0o755))
-	m.must(block(m.root))
+	m.must(placeholder(failing, m.root, m.root))
 	m.Reflash()
 	m.blankDisk()
 	roots.Store(m.root, m)
@@ -174,7 +174,7 @@ func (m *Machine) startBoot(after int) {
 		b = newBoot(m)
 		m.boot, m.newsAt = b, time.Now()
 		m.clock.boot()
-		m.must(errors.Join(os.Remove(m.root), os.Rename(m.dir+"/boot-disk", m.root)))
+		m.must(exchange(m.root, m.dir+"/boot-disk"))
 		m.must(m.startKernel())
 		m.showData()
 	})
@@ -219,7 +219,7 @@ func (m *Machine) powerOff(tear bool) {
 		if m.boot == nil {
 			return
 		}
-		m.must(errors.Join(os.Rename(m.root, m.dir+"/boot-disk"), block(m.root)))
+		m.must(exchange(m.root, m.dir+"/boot-disk"))
 		m.boot.cancel()
 		m.boot, m.offAt, m.listener, m.advert = nil, time.Now(), nil, discovery.Advert{}
 		m.stuckUntil, m.disks.mounted, m.disks.stale = time.Time{}, false, false

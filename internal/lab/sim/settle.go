@@ -136,7 +136,8 @@ func (m *Machine) isTrue(s protocol.Status) bool {
 		twin := func(other *Machine) bool { return other != m && other.Name == m.Name }
 		return m.disksReplaced > 0 || slices.ContainsFunc(w.machines, twin)
 	case reason.NoSlot:
-		return m.Role == config.RoleServer && anyCluster(func(c *cluster) bool { return len(c.servers) >= w.config.Servers })
+		full := func(c *cluster) bool { return len(c.servers) >= w.config.Servers }
+		return m.Role == config.RoleServer && anyCluster(full)
 	case reason.DatastoreLost:
 		return !m.hasDatastore()
 	case reason.NoQuorum, reason.NoServer, reason.ServerStarting, reason.OtherCluster:

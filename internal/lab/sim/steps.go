@@ -15,7 +15,9 @@ var steps = []struct {
 	run  func(op *Laptop, m *Machine, d dice) error
 }{
 	{"apply a file", func(op *Laptop, _ *Machine, _ dice) error { return op.Apply(func(c *Config) { c.File++ }) }},
-	{"apply a setting", func(op *Laptop, _ *Machine, _ dice) error { return op.Apply(func(c *Config) { c.Setting++ }) }},
+	{"apply a setting", func(op *Laptop, _ *Machine, _ dice) error {
+		return op.Apply(func(c *Config) { c.Setting++ })
+	}},
 	{"apply a bad change", func(op *Laptop, _ *Machine, _ dice) error {
 		_ = op.ApplyBad() // it is meant to fail
 		return nil
