@@ -41,10 +41,12 @@ type cluster struct {
 	approved map[string]bool
 	// removed has the names whose removal has been asked for. It is true once that has succeeded.
 	removed map[string]bool
-	// served is set once a server has served it, and restored once a backup of it has been sent to a machine.
-	served, restored bool
-	// lostServers counts those that have lost their datastore.
-	lostServers int
+	// datastore is the newest that a server has served it from.
+	datastore *fakek3s.Cluster
+	// restoreNumber is that of the last restore.
+	restoreNumber int64
+	// harmed is set once an operator or a fault has taken a server's datastore.
+	harmed bool
 }
 
 // cluster is called with the World's lock held.
@@ -94,14 +96,10 @@ func (w *World) noteApproval(id, name string) {
 	w.note(func() { w.cluster(id).approved[name] = true })
 }
 
-// noteRestore forgets what the backup may not know.
 func (w *World) noteRestore(id string) {
 	datastores := w.K3s.Clusters()
 	w.note(func() {
-		c := w.cluster(id)
-		c.restored = true
-		clear(c.keys)
-		clear(c.servers)
+		w.cluster(id).harmed = true
 		for _, old := range datastores {
 			w.seen.replaced[old] = true
 		}
@@ -111,7 +109,7 @@ func (w *World) noteRestore(id string) {
 func (m *Machine) noteDataLoss() {
 	m.set(func() {
 		if m.holder.IsServer() {
-			m.w.cluster(m.holder.ClusterID).lostServers++
+			m.w.cluster(m.holder.ClusterID).harmed = true
 		}
 	})
 }
@@ -125,6 +123,7 @@ const (
 type membership struct {
 	Chain, URL string
 	Founding   bool
+	Restored   struct{ Era int64 }
 }
 
 // membership is zero on a machine that has none.
@@ -137,6 +136,7 @@ func (m *Machine) membership() (member membership) {
 func (m *Machine) checkMembership() {
 	member := m.membership()
 	if member.Chain == "" || member.Chain == m.get().chain {
+		m.set(func() { m.chain = member.Chain })
 		return
 	}
 	cred, err := trust.ParseCredential(append(m.ReadFile(keyFile), member.Chain...))
@@ -149,7 +149,7 @@ func (m *Machine) checkMembership() {
 		if m.w.seen.clusters[cred.ClusterID] == nil {
 			broken = m.mayStartCluster()
 		}
-		broken = cmp.Or(broken, m.w.cluster(cred.ClusterID).add(cred.Holder, m.w.config.Servers))
+		broken = cmp.Or(broken, m.w.cluster(cred.ClusterID).add(cred.Holder, member.Restored.Era, m.w.config.Servers))
 		m.chain, m.holder = member.Chain, cred.Holder
 	})
 	if broken != nil {
@@ -162,7 +162,7 @@ const inTouchFor = 12 * time.Second
 
 // mayStartCluster is invariant 1. It is called with the World's lock held.
 func (m *Machine) mayStartCluster() error {
-	if exists(m.path(cardCluster)) {
+	if exists(m.path(bootRecord)) {
 		return fmt.Errorf("invariant 1: %s starts a cluster, though its boot disk names another", m)
 	}
 	lan := m.w.lan
@@ -180,8 +180,16 @@ func (m *Machine) mayStartCluster() error {
 }
 
 // add is the part of invariant 4 that is about a new member.
-func (c *cluster) add(h trust.Holder, servers int) error {
-	if old := c.keys[h.Name]; old != "" && old != h.KeyID && !c.approved[h.Name] {
+func (c *cluster) add(h trust.Holder, restoreNumber int64, servers int) error {
+	switch {
+	case restoreNumber > c.restoreNumber:
+		c.restoreNumber = restoreNumber
+		clear(c.servers)
+	case h.IsServer() && restoreNumber < c.restoreNumber:
+		return nil // it will hear of the restore, and leave
+	}
+	// A backup may not know a name.
+	if old := c.keys[h.Name]; old != "" && old != h.KeyID && !c.approved[h.Name] && c.restoreNumber == 0 {
 		return fmt.Errorf("invariant 4: the name %s has gone to a second key, which nobody has approved", h.Name)
 	}
 	c.keys[h.Name] = h.KeyID
@@ -258,7 +266,7 @@ func (m *Machine) checkStart(role config.Role, disks diskState) {
 		m.w.Failf("invariant 3: k3s starts on %s without its data disk", m)
 	case role == config.RoleServer && !m.HasDatastore():
 		member, served := m.membership(), false
-		m.set(func() { served = m.holder.IsServer() && m.w.cluster(m.holder.ClusterID).served })
+		m.set(func() { served = m.holder.IsServer() && m.w.cluster(m.holder.ClusterID).datastore != nil })
 		if member.URL == "" && (!member.Founding || served) {
 			m.w.Failf("invariant 3: k3s starts on %s with an empty datastore, and no decision to", m)
 		}
@@ -276,7 +284,7 @@ type idleWatch struct {
 func (p *process) checkIdlePass() {
 	var passes int
 	p.m.set(func() {
-		idle, writes := &p.idle, p.boot.cardWrites.Load()
+		idle, writes := &p.idle, p.boot.bootDiskWrites.Load()
 		idle.passes++
 		if writes == idle.writes || !p.m.newsAt.Before(idle.at) {
 			idle.passes = 0
@@ -302,20 +310,32 @@ func (w *World) check() {
 	w.endIfFailed()
 }
 
+// noteProbe is called when this machine's API has said that it is ready.
+func (m *Machine) noteProbe() {
+	datastore := m.K3s.Cluster()
+	m.set(func() {
+		m.probedAt = time.Now()
+		if !m.holder.IsServer() || datastore == nil {
+			return
+		}
+		if c := m.w.cluster(m.holder.ClusterID); c.datastore == nil || c.datastore.ID < datastore.ID {
+			c.datastore = datastore
+		}
+	})
+}
+
 // probeLasts is a minute, and the time that a node takes to act on a probe.
 const probeLasts = time.Minute + 10*time.Second
 
 // checkServing is a part of invariant 4.
 func (m *Machine) checkServing() {
-	s := m.get()
-	if !s.holder.IsServer() {
+	if !m.get().holder.IsServer() {
 		return
 	}
 	hello, err := m.Hello()
 	if err != nil || !hello.Serving {
 		return
 	}
-	m.set(func() { m.w.cluster(s.holder.ClusterID).served = true })
 	if age := time.Since(m.get().probedAt); age > probeLasts {
 		m.w.Failf("invariant 4: %s says that it serves, %v after its API last answered", m, age)
 	}

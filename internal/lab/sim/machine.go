@@ -18,9 +18,10 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/trust"
+	"github.com/prole-image/prole-image/units"
 )
 
-// Machine is one board, with its card and its data disk.
+// Machine is one board, with its boot disk and its data disk.
 type Machine struct {
 	// Name is the node's. A twin has that of another machine.
 	Name string
@@ -95,7 +96,7 @@ func (w *World) Machines() []*Machine {
 	return slices.Clone(w.machines)
 }
 
-// Add returns a machine with a freshly flashed card, a blank data disk and an RTC. Its power is off.
+// Add returns a machine with a freshly flashed boot disk, a blank data disk and an RTC. Its power is off.
 func (w *World) Add(role config.Role) *Machine {
 	name := names[len(w.Machines())]
 	return w.add(name, name, role)
@@ -116,7 +117,7 @@ func (w *World) add(name, label string, role config.Role) *Machine {
 	}
 	m.clock.source = RTC
 	m.must(os.MkdirAll(dir, 0o755))
-	m.must(block(m.root))
+	m.must(placeholder(failing, m.root, m.root))
 	m.Reflash()
 	m.blankDisk()
 	roots.Store(m.root, m)
@@ -124,7 +125,7 @@ func (w *World) add(name, label string, role config.Role) *Machine {
 		m.Addr = netip.AddrFrom4([4]byte{192, 0, 2, byte(10 + len(w.machines))})
 		w.machines = append(w.machines, m)
 	})
-	m.log("is a new machine of the role %s, at %s", role, m.Addr)
+	m.log("has the role %s, and is at %s", role, m.Addr)
 	return m
 }
 
@@ -173,7 +174,7 @@ func (m *Machine) startBoot(after int) {
 		b = newBoot(m)
 		m.boot, m.newsAt = b, time.Now()
 		m.clock.boot()
-		m.must(errors.Join(os.Remove(m.root), os.Rename(m.dir+"/card", m.root)))
+		m.must(exchange(m.root, m.dir+"/boot-disk"))
 		m.must(m.startKernel())
 		m.showData()
 	})
@@ -219,7 +220,7 @@ func (m *Machine) powerOff(tear bool) {
 		if m.boot == nil {
 			return
 		}
-		m.must(errors.Join(os.Rename(m.root, m.dir+"/card"), block(m.root)))
+		m.must(exchange(m.root, m.dir+"/boot-disk"))
 		m.boot.cancel()
 		m.boot, m.offAt, m.listener, m.advert = nil, time.Now(), nil, discovery.Advert{}
 		m.stuckUntil, m.disks.mounted, m.disks.stale = time.Time{}, false, false
@@ -249,6 +250,18 @@ func (m *Machine) CrashK3s() {
 		m.fault("k3s crashes")
 		b.crashK3s()
 	}
+}
+
+// StartK3s is `systemctl start k3s` typed on the machine.
+func (m *Machine) StartK3s() {
+	m.log("k3s is started by hand")
+	m.get().boot.restart(units.K3sServer)
+}
+
+// RestartProgram is `systemctl restart` of the node's program.
+func (m *Machine) RestartProgram() {
+	m.log("the node's program is restarted by hand")
+	m.get().boot.restart(units.Firstboot)
 }
 
 // Status is the node's answer to an operator who is in reach whatever the LAN does.

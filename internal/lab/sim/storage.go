@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
@@ -23,8 +24,8 @@ type disks struct {
 	allowSD bool
 }
 
-// cardCluster stands for the cluster ID in card.json.
-const cardCluster = paths.CardDir + "/cluster"
+// bootRecord stands for the cluster ID in card.json.
+const bootRecord = paths.BootDiskDir + "/cluster"
 
 func (d disks) Mount(context.Context) (string, error) {
 	m := d.m
@@ -78,7 +79,7 @@ func (d disks) Release(context.Context) error {
 }
 
 func (d disks) BootRecord() (storage.BootRecord, error) {
-	id, err := os.ReadFile(d.m.root + cardCluster)
+	id, err := os.ReadFile(d.m.root + bootRecord)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	}
@@ -86,7 +87,7 @@ func (d disks) BootRecord() (storage.BootRecord, error) {
 }
 
 func (d disks) RememberCluster(id string) error {
-	_, err := atomicfile.Write(d.m.root+cardCluster, []byte(id), 0o644)
+	_, err := atomicfile.Write(d.m.root+bootRecord, []byte(id), 0o644)
 	return err
 }
 
@@ -95,9 +96,14 @@ func (d disks) Install(ctx context.Context, _, _ string, _ manifest.Boot, quiesc
 	if err := quiesce(); err != nil {
 		return err
 	}
-	sleep(ctx, time.Minute)
+	if sleep(ctx, time.Minute) && d.m.get().disks.installFails {
+		return syscall.EIO
+	}
 	return ctx.Err()
 }
+
+// FailInstall has the copy of each install fail.
+func (m *Machine) FailInstall() { m.set(func() { m.disks.installFails = true }) }
 
 func (disks) Disks(context.Context) ([]protocol.Disk, error)   { return nil, errors.ErrUnsupported }
 func (disks) Targets(context.Context) ([]protocol.Disk, error) { return nil, errors.ErrUnsupported }

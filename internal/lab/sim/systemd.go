@@ -38,8 +38,8 @@ type boot struct {
 	cancel func()
 	began  time.Time
 
-	shuttingDown atomic.Bool
-	cardWrites   atomic.Int64
+	shuttingDown   atomic.Bool
+	bootDiskWrites atomic.Int64
 
 	// follows is set once a server has told it of a shutdown of the cluster.
 	follows atomic.Bool
@@ -132,6 +132,7 @@ func (b *boot) runNode(ctx context.Context) {
 	for running := ctx.Err() == nil; running; running = sleep(ctx, nodeRestartSec) {
 		life, kill := context.WithCancel(ctx)
 		p := b.newProcess(life)
+		p.feedWatchdog()
 		go p.watchdog(kill)
 		err := firstboot.Run(life, p.host())
 		if life.Err() == nil && !errors.Is(err, firstboot.ErrRestart) {
@@ -147,9 +148,6 @@ func (p *process) feedWatchdog() {
 }
 
 func (p *process) watchdog(kill func()) {
-	if !sleep(p.ctx, time.Minute) || p.fedAt.Load() == 0 {
-		return // this program does not use it
-	}
 	left := func() time.Duration { return time.Until(time.Unix(0, p.fedAt.Load()).Add(watchdogSec)) }
 	for left() > 0 {
 		if !sleep(p.ctx, left()) {

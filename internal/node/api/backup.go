@@ -70,8 +70,13 @@ func StageBackup(ctx context.Context, node Node, files k3s.Install, dir string) 
 	if err := files.Etcd().Snapshot(ctx, dir); err != nil {
 		return header, err
 	}
+	// Another server may have changed the token, and not told this one yet.
+	other, err := files.Etcd().SealedWithOther(ctx, header.Trust.Token)
+	if err != nil {
+		return header, fmt.Errorf("ask etcd about the server token: %w", err)
+	}
 	tokens := files.Tokens()
-	if _, open := tokens.Rotation(); open || tokens.Password() != header.Trust.Token {
+	if _, open := tokens.Rotation(); other || open || tokens.Password() != header.Trust.Token {
 		return header, errors.New("the server token is being changed; run this again when that is done")
 	}
 	return header, nil

@@ -24,7 +24,6 @@ const (
 	Failed   UnitState = "failed"
 )
 
-// Stopped reports whether the unit neither runs nor is about to.
 func (s UnitState) Stopped() bool { return s == Inactive || s == Failed }
 
 // systemd drives the service manager over its private socket, which works
@@ -44,13 +43,13 @@ func (m *systemd) connect() (*dbus.Conn, error) {
 	if m.conn != nil {
 		m.conn.Close()
 	}
-	var err error
 	// The context would bound the connection's life, not the dialling.
-	if m.conn, err = dbus.NewSystemdConnectionContext(context.Background()); err != nil {
-		m.conn = nil
+	conn, err := dbus.NewSystemdConnectionContext(context.Background())
+	m.conn = conn
+	if err != nil {
 		return nil, fmt.Errorf("connect to systemd: %w", err)
 	}
-	return m.conn, nil
+	return conn, nil
 }
 
 type job func(*dbus.Conn, context.Context, string, string, chan<- string) (int, error)
@@ -117,7 +116,6 @@ func (m *systemd) State(ctx context.Context, unit string) (UnitState, error) {
 	return UnitState(strings.Trim(p.Value.String(), `"`)), nil
 }
 
-// ShuttingDown reports whether the machine is on its way down.
 func (m *systemd) ShuttingDown(ctx context.Context) (bool, error) {
 	conn, err := m.connect()
 	if err != nil {

@@ -7,6 +7,8 @@ package loop
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -33,7 +35,7 @@ type Loop struct {
 	deadline            *time.Timer
 	jobs                []*Job
 	jobEnded            chan struct{}
-	chores              map[string]bool
+	done                map[string]bool
 
 	ending    bool
 	rebooting atomic.Bool
@@ -45,13 +47,12 @@ type call struct {
 	done chan error
 }
 
-// New returns a loop that has not yet run a step.
 func New(h host.Host) *Loop {
 	return &Loop{
 		Progress:  Progress{host: h, Publish: func() {}},
 		Meanwhile: func(context.Context) error { return nil },
 		requests:  make(chan call), callbacks: make(chan call), jobEnded: make(chan struct{}, 1),
-		chores: map[string]bool{},
+		done: map[string]bool{},
 	}
 }
 
@@ -100,21 +101,21 @@ func send(ctx context.Context, to chan<- call, f Func) error {
 	}
 }
 
-// Once runs a chore until it has succeeded one time.
-func (l *Loop) Once(chore string, f func() error) error {
-	if l.chores[chore] {
+// Once runs a task until it has succeeded one time.
+func (l *Loop) Once(task string, f func() error) error {
+	if l.done[task] {
 		return nil
 	}
 	err := f()
-	l.chores[chore] = err == nil
+	l.done[task] = err == nil
 	return err
 }
 
-// Try runs a chore one time, and only logs a failure.
-func (l *Loop) Try(chore string, f func() error) {
-	_ = l.Once(chore, func() error {
+// Try runs a task one time, and only logs a failure.
+func (l *Loop) Try(task string, f func() error) {
+	_ = l.Once(task, func() error {
 		if err := f(); err != nil {
-			l.host.Log.Warn("cannot "+chore, "error", err)
+			l.host.Log.Warn("cannot "+task, "error", err)
 		}
 		return nil
 	})
@@ -147,3 +148,94 @@ func (l *Loop) goDown(ctx context.Context, verb string, ask Func) {
 }
 
 func (l *Loop) Rebooting() bool { return l.rebooting.Load() }
+
+const (
+	meanwhileEvery = 5 * time.Second
+	// busyAfter is how long requests are kept waiting behind a job.
+	busyAfter = time.Minute
+)
+
+// Job is long work in a goroutine of its own. It is given copies, and never touches the state of the steps.
+type Job struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error
+}
+
+// Result does not wait.
+func (j *Job) Result() (done bool, _ error) {
+	select {
+	case <-j.done:
+		return true, j.err
+	default:
+		return false, nil
+	}
+}
+
+// Start begins a job beside which the steps go on, such as a download. Its end begins a pass.
+func (l *Loop) Start(ctx context.Context, timeout time.Duration, run Func) *Job {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)
+	job := &Job{cancel: cancel, done: make(chan struct{})}
+	go func() {
+		defer cancel()
+		job.err = run(ctx)
+		close(job.done)
+		select {
+		case l.jobEnded <- struct{}{}:
+		default:
+		}
+	}()
+	l.jobs = append(slices.DeleteFunc(l.jobs, func(j *Job) bool { done, _ := j.Result(); return done }), job)
+	return job
+}
+
+// CancelJobs tells those of Start to end.
+func (l *Loop) CancelJobs() {
+	for _, job := range l.jobs {
+		job.cancel()
+	}
+}
+
+// Await runs a job under which k3s must not start, such as e2fsck or a restore, so no further step runs until it ends.
+// The watchdog is fed only within the timeout. what completes "the node is busy with".
+func (l *Loop) Await(ctx context.Context, what string, timeout time.Duration, run Func) error {
+	if l.deadline != nil {
+		l.deadline.Stop()
+		defer l.deadline.Reset(stepTimeout)
+	}
+	defer l.host.Watchdog()
+	job, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	done := make(chan error, 1)
+	go func() { done <- run(job) }()
+
+	tick := time.NewTicker(meanwhileEvery)
+	defer tick.Stop()
+	var refused chan call
+	for began := time.Now(); ; {
+		select {
+		case err := <-done:
+			return err
+		case <-job.Done():
+			return <-done
+		case c := <-l.callbacks:
+			c.done <- l.Do(ctx, c.run)
+		case c := <-refused:
+			c.done <- fmt.Errorf("the node is busy with %s; try again when that has ended", what)
+		case <-tick.C:
+			_ = l.Do(ctx, l.Meanwhile) // the next pass reports a failure
+			if time.Since(began) >= busyAfter {
+				refused = l.requests
+			}
+			// What the last pass found no longer holds.
+			if refused != nil && l.step != "" && l.Joined() {
+				l.BackTo(l.step)
+			}
+		}
+	}
+}
+
+// Callback is how a job of Await has the loop do something for it.
+func (l *Loop) Callback(job context.Context, f Func) func() error {
+	return func() error { return send(job, l.callbacks, f) }
+}

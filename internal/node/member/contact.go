@@ -73,7 +73,7 @@ func (c *Contact) restoredWithout(p protocol.Peer) bool {
 		p.Hello.Restored.Number() <= c.State.Member().Restored.Number() {
 		return false
 	}
-	signer, err := p.Hello.Restored.Signer(self)
+	signer, err := p.Hello.Restored.Signer(self, self.ClusterID)
 	return err == nil && !slices.Contains(c.State.Trust().RevokedOperators, signer.Name)
 }
 
@@ -107,6 +107,8 @@ func (c *Contact) survey(ctx context.Context, checkIn bool) {
 			if (checkIn || self.IsServer() && p.Hello.Trust != c.State.TrustDigest()) && peers.CanServe(p) {
 				_, err := c.checkInWith(ctx, p, false)
 				checkIn = checkIn && err != nil
+			} else if checkIn && self.IsServer() && !p.Hello.Serving {
+				_ = c.Token.AskFor(ctx, p) // the next survey tries again
 			}
 		}
 	}

@@ -96,7 +96,6 @@ func (n *Node) Ready() bool { return n.ready }
 // KeyID is the node key's fingerprint, after Open.
 func (n *Node) KeyID() string { return n.keyID }
 
-// Enrolled reports whether the machine is a member of our cluster.
 func (n *Node) Enrolled() bool { return n.member != nil }
 
 // Member is a copy of the membership. Without one, it has only what is known of a cluster that k3s is in already.
@@ -142,10 +141,10 @@ func (n *Node) RememberSlots(slots election.Slots) error {
 	for _, slot := range slots.Filled() {
 		names = append(names, slot.Name)
 	}
-	if slices.Equal(names, n.member.ServerNames) {
+	if slices.Equal(names, n.member.ServerNames) && slices.Equal(slots.Keys(), n.member.ServerKeys) {
 		return n.RememberServers(slots.Addresses())
 	}
-	return n.Amend(func(m *Member) { m.ServerNames, m.Servers = names, slots.Addresses() })
+	return n.Amend(func(m *Member) { m.ServerNames, m.ServerKeys, m.Servers = names, slots.Keys(), slots.Addresses() })
 }
 
 // SetAside ends the membership, and keeps its record in dir.
@@ -157,7 +156,6 @@ func (n *Node) SetAside(dir string) error {
 	return n.Load()
 }
 
-// Image is the credential that the boot disk came with.
 func (n *Node) Image() *trust.Credential { return n.image }
 
 // Credential is the best that the machine can show.
@@ -166,7 +164,6 @@ func (n *Node) Credential() *trust.Credential { return cmp.Or(n.cred, n.image) }
 // IsServer is true only of a member.
 func (n *Node) IsServer() bool { return n.Credential().IsServer() }
 
-// UsesEtcd reports whether this is one server of several.
 func (n *Node) UsesEtcd() bool { return n.member != nil && n.member.Settings.Servers > 1 }
 
 // NodeName is the Node's. It needs no step to have run.

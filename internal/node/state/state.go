@@ -71,6 +71,8 @@ type Member struct {
 	Revoked int `json:"revoked,omitempty"`
 	// Address is the one by which etcd knows this server.
 	Address netip.Addr `json:"address,omitzero"`
+	// ServerKeys are those that had a slot when this server last served with the token that it has now.
+	ServerKeys []string `json:"serverKeys,omitempty"`
 	// Restored is set in a cluster that has been restored.
 	Restored *protocol.Restored `json:"restored,omitempty"`
 	// Restoring is true from when a backup is accepted until its datastore is in place.
@@ -83,10 +85,8 @@ type Member struct {
 	ServerNames []string `json:"serverNames,omitempty"`
 }
 
-// Store is the node's directory on the data disk.
 type Store struct{ dir string }
 
-// At returns the store of the system at root.
 func At(root string) Store { return Store{filepath.Join(root, paths.NodeDir)} }
 
 // Key returns the node key, which it makes if there is none.
@@ -168,9 +168,8 @@ func (s Store) Time() time.Time { return s.readTime("clock") }
 
 func (s Store) readTime(name string) time.Time {
 	var t time.Time
-	if data, err := os.ReadFile(filepath.Join(s.dir, name)); err == nil {
-		_ = t.UnmarshalText(data) // a damaged record is no record
-	}
+	data, _ := os.ReadFile(filepath.Join(s.dir, name))
+	_ = t.UnmarshalText(data) // a missing or damaged record is no record
 	return t
 }
 

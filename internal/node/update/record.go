@@ -18,7 +18,7 @@ const (
 	// requestFile is written by Updates alone. A request that has changed nothing does not outlive the boot.
 	requestFile = paths.RunDir + "/update-request.json"
 	// The record is written by Run alone. Its copy in memory lets a node with a full boot disk say so.
-	recordFile, recordCopy = paths.CardDir + "/update.json", paths.RunDir + "/update.json"
+	recordFile, recordCopy = paths.BootDiskDir + "/update.json", paths.RunDir + "/update.json"
 )
 
 type request struct {

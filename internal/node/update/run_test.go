@@ -76,7 +76,7 @@ func newPi(t *testing.T, installed ...debs.Package) *pi {
 	p.Put(paths.Manifest, string(nodetest.Must(own.Marshal())))
 	p.must(errors.Join(debs.Init(p.Root, p.mirror), p.mirror.Publish(installed...)))
 	p.must(system.Apt(p.Host, nil).Install(t.Context(), own.Packages))
-	p.Put(paths.CardDir+"/packages", strings.Join(own.Packages, " "))
+	p.Put(paths.BootDiskDir+"/packages", strings.Join(own.Packages, " "))
 	return p
 }
 

@@ -19,7 +19,6 @@ type Slot struct {
 	K3s string `json:"k3s,omitempty"`
 }
 
-// Vacant reports whether the slot's server has been removed.
 func (s Slot) Vacant() bool { return s.Key == "" }
 
 // Slots are those of one cluster that have ever been filled.
@@ -32,6 +31,13 @@ func (s Slots) Index(name string) int {
 
 func (s Slots) Filled() Slots { return slices.DeleteFunc(slices.Clone(s), Slot.Vacant) }
 
+func (s Slots) Keys() (all []string) {
+	for _, slot := range s.Filled() {
+		all = append(all, slot.Key)
+	}
+	return all
+}
+
 func (s Slots) Addresses() (all []netip.Addr) {
 	for _, slot := range s.Filled() {
 		if slot.Address.IsValid() {
@@ -41,7 +47,6 @@ func (s Slots) Addresses() (all []netip.Addr) {
 	return all
 }
 
-// Outcome is the answer to a claim of a slot.
 type Outcome int
 
 const (
