@@ -26,7 +26,7 @@ func (d *Datastore) BeginRecovery(ctx context.Context, r protocol.Recovery) erro
 	case d.Files.Etcd().CheckOwn(ctx) == nil:
 		return errors.New("etcd has a quorum again")
 	}
-	if _, err := r.Restored.Signer(d.State.Credential()); err != nil {
+	if _, err := r.Restored.Signer(d.State.Credential(), d.Machine.ClusterID()); err != nil {
 		return err
 	}
 	if err := d.State.Amend(func(m *state.Member) { m.Recovering = &r }); err != nil {
