@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"testing/fstest"
 
@@ -35,6 +36,8 @@ type Config struct {
 	Bad bool
 	// Window is updates.window.
 	Window string
+	// Backups has the servers write to /nas.
+	Backups bool
 }
 
 const (
@@ -57,8 +60,9 @@ var names = []string{"a", "b", "c", "d", "e", "f", "g"}
 const K3sVersion = "v1.34.1+k3s1"
 
 const (
-	bootDir = "/boot/firmware"
-	sshKey  = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB"
+	recipient = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"
+	bootDir   = "/boot/firmware"
+	sshKey    = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB"
 )
 
 // built is the date of every image, and so the time that a board without a clock begins with.
@@ -100,6 +104,10 @@ nodes:
 	}
 	if c.Window != "" {
 		text += fmt.Sprintf("updates: {window: %q}\n", c.Window)
+	}
+	if c.Backups {
+		text = strings.Replace(text, "storage: {", "storage: {mounts: [{path: /nas}], ", 1) +
+			"backups: {every: 10m, keep: 3, to: /nas, recipient: " + recipient + "}\n"
 	}
 	return config.Parse([]byte(text), project.DefaultConfig)
 })

@@ -135,8 +135,14 @@ func (m *Machine) membership() (member membership) {
 // checkMembership is called whenever memberFile is written.
 func (m *Machine) checkMembership() {
 	member := m.membership()
-	if member.Chain == "" || member.Chain == m.get().chain {
-		m.set(func() { m.chain = member.Chain })
+	var known bool
+	m.set(func() {
+		// A server that is recovered keeps its certificate.
+		known = member.Chain == "" ||
+			member.Chain == m.chain && member.Restored.Era <= m.w.cluster(m.holder.ClusterID).restoreNumber
+		m.chain = member.Chain
+	})
+	if known {
 		return
 	}
 	cred, err := trust.ParseCredential(append(m.ReadFile(keyFile), member.Chain...))
@@ -150,7 +156,7 @@ func (m *Machine) checkMembership() {
 			broken = m.mayStartCluster()
 		}
 		broken = cmp.Or(broken, m.w.cluster(cred.ClusterID).add(cred.Holder, member.Restored.Era, m.w.config.Servers))
-		m.chain, m.holder = member.Chain, cred.Holder
+		m.holder = cred.Holder
 	})
 	if broken != nil {
 		m.w.Failf("%v", broken)

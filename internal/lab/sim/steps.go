@@ -49,6 +49,7 @@ var steps = []struct {
 			time.Sleep(time.Minute)
 		}
 	}},
+	{"recover", loseAndRecover},
 	{"reflash", func(_ *Laptop, m *Machine, _ dice) error {
 		m.PowerCut()
 		m.Reflash()
