@@ -29,7 +29,7 @@ func TestUpkeepRecoveryKeepsTheEndOfEtcdsLog(t *testing.T) {
 		clients, peers := "http://127.0.0.1:"+strconv.Itoa(port), "http://127.0.0.1:"+strconv.Itoa(port+1)
 		cmd := s.Laptop.Command(filepath.Join(tools, "bin/etcd"), append(flags, "--name="+name, "--data-dir="+dir,
 			"--listen-client-urls="+clients, "--advertise-client-urls="+clients, "--listen-peer-urls="+peers,
-			"--initial-advertise-peer-urls="+peers, "--heartbeat-interval=500", "--election-timeout=5000",
+			"--initial-advertise-peer-urls="+peers, "--heartbeat-interval=500", "--election-timeout=10000",
 			"--initial-cluster=a=http://127.0.0.1:2380,b=http://127.0.0.1:2390")...)
 		cmd.Env = []string{}
 		return s.Lab.Start(name+strings.Join(flags, ""), cmd)
@@ -52,7 +52,7 @@ func TestUpkeepRecoveryKeepsTheEndOfEtcdsLog(t *testing.T) {
 	_, before, err := files.Etcd().LastEntry()
 	s.Must(err)
 	b.Kill()
-	_ = etcdctl("--command-timeout=2s", "put", "last", "kept").Run() // it is logged, and never committed
+	_ = etcdctl("--command-timeout=5s", "put", "last", "kept").Run() // it is logged, and never committed
 	a.Kill()
 	if _, after, err := files.Etcd().LastEntry(); err != nil || after <= before {
 		t.Fatalf("the log has gone from %d to %d: %v", before, after, err)

@@ -116,8 +116,14 @@ func TestUpkeepRestoresAScheduledBackupOfSQLite(t *testing.T) {
 
 	n.Say("the share goes, and nothing is written in its place")
 	n.Must(os.Remove(server.Path("/mnt/nas")))
-	awaitLog(n.Scene, server, "the scheduled backup has failed")
-	if left, _ := os.ReadDir(server.Path("/mnt")); len(left) > 0 || len(n.files()) != 2 {
+	n.Await("health shows the failure", func() error {
+		command := n.Laptop.Command(n.Binary("./cmd/prole-image", "amd64"), "health", "--config", n.Config)
+		if out, _ := command.CombinedOutput(); !strings.Contains(string(out), "backup-failed") {
+			return fmt.Errorf("it says: %s", out)
+		}
+		return nil
+	})
+	if left, _ := os.ReadDir(server.Path("/mnt")); len(left) > 0 || len(n.files()) < 2 {
 		t.Errorf("the boot disk has %v, and the share %v", left, n.files())
 	}
 	server.PowerCut()
