@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"filippo.io/age"
@@ -18,7 +19,7 @@ import (
 // nas is a directory that stands for a share, which every server has at /mnt/nas.
 type nas struct {
 	*scenario.Scene
-	dir, key string
+	dir, key, recipient string
 }
 
 func newNAS(t *testing.T, settings string) nas {
@@ -26,7 +27,7 @@ func newNAS(t *testing.T, settings string) nas {
 	s := newScene(t, settings+"storage: {mounts: [{path: /mnt/nas}]}\n"+
 		fmt.Sprintf("backups: {every: 1m, keep: 2, to: /mnt/nas/prole, recipient: %s}", identity.Recipient()))
 	s.Must(err)
-	n := nas{s, s.Lab.Dir(), filepath.Join(s.Lab.Dir(), "key.txt")}
+	n := nas{s, s.Lab.Dir(), filepath.Join(s.Lab.Dir(), "key.txt"), identity.Recipient().String()}
 	s.Must(os.WriteFile(n.key, []byte(identity.String()+"\n"), 0o600))
 	return n
 }
@@ -126,6 +127,17 @@ func TestUpkeepRestoresAScheduledBackupOfSQLite(t *testing.T) {
 	if left, _ := os.ReadDir(server.Path("/mnt")); len(left) > 0 || len(n.files()) < 2 {
 		t.Errorf("the boot disk has %v, and the share %v", left, n.files())
 	}
+
+	n.Say("the share hangs, as a pipe without a writer does, and the node goes on")
+	n.Must(syscall.Mkfifo(server.Path("/mnt/nas"), 0o600))
+	n.Await("a backup is under way", func() error {
+		record, err := n.Kubectl("get", "configmap", "-n", "kube-system", "prole-backups", "-o", "jsonpath={.data}")
+		if !strings.Contains(record, "writing") {
+			return fmt.Errorf("the record is %s: %w", record, err)
+		}
+		return nil
+	})
+	mustCLI(n.Scene, "backup", file+".by-hand", "--recipient", n.recipient)
 	server.PowerCut()
 	n.restoreOnANewMachine(file)
 }
