@@ -109,7 +109,7 @@ func (l *loader) checkK3sType(key string, kind k3sType, text *string) {
 		*text = strconv.FormatUint(n, 10)
 	case k3sDuration:
 		if _, err := time.ParseDuration(*text); err != nil {
-			l.fault(key, quote(*text)+" is not a duration", "write it like 90s or 5m")
+			l.fault(key, quote(*text)+" is not a duration", "write it like 90s, 5m or 48h")
 		}
 	case k3sList:
 		if *text == "" {

@@ -233,7 +233,7 @@ func (l *loader) decodeScalar(text string, v reflect.Value, key string, tag refl
 		d, err := time.ParseDuration(text)
 		*out = d
 		if err != nil {
-			l.refuse(key, quote(text)+" is not a duration", "write it like 90s or 5m")
+			l.refuse(key, quote(text)+" is not a duration", "write it like 90s, 5m or 48h")
 		}
 	case *int:
 		n, err := strconv.Atoi(text)
