@@ -64,7 +64,7 @@ func newNode(h host.Host) (*node, error) {
 	n.disks = &disks{K3s: k, revisions: n.revisions, boots: system.Boots{Host: h}}
 	n.monitor = health.New(h, k.Files, n.snapshot.Load)
 	n.updates = update.New(k, n.revisions)
-	n.shutdown = shutdown.New(k)
+	n.shutdown = shutdown.New(k, n.updates.NotDuring(func(context.Context) error { return nil }))
 	n.reporter = &report.Reporter{Root: h.Root, BootDir: k.State.Manifest.Boot.Dir, Log: h.Log, Notify: h.Notify}
 	other := inPlace
 	if k.State.Manifest.InPlace != nil {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
+	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -48,6 +49,8 @@ func Begin(h host.Host) error { return h.Write(begunFile, nil, 0o600) }
 // Machine is this machine's part in a shutdown. Any goroutine may call its exported methods.
 type Machine struct {
 	k *service.K3s
+	// notUpdating runs in the loop, and fails while packages are being installed.
+	notUpdating loop.Func
 	// begun is closed at a leader's first call, and ended when the node's program ends.
 	begun, ended chan struct{}
 	// leading counts the calls of Lead under way, which the power must outlast.
@@ -60,8 +63,8 @@ type Machine struct {
 }
 
 // New returns one that does nothing until it is asked.
-func New(k *service.K3s) *Machine {
-	return &Machine{k: k, begun: make(chan struct{}), ended: make(chan struct{})}
+func New(k *service.K3s, notUpdating loop.Func) *Machine {
+	return &Machine{k: k, notUpdating: notUpdating, begun: make(chan struct{}), ended: make(chan struct{})}
 }
 
 // PowerOff is for this machine alone. Once the drain has begun, nothing calls it off.
@@ -69,6 +72,9 @@ func (m *Machine) PowerOff(ctx context.Context, role config.Role) (protocol.Shut
 	err := m.k.Loop.Enqueue(ctx, func(ctx context.Context) error {
 		if m.k.Loop.Rebooting() {
 			return errors.New("the machine is rebooting")
+		}
+		if err := m.notUpdating(ctx); err != nil {
+			return err
 		}
 		m.endSteps()
 		m.warn(m.k.Loop.Await(ctx, "a drain", m.stopWithin(), func(ctx context.Context) error {
@@ -142,6 +148,9 @@ func (m *Machine) stopInStages(ctx context.Context) error {
 			run(ctx)
 			return nil
 		})
+	}
+	if m.notUpdating(ctx) != nil {
+		m.warn(errors.New("it is installing updates, and stays on until dpkg has ended"))
 	}
 	snapshot, afterK3s := planSnapshot(k), false
 	job(func(ctx context.Context) {
