@@ -84,6 +84,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		schemaCommand(ui),
 		shutdownCommand(ui),
 		statusCommand(ui),
+		supportCommand(ui),
 		tokenCommand(ui),
 		updateCommand(ui),
 		upgradeCommand(ui),

@@ -13,10 +13,18 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
-// readJournal plays journalctl from the file that this process and its k3s both log to.
-func readJournal(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
-	if q.Kernel || q.EarlierBoot() {
-		return nil // a namespace has neither
+// journal is that of the node at a root.
+type journal string
+
+// read plays journalctl from the file that this process and its k3s both log to. The kernel's log is /kernel-log.
+func (j journal) read(ctx context.Context, q protocol.LogQuery, w io.Writer) error {
+	if q.EarlierBoot() {
+		return nil // a namespace has none
+	}
+	if q.Kernel {
+		text, _ := os.ReadFile(string(j) + "/kernel-log") // few scenarios write one
+		_, err := w.Write(text)
+		return err
 	}
 	log, err := os.Open("/proc/self/fd/2")
 	if err != nil {

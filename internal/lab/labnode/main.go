@@ -90,7 +90,7 @@ func main() {
 		Statfs:      disk(*root).statfs,
 		SetHostname: func(string) error { return nil },
 		Notify:      func(string) {},
-		Journal:     readJournal,
+		Journal:     journal(*root).read,
 	}
 	h.Network, h.Peers, h.Monotonic, h.Watchdog = &host.Netlink{}, protocol.Sockets{}, h.Now, func() {}
 	h.StopPods = func(ctx context.Context, dataDir string, limit time.Duration, afterWorkloads func()) error {

@@ -49,6 +49,10 @@ func (s handlers) serveMachine() {
 	}
 	protocol.ReadLogs.Handle(s.Server, readLogs)
 	protocol.SelectLogs.Handle(s.Server, readLogs)
+	protocol.ReadRedactedLogs.Handle(s.Server,
+		func(ctx context.Context, by caller, q protocol.LogQuery, w io.Writer) error {
+			return s.withoutSecrets(w, func(w io.Writer) error { return readLogs(ctx, by, q, w) })
+		})
 	protocol.InitCluster.Handle(s.Server,
 		func(ctx context.Context, _ caller, r protocol.InitRequest) (protocol.InitResponse, error) {
 			err := s.node.InitCluster(ctx, r)

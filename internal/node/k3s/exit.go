@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"gopkg.in/yaml.v3"
+
+	"github.com/prole-image/prole-image/internal/lib/redact"
 )
 
 // Exits are the times that k3s has ended by itself, and systemd has started it again.
@@ -74,61 +76,12 @@ func captured(pattern *regexp.Regexp, line string) string {
 	return text
 }
 
-const (
-	redacted = "[redacted]"
-	// secretName ends the name of a key, flag or variable whose value is a secret.
-	secretName = `(?i:token|secret|password|passwd|auth|(?:secret|access|join|auth|api)[-_]?key)`
-)
-
-var (
-	secretKey = regexp.MustCompile(secretName + `\+?$`)
-	// secretShapes each have one group, which is a secret wherever it stands.
-	secretShapes = []*regexp.Regexp{
-		regexp.MustCompile(secretName + `=("[^"]*"|[^\s",]+)`),
-		regexp.MustCompile(`\w:(?://[^\s:/@]*:)?(\S+)@`), // a login in a URL, or in MySQL's form of one
-		regexp.MustCompile(`(K10[0-9a-f]{8,}[^\s"]*)`),
-		regexp.MustCompile(`\b[a-z0-9]{6}\.([a-z0-9]{16})\b`), // a bootstrap token
-		regexp.MustCompile("unmarshal !!\\w+ `([^`]*)`"),      // YAML quotes the start of a value
-	}
-)
-
 // redact takes out of k3s's output every secret that k3s was given, and all that looks like one.
 // A status is shown on the console, and written to the boot partition.
-func (i Install) redact(text string) string {
-	secrets := append(i.secrets(), shapedSecrets(text)...)
-	for _, secret := range secrets {
-		quoted := strconv.Quote(secret)
-		secrets = append(secrets, quoted[1:len(quoted)-1])
-	}
-	// Where two begin at one place, the longer must win.
-	slices.SortFunc(secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
-	var pairs []string
-	for _, secret := range secrets {
-		if secret != "" {
-			pairs = append(pairs, secret, redacted)
-		}
-	}
-	return strings.NewReplacer(pairs...).Replace(text)
-}
+func (i Install) redact(text string) string { return redact.New(i.Secrets()...).All(text) }
 
-func shapedSecrets(text string) (secrets []string) {
-	for _, shape := range secretShapes {
-		for _, match := range shape.FindAllStringSubmatch(text, -1) {
-			secrets = append(secrets, strings.Trim(match[1], `"'`))
-			// A parser that trips over a password quotes the piece that it has read.
-			separator := func(r rune) bool { return strings.ContainsRune("/?#@", r) }
-			for _, piece := range strings.FieldsFunc(match[1], separator) {
-				if len(piece) > 2 {
-					secrets = append(secrets, piece)
-				}
-			}
-		}
-	}
-	return secrets
-}
-
-// secrets are those in the files that k3s is started with. One that we cannot read, k3s has not read either.
-func (i Install) secrets() (secrets []string) {
+// Secrets are those in the files that k3s is started with. One that we cannot read, k3s has not read either.
+func (i Install) Secrets() (secrets []string) {
 	own, inData := i.Tokens().Read(), i.DataTokens()
 	rotation, _ := i.Tokens().Rotation()
 	for _, token := range []string{own.Token, own.Agent, inData.Token, inData.Agent, rotation.Old, rotation.New} {
@@ -144,7 +97,7 @@ func (i Install) secrets() (secrets []string) {
 			text, _ := os.ReadFile(file)
 			var doc yaml.Node
 			_ = yaml.Unmarshal(text, &doc) // the shapes serve for what is no YAML
-			secrets = slices.Concat(secrets, shapedSecrets(string(text)), secretValues(&doc, false))
+			secrets = slices.Concat(secrets, redact.Shaped(string(text)), secretValues(&doc, false))
 		}
 	}
 	return secrets
@@ -159,7 +112,7 @@ func secretValues(node *yaml.Node, secret bool) (values []string) {
 		case node.Kind != yaml.MappingNode:
 			values = append(values, secretValues(child, secret)...)
 		case at%2 == 1:
-			values = append(values, secretValues(child, secretKey.MatchString(node.Content[at-1].Value))...)
+			values = append(values, secretValues(child, redact.IsSecretName(node.Content[at-1].Value))...)
 		}
 	}
 	return values

@@ -47,6 +47,8 @@ type loader struct {
 	clusterRanges []netip.Prefix
 	// outline leaves secrets unread.
 	outline bool
+	// referenced are the values that came from {file: PATH} and {env: NAME}, and are no whole files.
+	referenced []string
 }
 
 // Load reads and checks the config at path. Its error holds a *Faults; for a
@@ -75,16 +77,17 @@ func load(path string, outline bool) (*Config, error) {
 // faults, and relative paths in it start from path's directory.
 func Parse(data []byte, path string) (*Config, error) { return parse(data, path, false) }
 
-func parse(data []byte, path string, outline bool) (*Config, error) {
+// decodeFile checks no more than each key's form, and leaves those faults in the loader.
+func decodeFile(data []byte, path string, outline bool) (*loader, *Config, error) {
 	dir, err := filepath.Abs(filepath.Dir(path))
 	if err != nil {
-		return nil, fmt.Errorf("read %s: %w", path, err)
+		return nil, nil, fmt.Errorf("read %s: %w", path, err)
 	}
 	r := &report{file: path, lines: map[string]int{}, unread: map[string]bool{}}
 	l := &loader{report: r, dir: dir, patterns: map[string]*regexp.Regexp{}, outline: outline}
 	root := l.document(data)
 	if root == nil {
-		return nil, l.err()
+		return nil, nil, l.err()
 	}
 	c := &Config{
 		Version: formatVersion, Cluster: defaultCluster, Servers: 1, Join: JoinOpen,
@@ -93,6 +96,14 @@ func parse(data []byte, path string, outline bool) (*Config, error) {
 		Drain: Drain{Timeout: 300 * time.Second},
 	}
 	l.decode(root, reflect.ValueOf(c).Elem(), "", "")
+	return l, c, nil
+}
+
+func parse(data []byte, path string, outline bool) (*Config, error) {
+	l, c, err := decodeFile(data, path, outline)
+	if err != nil {
+		return nil, err
+	}
 	for i, peer := range c.Peers {
 		l.checkPeer(item("peers", i), peer)
 	}

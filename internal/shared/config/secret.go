@@ -48,6 +48,9 @@ func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
 		l.refuse(key, "is neither text nor a reference to it", forms)
 	}
 	l.secretText += len(value)
+	if !verbatim {
+		l.referenced = append(l.referenced, value)
+	}
 	return value
 }
 

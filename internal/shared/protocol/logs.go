@@ -13,6 +13,8 @@ var (
 	ReadLogs = Stream[LogQuery]{"/v1/logs", operators}
 	// SelectLogs has a path of its own, since the first release would ignore all of a query but Lines and Follow.
 	SelectLogs = Stream[LogQuery]{"/v1/logs/select", operators}
+	// ReadRedactedLogs is SelectLogs without the machine's own tokens and keys.
+	ReadRedactedLogs = Stream[LogQuery]{"/v1/logs/redacted", operators}
 )
 
 // AllLines is no bound on LogQuery.Lines.

@@ -1,0 +1,1 @@
+anything: MARKED-values-file
