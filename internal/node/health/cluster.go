@@ -123,7 +123,11 @@ func (c *cluster) check(ctx context.Context, now *api.Snapshot) (found findings)
 	} else {
 		c.seen.Store(nil)
 	}
-	return slices.Concat(found, risk, backups.judge(c.host.Now()))
+	// A schedule has findings of its own, and may leave more time between two backups.
+	if now.Backups == nil {
+		found = append(found, backups.judge(c.host.Now())...)
+	}
+	return slices.Concat(found, risk)
 }
 
 // judgeQuorum does not hold it against a cluster that its config has only one or two servers.

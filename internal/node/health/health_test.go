@@ -188,7 +188,8 @@ func TestNoDriveIsAskedThroughUSB(t *testing.T) {
 		}
 		return askDrive(path, nvme) // it is a plain file
 	}}).check
-	for range 2 {
+	for range 3 {
+		m.Time = m.Time.Add(20 * time.Minute)
 		m.want(check, "disk-worn: mmcblk1 (AJTD4R) has used 100%", "nvme0n1 (Acme NVMe) has used 93%",
 			"disk-worn? Cannot ask sdb")
 	}

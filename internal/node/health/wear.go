@@ -27,6 +27,8 @@ const (
 	wornAt = 90
 	// askEvery lets a disk sleep, however often `health` runs.
 	askEvery = 6 * time.Hour
+	// askAgainAfter spares a disk that fails to answer, since the kernel may reset it each time.
+	askAgainAfter = 30 * time.Minute
 )
 
 // wear asks only eMMC, NVMe, and disks on a SATA port. SD cards tell nothing,
@@ -40,6 +42,7 @@ type wear struct {
 
 type answer struct {
 	fault string
+	err   error
 	at    time.Time
 }
 
@@ -66,18 +69,16 @@ func (w *wear) read(disk blockdev.Device) (string, error) {
 		return emmcFault(w.host.Read(dir+"life_time"), w.host.Read(dir+"pre_eol_info")), nil
 	}
 	key := disk.Name + " " + disk.Sequence()
-	if last := w.answers[key]; !w.host.Due(last.at, askEvery) {
-		return last.fault, nil
-	}
-	fault, err := w.ask(w.host.Path(disk.Path()), nvme)
-	if err != nil {
-		return "", err
+	last := w.answers[key]
+	if w.host.Due(last.at, askEvery) || last.err != nil && w.host.Due(last.at, askAgainAfter) {
+		last.fault, last.err = w.ask(w.host.Path(disk.Path()), nvme)
+		last.at = w.host.Monotonic()
 	}
 	if w.answers == nil {
 		w.answers = map[string]answer{}
 	}
-	w.answers[key] = answer{fault, w.host.Monotonic()}
-	return fault, nil
+	w.answers[key] = last
+	return last.fault, last.err
 }
 
 func usedUp(percent int) string { return fmt.Sprintf("has used %d%% of its rated life", percent) }
