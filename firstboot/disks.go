@@ -11,7 +11,9 @@ import (
 	"github.com/prole-image/prole-image/internal/node/apply"
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/service"
+	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/system"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/units"
@@ -129,13 +131,7 @@ func (d *disks) install(ctx context.Context, claim protocol.Claim) error {
 	}
 	storage, role, boot := d.Machine.Disks(), d.Machine.Role(), d.State.Manifest.Boot
 	if err := d.Loop.Await(ctx, "an install", diskTimeout, func(job context.Context) error {
-		return storage.Install(job, claim.Disk, claim.Fingerprint, boot, func() error {
-			// The steps lift this cordon, and run again in this boot only if the install fails.
-			if err := service.DrainIfRunning(job, d.Host, role, "-install"); err != nil {
-				d.Host.Log.Warn("the drain has not finished", "error", err)
-			}
-			return d.Loop.Callback(job, d.stopForInstall)()
-		})
+		return storage.Install(job, claim.Disk, claim.Fingerprint, boot, d.quiesce(job, role, "install"))
 	}); err != nil {
 		d.Host.Log.Error("the install has failed", "error", err)
 		return err
@@ -145,11 +141,41 @@ func (d *disks) install(ctx context.Context, claim protocol.Claim) error {
 	return nil
 }
 
-func (d *disks) stopForInstall(ctx context.Context) error {
+// replace moves the data to another disk. The next pass goes on with the one that is then the node's.
+func (d *disks) replace(ctx context.Context, claim protocol.Claim) (moved protocol.Moved, _ error) {
+	if d.revisions.OnTrial() {
+		return moved, apply.ErrOnTrial
+	}
+	storage, role := d.Machine.Disks(), d.Machine.Role()
+	if storage == nil {
+		return moved, state.ErrNoStorage
+	}
+	err := d.Loop.Await(ctx, "a move of its data", protocol.MoveTimeout, func(job context.Context) (err error) {
+		moved, err = storage.Replace(job, claim.Disk, claim.Fingerprint, d.quiesce(job, role, "move"))
+		return err
+	})
+	if err != nil {
+		d.Host.Log.Error("the move has failed", "error", err)
+	}
+	return moved, err
+}
+
+// quiesce is for a job that copies the data disk. It drains the node, and stops all that writes there.
+func (d *disks) quiesce(job context.Context, role config.Role, step string) func() error {
+	return func() error {
+		// The steps lift this cordon as soon as they run again.
+		if err := service.DrainIfRunning(job, d.Host, role, "-"+step); err != nil {
+			d.Host.Log.Warn("the drain has not finished", "error", err)
+		}
+		return d.Loop.Callback(job, func(ctx context.Context) error { return d.stopAll(ctx, step) })()
+	}
+}
+
+func (d *disks) stopAll(ctx context.Context, step string) error {
 	d.State.Close()
 	d.Loop.CancelJobs()
 	d.boots.End()
-	d.Loop.BackTo("install")
+	d.Loop.BackTo(step)
 	err := d.Unit.StopWorkloads(ctx)
 	if d.Uplink.Tailnet.InUse() {
 		err = errors.Join(err, d.Unit.Stop(ctx, units.Tailscaled))

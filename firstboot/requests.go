@@ -69,6 +69,14 @@ func (r requests) UpdateOS(ctx context.Context, u protocol.Update, operator stri
 	return result, err
 }
 
+func (r requests) MoveData(ctx context.Context, claim protocol.Claim) (moved protocol.Moved, err error) {
+	err = r.enqueue(ctx, r.n.updates.NotDuring(func(ctx context.Context) (err error) {
+		moved, err = r.n.disks.replace(ctx, claim)
+		return err
+	}))
+	return moved, err
+}
+
 func (r requests) Preview(ctx context.Context, digest revision.Digest) (preview protocol.Preview, err error) {
 	err = r.enqueue(ctx, func(ctx context.Context) (err error) {
 		preview, err = r.n.revisions.Preview(ctx, digest)

@@ -25,13 +25,25 @@ func claimCommand(ui *ui) *cobra.Command {
 
 With --all in place of NODE and DISK, it takes the disk of every waiting machine
 that has just one, after one question that lists them. A stick is taken only
-if you name it.`,
-		Example: "  prole-image claim --all\n  prole-image claim prole-1a2b3c4d sda",
+if you name it.
+
+With --move, it drains a node, copies its data from its present disk to DISK, and
+compares it. The old disk is not erased, and is no longer chosen.`,
+		Example: `  prole-image claim --all
+  prole-image claim prole-1a2b3c4d sda
+  prole-image claim pi3 sdb --move`,
 	}
 	all := cmd.Flags().Bool("all", false, "claim the one disk of every waiting machine")
 	yes := cmd.Flags().BoolP("yes", "y", false, "erase without asking")
+	move := cmd.Flags().Bool("move", false, "bring the node's data along from its present disk")
+	how := rollingFlags(cmd, ui, time.Hour, "how long the node may take to return after --move")
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		if *all {
+		switch {
+		case *all && *move:
+			return errors.New("--move needs NODE and DISK, and not --all")
+		case !*move && (how.Force || cmd.Flags().Changed("timeout")):
+			return errors.New("--force and --timeout are for --move")
+		case *all:
 			return takes()(cmd, args)
 		}
 		return takes("NODE", "DISK")(cmd, args)
@@ -39,6 +51,9 @@ if you name it.`,
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
 		if *all {
 			return claimAll(ctx, ui, op, *yes)
+		}
+		if *move {
+			return claimAndMove(ctx, ui, op, args[0], args[1], *yes, *how)
 		}
 		machine, disk, err := chooseDisk(ctx, ui, op, protocol.ListDisks, args[0], args[1], "cannot be claimed")
 		if err != nil {
@@ -130,16 +145,18 @@ func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator,
 	i := slices.IndexFunc(disks, func(d protocol.Disk) bool {
 		return name == d.Name || name == "/dev/"+d.Name || name == d.Path
 	})
+	// Disks may have other names after a reboot.
+	all := "its disks are:"
+	for _, d := range disks {
+		all += "\n  " + describeDisk(d)
+	}
 	if i < 0 {
-		lines := []string{"its disks are:"}
-		for _, d := range disks {
-			lines = append(lines, describeDisk(d))
-		}
-		return machine, disk, hint.With(fmt.Errorf("%s has no disk %s", node, name), "%s", strings.Join(lines, "\n  "))
+		return machine, disk, hint.With(fmt.Errorf("%s has no disk %s", node, name), "%s", all)
 	}
 	disk = disks[i]
 	if disk.Refusal != "" {
-		return machine, disk, hint.With(fmt.Errorf("%s %s: %s", disk.Name, cannot, disk.Refusal), "name another disk")
+		return machine, disk, hint.With(fmt.Errorf("%s %s: %s", disk.Name, cannot, disk.Refusal),
+			"name another disk; %s", all)
 	}
 	ui.say("This erases all of this disk of %s (%s):\n  %s", machine.Hello.Name, machine.Addr.Addr(),
 		describeDisk(disk))

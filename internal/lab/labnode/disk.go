@@ -107,3 +107,10 @@ func (disk) Targets(context.Context) ([]protocol.Disk, error) {
 func (disk) Install(_ context.Context, _, _ string, _ manifest.Boot, quiesce func() error) error {
 	return errors.Join(quiesce(), errors.New("a lab node has no system to install"))
 }
+
+func (d disk) Replacements(ctx context.Context) ([]protocol.Disk, error) { return d.Targets(ctx) }
+
+// Replace fails at the copy, once the node has made ready for it.
+func (disk) Replace(_ context.Context, _, _ string, quiesce func() error) (protocol.Moved, error) {
+	return protocol.Moved{}, errors.Join(quiesce(), errors.New("a lab node has no second disk"))
+}

@@ -197,6 +197,15 @@ func TestAFailedInstallLeavesNoCordon(t *testing.T) {
 	})
 }
 
+func TestAMoveEndsWithNoCordonAndNoLock(t *testing.T) {
+	joined(t, 3, 0, func(w *World, all []*Machine) {
+		w.Must(w.Owner.Move(all[0]))
+		w.Must(logged(w, all[0], "uncordoned"))
+		all[1].FailInstall()
+		refused(w, w.Owner.Move(all[1]), "input/output error")
+	})
+}
+
 func TestABadChangeIsUndoneThoughItsOperatorHasGone(t *testing.T) {
 	joined(t, 1, 1, func(w *World, all []*Machine) {
 		refused(w, interrupted(w, 30*time.Second).ApplyBad(), "")

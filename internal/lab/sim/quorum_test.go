@@ -17,6 +17,7 @@ func TestNoCommandStopsAServerThatTheQuorumNeeds(t *testing.T) {
 		return []func() error{
 			func() error { return op.Reboot(m) },
 			func() error { return op.Install(m) },
+			func() error { return op.Move(m) },
 			func() error { return op.Apply(func(c *Config) { c.Setting++ }) },
 			op.RotateToken,
 		}

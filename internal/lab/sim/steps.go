@@ -25,6 +25,7 @@ var steps = []struct {
 	{"reboot", func(op *Laptop, m *Machine, _ dice) error { return op.Reboot(m) }},
 	{"reboot all", func(op *Laptop, _ *Machine, _ dice) error { return op.RebootAll() }},
 	{"install", func(op *Laptop, m *Machine, _ dice) error { return op.Install(m) }},
+	{"move its data", func(op *Laptop, m *Machine, _ dice) error { return op.Move(m) }},
 	{"rotate the token", func(op *Laptop, _ *Machine, _ dice) error { return op.RotateToken() }},
 	{"remove", func(op *Laptop, m *Machine, _ dice) error { return op.Remove(m) }},
 	{"remove and approve", func(op *Laptop, m *Machine, _ dice) error {

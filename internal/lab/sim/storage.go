@@ -35,7 +35,7 @@ func (d disks) Mount(context.Context) (string, error) {
 			m.showData()
 		}
 	})
-	return "sda", d.Guard()
+	return "/dev/sda", d.Guard()
 }
 
 func (d disks) Guard() error {

@@ -78,6 +78,7 @@ type Node interface {
 	InitCluster(ctx context.Context, r protocol.InitRequest) error
 	Install(ctx context.Context, claim protocol.Claim) error
 	UpdateOS(ctx context.Context, u protocol.Update, operator string) (protocol.UpdateResult, error)
+	MoveData(ctx context.Context, claim protocol.Claim) (protocol.Moved, error)
 
 	Preview(ctx context.Context, digest revision.Digest) (protocol.Preview, error)
 	Try(ctx context.Context, a protocol.Applying, operator string) error

@@ -90,6 +90,11 @@ func (s handlers) serveDisks() {
 	}
 	list(protocol.ListDisks, host.Storage.Disks)
 	list(protocol.ListTargets, host.Storage.Targets)
+	list(protocol.ListReplacements, host.Storage.Replacements)
+	protocol.MoveData.Handle(s.Server, func(ctx context.Context, by caller, c protocol.Claim) (protocol.Moved, error) {
+		s.host.Log.Warn("an operator moves the data to another disk", "operator", by.Name, "disk", c.Disk)
+		return s.node.MoveData(ctx, c)
+	})
 	do(s, protocol.ClaimDisk, func(ctx context.Context, by caller, claim protocol.Claim) error {
 		disks := s.node.Snapshot().Disks
 		if disks == nil {

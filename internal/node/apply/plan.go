@@ -130,6 +130,10 @@ func (p planner) refuse(cfg *config.Config, next *manifest.Manifest, entry confi
 	address, _ := netip.ParsePrefix(entry.Address) // zero if there is none
 	inEtcd := p.State.Member().Address
 	was, is := system.StorageOf(own, old).Data, system.StorageOf(next, entry).Data
+	// After `claim --move`, storage.data is set to the new disk.
+	if saved, _ := p.Machine.Disks().BootRecord(); is == "UUID="+saved.DataUUID { // the steps report a failure
+		was = is
+	}
 	switch {
 	case cfg.External != nil:
 		return errors.New("external is for machines that are in no cluster of ours")

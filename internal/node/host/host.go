@@ -85,6 +85,8 @@ type Storage interface {
 	Claim(ctx context.Context, disk, fingerprint string) error
 	Targets(ctx context.Context) ([]protocol.Disk, error)
 	Install(ctx context.Context, disk, fingerprint string, boot manifest.Boot, quiesce func() error) error
+	Replacements(ctx context.Context) ([]protocol.Disk, error)
+	Replace(ctx context.Context, disk, fingerprint string, quiesce func() error) (protocol.Moved, error)
 	CheckDir(dir string) error
 	FindRequired(ctx context.Context) error
 	BootRecord() (storage.BootRecord, error)

@@ -10,6 +10,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
 	"github.com/prole-image/prole-image/internal/shared/paths"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // Adopted is the storage of a machine that ran k3s before. Its data stays where it
@@ -80,4 +81,14 @@ func (Adopted) Release(context.Context) error { return nil }
 func (Adopted) Claim(context.Context, string, string) error {
 	return errors.New("an adopted machine has no data disk of ours; " +
 		"mount a disk yourself, and run `prole-firstboot move-data DIR` on it")
+}
+
+// Replacements is refused.
+func (a Adopted) Replacements(ctx context.Context) ([]protocol.Disk, error) {
+	return nil, a.Claim(ctx, "", "")
+}
+
+// Replace is refused.
+func (a Adopted) Replace(ctx context.Context, _, _ string, _ func() error) (protocol.Moved, error) {
+	return protocol.Moved{}, a.Claim(ctx, "", "")
 }

@@ -3,6 +3,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -18,7 +19,7 @@ import (
 
 const (
 	// settleTime is how long the set of disks must stay the same before a new
-	// node takes root or formats, so that its old disk does not lose by being slow.
+	// boot disk takes any, so that the node's own disk does not lose by being slow.
 	settleTime = 10 * time.Second
 	// spinUpTime replaces it while the kernel is waiting for a disk to get ready.
 	spinUpTime = 2 * time.Minute
@@ -50,14 +51,22 @@ func (c *chooser) choose(ctx context.Context, sys *blockdev.System, saved BootRe
 			return v, err
 		}
 	}
-	switch {
+	var v *volume
+	switch spec := c.host.cfg.Data; {
 	case saved.DataUUID != "":
-		return only(find(sys, disks, "UUID="+saved.DataUUID), "this node's UUID", missing(saved))
-	case c.host.cfg.Data != config.DataAuto:
-		return only(find(sys, disks, c.host.cfg.Data), c.host.cfg.Data,
-			reason.DataDiskMissing.Errorf("Waiting for %s, which storage.data names.", c.host.cfg.Data))
+		v, err = latest(disks, findData(sys, disks, "UUID="+saved.DataUUID), "this node's UUID", missing(saved))
+	case spec != config.DataAuto:
+		unsettled := c.settle(sys, disks)
+		v, err = latest(disks, findData(sys, disks, spec), spec,
+			reason.DataDiskMissing.Errorf("Waiting for %s, which storage.data names.", spec))
+		err = cmp.Or(err, unsettled)
+	default:
+		v, err = c.chooseForNewNode(ctx, sys, disks)
 	}
-	return c.chooseForNewNode(ctx, sys, disks)
+	if v == nil || err != nil {
+		return nil, err
+	}
+	return v, c.host.finishMove(ctx, disks, v)
 }
 
 // only returns the one volume found, and never picks among several.
@@ -78,8 +87,9 @@ func (c *chooser) chooseForNewNode(ctx context.Context, sys *blockdev.System, di
 			return nil, nil // root was chosen, and the power failed before that was noted
 		}
 	}
-	if ours := find(sys, disks, "LABEL="+c.host.label()); len(ours) > 0 {
-		return only(ours, "a node of this cluster on them", nil)
+	if ours := append(find(sys, disks, "LABEL="+c.host.label()), volumesWhere(disks, isMoved)...); len(ours) > 0 {
+		v, err := latest(disks, ours, "a node of this cluster on them", missing(BootRecord{}))
+		return v, cmp.Or(err, unsettled)
 	}
 	for _, d := range disks {
 		if d.IsDisk() && d.unreadable != nil {

@@ -183,6 +183,7 @@ func TestAReflashedNodeFindsItsSlowDisk(t *testing.T) {
 			wait(0)
 			wait(3 * settleTime)
 
+			n.Write("/sys/class/scsi_disk/9:0:0:0/device/block/sdb/dev", "")
 			n.Plug("sdb", st.USB, old)
 			if data := n.mustMount(); data != "/dev/sdb" || n.ran("mkfs") > 0 {
 				t.Errorf("got %+v after %q", data, n.Commands)

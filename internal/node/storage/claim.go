@@ -87,6 +87,8 @@ func caution(m *machine, sys *blockdev.System, d disk) string {
 	switch {
 	case slices.ContainsFunc(d.volumes(), func(v volume) bool { return v.label == m.label() }):
 		return "it holds a node of this cluster, with its volumes"
+	case slices.ContainsFunc(d.volumes(), isMoved):
+		return "a node's data has been moved off it, so it may be failing"
 	case d.wanted != "":
 		return d.wanted
 	case isStick(sys, d):
@@ -122,14 +124,14 @@ func (c *chooser) claimRefusal(_ context.Context, sys *blockdev.System, saved Bo
 		return why
 	}
 	if saved.OnRoot {
-		return "this node's data is on its root filesystem"
+		return "this node's data is on its root filesystem; to bring it along, add --move"
 	}
 	if mount, ok := sys.MountedAt(paths.DataMount); ok && !dead(sys, paths.DataMount) {
-		return "this node's data is mounted from " + deviceName(sys, mount)
+		return "this node's data is mounted from " + deviceName(sys, mount) + "; to bring it along, add --move"
 	}
 	own := "UUID=" + saved.DataUUID
 	if found := find(sys, disks, own); len(found) > 0 && !d.has(sys, own) {
-		return fmt.Sprintf("this node's data disk %s is attached; unplug it first", volumeNames(found))
+		return fmt.Sprintf("this node's data disk %s is attached; unplug it first, or add --move", volumeNames(found))
 	}
 	if !c.wouldBeNamed(sys, disks, d) {
 		return fmt.Sprintf("storage.data names %s, so a freshly flashed node would not find this disk", c.host.cfg.Data)
@@ -170,6 +172,10 @@ func describeContents(m *machine, d disk) string {
 			found = append(found, protocol.OwnDataDisk)
 		case paths.DataLabel.MatchString(v.label):
 			found = append(found, "a data disk of another cluster")
+		case v.label == copyLabel:
+			found = append(found, "an unfinished copy of a node's data")
+		case isMoved(v):
+			found = append(found, "a node's former data disk"+v.listing.String())
 		case v.label != "":
 			found = append(found, v.fsType+" labelled "+printable(v.label)+v.listing.String())
 		case v.fsType != "":

@@ -37,6 +37,14 @@ const stickUUID = "571c571c-571c"
 
 func isClaimedStick(uuid string) bool { return strings.HasPrefix(uuid, stickUUID) }
 
+func newFormat(d disk, asStick bool) Format {
+	record := Format{Model: d.Model(), Serial: d.Serial(), Size: d.size, UUID: string(uuid.NewUUID())}
+	if asStick {
+		record.UUID = stickUUID + record.UUID[len(stickUUID):]
+	}
+	return record
+}
+
 func (f Format) filesystemSize() int64 { return (f.Size - spareTail) &^ (blockSize - 1) }
 
 func (f Format) stamp() []byte {
@@ -52,10 +60,7 @@ type formatter struct {
 
 // format erases d and makes it this node's data disk. The caller has decided that it may.
 func (f formatter) format(ctx context.Context, d disk, asStick bool) (*volume, error) {
-	record := Format{Model: d.Model(), Serial: d.Serial(), Size: d.size, UUID: string(uuid.NewUUID())}
-	if asStick {
-		record.UUID = stickUUID + record.UUID[len(stickUUID):]
-	}
+	record := newFormat(d, asStick)
 	if err := f.host.updateRecord(func(c *BootRecord) { c.Format = &record }); err != nil {
 		return nil, err
 	}
@@ -110,10 +115,7 @@ func (f formatter) unfinished(ctx context.Context, d disk, record Format) (bool,
 
 func (f formatter) finishFormat(ctx context.Context, d disk, record Format) (*volume, error) {
 	f.host.Log.Info("formatting the data disk", "disk", describe(f.host, []disk{d}), "uuid", record.UUID)
-	label := f.host.label()
-	if named, ok := strings.CutPrefix(f.host.cfg.Data, "LABEL="); ok {
-		label = strings.Trim(named, `"`) // or a freshly flashed boot disk would not find the disk
-	}
+	label := f.host.newLabel()
 	if err := f.makeFilesystem(ctx, d, record, label); err != nil {
 		return nil, reason.DataDiskUnusable.Errorf("Formatting %s failed: %v.", d.Name, err)
 	}

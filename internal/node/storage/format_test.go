@@ -4,6 +4,7 @@ package storage
 
 import (
 	"errors"
+	"path"
 	"strings"
 	"testing"
 
@@ -40,7 +41,8 @@ func (n *node) cutAt(moments int) (restore func() string) {
 			return err // it changes nothing, so after is as good as before
 		}
 		if strings.HasPrefix(command, "mkfs") && moment("during "+command) != nil {
-			n.poke(1024, make([]byte, 1024)) // the superblock is written last
+			args := strings.Fields(command)
+			n.pokeDisk(path.Base(args[len(args)-2]), 1024, make([]byte, 1024)) // the superblock is written last
 		}
 		if cut := moment("after " + command); cut != nil {
 			return cut

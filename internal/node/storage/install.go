@@ -136,11 +136,8 @@ func (m *Manager) vacate(ctx context.Context, sys *blockdev.System) error {
 	if err := m.host.writeMarker(vacated, ""); err != nil {
 		return err
 	}
-	// The roots of containers that were killed still hold the disk.
-	for _, point := range sys.MountPointsUnder("/run/k3s") {
-		if err := m.host.unmount(ctx, point); err != nil {
-			return err
-		}
+	if err := unmountContainers(ctx, m.host, sys); err != nil {
+		return err
 	}
 	if err := release(ctx, m.host); err != nil {
 		return err

@@ -49,7 +49,7 @@ func (m *Manager) Mount(ctx context.Context) (device string, _ error) {
 		return dataDevice(sys), err
 	}
 	// The loop device of a look that was cut short would pass for a second disk.
-	if err := m.host.unmount(ctx, peekDir); err != nil {
+	if err := m.replacer.cleanUp(ctx); err != nil {
 		return "", err
 	}
 	for _, step := range []func(context.Context) error{
@@ -93,6 +93,23 @@ func release(ctx context.Context, m *machine) error {
 	if err != nil {
 		return err
 	}
+	if err := releaseBinds(ctx, m, sys); err != nil {
+		return err
+	}
+	return m.unmount(ctx, paths.DataMount)
+}
+
+// unmountContainers takes away the roots of containers that were killed, which still hold the data disk.
+func unmountContainers(ctx context.Context, m *machine, sys *blockdev.System) error {
+	for _, point := range sys.MountPointsUnder("/run/k3s") {
+		if err := m.unmount(ctx, point); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func releaseBinds(ctx context.Context, m *machine, sys *blockdev.System) error {
 	if err := releaseJournal(ctx, m, sys); err != nil {
 		return err
 	}
@@ -113,7 +130,7 @@ func release(ctx context.Context, m *machine) error {
 			return fmt.Errorf("stop %s: %w", b.Unit, err)
 		}
 	}
-	return m.unmount(ctx, paths.DataMount)
+	return nil
 }
 
 func (m *mounter) mountData(ctx context.Context) error {

@@ -122,8 +122,10 @@ func (n *node) mkfs(name, label string, size ...string) {
 }
 
 // poke writes to sda.
-func (n *node) poke(offset int64, data []byte) {
-	f, err := os.OpenFile(n.dev("sda"), os.O_WRONLY, 0)
+func (n *node) poke(offset int64, data []byte) { n.pokeDisk("sda", offset, data) }
+
+func (n *node) pokeDisk(name string, offset int64, data []byte) {
+	f, err := os.OpenFile(n.dev(name), os.O_WRONLY, 0)
 	check(n.t, err)
 	defer f.Close()
 	_, err = f.WriteAt(data, offset)

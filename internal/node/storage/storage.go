@@ -55,19 +55,20 @@ func (m *machine) run(ctx context.Context, name string, args ...string) error {
 	return err
 }
 
-// Manager looks after one node's storage. It is safe for concurrent use. Mount, MovePaths and Install may take hours,
-// and wait for each other. Claim and Release soon give up on those with ErrBusy, and no other method waits for them.
+// Manager looks after one node's storage. It is safe for concurrent use. Mount, MovePaths, Install and Replace may take
+// hours. The first three wait for such work. Replace, Claim and Release soon give up with ErrBusy, and no other waits.
 type Manager struct {
 	host   *machine
 	guard  guard
 	prober *prober
 
 	// busy is held by whatever changes a disk or the mounts. It covers the state of the parts below.
-	busy    *semaphore.Weighted
-	chooser *chooser
-	mounter *mounter
-	mover   *mover
-	journal *journal
+	busy     *semaphore.Weighted
+	chooser  *chooser
+	mounter  *mounter
+	mover    *mover
+	journal  *journal
+	replacer replacer
 }
 
 // New returns the Manager for a node of the cluster whose key has this fingerprint.
@@ -81,6 +82,7 @@ func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {
 	m.chooser = &chooser{host: host, guard: m.guard, prober: m.prober, formatter: formatter{host, m.guard, m.prober}}
 	m.mounter = &mounter{host: host, guard: m.guard, prober: m.prober, chooser: m.chooser}
 	m.mover = &mover{host: host, guard: m.guard, mounter: m.mounter}
+	m.replacer = replacer{host, m.guard, m.chooser.formatter, m.mover}
 	m.journal = &journal{host: host}
 	return m
 }
@@ -109,7 +111,7 @@ func (m *Manager) lock(ctx context.Context, wait time.Duration) error {
 
 // timeouts end a program that has hung. One that is not listed has an hour, unless its caller gives it less.
 var timeouts = map[string]time.Duration{
-	"chattr": time.Minute, "journalctl": 2 * time.Minute, "swapoff": 10 * time.Minute,
+	"chattr": time.Minute, "e2label": time.Minute, "journalctl": 2 * time.Minute, "swapoff": 10 * time.Minute,
 	"cp": livefs.CopyTimeout, "sync": livefs.CopyTimeout,
 	// A full check takes well under an hour on the disks of such machines, and one that is ended is begun again, as
 	// after a power cut: e2fsck marks a filesystem clean only at its end.

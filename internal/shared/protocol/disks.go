@@ -1,5 +1,7 @@
 package protocol
 
+import "time"
+
 // OwnDataDisk is how Disk.Contents names a disk that holds a node of this cluster, in every release.
 const OwnDataDisk = "a data disk of this cluster"
 
@@ -26,4 +28,27 @@ type Disk struct {
 type Claim struct {
 	Disk        string `json:"disk"`
 	Fingerprint string `json:"fingerprint"`
+}
+
+// The calls of `claim --move`. The first release would take a new field of Claim for a plain claim.
+var (
+	// ListReplacements is ListDisks with the refusals of MoveData.
+	ListReplacements = Endpoint[None, []Disk]{"/v1/move/disks", operators}
+	// MoveData erases a disk, drains the node, and returns when its data is on that disk.
+	MoveData = Endpoint[Claim, Moved]{"/v1/move", operators}
+)
+
+// MoveTimeout allows for some terabytes over USB 2.
+const MoveTimeout = 72 * time.Hour
+
+// Moved is the outcome of MoveData.
+type Moved struct {
+	// Device is the new data disk, such as /dev/sdb.
+	Device string `json:"device"`
+	// Unmarked is set if the old disk could not be marked as replaced.
+	Unmarked bool `json:"unmarked,omitempty"`
+	// Aside is the directory that has the old data, where that was on the root filesystem.
+	Aside string `json:"aside,omitempty"`
+	// StorageData is what storage.data has to become, if that names the old disk.
+	StorageData string `json:"storageData,omitempty"`
 }

@@ -11,11 +11,12 @@ var (
 	LowInodes = AreaHealth.code("low-inodes", "A filesystem has nearly run out of inodes.",
 		"Find the volume that holds so many files, and delete some. `kubectl describe node NODE` lists its pods.")
 	DiskErrors = AreaHealth.code("disk-errors", "A disk has had errors.",
-		"Run `prole-image backup`, and check the disk's cable and power. If the errors go on, replace it.")
+		"Run `prole-image backup`, and check the disk's cable and power. If the errors go on, replace it "+
+			"with `prole-image claim NODE DISK --move`.")
 	USBResets = AreaHealth.code("usb-resets", "A disk's USB connection has been reset or lost.",
 		"Try another cable, or a powered hub. Some adapters need usb-storage.quirks in kernel-args.")
 	DiskWorn = AreaHealth.code("disk-worn", "A disk says that it is near the end of its life.",
-		"Run `prole-image backup`, and replace the disk.")
+		"Run `prole-image backup`, and replace the disk with `prole-image claim NODE DISK --move`.")
 	DiskSlow = AreaHealth.code("disk-slow", "The data disk is too slow for etcd.",
 		"Move pods that write much to other nodes, or give this server an SSD.")
 	UncleanBoot = AreaHealth.code("unclean-boot", "The machine has lost its power or crashed.",

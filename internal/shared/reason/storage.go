@@ -32,7 +32,8 @@ var (
 		"Copy the disk first if its data matters. Then log in and run fsck on it; "+
 			"the node goes on by itself afterwards.")
 	DataDiskReadOnly = AreaStorage.code("data-disk-read-only", "The data disk is read-only.",
-		"Look for I/O errors with `prole-image logs NODE --kernel`, check the cable and power, and reboot.")
+		"Look for I/O errors with `prole-image logs NODE --kernel`, check the cable and power, and reboot. "+
+			"`prole-image claim NODE DISK --move` replaces a failing disk.")
 	DataDiskFull = AreaStorage.code("data-disk-full", "The data disk is full.",
 		"Free some space, for example with `k3s crictl rmi --prune`.")
 	DataDiskSettling = AreaStorage.code("data-disk-settling",

@@ -91,6 +91,12 @@ func (m *Machine) AddOption(point, option string) {
 	m.table.write()
 }
 
+func (m *Machine) remount(point, access string) {
+	tail := &m.table.mounts[slices.Index(m.table.mounts, m.table.holding(point))].tail
+	*tail = strings.NewReplacer(" rw", " "+access, " ro", " "+access).Replace(*tail)
+	m.table.write()
+}
+
 // Unmount takes away the topmost mount at point, and those made on it.
 func (m *Machine) Unmount(point string) {
 	top := m.table.holding(point)
@@ -123,7 +129,7 @@ func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []b
 	err = m.record(line, func() error {
 		last := strings.TrimPrefix(args[len(args)-1], m.Root)
 		switch name {
-		case "blkid", "wipefs", "mkfs.ext4", "e2fsck", "debugfs":
+		case "blkid", "wipefs", "mkfs.ext4", "e2fsck", "e2label", "debugfs":
 			isDisk := func(arg string) bool { return strings.HasPrefix(arg, m.Root+"/dev/") }
 			if !slices.ContainsFunc(args, isDisk) {
 				m.t.Fatalf("%s %q names no disk of the made-up machine", name, args)
@@ -139,6 +145,10 @@ func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []b
 			_, err = program.Run(ctx, labtest.Tool(m.t, name), args...)
 			return err
 		case "mount": // -t TYPE -o OPTIONS SOURCE POINT
+			if access, ok := strings.CutPrefix(args[1], "remount,"); ok {
+				m.remount(last, access)
+				return nil
+			}
 			if args[1] == "none" {
 				m.Bind(strings.TrimPrefix(args[4], m.Root), last)
 				return nil
