@@ -113,6 +113,12 @@ func (m *Manager) Install(
 	if err := quiesce(); err != nil {
 		return err
 	}
+	// A copy of the data is compared, so journald must not write to it either.
+	if holdsData(saved, d) || saved.OnRoot {
+		if err := releaseJournal(ctx, m.host, sys); err != nil {
+			return err
+		}
+	}
 	if holdsData(saved, d) {
 		if err := m.vacate(ctx, sys); err != nil {
 			return fmt.Errorf("move the node's data off %s: %w", name, err)
