@@ -26,6 +26,8 @@ const (
 	installTimeout = 3 * time.Hour
 )
 
+const unfitBoot = "the boot files are not fit for a reboot: %w"
+
 // job is one run of the unit.
 type job struct {
 	record
@@ -132,6 +134,10 @@ func (j *job) plan(ctx context.Context) error {
 		return err
 	}
 	j.Packages, j.Unfinished, j.Reboot = pending, j.Unfinished || unfinished, j.apt.WhyReboot(pending)
+	// What an earlier install has broken, the next may fix.
+	if _, err := bootloader.Restore(livefs.Tree(j.host.Root), j.state.Manifest); err != nil && !j.Unfinished {
+		return fmt.Errorf(unfitBoot, err)
+	}
 	return j.apt.CheckRoom(ctx, pending, j.state.Manifest.Boot.Dir)
 }
 
@@ -160,7 +166,7 @@ func (j *job) install(ctx context.Context, resumed bool) error {
 	}
 	// Also after a failure, since the next boot may come unasked.
 	if bootErr := j.restoreBoot(); bootErr != nil {
-		err = errors.Join(err, fmt.Errorf("the boot files are not fit for a reboot: %w", bootErr))
+		err = errors.Join(err, fmt.Errorf(unfitBoot, bootErr))
 	}
 	// The boot after a power cut may have come between the loss of our arguments and their return.
 	running, boot := strings.Fields(j.host.Read("/proc/cmdline")), j.state.Manifest.Boot

@@ -250,6 +250,10 @@ func TestANodeThatCannotBeUpdatedIsLeftUnchanged(t *testing.T) {
 	wantFailure(t, p.run(true), reason.UpdateFailed, "not mounted", false)
 	p.unmounted = nil
 
+	p.must(os.Rename(p.Path(fat), p.Path("/away")))
+	wantFailure(t, p.update(), reason.UpdateFailed, "config.txt", false)
+	p.must(os.Rename(p.Path("/away"), p.Path(fat)))
+
 	p.must(os.Rename(p.mirror.Dir, p.mirror.Dir+".away"))
 	wantFailure(t, p.run(false), reason.UpdateNoMirror, p.mirror.Dir, false)
 	p.must(os.Rename(p.mirror.Dir+".away", p.mirror.Dir))

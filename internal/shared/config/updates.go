@@ -46,7 +46,7 @@ type Window struct {
 
 // ParseWindow reads Updates.Window. Its error completes a sentence about the text.
 func ParseWindow(text string) (w Window, _ error) {
-	text = strings.TrimSpace(text)
+	text = strings.NewReplacer(" - ", "-", " – ", "-", "–", "-").Replace(strings.Join(strings.Fields(text), " "))
 	at := strings.LastIndex(text, " ") + 1
 	from, to, _ := strings.Cut(text[at:], "-")
 	opens, opensErr := time.Parse("15:04", from)
