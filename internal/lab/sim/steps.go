@@ -24,6 +24,10 @@ var steps = []struct {
 	}},
 	{"reboot", func(op *Laptop, m *Machine, _ dice) error { return op.Reboot(m) }},
 	{"reboot all", func(op *Laptop, _ *Machine, _ dice) error { return op.RebootAll() }},
+	{"update", func(op *Laptop, m *Machine, d dice) error {
+		op.w.PublishKernel()
+		return op.Update(pick(d, []string{"", m.Name}))
+	}},
 	{"install", func(op *Laptop, m *Machine, _ dice) error { return op.Install(m) }},
 	{"move its data", func(op *Laptop, m *Machine, _ dice) error { return op.Move(m) }},
 	{"rotate the token", func(op *Laptop, _ *Machine, _ dice) error { return op.RotateToken() }},

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/prole-image/prole-image/internal/node/kube"
+	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
@@ -16,12 +17,22 @@ type turn struct {
 	Node string `json:"node,omitempty"`
 }
 
-// TakeTurn gives the turn if every other member is Ready, and none of them has it.
+// TakeTurn gives the turn if every other member is Ready, and none of them has it or the lock on stops.
 func TakeTurn(ctx context.Context, s *Server, caller trust.Holder) error {
 	if err := s.IsMember(ctx, caller); err != nil {
 		return err
 	}
-	_, err := kube.Update(ctx, s.Client, turnName, func(t *turn) error {
+	stop, err := kube.Load[stopLock](ctx, s.Client, stopLockName)
+	if err != nil {
+		return err
+	}
+	// An operator is at work on a server, or the cluster is being shut down.
+	if l := stop.Value; l.All || l.Server != caller.Name {
+		if err := l.admits(stopLock{Taken: s.now()}, []election.Voter{{Name: l.Server}}); err != nil {
+			return err
+		}
+	}
+	_, err = kube.Update(ctx, s.Client, turnName, func(t *turn) error {
 		members, err := s.Members(ctx)
 		for _, m := range members {
 			switch {
