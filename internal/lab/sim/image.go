@@ -3,6 +3,7 @@
 package sim
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -34,10 +35,10 @@ type Config struct {
 	Download bool
 	// Bad adds a setting at which k3s exits.
 	Bad bool
-	// Window is updates.window.
-	Window string
 	// Backups has the servers write to /nas.
 	Backups bool
+	// Window and Zone are the settings under updates.
+	Window, Zone string
 }
 
 const (
@@ -103,7 +104,7 @@ nodes:
 		text += fmt.Sprintf("- {match: serial-%s, name: %[1]s}\n", name)
 	}
 	if c.Window != "" {
-		text += fmt.Sprintf("updates: {window: %q}\n", c.Window)
+		text += fmt.Sprintf("updates: {window: %q, timezone: %s}\n", c.Window, cmp.Or(c.Zone, "UTC"))
 	}
 	if c.Backups {
 		text = strings.Replace(text, "storage: {", "storage: {mounts: [{path: /nas}], ", 1) +

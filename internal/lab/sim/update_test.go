@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 	"github.com/prole-image/prole-image/units"
@@ -144,18 +145,32 @@ func TestANodeThatIsNotBackHoldsTheOthersUp(t *testing.T) {
 	})
 }
 
-func TestAWindowIsNotTrustedToAClockThatNothingKeeps(t *testing.T) {
+func TestAWindowNeedsTheConfigAKeptClockAndItsZone(t *testing.T) {
 	t.Parallel()
-	Run(t, Setup{Config: Config{Servers: 1, Window: "00:00-24:00"}, Stretch: true}, func(w *World) {
+	Run(t, Setup{Config: Config{Servers: 1}, Stretch: true}, func(w *World) {
 		m, release := w.Add(auto), w.PublishKernel()
+		wantNothing := func(finding string) {
+			w.AwaitJoined(m)
+			w.Sleep(5 * time.Minute)
+			var report operator.HealthReport
+			w.Must(w.Owner.Do("health", func(ctx context.Context, op *operator.Operator) (err error) {
+				report, err = op.Health(ctx)
+				return err
+			}))
+			if m.has(aptList) || !strings.Contains(fmt.Sprint(report.Findings), finding) {
+				w.Failf("apt has run, or health does not say %q: %v", finding, report.Findings)
+			}
+		}
 		m.SetClock(NoClock, 0)
 		m.PowerOn()
-		w.AwaitJoined(m)
-		w.Sleep(15 * time.Minute)
-		if m.has(aptList) {
-			w.Failf("apt has run")
-		}
+		wantNothing("")
+		w.Must(w.Owner.Apply(func(c *Config) { c.Window, c.Zone = "Mon 21:00-22:00", "Asia/Tokyo" }))
+		wantNothing("neither NTP nor an RTC")
 		m.SetClock(NTP, 0)
-		w.Await("it is updated", time.Hour, func() error { return runsKernel(release, 2, m) })
+		wantNothing("add tzdata")
+		// A zone's file with one offset, of 9 hours.
+		tokyo := "TZif" + strings.Repeat("\x00", 35) + "\x01\x00\x00\x00\x04\x00\x00\x7e\x90\x00\x00JST\x00"
+		w.Must(put(m.root, plan.Write("/usr/share/zoneinfo/Asia/Tokyo", []byte(tokyo), "")))
+		w.Await("it is updated", 30*time.Minute, func() error { return runsKernel(release, 2, m) })
 	})
 }

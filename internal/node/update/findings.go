@@ -54,7 +54,7 @@ func (p *pending) look(ctx context.Context, u *Updates) {
 	changed, lists := apt.Changed(), apt.ListsDate(last.Refreshed)
 	same := changed.Equal(p.changed) && lists.Equal(p.lists) && p.err == nil
 	p.looked, p.after, p.changed, p.lists, p.reboot = u.Host.Monotonic(), last.ID, changed, lists, apt.WhyReboot(nil)
-	switch recorded := last.Failure == nil && !changed.After(last.Ended) && !lists.After(last.Ended); {
+	switch recorded := last.Done && last.Failure == nil && changed.Equal(last.Changed) && lists.Equal(last.Lists); {
 	case recorded && last.Install:
 		p.count, p.err = 0, nil
 	case recorded:

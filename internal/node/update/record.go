@@ -40,6 +40,9 @@ type record struct {
 	Ended time.Time `json:"ended,omitzero"`
 	// Refreshed is when the lists of packages were last fetched.
 	Refreshed time.Time `json:"refreshed,omitzero"`
+	// Changed and Lists are the dates of dpkg's and apt's files at the end. While those last, so does the result.
+	Changed time.Time `json:"changed,omitzero"`
+	Lists   time.Time `json:"lists,omitzero"`
 }
 
 // read gives zero values for files that are missing or damaged.

@@ -63,6 +63,7 @@ func Run(ctx context.Context, h host.Host) error {
 		j.Failure = explain(err)
 	}
 	j.Done, j.Boot, j.Ended = true, h.BootID(), h.Now()
+	j.Changed, j.Lists = j.apt.Changed(), j.apt.ListsDate(j.Refreshed)
 	if !j.Installing {
 		err = errors.Join(err, j.apt.DropDownloads())
 	}
