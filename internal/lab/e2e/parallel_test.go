@@ -23,6 +23,7 @@ var longest = []string{
 	"TestDay2ApplyReachesEveryNode",
 	"TestLifecycleRemovesServers",
 	"TestDay2TheftsEndWithTheirRemedies",
+	"TestUpkeepRecoversFromTheLastServer",
 }
 
 func TestMain(m *testing.M) {

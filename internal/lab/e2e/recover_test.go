@@ -90,15 +90,14 @@ func TestUpkeepRecoversFromTheLastServer(t *testing.T) {
 	s.MustKubectl("create", "configmap", "before")
 	a.PowerCut()
 	c.PowerCut()
-	wantContains(t, "the next step", s.AwaitBlocked(b.Addr, reason.NoQuorum).Reason.Next, "prole-image recover")
+	b.PowerCut()
+	b.Start("-speed", "3")
+	awaitLog(s, b, "Waiting for etcd")
 	wantRefusal(t, s, "a (it does not answer as a server), c (it does not", "recover", "b")
 
 	s.Say("a reset that k3s refuses leaves the datastore as it was")
 	const data = "/var/lib/rancher/k3s/"
 	token, name := b.Path(data+"server/token"), readFile(t, b.Path(data+"server/db/etcd/name"))
-	b.PowerCut()
-	b.Start("-speed", "3")
-	awaitLog(s, b, "Waiting for etcd")
 	s.Must(os.Rename(token, token+".away"))
 	wantRefusal(t, s, "was not recovered", "recover", "b", "--yes")
 	s.Must(os.Rename(token+".away", token))

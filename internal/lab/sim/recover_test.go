@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -29,6 +30,9 @@ func TestANewMachineTakesADeadServersSlot(t *testing.T) {
 	joined(t, 3, 1, func(w *World, all []*Machine) {
 		each(all[:2], (*Machine).PowerCut)
 		w.AwaitBlocked(all[2], reason.NoQuorum)
+		report, err := w.Owner.Status()
+		w.Must(err)
+		expect(w, strings.Contains(report.Machines[0].Reason.Next, "prole-image recover"), "status advises it")
 		w.Must(w.Owner.Recover(all[2]))
 		w.AwaitJoined(append(w.Start(server, server), all[3])...)
 		each(all[:2], (*Machine).PowerOn)
