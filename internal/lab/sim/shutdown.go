@@ -48,9 +48,8 @@ func (m *Machine) ShutDownCluster(out io.Writer) error {
 	return command.ShutDownCluster(b.ctx, b.newProcess(b.ctx).host(), out)
 }
 
-// powerOnAgain gives a shutdown time to end, and switches the machines on in any order. It may be that
-// the shutdown goes on without its caller, so a machine that goes off later is switched on too.
-func (w *World) powerOnAgain(rand func(time.Duration) time.Duration) {
+// powerOnAgain waits for the end of a shutdown, which may outlast its caller, and switches all on in any order.
+func (w *World) powerOnAgain(d dice) {
 	goingDown := func(m *Machine) bool {
 		s, err := m.Status()
 		b := m.get().boot
@@ -64,7 +63,7 @@ func (w *World) powerOnAgain(rand func(time.Duration) time.Duration) {
 	}
 	for _, m := range w.Machines() {
 		if !m.On() {
-			m.powerOnAfter(rand(3 * time.Minute))
+			m.powerOnAfter(d.upTo(3 * time.Minute))
 		}
 	}
 }

@@ -3,6 +3,7 @@
 package sim
 
 import (
+	"io"
 	"slices"
 	"time"
 
@@ -27,6 +28,17 @@ var steps = []struct {
 	{"update", func(op *Laptop, m *Machine, d dice) error {
 		op.w.PublishKernel()
 		return op.Update(pick(d, []string{"", m.Name}))
+	}},
+	{"shut down", func(op *Laptop, m *Machine, d dice) error {
+		defer op.w.powerOnAgain(d)
+		return op.PowerOff(m)
+	}},
+	{"shut down all", func(op *Laptop, m *Machine, d dice) error {
+		defer op.w.powerOnAgain(d)
+		if d.oneIn(2) {
+			return m.ShutDownCluster(io.Discard)
+		}
+		return op.ShutDown(io.Discard)
 	}},
 	{"install", func(op *Laptop, m *Machine, _ dice) error { return op.Install(m) }},
 	{"move its data", func(op *Laptop, m *Machine, _ dice) error { return op.Move(m) }},
