@@ -40,6 +40,7 @@ func TestDay2ApplyUpgradesTheFirstRelease(t *testing.T) {
 	s.MustKubectl("create", "configmap", "written")
 
 	awaitFindings(s, "first older-release", "second older-release", "third older-release", "worker older-release")
+	wantOlderReleaseSpared(t, s, "worker")
 
 	s.NodeBinary = s.Binary(scenario.LabNode, "amd64")
 	const unitFile = "/etc/systemd/system/" + units.Firstboot

@@ -27,18 +27,27 @@ func awaitPowerOff(s *scenario.Scene, nodes ...*scenario.Native) (times []string
 	return times
 }
 
-// restoreFromShutdown takes the cluster back to its last shutdown, when it had the ConfigMap before.
-func restoreFromShutdown(t *testing.T, s *scenario.Scene, server *scenario.Native) {
-	t.Helper()
+// saveSnapshot fetches the one that a server has kept, and returns its file and that of its key.
+func saveSnapshot(s *scenario.Scene, server *scenario.Native) (file, key string) {
+	s.T.Helper()
 	identity, err := age.GenerateX25519Identity()
 	s.Must(err)
-	key, file := filepath.Join(s.Lab.Dir(), "key.txt"), filepath.Join(s.Lab.Dir(), "shutdown.age")
+	file, key = filepath.Join(s.Lab.Dir(), "shutdown.age"), filepath.Join(s.Lab.Dir(), "key.txt")
 	s.Must(os.WriteFile(key, []byte(identity.String()+"\n"), 0o600))
-	s.MustKubectl("delete", "configmap", "before")
 	mustCLI(s, "backup", file, "--from-shutdown", server.Name, "--recipient", identity.Recipient().String())
-	mustCLI(s, "restore", file, server.Name, "--identity", key, "--yes")
-	s.UseNative(server)
-	s.AwaitKubectl("the ConfigMap is back", "configmap/before", "get", "configmap", "before", "-o", "name")
+	return file, key
+}
+
+// wantOlderReleaseSpared is for a cluster that has a node of the first release.
+func wantOlderReleaseSpared(t *testing.T, s *scenario.Scene, name string) {
+	t.Helper()
+	wantRefusal(t, s, "run `prole-image apply` first", "shutdown", name, "--yes")
+	wantRefusal(t, s, "run `prole-image apply` first", "shutdown", "--all", "--yes")
+	file := filepath.Join(s.Lab.Dir(), "report.tar.gz")
+	mustCLI(s, "support", file)
+	text, err := s.Laptop.Output("tar", "-xzOf", file)
+	s.Must(err)
+	wantContains(t, "the support archive", text, "the logs of "+name+", whose release cannot")
 }
 
 func TestUpkeepShutsDownThreeServers(t *testing.T) {
@@ -47,7 +56,6 @@ func TestUpkeepShutsDownThreeServers(t *testing.T) {
 	agent := s.Native("agent", config.RoleAgent)
 	agent.Start()
 	s.AwaitJoined(agent.Addr)
-	s.MustKubectl("create", "configmap", "before")
 	s.MustKubectl("cordon", "c")
 
 	wantRefusal(t, s, "no terminal to ask on", "shutdown", "--all")
@@ -73,7 +81,7 @@ func TestUpkeepShutsDownThreeServers(t *testing.T) {
 	mustCLI(s, "shutdown", "agent", "--yes")
 	awaitPowerOff(s, agent)
 	wantInOrder(t, "the agent's log", agent.Process.Log(), "drained", "powering off")
-	restoreFromShutdown(t, s, b)
+	saveSnapshot(s, b)
 }
 
 func TestUpkeepShutsDownForAUPS(t *testing.T) {
@@ -90,5 +98,10 @@ func TestUpkeepShutsDownForAUPS(t *testing.T) {
 	server.Start(fast...)
 	s.AwaitJoined(server.Addr)
 	s.AwaitKubectl("the cordon is lifted", "[]", "get", "node", server.Name, "-o", "jsonpath=[{.spec.unschedulable}]")
-	restoreFromShutdown(t, s, server)
+
+	s.MustKubectl("delete", "configmap", "before")
+	file, key := saveSnapshot(s, server)
+	mustCLI(s, "restore", file, server.Name, "--identity", key, "--yes")
+	s.UseNative(server)
+	s.AwaitKubectl("the ConfigMap is back", "configmap/before", "get", "configmap", "before", "-o", "name")
 }

@@ -28,6 +28,10 @@ func TestUpkeepShutsDownABootedMachine(t *testing.T) {
 	awaitPods()
 	pod := s.AwaitPod("held")
 
+	out, err := vm.Run("prole-firstboot shutdown --all </dev/null")
+	if err == nil || !strings.Contains(out, "not a server") {
+		t.Errorf("an agent is asked to lead: %v\n%s", err, out)
+	}
 	began := time.Now()
 	mustCLI(s, "shutdown", "--all", "--yes")
 	s.Must(vm.WaitOff(2 * time.Minute))

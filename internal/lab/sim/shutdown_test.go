@@ -208,3 +208,14 @@ func TestShutdownOfOneNodeDrainsAndKeepsTheQuorum(t *testing.T) {
 		awaitOff(w, 20*time.Second, all[1:]...)
 	})
 }
+
+func TestShutdownOfOneNodeOutlastsItsProgram(t *testing.T) {
+	joined(t, 1, 1, func(w *World, all []*Machine) {
+		all[0].K3s.Cluster().AddPod("held", all[1].Name, time.Second, true)
+		wait := w.Go(func() error { return w.Owner.PowerOff(all[1]) })
+		w.Sleep(time.Minute)
+		all[1].get().boot.restart("prole-firstboot.service")
+		_ = wait() // it has lost its answer
+		awaitOff(w, 2*time.Minute, all[1])
+	})
+}

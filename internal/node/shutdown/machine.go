@@ -77,10 +77,10 @@ func (m *Machine) PowerOff(ctx context.Context, role config.Role) (protocol.Shut
 			return err
 		}
 		m.endSteps()
+		m.warn(Begin(m.k.Host)) // before the cordon, which only a boot lifts
 		m.warn(m.k.Loop.Await(ctx, "a drain", m.stopWithin(), func(ctx context.Context) error {
 			return service.DrainIfRunning(ctx, m.k.Host, role, "")
 		}))
-		m.warn(Begin(m.k.Host))
 		m.warn(m.k.Unit.StopByHand(ctx))
 		m.warn(m.k.Unit.StopPods(ctx))
 		m.k.Loop.PowerOff(ctx)
