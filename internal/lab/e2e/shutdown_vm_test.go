@@ -15,7 +15,6 @@ import (
 func TestUpkeepShutsDownABootedMachine(t *testing.T) {
 	onOneCore(t)
 	s := newVMScene(t, "")
-	s.Timeout = 6 * time.Minute
 	data := s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB})
 	vm := s.Boot(lab.VMConfig{Name: "agent", Image: s.Build("x86", config.RoleAgent), Disks: []*lab.Disk{data}})
 	server := startServer(s)
@@ -28,13 +27,13 @@ func TestUpkeepShutsDownABootedMachine(t *testing.T) {
 	awaitPods()
 	pod := s.AwaitPod("held")
 
-	out, err := vm.Run("prole-firstboot shutdown --all </dev/null")
-	if err == nil || !strings.Contains(out, "not a server") {
-		t.Errorf("an agent is asked to lead: %v\n%s", err, out)
+	_, err := vm.Run("prole-firstboot shutdown --all </dev/null")
+	if err == nil || !strings.Contains(err.Error(), "not a server") {
+		t.Errorf("an agent is asked to lead: %v", err)
 	}
 	began := time.Now()
 	mustCLI(s, "shutdown", "--all", "--yes")
-	s.Must(vm.WaitOff(2 * time.Minute))
+	s.Must(vm.WaitOff(s.Timeout))
 	awaitPowerOff(s, server)
 	took := time.Since(began)
 	s.Say("the cluster was off after %v", took.Round(time.Second))
@@ -51,9 +50,8 @@ func TestUpkeepShutsDownABootedMachine(t *testing.T) {
 	vm.PowerOn()
 	s.Must(vm.WaitSSH(s.Timeout))
 	server.Start(fast...)
-	log := s.Run(vm, "journalctl -b -1 -o short-monotonic -u prole-firstboot -u prole-drain | tail -n 30; "+
-		"cat /var/lib/rancher/pods/log")
-	t.Log(log)
+	s.AwaitJoined(vm.Addr)
+	log := s.Run(vm, lastShutdown)
 	for _, pod := range []string{"held", "loose", "daemon"} {
 		told, saved := uptimeOf(t, log, pod+" told"), uptimeOf(t, log, pod+" saved")
 		s.Say("%s was told at %.1f s, and had saved at %.1f s", pod, told, saved)
@@ -61,7 +59,6 @@ func TestUpkeepShutsDownABootedMachine(t *testing.T) {
 			t.Errorf("the DaemonSet's pod did not outlast %s", pod)
 		}
 	}
-	s.AwaitJoined(vm.Addr)
 	s.AwaitKubectl("all are schedulable", "[]", "get", "nodes", "-o", "jsonpath=[{.items[*].spec.unschedulable}]")
 	awaitPods()
 	if again := s.AwaitPod("held"); again != pod {
