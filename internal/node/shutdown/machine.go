@@ -7,6 +7,7 @@
 package shutdown
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -81,8 +82,7 @@ func (m *Machine) PowerOff(ctx context.Context, role config.Role) (protocol.Shut
 		m.warn(m.k.Loop.Await(ctx, "a drain", m.stopWithin(), func(ctx context.Context) error {
 			return service.DrainIfRunning(ctx, m.k.Host, role, "")
 		}))
-		m.warn(m.k.Unit.StopByHand(ctx))
-		m.warn(m.k.Unit.StopPods(ctx))
+		m.warn(m.stopPods(ctx, m.k.Unit.StopByHand(ctx), nil))
 		m.k.Loop.PowerOff(ctx)
 		return nil
 	})
@@ -163,21 +163,30 @@ func (m *Machine) stopInStages(ctx context.Context) error {
 		m.reach(protocol.StageSaved)
 		m.await(ctx, protocol.StageWorkloadsStopped)
 	})
-	running := k.Unit.StopByHand(ctx)
-	m.warn(running)
 	afterWorkloads := sync.OnceFunc(func() {
-		if afterK3s && running == nil {
+		if afterK3s {
 			m.warn(snapshot.take(ctx, true))
 		}
 		m.reach(protocol.StageWorkloadsStopped)
 		m.await(ctx, protocol.StageOff)
 	})
-	m.warn(k.Unit.StopPodsInSteps(ctx, afterWorkloads))
+	running := k.Unit.StopByHand(ctx)
+	afterK3s = afterK3s && running == nil
+	m.warn(m.stopPods(ctx, running, afterWorkloads))
 	job(func(ctx context.Context) {
 		afterWorkloads()
 		m.powerOff(ctx)
 	})
 	return nil
+}
+
+// stopPods takes the outcome of k3s's stop. Pods that a kubelet still has are left to the drain's unit, as when
+// someone types `poweroff` meanwhile.
+func (m *Machine) stopPods(ctx context.Context, running error, afterWorkloads func()) error {
+	if err := cmp.Or(running, ctx.Err()); err != nil {
+		return fmt.Errorf("it stops its pods only as it powers off: %w", err)
+	}
+	return m.k.Unit.StopPodsInSteps(ctx, afterWorkloads)
 }
 
 func (m *Machine) endSteps() {
