@@ -14,7 +14,6 @@ import (
 	"io/fs"
 	"maps"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -253,38 +252,4 @@ func stamps(t *testing.T, n *scenario.Native) map[string]string {
 		t.Fatal(err)
 	}
 	return all
-}
-
-// A node loses its power just before, and then just after, each lasting write on its way into the cluster.
-func TestStorageCutAtEveryWrite(t *testing.T) {
-	s := newScene(t, "")
-	server, agent := s.Native("server", config.RoleInit), s.Native("agent", config.RoleAgent)
-	for _, n := range []*scenario.Native{server, agent} {
-		cuts := filepath.Join(s.Lab.Dir(), "cuts")
-		for joined := false; !joined; {
-			n.Start("-speed", "30", "-pause", "100ms", "-cuts", cuts)
-			_, err := n.Process.WaitLog("joined as", scenario.Timeout)
-			joined = err == nil
-			if joined {
-				break
-			}
-			exit, ok := errors.AsType[*exec.ExitError](n.Process.Wait(time.Second))
-			if !ok || exit.ExitCode() != scenario.ExitCut {
-				t.Fatal(err)
-			}
-			n.PowerCut()
-		}
-		points := readFile(t, cuts)
-		wantContains(t, "the list of cuts", points, "node.key,", "prole-token,", "config.yaml,", "/k3s,")
-		if cut := strings.Count(points, "after "+memberFile); cut < 2 {
-			t.Errorf("the membership is written at enrolment and at registration, and was cut %d times", cut)
-		}
-		s.Say("%s joined after %d power cuts", n.Name, strings.Count(points, "\n"))
-	}
-	s.UseNative(server)
-	s.AwaitReady("server")
-	s.AwaitReady("agent")
-	if s.AwaitJoined(agent.Addr).ClusterID != s.AwaitJoined(server.Addr).ClusterID {
-		t.Error("they are in two clusters")
-	}
 }

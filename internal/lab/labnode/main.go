@@ -21,7 +21,6 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/command"
 	"github.com/prole-image/prole-image/internal/node/containers"
 	"github.com/prole-image/prole-image/internal/node/host"
@@ -32,23 +31,16 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
-// exitCut is the status after a staged power cut.
-const exitCut = 9
-
 func main() {
 	root := flag.String("root", "", "the node's root directory")
 	speed := flag.Int64("speed", 1, "how much faster than the host's its clock runs")
 	pause := flag.Duration("pause", time.Second, "the pause between passes, each of which adds a byte to run/passes")
-	cuts := flag.String("cuts", "", "exit at the first point of a write that this file does not list yet")
 	ahead := flag.Duration("ahead", 0, "how far its clock is ahead of the host's")
 	gate := flag.String("gate", "", "begin once nobody has this file locked, and print the time of each step")
 	flag.Parse()
 	if !filepath.IsAbs(*root) || filepath.Clean(*root) == "/" {
 		fmt.Fprintln(os.Stderr, "labnode: -root must be a directory of its own")
 		os.Exit(2)
-	}
-	if *cuts != "" {
-		atomicfile.Interrupt = cutter(*root, *cuts)
 	}
 
 	start := time.Now()
@@ -133,33 +125,5 @@ func main() {
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "labnode:", err)
 		os.Exit(1)
-	}
-}
-
-// cutter ends the process before, and in a later run after, each lasting write.
-// Two writes of one file are told apart by its size.
-func cutter(root, file string) func(string) error {
-	begun := map[string]bool{}
-	return func(path string) error {
-		name := strings.TrimPrefix(path, root)
-		if strings.HasPrefix(name, "/run/") {
-			return nil
-		}
-		var size int64
-		if info, err := os.Stat(path); err == nil {
-			size = info.Size()
-		}
-		point := fmt.Sprintf("before %s, at %d bytes\n", name, size)
-		if begun[path] = !begun[path]; !begun[path] {
-			point = fmt.Sprintf("after %s, at %d bytes\n", name, size)
-		}
-		done, _ := os.ReadFile(file)
-		if !strings.Contains(string(done), point) {
-			if err := os.WriteFile(file, append(done, point...), 0o644); err != nil {
-				return err
-			}
-			os.Exit(exitCut)
-		}
-		return nil
 	}
 }

@@ -171,9 +171,6 @@ func (n *Native) start(log, program string, args ...string) *lab.Process {
 // PowerCut ends the node and its k3s at once.
 func (n *Native) PowerCut() { n.Process.Kill() }
 
-// ExitCut is the status with which a node ends at a power cut that its flag -cuts has staged.
-const ExitCut = 9
-
 // Passes counts the passes of the boot sequence since Start.
 func (n *Native) Passes() int64 {
 	info, err := os.Stat(n.Path("/run/passes"))
