@@ -52,9 +52,10 @@ func (s *Server) planRemoval(ctx context.Context, cluster clusterRecord, caller 
 		if err := lockIsFree(ctx, s.Client, wanted, voters); err != nil {
 			return plan, err
 		}
-		loss, _ := election.Without(voters, name)
-		plan.Role, plan.Needed = config.RoleServer, loss == election.Needed
-		plan.Voters = len(slices.DeleteFunc(voters, func(v election.Voter) bool { return v.Name == name }))
+		// One that is still joining counts too, since k3s may give it a vote at any moment.
+		others := slices.DeleteFunc(voters, func(v election.Voter) bool { return v.Name == name })
+		loss, _ := election.Without(append(others, election.Voter{Name: name}), name)
+		plan.Role, plan.Needed, plan.Voters = config.RoleServer, loss == election.Needed, len(others)
 	}
 	pods, err := s.Client.PodsOn(ctx, name)
 	for _, pod := range pods {

@@ -262,3 +262,15 @@ func TestApprovalTakesNoWorkingServerOutOfEtcd(t *testing.T) {
 		}
 	}
 }
+
+// k3s may give it a vote between the plan and the stop, which would then take one of two voters.
+func TestASecondServerThatIsStillJoiningRunsUntilItIsOut(t *testing.T) {
+	s := serverOf(t, "A")
+	store(t, s.Client, clusterRecordName, func(c *clusterRecord) {
+		c.Slots = append(c.Slots, election.Slot{Name: "b", Key: "new"})
+	})
+	plan, err := s.PlanRemoval(t.Context(), operatorNamed("ada"), protocol.Removal{Name: "b"})
+	if err != nil || !plan.Needed || plan.Voters != 1 {
+		t.Errorf("got %+v, %v", plan, err)
+	}
+}
