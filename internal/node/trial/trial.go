@@ -185,6 +185,10 @@ func (s Store) Finish(j *Journal, record func() error) error {
 	changes := j.Later
 	if j.State == Undone {
 		changes = j.Undo
+		// A data disk that takes no record must not have the boot disk's files written at every try.
+		if err := record(); err != nil {
+			return err
+		}
 	}
 	if err := s.writeAll(changes); err != nil {
 		return err
