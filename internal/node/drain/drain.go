@@ -34,6 +34,8 @@ type Node struct {
 	Client       *kube.Client
 	Name, BootID string
 	Log          *slog.Logger
+	// Rejoined has Uncordon lift a cordon of this boot too, which a backup has kept from a former membership.
+	Rejoined bool
 }
 
 // Drain cordons the node and evicts the pods that it then has. It returns when those are gone, when ctx
@@ -90,7 +92,8 @@ func (n Node) cordon(ctx context.Context) error {
 
 // Uncordon lifts the cordon that an earlier boot set, once node is Ready.
 func (n Node) Uncordon(ctx context.Context, node *corev1.Node) error {
-	if boot, ours := node.Annotations[annotation]; !ours || boot == n.BootID || !kube.Holds(node, corev1.NodeReady) {
+	boot, ours := node.Annotations[annotation]
+	if !ours || boot == n.BootID && !n.Rejoined || !kube.Holds(node, corev1.NodeReady) {
 		return nil
 	}
 	// Until the kubelet reports from this boot, Ready may be left over from the last.

@@ -41,6 +41,8 @@ type API struct {
 	// asked is true once this pass has come as far as k3s. watched says the same of the last pass,
 	// so that the next would start a k3s that is stopped now.
 	asked, watched bool
+	// rejoined is true from leaving a cluster until the Node in the next has no cordon.
+	rejoined bool
 	// accessEnded is the TrustDigest that the API has been brought in line with. A restored datastore has not.
 	accessEnded    string
 	refusedRemoved time.Time

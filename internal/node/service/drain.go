@@ -50,5 +50,7 @@ func (a *API) Uncordon(ctx context.Context, node *corev1.Node) error {
 		return nil // k3s has been stopped since
 	}
 	own := drain.Node{Client: a.client, Name: a.State.NodeName(), BootID: a.Host.BootID(), Log: a.Host.Log}
+	own.Rejoined = a.rejoined
+	a.rejoined = a.rejoined && node.Spec.Unschedulable
 	return own.Uncordon(ctx, node)
 }

@@ -81,6 +81,7 @@ func (k *K3s) ForgetCluster() {
 	k.API.Disconnect()
 	*k.Binary, *k.Token, *k.Unit = Binary{K3s: k, version: k.Binary.version}, Token{K3s: k}, Unit{K3s: k}
 	*k.Lock, *k.API, *k.Health, *k.Datastore = Lock{K3s: k}, API{K3s: k}, Health{K3s: k}, Datastore{K3s: k}
+	k.API.rejoined = true
 }
 
 func (k *K3s) Warnings() []error {
