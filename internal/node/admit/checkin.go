@@ -37,7 +37,7 @@ func (s *Server) CheckIn(ctx context.Context, caller trust.Holder, want protocol
 	case err != nil:
 		return answer, err
 	// A server that stopped by itself now could take etcd's quorum with it.
-	case cluster.Leaving == caller.Name:
+	case cluster.Leaving == caller.Name, rec.Value.Removed && cluster.Slots.Filled().Index(caller.Name) >= 0:
 		return answer, unfinished(caller.Name)
 	// A machine that was off when it was removed may have registered again.
 	case rec.Value.Removed:
