@@ -77,6 +77,12 @@ func (s *Server) Enrol(ctx context.Context, caller trust.Holder, req protocol.En
 	if err := letIn(ctx, s.Client, who.Name); err != nil {
 		return g, err
 	}
+	// A member asks again as its k3s is not let in, which may be for the password of the name's former holder.
+	if caller.Kind == trust.KindNode {
+		if err := s.Client.Delete(ctx, passwordRef(who.Name)); err != nil {
+			return g, err
+		}
+	}
 	g.CheckInResponse, _, err = s.describe(ctx, cluster, who.Name)
 	if err != nil {
 		return g, err
