@@ -44,6 +44,11 @@ func (s *Server) Applicant(ctx context.Context, name string) (a protocol.Applica
 		if slot.Name == name && slot.Address.IsValid() && s.Up(ctx, name, slot.Address) {
 			return a, fmt.Errorf("the server %s is up at %s, so another machine is using the name", name, slot.Address)
 		}
+		// It could become a voter after the approval, and then take the quorum with it.
+		joining := !slot.Address.IsValid() && s.now().Sub(slot.Taken).Abs() < election.JoinTimeout
+		if slot.Name == name && slot.Key != waiting.Key && joining {
+			return a, fmt.Errorf("another machine is still joining as the server %s; wait for it, or remove it", name)
+		}
 	}
 	// Approval takes the name out of etcd, which is safe for the quorum only with a member that is down.
 	if votes, err := s.quorum().votes(ctx, name); err != nil {
