@@ -10,6 +10,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/node/apply"
 	"github.com/prole-image/prole-image/internal/node/loop"
+	"github.com/prole-image/prole-image/internal/node/member"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -23,6 +24,7 @@ const diskTimeout = 12 * time.Hour
 type disks struct {
 	*service.K3s
 	revisions *apply.Revisions
+	election  *member.Election
 
 	device string
 	// unmoved says why a directory of data is still on the boot disk.
@@ -66,6 +68,7 @@ func (d *disks) guard(ctx context.Context) error {
 		return err
 	}
 	d.DiskChanged()
+	d.election.ListenAgain()
 	return d.Machine.Identify(ctx) // a member's name is on this disk
 }
 

@@ -55,7 +55,7 @@ func newNode(h host.Host) (*node, error) {
 	n := &node{K3s: k, kernel: system.Kernel{Host: h, Loop: k.Loop, State: k.State, Machine: k.Machine}}
 	n.member = member.New(k, func() { n.revisions.Forget() })
 	n.revisions = apply.New(n.member)
-	n.disks = &disks{K3s: k, revisions: n.revisions}
+	n.disks = &disks{K3s: k, revisions: n.revisions, election: n.member.Election}
 	n.reporter = &report.Reporter{Root: h.Root, BootDir: k.State.Manifest.Boot.Dir, Log: h.Log, Notify: h.Notify}
 	other := inPlace
 	if k.State.Manifest.InPlace != nil {

@@ -166,3 +166,6 @@ func (e *Election) decide(self election.Machine, whyNoServer error) (Decision, e
 	}
 	return Decision{}, why
 }
+
+// ListenAgain is for a machine whose data disk was away. The others have not counted it meanwhile.
+func (e *Election) ListenAgain() { e.heard.Deaf() }
