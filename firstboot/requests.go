@@ -27,10 +27,9 @@ func (r requests) Drain(ctx context.Context) error {
 	return service.DrainIfRunning(ctx, r.n.Host, r.Snapshot().Status.Role, "")
 }
 
-func (r requests) Reboot(ctx context.Context)            { r.n.Loop.Reboot(ctx) }
-func (r requests) StopK3s(ctx context.Context) error     { return r.enqueue(ctx, r.n.Unit.StopByHand) }
-func (r requests) RotateToken(ctx context.Context) error { return r.enqueue(ctx, r.n.Token.Rotate) }
-func (r requests) MayRestore(ctx context.Context) error  { return r.enqueue(ctx, r.n.mayRestore) }
+func (r requests) Reboot(ctx context.Context)           { r.n.Loop.Reboot(ctx) }
+func (r requests) StopK3s(ctx context.Context) error    { return r.enqueue(ctx, r.n.Unit.StopByHand) }
+func (r requests) MayRestore(ctx context.Context) error { return r.enqueue(ctx, r.n.mayRestore) }
 
 func (r requests) Leave(ctx context.Context, why string) error {
 	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.member.Leave(ctx, why) })
@@ -68,6 +67,15 @@ func (r requests) RevokeOperator(ctx context.Context, name string) error {
 
 func (r requests) ReplaceKey(ctx context.Context, h *trust.Handover) error {
 	return r.enqueue(ctx, func(ctx context.Context) error { return r.n.member.Contact.ReplaceKey(ctx, h) })
+}
+
+func (r requests) RotateToken(ctx context.Context) error {
+	return r.enqueue(ctx, func(ctx context.Context) error {
+		if r.n.State.UsesEtcd() {
+			_ = r.n.member.Contact.Refresh(ctx, true) // to take a token that it has missed; Rotate checks
+		}
+		return r.n.Token.Rotate(ctx)
+	})
 }
 
 func (r requests) Refresh(ctx context.Context, byOperator bool) error {

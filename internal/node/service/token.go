@@ -26,12 +26,19 @@ type Token struct {
 
 // Rotate seals the cluster with a new token. Unless k3s says that it has, both tokens are kept until one has worked.
 func (t *Token) Rotate(ctx context.Context) error {
+	errBehind := errors.New("this server does not run with the newest token yet; run this again once it has joined")
 	if t.API.Admit() == nil {
-		return &reason.Blocked{Code: reason.ServerStarting}
+		return errBehind
 	}
 	// A server that has just been removed must not be among the ServerKeys.
 	if err := t.API.serve(ctx); err != nil {
 		return err
+	}
+	// Two tokens would get one number, and the servers that have the first would never take the second.
+	if t.Files.Etcd().Exists() {
+		if other, err := t.Files.Etcd().SealedWithOther(ctx, t.Files.Tokens().Password()); other || err != nil {
+			return cmp.Or(err, errBehind)
+		}
 	}
 	r, err := t.Files.Tokens().BeginRotation(k3s.NewTokens().Token)
 	if err != nil {
