@@ -193,7 +193,11 @@ func (l *Laptop) help(m *Machine) error {
 	says := func(text string) bool { return strings.Contains(trouble.Error(), text) }
 	switch {
 	case halfRemoved:
-		return l.Remove(m)
+		// As `remove` says, etcd may need the vote of the server that it has stopped.
+		if err := l.Remove(m); err == nil || trouble == nil || !says(string(reason.K3sStopped)) {
+			return err
+		}
+		return l.Reboot(m)
 	case trouble == nil:
 	case m.K3s.Hung() && says("It is not restarted"):
 		return l.Forced().Reboot(m)

@@ -140,7 +140,9 @@ func (m *Machine) isTrue(s protocol.Status) bool {
 		return m.Role == config.RoleServer && anyCluster(full)
 	case reason.DatastoreLost:
 		return !m.hasDatastore()
-	case reason.NoQuorum, reason.NoServer, reason.ServerStarting, reason.OtherCluster:
+	// A server that has never registered does not know that it waits for a quorum.
+	case reason.NoQuorum, reason.K3sUnhealthy, reason.K3sFailed,
+		reason.NoServer, reason.ServerStarting, reason.OtherCluster:
 		return anyCluster(func(c *cluster) bool { return c.harmed && lost[c.datastore] })
 	}
 	return false

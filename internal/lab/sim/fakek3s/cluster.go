@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -82,7 +83,7 @@ func (c *Cluster) HasQuorum() bool {
 	return c.etcdLeader(nil) != nil || c.anyServer((*process).hasDatastore) != nil
 }
 
-// Lost reports whether too few of its servers still have their data for it ever to work again.
+// Lost reports whether too few of its servers still have their data, or none its token, for it to start again.
 // It is true only of machines that are on, and have their disks.
 func (c *Cluster) Lost() bool {
 	defer c.world.lock()()
@@ -90,13 +91,16 @@ func (c *Cluster) Lost() bool {
 		image := c.world.imageIn(filepath.Join(c.First.Root, defaultDataDir, stateDB))
 		return image == nil || image.cluster != c
 	}
-	voters, intact := c.voters(), 0
+	voters, intact, opens := c.voters(), 0, false
 	for _, m := range voters {
 		if m.process != nil && read(m.process.data(etcdDB)) == fmt.Sprintf(memberFormat, c.ID, m.id) {
 			intact++
+			// While it is not known which token is right, the node keeps the other beside its own.
+			tokens := read(m.process.data(tokenFile)) + read(m.process.path(m.process.key("token-file")+".rotation"))
+			opens = opens || strings.Contains(tokens, c.password)
 		}
 	}
-	return intact <= len(voters)/2
+	return intact <= len(voters)/2 || !opens
 }
 
 // Token returns the password that it is sealed with.
