@@ -10,6 +10,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/node/apply"
 	"github.com/prole-image/prole-image/internal/node/loop"
+	"github.com/prole-image/prole-image/internal/node/member"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/system"
@@ -26,6 +27,7 @@ const diskTimeout = 12 * time.Hour
 type disks struct {
 	*service.K3s
 	revisions *apply.Revisions
+	election  *member.Election
 
 	boots  system.Boots
 	device string
@@ -70,6 +72,7 @@ func (d *disks) guard(ctx context.Context) error {
 		return err
 	}
 	d.DiskChanged()
+	d.election.ListenAgain()
 	return d.Machine.Identify(ctx) // a member's name is on this disk
 }
 
