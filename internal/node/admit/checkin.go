@@ -54,7 +54,7 @@ func (s *Server) CheckIn(ctx context.Context, caller trust.Holder, want protocol
 	if node == nil {
 		return answer, err
 	}
-	if err := s.applyLabels(ctx, rec, node, want); err != nil {
+	if err := applyLabels(ctx, s, rec, node, want); err != nil {
 		return answer, err
 	}
 	var patch kube.NodePatch

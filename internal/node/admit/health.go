@@ -9,13 +9,13 @@ import (
 )
 
 // Voters asks each of etcd's whether it is up. A cluster of one server has none.
-func (s *Server) Voters(ctx context.Context) ([]election.Voter, error) {
+func Voters(ctx context.Context, s *Server) ([]election.Voter, error) {
 	members, err := s.quorum().members(ctx)
 	return askVoters(ctx, s.Etcd, members), err
 }
 
 // Wanted gives the versions and the config that every node should have.
-func (s *Server) Wanted(ctx context.Context) (want protocol.ClusterHealth, _ error) {
+func Wanted(ctx context.Context, s *Server) (want protocol.ClusterHealth, _ error) {
 	cluster, err := loadCluster(ctx, s.Client)
 	if err != nil {
 		return want, err

@@ -127,7 +127,7 @@ func deleteNode(ctx context.Context, client *kube.Client, name string, force boo
 
 // applyLabels gives a Node the labels and taints of the revision that its machine has taken, since k3s never removes
 // a label and sets taints only once. They come from the revision, so a node cannot shed one that an administrator set.
-func (s *Server) applyLabels(ctx context.Context, rec *kube.Record[nodeRecord], node *corev1.Node,
+func applyLabels(ctx context.Context, s *Server, rec *kube.Record[nodeRecord], node *corev1.Node,
 	want protocol.CheckInRequest,
 ) error {
 	if rec.Value.Key == "" {

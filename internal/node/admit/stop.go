@@ -49,7 +49,7 @@ func (l stopLock) admits(wanted stopLock, voters []election.Voter) error {
 
 // LockStop gives the lock if etcd can do without the server, and no other has it.
 func (s *Server) LockStop(ctx context.Context, caller trust.Holder, stop protocol.Stop) (protocol.StopAnswer, error) {
-	if err := s.mayAskToStop(ctx, caller, stop); err != nil {
+	if err := mayAskToStop(ctx, s, caller, stop); err != nil {
 		return protocol.StopAnswer{}, err
 	}
 	return s.lock(ctx, caller, stop, election.MayStop)
@@ -157,7 +157,7 @@ var errUnchanged = errors.New("nothing to store")
 
 // UnlockStop ends the lock of a server that is back, or was never stopped.
 func (s *Server) UnlockStop(ctx context.Context, caller trust.Holder, stop protocol.Stop) error {
-	if err := s.mayAskToStop(ctx, caller, stop); err != nil {
+	if err := mayAskToStop(ctx, s, caller, stop); err != nil {
 		return err
 	}
 	return kube.Retry(func() error {
@@ -173,7 +173,7 @@ func (s *Server) UnlockStop(ctx context.Context, caller trust.Holder, stop proto
 	})
 }
 
-func (s *Server) mayAskToStop(ctx context.Context, caller trust.Holder, stop protocol.Stop) error {
+func mayAskToStop(ctx context.Context, s *Server, caller trust.Holder, stop protocol.Stop) error {
 	switch {
 	case caller.Kind == trust.KindOperator:
 		return checkName(stop.Server)

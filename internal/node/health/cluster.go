@@ -104,7 +104,7 @@ func (c *cluster) check(ctx context.Context, now *api.Snapshot) (found findings)
 		c.seen.Store(nil)
 		return nil
 	}
-	seen, configErr := now.Admit.Wanted(ctx)
+	seen, configErr := admit.Wanted(ctx, now.Admit)
 	if configErr != nil {
 		found = append(found, protocol.Unknown(reason.ConfigDrift, "The node cannot %.200v.", configErr))
 	}
@@ -112,7 +112,7 @@ func (c *cluster) check(ctx context.Context, now *api.Snapshot) (found findings)
 	if backupErr != nil {
 		found = append(found, protocol.Unknown(reason.BackupOld, "The node cannot %.200v.", backupErr))
 	}
-	voters, votersErr := now.Admit.Voters(ctx)
+	voters, votersErr := admit.Voters(ctx, now.Admit)
 	if votersErr != nil {
 		found = append(found, protocol.Unknown(reason.QuorumAtRisk, "The node cannot ask etcd: %.200v.", votersErr))
 	}
