@@ -54,8 +54,7 @@ func (n *node) publish() {
 	n.snapshot.Store(&api.Snapshot{
 		Status: status, Hello: hello, Credential: n.State.Credential(), Trust: n.State.Trust(),
 		Disks: n.Machine.Disks(), Admit: n.API.Admit(), Probed: n.API.Probed(), VIP: addons.VIP,
-		ServerKeys: record.ServerKeys,
-		Servers:    record.ServerNames, Recovering: record.Recovering != nil,
+		ServerKeys: record.Slots.Keys(), Servers: record.Slots.Names(), Recovering: record.Recovering != nil,
 		Findings: n.findings(), Client: client, Node: ownNode, Wanted: n.member.Contact.Wanted(),
 		Versions: protocol.Versions{K3s: status.K3sVersion, Revision: status.Revision, Applied: record.Applied.Number},
 		DataDir:  n.dataDir(), Mounts: storage.Mounts, Backups: own.Backups,

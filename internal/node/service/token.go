@@ -30,7 +30,7 @@ func (t *Token) Rotate(ctx context.Context) error {
 	if t.API.Admit() == nil {
 		return errBehind
 	}
-	// A server that has just been removed must not be among the ServerKeys.
+	// A server that has just been removed must not be among the slots that this one remembers.
 	if err := t.API.serve(ctx); err != nil {
 		return err
 	}
@@ -127,7 +127,7 @@ func (t *Token) Take(ctx context.Context, answer protocol.CheckInResponse, byOpe
 		}
 		// k3s checks its token with the server that it is to join, or else with its own etcd, which may be behind.
 		if err := t.State.Amend(func(m *state.Member) {
-			m.ServerKeys = nil
+			m.ForgetServerKeys()
 			if !healthy {
 				m.URL = answer.URL
 			}
@@ -155,7 +155,7 @@ func (t *Token) AskFor(ctx context.Context, other protocol.Peer) error {
 		return err
 	}
 	t.Host.Log.Warn("trying the newer server token of " + other.Holder.Name)
-	if err := t.State.Amend(func(m *state.Member) { m.ServerKeys = nil }); err != nil {
+	if err := t.State.Amend((*state.Member).ForgetServerKeys); err != nil {
 		return err
 	}
 	t.Loop.Publish()

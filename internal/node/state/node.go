@@ -135,16 +135,16 @@ func (n *Node) RememberServers(at []netip.Addr) error {
 	return n.Amend(func(m *Member) { m.Servers = at })
 }
 
-// RememberSlots is RememberServers for a server, which also saves their names.
+// RememberSlots is RememberServers for a server, which also saves their names and keys.
 func (n *Node) RememberSlots(slots election.Slots) error {
-	var names []string
+	var known election.Slots
 	for _, slot := range slots.Filled() {
-		names = append(names, slot.Name)
+		known = append(known, election.Slot{Name: slot.Name, Key: slot.Key})
 	}
-	if slices.Equal(names, n.member.ServerNames) && slices.Equal(slots.Keys(), n.member.ServerKeys) {
+	if slices.Equal(known, n.member.Slots) {
 		return n.RememberServers(slots.Addresses())
 	}
-	return n.Amend(func(m *Member) { m.ServerNames, m.ServerKeys, m.Servers = names, slots.Keys(), slots.Addresses() })
+	return n.Amend(func(m *Member) { m.Slots, m.Servers = known, slots.Addresses() })
 }
 
 // SetAside ends the membership, and keeps its record in dir.

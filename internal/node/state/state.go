@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
+	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -71,8 +72,9 @@ type Member struct {
 	Revoked int `json:"revoked,omitempty"`
 	// Address is the one by which etcd knows this server.
 	Address netip.Addr `json:"address,omitzero"`
-	// ServerKeys are those that had a slot when this server last served with the token that it has now.
-	ServerKeys []string `json:"serverKeys,omitempty"`
+	// Slots are the names and keys of those that were filled when this server last served.
+	// The keys may be told the server token, and are forgotten when that changes.
+	Slots election.Slots `json:"slots,omitempty"`
 	// Restored is set in a cluster that has been restored.
 	Restored *protocol.Restored `json:"restored,omitempty"`
 	// Restoring is true from when a backup is accepted until its datastore is in place.
@@ -81,8 +83,15 @@ type Member struct {
 	Recovering *protocol.Recovery `json:"recovering,omitempty"`
 	// Rejoining is from the recovery that Restored is of.
 	Rejoining []string `json:"rejoining,omitempty"`
-	// ServerNames are those that had a slot when this one last served.
-	ServerNames []string `json:"serverNames,omitempty"`
+}
+
+// ForgetServerKeys keeps the names. It makes a new slice, since a snapshot shares the old one.
+func (m *Member) ForgetServerKeys() {
+	var named election.Slots
+	for _, name := range m.Slots.Names() {
+		named = append(named, election.Slot{Name: name})
+	}
+	m.Slots = named
 }
 
 type Store struct{ dir string }

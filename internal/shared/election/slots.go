@@ -31,6 +31,13 @@ func (s Slots) Index(name string) int {
 
 func (s Slots) Filled() Slots { return slices.DeleteFunc(slices.Clone(s), Slot.Vacant) }
 
+func (s Slots) Names() (all []string) {
+	for _, slot := range s {
+		all = append(all, slot.Name)
+	}
+	return all
+}
+
 func (s Slots) Keys() (all []string) {
 	for _, slot := range s.Filled() {
 		all = append(all, slot.Key)
