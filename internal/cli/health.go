@@ -19,7 +19,7 @@ func healthCommand(ui *ui) *cobra.Command {
 
 It covers power, heat, disks, crashes, clocks, certificates, versions, the
 quorum and backups. What cannot be read is shown as unknown. The exit status
-is 1 if anything is wrong or unknown.
+is 1 if anything is wrong or cannot be read.
 
 The nodes keep the same findings in their Node's conditions and Events.`,
 		Example: `  prole-image health
@@ -35,7 +35,7 @@ The nodes keep the same findings in their Node's conditions and Events.`,
 	})
 }
 
-// printHealth fails unless the report is healthy. Of one that is, it prints no text to stdout, which suits cron.
+// printHealth fails unless the report is healthy. Only findings go to stdout.
 func (u *ui) printHealth(r operator.HealthReport, asJSON bool) (err error) {
 	var rows []statusRow
 	unknown := 0
@@ -49,10 +49,11 @@ func (u *ui) printHealth(r operator.HealthReport, asJSON bool) (err error) {
 	switch {
 	case asJSON:
 		err = printJSON(u.stdout, r)
-	case r.Healthy:
-		u.say("Nothing is wrong. %s", healthFacts(r))
-	default:
+	case len(rows) > 0:
 		_, err = fmt.Fprintln(u.stdout, strings.Join(u.statusLayout().problems(rows)[1:], "\n"))
+	}
+	if r.Healthy && !asJSON {
+		u.say("Nothing is wrong. %s", healthFacts(r))
 	}
 	if err != nil || r.Healthy {
 		return err

@@ -21,7 +21,7 @@ const healthTimeout = 25 * time.Second
 
 // HealthReport is the output of health --json. All its text is printable.
 type HealthReport struct {
-	// Healthy is true if nothing is wrong, and nothing unknown.
+	// Healthy is true if nothing is wrong, and no reading has failed.
 	Healthy bool `json:"healthy"`
 	// Machines counts those that answer.
 	Machines int `json:"machines"`
@@ -72,7 +72,7 @@ func (o *Operator) Health(ctx context.Context) (HealthReport, error) {
 		r.add("", o.compareConfig(applied)...)
 	}
 	slices.SortStableFunc(r.Findings, func(a, b Finding) int { return cmp.Compare(a.Node, b.Node) })
-	r.Healthy = len(r.Findings) == 0
+	r.Healthy = !slices.ContainsFunc(r.Findings, Finding.Counts)
 	protocol.Scrub(&r)
 	return r, nil
 }

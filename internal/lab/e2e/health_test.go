@@ -43,7 +43,8 @@ func awaitFindings(s *scenario.Scene, want ...string) (report operator.HealthRep
 			}
 		}
 		slices.Sort(got)
-		if !slices.Equal(slices.Compact(got), want) || (failure == nil) != (len(report.Findings) == 0) {
+		healthy := !slices.ContainsFunc(report.Findings, operator.Finding.Counts)
+		if !slices.Equal(slices.Compact(got), want) || (failure == nil) != healthy {
 			return fmt.Errorf("it ends with %v, and prints %s", failure, out)
 		}
 		return nil

@@ -136,9 +136,11 @@ func wanted(node string, found findings) byType {
 		all[corev1.NodeConditionType(prefix+camel(code))] = corev1.NodeCondition{
 			Status: status(byCode[code]), Reason: camel(code), Message: strings.ToValidUTF8(text, "?"),
 		}
-		codes = append(codes, string(code))
+		if slices.ContainsFunc(byCode[code], protocol.Finding.Counts) {
+			codes = append(codes, string(code))
+		}
 	}
-	if len(found) > 0 {
+	if len(codes) > 0 {
 		text := strings.Join(codes, ", ")
 		all[summary] = corev1.NodeCondition{Status: status(found), Reason: "Findings", Message: text}
 	}

@@ -320,3 +320,14 @@ func TestConditionsChangeOnlyWithTheFindings(t *testing.T) {
 	step("ProleProblem=False ProleTooHot=False")
 	step("")
 }
+
+func TestWhatNobodyHasAskedForRaisesNoAlarm(t *testing.T) {
+	f := protocol.Unknown(reason.UpdatesPending, "There are no lists.")
+	for unasked, status := range map[bool]corev1.ConditionStatus{true: "False", false: "Unknown"} {
+		f.Unasked = unasked
+		all := wanted("a", findings{f})
+		if all[summary].Status != status || all["ProleUpdatesPending"].Status != corev1.ConditionUnknown {
+			t.Errorf("with unasked %v, the conditions are %v", unasked, all)
+		}
+	}
+}

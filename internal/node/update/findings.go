@@ -84,21 +84,22 @@ func (u *Updates) Findings() (all []protocol.Finding) {
 	if p.reboot != "" {
 		all = append(all, protocol.Wrong(reason.RebootNeeded, "Cause: %s.", p.reboot))
 	}
-	unknown := func(why string) {
+	unknown := func(why string, unasked bool) {
 		f := protocol.Unknown(reason.UpdatesPending, "Whether OS packages have updates is not known: %s.", why)
 		f.Next = "Run `prole-image update --dry-run`, which fetches the lists of packages."
+		f.Unasked = unasked
 		all = append(all, f)
 	}
 	switch date := p.lists.UTC().Format(time.DateOnly); {
 	case p.changed.IsZero():
 	case p.lists.IsZero():
-		unknown("the node has no lists of them")
+		unknown("the node has no lists of them", true)
 	case now.Sub(p.lists) > staleAfter:
-		unknown("the node's lists are from " + date)
+		unknown("the node's lists are from "+date, true) // a vendor's image comes with old ones
 	case p.err != nil:
-		unknown(fmt.Sprintf("%.300v", p.err))
+		unknown(fmt.Sprintf("%.300v", p.err), false)
 	case p.job != nil:
-		unknown("apt is being asked")
+		unknown("apt is being asked", false)
 	case p.count > 0:
 		all = append(all, protocol.Wrong(reason.UpdatesPending, "There are %d, as of %s.", p.count, date))
 	}

@@ -13,7 +13,12 @@ type Finding struct {
 	Problem
 	// Unknown is true if the check for Code could not be made.
 	Unknown bool `json:"unknown,omitempty"`
+	// Unasked is true if it is unknown only because the check waits for a command that nobody has run.
+	Unasked bool `json:"unasked,omitempty"`
 }
+
+// Counts reports whether the finding keeps a machine from being healthy.
+func (f Finding) Counts() bool { return !f.Unasked }
 
 // Wrong is a finding with the code's sentence, a detail and the code's next step.
 // A Node's condition is written whenever the detail changes, so it gives a date rather than an age.
