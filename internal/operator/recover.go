@@ -91,6 +91,13 @@ func (o *Operator) PlanRecovery(ctx context.Context, node string) (r RecoveryPla
 // mayRecover weighs the members that answer. The first is the server to recover from.
 func mayRecover(all []inspected) error {
 	target, newest, starting := all[0], all[0], 0
+	// This comes first, since only a cluster that still has its quorum can follow the advice.
+	for _, m := range all {
+		if errors.Is(m.err, protocol.ErrUnknownCall) {
+			return hint.With(fmt.Errorf("%s has an older release, which cannot say how new its data is", m.Holder.Name),
+				"run `prole-image apply` first; if the quorum is lost for good, use `prole-image restore`")
+		}
+	}
 	for _, m := range all {
 		// An agent that has joined is served by an API, though this computer may not reach that.
 		if m.Hello.Serving || m.etcd.Quorum || m.status.State == protocol.StateJoined {
@@ -103,9 +110,6 @@ func mayRecover(all []inspected) error {
 		case !m.Holder.IsServer():
 		case m.etcd.Recovering:
 			return hint.With(fmt.Errorf("%s is being recovered already", name), seeStatus)
-		case errors.Is(m.err, protocol.ErrUnknownCall):
-			return hint.With(fmt.Errorf("%s has an older release, which cannot say how new its data is", name),
-				"run `prole-image apply` first, which needs the quorum back; or use `prole-image restore`")
 		case m.err != nil && !protocol.Refused(m.err):
 			return hint.With(fmt.Errorf("ask %s how new its data is: %w", name, m.err), "run this again")
 		case m.err != nil && i == 0:
