@@ -15,9 +15,8 @@ import (
 	"github.com/prole-image/prole-image/internal/operator"
 )
 
-// wantFindings takes each as "node code". It passes over what is unknown, as a machine here has no /sys or /dev.
-func wantFindings(w *World, want ...string) {
-	var got []string
+// findings gives each as "node code". It passes over what is unknown, as a machine here has no /sys or /dev.
+func findings(w *World) (got []string) {
 	w.Must(w.Owner.Do("health", func(ctx context.Context, op *operator.Operator) error {
 		report, err := op.Health(ctx)
 		for _, f := range report.Findings {
@@ -27,7 +26,11 @@ func wantFindings(w *World, want ...string) {
 		}
 		return err
 	}))
-	if !slices.Equal(got, want) {
+	return got
+}
+
+func wantFindings(w *World, want ...string) {
+	if got := findings(w); !slices.Equal(got, want) {
 		w.Failf("health finds %q, want %q", got, want)
 	}
 }
@@ -54,5 +57,17 @@ func TestHealthTellsAPowerCutFromAReboot(t *testing.T) {
 		time.Sleep(time.Minute)
 		wantFindings(w, m.Name+" data-disk-read-only")
 		m.SetDisk(Healthy)
+	})
+}
+
+func TestHealthFindsALateBackup(t *testing.T) {
+	withBackups(t, func(w *World, all []*Machine, _ func() []string) {
+		w.Sleep(3 * time.Minute)
+		wantFindings(w)
+		each(all[1:], (*Machine).PowerCut)
+		w.Sleep(21 * time.Minute)
+		got := findings(w)
+		expect(w, slices.Contains(got, all[0].Name+" backup-late"), "health finds backup-late, not only %q", got)
+		each(all[1:], (*Machine).PowerOn)
 	})
 }
