@@ -2,6 +2,7 @@ package k3s
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
@@ -33,8 +34,12 @@ const (
 	lengthBits, alignment, padded = 56, 8, 0x80
 )
 
-// errTorn is how the log may end after a power cut. etcd decides whether that is so, and repairs it.
-var errTorn = errors.New("a record is damaged")
+var (
+	// errDamaged is left to etcd, which refuses such a log.
+	errDamaged = errors.New("a record is damaged")
+	// errTorn is a record that a power cut has left half written, so no client was told of it. etcd cuts it off.
+	errTorn = fmt.Errorf("%w, or was never finished", errDamaged)
+)
 
 // wal is the end of the log.
 type wal struct {
@@ -45,7 +50,8 @@ type wal struct {
 	file   string
 	offset int64
 	crc    uint32
-	torn   bool
+	// damaged is true if what follows is neither nothing nor a torn record.
+	damaged bool
 }
 
 // LastEntry reads from the disk how far this member has come. etcd need not run.
@@ -61,13 +67,11 @@ func (e Etcd) readWAL() (w wal, err error) {
 	for _, name := range names[max(0, len(names)-2):] {
 		w.file = dir + "/" + name
 		err = w.read()
-		if err != nil {
-			w.torn = errors.Is(err, errTorn) && name == names[len(names)-1]
-			break
+		if errors.Is(err, errDamaged) && name == names[len(names)-1] {
+			w.damaged = !errors.Is(err, errTorn)
+		} else if err != nil {
+			return w, fmt.Errorf("read etcd's log %s: %w", e.in.asArgument(w.file), err)
 		}
-	}
-	if err != nil && !w.torn {
-		return w, fmt.Errorf("read etcd's log %s: %w", e.in.asArgument(w.file), err)
 	}
 	return w, nil
 }
@@ -88,7 +92,7 @@ func (w *wal) read() error {
 		case errors.Is(err, io.EOF), err == nil && length == 0: // etcd allocates a file ahead
 			return nil
 		case err == nil && size > maxRecord:
-			return errTorn
+			return errDamaged
 		case err == nil:
 			buffer = slices.Grow(buffer[:0], int(size+padding))[:size+padding]
 			_, err = io.ReadFull(r, buffer)
@@ -98,17 +102,32 @@ func (w *wal) read() error {
 		} else if err != nil {
 			return err
 		}
-		if err := w.take(buffer[:size]); err != nil {
+		if err := w.take(buffer[:size]); err != nil && hasEmptySector(buffer, w.offset+alignment) {
+			return errTorn
+		} else if err != nil {
 			return err
 		}
 		w.offset += int64(alignment + len(buffer))
 	}
 }
 
+// hasEmptySector is how etcd tells a torn record: a part that lies in one sector of the file is still all zeros.
+func hasEmptySector(record []byte, offset int64) bool {
+	const sector = 512
+	for len(record) > 0 {
+		n := min(len(record), int(sector-offset%sector))
+		if bytes.Count(record[:n], []byte{0}) == n {
+			return true
+		}
+		record, offset = record[n:], offset+int64(n)
+	}
+	return false
+}
+
 func (w *wal) take(record rpc.Message) error {
 	kind, crc, data := record.Int(recordKind), uint32(record.Int(recordCRC)), record.Get(recordData)
 	if kind != crcRecord && crc != w.crcWith(data) {
-		return errTorn
+		return errDamaged
 	}
 	w.crc = crc
 	switch {
@@ -132,7 +151,7 @@ func (w *wal) crcWith(data []byte) uint32 {
 // are not, and etcd records a commit only with the next entry: after a power cut, the last write that a client was told
 // of would be lost. Older releases of etcd then also fail to drop the other members (etcd#20009).
 func (w *wal) commitAll() error {
-	if w.torn || w.state.Int(stateCommit) >= w.index {
+	if w.damaged || w.state.Int(stateCommit) >= w.index {
 		return nil
 	}
 	state := rpc.Message{}.WithInt(stateTerm, max(w.term, w.state.Int(stateTerm))).
