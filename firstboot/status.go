@@ -57,7 +57,7 @@ func (n *node) publish() {
 		ServerKeys: record.Slots.Keys(), Servers: record.Slots.Names(), Recovering: record.Recovering != nil,
 		Findings: n.findings(), Client: client, Node: ownNode, Wanted: n.member.Contact.Wanted(),
 		Versions: protocol.Versions{K3s: status.K3sVersion, Revision: status.Revision, Applied: record.Applied.Number},
-		DataDir:  n.dataDir(), Mounts: storage.Mounts, Backups: own.Backups,
+		DataDir:  n.dataDir(), Mounts: storage.Mounts, BackedUpByHand: own.BackedUpByHand(),
 	})
 }
 

@@ -50,8 +50,8 @@ type Snapshot struct {
 	Findings []protocol.Finding
 	// Versions are the node's, and Wanted the cluster's as a server last told them.
 	Versions, Wanted protocol.Versions
-	// Backups is the schedule, if there is one.
-	Backups *config.Backups
+	// BackedUpByHand is the manifest's.
+	BackedUpByHand bool
 	// DataDir is on the data disk, and empty while that is not ready. Mounts are the further required ones.
 	DataDir string
 	Mounts  []config.Mount

@@ -123,8 +123,7 @@ func (c *cluster) check(ctx context.Context, now *api.Snapshot) (found findings)
 	} else {
 		c.seen.Store(nil)
 	}
-	// A schedule has findings of its own, and may leave more time between two backups.
-	if now.Backups == nil {
+	if now.BackedUpByHand {
 		found = append(found, backups.judge(c.host.Now())...)
 	}
 	return slices.Concat(found, risk)

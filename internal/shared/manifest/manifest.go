@@ -175,3 +175,8 @@ func (k Known) Marshal() []byte {
 	data, _ := json.Marshal(k) // a number and strings
 	return append(data, '\n')
 }
+
+// BackedUpByHand reports whether it is up to the operator to run `backup`, which refuses a datastore-endpoint.
+func (m *Manifest) BackedUpByHand() bool {
+	return m.Backups == nil && len(m.K3s.Server["datastore-endpoint"].Items) == 0
+}
