@@ -45,6 +45,9 @@ func (r *HealthReport) add(node string, found ...protocol.Finding) {
 	}
 }
 
+// ofTheCluster are the findings that each server makes alike.
+var ofTheCluster = []reason.Code{reason.QuorumAtRisk, reason.BackupOld, reason.BackupLate, reason.BackupFailed}
+
 // checked is a machine's answer to GetHealth, and when that was asked for and came.
 type checked struct {
 	protocol.Health
@@ -105,8 +108,7 @@ func judge(status Report, answers []checked) (r HealthReport, applied revision.D
 			continue
 		}
 		for _, f := range a.Findings {
-			// Each server makes these.
-			if f.Code == reason.QuorumAtRisk && !f.Unknown || f.Code == reason.BackupOld && !f.Unknown {
+			if !f.Unknown && slices.Contains(ofTheCluster, f.Code) {
 				r.add("", f)
 			} else {
 				r.add(m.Name, f)

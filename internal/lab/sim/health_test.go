@@ -67,7 +67,7 @@ func TestHealthFindsALateBackup(t *testing.T) {
 		each(all[1:], (*Machine).PowerCut)
 		w.Sleep(21 * time.Minute)
 		got := findings(w)
-		expect(w, slices.Contains(got, all[0].Name+" backup-late"), "health finds backup-late, not only %q", got)
+		expect(w, slices.Contains(got, " backup-late"), "health finds backup-late, not only %q", got)
 		each(all[1:], (*Machine).PowerOn)
 	})
 }
