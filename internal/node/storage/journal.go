@@ -108,6 +108,12 @@ func (j *journal) bind(ctx context.Context) error {
 			m.Log.Warn("cannot move an older journal", "from", dir, "error", err)
 		}
 	}
+	// A base that keeps /var/log in memory may have a link here, which leads back to the boot disk.
+	if _, err := os.Readlink(m.path(paths.Journal)); err == nil {
+		if err := os.Remove(m.path(paths.Journal)); err != nil {
+			return err
+		}
+	}
 	return m.bind(ctx, paths.Bind{Source: paths.JournalSource, Target: paths.Journal})
 }
 

@@ -72,8 +72,10 @@ func TestJournalGoesToTheDataDiskAndLetsGoOfIt(t *testing.T) {
 
 	n = newPi(t)
 	id = n.withJournald("b", "boot-2")
+	n.Symlink("../log.hdd/journal", paths.Journal)
 	n.Plug("sda", storagetest.USB, disk)
 	n.mustMount()
+	n.wantFile(flushedFlag, "")
 	n.wantFile(paths.JournalSource+"/"+paths.JournalBoots, "boot-1\nboot-2\n")
 	files, _ := filepath.Glob(n.Path(paths.JournalSource + "/*/*"))
 	elsewhere := func(file string) bool { return !strings.Contains(file, id+"/system@") }
