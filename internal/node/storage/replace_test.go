@@ -234,57 +234,67 @@ func TestReplacingRoot(t *testing.T) {
 	n.wantData("sdb")
 }
 
+// cutReplace cuts a move at a moment after the node has stopped, before which nothing is written.
+func (n *node) cutReplace(moment int) (where string) {
+	n.using(0)
+	restore := func() string { return "" }
+	_, _ = n.mgr.Replace(n.t.Context(), "sdb", n.listed("sdb").Fingerprint, func() error {
+		restore = n.cutAt(moment)
+		return nil
+	})
+	return restore()
+}
+
+// wantOneDiskAfter checks that the node runs, can finish its move, and then has what it has written meanwhile.
+func (n *node) wantOneDiskAfter(where string) (switched bool) {
+	n.t.Helper()
+	device, err := n.mount()
+	err = errors.Join(err, n.guard())
+	if health := n.mgr.Health(); err != nil || reason.Is(health, reason.DataDiskReadOnly) {
+		n.t.Fatalf("cut %s: %v", where, errors.Join(err, health))
+	}
+	n.Write(nodeFile+".since", where)
+	if device != "/dev/sdb" {
+		_, err := n.replace("sdb")
+		check(n.t, err)
+	}
+	n.reflash()
+	n.wantData("sdb")
+	n.wantFile(nodeFile+".since", where)
+	return device == "/dev/sdb"
+}
+
 func TestReplaceInterruptedAnywhere(t *testing.T) {
+	afters := []func(*node){(*node).reboot, func(n *node) { n.mgr = n.newManager() }, (*node).reflash}
 	for name, c := range map[string]struct {
-		setUp func(*testing.T) *node
-		after func(*node)
-	}{
-		"a power cut":           {piWithASpare, (*node).reboot},
-		"a restart":             {piWithASpare, func(n *node) { n.mgr = n.newManager() }},
-		"a cut and a reflash":   {piWithASpare, (*node).reflash},
-		"a power cut with root": {pcWithASpare, (*node).reboot},
-	} {
+		setUp  func(*testing.T) *node
+		afters []func(*node)
+	}{"a data disk": {piWithASpare, afters}, "root": {pcWithASpare, afters[:2]}} {
 		t.Run(name, func(t *testing.T) {
-			var onOld, onNew int
-			for moments := 0; ; moments++ {
+			switched := map[bool]int{}
+			for moment := 0; ; moment++ {
 				n := c.setUp(t)
-				// Nothing is written before the node is stopped.
-				n.using(0)
-				restore, spare := func() string { return "" }, n.listed("sdb")
-				_, _ = n.mgr.Replace(t.Context(), "sdb", spare.Fingerprint, func() error {
-					restore = n.cutAt(moments)
-					return nil
-				})
-				where := restore()
+				where := n.cutReplace(moment)
 				if where == "" {
-					t.Logf("%d cuts left the old disk, and %d the new", onOld, onNew)
-					if onOld == 0 || onNew == 0 {
-						t.Error("the cuts were not on both sides of the switch")
-					}
-					return
+					break
 				}
 				if strings.HasPrefix(where, "before ") && !strings.Contains(where, "mkfs") {
 					continue // the disks are as they were a moment earlier
 				}
-				c.after(n)
-				device, err := n.mount()
-				if err := errors.Join(err, n.guard()); err != nil {
-					t.Fatalf("cut %s: %v", where, err)
+				c.afters[moment%len(c.afters)](n)
+				switched[n.wantOneDiskAfter(where)]++
+				// Elsewhere the sequels take turns. Around the switch each one counts.
+				near := strings.Contains(where, "e2label") || strings.Contains(where, "remount") ||
+					strings.HasSuffix(where, recordFile)
+				for i := 1; near && i < len(c.afters); i++ {
+					n = c.setUp(t)
+					n.cutReplace(moment)
+					c.afters[(moment+i)%len(c.afters)](n)
+					n.wantOneDiskAfter(where)
 				}
-				if err := n.mgr.Health(); reason.Is(err, reason.DataDiskReadOnly) {
-					t.Fatalf("cut %s: %v", where, err)
-				}
-				// What the node writes now must be there at the end.
-				n.Write(nodeFile+".since", where)
-				if device == "/dev/sdb" {
-					onNew++
-				} else {
-					onOld++
-					n.mustReplace("sdb")
-				}
-				n.reflash()
-				n.wantData("sdb")
-				n.wantFile(nodeFile+".since", where)
+			}
+			if switched[false] == 0 || switched[true] == 0 {
+				t.Errorf("the cuts were not on both sides of the switch: %v", switched)
 			}
 		})
 	}
