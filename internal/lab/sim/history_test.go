@@ -36,7 +36,7 @@ func TestHistories(t *testing.T) {
 		from, count = *only, 1
 	}
 	var mu sync.Mutex
-	effects := map[string]int{}
+	effects, ran := map[string]int{}, 0
 	t.Run("seed", func(t *testing.T) {
 		for seed := from; seed < from+count; seed++ {
 			t.Run(fmt.Sprint(seed), func(t *testing.T) {
@@ -44,6 +44,7 @@ func TestHistories(t *testing.T) {
 				got := History(t, seed)
 				mu.Lock()
 				defer mu.Unlock()
+				ran++
 				for name, n := range got {
 					effects[name] += n
 				}
@@ -61,7 +62,7 @@ func TestHistories(t *testing.T) {
 		wanted = append(wanted, f.name)
 	}
 	for _, name := range wanted {
-		if effects[name] == 0 && count >= 200 {
+		if effects[name] == 0 && ran >= 200 {
 			t.Errorf("no history has had %q", name)
 		}
 	}
