@@ -55,6 +55,7 @@ func (c *Contact) peers() uplink.Peers {
 		}
 		if c.restoredWithout(p) {
 			c.dismissed = "the operator has restored the cluster on " + p.Holder.Name
+			c.Uplink.HearRestore(p.Hello.Restored.Number())
 		}
 	}
 	return peers

@@ -42,8 +42,14 @@ func (u *Uplink) Peers() Peers {
 			Network: u.host.Peers, Credential: u.state.Credential(),
 			Interfaces: u.host.Network.Interfaces(u.Config().Ignore), Known: known,
 		},
-		clusterID: u.machine.ClusterID(), keyID: u.state.KeyID(), restoreNumber: member.Restored.Number(),
+		clusterID: u.machine.ClusterID(), keyID: u.state.KeyID(),
+		restoreNumber: max(member.Restored.Number(), u.restores[u.machine.ClusterID()]),
 	}
+}
+
+// HearRestore keeps a server that leaves for a restore from enrolling with one that has not heard of it yet.
+func (u *Uplink) HearRestore(number int64) {
+	u.restores = map[string]int64{u.machine.ClusterID(): number}
 }
 
 // Servers yields the machines that claim to be servers.
@@ -65,7 +71,8 @@ func (p Peers) Servers(ctx context.Context) iter.Seq[protocol.Peer] {
 func (p Peers) CanServe(peer protocol.Peer) bool {
 	self := p.Credential
 	if self.Kind != trust.KindNode {
-		return peer.Serves(p.clusterID)
+		replaced := peer.Holder.ClusterID == p.clusterID && peer.Hello.Restored.Number() < p.restoreNumber
+		return peer.Serves(p.clusterID) && !replaced
 	}
 	return peer.Serves("") && peer.Holder.ClusterID == self.ClusterID && peer.Holder.KeyID != self.KeyID &&
 		peer.Hello.Restored.Number() >= p.restoreNumber

@@ -44,6 +44,8 @@ type Uplink struct {
 	started   time.Time
 	hadLease  bool
 	outages   int
+	// restores has the last that the node has heard of, by cluster.
+	restores map[string]int64
 }
 
 // New starts the timeouts.
