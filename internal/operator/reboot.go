@@ -93,6 +93,9 @@ func (o *Operator) awaitBoot(ctx context.Context, p protocol.Peer, before protoc
 		if err != nil || s.BootID == before.BootID {
 			return cmp.Or(err, errors.New("it has not gone down"))
 		}
+		if before.Key != "" && s.Key != "" && s.Key != before.Key {
+			return errors.New("only another machine of that name answers")
+		}
 		return back(ctx, s)
 	}); err != nil {
 		return err
