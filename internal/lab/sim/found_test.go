@@ -191,3 +191,33 @@ func TestTheNameOfAServerThatIsJoiningGoesToNoOther(t *testing.T) {
 		w.Settle()
 	})
 }
+
+func TestAServerThatLeavesForARestoreDoesNotGoBack(t *testing.T) {
+	joined(t, 5, 0, func(w *World, all []*Machine) {
+		saved, err := w.Owner.Backup()
+		w.Must(err)
+		// Three go on as they were, and only the last hears of the restore.
+		each(all[1:4], func(m *Machine) { m.Stick(4 * time.Minute) })
+		w.Partition(all[1:4]...)
+		w.Must(w.Owner.Restore(saved, all[0]))
+		for count(w, all[4], "leaving the cluster") == 0 {
+			w.Sleep(time.Second)
+		}
+		all[0].PowerCut()
+		w.Partition()
+		w.Sleep(6 * time.Minute)
+		expect(w, all[1].Joined() == nil && count(w, all[4], "enrolled") == 1, "e waits for the restored server")
+	})
+}
+
+func TestARebootDoesNotTakeATwinForTheMachine(t *testing.T) {
+	joined(t, 1, 1, func(w *World, all []*Machine) {
+		twin := w.AddTwin(all[1], agent)
+		twin.PowerOn()
+		w.AwaitBlocked(twin, reason.NameTaken)
+		all[1].HangK3s(fakek3s.All) // so that the command waits only for an answer
+		w.Sleep(time.Minute)
+		w.Must(w.Owner.Reboot(all[1]))
+		expect(w, all[1].get().boots == 2, "it has booted again")
+	})
+}

@@ -45,7 +45,7 @@ type cluster struct {
 	datastore *fakek3s.Cluster
 	// restoreNumber is that of the last restore.
 	restoreNumber int64
-	// harmed is set once an operator or a fault has taken a server's datastore.
+	// harmed is set once an operator or a fault has taken a server's datastore, or a wrong clock has dated its CA.
 	harmed bool
 }
 
@@ -148,6 +148,7 @@ func (m *Machine) checkMembership() {
 	m.set(func() {
 		if m.w.seen.clusters[cred.ClusterID] == nil {
 			broken = m.mayStartCluster()
+			m.w.cluster(cred.ClusterID).harmed = m.clock.offset > time.Hour
 		}
 		broken = cmp.Or(broken, m.w.cluster(cred.ClusterID).add(cred.Holder, member.Restored.Era, m.w.config.Servers))
 		m.chain, m.holder = member.Chain, cred.Holder
@@ -228,13 +229,18 @@ func (m *Machine) noteLock() {
 	stop := record[stopLock](c, "prole-stop-lock")
 	for _, server := range m.w.Machines() {
 		if server.Name == stop.Server && server.K3s.Cluster() == c && !server.K3s.Needed() {
-			server.set(func() { server.lockedAt, server.lockedUntil = time.Now(), time.Now().Add(stop.For) })
+			voters := slices.DeleteFunc(c.Members(), func(m fakek3s.Member) bool { return m.Learner })
+			server.set(func() {
+				server.lockedAt, server.lockedUntil = time.Now(), time.Now().Add(stop.For)
+				server.lockedAlone = len(voters) == 1
+			})
 		}
 	}
 }
 
 // checkStop is invariant 2. It is called ahead of each stop of k3s that is ours. Nobody can foresee a fault, so one
-// that has come between the decision and the stop excuses it.
+// that has come between the decision and the stop excuses it. The only server may stop, also if k3s has promoted a
+// second since the decision.
 func (m *Machine) checkStop(why string) {
 	if !m.K3s.Needed() {
 		return
@@ -244,9 +250,9 @@ func (m *Machine) checkStop(why string) {
 	m.set(func() {
 		seen, decided := &m.w.seen, time.Now()
 		if decided.Before(m.lockedUntil) {
-			decided = m.lockedAt
+			decided, excused = m.lockedAt, m.lockedAlone
 		}
-		excused = seen.forced > 0 || seen.replaced[datastore] || decided.Sub(seen.faultAt) < decisionTime
+		excused = excused || seen.forced > 0 || seen.replaced[datastore] || decided.Sub(seen.faultAt) < decisionTime
 	})
 	if !excused {
 		m.w.Failf("invariant 2: %s of %s takes etcd below its quorum", why, m)

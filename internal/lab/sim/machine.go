@@ -63,6 +63,8 @@ type state struct {
 	disksReplaced int
 	// lockedAt is when it was last rightly given the lock on stops.
 	lockedAt, lockedUntil time.Time
+	// lockedAlone is set if it was the only voter then.
+	lockedAlone bool
 }
 
 func (m *Machine) String() string { return m.label }

@@ -118,7 +118,7 @@ func (l *Laptop) Status() (report operator.Report, err error) {
 // Reboot is `reboot NODE`.
 func (l *Laptop) Reboot(m *Machine) error {
 	return l.Do("reboot "+m.Name, func(ctx context.Context, op *operator.Operator) error {
-		return op.Reboot(ctx, m.Name, l.rolling())
+		return op.Reboot(ctx, m.Addr.String(), l.rolling())
 	})
 }
 

@@ -141,7 +141,7 @@ func (m *Machine) isTrue(s protocol.Status) bool {
 	case reason.DatastoreLost:
 		return !m.hasDatastore()
 	// A server that has never registered does not know that it waits for a quorum.
-	case reason.NoQuorum, reason.K3sUnhealthy, reason.K3sFailed,
+	case reason.NoQuorum, reason.K3sUnhealthy, reason.K3sFailed, reason.K3sStarting,
 		reason.NoServer, reason.ServerStarting, reason.OtherCluster:
 		return anyCluster(func(c *cluster) bool { return c.harmed && lost[c.datastore] })
 	}

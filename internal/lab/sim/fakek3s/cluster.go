@@ -87,6 +87,9 @@ func (c *Cluster) HasQuorum() bool {
 // It is true only of machines that are on, and have their disks.
 func (c *Cluster) Lost() bool {
 	defer c.world.lock()()
+	if time.Now().Before(c.ca.certificate.NotBefore) {
+		return true // no other machine trusts it
+	}
 	if len(c.members) == 0 {
 		image := c.world.imageIn(filepath.Join(c.First.Root, defaultDataDir, stateDB))
 		return image == nil || image.cluster != c
