@@ -148,7 +148,6 @@ func (m *Machine) checkMembership() {
 	m.set(func() {
 		if m.w.seen.clusters[cred.ClusterID] == nil {
 			broken = m.mayStartCluster()
-			m.w.cluster(cred.ClusterID).harmed = m.clock.offset > time.Hour
 		}
 		broken = cmp.Or(broken, m.w.cluster(cred.ClusterID).add(cred.Holder, member.Restored.Era, m.w.config.Servers))
 		m.chain, m.holder = member.Chain, cred.Holder
@@ -268,7 +267,13 @@ func (m *Machine) checkStart(role config.Role, disks diskState) {
 		m.w.Failf("invariant 3: k3s starts on %s without its data disk", m)
 	case role == config.RoleServer && !m.HasDatastore():
 		member, served := m.membership(), false
-		m.set(func() { served = m.holder.IsServer() && m.w.cluster(m.holder.ClusterID).datastore != nil })
+		m.set(func() {
+			if m.holder.IsServer() {
+				c := m.w.cluster(m.holder.ClusterID)
+				served = c.datastore != nil
+				c.harmed = c.harmed || !served && m.clock.offset > time.Hour
+			}
+		})
 		if member.URL == "" && (!member.Founding || served) {
 			m.w.Failf("invariant 3: k3s starts on %s with an empty datastore, and no decision to", m)
 		}
