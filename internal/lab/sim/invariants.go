@@ -45,7 +45,7 @@ type cluster struct {
 	datastore *fakek3s.Cluster
 	// restoreNumber is that of the last restore.
 	restoreNumber int64
-	// harmed is set once an operator or a fault has taken a server's datastore.
+	// harmed is set once an operator or a fault has taken a server's datastore, or a wrong clock has dated its CA.
 	harmed bool
 }
 
@@ -234,13 +234,18 @@ func (m *Machine) noteLock() {
 	stop := record[stopLock](c, "prole-stop-lock")
 	for _, server := range m.w.Machines() {
 		if server.Name == stop.Server && server.K3s.Cluster() == c && !server.K3s.Needed() {
-			server.set(func() { server.lockedAt, server.lockedUntil = time.Now(), time.Now().Add(stop.For) })
+			voters := slices.DeleteFunc(c.Members(), func(m fakek3s.Member) bool { return m.Learner })
+			server.set(func() {
+				server.lockedAt, server.lockedUntil = time.Now(), time.Now().Add(stop.For)
+				server.lockedAlone = len(voters) == 1
+			})
 		}
 	}
 }
 
 // checkStop is invariant 2. It is called ahead of each stop of k3s that is ours. Nobody can foresee a fault, so one
-// that has come between the decision and the stop excuses it.
+// that has come between the decision and the stop excuses it. The only server may stop, also if k3s has promoted a
+// second since the decision.
 func (m *Machine) checkStop(why string) {
 	if b := m.get().boot; b != nil && b.follows.Load() {
 		m.fault("stops k3s, as its cluster shuts down")
@@ -254,9 +259,9 @@ func (m *Machine) checkStop(why string) {
 	m.set(func() {
 		seen, decided := &m.w.seen, time.Now()
 		if decided.Before(m.lockedUntil) {
-			decided = m.lockedAt
+			decided, excused = m.lockedAt, m.lockedAlone
 		}
-		excused = seen.forced > 0 || seen.replaced[datastore] || decided.Sub(seen.faultAt) < decisionTime
+		excused = excused || seen.forced > 0 || seen.replaced[datastore] || decided.Sub(seen.faultAt) < decisionTime
 	})
 	if !excused {
 		m.w.Failf("invariant 2: %s of %s takes etcd below its quorum", why, m)
@@ -272,7 +277,13 @@ func (m *Machine) checkStart(role config.Role, disks diskState) {
 		m.w.Failf("invariant 3: k3s starts on %s without its data disk", m)
 	case role == config.RoleServer && !m.HasDatastore():
 		member, served := m.membership(), false
-		m.set(func() { served = m.holder.IsServer() && m.w.cluster(m.holder.ClusterID).datastore != nil })
+		m.set(func() {
+			if m.holder.IsServer() {
+				c := m.w.cluster(m.holder.ClusterID)
+				served = c.datastore != nil
+				c.harmed = c.harmed || !served && m.clock.offset > time.Hour
+			}
+		})
 		if member.URL == "" && (!member.Founding || served) {
 			m.w.Failf("invariant 3: k3s starts on %s with an empty datastore, and no decision to", m)
 		}

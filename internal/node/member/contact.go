@@ -61,6 +61,7 @@ func (c *Contact) peers() uplink.Peers {
 		}
 		if c.restoredWithout(p) {
 			c.dismissed = "the operator has restored or recovered the cluster on " + p.Holder.Name
+			c.Uplink.HearRestore(p.Hello.Restored.Number())
 		}
 	}
 	return peers
