@@ -10,7 +10,8 @@ import (
 )
 
 // secretName ends the name of a key, flag or variable whose value is a secret.
-const secretName = `(?i:token|secret|password|passwd|passphrase|auth|(?:secret|access|join|auth|api)[-_]?key)`
+const secretName = `(?i:token|secret|pass(?:word|wd|phrase)|(?:\b|_)(?:pass|psk)|auth|` +
+	`(?:secret|access|join|auth|api)[-_]?key)`
 
 var (
 	secretKey = regexp.MustCompile(secretName + `\+?$`)
@@ -18,7 +19,8 @@ var (
 	shapes = []*regexp.Regexp{
 		regexp.MustCompile(secretName + `(?:=|\\?": ?)(\\?"[^"]*"|[^\s",]+)`),
 		regexp.MustCompile(`--[\w-]*` + secretName + ` ([^\s"-][^\s"]{7,})`),
-		regexp.MustCompile(`\w:(?://[^\s:/@]*:)?(\S+)@`), // a login in a URL, or in MySQL's form of one
+		regexp.MustCompile(`\w:(?://[^\s:/@]*:)?(\S+)@`),         // a login in a URL, or in MySQL's form of one
+		regexp.MustCompile(`user(?:name)?=[^\s",%]+%([^\s",]+)`), // a login for CIFS
 		regexp.MustCompile(`(K10[0-9a-f]{8,}[^\s"]*)`),
 		regexp.MustCompile(`\b[a-z0-9]{6}\.([a-z0-9]{16})\b`), // a bootstrap token
 		regexp.MustCompile("unmarshal !!\\w+ `([^`]*)`"),      // YAML quotes the start of a value

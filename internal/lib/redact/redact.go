@@ -5,6 +5,7 @@ import (
 	"bufio"
 	"cmp"
 	"encoding/base64"
+	"encoding/json"
 	"errors"
 	"io"
 	"net/url"
@@ -22,14 +23,16 @@ type Secrets struct {
 	replacer *strings.Replacer
 }
 
-// New also covers the forms that a secret takes between quotes, in a URL and in base64, and each of its lines.
+// New also covers the forms that a secret takes in quotes, JSON, a URL and base64, and each of its lines.
 func New(secrets ...string) Secrets {
 	var all []string
 	for _, secret := range secrets {
 		for line := range strings.Lines(secret) {
 			line = strings.TrimSpace(line)
 			quoted := strconv.Quote(line)
-			all = append(all, line, quoted[1:len(quoted)-1], url.QueryEscape(line), url.PathEscape(line))
+			inJSON, _ := json.Marshal(line) // a string
+			all = append(all, line, quoted[1:len(quoted)-1], string(inJSON[1:len(inJSON)-1]),
+				url.QueryEscape(line), url.PathEscape(line))
 			if len(line) >= 6 {
 				all = append(all, base64.RawStdEncoding.EncodeToString([]byte(line)))
 			}

@@ -12,7 +12,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"unicode/utf8"
 
 	"gopkg.in/yaml.v3"
 
@@ -228,11 +227,11 @@ func (r *redactor) settings(list, separator string) string {
 		switch {
 		case match == nil:
 			items[i] = redact.Mark
-		case len(secrets) > 0 || len(match[2]) > 6:
+		case len(secrets) > 0 || len(match[2]) > 6 || redact.IsSecretName(match[1]):
 			items[i] = match[1] + "=" + redact.Mark
 			// The rest may be a part of its value.
 			if redact.IsSecretName(match[1]) {
-				r.add(strings.Join(append([]string{match[2]}, items[i+1:]...), separator))
+				r.add(strings.Trim(strings.Join(append([]string{match[2]}, items[i+1:]...), separator), `"`))
 				return strings.Join(items[:i+1], separator)
 			}
 		}
@@ -254,7 +253,7 @@ func (r *redactor) readFiles(key, name string) {
 			}
 			data, err := text.ReadLimited(path, maxText)
 			// A program holds nothing that a log could quote.
-			if content := text.Plain(data); utf8.ValidString(content) && !strings.Contains(content, "\x00") {
+			if content := text.Plain(data); !strings.Contains(content, "\x00") {
 				r.readFile(key, content)
 			}
 			return err
@@ -283,4 +282,4 @@ func (r *redactor) readFile(key, content string) {
 }
 
 // envValue joins the name of a container's variable with its value.
-var envValue = regexp.MustCompile(`name: *(\w+),?\s+value: *`)
+var envValue = regexp.MustCompile(`"?name"?: *["']?(\w+)["']?,?\s+"?value"?: *`)

@@ -60,3 +60,41 @@ func TestRedactSaysWhichSecretItCannotRead(t *testing.T) {
 		t.Errorf("got %q, %v", r.Unread, err)
 	}
 }
+
+func TestRedactKnowsSecretsInOtherForms(t *testing.T) {
+	const source, manifest = "files: [{path: /a, source: file}]", "addons: {manifests: [file]}"
+	mount := func(options string) string {
+		return "storage: {mounts: [{path: /mnt/a, device: //nas/a, options: '" + options + "'}]}"
+	}
+	for name, tc := range map[string]struct{ config, file, inLog string }{
+		"cifs's short key":     {mount("pass=ab,,hunter"), "", "ab,,hunter"},
+		"cifs's user%password": {mount("user=me%hunter"), "", "me%hunter"},
+		"a kernel's argument":  {`kernel-args: ['wifi.psk="a hunter b"']`, "", "a hunter b"},
+		"quoted in JSON":       {"wifi: {ssid: a, country: SE, password: 'hunter&'}", "", `hunter\u0026`},
+		"a file in Latin-1":    {source, "# caf\xe9\nPASSWORD=hunter\n", "hunter"},
+		"a file of XML":        {source, "<db><password>hunter</password></db>", "hunter"},
+		"a quoted variable":    {manifest, "env:\n- name: \"DB_PASSWORD\"\n  value: hunter\n", "hunter"},
+		"a manifest in JSON":   {manifest, "{\n\"name\": \"DB_PASSWORD\",\n\"value\": \"hunter\"\n}", "hunter"},
+		"a chart's value":      {"addons: {charts: [{name: a, values: {password: hunter}}]}", "", "hunter"},
+		"a login in a key":     {"registries: {mirrors: {'me:hunter@example.com': {}}}", "", "hunter"},
+		"a database's URL":     {"k3s: {server: {datastore-endpoint: 'postgres://db?password=hunter'}}", "", "hunter"},
+		"a slash in a login":   {"addons: {flux: {url: 'https://me:hunter/2@example.com/a'}}", "", "hunter/2"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Chdir(t.TempDir())
+			for path, content := range map[string]string{"prole.yaml": tc.config, "file": tc.file} {
+				if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
+					t.Fatal(err)
+				}
+			}
+			r, err := Redact("prole.yaml")
+			if err != nil || len(r.Unread) > 0 {
+				t.Fatal(err, r.Unread)
+			}
+			archive := string(r.YAML) + redact.New(r.Secrets...).All("\nhas "+tc.inLog)
+			if strings.Contains(archive, "hunter") {
+				t.Error(archive)
+			}
+		})
+	}
+}
