@@ -30,7 +30,15 @@ func (r requests) Drain(ctx context.Context) error {
 	return service.DrainIfRunning(ctx, r.n.Host, r.Snapshot().Status.Role, "")
 }
 
-func (r requests) Reboot(ctx context.Context)           { r.n.Loop.Reboot(ctx) }
+func (r requests) Reboot(ctx context.Context) error {
+	// It would come back with no memory of that, and be running when the power fails.
+	if shutdown.Begun(r.n.Host) {
+		return errors.New("the machine is powering off")
+	}
+	r.n.Loop.Reboot(ctx)
+	return nil
+}
+
 func (r requests) StopK3s(ctx context.Context) error    { return r.enqueue(ctx, r.n.Unit.StopByHand) }
 func (r requests) MayRestore(ctx context.Context) error { return r.enqueue(ctx, r.n.mayRestore) }
 

@@ -219,3 +219,63 @@ func TestShutdownOfOneNodeOutlastsItsProgram(t *testing.T) {
 		awaitOff(w, 2*time.Minute, all[1])
 	})
 }
+
+func TestUPSDuringAnUpdate(t *testing.T) {
+	for name, inDpkg := range map[string]bool{"lets dpkg end": true, "lets no dpkg begin": false} {
+		t.Run(name, func(t *testing.T) {
+			joined(t, 3, 1, func(w *World, all []*Machine) {
+				updating, release := all[1], w.PublishKernel()
+				ctx, hangUp := context.WithCancel(w.ctx)
+				wait := w.Go(func() error { return w.Owner.Within(ctx).Update(updating.Name) })
+				w.Await("the install is under way", time.Hour, func() error {
+					if inDpkg {
+						return updating.insideDpkg()
+					}
+					if !strings.Contains(string(updating.ReadFile("/run/prole/update-request.json")), `"install"`) {
+						return errors.New("none has been asked for")
+					}
+					return nil
+				})
+				defer w.allowQuorumLoss()()
+				var said strings.Builder
+				w.Must(all[0].ShutDownCluster(&said))
+				wantSaid(w, said.String(), "has the lock for an update")
+				awaitOff(w, 2*time.Minute, all...)
+				hangUp()
+				_ = wait() // it has lost its node
+				w.Must(updating.checkUpdated())
+				if installed := string(updating.ReadFile(dpkgStatus)) == release; installed != inDpkg {
+					w.Failf("the kernel is installed: %v", installed)
+				}
+			})
+		})
+	}
+}
+
+func TestUPSLeadsByItselfIfTheProgramEndsBeforeAnyHasHeard(t *testing.T) {
+	joined(t, 3, 1, func(w *World, all []*Machine) {
+		defer w.allowQuorumLoss()()
+		var said strings.Builder
+		wait := w.Go(func() error { return all[0].ShutDownCluster(&said) })
+		for !strings.Contains(strings.Join(w.Trace(), "\n"), "leading a shutdown") {
+			time.Sleep(time.Millisecond)
+		}
+		all[0].get().boot.stop("prole-firstboot.service")
+		w.Must(wait())
+		wantSaid(w, said.String(), "without the node's program")
+		awaitOff(w, 2*time.Minute, all...)
+	})
+}
+
+// An agent's reboot, as after its update, takes no lock. So only the agent itself can refuse it.
+func TestNoAgentIsRebootedOutOfAShutdown(t *testing.T) {
+	joined(t, 1, 1, func(w *World, all []*Machine) {
+		all[0].Stick(time.Minute) // which holds the agent back
+		w.Sleep(10 * time.Second)
+		wait := w.Go(func() error { return all[0].ShutDownCluster(io.Discard) })
+		w.Sleep(5 * time.Second)
+		wantError(w, w.Owner.Reboot(all[1]), "powering off")
+		w.Must(wait())
+		awaitOff(w, time.Minute, all...)
+	})
+}

@@ -69,7 +69,7 @@ type Node interface {
 	Health(ctx context.Context) protocol.Health
 
 	Drain(ctx context.Context) error
-	Reboot(ctx context.Context)
+	Reboot(ctx context.Context) error
 	PowerOff(ctx context.Context) (protocol.ShutdownProgress, error)
 	LeadShutdown(ctx context.Context, by string, r protocol.ClusterShutdown, say func(string)) error
 	FollowShutdown(stage protocol.ShutdownStage) protocol.ShutdownProgress

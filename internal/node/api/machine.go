@@ -71,8 +71,7 @@ func (s handlers) serveMachine() {
 	})
 	do(s, protocol.Reboot, func(ctx context.Context, by caller, _ none) error {
 		log.Info("an operator reboots this machine", "operator", by.Name)
-		s.node.Reboot(ctx)
-		return nil
+		return s.node.Reboot(ctx)
 	})
 }
 

@@ -32,7 +32,10 @@ func ShutDownCluster(ctx context.Context, h host.Host, out io.Writer) error {
 	}
 	if err == nil {
 		defer lines.Close()
-		return protocol.CopyLines(out, lines)
+		// A program that has ended before its own machine has heard of the shutdown would not take it up again.
+		if err = protocol.CopyLines(out, lines); err == nil || shutdown.Begun(h) {
+			return err
+		}
 	}
 	if ctx.Err() != nil {
 		return err

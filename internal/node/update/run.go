@@ -13,6 +13,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/apt"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/livefs"
+	"github.com/prole-image/prole-image/internal/node/shutdown"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/provision/bootloader"
@@ -55,8 +56,8 @@ func Run(ctx context.Context, h host.Host) error {
 	}
 
 	err = j.run(ctx)
-	if dpkgFailed := j.Damage != last.Damage; err != nil && ctx.Err() != nil && !dpkgFailed {
-		return err // the machine is going down, and the record still says what is left to do
+	if dpkgFailed := j.Damage != last.Damage; err != nil && j.goingDown(ctx) && !dpkgFailed {
+		return err // the record still says what is left to do
 	}
 	if err != nil {
 		h.Log.Error("the update has failed", "error", err)
@@ -110,12 +111,15 @@ func (j *job) run(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := ctx.Err(); err != nil {
-		return err
+	if j.goingDown(ctx) {
+		return errors.New("nothing is installed, as the machine is going down")
 	}
 	// From here on a shutdown waits.
 	return j.install(context.WithoutCancel(ctx), resumed)
 }
+
+// goingDown is true from the first stage of a shutdown, which may run on a battery, long before systemd stops the unit.
+func (j *job) goingDown(ctx context.Context) bool { return ctx.Err() != nil || shutdown.Begun(j.host) }
 
 // look fetches the lists, and finds what an install would do.
 func (j *job) look(ctx context.Context) error {
