@@ -52,7 +52,7 @@ func TestAStuckLoopServesNoLongerAndIsRestarted(t *testing.T) {
 		w.Sleep(80 * time.Second)
 		hello, err := m.Hello()
 		expect(w, err == nil && !hello.Serving, "it answers, and does not serve")
-		w.Sleep(watchdogSec)
+		w.Sleep(watchdogAfter)
 		w.Must(logged(w, m, "watchdog"))
 		w.AwaitJoined(m)
 		expect(w, count(w, m, "k3s: serves") == 1, "k3s has run on")

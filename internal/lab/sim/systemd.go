@@ -23,12 +23,12 @@ import (
 
 // The settings of the units in package units.
 const (
-	watchdogSec     = 5 * time.Minute
-	nodeRestartSec  = 3 * time.Second
-	k3sRestartSec   = 5 * time.Second
-	undoRestartSec  = 10 * time.Second
-	trialJournal    = paths.TrialDir + "/journal.json"
-	rebootParameter = "/run/systemd/reboot-param"
+	watchdogAfter    = 5 * time.Minute
+	nodeRestartDelay = 3 * time.Second
+	k3sRestartDelay  = 5 * time.Second
+	undoRestartDelay = 10 * time.Second
+	trialJournal     = paths.TrialDir + "/journal.json"
+	rebootParameter  = "/run/systemd/reboot-param"
 )
 
 // boot is systemd, from a machine's start until its power is off.
@@ -124,7 +124,7 @@ func (b *boot) stop(name string) {
 }
 
 func (b *boot) runNode(ctx context.Context) {
-	for running := ctx.Err() == nil; running; running = sleep(ctx, nodeRestartSec) {
+	for running := ctx.Err() == nil; running; running = sleep(ctx, nodeRestartDelay) {
 		life, kill := context.WithCancel(ctx)
 		p := b.newProcess(life)
 		p.feedWatchdog()
@@ -143,14 +143,14 @@ func (p *process) feedWatchdog() {
 }
 
 func (p *process) watchdog(kill func()) {
-	left := func() time.Duration { return time.Until(time.Unix(0, p.fedAt.Load()).Add(watchdogSec)) }
+	left := func() time.Duration { return time.Until(time.Unix(0, p.fedAt.Load()).Add(watchdogAfter)) }
 	for left() > 0 {
 		if !sleep(p.ctx, left()) {
 			return
 		}
 	}
 	if !p.stuck.Load() {
-		p.m.w.Failf("%s has not fed the watchdog for %v, though no fault holds it up", p.m, watchdogSec)
+		p.m.w.Failf("%s has not fed the watchdog for %v, though no fault holds it up", p.m, watchdogAfter)
 	}
 	p.m.log("systemd's watchdog ends the node's program")
 	p.m.w.tookEffect("the watchdog restarts a stuck node")
@@ -159,7 +159,7 @@ func (p *process) watchdog(kill func()) {
 }
 
 func (b *boot) runUndo(ctx context.Context) {
-	for running := ctx.Err() == nil; running; running = sleep(ctx, undoRestartSec) {
+	for running := ctx.Err() == nil; running; running = sleep(ctx, undoRestartDelay) {
 		if command.Undo(ctx, b.newProcess(ctx).host()) == nil {
 			return
 		}
@@ -167,7 +167,7 @@ func (b *boot) runUndo(ctx context.Context) {
 }
 
 func (b *boot) runK3s(ctx context.Context, role config.Role) {
-	for pause := k3sRestartSec; ctx.Err() == nil; sleep(ctx, pause) {
+	for pause := k3sRestartDelay; ctx.Err() == nil; sleep(ctx, pause) {
 		began := time.Now()
 		line := b.runK3sOnce(ctx, role)
 		if ctx.Err() != nil {
@@ -178,7 +178,7 @@ func (b *boot) runK3s(ctx context.Context, role config.Role) {
 		if b.m.w.setup.Stretch && time.Since(began) < 30*time.Second && len(b.k3sExits(2*time.Minute)) > 2 {
 			pause = min(2*pause, longestPause)
 		} else {
-			pause = k3sRestartSec
+			pause = k3sRestartDelay
 		}
 	}
 }

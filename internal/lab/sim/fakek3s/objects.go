@@ -119,11 +119,11 @@ func (c *Cluster) put(key objectKey, value apiObject) *object {
 	return o
 }
 
-// delete begins the deletion of an object, and reports whether there is one.
-func (c *Cluster) delete(key objectKey) bool {
+// delete begins the deletion of an object, if there is one.
+func (c *Cluster) delete(key objectKey) {
 	o := c.objects[key]
 	if o == nil || o.value.GetDeletionTimestamp() != nil {
-		return o != nil
+		return
 	}
 	value, at := o.value.DeepCopyObject().(apiObject), time.Now()
 	if pod, ok := value.(*corev1.Pod); ok && pod.Spec.TerminationGracePeriodSeconds != nil {
@@ -131,7 +131,6 @@ func (c *Cluster) delete(key objectKey) bool {
 	}
 	value.SetDeletionTimestamp(&metav1.Time{Time: at})
 	c.put(key, value)
-	return true
 }
 
 // policyRefuses reports whether a ValidatingAdmissionPolicy that is bound under its own name names a kubelet.
