@@ -45,7 +45,7 @@ func awaitFindings(s *scenario.Scene, want ...string) (report operator.HealthRep
 		slices.Sort(got)
 		healthy := !slices.ContainsFunc(report.Findings, operator.Finding.Counts)
 		if !slices.Equal(slices.Compact(got), want) || (failure == nil) != healthy {
-			return fmt.Errorf("it ends with %v, and prints %s", failure, out)
+			return fmt.Errorf("its success is %t, and it prints %s", failure == nil, out)
 		}
 		return nil
 	})

@@ -77,7 +77,7 @@ func (p *process) apt(ctx context.Context, name string, args []string) ([]byte, 
 	case has("--simulate"):
 		return fmt.Appendf(nil, "Inst linux-image-%s (1 mirror [arm64])\n", listed), nil
 	case h.Exists(noMirror) && (has("update") || has("--download-only")):
-		return nil, errors.New("E: Failed to fetch")
+		return nil, errors.New("exit status 100: E: Failed to fetch")
 	case has("update"):
 		return nil, write(aptList, p.m.w.newestKernel())
 	case has("--download-only"):
@@ -97,7 +97,7 @@ func (p *process) apt(ctx context.Context, name string, args []string) ([]byte, 
 		}
 	}
 	if h.Exists(badScript) {
-		return nil, errors.New("E: Sub-process /usr/bin/dpkg returned an error code (1)")
+		return nil, errors.New("exit status 100: E: Sub-process /usr/bin/dpkg returned an error code (1)")
 	}
 	return nil, os.Remove(h.Path(dpkgJournal))
 }

@@ -162,9 +162,9 @@ func withScript(p debs.Package, script, text string) debs.Package {
 // rewrite is what Debian's raspi-firmware does.
 const rewrite = "echo root=/dev/sda2 theirs >boot/firmware/cmdline.txt; echo arm_64bit=1 >boot/firmware/config.txt"
 
-func kernel(release, postinst string) []debs.Package {
-	image := withScript(plain("linux-image-"+release, "1"), "postinst", postinst)
-	image.Files["boot/vmlinuz-"+release] = "kernel"
+func kernel(postinst string) []debs.Package {
+	image := withScript(plain("linux-image-"+newKernel, "1"), "postinst", postinst)
+	image.Files["boot/vmlinuz-"+newKernel] = "kernel"
 	return []debs.Package{image, {Name: "linux-image-rpi", Version: "2", Control: "Depends: " + image.Name + "\n"}}
 }
 
@@ -172,7 +172,7 @@ const makeInitramfs = "echo initramfs >boot/initrd.img-" + newKernel + "; "
 
 func TestAKernelIsInstalledAndOurBootFilesReturn(t *testing.T) {
 	p := newPi(t, plain("linux-image-rpi", "1"))
-	p.must(p.mirror.Publish(kernel(newKernel, makeInitramfs+rewrite)...))
+	p.must(p.mirror.Publish(kernel(makeInitramfs+rewrite)...))
 	look := p.run(false)
 	wantSuccess(t, look, newKernel)
 	if len(look.Packages) != 2 || look.Packages[1] != (protocol.Package{Name: "linux-image-rpi", From: "1", To: "2"}) {
@@ -278,8 +278,8 @@ func TestANodeThatCannotBeUpdatedIsLeftUnchanged(t *testing.T) {
 func TestTheNextBootFinishesAnInstallWithNoMirror(t *testing.T) {
 	const cut = `[ -e ../cut ] || cp -a . ../cut`
 	for name, published := range map[string][]debs.Package{
-		"unpacking":   append(kernel(newKernel, makeInitramfs+rewrite), withScript(plain("a", "2"), "preinst", cut)),
-		"configuring": append(kernel(newKernel, rewrite+"; "+cut+"; "+makeInitramfs), plain("a", "2")),
+		"unpacking":   append(kernel(makeInitramfs+rewrite), withScript(plain("a", "2"), "preinst", cut)),
+		"configuring": append(kernel(rewrite+"; "+cut+"; "+makeInitramfs), plain("a", "2")),
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := newPi(t, plain("a", "1"), plain("linux-image-rpi", "1"))
@@ -331,7 +331,7 @@ func TestAFailedInstallIsRememberedUntilOneSucceeds(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			p := newPi(t, plain("linux-image-rpi", "1"))
 			script := "[ -e fixed ] || { " + c.script + "; }"
-			wantFailure(t, p.update(kernel(newKernel, script)...), reason.UpdateFailed, c.want, true)
+			wantFailure(t, p.update(kernel(script)...), reason.UpdateFailed, c.want, true)
 			if name == "script" {
 				p.wantOurBootFiles()
 			}
