@@ -70,7 +70,7 @@ func (o *Operator) Health(ctx context.Context) (HealthReport, error) {
 	if ctx.Err() != nil {
 		return HealthReport{}, ctx.Err()
 	}
-	r, applied := judge(status, answers)
+	r, applied := healthOf(status, answers)
 	if applied != "" {
 		r.add("", o.compareConfig(applied)...)
 	}
@@ -80,8 +80,8 @@ func (o *Operator) Health(ctx context.Context) (HealthReport, error) {
 	return r, nil
 }
 
-// judge takes an answer for each of the machines. It also returns the digest of the cluster's config, if one has it.
-func judge(status Report, answers []checked) (r HealthReport, applied revision.Digest) {
+// healthOf takes an answer for each of the machines. It also returns the digest of the cluster's config, if one has it.
+func healthOf(status Report, answers []checked) (r HealthReport, applied revision.Digest) {
 	r = HealthReport{Machines: len(answers), Findings: []Finding{}}
 	var cluster *protocol.ClusterHealth
 	programs := map[string]map[string][]string{}

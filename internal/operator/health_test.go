@@ -33,7 +33,7 @@ func TestHealthComparesTheMachines(t *testing.T) {
 		answers := []checked{well, well}
 		answers[0].Cluster = &protocol.ClusterHealth{Versions: current}
 		change(&status.Machines[1], &answers[1])
-		report, _ := judge(status, answers)
+		report, _ := healthOf(status, answers)
 		var got []string
 		for _, f := range report.Findings {
 			got = append(got, f.Node+" "+string(f.Code))

@@ -103,9 +103,6 @@ func (s *Site) Fail(suffix string, kind Fault, times int) {
 	s.faults = append(s.faults, &fault{suffix, kind, times})
 }
 
-// Mend is the former name of ClearFaults.
-func (s *Site) Mend() { s.ClearFaults() }
-
 // ClearFaults ends all faults.
 func (s *Site) ClearFaults() {
 	s.mu.Lock()

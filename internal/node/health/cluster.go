@@ -34,7 +34,7 @@ func (c certificates) check(_ context.Context, now *api.Snapshot) (found finding
 	if now.DataDir == "" {
 		return nil
 	}
-	judge := func(code reason.Code, ends time.Time, notice time.Duration) {
+	check := func(code reason.Code, ends time.Time, notice time.Duration) {
 		switch {
 		case ends.IsZero() && now.Status.State == protocol.StateJoined:
 			found = append(found, protocol.Unknown(code, "k3s's certificates cannot be read."))
@@ -42,18 +42,18 @@ func (c certificates) check(_ context.Context, now *api.Snapshot) (found finding
 			found = append(found, protocol.Wrong(code, "Its end is at %s.", minute(ends)))
 		}
 	}
-	judge(reason.CertificateEnding, c.files.FirstExpiry(), certificateNotice)
-	judge(reason.AuthorityEnding, c.files.AuthorityExpiry(), authorityNotice)
+	check(reason.CertificateEnding, c.files.FirstExpiry(), certificateNotice)
+	check(reason.AuthorityEnding, c.files.AuthorityExpiry(), authorityNotice)
 	return found
 }
 
-// The disk is judged by the syncs of the last quarter of an hour, once those span enough that a start does not decide.
+// The disk is rated by the syncs of the last quarter of an hour, once those span enough that a start does not decide.
 const (
 	syncsKept, syncsNeeded = 15 * time.Minute, 5 * time.Minute
 	fewestSyncs            = 100
 )
 
-// syncs judges the disk by etcd's own measurements, and so adds no write. etcd's manual asks for 99% within 10 ms,
+// syncs checks the disk by etcd's own measurements, and so adds no write. etcd's manual asks for 99% within 10 ms,
 // which few consumer SSDs give. These limits are where k3s, with its longer timeouts, begins to suffer.
 type syncs struct {
 	host    host.Host
@@ -116,7 +116,7 @@ func (c *cluster) check(ctx context.Context, now *api.Snapshot) (found findings)
 	if votersErr != nil {
 		found = append(found, protocol.Unknown(reason.QuorumAtRisk, "The node cannot ask etcd: %.200v.", votersErr))
 	}
-	left, risk := judgeQuorum(voters, now.Admit.Settings.Servers)
+	left, risk := checkQuorum(voters, now.Admit.Settings.Servers)
 	seen.FailuresLeft, seen.LastBackup = left, backups.Last
 	if configErr == nil && backupErr == nil && votersErr == nil {
 		c.seen.Store(&seen)
@@ -124,13 +124,13 @@ func (c *cluster) check(ctx context.Context, now *api.Snapshot) (found findings)
 		c.seen.Store(nil)
 	}
 	if now.BackedUpByHand {
-		found = append(found, backups.judge(c.host.Now())...)
+		found = append(found, backups.findings(c.host.Now())...)
 	}
 	return slices.Concat(found, risk)
 }
 
-// judgeQuorum does not hold it against a cluster that its config has only one or two servers.
-func judgeQuorum(voters []election.Voter, servers int) (failuresLeft int, _ findings) {
+// checkQuorum does not hold it against a cluster that its config has only one or two servers.
+func checkQuorum(voters []election.Voter, servers int) (failuresLeft int, _ findings) {
 	var down []string
 	for _, v := range voters {
 		if !v.Up {
@@ -189,7 +189,7 @@ func (c *cluster) shareBackupTime(ctx context.Context, server *admit.Server) (ba
 	return *r, nil
 }
 
-func (r backupRecord) judge(now time.Time) findings {
+func (r backupRecord) findings(now time.Time) findings {
 	switch {
 	case r.Last.Sub(now) > day:
 		return findings{protocol.Wrong(reason.BackupOld, "The last has a date in the future, %s.", minute(r.Last))}

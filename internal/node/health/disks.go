@@ -56,7 +56,7 @@ func (r *room) check(_ context.Context, now *api.Snapshot) (found findings) {
 			continue
 		}
 		seen[fs.Fsid] = fs.Fsid != unix.Fsid{} // NFS gives none
-		judge := func(code reason.Code, free, all uint64) {
+		check := func(code reason.Code, free, all uint64) {
 			if all == 0 || free > all { // btrfs has no fixed number of inodes
 				return
 			}
@@ -66,8 +66,8 @@ func (r *room) check(_ context.Context, now *api.Snapshot) (found findings) {
 				found = append(found, protocol.Wrong(code, "The one that holds %s is at %d%%.", path, used))
 			}
 		}
-		judge(reason.LowSpace, fs.Bavail, fs.Blocks)
-		judge(reason.LowInodes, fs.Ffree, fs.Files)
+		check(reason.LowSpace, fs.Bavail, fs.Blocks)
+		check(reason.LowInodes, fs.Ffree, fs.Files)
 	}
 	r.low = low
 	return found

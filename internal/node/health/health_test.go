@@ -258,18 +258,18 @@ func TestQuorumAndBackups(t *testing.T) {
 	} {
 		voters := append(slices.Repeat([]election.Voter{{Up: true}}, c.up),
 			slices.Repeat([]election.Voter{{Name: "x"}}, c.down)...)
-		left, found := judgeQuorum(voters, c.servers)
+		left, found := checkQuorum(voters, c.servers)
 		if want(t, found, c.want...); left != c.left {
 			t.Errorf("%+v: %d failures are left", c, left)
 		}
 	}
 	now := time.Now()
-	want(t, backupRecord{}.judge(now))
-	want(t, backupRecord{Since: now.Add(-6 * day)}.judge(now))
-	want(t, backupRecord{Since: now.Add(-8 * day)}.judge(now), "backup-old: None")
-	want(t, backupRecord{Since: now.Add(-99 * day), Last: now.Add(-29 * day)}.judge(now))
-	want(t, backupRecord{Last: now.Add(-31 * day)}.judge(now), "backup-old: The last was")
-	want(t, backupRecord{Last: now.Add(99 * day)}.judge(now), "in the future")
+	want(t, backupRecord{}.findings(now))
+	want(t, backupRecord{Since: now.Add(-6 * day)}.findings(now))
+	want(t, backupRecord{Since: now.Add(-8 * day)}.findings(now), "backup-old: None")
+	want(t, backupRecord{Since: now.Add(-99 * day), Last: now.Add(-29 * day)}.findings(now))
+	want(t, backupRecord{Last: now.Add(-31 * day)}.findings(now), "backup-old: The last was")
+	want(t, backupRecord{Last: now.Add(99 * day)}.findings(now), "in the future")
 }
 
 func TestABlockedReadingIsUnknownAndHoldsUpNoOther(t *testing.T) {

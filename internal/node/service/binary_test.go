@@ -46,7 +46,7 @@ func TestK3sAtBoot(t *testing.T) {
 		if err := provide(t, k); !reason.Is(err, reason.K3sMissing) || m.Read(paths.K3sBinary) != "" {
 			t.Fatalf("a damaged download gave %v, and left %q", err, m.Read(paths.K3sBinary))
 		}
-		web.Mend()
+		web.ClearFaults()
 		m.Time = m.Time.Add(downloadPause)
 		if err := provide(t, k); err != nil || k.Binary.Version() != want {
 			t.Errorf("with a server at %q the node has %q (%v), want %s", server, k.Binary.Version(), err, want)
