@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -274,9 +275,13 @@ func TestQuorumAndBackups(t *testing.T) {
 
 func TestABlockedReadingIsUnknownAndHoldsUpNoOther(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		disk, runs := make(chan struct{}), 0
+		disk, runs := make(chan struct{}), new(atomic.Int32)
 		m := &Monitor{snapshot: func() *api.Snapshot { return &api.Snapshot{} }, checks: []*check{
-			{code: reason.DiskWorn, run: func(context.Context, *api.Snapshot) findings { runs++; <-disk; return nil }},
+			{code: reason.DiskWorn, run: func(context.Context, *api.Snapshot) findings {
+				runs.Add(1)
+				<-disk
+				return nil
+			}},
 			{code: reason.TooHot, run: func(context.Context, *api.Snapshot) findings {
 				return findings{protocol.Wrong(reason.TooHot, "Very.")}
 			}},
@@ -285,8 +290,8 @@ func TestABlockedReadingIsUnknownAndHoldsUpNoOther(t *testing.T) {
 		for range 3 {
 			want(t, m.look(t.Context(), true), "disk-worn? The reading does not end", "too-hot: Very.")
 		}
-		if took := time.Since(began); runs != 1 || took != checkTimeout {
-			t.Errorf("three looks took %v, and began the reading %d times", took, runs)
+		if took := time.Since(began); runs.Load() != 1 || took != checkTimeout {
+			t.Errorf("three looks took %v, and began the reading %d times", took, runs.Load())
 		}
 		close(disk)
 		synctest.Wait()
