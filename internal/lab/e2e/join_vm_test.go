@@ -138,8 +138,10 @@ func wantStuckLoopRestarted(t *testing.T, s *scenario.Scene, vm *lab.VM) {
 	s.AwaitRun(vm, "systemd has restarted the program", show, "NRestarts=1")
 	s.AwaitJoined(vm.Addr)
 	// Go answers SIGABRT with the stacks, which name the step, and exits without a core file.
-	wantInOrder(t, "the journal", s.Run(vm, "journalctl -b -o cat -u prole-firstboot"),
-		"Watchdog timeout", "SIGABRT: abort", "(*Revisions).Resume", "code=exited, status=2", "result 'watchdog'")
+	// journald reads the program's lines and systemd's in no fixed order.
+	journal := s.Run(vm, "journalctl --sync && journalctl -b -o cat -u prole-firstboot")
+	wantInOrder(t, "the program's lines", journal, "SIGABRT: abort", "(*Revisions).Resume")
+	wantInOrder(t, "systemd's lines", journal, "Watchdog timeout", "code=exited, status=2", "result 'watchdog'")
 	if after := s.Run(vm, workload); after != before {
 		t.Errorf("the processes of k3s and of the pod went from\n%s\nto\n%s", before, after)
 	}
