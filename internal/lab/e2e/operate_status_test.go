@@ -5,6 +5,7 @@ package e2e
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/lab/terminal"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -31,6 +32,13 @@ func TestOperateStatusWithoutMulticast(t *testing.T) {
 			if len(fields) < 6 || fields[0]+" "+strings.TrimSuffix(fields[5], ",") != want {
 				t.Errorf("row %d is not %q:\n%s", i+1, want, screen)
 			}
+		}
+	}
+	// The watch remembers the members from a server's list, which may come a round later.
+	for end := time.Now().Add(s.Timeout); time.Now().Before(end); time.Sleep(time.Second) {
+		screen := watch.Screen()
+		if strings.Contains(screen, "2 joined.") && !strings.Contains(screen, "No server lists") {
+			break
 		}
 	}
 	wantOneTable(watch.Screen(), agent.Name+" joined", "server joined")
