@@ -172,7 +172,7 @@ const makeInitramfs = "echo initramfs >boot/initrd.img-" + newKernel + "; "
 
 func TestAKernelIsInstalledAndOurBootFilesReturn(t *testing.T) {
 	p := newPi(t, plain("linux-image-rpi", "1"))
-	p.must(p.mirror.Publish(kernel(makeInitramfs+rewrite)...))
+	p.must(p.mirror.Publish(kernel(makeInitramfs + rewrite)...))
 	look := p.run(false)
 	wantSuccess(t, look, newKernel)
 	if len(look.Packages) != 2 || look.Packages[1] != (protocol.Package{Name: "linux-image-rpi", From: "1", To: "2"}) {
