@@ -77,6 +77,8 @@ type Preview struct {
 	Reboot   bool     `json:"reboot,omitempty"`
 	// Disrupts is true if k3s will be down for a while.
 	Disrupts bool `json:"disrupts,omitempty"`
+	// Interrupts is true if pods may stop or lose their network, though the node is not drained.
+	Interrupts bool `json:"interrupts,omitempty"`
 	// Irreversible says what the node cannot undo.
 	Irreversible []string `json:"irreversible,omitempty"`
 	Warnings     []string `json:"warnings,omitempty"`
