@@ -145,9 +145,11 @@ func inspectNode(tree plan.Tree) (*NodeReport, error) {
 	if err != nil {
 		return nil, err
 	}
-	if m.WiFi != nil {
-		n.WiFi = m.WiFi.SSID
+	var networks []string
+	for _, network := range m.WiFi {
+		networks = append(networks, network.SSID)
 	}
+	n.WiFi = strings.Join(networks, ", ")
 	for _, mount := range m.Storage.Mounts {
 		n.Mounts = append(n.Mounts, mount.Path)
 	}

@@ -23,7 +23,7 @@ func TestShowGivesNoSecretAway(t *testing.T) {
 	root := t.TempDir()
 	secrets := func(word config.Secret) []byte {
 		text, err := (&manifest.Manifest{
-			WiFi: &config.WiFi{SSID: "attic", Password: word}, External: &config.External{Token: "hunter2-kept"},
+			WiFi: config.WiFiList{{SSID: "attic", Password: word}}, External: &config.External{Token: "hunter2-kept"},
 			Registries: config.Registries{
 				Mirrors: map[string]config.Mirror{"a": {Endpoint: []string{"https://me:" + string(word) + "@b"}}},
 				Configs: map[string]config.RegistryConfig{"b": {Auth: &config.RegistryAuth{

@@ -45,7 +45,7 @@ func StaticLink(hardware []Link, cfg config.Network, node config.Node) (Link, er
 // be up. For a node without one it takes away what an earlier boot set, and link
 // may be zero. When nothing has changed it writes nothing and runs nothing.
 func ApplyStatic(ctx context.Context, root string, run program.Runner,
-	manager netconf.Manager, link Link, node config.Node, wifi *config.WiFi,
+	manager netconf.Manager, link Link, node config.Node, wifi config.WiFiList,
 ) error {
 	root = filepath.Join("/", root)
 	changes, commands, err := PlanStatic(root, os.DirFS(root).(plan.Tree), manager, link, node, wifi)
@@ -72,7 +72,7 @@ func ApplyStatic(ctx context.Context, root string, run program.Runner,
 }
 
 // PlanStatic returns what ApplyStatic would write into a tree, and run.
-func PlanStatic(root string, tree plan.Tree, manager netconf.Manager, link Link, node config.Node, wifi *config.WiFi,
+func PlanStatic(root string, tree plan.Tree, manager netconf.Manager, link Link, node config.Node, wifi config.WiFiList,
 ) ([]plan.Change, [][]string, error) {
 	static, err := staticAddress(root, link, node)
 	if err != nil {

@@ -167,10 +167,10 @@ func (u *Uplink) use(lan network.Link, err error) error {
 }
 
 // wakeRadio runs at every pass, since a driver or a manager may put the radio back to sleep.
-func (u *Uplink) wakeRadio(wifi *config.WiFi) {
+func (u *Uplink) wakeRadio(wifi config.WiFiList) {
 	if wifi != nil {
 		u.loop.Try("unblock Wi-Fi", func() error { return network.UnblockWiFi(u.host.Root) })
-		u.loop.Try("set the Wi-Fi country", func() error { return network.SetCountry(wifi.Country) })
+		u.loop.Try("set the Wi-Fi country", func() error { return network.SetCountry(wifi[0].Country) })
 	}
 	if err := network.PowerSaveOff(); err != nil {
 		u.loop.Try("turn off Wi-Fi power saving", func() error { return err })

@@ -17,7 +17,7 @@ const (
 	connmanStatic   = "/var/lib/connman/prolestatic.config"
 )
 
-func (p *planner) connman(wifi *config.WiFi) {
+func (p *planner) connman(wifi config.WiFiList) {
 	const general = "General"
 	p.editKeyFile(connmanConf, general, "connman leaves cluster interfaces alone", func(f *keyFile) {
 		// Setting the key discards these defaults. An empty entry would match every interface.
@@ -48,25 +48,30 @@ func (p *planner) connman(wifi *config.WiFi) {
 		p.drop(connmanWiFi)
 		return
 	}
-	p.writeSecret(connmanWiFi, connmanWiFiService(wifi), "Wi-Fi network")
+	p.writeSecret(connmanWiFi, connmanWiFiServices(wifi, ""), "Wi-Fi network")
 	p.editKeyFile(connmanSettings, "global", "connman starts with Wi-Fi on", func(f *keyFile) {
 		f.set("global", "OfflineMode", "false")
 		f.set("WiFi", "Enable", "true")
 	})
 }
 
-func connmanWiFiService(wifi *config.WiFi) string {
-	text := fmt.Sprintf("[service_prolewifi]\nType=wifi\nSSID=%x\nHidden=%t\n", wifi.SSID, wifi.Hidden)
-	if wifi.Password == "" {
-		return text + "Security=none\n"
+// connmanWiFiServices ends each service with more. connman has no order of preference that can be set.
+func connmanWiFiServices(wifi config.WiFiList, more string) (text string) {
+	for i, network := range wifi {
+		security := "none"
+		if network.Password != "" {
+			security = "psk\nPassphrase=" + connmanPassphrase(network)
+		}
+		text += fmt.Sprintf("[%s]\nType=wifi\nSSID=%x\nHidden=%t\nSecurity=%s\n%s",
+			numbered("service_prolewifi", i), network.SSID, network.Hidden, security, more)
 	}
-	return text + "Security=psk\nPassphrase=" + connmanPassphrase(wifi) + "\n"
+	return text
 }
 
 // connmanPassphrase is the password itself, because on a mixed network connman offers
 // WPA3, for which a derived key will not do. The key stands in for text that
 // GLib or wpa_supplicant would refuse.
-func connmanPassphrase(wifi *config.WiFi) string {
+func connmanPassphrase(wifi config.WiFi) string {
 	password := string(wifi.Password)
 	if !utf8.ValidString(password) || strings.ContainsFunc(password, unicode.IsControl) {
 		return psk(wifi)
@@ -76,7 +81,7 @@ func connmanPassphrase(wifi *config.WiFi) string {
 
 // connmanStatic puts a wireless address into the Wi-Fi file, because connman
 // takes any one of two files that match a service.
-func (p *planner) connmanStatic(s StaticAddress, wifi *config.WiFi) {
+func (p *planner) connmanStatic(s StaticAddress, wifi config.WiFiList) {
 	var wired, wireless string
 	if s.Address.IsValid() {
 		family, address := "IPv4", s.Address.String()
@@ -97,6 +102,6 @@ func (p *planner) connmanStatic(s StaticAddress, wifi *config.WiFi) {
 		p.write(connmanStatic, fmt.Sprintf("[service_prolestatic]\nType=ethernet\nMAC=%s\n%s", s.MAC, wired), staticWhy)
 	}
 	if wifi != nil {
-		p.writeSecret(connmanWiFi, connmanWiFiService(wifi)+wireless, "Wi-Fi network")
+		p.writeSecret(connmanWiFi, connmanWiFiServices(wifi, wireless), "Wi-Fi network")
 	}
 }

@@ -8,7 +8,7 @@ import (
 // dhcpcd has no drop-ins, so our settings are marked blocks in its one file.
 const dhcpcdConf = "/etc/dhcpcd.conf"
 
-func (p *planner) dhcpcd(wifi *config.WiFi) {
+func (p *planner) dhcpcd(wifi config.WiFiList) {
 	text := "denyinterfaces " + p.globs("", " ") + "\nnohook hostname\n"
 	if wifi != nil {
 		text += "nohook wpa_supplicant\n" // the hook would start a second one beside ours

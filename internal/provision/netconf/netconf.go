@@ -103,14 +103,14 @@ func enabled(tree plan.Tree, unit string) bool {
 // Plan returns the changes for an image whose manager is active. Every
 // installed manager is told to leave cluster interfaces alone, in case the user
 // switches; the active one also gets wired DHCP and, unless it is nil, wifi.
-func Plan(tree plan.Tree, active Manager, network config.Network, wifi *config.WiFi,
+func Plan(tree plan.Tree, active Manager, network config.Network, wifi config.WiFiList,
 ) (changes []plan.Change, warnings []string, err error) {
 	if active == None && wifi != nil {
 		return nil, nil, noManager("set up Wi-Fi")
 	}
 	p := &planner{tree: tree, network: network, ignore: union(Prefixes, network.Ignore)}
 	for _, m := range managers {
-		var through *config.WiFi
+		var through config.WiFiList
 		if m == active {
 			through = wifi
 		}

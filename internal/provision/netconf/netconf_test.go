@@ -21,8 +21,12 @@ import (
 )
 
 // awkward has every character that means something to one of the formats.
-var awkward = &config.WiFi{SSID: " a\"'\n[x]\nk=$v %h;\\é# ", Password: "p\"\n}\nnetwork={ $x %s\\ ", Country: "NO",
-	Hidden: true}
+var awkward = config.WiFiList{{SSID: " a\"'\n[x]\nk=$v %h;\\é# ", Password: "p\"\n}\nnetwork={ $x %s\\ ",
+	Country: "NO", Hidden: true}}
+
+var three = config.WiFiList{
+	{SSID: "attic", Password: "correct horse", Country: "GB"}, {SSID: "open", Country: "GB"}, awkward[0],
+}
 
 var someAddress = StaticAddress{
 	Interface: "eth0", MAC: net.HardwareAddr{0xdc, 0xa6, 0x32, 1, 2, 3},
@@ -69,7 +73,7 @@ func applied(tree fstest.MapFS, changes []plan.Change) fstest.MapFS {
 	return tree
 }
 
-func built(t *testing.T, tree fstest.MapFS, wifi *config.WiFi) (fstest.MapFS, []string) {
+func built(t *testing.T, tree fstest.MapFS, wifi config.WiFiList) (fstest.MapFS, []string) {
 	t.Helper()
 	changes, warnings, err := Plan(tree, Detect(tree), config.Network{Ignore: []string{"zt"}}, wifi)
 	if err != nil {
@@ -78,7 +82,7 @@ func built(t *testing.T, tree fstest.MapFS, wifi *config.WiFi) (fstest.MapFS, []
 	return applied(tree, changes), warnings
 }
 
-func booted(t *testing.T, tree fstest.MapFS, s StaticAddress, wifi *config.WiFi) fstest.MapFS {
+func booted(t *testing.T, tree fstest.MapFS, s StaticAddress, wifi config.WiFiList) fstest.MapFS {
 	t.Helper()
 	changes, commands, err := Static(tree, Detect(tree), s, wifi)
 	if err != nil || len(commands) == 0 {
@@ -141,12 +145,12 @@ func TestRepeatsAndUndoes(t *testing.T) {
 			holders := 0
 			for name, f := range once {
 				// NetworkManager has the password itself, escaped, and GLib reads that back.
-				if "/"+name == nmWiFi {
+				if "/"+name == nmWiFi.path() {
 					holders++
 					equal(t, f.Mode, 0o600)
 					continue
 				}
-				if strings.Contains(string(f.Data), psk(awkward)) {
+				if strings.Contains(string(f.Data), psk(awkward[0])) {
 					holders++
 					equal(t, f.Mode, 0o600)
 				}
@@ -174,10 +178,21 @@ func TestRepeatsAndUndoes(t *testing.T) {
 	}
 }
 
+func TestAShorterListLeavesNoNetworkBehind(t *testing.T) {
+	wireless := someAddress
+	wireless.Wireless = true
+	for _, m := range managers {
+		long, _ := built(t, base(m), three)
+		shortened, _ := built(t, booted(t, long, wireless, three), three[:1])
+		short, _ := built(t, base(m), three[:1])
+		equal(t, booted(t, shortened, wireless, three[:1]), booted(t, short, wireless, three[:1]))
+	}
+}
+
 func TestPSK(t *testing.T) {
 	const key = "f42c6fc52df0ebef9ebb4b90b38a5f902e83fe1b135a70e23aed762e9710a12e" // IEEE 802.11's test vector
-	equal(t, psk(&config.WiFi{SSID: "IEEE", Password: "password"}), key)
-	equal(t, psk(&config.WiFi{SSID: "other", Password: config.Secret(strings.ToUpper(key))}), key)
+	equal(t, psk(config.WiFi{SSID: "IEEE", Password: "password"}), key)
+	equal(t, psk(config.WiFi{SSID: "other", Password: config.Secret(strings.ToUpper(key))}), key)
 }
 
 func TestRadioIsUnblocked(t *testing.T) {
@@ -210,11 +225,11 @@ func TestDhcpcdKeepsTheUsersLines(t *testing.T) {
 func TestNetworkManagerRunsWiredDHCP(t *testing.T) {
 	const wirelessOnly = "/conf.d/10-globally-managed-devices.conf"
 	tree, _ := built(t, base(NetworkManager), nil)
-	equal(t, draft.Exists(tree, nmWired, nmDir+wirelessOnly), false)
+	equal(t, draft.Exists(tree, nmWired.path(), nmDir+wirelessOnly), false)
 	tree["usr/lib/NetworkManager"+wirelessOnly] = file("[keyfile]\nunmanaged-devices=*,except:type:wifi\n")
 	tree["etc/NetworkManager/NetworkManager.conf"] = file("[main]\nno-auto-default=*\n")
 	tree, _ = built(t, tree, nil)
-	equal(t, draft.Exists(tree, nmWired) && draft.Exists(tree, nmDir+wirelessOnly), true)
+	equal(t, draft.Exists(tree, nmWired.path()) && draft.Exists(tree, nmDir+wirelessOnly), true)
 }
 
 func TestWarningsAndRefusals(t *testing.T) {

@@ -25,7 +25,7 @@ const (
 	wifiMetric  = 600
 )
 
-func (p *planner) networkd(active bool, wifi *config.WiFi) {
+func (p *planner) networkd(active bool, wifi config.WiFiList) {
 	p.write(networkdUnmanaged, "[Match]\nName="+p.globs("", " ")+"\n\n[Link]\nUnmanaged=yes\n",
 		"networkd leaves cluster interfaces alone")
 	p.write(networkdConf, "[Network]\nManageForeignRoutes=no\nManageForeignRoutingPolicyRules=no\n",

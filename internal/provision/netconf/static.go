@@ -57,7 +57,7 @@ func line(setting, value string) string {
 
 // Static returns the changes that give an interface its address, or that take
 // an earlier one away, and the commands that make the running manager read them.
-func Static(tree plan.Tree, m Manager, s StaticAddress, wifi *config.WiFi) ([]plan.Change, [][]string, error) {
+func Static(tree plan.Tree, m Manager, s StaticAddress, wifi config.WiFiList) ([]plan.Change, [][]string, error) {
 	if s.Address.IsValid() && (s.Interface == "" || len(s.MAC) == 0) {
 		return nil, nil, fmt.Errorf("set the address %s: there is no interface with a MAC address to put it on",
 			s.Address)

@@ -105,44 +105,44 @@ func TestConnmanServices(t *testing.T) {
 	s := someAddress
 	s.Wireless, s.Gateway = true, netip.Addr{}
 	equal(t, glib(t, booted(t, tree, s, awkward), connmanWiFi), map[string]string{
-		"service_prolewifi.Type": "wifi", "service_prolewifi.SSID": hex.EncodeToString([]byte(awkward.SSID)),
+		"service_prolewifi.Type": "wifi", "service_prolewifi.SSID": hex.EncodeToString([]byte(awkward[0].SSID)),
 		"service_prolewifi.Hidden":   "true",
-		"service_prolewifi.Security": "psk", "service_prolewifi.Passphrase": psk(awkward),
+		"service_prolewifi.Security": "psk", "service_prolewifi.Passphrase": psk(awkward[0]),
 		"service_prolewifi.IPv4": "192.0.2.10/24",
 	})
 }
 
 // WPA3 needs the password, which connman cannot get back from a key.
 func TestConnmanHasThePassword(t *testing.T) {
-	for _, password := range []config.Secret{` "a b",$x\s\ #;é= `, config.Secret(psk(awkward))} {
-		tree, _ := built(t, base(Connman), &config.WiFi{SSID: "home", Password: password, Country: "GB"})
+	for _, password := range []config.Secret{` "a b",$x\s\ #;é= `, config.Secret(psk(awkward[0]))} {
+		tree, _ := built(t, base(Connman), config.WiFiList{{SSID: "home", Password: password, Country: "GB"}})
 		has(t, glib(t, tree, connmanWiFi), "service_prolewifi.Passphrase="+string(password))
 		equal(t, tree[connmanWiFi[1:]].Mode, 0o600)
 	}
-	latin1 := &config.WiFi{SSID: "home", Password: "caf\xe9 au lait"}
+	latin1 := config.WiFi{SSID: "home", Password: "caf\xe9 au lait"}
 	equal(t, connmanPassphrase(latin1), psk(latin1))
 }
 
 func TestNetworkManagerProfiles(t *testing.T) {
 	tree := base(NetworkManager)
 	tree[nmState[1:]] = file("[main]\nWirelessEnabled=false\nWWANEnabled=false\n")
-	tree, _ = built(t, tree, &config.WiFi{SSID: "a;\n", Country: "GB"})
+	tree, _ = built(t, tree, config.WiFiList{{SSID: "a;\n", Country: "GB"}})
 	has(t, glib(t, tree, nmState), "main.WirelessEnabled=true", "main.WWANEnabled=false")
-	has(t, glib(t, tree, nmWiFi), "wifi.ssid=97;59;10;", "wifi.powersave=2", "wifi-security.key-mgmt=",
+	has(t, glib(t, tree, nmWiFi.path()), "wifi.ssid=97;59;10;", "wifi.powersave=2", "wifi-security.key-mgmt=",
 		"ipv4.method=auto")
 	unmanaged := glib(t, tree, nmConf)["keyfile.unmanaged-devices+"]
 	equal(t, strings.HasPrefix(unmanaged, "interface-name:cni*,interface-name:flannel*,"), true)
 	s := someAddress
 	s.Wireless, s.DNS = true, []netip.Addr{netip.MustParseAddr("192.0.2.53"), netip.MustParseAddr("2001:db8::53")}
-	has(t, glib(t, booted(t, tree, s, awkward), nmStatic), "connection.type=wifi", "wifi.hidden=true",
-		"wifi-security.psk="+string(awkward.Password),
+	has(t, glib(t, booted(t, tree, s, awkward), nmStatic.path()), "connection.type=wifi",
+		"wifi.hidden=true", "wifi-security.psk="+string(awkward[0].Password),
 		"ipv4.method=manual", "ipv4.address1=192.0.2.10/24,192.0.2.1", "ipv4.dns=192.0.2.53;", "ipv6.dns=2001:db8::53;")
 }
 
 func TestKeyAgreesWithWpaPassphrase(t *testing.T) {
-	wifi := &config.WiFi{SSID: awkward.SSID, Password: `"a b" $x %s \ #;`}
+	wifi := config.WiFi{SSID: awkward[0].SSID, Password: `"a b" $x %s \ #;`}
 	out, err := exec.Command(labtest.Tool(t, "wpa_passphrase"), wifi.SSID, string(wifi.Password)).Output()
-	tree, _ := built(t, base(Dhcpcd), wifi)
+	tree, _ := built(t, base(Dhcpcd), config.WiFiList{wifi})
 	want := "\tpsk=" + psk(wifi) + "\n"
 	if err != nil || !strings.Contains(string(out), want) ||
 		!strings.Contains(text(t, tree, supplicantConf), fmt.Sprintf("\tssid=%x\n", wifi.SSID)) {

@@ -21,7 +21,7 @@ const (
 )
 
 // psk returns the WPA2 key in hex, in which no character can mean anything to a parser.
-func psk(wifi *config.WiFi) string {
+func psk(wifi config.WiFi) string {
 	password := string(wifi.Password)
 	if key, err := hex.DecodeString(password); err == nil && len(key) == 32 {
 		return strings.ToLower(password)
@@ -33,8 +33,19 @@ func psk(wifi *config.WiFi) string {
 	return hex.EncodeToString(key)
 }
 
+// preference is higher for a network that is earlier in the list, and 0 for the last.
+func preference(wifi config.WiFiList, i int) int { return len(wifi) - 1 - i }
+
+// numbered tells apart the names that the networks of a list get.
+func numbered(name string, i int) string {
+	if i == 0 {
+		return name
+	}
+	return fmt.Sprint(name, i+1)
+}
+
 // radio does the part of Wi-Fi that is not the manager's.
-func (p *planner) radio(active Manager, wifi *config.WiFi) {
+func (p *planner) radio(active Manager, wifi config.WiFiList) {
 	if wifi != nil && (active == Dhcpcd || active == Networkd) {
 		p.supplicant(wifi)
 	} else {
@@ -44,7 +55,7 @@ func (p *planner) radio(active Manager, wifi *config.WiFi) {
 		p.drop(radioOptions)
 		return
 	}
-	p.write(radioOptions, "options rfkill default_state=1\noptions cfg80211 ieee80211_regdom="+wifi.Country+"\n",
+	p.write(radioOptions, "options rfkill default_state=1\noptions cfg80211 ieee80211_regdom="+wifi[0].Country+"\n",
 		"Wi-Fi country, and the radio unblocked")
 	for _, saved := range draft.Glob(p.tree, "/var/lib/systemd/rfkill/*wlan") {
 		p.edit(saved, "the radio unblocked", func([]string) []string { return []string{"0"} })
@@ -82,16 +93,22 @@ RestartSec=5
 
 // supplicant associates for the managers that do not. The interface's name is
 // not known until boot, so udev starts the unit.
-func (p *planner) supplicant(wifi *config.WiFi) {
-	security := "key_mgmt=NONE"
-	if wifi.Password != "" {
-		security = "key_mgmt=WPA-PSK WPA-PSK-SHA256\n\tieee80211w=1\n\tpsk=" + psk(wifi)
+func (p *planner) supplicant(wifi config.WiFiList) {
+	text := "ctrl_interface=/run/wpa_supplicant\ncountry=" + wifi[0].Country + "\n"
+	for i, network := range wifi {
+		settings := "key_mgmt=NONE"
+		if network.Password != "" {
+			settings = "key_mgmt=WPA-PSK WPA-PSK-SHA256\n\tieee80211w=1\n\tpsk=" + psk(network)
+		}
+		if network.Hidden {
+			settings += "\n\tscan_ssid=1"
+		}
+		if rank := preference(wifi, i); rank > 0 {
+			settings += fmt.Sprintf("\n\tpriority=%d", rank)
+		}
+		text += fmt.Sprintf("\nnetwork={\n\tssid=%x\n\t%s\n}\n", network.SSID, settings)
 	}
-	if wifi.Hidden {
-		security += "\n\tscan_ssid=1"
-	}
-	network := fmt.Sprintf("country=%s\n\nnetwork={\n\tssid=%x\n\t%s\n}\n", wifi.Country, wifi.SSID, security)
-	p.writeSecret(supplicantConf, "ctrl_interface=/run/wpa_supplicant\n"+network, "Wi-Fi network")
+	p.writeSecret(supplicantConf, text, "Wi-Fi network")
 	p.write(supplicantUnit, supplicantService, "wpa_supplicant")
 	rule := `ACTION!="remove", SUBSYSTEM=="net", ENV{DEVTYPE}=="wlan", `
 	for _, prefix := range p.network.Ignore {

@@ -54,7 +54,7 @@ type Config struct {
 	Peers      []string   `yaml:"peers,omitempty" doc:"Addresses or DNS names to try where multicast does not reach."`
 	External   *External  `yaml:"external,omitempty" doc:"Join, as agents, a k3s cluster that was built by other means."`
 	User       User       `yaml:"user" doc:"The login account, which may use sudo without a password."`
-	WiFi       *WiFi      `yaml:"wifi,omitempty" doc:"The wireless network to join."`
+	WiFi       WiFiList   `yaml:"wifi,omitempty" doc:"The wireless network to join, or a list with the preferred one first."`
 	Network    Network    `yaml:"network,omitempty" doc:"Which link carries the cluster."`
 	Tailscale  *Tailscale `yaml:"tailscale,omitempty" doc:"Carry the cluster's traffic over a tailnet."`
 	KernelArgs []string   `yaml:"kernel-args,omitempty" doc:"Further arguments for the kernel command line."`
@@ -72,32 +72,6 @@ type Config struct {
 	Backups    *Backups   `yaml:"backups,omitempty" doc:"Backups that the servers take by themselves."`
 	Addons     Addons     `yaml:"addons,omitempty" doc:"What the cluster installs once it is up."`
 	Nodes      []Node     `yaml:"nodes,omitempty" doc:"Settings for single machines."`
-}
-
-// User is the login account, which may use sudo without a password.
-type User struct {
-	Name         string   `yaml:"name" is:"user" doc:"Default: admin."`
-	SSHKeys      []string `yaml:"ssh-keys,omitempty" doc:"Public keys, each as one line of authorized_keys."`
-	PasswordHash Secret   `yaml:"password-hash,omitempty" doc:"A crypt(3) hash for the console. Without it the password is locked."`
-}
-
-// WiFi is the wireless network to join. An empty password means an open network.
-type WiFi struct {
-	SSID     string `yaml:"ssid" need:"true" doc:"The network's name."`
-	Password Secret `yaml:"password,omitempty" doc:"The WPA2 passphrase. Leave it out for an open network."`
-	Country  string `yaml:"country" need:"true" is:"country" doc:"The two-letter ISO 3166 code of where the machines stand."`
-	Hidden   bool   `yaml:"hidden,omitempty" doc:"The network does not broadcast its name."`
-}
-
-// The kinds of link that Network.Interface may name instead of an interface.
-const (
-	InterfaceWired = "wired"
-	InterfaceWiFi  = "wifi"
-)
-
-type Network struct {
-	Interface string   `yaml:"interface,omitempty" is:"interface" doc:"wired, wifi or an interface name. Default: any, wired first."`
-	Ignore    []string `yaml:"ignore,omitempty" is:"prefix" doc:"Further prefixes of interface names for the network manager to leave alone."`
 }
 
 // RPi5 holds the settings of that board alone.

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"reflect"
 	"slices"
@@ -122,7 +123,10 @@ func names(list []field) []string {
 func (l *loader) decodeList(n *yaml.Node, v reflect.Value, key string, tag reflect.StructTag) {
 	for i, element := range items(n) {
 		k := item(key, i)
-		l.lines[k] = element.Line
+		if v.Type() == reflect.TypeFor[WiFiList]() && n.Kind != yaml.SequenceNode {
+			k = key
+		}
+		l.lines[k] = cmp.Or(l.lines[k], element.Line)
 		v.Set(reflect.Append(v, reflect.Zero(v.Type().Elem())))
 		if yamldoc.IsNull(yamldoc.Resolve(element)) {
 			l.refuse(k, "is an empty list item", "fill it in or remove it")
@@ -135,6 +139,14 @@ func (l *loader) decodeList(n *yaml.Node, v reflect.Value, key string, tag refle
 		}
 		l.decode(element, v.Index(i), k, tag)
 	}
+}
+
+// element is the key of a list's item, or of the one that stands in place of the list.
+func (l *loader) element(key string, i int) string {
+	if l.given(item(key, i)) {
+		return item(key, i)
+	}
+	return key
 }
 
 // splitAtComma reports whether two items between brackets were typed as one word.
@@ -195,7 +207,7 @@ func unknownKeyFix(name string, known []string) string {
 	if nearest(name, known) == "" {
 		for _, section := range fields(reflect.TypeFor[Config]()) {
 			t := section.Type
-			if t.Kind() == reflect.Pointer {
+			if t.Kind() == reflect.Pointer || t == reflect.TypeFor[WiFiList]() {
 				t = t.Elem()
 			}
 			if section.name == name {

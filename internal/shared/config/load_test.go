@@ -79,7 +79,7 @@ func TestExample(t *testing.T) {
 	equal(t, mustParse(t, example), &Config{
 		Version: 1, Cluster: "homelab", Servers: 3, Join: JoinOpen,
 		User:       User{Name: "admin", SSHKeys: []string{testKey}},
-		WiFi:       &WiFi{SSID: "café", Password: "correct horse", Country: "GB"},
+		WiFi:       WiFiList{{SSID: "café", Password: "correct horse", Country: "GB"}},
 		KernelArgs: []string{"usb-storage.quirks=152d:0578:u"},
 		Storage:    Storage{Data: DataAuto, Mounts: []Mount{{Path: "/mnt/media", Device: "LABEL=media"}}},
 		K3s:        K3s{Version: "v1.36.4+k3s1", K3sSettings: K3sSettings{Server: K3sKeys{"disable": List("traefik")}}},
@@ -157,7 +157,7 @@ nodes:
   - &first {match: 10:20:30:40:50:59, labels: {rack: 010, fast: no}}
   - {<<: *first, match: 00000000ABCDEF12}
 `)
-	equal(t, *c.WiFi, WiFi{"1e3", "00123456", "NO", true})
+	equal(t, c.WiFi[0], WiFi{"1e3", "00123456", "NO", true})
 	equal(t, c.KernelArgs, []string{"a=1", `acpi_osi="Windows 2020"`, "b"})
 	equal(t, c.Drain.Timeout, 90*time.Second)
 	equal(t, c.K3s.Server, K3sKeys{
@@ -216,7 +216,7 @@ registries:
 		t.Fatal(err)
 	}
 	const onNode = "/etc/prole/registries/reg.example_5000/"
-	equal(t, c.WiFi.Password, " from a file ")
+	equal(t, c.WiFi[0].Password, " from a file ")
 	equal(t, c.K3s.Images, []string{filepath.Join(dir, "motd")})
 	equal(t, c.K3s.Server["etcd-s3-secret-key"], Scalar("from env"))
 	registry := c.Registries.Configs["reg.example:5000"]

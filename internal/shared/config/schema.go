@@ -81,6 +81,10 @@ func typeSchema(t reflect.Type, f field) *schema {
 	switch t {
 	case reflect.TypeFor[Secret]():
 		return ref("value")
+	case reflect.TypeFor[WiFiList]():
+		single := structSchema(t.Elem())
+		single.Required = append(single.Required, "country")
+		return anyOf(&schema{Type: []string{"array"}, Items: structSchema(t.Elem())}, single)
 	case reflect.TypeFor[Document]():
 		return typed("object", "null")
 	case reflect.TypeFor[K3sKeys]():

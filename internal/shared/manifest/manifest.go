@@ -38,7 +38,7 @@ type Manifest struct {
 	NetworkManager string            `yaml:"network-manager,omitempty"`
 	Network        config.Network    `yaml:"network,omitempty"`
 	Tailscale      *Tailscale        `yaml:"tailscale,omitempty"`
-	WiFi           *config.WiFi      `yaml:"wifi,omitempty"`
+	WiFi           config.WiFiList   `yaml:"wifi,omitempty"`
 	Packages       []string          `yaml:"packages,omitempty"`
 	Updates        *config.Updates   `yaml:"updates,omitempty"`
 	Storage        config.Storage    `yaml:"storage"`
