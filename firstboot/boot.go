@@ -49,6 +49,7 @@ func (n *node) machineSteps() []step {
 		{name: "storage", run: n.disks.swapOff, on: flashed},
 		{name: "storage", run: n.disks.mount},
 		{name: "guard", run: n.disks.guard},
+		{name: "identity", run: n.Machine.CheckName},
 		{name: "disk health", run: n.disks.check, lenient: true},
 		{name: "disk health", run: n.disks.boots.Note},
 		{name: "clock", run: n.Clock.Set},

@@ -36,7 +36,7 @@ func (n *node) publish() {
 	}
 	warnings := []error{
 		n.member.Contact.Warning(), n.State.BootDisk.Warning(), n.Clock.Warning(), n.revisions.Warning(),
-		n.disks.unmoved, n.packages.Warning(), addons.Warning,
+		n.disks.unmoved, n.Machine.Warning(), n.packages.Warning(), addons.Warning,
 	}
 	for _, warning := range slices.Concat(warnings, n.Uplink.Warnings(), n.Warnings()) {
 		if warning != nil {

@@ -28,7 +28,7 @@ func (p *planner) node() ([]plan.Change, error) {
 	changes := slices.Concat(plan.Last(slices.Clone(p.Payload)...), plan.Last(p.k3sLinks()...), p.tailscale(),
 		p.units(), []plan.Change{plan.WriteSecret(paths.Manifest, text, "the node manifest")})
 
-	ours := []string{record.Path, paths.NodeBinary, paths.K3sBinary, paths.Credential, paths.Known}
+	ours := []string{record.Path, paths.NodeBinary, paths.K3sBinary, paths.Credential, paths.Known, paths.Name}
 	for _, f := range p.Config.Files {
 		planned := slices.ContainsFunc(changes, func(c plan.Change) bool { return c.Path == f.Path })
 		if planned || slices.Contains(ours, f.Path) {
@@ -38,6 +38,12 @@ func (p *planner) node() ([]plan.Change, error) {
 		}
 	}
 	return changes, nil
+}
+
+// name leaves room for `flash --name`, and so takes away the name of a base that was flashed with one.
+func (p *planner) name() ([]plan.Change, error) {
+	blank := fmt.Appendf(nil, "%*s", paths.NameSize, "\n")
+	return []plan.Change{plan.Write(paths.Name, blank, "room for flash --name")}, nil
 }
 
 func (p *planner) k3sLinks() (changes []plan.Change) {

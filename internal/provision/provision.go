@@ -75,7 +75,7 @@ func Plan(base plan.Tree, s Spec) (Result, error) {
 	var unrecorded, recorded []part
 	switch {
 	case s.Target == Image:
-		unrecorded = []part{p.basePasswords, p.machineID, p.swap, p.scrub, p.headless}
+		unrecorded = []part{p.basePasswords, p.machineID, p.name, p.swap, p.scrub, p.headless}
 		// files comes before the parts that may add to one of them.
 		recorded = []part{p.user, p.files, p.timezone, p.system, p.kernelArgs, p.network, p.cloudInit, p.node}
 	case s.Node.InPlace == nil:

@@ -138,7 +138,7 @@ func applyLabels(ctx context.Context, s *Server, rec *kube.Record[nodeRecord], n
 	}
 	// Without the file, this is left to a later check-in.
 	if r, err := s.Revisions.Read(want.Applied); err == nil && r.Number > rec.Value.LabelledAt {
-		wanted, err := labelsOf(r, want.Match)
+		wanted, err := labelsOf(r, node.Name, want.Match)
 		if err != nil {
 			return err
 		}
@@ -151,15 +151,13 @@ func applyLabels(ctx context.Context, s *Server, rec *kube.Record[nodeRecord], n
 	return rec.Swap(ctx)
 }
 
-func labelsOf(r revision.Revision, match string) (wanted protocol.LabelsAndTaints, _ error) {
+func labelsOf(r revision.Revision, name, match string) (protocol.LabelsAndTaints, error) {
 	cfg, err := r.Config.Open(func(source string) string { return source })
 	if err != nil {
-		return wanted, err
+		return protocol.LabelsAndTaints{}, err
 	}
-	if i := slices.IndexFunc(cfg.Nodes, func(n config.Node) bool { return n.Match == match }); i >= 0 {
-		wanted = protocol.LabelsAndTaints{Labels: cfg.Nodes[i].Labels, Taints: cfg.Nodes[i].Taints}
-	}
-	return wanted, nil
+	entry := config.FindNode(cfg.Nodes, name, match)
+	return protocol.LabelsAndTaints{Labels: entry.Labels, Taints: entry.Taints}, nil
 }
 
 type labelsPatch struct {

@@ -62,7 +62,7 @@ func (p planner) plan(ctx context.Context, digest revision.Digest, r revision.Re
 	}); err != nil {
 		return c, err
 	}
-	next, entry := result.Manifest, p.Machine.Hardware().Entry(result.Manifest)
+	next, entry := result.Manifest, p.Machine.EntryIn(result.Manifest)
 	if err := p.refuse(spec.Config, next, entry); err != nil {
 		return c, err
 	}

@@ -83,7 +83,8 @@ func Install(ctx context.Context, h host.Host, file string, dryRun bool, out io.
 		return err
 	}
 	hardware, err := system.ReadHardware(h)
-	if err := cmp.Or(err, system.FindMounts(ctx, h, result, hardware.Entry(result.Manifest))); err != nil {
+	entry := hardware.Entry(result.Manifest, result.Manifest.InPlace.Name)
+	if err := cmp.Or(err, system.FindMounts(ctx, h, result, entry)); err != nil {
 		return err
 	}
 	describeInstall(out, found, livefs.Show(h.Root, result.Changes), result.Warnings)
@@ -262,7 +263,7 @@ func needsAllowSD(h host.Host, cfg *config.Config, inPlace *manifest.InPlace) (n
 	}
 	m := &manifest.Manifest{Storage: cfg.Storage, Nodes: cfg.Nodes, InPlace: inPlace}
 	m.K3s.Server, m.K3s.Agent = cfg.K3s.Server, cfg.K3s.Agent
-	own := system.StorageOf(m, hardware.Entry(m))
+	own := system.StorageOf(m, hardware.Entry(m, inPlace.Name))
 	own.AllowSD = false
 	dirs, err := storage.Adopted{
 		Manager: storage.New(storage.Host{Root: h.Root}, own, ""), DataDir: inPlace.Adopted.DataDir,

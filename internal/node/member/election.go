@@ -51,10 +51,11 @@ func (e *Election) Self() election.Machine {
 		// It is in a cluster that has no ID yet, and vetoes a new one as any member does.
 		return election.Machine{ID: id, Role: role, ClusterID: "unadopted"}
 	}
+	ctx := context.Background()
 	return election.Machine{
 		ID: id, Role: role, ClusterID: clusterID,
 		MayInit: e.State.Image().Role.MayInit() && role.MayServe() && clusterID == "",
-		Ready:   e.State.Ready() && e.Uplink.CheckAddress(context.Background()) == nil,
+		Ready:   e.State.Ready() && e.Uplink.CheckAddress(ctx) == nil && e.Machine.CheckName(ctx) == nil,
 		Wired:   !link.Wireless, Static: link.Static,
 	}
 }

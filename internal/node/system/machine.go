@@ -6,9 +6,6 @@ package system
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"errors"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -28,7 +25,9 @@ type Machine struct {
 	host  host.Host
 	state *state.Node
 
-	name     string
+	name string
+	// flashed is the name that the boot disk was flashed with, or "".
+	flashed  string
 	hardware Hardware
 	entry    config.Node
 	disks    host.Storage
@@ -37,11 +36,11 @@ type Machine struct {
 }
 
 // NewMachine knows nothing until Recognise or Identify.
-func NewMachine(h host.Host, s *state.Node) *Machine { return &Machine{host: h, state: s} }
+func NewMachine(h host.Host, s *state.Node) *Machine {
+	return &Machine{host: h, state: s, flashed: flashedName(h)}
+}
 
 func (m *Machine) Name() string { return m.name }
-
-func (m *Machine) Hardware() Hardware { return m.hardware }
 
 func (m *Machine) Links() []network.Link { return m.hardware.links }
 
@@ -56,14 +55,24 @@ func (m *Machine) Recognise() (err error) {
 	if err != nil {
 		return err
 	}
-	own := m.state.Manifest
-	if entry := m.hardware.Entry(own); entry.Match != "" && m.entry.Match == "" {
-		m.entry, m.disks = entry, nil
-	}
-	if m.disks == nil {
-		m.disks = m.host.Storage(StorageOf(own, m.entry), m.state.Image().FirstKey(), own.InPlace)
-	}
+	m.findEntry()
 	return nil
+}
+
+// EntryIn is the entry that another manifest has for this machine.
+func (m *Machine) EntryIn(other *manifest.Manifest) config.Node {
+	return m.hardware.Entry(other, cmp.Or(m.name, m.state.NodeName()))
+}
+
+// findEntry reports whether the entry has changed. One that has matched is kept, even if its interface goes away.
+func (m *Machine) findEntry() bool {
+	own := m.state.Manifest
+	entry := m.EntryIn(own)
+	changed := m.entry.Match == "" && entry.Key() != m.entry.Key()
+	if changed || m.disks == nil {
+		m.entry, m.disks = entry, m.host.Storage(StorageOf(own, entry), m.state.Image().FirstKey(), own.InPlace)
+	}
+	return changed
 }
 
 // Identify names the machine. A member keeps the name on its data disk, whatever the hardware.
@@ -81,49 +90,14 @@ func (m *Machine) Identify(context.Context) error {
 	if len(m.Links()) == 0 && m.entry.Match == "" && (len(m.hardware.ids) == 0 || len(own.Nodes) > 0) {
 		return reason.NoNetwork.Errorf("The machine has no network hardware yet.")
 	}
-	if m.state.Enrolled() || own.InPlace != nil {
-		return m.rename(m.state.NodeName())
+	if err := m.rename(m.chooseName()); err != nil {
+		return err
 	}
-	if m.remembered != "" { // a member whose data disk is not mounted yet
-		saved, err := m.host.ReadWhole("/etc/hostname")
-		m.state.BootDisk.Note("read the host name", err) // the data disk has the name too
-		if name := strings.TrimSpace(saved); name != "" || err != nil {
-			return m.rename(cmp.Or(name, m.name))
-		}
+	// The steps so far have run with another entry's address and mounts.
+	if m.findEntry() && m.state.Enrolled() {
+		return reason.DataDiskSettling.Errorf("It names this machine %s, which has other settings.", m.name)
 	}
-	sum := sha256.Sum256([]byte(m.hardware.uniqueID(m.host)))
-	return m.rename(cmp.Or(m.entry.Name, fmt.Sprintf("%.54s-%x", own.Cluster, sum[:4])))
-}
-
-func (m *Machine) rename(name string) error {
-	old := m.name
-	m.name = name
-	if name == "" || m.state.Manifest.InPlace != nil {
-		return nil // there the host name is its owner's
-	}
-	if name != old {
-		hosts, err := m.host.ReadWhole("/etc/hosts")
-		if err == nil {
-			err = m.host.Write("/etc/hosts", []byte(withHostname(strings.TrimSpace(hosts), name)), 0o644)
-		}
-		err = errors.Join(err, m.host.Write("/etc/hostname", []byte(name+"\n"), 0o644))
-		m.state.BootDisk.Note("save the host name", err)
-	}
-	return m.host.SetHostname(name)
-}
-
-// withHostname sets Debian's line for the machine's own name, which sudo looks up.
-func withHostname(hosts, name string) string {
-	var out strings.Builder
-	for line := range strings.Lines(hosts + "\n") {
-		fields := strings.Fields(line)
-		if len(fields) == 0 || fields[0] != "127.0.1.1" {
-			out.WriteString(line)
-		} else if slices.Contains(fields[1:], name) {
-			return hosts + "\n"
-		}
-	}
-	return out.String() + "127.0.1.1\t" + name + "\n"
+	return nil
 }
 
 // ClusterID is the cluster that this machine is bound to, or "".
@@ -210,14 +184,15 @@ func ReadHardware(h host.Host) (hw Hardware, err error) {
 	return hw, err
 }
 
-// Entry is the machine's under nodes, or zero. One that was installed in place keeps its own name and address.
-func (hw Hardware) Entry(m *manifest.Manifest) (entry config.Node) {
-	matches := func(c config.Node) bool { return slices.ContainsFunc(hw.ids, c.Matches) }
-	if i := slices.IndexFunc(m.Nodes, matches); i >= 0 {
-		entry = m.Nodes[i]
-	}
+// Entry is the one under nodes for this hardware with that name, or zero.
+// A machine that was installed in place keeps its own name and address.
+func (hw Hardware) Entry(m *manifest.Manifest, name string) config.Node {
+	entry := config.FindNode(m.Nodes, name, hw.ids...)
 	if m.InPlace != nil {
-		entry.Name, entry.Address, entry.Gateway, entry.DNS = "", "", "", nil
+		entry.Address, entry.Gateway, entry.DNS = "", "", nil
+		if entry.Match != "" {
+			entry.Name = ""
+		}
 	}
 	return entry
 }

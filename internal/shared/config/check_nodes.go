@@ -5,8 +5,11 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/prole-image/prole-image/internal/lib/hint"
 )
 
 // Matches reports whether id, a MAC address or a serial number in any usual
@@ -14,6 +17,37 @@ import (
 func (n Node) Matches(id string) bool {
 	key := matchKey(id)
 	return key != "" && key == matchKey(n.Match)
+}
+
+// Key tells the entries of one config apart. It is empty for the zero Node.
+func (n Node) Key() string {
+	if n.Match != "" {
+		return "match " + n.Match
+	}
+	return n.Name
+}
+
+// FindNode returns the entry that matches one of a machine's ids,
+// or else the one that has its name and no match, or else the zero Node.
+func FindNode(nodes []Node, name string, ids ...string) (found Node) {
+	for _, n := range nodes {
+		if slices.ContainsFunc(ids, n.Matches) {
+			return n
+		}
+		if n.Match == "" && n.Name == name {
+			found = n
+		}
+	}
+	return found
+}
+
+// CheckName is for a node's name from elsewhere than the config.
+func CheckName(name string) error {
+	f := formatNamed("host")
+	if !regexp.MustCompile(f.pattern).MatchString(name) {
+		return hint.With(fmt.Errorf("%.80q is not %s", name, f.what), "%s", f.fix)
+	}
+	return nil
 }
 
 func matchKey(id string) string { return strings.TrimLeft(canonicalID(id), "0") }
@@ -77,7 +111,9 @@ func (l *loader) checkMatch(key string, n *Node) {
 	mac, err := net.ParseMAC(id)
 	_, notAddress := netip.ParseAddr(id)
 	switch {
-	case err == nil && len(mac) == 6:
+	case n.Match == "" && n.Name == "":
+		l.fault(key, "is missing", "add a MAC address or a serial number, or the name that the machine is flashed with")
+	case n.Match == "", err == nil && len(mac) == 6:
 	case strings.Contains(id, ":"), l.matches(`^\w\w([- ]\w{1,3}){3,6}$`, id):
 		l.fault(key, quote(n.Match)+" is not a MAC address", "write six pairs of hex digits, such as dc:a6:32:01:02:03")
 	case notAddress == nil, !l.matches(`^[ -~]{4,64}$`, id), matchKey(id) == "":

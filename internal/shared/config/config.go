@@ -169,7 +169,7 @@ type Drain struct {
 
 type Node struct {
 	// Match is a MAC address (lower case, with colons) or a serial number (lower case).
-	Match   string            `yaml:"match" need:"true" doc:"The machine's MAC address or serial number."`
+	Match   string            `yaml:"match,omitempty" doc:"The machine's MAC address or serial number. Without it, the entry is for the machine that has its name, as from flash --name."`
 	Name    string            `yaml:"name,omitempty" is:"host" doc:"The host name and node name."`
 	Role    Role              `yaml:"role,omitempty" enum:"server,agent" doc:"What this machine becomes."`
 	Address string            `yaml:"address,omitempty" doc:"A static address with its prefix length."`

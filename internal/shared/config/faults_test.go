@@ -137,7 +137,7 @@ var faultCases = []struct {
 	{"registries: {configs: {'https://a': {}}}", "registry's host", false},
 	{"registries: {mirrors: {a: {endpoint: 'ftp://b'}}}", "URL", false},
 	{"registries: {mirrors: {a: {rewrite: {'(': b}}}}", "regular expression", false},
-	{"nodes: [{name: a}]", "nodes[0].match: is missing", true},
+	{"nodes: [{role: agent}]", "nodes[0].match: is missing", false},
 	{"nodes: [{match: 'dc:a6:32:01:02'}]", "not a MAC", false},
 	{"nodes: [{match: dc-a6-32-01-02-0g}]", "not a MAC", false},
 	{"nodes: [{match: 'dc:a6:32:01:02:03'}, {match: DCA632010203}]", "already used", false},

@@ -17,6 +17,9 @@ const (
 	Credential = "/etc/prole/image.pem"
 	// Known holds a manifest.Known. It is absent while there is nothing to know.
 	Known = "/etc/prole/known.json"
+	// Name is the one from `flash --name`. A build leaves NameSize blanks there, for flash to write over in place.
+	Name     = "/etc/prole/name"
+	NameSize = 64
 	// StagedImages holds container image archives, outside what the data disk hides.
 	StagedImages = "/usr/local/share/prole/images"
 	// ClockEpoch's modification time is the earliest time systemd will boot with.

@@ -23,7 +23,15 @@ var (
 	NameTaken = AreaCluster.code("name-taken",
 		"The cluster knows this name with another key, as after a lost data disk.",
 		"If that node's data disk still works, fit it. If this machine replaces the node, run "+
-			"`prole-image approve NODE`. Otherwise give it another name under nodes.")
+			"`prole-image approve NODE`. Otherwise give it another name, with `flash --name` or under nodes.")
+	NameConflict = AreaCluster.code("name-conflict",
+		"The boot disk's name and the entries under nodes disagree on which machine this is.",
+		"Put the boot disk in the right machine, or flash it with another --name. Or correct nodes, build again and "+
+			"flash: an entry needs no match.")
+	NameKept = AreaCluster.code("name-kept",
+		"The machine keeps the name on its data disk, though its boot disk was flashed with another.",
+		"Flash the boot disk with that name, or with none. For the new name, run `prole-image remove NODE`, and "+
+			"`prole-firstboot reset` on the machine, which keeps its volumes.")
 	NoSlot = AreaCluster.code("no-seat", "The cluster has all its servers.",
 		"To replace a dead one, run `prole-image remove` for it and then `prole-image approve NODE`. "+
 			"Otherwise flash an agent image.")
