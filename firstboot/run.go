@@ -61,7 +61,6 @@ func newNode(h host.Host) (*node, error) {
 	n := &node{K3s: k, kernel: system.Kernel{Host: h, Loop: k.Loop, State: k.State, Machine: k.Machine}}
 	n.member = member.New(k, func() { n.revisions.Forget() })
 	n.revisions = apply.New(n.member)
-	n.revisions.InForce = n.packages.Outcome
 	n.disks = &disks{K3s: k, revisions: n.revisions, election: n.member.Election, boots: system.Boots{Host: h}}
 	n.monitor = health.New(h, k.Files, n.snapshot.Load)
 	n.updates = update.New(k, n.revisions)

@@ -35,8 +35,6 @@ var ErrOnTrial = errors.New(
 // Revisions is the change that is on trial, and the one that is wanted.
 type Revisions struct {
 	*service.K3s
-	// InForce tells how far this process has come with the manifest's packages and host settings.
-	InForce func() (done bool, err error)
 	contact *member.Contact
 
 	// trial is nil unless a change is on trial, or its outcome is not yet recorded.

@@ -23,19 +23,12 @@ const (
 
 // Packages installs those of the config, beside the steps: the join does not need the
 // internet, and a mount that needs one of them waits for it by itself.
-type Packages struct {
-	failure atomic.Pointer[error]
-	done    atomic.Bool
-}
-
-// Outcome has an error from the first try that fails, until one succeeds.
-func (p *Packages) Outcome() (done bool, _ error) { return p.done.Load(), p.Warning() }
+type Packages struct{ failure atomic.Pointer[error] }
 
 func (p *Packages) Warning() error { return *cmp.Or(p.failure.Load(), new(error)) }
 
 // Install tries until it has succeeded, or ctx ends.
 func (p *Packages) Install(ctx context.Context, h host.Host, names []string, online func() bool) {
-	defer func() { p.done.Store(ctx.Err() == nil) }()
 	want := strings.Join(names, " ")
 	for pause := 5 * time.Second; want != "" && h.Read(installedPackages) != want; {
 		select {

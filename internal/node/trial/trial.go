@@ -52,8 +52,6 @@ type Journal struct {
 	// Settings are a server's, as the revision has them.
 	Settings  protocol.Settings `json:"settings,omitzero"`
 	NewBinary bool              `json:"newBinary,omitempty"`
-	// Host is true if packages or host settings change, which the node's program then puts in force.
-	Host bool `json:"host,omitempty"`
 	// Quiet is true if nothing that runs is touched, so that one good pass shows the node to be healthy.
 	Quiet bool `json:"quiet,omitempty"`
 
