@@ -15,6 +15,8 @@ import (
 	"testing"
 	"text/tabwriter"
 
+	"github.com/gofrs/flock"
+
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
@@ -129,18 +131,26 @@ func workspace(b *testing.B) string {
 	must(b, os.WriteFile(filepath.Join(dir, "k3s"), k3s, 0o755))
 	must(b, os.WriteFile(filepath.Join(dir, "prole.yaml"), []byte("version: 1\n"), 0o644))
 
+	link("base.img.xz", packedBase(b), nil)
+	shell(b, dir, "xz -dc -T0 base.img.xz >base.img")
+	return dir
+}
+
+// packedBase takes minutes to make, so it is made once for all runs and checkouts.
+func packedBase(b *testing.B) string {
 	cache, err := lab.CacheDir()
 	must(b, err)
 	packed := filepath.Join(cache, "bench-base.img.xz")
+	lock := flock.New(packed + ".lock")
+	must(b, lock.Lock())
+	defer lock.Close()
 	if _, err := os.Stat(packed); err != nil {
 		raw := fixture.Build(b, fixture.RaspiOSTrixie, append(programs(b), fixture.RootMiB(rootMiB))...)
 		// The dictionary and the blocks are those of xz's default level, which the vendors use; the search is quicker.
-		shell(b, dir, fmt.Sprintf("xz -c -T0 --block-size=24MiB --lzma2=preset=2,dict=8MiB '%s' >'%[2]s.new'; "+
+		shell(b, cache, fmt.Sprintf("xz -c -T0 --block-size=24MiB --lzma2=preset=2,dict=8MiB '%s' >'%[2]s.new'; "+
 			"mv '%[2]s.new' '%[2]s'", raw, packed))
 	}
-	link("base.img.xz", packed, nil)
-	shell(b, dir, "xz -dc -T0 base.img.xz >base.img")
-	return dir
+	return packed
 }
 
 // programs fills a base with real files, from the lab's tools and the Go distribution.
