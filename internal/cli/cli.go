@@ -45,51 +45,70 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	return hint.ExitCode(err)
 }
 
+// The help lists commands in the order in which they are added.
+func init() { cobra.EnableCommandSorting = false }
+
 func rootCommand(ui *ui) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "prole-image",
 		Short: "Flash one image to every boot disk, power the machines on, get a k3s cluster",
 		Example: `  prole-image build --board rpi4
-  prole-image inspect prole-rpi4.img`,
+  sudo prole-image flash prole-rpi4.img /dev/sdb
+  prole-image status --watch
+  prole-image kubeconfig && kubectl get nodes`,
 		Version:       version(),
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
 	root.SetVersionTemplate("prole-image {{.Version}}\n")
-	root.AddCommand(
-		applyCommand(ui),
-		approveCommand(ui),
-		backupCommand(ui),
-		boardsCommand(ui),
-		buildCommand(ui),
-		bundleCommand(ui),
-		cacheCommand(ui),
-		claimCommand(ui),
-		flashCommand(ui),
-		foundCommand(ui),
-		healthCommand(ui),
+	addTask(root, "Make a cluster",
 		initCommand(ui),
-		inspectCommand(ui),
-		installCommand(ui),
-		keyCommand(ui),
-		kubeconfigCommand(ui),
-		logsCommand(ui),
-		operatorCommand(ui),
-		pinCommand(ui),
-		rebootCommand(ui),
-		recoverCommand(ui),
-		removeCommand(ui),
-		restoreCommand(ui),
-		revokeCommand(ui),
-		schemaCommand(ui),
-		shutdownCommand(ui),
+		buildCommand(ui),
+		flashCommand(ui),
 		statusCommand(ui),
-		supportCommand(ui),
-		tokenCommand(ui),
+		kubeconfigCommand(ui),
+	)
+	addTask(root, "Look after it",
+		healthCommand(ui),
+		logsCommand(ui),
+		applyCommand(ui),
 		updateCommand(ui),
 		upgradeCommand(ui),
+		rebootCommand(ui),
+		shutdownCommand(ui),
+		backupCommand(ui),
+	)
+	addTask(root, "Add and remove machines",
+		approveCommand(ui),
+		claimCommand(ui),
+		installCommand(ui),
+		bundleCommand(ui),
+		removeCommand(ui),
+	)
+	addTask(root, "Repair a cluster",
+		recoverCommand(ui),
+		restoreCommand(ui),
+		foundCommand(ui),
+		pinCommand(ui),
+		supportCommand(ui),
+	)
+	addTask(root, "Control access",
+		operatorCommand(ui),
+		revokeCommand(ui),
+		keyCommand(ui),
+		tokenCommand(ui),
+	)
+	addTask(root, "Work with configs and images",
 		validateCommand(ui),
+		schemaCommand(ui),
+		boardsCommand(ui),
+		inspectCommand(ui),
+		cacheCommand(ui),
+	)
+	addTask(root, "About this program",
+		completionCommand(),
 		versionCommand(ui),
+		helpCommand(root),
 	)
 	// A command states each thing once: its arguments in its usage line, and its summary as the first line of its help.
 	for _, cmd := range commands(root)[1:] {
@@ -101,6 +120,15 @@ func rootCommand(ui *ui) *cobra.Command {
 	}
 	complete(root)
 	return root
+}
+
+// addTask adds commands, which the help and the man page list under a title.
+func addTask(root *cobra.Command, title string, commands ...*cobra.Command) {
+	root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+	for _, cmd := range commands {
+		cmd.GroupID = title
+	}
+	root.AddCommand(commands...)
 }
 
 // configFlag adds --config, which also locates the key and the lock.

@@ -19,11 +19,8 @@ import (
 // completionTimeout is how long Tab waits for machines to answer.
 const completionTimeout = time.Second
 
-// complete adds the commands completion and help to a finished tree, and has
-// the shell complete every command by its usage line and its flags.
+// complete has the shell complete every command of a finished tree, by its usage line and its flags.
 func complete(root *cobra.Command) {
-	root.AddCommand(completionCommand())
-	addHelp(root)
 	for _, cmd := range commands(root) {
 		if cmd.ValidArgsFunction == nil && cmd.ValidArgs == nil && !cmd.HasSubCommands() {
 			cmd.ValidArgsFunction = completeArgument

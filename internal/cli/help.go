@@ -13,10 +13,11 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// addHelp adds cobra's help command, with an example, and makes an unknown topic bad usage.
-func addHelp(root *cobra.Command) {
+// helpCommand is cobra's own, with an example, and with an unknown topic as bad usage.
+func helpCommand(root *cobra.Command) *cobra.Command {
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"}) // it has just been added
+	root.RemoveCommand(help)                  // for the caller to place
 	help.Use, help.Short, help.Long = "help [COMMAND]", "Explain a command", ""
 	help.Example = "  prole-image help build"
 	help.Args = func(_ *cobra.Command, args []string) error {
@@ -25,6 +26,7 @@ func addHelp(root *cobra.Command) {
 		}
 		return fmt.Errorf("there is no command %q", strings.Join(args, " "))
 	}
+	return help
 }
 
 // commands lists cmd and all below it that are not hidden, each before its subcommands.
@@ -67,8 +69,12 @@ func Manual(version string, date time.Time) string {
 	fmt.Fprintf(&page, ".SH NAME\nprole\\-image \\- %s\n", roff(root.Short))
 	page.WriteString(".SH SYNOPSIS\n.B prole\\-image\n.I COMMAND\n.RI [ FLAGS ]\n.SH DESCRIPTION\n")
 	manualEntry(&page, root)
-	page.WriteString(".SH COMMANDS\n")
+	task := ""
 	for _, cmd := range commands(root)[1:] {
+		if cmd.Parent() == root && cmd.GroupID != task {
+			task = cmd.GroupID
+			fmt.Fprintf(&page, ".SH %s\n", roff(strings.ToUpper(task)))
+		}
 		fmt.Fprintf(&page, ".SS\n%s\n", roff(cmd.Parent().CommandPath()+" "+cmd.Use))
 		manualEntry(&page, cmd)
 	}

@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/spf13/cobra"
 )
@@ -62,6 +63,30 @@ func TestHelpGivesExamplesThatParse(t *testing.T) {
 		if !own {
 			t.Errorf("no example of %s runs it", path)
 		}
+	}
+}
+
+func TestEveryCommandIsListedUnderATask(t *testing.T) {
+	root := commandTree()
+	help, _ := runLine(t, 0, "--help")
+	page := Manual("v1", time.Time{})
+	for _, cmd := range root.Commands() {
+		if !root.ContainsGroup(cmd.GroupID) {
+			t.Errorf("%s belongs to no task; add it with addTask", cmd.Name())
+			continue
+		}
+		_, list, _ := strings.Cut(help, "\n"+cmd.GroupID+":")
+		if list, _, _ = strings.Cut(list, "\n\n"); !strings.Contains(list, "\n  "+cmd.Name()+" ") {
+			t.Errorf("the help lacks %s under %q:\n%s", cmd.Name(), cmd.GroupID, help)
+		}
+		_, section, _ := strings.Cut(page, ".SH "+strings.ToUpper(cmd.GroupID)+"\n")
+		section, _, _ = strings.Cut(section, ".SH ")
+		if !strings.Contains(section, ".SS\n"+roff("prole-image "+cmd.Use)) {
+			t.Errorf("the man page lacks %s under %q", cmd.Name(), cmd.GroupID)
+		}
+	}
+	if !regexp.MustCompile(`(?s)\n  build .*\n  flash .*\n  status .*\n  apply .*\n  recover `).MatchString(help) {
+		t.Errorf("the everyday commands do not come first:\n%s", help)
 	}
 }
 
