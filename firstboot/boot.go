@@ -25,6 +25,8 @@ type step struct {
 	// lenient lets the pass go on after a failure, so that storage is still
 	// guarded without a network, and k3s can still clear a full disk.
 	lenient bool
+	// meanwhile says whether the step also runs while a pass waits for a job.
+	meanwhile func() bool
 }
 
 type origin int
@@ -37,11 +39,14 @@ const (
 
 // machineSteps begin every pass.
 func (n *node) machineSteps() []step {
+	always := func() bool { return true }
+	// The pass may be counting on a link that it has.
+	offline := func() bool { return !n.Uplink.Address().IsValid() }
 	return []step{
 		{name: "identity", run: n.Machine.Identify},
-		{name: "network", run: n.Uplink.Connect, on: flashed, lenient: true},
-		{name: "network", run: n.Uplink.Observe, on: inPlace, lenient: true},
-		{name: "announce", run: n.Uplink.Announce},
+		{name: "network", run: n.Uplink.Connect, on: flashed, lenient: true, meanwhile: offline},
+		{name: "network", run: n.Uplink.Observe, on: inPlace, lenient: true, meanwhile: offline},
+		{name: "announce", run: n.Uplink.Announce, meanwhile: always},
 		{name: "update", run: n.updates.Watch},
 		{name: "cgroups", run: n.kernel.RepairCgroups, on: flashed},
 		{name: "cgroups", run: n.kernel.CheckCgroups, on: inPlace},

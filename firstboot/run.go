@@ -28,6 +28,7 @@ import (
 // ErrRestart asks for the program to be started again, since its files have changed.
 var ErrRestart = errors.New("the node's files have changed")
 
+// The pauses are for what sends no event, such as another machine or the API.
 const (
 	pauseWaiting = 2 * time.Second
 	pauseJoined  = 5 * time.Second
@@ -64,7 +65,7 @@ func newNode(h host.Host) (*node, error) {
 	n.disks = &disks{K3s: k, revisions: n.revisions, election: n.member.Election, boots: system.Boots{Host: h}}
 	n.monitor = health.New(h, k.Files, n.snapshot.Load)
 	n.updates = update.New(k, n.revisions)
-	n.shutdown = shutdown.New(k, n.updates.NotDuring(func(context.Context) error { return nil }))
+	n.shutdown = shutdown.New(k, n.updates.CheckIdle)
 	n.reporter = &report.Reporter{Root: h.Root, BootDir: k.State.Manifest.Boot.Dir, Log: h.Log, Notify: h.Notify}
 	other := inPlace
 	if k.State.Manifest.InPlace != nil {
@@ -83,6 +84,9 @@ func Run(ctx context.Context, h host.Host) error {
 		return err
 	}
 	group, ctx := errgroup.WithContext(ctx)
+	if err := errors.Join(h.Network.Watch(ctx, n.Loop.Wake), h.Watch(ctx, n.Loop.Wake)); err != nil {
+		h.Log.Warn("the node will notice some changes late", "error", err)
+	}
 	server := api.NewServer(requests{n}, h, n.Files, n.State.Store.Revisions())
 	group.Go(func() error { return h.Peers.Serve(ctx, server) })
 	group.Go(func() error { return n.run(ctx) })
@@ -112,8 +116,7 @@ func (n *node) run(ctx context.Context) error {
 	defer n.API.Disconnect()
 	defer n.Loop.CancelJobs()
 	defer n.disks.boots.End()
-	linkChanged, err := n.Host.Network.Watch(ctx)
-	for err == nil && ctx.Err() == nil {
+	for ctx.Err() == nil {
 		pause := pauseJoined
 		if !n.Loop.Ending() {
 			n.pass(ctx)
@@ -125,9 +128,9 @@ func (n *node) run(ctx context.Context) error {
 		if !n.Loop.Joined() {
 			pause = pauseWaiting
 		}
-		n.Loop.Pause(ctx, pause, linkChanged)
+		n.Loop.Pause(ctx, pause)
 	}
-	return err
+	return nil
 }
 
 // pass runs the steps once, and reports the first failure, which is the root cause.
@@ -167,10 +170,10 @@ func (n *node) enter(step string) {
 	}
 }
 
-// stayVisible runs while a pass waits for a job. It leaves alone a link that the pass may be counting on.
+// stayVisible runs while a pass waits for a job.
 func (n *node) stayVisible(ctx context.Context) error {
 	for _, s := range n.first {
-		if s.name == "announce" || s.name == "network" && !n.Uplink.Address().IsValid() {
+		if s.meanwhile != nil && s.meanwhile() {
 			_ = s.run(ctx) // the next pass reports a failure
 		}
 	}

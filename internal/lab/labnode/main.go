@@ -79,6 +79,7 @@ func main() {
 			return time.After(*pause)
 		},
 		SetClock:    func(time.Time) error { return nil },
+		Watch:       units.watch,
 		Statfs:      disk(*root).statfs,
 		SetHostname: func(string) error { return nil },
 		Notify:      func(string) {},

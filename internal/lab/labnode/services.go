@@ -4,8 +4,10 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -37,6 +39,8 @@ type services struct {
 	// undo starts the watch over a change, and restart ends the node's program so that it starts again.
 	undo    func()
 	restart atomic.Pointer[context.CancelFunc]
+	// changed tells the node's program that k3s has said that it is ready.
+	changed atomic.Pointer[func()]
 }
 
 // runNode plays the node's own unit, with Restart=always after a change, and the one that undoes a change.
@@ -101,7 +105,24 @@ func (s *services) runK3s(ctx context.Context, role config.Role) error {
 	if err := s.guard(role); err != nil {
 		return err
 	}
-	return s.supervise(exec.CommandContext(ctx, filepath.Join(s.root, paths.K3sBinary), string(role)), "k3s")
+	notify, err := net.ListenPacket("unixgram", "@notify-"+rand.Text())
+	if err != nil {
+		return err
+	}
+	defer notify.Close()
+	go func() {
+		if _, _, err := notify.ReadFrom(make([]byte, 64)); err == nil && s.changed.Load() != nil {
+			(*s.changed.Load())()
+		}
+	}()
+	cmd := exec.CommandContext(ctx, filepath.Join(s.root, paths.K3sBinary), string(role))
+	cmd.Env = append(os.Environ(), "NOTIFY_SOCKET="+notify.LocalAddr().String())
+	return s.supervise(cmd, "k3s")
+}
+
+func (s *services) watch(_ context.Context, changed func()) error {
+	s.changed.Store(&changed)
+	return nil
 }
 
 func (s *services) supervise(cmd *exec.Cmd, name string) error {

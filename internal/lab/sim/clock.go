@@ -49,6 +49,7 @@ func (m *Machine) SetClock(source Clock, offset time.Duration) {
 		m.log("has a clock that is off by %v", offset)
 	}
 	m.set(func() { m.clock = clockState{source, offset, offset} })
+	m.wake()
 }
 
 func (m *Machine) readRTC() time.Time {

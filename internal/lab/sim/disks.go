@@ -144,6 +144,7 @@ func (m *Machine) SetDisk(d Disk) {
 		m.disks.stale = m.disks.stale || m.disks.mounted && (d == Pulled || d == PulledCached)
 		m.showData()
 	})
+	m.wake()
 }
 
 // SetBootDiskReadOnly has the writes to the boot disk fail, as a worn SD card's do.

@@ -113,7 +113,7 @@ func (l links) Announce(ad discovery.Advert, _ []net.Interface) error {
 	return nil
 }
 
-func (links) Watch(context.Context) (<-chan struct{}, error)               { return make(chan struct{}), nil }
+func (links) Watch(context.Context, func()) error                          { return nil }
 func (links) Settle(network.Link, []string) (bool, error)                  { return false, nil }
 func (links) OtherFamily(network.Link) (netip.Addr, error)                 { return netip.Addr{}, nil }
 func (links) Free(context.Context, network.Link, netip.Addr) (bool, error) { return false, nil }

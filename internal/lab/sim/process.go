@@ -50,12 +50,19 @@ func (p *process) host() host.Host {
 		Network: links{p}, Peers: port{m.w, p}, HTTP: p,
 		Now: m.Now, Monotonic: time.Now, After: p.pause, SetClock: m.setSystemClock, RTC: m.readRTC,
 		Synchronized: func() bool { return m.get().clock.source == NTP },
+		Watch:        p.watch,
 		Statfs:       func(string, *unix.Statfs_t) error { return nil },
 		SetHostname:  func(string) error { return nil },
 		Notify:       func(string) {},
 		Watchdog:     p.feedWatchdog,
 		Journal:      func(context.Context, protocol.LogQuery, io.Writer) error { return errors.ErrUnsupported },
 	}
+}
+
+// watch serves for the link too.
+func (p *process) watch(_ context.Context, changed func()) error {
+	p.m.set(func() { p.boot.wake = changed })
+	return nil
 }
 
 // longestPause leaves a server time to probe its API within the minute for which it is said to serve.

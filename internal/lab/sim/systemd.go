@@ -49,6 +49,8 @@ type boot struct {
 	// endK3s ends the k3s that runs now, but not its unit.
 	endK3s func()
 	exits  []exit
+	// wake tells the node's program of an event.
+	wake func()
 }
 
 // unit is one that has been started. done is closed when it has stopped.
@@ -65,7 +67,7 @@ type exit struct {
 }
 
 func newBoot(m *Machine) *boot {
-	b := &boot{m: m, began: time.Now(), units: map[string]*unit{}, endK3s: func() {}}
+	b := &boot{m: m, began: time.Now(), units: map[string]*unit{}, endK3s: func() {}, wake: func() {}}
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	return b
 }
@@ -75,6 +77,14 @@ func (b *boot) startUnits() {
 		b.restart(units.Undo)
 	}
 	b.restart(units.Firstboot)
+}
+
+func (m *Machine) wake() {
+	m.set(func() {
+		if m.boot != nil {
+			m.boot.wake()
+		}
+	})
 }
 
 func isK3s(name string) bool { return name == units.K3sServer || name == units.K3sAgent }
@@ -99,6 +109,7 @@ func (b *boot) restart(name string) {
 		old.cancel()
 	}
 	go func() {
+		defer b.m.wake()
 		defer close(u.done)
 		defer u.cancel()
 		if old != nil {

@@ -54,6 +54,10 @@ type Host struct {
 	RTC          func() time.Time
 	Synchronized func() bool
 
+	// Watch calls changed, from any goroutine and until ctx ends, when a disk has come or gone, the clock has been
+	// set, or a unit that the steps wait for has another state.
+	Watch func(ctx context.Context, changed func()) error
+
 	Statfs      func(path string, fs *unix.Statfs_t) error
 	SetHostname func(string) error
 	Notify      func(string)
@@ -116,6 +120,10 @@ func System(log *slog.Logger) Host {
 				return disks.InPlace()
 			}
 			return storage.Adopted{Manager: disks.InPlace(), DataDir: inPlace.Adopted.DataDir}
+		},
+		Watch: func(ctx context.Context, changed func()) error {
+			services.watch(ctx, changed)
+			return errors.Join(watchDisks(ctx, changed), watchClock(ctx, changed))
 		},
 		Journal:  journal{paths.Journal, program.RunTo}.read,
 		Statfs:   unix.Statfs,

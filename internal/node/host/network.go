@@ -14,7 +14,7 @@ import (
 
 // Network is the kernel's links, addresses and routes, and the answers to mDNS. Package network has the contracts.
 type Network interface {
-	Watch(ctx context.Context) (<-chan struct{}, error)
+	Watch(ctx context.Context, changed func()) error
 	Choose(cfg config.Network, want netip.Addr, fallback bool) (network.Link, error)
 	Settle(link network.Link, ignore []string) (changed bool, err error)
 	OtherFamily(link network.Link) (netip.Addr, error)
@@ -29,9 +29,9 @@ type Network interface {
 // Netlink is the Network of this process's namespace. The zero value is ready.
 type Netlink struct{ responder discovery.Responder }
 
-func (*Netlink) Watch(ctx context.Context) (<-chan struct{}, error) { return network.Watch(ctx) }
-func (*Netlink) OtherFamily(l network.Link) (netip.Addr, error)     { return l.OtherFamily() }
-func (*Netlink) Hold(l network.Link, addr netip.Addr) error         { return network.Hold(l, addr) }
+func (*Netlink) Watch(ctx context.Context, changed func()) error { return network.Watch(ctx, changed) }
+func (*Netlink) OtherFamily(l network.Link) (netip.Addr, error)  { return l.OtherFamily() }
+func (*Netlink) Hold(l network.Link, addr netip.Addr) error      { return network.Hold(l, addr) }
 
 func (*Netlink) Choose(cfg config.Network, want netip.Addr, fallback bool) (network.Link, error) {
 	return network.Choose(cfg, want, fallback)

@@ -5,11 +5,14 @@ package host
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/dbus"
+
+	"github.com/prole-image/prole-image/units"
 )
 
 // jobTimeout is above systemd's own 90 s for stopping or mounting.
@@ -31,6 +34,31 @@ func (s UnitState) Stopped() bool { return s == Inactive || s == Failed }
 type systemd struct {
 	mu   sync.Mutex
 	conn *dbus.Conn
+	// updates is nil until watch.
+	updates chan *dbus.PropertiesUpdate
+}
+
+// watched are the units whose state a step waits for.
+var watched = []string{units.K3sServer, units.K3sAgent, units.Tailscaled, units.Update}
+
+// watch calls changed when one of those has another state. It is called before any other method.
+func (m *systemd) watch(ctx context.Context, changed func()) {
+	m.updates = make(chan *dbus.PropertiesUpdate, 64)
+	go func() {
+		for states := map[string]string{}; ; {
+			select {
+			case <-ctx.Done():
+				return
+			case u := <-m.updates:
+				state, _ := u.Changed["ActiveState"].Value().(string)
+				if slices.Contains(watched, u.UnitName) && state != states[u.UnitName] {
+					states[u.UnitName] = state
+					changed()
+				}
+			}
+		}
+	}()
+	_, _ = m.connect() // the next call tries again, and reports a failure
 }
 
 // connect dials again after systemd has been restarted, as an upgrade does.
@@ -49,6 +77,8 @@ func (m *systemd) connect() (*dbus.Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("connect to systemd: %w", err)
 	}
+	// On its private socket, systemd sends its signals unasked.
+	conn.SetPropertiesSubscriber(m.updates, nil)
 	return conn, nil
 }
 

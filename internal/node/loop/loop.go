@@ -28,13 +28,13 @@ type Func = func(context.Context) error
 // Loop is for one goroutine, except where a method says otherwise.
 type Loop struct {
 	Progress
-	// Meanwhile runs every few seconds while the loop waits for a job.
+	// Meanwhile runs while the loop waits for a job: at each Wake, and every few seconds.
 	Meanwhile Func
 
 	requests, callbacks chan call
 	deadline            *time.Timer
 	jobs                []*Job
-	jobEnded            chan struct{}
+	wake                chan struct{}
 	done                map[string]bool
 
 	ending    bool
@@ -51,7 +51,7 @@ func New(h host.Host) *Loop {
 	return &Loop{
 		Progress:  Progress{host: h, Publish: func() {}},
 		Meanwhile: func(context.Context) error { return nil },
-		requests:  make(chan call), callbacks: make(chan call), jobEnded: make(chan struct{}, 1),
+		requests:  make(chan call), callbacks: make(chan call), wake: make(chan struct{}, 1),
 		done: map[string]bool{},
 	}
 }
@@ -69,13 +69,23 @@ func (l *Loop) Do(ctx context.Context, step Func) error {
 	return err
 }
 
-// Pause waits until the next pass is due: after d, a signal on wake, the end of a job, or a request, which it runs.
-func (l *Loop) Pause(ctx context.Context, d time.Duration, wake <-chan struct{}) {
+// Wake, from any goroutine, begins a pass at once, or after the one that is under way.
+func (l *Loop) Wake() {
+	select {
+	case l.wake <- struct{}{}:
+	default:
+	}
+}
+
+// WakeAfter is for a step that knows when its wait will end.
+func (l *Loop) WakeAfter(d time.Duration) { time.AfterFunc(d, l.Wake) }
+
+// Pause waits until the next pass is due: after d, a Wake, the end of a job, or a request, which it runs.
+func (l *Loop) Pause(ctx context.Context, d time.Duration) {
 	select {
 	case <-ctx.Done():
 	case <-l.host.After(d):
-	case <-wake:
-	case <-l.jobEnded:
+	case <-l.wake:
 	case request := <-l.requests:
 		if l.ending {
 			request.done <- errors.New("the machine is rebooting")
@@ -180,10 +190,7 @@ func (l *Loop) Start(ctx context.Context, timeout time.Duration, run Func) *Job 
 		defer cancel()
 		job.err = run(ctx)
 		close(job.done)
-		select {
-		case l.jobEnded <- struct{}{}:
-		default:
-		}
+		l.Wake()
 	}()
 	l.jobs = append(slices.DeleteFunc(l.jobs, func(j *Job) bool { done, _ := j.Result(); return done }), job)
 	return job
@@ -212,6 +219,13 @@ func (l *Loop) Await(ctx context.Context, what string, timeout time.Duration, ru
 	tick := time.NewTicker(meanwhileEvery)
 	defer tick.Stop()
 	var refused chan call
+	// The steps before this one have not seen what has woken it.
+	var woken bool
+	defer func() {
+		if woken {
+			l.Wake()
+		}
+	}()
 	for began := time.Now(); ; {
 		select {
 		case err := <-done:
@@ -222,6 +236,9 @@ func (l *Loop) Await(ctx context.Context, what string, timeout time.Duration, ru
 			c.done <- l.Do(ctx, c.run)
 		case c := <-refused:
 			c.done <- fmt.Errorf("the node is busy with %s; try again when that has ended", what)
+		case <-l.wake:
+			woken = true
+			_ = l.Do(ctx, l.Meanwhile)
 		case <-tick.C:
 			_ = l.Do(ctx, l.Meanwhile) // the next pass reports a failure
 			if time.Since(began) >= busyAfter {

@@ -97,13 +97,27 @@ func TestRequestsRunBesideAJobWhoseEndBeginsAPass(t *testing.T) {
 		began, answer := time.Now(), make(chan error, 1)
 		job := l.Start(t.Context(), time.Minute, untilEnded)
 		go func() { answer <- l.Enqueue(t.Context(), func(context.Context) error { return io.EOF }) }()
-		l.Pause(t.Context(), time.Hour, nil)
+		l.Pause(t.Context(), time.Hour)
 		if done, _ := job.Result(); done || !errors.Is(<-answer, io.EOF) {
 			t.Error("the request waited for the job, or lost its answer")
 		}
-		l.Pause(t.Context(), time.Hour, nil)
+		l.Pause(t.Context(), time.Hour)
 		if done, err := job.Result(); !done || err == nil || time.Since(began) != time.Minute {
 			t.Errorf("after %s the job is done: %t, %v", time.Since(began), done, err)
+		}
+	})
+}
+
+func TestAnEventDuringAJobIsSeenAtOnceAndBeginsAPass(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, _, _ := start(t)
+		began, seen := time.Now(), time.Duration(0)
+		l.Meanwhile = func(context.Context) error { seen = time.Since(began); return nil }
+		l.WakeAfter(time.Second)
+		_ = l.Await(t.Context(), "a check", 2*time.Second, untilEnded)
+		l.Pause(t.Context(), time.Hour)
+		if seen != time.Second || time.Since(began) != 2*time.Second {
+			t.Errorf("it was seen after %s, and the next pass began after %s", seen, time.Since(began))
 		}
 	})
 }

@@ -194,13 +194,13 @@ func TestWatch(t *testing.T) {
 		"addr add 192.0.2.5/24 dev lo", "route add 198.51.100.0/24 dev lo", "link set lo mtu 9000",
 	} {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-		changes, err := Watch(ctx)
-		if err != nil {
+		seen, changed := context.WithCancel(t.Context())
+		if err := Watch(ctx, changed); err != nil {
 			t.Fatal(err)
 		}
 		ns.ip(change)
 		select {
-		case <-changes:
+		case <-seen.Done():
 		case <-ctx.Done():
 			t.Errorf("no signal after %s", change)
 		}

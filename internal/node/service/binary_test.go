@@ -22,7 +22,7 @@ import (
 func provide(t *testing.T, k *K3s) error {
 	err := k.Binary.Provide(t.Context())
 	for k.Binary.download != nil {
-		k.Loop.Pause(t.Context(), time.Minute, nil)
+		k.Loop.Pause(t.Context(), time.Minute)
 		err = k.Binary.Provide(t.Context())
 	}
 	return err

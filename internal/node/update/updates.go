@@ -135,11 +135,19 @@ func (u *Updates) After(step loop.Func) loop.Func {
 	}
 }
 
+// CheckIdle fails while dpkg changes the system's files.
+func (u *Updates) CheckIdle(context.Context) error {
+	if u.installing() {
+		return errors.New("the node is installing updates; try again when that has ended")
+	}
+	return nil
+}
+
 // NotDuring refuses a request that changes or copies the system's files while dpkg does.
 func (u *Updates) NotDuring(f loop.Func) loop.Func {
 	return func(ctx context.Context) error {
-		if u.installing() {
-			return errors.New("the node is installing updates; try again when that has ended")
+		if err := u.CheckIdle(ctx); err != nil {
+			return err
 		}
 		return f(ctx)
 	}
