@@ -9,8 +9,6 @@ import (
 	"context"
 	"slices"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/member"
 	"github.com/prole-image/prole-image/internal/node/state"
@@ -66,12 +64,8 @@ func (n *node) machineSteps() []step {
 // clusterSteps follow once the data disk has told the mode. They are made for each pass,
 // so what one hands to the next never outlives it.
 func (n *node) clusterSteps(mode state.Mode) []step {
-	var (
-		decision member.Decision
-		own      *corev1.Node
-	)
+	var decision member.Decision
 	start := func(ctx context.Context) error { return n.Unit.Start(ctx, n.revisions.OnTrial()) }
-	uncordon := func(ctx context.Context) error { return n.API.Uncordon(ctx, own) }
 
 	if n.State.Member().Recovering != nil {
 		return []step{
@@ -97,12 +91,12 @@ func (n *node) clusterSteps(mode state.Mode) []step {
 			{name: "configure k3s", run: n.Config.ResetNodePassword},
 			{name: "configure k3s", run: n.Datastore.FinishRestore},
 			{name: "start", run: start},
-			{name: "watch", run: into(&own, n.member.Watch)},
-			{name: "uncordon", run: uncordon},
+			{name: "watch", run: n.member.Watch},
+			{name: "uncordon", run: n.API.Uncordon},
 			{name: "unlock", run: n.updates.After(n.revisions.ReleaseLock)},
 			{name: "catch up", run: n.updates.After(n.revisions.CatchUp)},
 			{name: "back up", run: n.backUp},
-			{name: "update", run: func(ctx context.Context) error { return n.updates.Window.Follow(ctx, own) }},
+			{name: "update", run: n.updates.Window.Follow},
 		}
 	}
 
@@ -113,8 +107,8 @@ func (n *node) clusterSteps(mode state.Mode) []step {
 		{name: "configure k3s", run: n.Binary.Provide},
 		{name: "configure k3s", run: n.revisions.Configure},
 		{name: "start", run: start},
-		{name: "watch", run: into(&own, n.Health.Watch)},
-		{name: "uncordon", run: uncordon},
+		{name: "watch", run: n.Health.Watch},
+		{name: "uncordon", run: n.API.Uncordon},
 	}
 	if mode == state.External {
 		return slices.Insert(steps, 0, step{name: "configure k3s", run: n.Config.SaveExternalToken})

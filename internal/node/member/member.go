@@ -8,7 +8,6 @@ import (
 	"context"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/prole-image/prole-image/internal/node/service"
@@ -70,11 +69,10 @@ func (m *Member) Leave(ctx context.Context, why string) error {
 	return nil
 }
 
-// Watch returns this machine's Node if k3s is healthy, and repairs k3s if not.
-func (m *Member) Watch(ctx context.Context) (*corev1.Node, error) {
-	node, failure := m.Health.Probe(ctx)
-	if failure != nil {
-		return nil, m.Health.Repair(ctx, failure, func() error {
+// Watch checks k3s, and repairs it.
+func (m *Member) Watch(ctx context.Context) error {
+	if failure := m.Health.Probe(ctx); failure != nil {
+		return m.Health.Repair(ctx, failure, func() error {
 			if m.State.IsServer() {
 				return m.diagnoseServer(ctx, failure)
 			}
@@ -84,11 +82,11 @@ func (m *Member) Watch(ctx context.Context) (*corev1.Node, error) {
 	if !m.State.Member().Registered {
 		m.Contact.checkedIn = time.Time{}
 		if err := m.State.Amend(func(record *state.Member) { record.Registered = true }); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	m.Contact.checkInIfDue(ctx)
-	return node, m.Health.RenewCertificates(ctx)
+	return m.Health.RenewCertificates(ctx)
 }
 
 // diagnoseServer returns nil if a restart is safe and nothing better is known.

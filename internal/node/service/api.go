@@ -91,8 +91,8 @@ func (a *API) EndPass() {
 	}
 }
 
-// probe returns this machine's Node. It asks as the kubelet on an agent, which has no other rights.
-func (a *API) probe(ctx context.Context) (_ *corev1.Node, err error) {
+// probe reads this machine's Node. It asks as the kubelet on an agent, which has no other rights.
+func (a *API) probe(ctx context.Context) (err error) {
 	a.asked = true
 	if a.client == nil {
 		kubeconfig := a.Files.Kubelet().Kubeconfig()
@@ -105,7 +105,7 @@ func (a *API) probe(ctx context.Context) (_ *corev1.Node, err error) {
 		err = a.serve(ctx)
 	}
 	if err != nil {
-		return nil, err
+		return err
 	}
 	node, err := a.client.Node(ctx, a.Machine.Name())
 	a.own = nil
@@ -114,14 +114,14 @@ func (a *API) probe(ctx context.Context) (_ *corev1.Node, err error) {
 	}
 	switch {
 	case err != nil:
-		return nil, err
+		return err
 	case a.State.UsesEtcd() && !kube.Holds(node, admit.Voter):
-		return nil, errNotVoting
+		return errNotVoting
 	// A Node that says it is not Ready, as without a pod network, is not helped by a restart.
 	case kube.Condition(node, corev1.NodeReady) == corev1.ConditionUnknown:
-		return nil, errSilent
+		return errSilent
 	}
-	return node, nil
+	return nil
 }
 
 // serve lets this server enrol others, if its API is ready.

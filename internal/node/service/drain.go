@@ -5,8 +5,6 @@ package service
 import (
 	"context"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/prole-image/prole-image/internal/node/drain"
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/k3s"
@@ -52,12 +50,12 @@ func DrainIfRunning(ctx context.Context, h host.Host, role config.Role, suffix s
 }
 
 // Uncordon lifts a cordon of Drain that is due. node is from this pass's probe.
-func (a *API) Uncordon(ctx context.Context, node *corev1.Node) error {
-	if a.client == nil {
+func (a *API) Uncordon(ctx context.Context) error {
+	if a.own == nil {
 		return nil // k3s has been stopped since
 	}
 	own := drain.Node{Client: a.client, Name: a.State.NodeName(), BootID: a.Host.BootID(), Log: a.Host.Log}
 	own.Rejoined = a.rejoined
-	a.rejoined = a.rejoined && node.Spec.Unschedulable
-	return own.Uncordon(ctx, node)
+	a.rejoined = a.rejoined && a.own.Spec.Unschedulable
+	return own.Uncordon(ctx, a.own)
 }

@@ -9,7 +9,6 @@ import (
 	"hash/crc32"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -49,31 +48,30 @@ type Health struct {
 	renewalRefused   error
 }
 
-// Probe returns this machine's Node, or why k3s is unhealthy.
-func (h *Health) Probe(ctx context.Context) (*corev1.Node, error) {
-	node, err := h.API.probe(ctx)
+// Probe returns why k3s is unhealthy.
+func (h *Health) Probe(ctx context.Context) error {
+	err := h.API.probe(ctx)
 	if err == nil {
 		h.failingSince, h.restarts, h.wasHealthy = time.Time{}, 0, true
 		h.Datastore.forgetFailedRecovery()
-		return node, nil
+		return nil
 	}
 	if !apierrors.IsNotFound(err) && !errors.Is(err, errNotVoting) && !errors.Is(err, errSilent) {
 		h.API.Disconnect()
 	}
 	h.failingSince = cmp.Or(h.failingSince, h.Host.Monotonic())
-	return nil, err
+	return err
 }
 
 // Watch is for a cluster that has no server of ours to ask what is wrong, so it repairs nothing.
-func (h *Health) Watch(ctx context.Context) (*corev1.Node, error) {
-	node, err := h.Probe(ctx)
-	switch {
+func (h *Health) Watch(ctx context.Context) error {
+	switch err := h.Probe(ctx); {
 	case err == nil:
-		return node, h.RenewCertificates(ctx)
+		return h.RenewCertificates(ctx)
 	case h.wasHealthy:
-		return nil, h.explainExits(ctx, reason.K3sUnhealthy)
+		return h.explainExits(ctx, reason.K3sUnhealthy)
 	}
-	return nil, h.explainExits(ctx, reason.K3sStarting)
+	return h.explainExits(ctx, reason.K3sStarting)
 }
 
 // FailingFor is how long Probe has failed since k3s was last started.

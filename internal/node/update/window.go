@@ -11,8 +11,6 @@ import (
 	"path"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/node/drain"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -41,10 +39,11 @@ func newUpdate(install bool) protocol.Update {
 }
 
 // Follow is the last step of a pass, so the node has joined. own is from that pass. A failure is only a finding.
-func (w *Window) Follow(ctx context.Context, own *corev1.Node) error {
+func (w *Window) Follow(ctx context.Context) error {
 	if w.State.Manifest.Updates == nil {
 		return nil
 	}
+	_, own := w.API.Own()
 	healthy := !w.installing() && w.Loop.Settled() && own != nil && drain.Back(own, w.Host.BootID())
 	if !healthy || w.healthy.IsZero() {
 		w.healthy = w.Host.Monotonic()
