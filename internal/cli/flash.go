@@ -13,9 +13,14 @@ import (
 	"github.com/prole-image/prole-image/internal/image/flash"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/lib/text"
+	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
-type flashFlags struct{ yes, eraseData, noVerify bool }
+type flashFlags struct {
+	yes, eraseData, noVerify bool
+	// names are empty, or one for each device.
+	names []string
+}
 
 func flashCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
@@ -28,6 +33,7 @@ regular file that exists. flash shows what it will erase, and asks first. It
 refuses the system disk, a disk in use, a partition and a node's data disk.`,
 		Example: `  prole-image flash
   sudo prole-image flash prole-rpi4.img /dev/sdb
+  sudo prole-image flash prole-rpi4.img /dev/sdb --name pi3
   sudo prole-image flash agent.img.zst /dev/sdb /dev/sdc /dev/sdd --yes`,
 		Args:              cobra.ArbitraryArgs,
 		ValidArgsFunction: completeFlash,
@@ -36,13 +42,36 @@ refuses the system disk, a disk in use, a partition and a node's data disk.`,
 	cmd.Flags().BoolVarP(&f.yes, "yes", "y", false, "erase without asking")
 	cmd.Flags().BoolVar(&f.eraseData, "erase-data", false, "allow erasing a disk that holds a node's data")
 	cmd.Flags().BoolVar(&f.noVerify, "no-verify", false, "do not read back what was written")
+	cmd.Flags().StringSliceVar(&f.names, "name", nil,
+		"the `NAME` of the machine that boots the disk; one for each DEVICE")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if len(args) < 2 {
 			return offerDisks(cmd.Context(), ui, args)
 		}
+		if cmd.Flags().Changed("name") {
+			if err := checkNames(f.names, len(args)-1); err != nil {
+				return err
+			}
+		}
 		return flashImage(cmd.Context(), ui, args[0], args[1:], f)
 	}
 	return cmd
+}
+
+func checkNames(names []string, devices int) error {
+	if len(names) != devices {
+		return badUsage(fmt.Errorf("--name needs one name for each DEVICE, and has %d for %d", len(names), devices),
+			"give them in the order of the devices, such as --name pi3,pi4")
+	}
+	for i, name := range names {
+		if err := config.CheckName(name); err != nil {
+			return hint.Usage(fmt.Errorf("--name: %w", err))
+		}
+		if slices.Contains(names[:i], name) {
+			return badUsage(fmt.Errorf("--name has %s twice", name), "give each machine its own")
+		}
+	}
+	return nil
 }
 
 func flashImage(ctx context.Context, ui *ui, path string, devices []string, f flashFlags) error {
@@ -51,6 +80,11 @@ func flashImage(ctx context.Context, ui *ui, path string, devices []string, f fl
 		return err
 	}
 	defer image.Close()
+	if f.names != nil {
+		if err := image.CheckNameable(); err != nil {
+			return err
+		}
+	}
 	targets, refusals := flash.OpenTargets(ctx, image, devices, f.eraseData)
 	if len(devices) == 1 && refusals != nil {
 		return refusals[0]
@@ -69,6 +103,9 @@ func flashImage(ctx context.Context, ui *ui, path string, devices []string, f fl
 		}
 	}
 	defer closeAll()
+	for i, name := range f.names {
+		targets[i].Name = name
+	}
 
 	showErasure(ui, image, targets)
 	question := "Erase it?"
@@ -88,7 +125,8 @@ func flashImage(ctx context.Context, ui *ui, path string, devices []string, f fl
 func showErasure(ui *ui, image *flash.Image, targets []*flash.Target) {
 	ui.say("Writing %s (%s in use of %s) erases all of:", oneLine(image.Path), size(image.Used), size(image.Size))
 	for _, t := range targets {
-		ui.say("  %s: %s, %s", oneLine(t.Path), oneLine(cmp.Or(t.Model, "unknown model")), size(t.Size))
+		ui.say("  %s: %s, %s%s", oneLine(t.Path), oneLine(cmp.Or(t.Model, "unknown model")), size(t.Size),
+			forMachine(t.Name))
 		for _, v := range t.Volumes {
 			line := fmt.Sprintf("partition %d: %s, %s", v.Number, size(v.Size), v.Type)
 			if v.Number == 0 {
@@ -113,6 +151,13 @@ func showErasure(ui *ui, image *flash.Image, targets []*flash.Target) {
 	}
 }
 
+func forMachine(name string) string {
+	if name == "" {
+		return ""
+	}
+	return ", for " + name
+}
+
 func reportFlash(ui *ui, devices []string, errs []error, f flashFlags) error {
 	result := "written and verified"
 	if f.noVerify {
@@ -121,6 +166,9 @@ func reportFlash(ui *ui, devices []string, errs []error, f flashFlags) error {
 	var failed []string
 	for i, err := range errs {
 		switch {
+		case err == nil && f.names != nil:
+			fmt.Fprintf(ui.stdout, "%s: %s%s\n", oneLine(devices[i]), result, forMachine(f.names[i]))
+			continue
 		case err == nil:
 			fmt.Fprintf(ui.stdout, "%s: %s\n", oneLine(devices[i]), result)
 			continue

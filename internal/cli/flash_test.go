@@ -42,6 +42,21 @@ func TestFlashReportsEachDisk(t *testing.T) {
 	}
 }
 
+func TestFlashRefusesBadNamesFirst(t *testing.T) {
+	for names, want := range map[string]string{
+		"": "has 0 for 2", "pi3": "has 1 for 2", "pi3,pi3": "pi3 twice", "pi3,": "not a host name",
+		"pi3,Pi4": "not a host name", "a.b,c": "not a host name", "a," + strings.Repeat("b", 64): "not a host name",
+	} {
+		cmd := flashCommand(newUI(nil, io.Discard, io.Discard))
+		cmd.SilenceErrors, cmd.SilenceUsage = true, true
+		cmd.SetArgs([]string{"no.img", "no-card", "no-other-card", "--name", names})
+		err := cmd.Execute()
+		if hint.ExitCode(err) != 2 || !strings.Contains(err.Error(), want) || hint.Next(err) == "" {
+			t.Errorf("%q: got %v, want %q", names, err, want)
+		}
+	}
+}
+
 func TestFlashBarsEndWhereEachDiskDid(t *testing.T) {
 	var screen strings.Builder
 	ui := newUI(nil, io.Discard, &screen)

@@ -68,7 +68,7 @@ type job struct {
 
 	// written is the body so far.
 	written []piece
-	// tables is what is written after the body, in order.
+	// tables is what is written after the body, in order: the name and the partition tables.
 	tables []patch
 }
 
@@ -196,6 +196,7 @@ func (j *job) writePiece(w *window, p piece) error {
 // block goes on its own, after all else is safe.
 func (j *job) writeTables(context.Context) error {
 	head := alignedCopy(j.image.head)
+	j.tables = j.image.name.with(j.Name)
 	if j.image.gpt != nil {
 		backup := j.image.gpt.fit(head, j.device.size)
 		j.tables = append(j.tables, patch{j.device.size - int64(len(backup)), alignedCopy(backup)})

@@ -57,6 +57,7 @@ type Image struct {
 	// body is what is in use after the head, grouped by the window that it is in.
 	body [][]span
 	gpt  *gpt // nil for an MBR
+	name nameFile
 }
 
 // OpenImage finds which blocks of an image are in use. It asks the filesystems
@@ -116,6 +117,7 @@ func (im *Image) survey() error {
 	if err != nil {
 		return im.readError(err)
 	}
+	im.name = im.findName(partitions)
 	im.Least = int64(len(im.head))
 	for _, p := range partitions {
 		if p.Number > 0 {

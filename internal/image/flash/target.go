@@ -22,6 +22,8 @@ type Target struct {
 	Disk
 	// Volumes is what will be erased, as far as it is recognised.
 	Volumes []Volume
+	// Name is for the machine that boots it. It needs config.CheckName and the image's CheckNameable.
+	Name string
 
 	device *device
 	// identities are its node or file, and the file behind it.
