@@ -11,6 +11,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/node/shutdown"
+	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/shared/backup"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/revision"
@@ -25,6 +26,14 @@ func (r requests) enqueue(ctx context.Context, f loop.Func) error { return r.n.L
 func (r requests) Snapshot() *api.Snapshot { return r.n.snapshot.Load() }
 
 func (r requests) Health(ctx context.Context) protocol.Health { return r.n.monitor.Health(ctx) }
+
+func (r requests) System() protocol.System {
+	return system.Describe(r.n.Host, r.Snapshot().Status.Interface)
+}
+
+func (r requests) Identify() protocol.Identified {
+	return r.n.reporter.Identify(r.Snapshot().Status.Name)
+}
 
 func (r requests) Drain(ctx context.Context) error {
 	return service.DrainIfRunning(ctx, r.n.Host, r.Snapshot().Status.Role, "")

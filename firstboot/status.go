@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/node/api"
-	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
@@ -20,7 +19,7 @@ func (n *node) show() {
 
 func (n *node) publish() {
 	own, record, outcome, addons := n.State.Manifest, n.State.Member(), n.Loop.Outcome(), n.addons.Seen()
-	storage := system.StorageOf(own, n.Machine.Entry())
+	storage := n.Machine.Storage()
 	status := protocol.Status{
 		Name: n.Machine.Name(), Role: n.Machine.Role(), ClusterID: n.Machine.ClusterID(), Key: n.State.KeyID(),
 		State: outcome.State, Step: outcome.Step, BootID: n.Host.BootID(), Arch: own.Arch,
@@ -57,7 +56,7 @@ func (n *node) publish() {
 		ServerKeys: record.Slots.Keys(), Servers: record.Slots.Names(), Recovering: record.Recovering != nil,
 		Findings: n.findings(), Client: client, Node: ownNode, Wanted: n.member.Contact.Wanted(),
 		Versions: protocol.Versions{K3s: status.K3sVersion, Revision: status.Revision, Applied: record.Applied.Number},
-		DataDir:  n.dataDir(), Mounts: storage.Mounts, BackedUpByHand: own.BackedUpByHand(),
+		DataDir:  n.dataDir(), Mounts: storage.Mounts, BackedUpByHand: own.BackedUpByHand(), User: own.User,
 	})
 }
 

@@ -33,9 +33,9 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	started := false
 	root.PersistentPreRun = func(*cobra.Command, []string) { started = true }
 	cmd, err := root.ExecuteContextC(ctx)
-	switch {
-	case err == nil:
-		return 0
+	switch status, passedOn := errors.AsType[exitStatus](err); {
+	case err == nil, passedOn:
+		return int(status)
 	case ctx.Err() != nil:
 		err = errors.New("interrupted")
 	case !started:
@@ -71,6 +71,7 @@ func rootCommand(ui *ui) *cobra.Command {
 	addTask(root, "Look after it",
 		healthCommand(ui),
 		logsCommand(ui),
+		sshCommand(ui),
 		applyCommand(ui),
 		updateCommand(ui),
 		upgradeCommand(ui),
@@ -79,6 +80,7 @@ func rootCommand(ui *ui) *cobra.Command {
 		backupCommand(ui),
 	)
 	addTask(root, "Add and remove machines",
+		identifyCommand(ui),
 		approveCommand(ui),
 		claimCommand(ui),
 		installCommand(ui),

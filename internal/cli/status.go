@@ -19,9 +19,9 @@ import (
 )
 
 type statusOptions struct {
-	json, watch bool
-	wait        int
-	timeout     time.Duration
+	json, wide, watch bool
+	wait              int
+	timeout           time.Duration
 }
 
 func statusCommand(ui *ui) *cobra.Command {
@@ -33,18 +33,25 @@ func statusCommand(ui *ui) *cobra.Command {
 A member that does not answer is listed as silent. Where multicast does not
 reach, one server's address in --peer finds all members.`,
 		Example: `  prole-image status --watch
+  prole-image status --wide
+  prole-image status --nodes >> prole.yaml
   prole-image status --wait 3 --timeout 10m --json
   prole-image status --peer 192.0.2.10`,
 	}
 	var o statusOptions
 	flags := cmd.Flags()
 	flags.BoolVar(&o.json, "json", false, "print JSON")
+	flags.BoolVar(&o.wide, "wide", false, "also show model, serial number, MAC address, OS, kernel and uptime")
+	nodes := flags.Bool("nodes", false, "print an entry for each machine, to paste under nodes in the config")
 	flags.BoolVarP(&o.watch, "watch", "w", false, "keep showing changes, until Ctrl-C")
 	flags.IntVar(&o.wait, "wait", 0, "wait until `N` machines have joined")
 	flags.DurationVar(&o.timeout, "timeout", 15*time.Minute, "how long --wait waits; 0 is for ever")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		var fault string
 		switch {
+		case *nodes && (o.json || o.wide || o.watch || flags.Changed("wait")):
+			return badUsage(errors.New("--nodes does not go with --json, --wide, --watch or --wait"),
+				"run `prole-image status --nodes` by itself")
 		case flags.Changed("wait") && o.wait < 1:
 			fault = "--wait needs a number of machines, from 1 up"
 		case flags.Changed("timeout") && o.wait == 0:
@@ -64,7 +71,10 @@ reach, one server's address in --peer finds all members.`,
 		if err != nil {
 			return err
 		}
-		return ui.printStatus(report, o.json)
+		if *nodes {
+			return ui.printNodeEntries(report, op.Project.Config.Nodes)
+		}
+		return ui.printStatus(report, o)
 	})
 }
 
@@ -145,16 +155,25 @@ func (v *statusView) show(r operator.Report) error {
 	defer func() { v.last = &r }()
 	switch {
 	case v.live:
-		return v.draw(v.ui.statusLayout().lines(r), r.Joined)
+		return v.draw(v.ui.statusLines(r, v.wide), r.Joined)
 	case !v.watch:
 		v.count(r)
 		return nil
-	case reflect.DeepEqual(&r, v.last):
+	case v.last != nil && reflect.DeepEqual(withoutUptime(r), withoutUptime(*v.last)):
 		return nil
 	case v.last != nil && !v.json:
 		fmt.Fprintln(v.ui.stdout)
 	}
-	return v.ui.printStatus(r, v.json)
+	return v.ui.printStatus(r, v.statusOptions)
+}
+
+// withoutUptime leaves out what differs each time. A reboot shows in the boot ID.
+func withoutUptime(r operator.Report) operator.Report {
+	r.Machines = slices.Clone(r.Machines)
+	for i := range r.Machines {
+		r.Machines[i].UptimeSeconds = 0
+	}
+	return r
 }
 
 // end leaves the whole of the last report in the scrollback, unless it is there already.
@@ -165,7 +184,7 @@ func (v *statusView) end() error {
 	if v.last == nil || v.watch && !v.live {
 		return nil
 	}
-	return v.ui.printStatus(*v.last, v.json)
+	return v.ui.printStatus(*v.last, v.statusOptions)
 }
 
 func (v *statusView) count(r operator.Report) {

@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/mattn/go-runewidth"
+	"k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
@@ -15,11 +17,11 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-func (u *ui) printStatus(r operator.Report, asJSON bool) error {
-	if asJSON {
+func (u *ui) printStatus(r operator.Report, o statusOptions) error {
+	if o.json {
 		return printJSON(u.stdout, r)
 	}
-	_, err := fmt.Fprintln(u.stdout, strings.Join(u.statusLayout().lines(r), "\n"))
+	_, err := fmt.Fprintln(u.stdout, strings.Join(u.statusLines(r, o.wide), "\n"))
 	return err
 }
 
@@ -28,6 +30,8 @@ type statusLayout struct {
 	// columns is 0 where lines may be of any length.
 	columns int
 	color   bool
+	// more are shown after the usual columns.
+	more []statusColumn
 }
 
 func (u *ui) statusLayout() statusLayout {
@@ -35,13 +39,54 @@ func (u *ui) statusLayout() statusLayout {
 		return statusLayout{}
 	}
 	columns, _ := u.screen.size()
-	return statusLayout{columns, u.screen.color}
+	return statusLayout{columns: columns, color: u.screen.color}
+}
+
+func (u *ui) statusLines(r operator.Report, wide bool) []string {
+	l := u.statusLayout()
+	if wide {
+		l.more = wideColumns
+	}
+	return l.lines(r)
 }
 
 type statusRow struct {
 	name, role, address, k3s, data, state string
 	color                                 int
 	problems                              []protocol.Problem
+	system                                protocol.System
+}
+
+type statusColumn struct {
+	heading string
+	cell    func(statusRow) string
+}
+
+var (
+	usualColumns = []statusColumn{
+		{"NAME", func(r statusRow) string { return r.name }},
+		{"ROLE", func(r statusRow) string { return r.role }},
+		{"ADDRESS", func(r statusRow) string { return r.address }},
+		{"K3S", func(r statusRow) string { return r.k3s }},
+		{"DATA", func(r statusRow) string { return r.data }},
+		{"STATE", func(r statusRow) string { return r.state }},
+	}
+	wideColumns = []statusColumn{
+		{"MODEL", func(r statusRow) string { return r.system.Model }},
+		{"SERIAL", func(r statusRow) string { return r.system.Serial }},
+		{"MAC", func(r statusRow) string { return r.system.MAC }},
+		{"OS", func(r statusRow) string { return r.system.OS }},
+		{"KERNEL", func(r statusRow) string { return r.system.Kernel }},
+		{"UPTIME", func(r statusRow) string { return uptime(r.system.UptimeSeconds) }},
+	}
+)
+
+// uptime is written as kubectl writes an age.
+func uptime(seconds int64) string {
+	if seconds <= 0 {
+		return ""
+	}
+	return duration.HumanDuration(time.Duration(seconds) * time.Second)
 }
 
 var (
@@ -53,7 +98,7 @@ var (
 func statusRows(r operator.Report) (rows []statusRow) {
 	for _, m := range r.Machines {
 		row := statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, m.Data(), string(m.State),
-			cmp.Or(stateColors[m.State], red), m.Problems()}
+			cmp.Or(stateColors[m.State], red), m.Problems(), m.System}
 		switch {
 		case m.Step != "":
 			row.state += ": " + m.Step
@@ -68,7 +113,7 @@ func statusRows(r operator.Report) (rows []statusRow) {
 	}
 	for _, m := range r.Silent {
 		rows = append(rows, statusRow{m.Name, string(m.Role), m.Address, m.K3sVersion, "", "silent", red,
-			[]protocol.Problem{operator.SilentProblem(m)}})
+			[]protocol.Problem{operator.SilentProblem(m)}, protocol.System{}})
 	}
 	slices.SortStableFunc(rows, func(a, b statusRow) int { return cmp.Compare(a.name, b.name) })
 	return rows
@@ -80,9 +125,9 @@ func (l statusLayout) lines(r operator.Report) []string {
 		return slices.Concat(l.wrap("No machine of this cluster key answers.", ""),
 			l.wrap("Next: "+hint.Next(operator.ErrNobody)+".", "  "))
 	}
-	lines := l.table(rows)
+	lines := l.tables(rows)
 	if lines == nil {
-		lines = l.table(abridged(rows))
+		lines = l.tables(abridged(rows))
 	}
 	if lines == nil {
 		lines = l.list(rows)
@@ -95,26 +140,52 @@ func (l statusLayout) lines(r operator.Report) []string {
 	return lines
 }
 
-// table returns nil if it would be too wide.
-func (l statusLayout) table(rows []statusRow) (lines []string) {
-	heading := statusRow{name: "NAME", role: "ROLE", address: "ADDRESS", k3s: "K3S", data: "DATA", state: "STATE"}
-	rows = append([]statusRow{heading}, rows...)
-	cells := func(r statusRow) [5]string { return [...]string{r.name, r.role, r.address, r.k3s, r.data} }
-	var widths [5]int
-	for _, row := range rows {
-		for i, cell := range cells(row) {
-			widths[i] = max(widths[i], runewidth.StringWidth(cell))
+// tables sets the usual columns in one table, and more in as few as there is room for. It may return nil.
+func (l statusLayout) tables(rows []statusRow) (lines []string) {
+	first, more := usualColumns, l.more
+	for {
+		table := l.table(rows, first)
+		n := 0
+		for ; n < len(more); n++ {
+			wider := l.table(rows, slices.Concat(first, more[:n+1]))
+			if wider == nil {
+				break
+			}
+			table = wider
 		}
-	}
-	for _, row := range rows {
-		line := ""
-		for i, cell := range cells(row) {
-			line += runewidth.FillRight(cmp.Or(cell, "-"), widths[i]+2)
-		}
-		if l.columns > 0 && runewidth.StringWidth(line+row.state) > l.columns {
+		if table == nil || n == 0 && lines != nil {
 			return nil
 		}
-		lines = append(lines, line+paint(l.color, row.color, row.state))
+		lines = append(lines, table...)
+		if first, more = usualColumns[:1], more[n:]; len(more) == 0 {
+			return lines
+		}
+		lines = append(lines, "")
+	}
+}
+
+// table returns nil if it would be too wide.
+func (l statusLayout) table(rows []statusRow, columns []statusColumn) []string {
+	lines, total := make([]string, 1+len(rows)), 0
+	for i, column := range columns {
+		cells, width := []string{column.heading}, len(column.heading)
+		for _, row := range rows {
+			cell := cmp.Or(column.cell(row), "-")
+			cells, width = append(cells, cell), max(width, runewidth.StringWidth(cell))
+		}
+		if total += width; l.columns > 0 && total+2*i > l.columns {
+			return nil
+		}
+		for j, cell := range cells {
+			gap := strings.Repeat(" ", width+2-runewidth.StringWidth(cell))
+			if column.heading == "STATE" && j > 0 {
+				cell = paint(l.color, rows[j-1].color, cell)
+			}
+			lines[j] += cell + gap
+		}
+	}
+	for j := range lines {
+		lines[j] = strings.TrimRight(lines[j], " ")
 	}
 	return lines
 }
@@ -135,11 +206,19 @@ func (l statusLayout) list(rows []statusRow) (lines []string) {
 		for _, line := range l.wrap(row.name+": "+row.state, "") {
 			lines = append(lines, paint(l.color, row.color, line))
 		}
-		facts := []string{row.role, row.address, row.k3s, row.data}
-		facts = slices.DeleteFunc(facts, func(s string) bool { return s == "" })
-		lines = append(lines, l.wrap(strings.Join(facts, ", "), "  ")...)
+		lines = append(lines, l.wrap(listed(row.role, row.address, row.k3s, row.data), "  ")...)
+		for _, column := range l.more {
+			if cell := column.cell(row); cell != "" {
+				lines = append(lines, l.wrap(strings.ToLower(column.heading)+": "+cell, "  ")...)
+			}
+		}
 	}
 	return lines
+}
+
+// listed joins the facts that are known.
+func listed(facts ...string) string {
+	return strings.Join(slices.DeleteFunc(facts, func(s string) bool { return s == "" }), ", ")
 }
 
 // problems explains each one once, under the names of all who have it.

@@ -35,6 +35,8 @@ type Snapshot struct {
 	Hello      protocol.Hello
 	Credential *trust.Credential
 	Trust      protocol.Trust
+	// User is the manifest's.
+	User string
 	// ServerKeys may be told the server token.
 	ServerKeys []string
 	// Disks is nil until the machine knows which it is.
@@ -67,6 +69,8 @@ func (s *Snapshot) Serving() bool { return s.Admit != nil && time.Since(s.Probed
 type Node interface {
 	Snapshot() *Snapshot
 	Health(ctx context.Context) protocol.Health
+	System() protocol.System
+	Identify() protocol.Identified
 
 	Drain(ctx context.Context) error
 	Reboot(ctx context.Context) error

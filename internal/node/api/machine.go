@@ -27,7 +27,16 @@ func (s handlers) serveMachine() {
 		return hello, nil
 	})
 	protocol.GetStatus.Handle(s.Server, func(context.Context, caller, none) (protocol.Status, error) {
-		return s.node.Snapshot().Status, nil
+		status := s.node.Snapshot().Status
+		status.System = s.node.System()
+		return status, nil
+	})
+	protocol.Identify.Handle(s.Server, func(_ context.Context, by caller, _ none) (protocol.Identified, error) {
+		log.Info("an operator has this machine identify itself", "operator", by.Name)
+		return s.node.Identify(), nil
+	})
+	protocol.GetSSH.Handle(s.Server, func(context.Context, caller, none) (protocol.SSH, error) {
+		return readSSH(s.host, s.node.Snapshot().User), nil
 	})
 	protocol.GetHealth.Handle(s.Server, func(ctx context.Context, _ caller, _ none) (protocol.Health, error) {
 		return s.node.Health(ctx), nil

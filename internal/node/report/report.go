@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/coreos/go-systemd/v22/journal"
@@ -33,7 +34,7 @@ const (
 	motdFile = "/run/motd.d/prole"
 )
 
-// Reporter shows each state once. It is not safe for concurrent use.
+// Reporter shows each state once. Only one goroutine may call Show.
 type Reporter struct {
 	Root string
 	// BootDir is where the FAT partition is mounted; empty if there is none.
@@ -46,6 +47,11 @@ type Reporter struct {
 	code  reason.Code
 	shown int
 	led   led
+
+	// identifying guards the fields below it.
+	identifying sync.Mutex
+	marking     background
+	closed      bool
 }
 
 // Show brings every place up to date. A place that cannot be written does not stop the node.
@@ -53,6 +59,9 @@ func (r *Reporter) Show(s protocol.Status) {
 	data, _ := json.Marshal(s) // plain data
 	errs := []error{r.write(statusFile, string(data)+"\n")}
 
+	if r.line == "" {
+		r.led.show(r.Root, s) // a program that was killed may have left it borrowed
+	}
 	if line := summary(s); line != r.line {
 		r.line = line
 		r.Notify(line)
@@ -85,7 +94,7 @@ func (r *Reporter) showNotice(s protocol.Status, text string) error {
 		return nil
 	}
 	r.settled, r.shown = text, r.shown+1
-	r.toConsoles(text)
+	r.toConsoles("\n" + text)
 	r.led.show(r.Root, s)
 	err := errors.Join(r.write(motdFile, text), r.write(paths.Banner, strings.ReplaceAll(text, `\`, `\\`)+"\n"),
 		// agetty watches this file, and then prints its banner again.
@@ -96,26 +105,25 @@ func (r *Reporter) showNotice(s protocol.Status, text string) error {
 	return errors.Join(err, r.write(filepath.Join(r.BootDir, BootFile), strings.ReplaceAll(text, "\n", "\r\n")))
 }
 
-// Close gives the LED back.
-func (r *Reporter) Close() { r.led.release() }
-
 func (r *Reporter) write(name, text string) error {
 	_, err := atomicfile.Write(filepath.Join(r.Root, name), []byte(text), 0o644)
 	return err
 }
 
 // toConsoles writes to each of the kernel's consoles; /dev/console is only the last of them.
-func (r *Reporter) toConsoles(text string) {
+func (r *Reporter) toConsoles(text string) (written bool) {
 	active, _ := os.ReadFile(filepath.Join(r.Root, "/sys/class/tty/console/active"))
 	for name := range strings.FieldsSeq(string(active)) {
 		// A serial line that nobody reads must not hold up the node.
 		const flags = syscall.O_WRONLY | syscall.O_NOCTTY | syscall.O_NONBLOCK | syscall.O_CLOEXEC
 		fd, err := syscall.Open(filepath.Join(r.Root, "/dev", name), flags, 0)
 		if err == nil {
-			_, _ = syscall.Write(fd, []byte(strings.ReplaceAll("\n"+text, "\n", "\r\n")))
+			_, err = syscall.Write(fd, []byte(strings.ReplaceAll(text, "\n", "\r\n")))
 			_ = syscall.Close(fd)
 		}
+		written = written || err == nil
 	}
+	return written
 }
 
 // Read returns what the running node last showed.

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -88,16 +87,12 @@ func TestARebootWritesNothingToTheBootDisk(t *testing.T) {
 
 func TestLEDCountsTheArea(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const led = "/sys/class/leds/ACT/"
-		m := newMachine(t, map[string]string{led + "trigger": "none [mmc0] timer", led + "brightness": ""})
+		m := newPi(t)
 		m.Show(status(protocol.StateBlocked, &reason.Blocked{Code: reason.DataOnSD}))
-		var seen string
-		for time.Sleep(blink / 2); len(seen) < 22; time.Sleep(blink) {
-			seen += m.read(led + "brightness")
-		}
+		seen := m.rhythm(22, blink)
 		m.Show(status(protocol.StateJoined, nil))
-		if want := "111111" + "010101" + "00000000" + "11"; seen != want || m.read(led+"trigger") != "mmc0" {
-			t.Errorf("the rhythm is %s, want %s; the trigger ends as %q", seen, want, m.read(led+"trigger"))
+		if want := "111111" + "010101" + "00000000" + "11"; seen != want || m.read(act+"trigger") != "mmc0" {
+			t.Errorf("the rhythm is %s, want %s; the trigger ends as %q", seen, want, m.read(act+"trigger"))
 		}
 	})
 }

@@ -18,7 +18,6 @@ import (
 	"github.com/prole-image/prole-image/internal/node/kube"
 	"github.com/prole-image/prole-image/internal/node/loop"
 	"github.com/prole-image/prole-image/internal/node/state"
-	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/shared/backup"
 	"github.com/prole-image/prole-image/internal/shared/backup/seal"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -157,7 +156,7 @@ func (b *Backups) begin(ctx context.Context, r *kube.Record[backupRecord], serve
 	b.see(r)
 	w := backupWriter{
 		Backups: cfg, host: b.Host, disks: b.Machine.Disks(), store: b.State.Store, stage: stage, prune: prune,
-		storage: system.StorageOf(b.State.Manifest, b.Machine.Entry()), clusterID: server.Identity.ID(),
+		storage: b.Machine.Storage(), clusterID: server.Identity.ID(),
 		scratch: b.Files.Scratch(state.ScheduledDir),
 	}
 	b.job = b.Loop.Start(ctx, backupTimeout, w.write)

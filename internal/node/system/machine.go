@@ -30,6 +30,7 @@ type Machine struct {
 	flashed  string
 	hardware Hardware
 	entry    config.Node
+	storage  config.Storage
 	disks    host.Storage
 	// remembered is the cluster that the boot disk names.
 	remembered string
@@ -46,6 +47,9 @@ func (m *Machine) Links() []network.Link { return m.hardware.links }
 
 // Entry is this machine's under nodes, if it has one.
 func (m *Machine) Entry() config.Node { return m.entry }
+
+// Storage is what the config and the entry ask of the Disks.
+func (m *Machine) Storage() config.Storage { return m.storage }
 
 func (m *Machine) Disks() host.Storage { return m.disks }
 
@@ -70,7 +74,8 @@ func (m *Machine) findEntry() bool {
 	entry := m.EntryIn(own)
 	changed := m.entry.Match == "" && entry.Key() != m.entry.Key()
 	if changed || m.disks == nil {
-		m.entry, m.disks = entry, m.host.Storage(StorageOf(own, entry), m.state.Image().FirstKey(), own.InPlace)
+		m.entry, m.storage = entry, StorageOf(own, entry)
+		m.disks = m.host.Storage(m.storage, m.state.Image().FirstKey(), own.InPlace)
 	}
 	return changed
 }

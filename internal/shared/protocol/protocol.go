@@ -217,6 +217,8 @@ type Status struct {
 	// Trial is set while a change waits to be confirmed, and Undone after one that was not.
 	Trial  *Trial  `json:"trial,omitempty"`
 	Undone *Undone `json:"undone,omitempty"`
+	// System is read at each request. The copy that any user of the machine may read has none.
+	System
 }
 
 // Problem is a row of the reason table, applied to one machine.
