@@ -37,7 +37,7 @@ var (
 		"internal/node/system internal/node/apt", "internal/node/loop",
 		"internal/node/health", "internal/node/api", "internal/node/state", "internal/node/host", "internal/node",
 	}
-	belowBoth = []string{"internal/provision", "units boards", "internal/shared", "discovery", "internal/lib"}
+	belowBoth = []string{"internal/provision", "units", "internal/shared", "boards discovery", "internal/lib"}
 )
 
 // layerOf is -1 for a package that is in none.

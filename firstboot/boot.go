@@ -46,6 +46,8 @@ func (n *node) machineSteps() []step {
 		{name: "network", run: n.Uplink.Observe, on: inPlace, lenient: true, meanwhile: offline},
 		{name: "announce", run: n.Uplink.Announce, meanwhile: always},
 		{name: "update", run: n.updates.Watch},
+		{name: "settings", run: n.firstBoot.TakeEntry},
+		{name: "settings", run: n.setup.Step},
 		{name: "cgroups", run: n.kernel.RepairCgroups, on: flashed},
 		{name: "cgroups", run: n.kernel.CheckCgroups, on: inPlace},
 		{name: "cgroups", run: n.kernel.LoadModules},
@@ -56,6 +58,7 @@ func (n *node) machineSteps() []step {
 		{name: "disk health", run: n.disks.check, lenient: true},
 		{name: "disk health", run: n.disks.boots.Note},
 		{name: "clock", run: n.Clock.Set},
+		{name: "settings", run: n.firstBoot.TakeEntry}, // the data disk may name another entry
 		{name: "settings", run: n.revisions.Resume},
 		{name: "tailscale", run: n.Uplink.Tailnet.Join},
 	}

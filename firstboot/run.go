@@ -40,6 +40,7 @@ type node struct {
 	kernel    system.Kernel
 	member    *member.Member
 	revisions *apply.Revisions
+	firstBoot *apply.FirstBoot
 	updates   *update.Updates
 	disks     *disks
 	reporter  *report.Reporter
@@ -48,7 +49,7 @@ type node struct {
 
 	// Any goroutine may use these.
 	snapshot atomic.Pointer[api.Snapshot]
-	packages system.Packages
+	setup    *system.Setup
 	addons   service.Addons
 	monitor  *health.Monitor
 	shutdown *shutdown.Machine
@@ -62,6 +63,7 @@ func newNode(h host.Host) (*node, error) {
 	n := &node{K3s: k, kernel: system.Kernel{Host: h, Loop: k.Loop, State: k.State, Machine: k.Machine}}
 	n.member = member.New(k, func() { n.revisions.Forget() })
 	n.revisions = apply.New(n.member)
+	n.firstBoot, n.setup = &apply.FirstBoot{K3s: k}, system.NewSetup(h, k.Loop, k.State.Manifest)
 	n.disks = &disks{K3s: k, revisions: n.revisions, election: n.member.Election, boots: system.Boots{Host: h}}
 	n.monitor = health.New(h, k.Files, n.snapshot.Load)
 	n.updates = update.New(k, n.revisions)
@@ -93,7 +95,7 @@ func Run(ctx context.Context, h host.Host) error {
 	group.Go(func() error { return n.shutdown.Run(ctx) })
 	group.Go(func() error {
 		online := func() bool { return n.snapshot.Load().Status.Address != "" }
-		n.packages.Install(ctx, h, n.State.Manifest.Packages, online)
+		n.setup.Run(ctx, online)
 		return nil
 	})
 	group.Go(func() error {

@@ -35,9 +35,9 @@ func (n *node) publish() {
 	}
 	warnings := []error{
 		n.member.Contact.Warning(), n.State.BootDisk.Warning(), n.Clock.Warning(), n.revisions.Warning(),
-		n.disks.unmoved, n.Machine.Warning(), n.packages.Warning(), addons.Warning,
+		n.disks.unmoved, n.Machine.Warning(), n.firstBoot.Warning(), addons.Warning,
 	}
-	for _, warning := range slices.Concat(warnings, n.Uplink.Warnings(), n.Warnings()) {
+	for _, warning := range slices.Concat(warnings, n.setup.Warnings(), n.Uplink.Warnings(), n.Warnings()) {
 		if warning != nil {
 			status.Warnings = append(status.Warnings, protocol.NewProblem(warning))
 		}

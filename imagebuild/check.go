@@ -61,7 +61,7 @@ func (b *build) inputs() []string {
 	for _, c := range b.cfg.Addons.Charts {
 		files = append(append(files, c.Chart), c.ValuesFiles...)
 	}
-	for _, f := range b.cfg.Files {
+	for f := range b.cfg.AllFiles() {
 		files = append(files, f.Source)
 	}
 	return slices.DeleteFunc(files, func(path string) bool { return path == "" })

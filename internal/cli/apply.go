@@ -17,6 +17,7 @@ import (
 	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/k3srelease"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/revision"
 )
@@ -112,8 +113,8 @@ func gather(ctx context.Context, ui *ui, p *project.Project, arches []string,
 		}
 		c.Binaries[arch] = files.Add(binary)
 	}
-	c.Config, err = p.Config.Portable(func(local string) (string, error) {
-		digest, err := files.AddFile(local)
+	c.Config, err = p.Config.Portable(func(f config.File) (string, error) {
+		digest, err := files.AddExtra(f)
 		c.Files = append(c.Files, digest)
 		return string(digest), err
 	})

@@ -17,6 +17,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/filesum"
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/project/lock"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/revision"
 )
@@ -58,13 +59,17 @@ func (f Files) Add(data []byte) revision.Digest {
 	return digest
 }
 
-func (f Files) AddFile(path string) (revision.Digest, error) {
-	sum, err := filesum.Of(path)
+// AddExtra adds one of the config's files.
+func (f Files) AddExtra(file config.File) (revision.Digest, error) {
+	if file.Source == "" {
+		return f.Add([]byte(file.Content)), nil
+	}
+	sum, err := filesum.Of(file.Source)
 	if err != nil {
 		return "", err
 	}
 	digest := revision.Digest(sum)
-	f[digest] = func() (io.ReadCloser, error) { return os.Open(path) }
+	f[digest] = func() (io.ReadCloser, error) { return os.Open(file.Source) }
 	return digest, nil
 }
 

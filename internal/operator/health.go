@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/prole-image/prole-image/internal/lib/filesum"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -175,7 +174,10 @@ func (o *Operator) compareConfig(applied revision.Digest) []protocol.Finding {
 	var portable config.Portable
 	cfg, err := config.Load(o.Project.ConfigPath)
 	if err == nil {
-		portable, err = cfg.Portable(filesum.Of)
+		portable, err = cfg.Portable(func(f config.File) (string, error) {
+			digest, err := Files{}.AddExtra(f)
+			return string(digest), err
+		})
 	}
 	switch {
 	case err != nil:

@@ -68,6 +68,19 @@ func (p *planner) file(f config.File) ([]plan.Change, error) {
 	return changes, nil
 }
 
+// refuseFiles fails if one of the config's files has the path of one of our changes, or one of the further paths.
+func (p *planner) refuseFiles(ours []plan.Change, further ...string) error {
+	for _, f := range p.Config.Files {
+		planned := slices.ContainsFunc(ours, func(c plan.Change) bool { return c.Path == f.Path })
+		if planned || slices.Contains(further, f.Path) {
+			err := fmt.Errorf("add %s to the image: prole-image writes that file itself", f.Path)
+			return hint.Usage(hint.With(err,
+				"choose another path under files; a unit is changed with a drop-in, such as k3s.service.d/mine.conf"))
+		}
+	}
+	return nil
+}
+
 func fileMode(octal string) (fs.FileMode, error) {
 	bits, err := strconv.ParseUint(octal, 8, 12)
 	mode := fs.FileMode(bits).Perm()

@@ -5,7 +5,6 @@ import (
 	"path"
 	"slices"
 
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/provision/record"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
@@ -29,15 +28,7 @@ func (p *planner) node() ([]plan.Change, error) {
 		p.units(), []plan.Change{plan.WriteSecret(paths.Manifest, text, "the node manifest")})
 
 	ours := []string{record.Path, paths.NodeBinary, paths.K3sBinary, paths.Credential, paths.Known, paths.Name}
-	for _, f := range p.Config.Files {
-		planned := slices.ContainsFunc(changes, func(c plan.Change) bool { return c.Path == f.Path })
-		if planned || slices.Contains(ours, f.Path) {
-			err := fmt.Errorf("add %s to the image: prole-image writes that file itself", f.Path)
-			return nil, hint.Usage(hint.With(err,
-				"choose another path under files; a unit is changed with a drop-in, such as k3s.service.d/mine.conf"))
-		}
-	}
-	return changes, nil
+	return changes, p.refuseFiles(changes, ours...)
 }
 
 // name leaves room for `flash --name`, and so takes away the name of a base that was flashed with one.
@@ -97,7 +88,7 @@ func (p *planner) manifest() *manifest.Manifest {
 	m.Network, m.Packages, m.Storage, m.Drain, m.Nodes = cfg.Network, cfg.Packages, cfg.Storage, cfg.Drain, cfg.Nodes
 	m.K3s.K3sSettings, m.Registries = cfg.K3s.K3sSettings, cfg.Registries
 	m.Backups = cfg.Backups
-	m.Updates = cfg.Updates
+	m.Updates, m.Host = cfg.Updates, cfg.Host
 	if m.InPlace == nil {
 		m.User, m.SSHKeys, m.WiFi = cfg.User.Name, cfg.User.SSHKeys, cfg.WiFi
 	}

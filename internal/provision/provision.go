@@ -38,6 +38,8 @@ type Spec struct {
 	Target Target
 	Config *config.Config
 	Board  boards.Board
+	// Entry is a running machine's under the config's nodes. An image holds the settings of all entries.
+	Entry config.Node
 	// Node holds what is not the config's to say: role, architecture, epoch, the
 	// pinned cluster, Boot.Dir, the releases of k3s and Tailscale, and InPlace.
 	// For a node that runs, it is that node's manifest.
@@ -64,25 +66,36 @@ type planner struct {
 	// boot and manager are found on the way, for the manifest.
 	boot    manifest.Boot
 	manager netconf.Manager
+	// boardConfig still has the entries' own settings. Config has those of Entry at its top.
+	boardConfig *config.Config
+}
+
+func newPlanner(base plan.Tree, s Spec) *planner {
+	p := &planner{Spec: s, tree: draft.New(base), boot: manifest.Boot{Dir: s.Node.Boot.Dir}}
+	p.boardConfig = s.Config.ForBoard(s.Board.Name)
+	p.Config = p.boardConfig.ForMachine(s.Entry)
+	return p
 }
 
 type part func() ([]plan.Change, error)
 
 // Plan changes nothing.
 func Plan(base plan.Tree, s Spec) (Result, error) {
-	p := &planner{Spec: s, tree: draft.New(base), boot: manifest.Boot{Dir: s.Node.Boot.Dir}}
+	p := newPlanner(base, s)
 	// What unrecorded erases is gone for good: the record must not keep a password or a key.
 	var unrecorded, recorded []part
 	switch {
 	case s.Target == Image:
 		unrecorded = []part{p.basePasswords, p.machineID, p.name, p.swap, p.scrub, p.headless}
 		// files comes before the parts that may add to one of them.
-		recorded = []part{p.user, p.files, p.timezone, p.system, p.kernelArgs, p.network, p.cloudInit, p.node}
+		recorded = []part{
+			p.user, p.files, p.timezone, p.host, p.system, p.kernelArgs, p.network, p.cloudInit, p.entries, p.node,
+		}
 	case s.Node.InPlace == nil:
 		unrecorded = []part{p.formerKeys}
-		recorded = []part{p.user, p.files, p.timezone, p.system, p.kernelArgs, p.network, p.node}
+		recorded = []part{p.user, p.files, p.timezone, p.host, p.system, p.kernelArgs, p.network, p.node}
 	default:
-		recorded = []part{p.files, p.timezone, p.kernelArgsIfPossible, p.networkAside, p.node}
+		recorded = []part{p.files, p.timezone, p.host, p.kernelArgsIfPossible, p.networkAside, p.node}
 	}
 
 	added, edited, err := p.undoEarlierPlan()
@@ -110,7 +123,7 @@ func Plan(base plan.Tree, s Spec) (Result, error) {
 	}
 	p.Changes = p.tree.Changes()
 	if s.Target == Image {
-		p.warn(distro.Warnings(p.tree, s.Config)...)
+		p.warn(distro.Warnings(p.tree, p.Config)...)
 	} else {
 		p.Changes = differing(draft.New(base), p.Changes, s.Node.Boot.Dir)
 	}
@@ -208,6 +221,11 @@ func (p *planner) timezone() ([]plan.Change, error) {
 	changes, warnings := distro.Timezone(p.tree, p.Config.Timezone)
 	p.warn(warnings...)
 	return changes, nil
+}
+
+func (p *planner) host() ([]plan.Change, error) {
+	changes := distro.Host(p.tree, p.Config.Host, p.Config.Packages)
+	return changes, p.refuseFiles(changes)
 }
 
 func (p *planner) system() ([]plan.Change, error) {

@@ -114,7 +114,7 @@ func Runner(root string) program.Runner {
 			return nil, err
 		}
 		switch name {
-		case "apt-get", "apt-cache":
+		case "apt-get", "apt-cache", "apt-mark":
 			return program.Run(ctx, "env", append([]string{"APT_CONFIG=" + root + aptConf, name}, args...)...)
 		case "dpkg":
 			return program.Run(ctx, name, append(dpkgOptions(root), args...)...)

@@ -200,7 +200,7 @@ func (l *Laptop) apply(c Config) error {
 		if err != nil {
 			return err
 		}
-		portable, err := cfg.Portable(func(string) (string, error) { return "", errors.ErrUnsupported })
+		portable, err := cfg.Portable(func(config.File) (string, error) { return "", errors.ErrUnsupported })
 		if err != nil {
 			return err
 		}

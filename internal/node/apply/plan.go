@@ -9,8 +9,8 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/prole-image/prole-image/boards"
 	"github.com/prole-image/prole-image/internal/node/addons"
@@ -43,23 +43,15 @@ type planner struct{ *service.K3s }
 
 func (p planner) plan(ctx context.Context, digest revision.Digest, r revision.Revision) (c change, err error) {
 	h, store := p.Host, p.State.Store.Revisions()
-	c.Lacks = store.Lacks(r.Needs(p.State.Manifest.Arch, p.State.IsServer())...)
-	if len(c.Lacks) > 0 {
-		return c, nil
-	}
 	spec, err := p.specOf(r)
 	if err != nil {
 		return c, err
 	}
-	var result provision.Result
-	disks := p.Machine.Disks()
-	if err := p.Loop.Await(ctx, "planning a change", planTimeout, func(ctx context.Context) (err error) {
-		if err := disks.MountBoot(ctx, spec.Node.Boot.Dir); err != nil {
-			return err
-		}
-		result, err = provision.Plan(livefs.Tree(h.Root), spec)
-		return err
-	}); err != nil {
+	if c.Lacks = store.Lacks(p.needs(r, spec)...); len(c.Lacks) > 0 {
+		return c, nil
+	}
+	result, err := p.planFiles(ctx, spec)
+	if err != nil {
 		return c, err
 	}
 	next, entry := result.Manifest, p.Machine.EntryIn(result.Manifest)
@@ -85,17 +77,45 @@ func (p planner) plan(ctx context.Context, digest revision.Digest, r revision.Re
 	return c, err
 }
 
+// needs spares an agent the files of other boards and of other nodes.
+func (p planner) needs(r revision.Revision, s provision.Spec) []revision.Digest {
+	if !p.State.IsServer() {
+		r.Files = nil
+		for _, f := range s.Config.ForBoard(s.Board.Name).ForMachine(s.Entry).Files {
+			if f.Source != "" {
+				r.Files = append(r.Files, revision.Digest(filepath.Base(f.Source)))
+			}
+		}
+	}
+	return r.Needs(s.Node.Arch, p.State.IsServer())
+}
+
+func (p planner) planFiles(ctx context.Context, spec provision.Spec) (result provision.Result, _ error) {
+	disks := p.Machine.Disks()
+	err := p.Loop.Await(ctx, "planning a change", planTimeout, func(ctx context.Context) (err error) {
+		if err := disks.MountBoot(ctx, spec.Node.Boot.Dir); err != nil {
+			return err
+		}
+		result, err = provision.Plan(livefs.Tree(p.Host.Root), spec)
+		return err
+	})
+	return result, err
+}
+
 func (p planner) specOf(r revision.Revision) (s provision.Spec, err error) {
 	own, store, server := p.State.Manifest, p.State.Store.Revisions(), p.State.IsServer()
-	s = provision.Spec{Target: provision.Running, Node: *own}
-	s.Node.AgentsOnly = r.AgentsOnly && own.Role.MayServe()
-	s.Config, err = r.Config.Open(func(digest string) string { return store.Path(revision.Digest(digest)) })
+	cfg, err := r.Config.Open(func(digest string) string { return store.Path(revision.Digest(digest)) })
 	if err != nil {
 		return s, err
 	}
 	if !server {
-		s.Config = manifest.ForRole(s.Config, own.Role) // a revision of the first release has the servers' settings
+		cfg = manifest.ForRole(cfg, own.Role) // a revision of the first release has the servers' settings
 	}
+	if s, err = p.specFor(cfg); err != nil {
+		return s, err
+	}
+	s.Node.AgentsOnly = r.AgentsOnly && own.Role.MayServe()
+	s.Payload = []plan.Change{plan.Remove(provision.ImageConfig, "")}
 	if binary := r.Binaries[own.Arch]; binary != "" {
 		s.Payload = append(s.Payload,
 			plan.Change{Op: plan.OpWrite, Path: paths.NodeBinary, Source: store.Path(binary), Mode: 0o755})
@@ -107,6 +127,13 @@ func (p planner) specOf(r revision.Revision) (s provision.Spec, err error) {
 			Op: plan.OpWrite, Path: addonfile.Path, Source: store.Path(r.Addons), Mode: 0o600, Secret: true,
 		})
 	}
+	return s, nil
+}
+
+func (p planner) specFor(cfg *config.Config) (s provision.Spec, err error) {
+	own := p.State.Manifest
+	s = provision.Spec{Target: provision.Running, Config: cfg, Node: *own}
+	s.Entry = p.Machine.EntryIn(&manifest.Manifest{Nodes: cfg.Nodes, InPlace: own.InPlace})
 	// A new static address is set at the next start, as at any other.
 	if entry, wifi := p.Machine.Entry(), s.Config.WiFi; entry.Address != "" {
 		link, err := p.Uplink.StaticLink()
@@ -195,38 +222,15 @@ func (p planner) planCluster(ctx context.Context, c *change, next *manifest.Mani
 	return err
 }
 
-// planRestarts finds what must read its files again.
+// planRestarts finds what must start again.
 func (p planner) planRestarts(c *change, next *manifest.Manifest, entry config.Node) error {
 	j, manager, old := &c.journal, netconf.Manager(next.NetworkManager), p.Machine.Entry()
-	changes := func(reads func(file string) bool) bool {
-		return slices.ContainsFunc(c.Files, func(f protocol.FileChange) bool { return reads(f.Path) })
-	}
-	changesUnder := func(prefixes ...string) bool {
-		return changes(func(file string) bool {
-			return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(file, prefix) })
-		})
-	}
-	restart := func(name string, command ...string) {
-		c.Restarts, j.Commands = append(c.Restarts, name), append(j.Commands, command)
-	}
-	if changesUnder("/etc/systemd/") {
-		j.Commands = append(j.Commands, []string{"systemctl", "daemon-reload"})
-	}
-	if changesUnder("/etc/systemd/journald.conf") {
-		restart("journald", "systemctl", "try-restart", "systemd-journald.service")
-	}
-	if changesUnder("/etc/ssh/") {
-		restart("sshd", "systemctl", "try-reload-or-restart", "ssh.service")
-	}
+	p.planServices(c, next)
 	moves := entry.Address != old.Address || entry.Gateway != old.Gateway || !slices.Equal(entry.DNS, old.DNS)
-	if changes(manager.Reads) {
-		restart(string(manager), manager.Restart()...)
-	} else if moves {
+	if moves && !c.touches(manager.Reads) {
 		c.Restarts = append(c.Restarts, string(manager))
 	}
-	j.NewBinary = changesUnder(paths.NodeBinary)
-	j.RestartK3s = changesUnder("/etc/rancher/", "/etc/systemd/system/k3s", "/etc/default/k3s",
-		"/etc/prole/registries/")
+	j.NewBinary = c.touchesUnder(paths.NodeBinary)
 	reconfigures, err := p.Config.WouldChange(next, entry, j.Settings.K3s)
 	relinks := cmp.Or(entry.Network, &next.Network).Interface != p.Uplink.Config().Interface
 	if j.RestartK3s || reconfigures || moves || relinks || c.Disrupts {
@@ -235,12 +239,12 @@ func (p planner) planRestarts(c *change, next *manifest.Manifest, entry config.N
 	// A mount that fails stops k3s, the pods are stopped while a new data
 	// directory is moved, and a manager that restarts may take the link down.
 	was, is := system.StorageOf(p.State.Manifest, old), system.StorageOf(next, entry)
-	if !slices.Equal(was.Mounts, is.Mounts) || !slices.Equal(was.Paths, is.Paths) || changes(manager.Reads) {
-		c.Disrupts = true
+	if !slices.Equal(was.Mounts, is.Mounts) || !slices.Equal(was.Paths, is.Paths) || c.touches(manager.Reads) {
+		c.Disrupts, c.Interrupts = true, true
 	}
 	// Nothing is unmounted under running pods.
 	unmounts := slices.ContainsFunc(was.Mounts, func(m config.Mount) bool { return !slices.Contains(is.Mounts, m) })
-	j.Reboot = changes(netconf.ReadAtBoot) || unmounts
+	j.Reboot = c.touches(netconf.ReadAtBoot) || unmounts
 	return err
 }
 

@@ -50,23 +50,6 @@ func (s System) Finish(ctx context.Context) error {
 	return err
 }
 
-// Install adds packages. It makes do with the sources that answer.
-func (s System) Install(ctx context.Context, names []string) error {
-	unlock, err := s.Lock(ctx)
-	if err != nil {
-		return err
-	}
-	defer unlock()
-	if err := s.Finish(ctx); err != nil {
-		return err
-	}
-	if _, err := s.get(ctx, "update"); err != nil {
-		return err
-	}
-	_, err = s.get(ctx, append([]string{"install", "--no-install-recommends", "--"}, names...)...)
-	return err
-}
-
 // Refresh fetches the lists of packages, and fails unless every source answers. A release may grow
 // old or get another number. A source that now holds another release, as "stable" does one day, is refused.
 func (s System) Refresh(ctx context.Context) error {

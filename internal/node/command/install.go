@@ -78,13 +78,16 @@ func Install(ctx context.Context, h host.Host, file string, dryRun bool, out io.
 		})
 		spec.Payload = append(spec.Payload, found.Retire...)
 	}
+	hardware, err := system.ReadHardware(h)
+	if err != nil {
+		return err
+	}
+	spec.Entry = hardware.Entry(&manifest.Manifest{Nodes: spec.Config.Nodes, InPlace: &found.InPlace}, found.Name)
 	result, err := provision.Plan(livefs.Tree(h.Root), spec)
 	if err != nil {
 		return err
 	}
-	hardware, err := system.ReadHardware(h)
-	entry := hardware.Entry(result.Manifest, result.Manifest.InPlace.Name)
-	if err := cmp.Or(err, system.FindMounts(ctx, h, result, entry)); err != nil {
+	if err := system.FindMounts(ctx, h, result, spec.Entry); err != nil {
 		return err
 	}
 	describeInstall(out, found, livefs.Show(h.Root, result.Changes), result.Warnings)

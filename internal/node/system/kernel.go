@@ -120,7 +120,7 @@ func (k Kernel) restoreFlags(file string, flags []string, add func([]byte, []str
 // LoadModules also succeeds for what is built into the kernel.
 func (k Kernel) LoadModules(ctx context.Context) error {
 	return k.Loop.Once("modules", func() error {
-		args := []string{"--all", "overlay", "br_netfilter", "nf_conntrack", "veth"}
+		args := append([]string{"--all"}, k3sModules...)
 		if backend := k.State.Manifest.K3s.Server["flannel-backend"].Items; len(backend) == 0 || backend[0] == "vxlan" {
 			args = append(args, "vxlan")
 		}

@@ -3,61 +3,105 @@
 package system
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/apt"
 	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
-	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 const (
+	// installedPackages has the config's list as it last was installed.
 	installedPackages = paths.BootDiskDir + "/packages"
 	aptTimeout        = 3 * time.Hour
 )
 
-// Packages installs those of the config, beside the steps: the join does not need the
-// internet, and a mount that needs one of them waits for it by itself.
-type Packages struct{ failure atomic.Pointer[error] }
-
-func (p *Packages) Warning() error { return *cmp.Or(p.failure.Load(), new(error)) }
-
-// Install tries until it has succeeded, or ctx ends.
-func (p *Packages) Install(ctx context.Context, h host.Host, names []string, online func() bool) {
-	want := strings.Join(names, " ")
-	for pause := 5 * time.Second; want != "" && h.Read(installedPackages) != want; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
-		if !online() {
-			continue
-		}
-		err := aptInstall(ctx, h, names)
-		if err == nil {
-			err = h.Write(installedPackages, []byte(want+"\n"), 0o644)
-		}
-		if err == nil {
-			h.Log.Info("installed", "packages", want)
-			p.failure.Store(nil)
-			return
-		}
-		h.Log.Warn("cannot install packages", "error", err)
-		p.failure.Store(new(reason.PackagesFailed.Errorf("%.300v", err)))
-		pause = min(2*pause, 10*time.Minute)
-	}
+type packageLedger struct {
+	// Asked are the names that apt has been asked to install.
+	Asked []string `json:"asked,omitempty"`
+	// Added are the packages that this has brought, and Displaced those of the system that had to go for them.
+	Added     []string `json:"added,omitempty"`
+	Displaced []string `json:"displaced,omitempty"`
 }
 
-func aptInstall(ctx context.Context, h host.Host, names []string) error {
+func (s *Setup) lacksPackages() bool {
+	return len(without(s.own.Packages, strings.Fields(s.host.Read(installedPackages)))) > 0
+}
+
+// setPackages removes only once all is installed, so that a list with a wrong name takes nothing away.
+func (s *Setup) setPackages(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, aptTimeout)
 	defer cancel()
-	return apt.System{Host: h}.Install(ctx, names)
+	var names []string
+	for _, item := range s.own.Packages {
+		names = append(names, config.PackageName(item))
+	}
+	if s.lacksPackages() {
+		// An address comes a little before the name servers and the time.
+		err := s.install(ctx, names)
+		if err != nil && sleep(ctx, 5*time.Second) {
+			err = s.install(ctx, names)
+		}
+		if err != nil {
+			return err
+		}
+		s.host.Log.Info("installed", "packages", names)
+	}
+	if list := strings.Join(s.own.Packages, " "); list != s.host.Read(installedPackages) {
+		if err := s.host.Write(installedPackages, []byte(list+"\n"), 0o644); err != nil {
+			return err
+		}
+	}
+	if dropped := without(s.ledger.Packages.Asked, names); len(dropped) > 0 {
+		return s.remove(ctx, dropped)
+	}
+	return nil
+}
+
+func (s *Setup) install(ctx context.Context, names []string) error {
+	l := &s.ledger.Packages
+	return apt.System{Host: s.host}.Install(ctx, s.own.Packages, func(c apt.Changes) error {
+		if err := s.forgetOthersPackages(ctx); err != nil {
+			return err
+		}
+		l.Displaced = append(l.Displaced, without(c.Removed, slices.Concat(l.Added, l.Displaced))...)
+		l.Added = append(l.Added, without(c.Added, slices.Concat(l.Added, l.Displaced))...)
+		l.Asked = append(l.Asked, without(names, l.Asked)...)
+		return s.save()
+	})
+}
+
+// forgetOthersPackages takes out of Added what is gone, and what someone has since installed by its name.
+func (s *Setup) forgetOthersPackages(ctx context.Context) error {
+	l := &s.ledger.Packages
+	auto, err := apt.System{Host: s.host}.Automatic(ctx)
+	if err == nil {
+		l.Added = slices.DeleteFunc(l.Added, func(name string) bool {
+			return !slices.Contains(auto, name) && !apt.Names(l.Asked, name)
+		})
+	}
+	return err
+}
+
+func (s *Setup) remove(ctx context.Context, dropped []string) error {
+	l, system := &s.ledger.Packages, apt.System{Host: s.host}
+	removed, err := system.RemoveUnneeded(ctx, dropped, l.Added)
+	if err != nil {
+		return err
+	}
+	s.host.Log.Info("the config has dropped packages", "dropped", dropped, "removed", removed)
+	if l.Displaced, err = system.Restore(ctx, l.Displaced); err != nil {
+		return err
+	}
+	l.Asked = without(l.Asked, dropped)
+	if err := s.forgetOthersPackages(ctx); err != nil {
+		return err
+	}
+	return s.save()
 }
 
 // Apt leaves those of the config's packages alone that have been installed at a stated version.

@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/lab/nodetest"
 	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/node/apt"
 	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/provision/bootloader"
@@ -75,7 +76,7 @@ func newPi(t *testing.T, installed ...debs.Package) *pi {
 	}
 	p.Put(paths.Manifest, string(nodetest.Must(own.Marshal())))
 	p.must(errors.Join(debs.Init(p.Root, p.mirror), p.mirror.Publish(installed...)))
-	p.must(system.Apt(p.Host, nil).Install(t.Context(), own.Packages))
+	p.must(system.Apt(p.Host, nil).Install(t.Context(), own.Packages, func(apt.Changes) error { return nil }))
 	p.Put(paths.BootDiskDir+"/packages", strings.Join(own.Packages, " "))
 	return p
 }

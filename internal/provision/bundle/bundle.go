@@ -44,10 +44,11 @@ type file struct {
 }
 
 func Write(w io.Writer, s provision.Spec) error {
-	var sources []string
+	var sources []config.File
 	sourceName := func(i int) string { return fmt.Sprint("files/", i) }
-	cfg, err := manifest.ForRole(s.Config, s.Node.Role).Portable(func(local string) (string, error) {
-		sources = append(sources, local)
+	s.Config = manifest.ForRole(s.Config.ForBoard(s.Board.Name), s.Node.Role)
+	cfg, err := s.Config.Portable(func(f config.File) (string, error) {
+		sources = append(sources, f)
 		return sourceName(len(sources) - 1), nil
 	})
 	if err != nil {
@@ -78,8 +79,12 @@ func Write(w io.Writer, s provision.Spec) error {
 			p.Local(h.Payload[i].Entry, c.Source)
 		}
 	}
-	for i, source := range sources {
-		p.Local(sourceName(i), source)
+	for i, f := range sources {
+		if f.Source == "" {
+			p.Bytes(sourceName(i), []byte(f.Content), 0o600)
+		} else {
+			p.Local(sourceName(i), f.Source)
+		}
 	}
 	return p.Close()
 }

@@ -68,6 +68,9 @@ func Warnings(tree plan.Tree, cfg *config.Config) []string {
 	need("e2fsck", "a node cannot check its data disk after a power cut; add e2fsprogs to the base")
 	need("blkid", "a node cannot tell what its disks hold; add util-linux to the base")
 	need("mount", "a node cannot mount its data disk; add mount to the base")
+	if len(cfg.Host.CACertificates) > 0 {
+		needPackage("update-ca-certificates", "ca-certificates", "a node cannot trust host.ca-certificates")
+	}
 	if len(cfg.Packages) > 0 {
 		need("apt-get", "the packages in the config cannot be installed")
 	}

@@ -13,9 +13,8 @@ func (l *loader) check(c *Config) {
 	l.checkUser(&c.User)
 	l.checkWiFi(c.WiFi)
 	l.checkNetwork("network", &c.Network)
-	c.KernelArgs = l.kernelArgs(c.KernelArgs)
-	l.checkConfigTxt(c.ConfigTxt)
-	l.checkFiles(c.Files)
+	c.setSystem(l.checkSystem("", c.system()))
+	l.checkBoards(c)
 	if c.CloudInit.UserData != "" {
 		l.loadUserData(&c.CloudInit)
 	}

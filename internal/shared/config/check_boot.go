@@ -12,10 +12,10 @@ import (
 const everyMachine = "would give every machine the same "
 
 // kernelArgs returns one argument an item, however many the user put into each.
-func (l *loader) kernelArgs(given []string) []string {
+func (l *loader) kernelArgs(section string, given []string) []string {
 	var args []string
 	for i, text := range given {
-		key := item("kernel-args", i)
+		key := item(section, i)
 		tokens, closed := kernelarg.Fields(text)
 		if !closed {
 			l.fault(key, quote(text)+" has a quote that is not closed", `write it like name="a b"`)
@@ -60,10 +60,10 @@ func kernelArgProblem(arg string) string {
 // maxConfigTxtLine is where a Pi's firmware stops reading a line.
 const maxConfigTxtLine = 98
 
-func (l *loader) checkConfigTxt(lines []string) {
+func (l *loader) checkConfigTxt(section string, lines []string) {
 	const form = `^(#.*|\[[^\[\]]+\]|[A-Za-z_][A-Za-z0-9_:]*=.*|(include|initramfs) +\S.*)$`
 	for i := range lines {
-		key, line := item("config-txt", i), strings.TrimSpace(lines[i])
+		key, line := item(section, i), strings.TrimSpace(lines[i])
 		lines[i] = line
 		switch name, value, _ := strings.Cut(strings.ToLower(line), "="); {
 		case strings.ContainsFunc(line, notPrintable):

@@ -12,8 +12,6 @@ import (
 	"strconv"
 	"strings"
 
-	"gopkg.in/yaml.v3"
-
 	"github.com/prole-image/prole-image/internal/shared/addonfile"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
@@ -28,16 +26,16 @@ func (l *loader) nodePath(key, p string) string {
 	case p == "/", paths.Within(p, "/proc", "/sys", "/dev", "/run"):
 		l.fault(key, quote(p)+" belongs to the running system", "choose a path such as /srv/NAME")
 	case paths.Within(p, paths.NodeBinary, paths.K3sBinary, paths.Manifest, paths.Credential, addonfile.Path,
-		paths.BootDiskDir, registryDir):
+		paths.BootDiskDir, paths.NodeSettings, registryDir):
 		l.fault(key, quote(p)+" is written by prole-image", "choose another path")
 	}
 	return p
 }
 
-func (l *loader) checkFiles(files []File) {
+func (l *loader) checkFiles(section string, files []File) {
 	seen := map[string]string{}
 	for i := range files {
-		f, key := &files[i], item("files", i)
+		f, key := &files[i], item(section, i)
 		if strings.HasSuffix(f.Path, "/") {
 			l.fault(key+".path", quote(f.Path)+" names a directory", "add the file's name")
 		}
@@ -189,41 +187,4 @@ func (l *loader) registryFiles(key, host string, t *RegistryTLS) []File {
 	carry("cert_file", "client.crt", "0644", &t.CertFile)
 	carry("key_file", "client.key", "0600", &t.KeyFile)
 	return files
-}
-
-// Portable is a loaded config in YAML, as a node is given it.
-// It has no add-ons, which an agent must not see, and names no local file.
-type Portable []byte
-
-// Portable replaces the path of each extra file's source with what carry returns for it.
-func (c Config) Portable(carry func(local string) (string, error)) (Portable, error) {
-	c.Addons, c.CloudInit, c.K3s.Images, c.Files = Addons{}, CloudInit{}, nil, slices.Clone(c.Files)
-	if c.Tailscale != nil {
-		c.Tailscale = &Tailscale{AuthKey: c.Tailscale.AuthKey, ControlURL: c.Tailscale.ControlURL}
-	}
-	for i, f := range c.Files {
-		if f.Source != "" {
-			carried, err := carry(f.Source)
-			if err != nil {
-				return nil, err
-			}
-			c.Files[i].Source = carried
-		}
-	}
-	return yaml.Marshal(c)
-}
-
-// Open gives the config back, with the path that locate returns for each carried source.
-// It ignores keys of a later release.
-func (p Portable) Open(locate func(carried string) string) (*Config, error) {
-	var c Config
-	if err := yaml.Unmarshal(p, &c); err != nil {
-		return nil, fmt.Errorf("read the config: %w", err)
-	}
-	for i, f := range c.Files {
-		if f.Source != "" {
-			c.Files[i].Source = locate(f.Source)
-		}
-	}
-	return &c, nil
 }

@@ -102,6 +102,7 @@ func (l *loader) checkNodes(c *Config) {
 		if n.Network != nil {
 			l.checkNetwork(key+".network", n.Network)
 		}
+		n.System = l.checkSystem(key, n.System)
 		l.checkNodeK3s(key+".k3s", n, c.K3s.NewKeys)
 	}
 }

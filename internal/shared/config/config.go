@@ -64,6 +64,7 @@ type Config struct {
 	Packages   []string   `yaml:"packages,omitempty" is:"package" doc:"Packages that the node installs at boot."`
 	Updates    *Updates   `yaml:"updates,omitempty" doc:"Let the nodes update their OS packages and reboot, one at a time."`
 	Files      []File     `yaml:"files,omitempty" doc:"Extra files for the image."`
+	Host       Host       `yaml:"host,omitempty" doc:"Common settings of the operating system."`
 	CloudInit  CloudInit  `yaml:"cloud-init,omitempty" doc:"Passed through to a base that has cloud-init."`
 	Storage    Storage    `yaml:"storage" doc:"What must be mounted before k3s starts."`
 	K3s        K3s        `yaml:"k3s" doc:"Which k3s to run, and its settings."`
@@ -71,6 +72,7 @@ type Config struct {
 	Drain      Drain      `yaml:"drain" doc:"The eviction and stopping of pods."`
 	Backups    *Backups   `yaml:"backups,omitempty" doc:"Backups that the servers take by themselves."`
 	Addons     Addons     `yaml:"addons,omitempty" doc:"What the cluster installs once it is up."`
+	Boards     Boards     `yaml:"boards,omitempty" doc:"Settings for the machines of one board, by its name."`
 	Nodes      []Node     `yaml:"nodes,omitempty" doc:"Settings for single machines."`
 }
 
@@ -87,6 +89,8 @@ type File struct {
 	Mode    string `yaml:"mode,omitempty" is:"mode" doc:"Octal. Default: 0644."`
 	Owner   string `yaml:"owner,omitempty" is:"owner" doc:"user or user:group. Default: root."`
 }
+
+func (f File) path() string { return f.Path }
 
 // CloudInit is passed through to a base that has cloud-init.
 type CloudInit struct {
@@ -180,6 +184,7 @@ type Node struct {
 	Storage *Storage          `yaml:"storage,omitempty" doc:"Replaces the storage section."`
 	Network *Network          `yaml:"network,omitempty" doc:"Replaces the network section."`
 	K3s     K3sSettings       `yaml:"k3s,omitempty" doc:"Laid over the k3s section, key by key."`
+	System  `yaml:",inline"`
 }
 
 // Secret is text that must not be shown. In prole.yaml it is a plain value,

@@ -31,7 +31,7 @@ type Redacted struct {
 }
 
 // Text is shown only under the keys below, so that of a new key is hidden until it is listed. A key is written
-// without list items and names in maps, and one under nodes as the one that it replaces.
+// without list items and names in maps, and one under boards or nodes as the one at the top.
 var (
 	shownKeys = strings.Fields(`cluster join peers user.name wifi.country network.interface network.ignore
 		tailscale.version tailscale.archive config-txt rpi5.page-size timezone packages updates.window updates.timezone
@@ -41,6 +41,7 @@ var (
 		addons.vip.version addons.calico.version addons.calico.encapsulation addons.calico.api-endpoint
 		addons.manifests.namespace addons.charts.name addons.charts.version addons.charts.namespace
 		addons.charts.values-files addons.flux.branch addons.flux.path addons.flux.version
+		host.sysctl host.modules host.ntp host.units host.ca-certificates
 		match name role address gateway dns labels taints`)
 	// locationKeys hold a path, which is shown, or a URL, of which only the host is.
 	locationKeys = strings.Fields(`external.url tailscale.control-url storage.mounts.device registries.mirrors.endpoint
@@ -128,7 +129,7 @@ func (r *redactor) walk(v reflect.Value, key string) *yaml.Node {
 	case reflect.Struct:
 		for _, f := range fields(v.Type()) {
 			if value := v.FieldByIndex(f.Index); !value.IsZero() {
-				inner := strings.TrimPrefix(child(key, f.name), "nodes.")
+				inner := strings.TrimPrefix(strings.TrimPrefix(child(key, f.name), "nodes."), "boards.")
 				n.Content = append(n.Content, scalar(f.name), r.walk(value, inner))
 			}
 		}

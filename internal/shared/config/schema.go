@@ -51,6 +51,7 @@ func Schema() []byte {
 			Properties: map[string]*schema{"file": typed("string"), "env": typed("string")},
 		}),
 		"values": anyOf(&schema{Type: []string{"array"}, Items: ref("value")}, ref("value")),
+		"board":  structSchema(reflect.TypeFor[System]()),
 		"server": k3sSchema(RoleServer),
 		"agent":  k3sSchema(RoleAgent),
 	}
@@ -87,6 +88,12 @@ func typeSchema(t reflect.Type, f field) *schema {
 		return anyOf(&schema{Type: []string{"array"}, Items: structSchema(t.Elem())}, single)
 	case reflect.TypeFor[Document]():
 		return typed("object", "null")
+	case reflect.TypeFor[Boards]():
+		s := &schema{Type: []string{"object", "null"}, Properties: map[string]*schema{}, Additional: false}
+		for _, name := range boardNames() {
+			s.Properties[name] = ref("board")
+		}
+		return s
 	case reflect.TypeFor[K3sKeys]():
 		return ref(f.name)
 	case reflect.TypeFor[time.Duration]():

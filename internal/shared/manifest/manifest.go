@@ -40,6 +40,7 @@ type Manifest struct {
 	Tailscale      *Tailscale        `yaml:"tailscale,omitempty"`
 	WiFi           config.WiFiList   `yaml:"wifi,omitempty"`
 	Packages       []string          `yaml:"packages,omitempty"`
+	Host           config.Host       `yaml:"host,omitempty"`
 	Updates        *config.Updates   `yaml:"updates,omitempty"`
 	Storage        config.Storage    `yaml:"storage"`
 	K3s            K3s               `yaml:"k3s"`
@@ -142,6 +143,9 @@ func ForAgents(cfg config.Config) *config.Config {
 	cfg.Backups = nil
 	for i, n := range cfg.Nodes {
 		cfg.Nodes[i].K3s.Server = publicKeys(n.K3s.Server)
+		if n.Role == config.RoleServer {
+			cfg.Nodes[i].System = config.System{}
+		}
 	}
 	return &cfg
 }

@@ -20,6 +20,10 @@ const (
 	// Name is the one from `flash --name`. A build leaves NameSize blanks there, for flash to write over in place.
 	Name     = "/etc/prole/name"
 	NameSize = 64
+	// NodeSettings holds the config with every entry's own settings, until the machine has enrolled.
+	NodeSettings = "/etc/prole/nodes"
+	// CACertificates is where update-ca-certificates finds a machine's own.
+	CACertificates = "/usr/local/share/ca-certificates"
 	// StagedImages holds container image archives, outside what the data disk hides.
 	StagedImages = "/usr/local/share/prole/images"
 	// ClockEpoch's modification time is the earliest time systemd will boot with.
@@ -46,6 +50,9 @@ const (
 )
 
 const RunDir = "/run/prole"
+
+// EarlierSysctls has a copy of each file of /proc/sys that the config has set in this boot, as it was before.
+const EarlierSysctls = RunDir + "/sysctl"
 
 // Banner is the node's state as the login prompt shows it, through a link in /etc/issue.d.
 const Banner = RunDir + "/banner"

@@ -26,6 +26,8 @@ var (
 		"The node restarts it, at growing intervals. If that does not help, read `prole-image logs NODE`.")
 	PackagesFailed = AreaSystem.code("packages-failed", "The extra packages could not be installed yet.",
 		"Check their names and the node's way to the internet; it tries again by itself.")
+	HostSettingFailed = AreaSystem.code("host-setting-failed", "A host setting of the config is not in force.",
+		"Correct or remove it, and run `prole-image apply`. `prole-image logs NODE --unit UNIT` says why a unit fails.")
 	NoAnswer = AreaSystem.code("no-answer", "The machine was found, and then did not give its status.",
 		"It may be shutting down. Ask again, and check its power and its cable.")
 	StepFailed = AreaSystem.code("step-failed", "A boot step failed, and is being tried again.",

@@ -180,7 +180,7 @@ func (c Content) agentsConfig() (_ config.Portable, differs bool, _ error) {
 	if err != nil {
 		return nil, false, err
 	}
-	same := func(source string) (string, error) { return source, nil }
+	same := func(f config.File) (string, error) { return f.Source, nil }
 	whole, err := cfg.Portable(same)
 	part, partErr := manifest.ForAgents(*cfg).Portable(same)
 	return part, !bytes.Equal(whole, part), errors.Join(err, partErr)
