@@ -19,6 +19,7 @@ import (
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/shared/backup/seal"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/revision"
 	"github.com/prole-image/prole-image/internal/shared/trust"

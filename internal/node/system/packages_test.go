@@ -83,7 +83,8 @@ func listing(t *testing.T, base []string, packages ...debs.Package) (*nodetest.M
 
 func byHand(t *testing.T, m *nodetest.Machine, args ...string) {
 	t.Helper()
-	if _, err := m.Run(t.Context(), "apt-get", append([]string{"--yes"}, args...)...); err != nil {
+	args = append([]string{"--yes", "--no-install-recommends"}, args...)
+	if _, err := m.Run(t.Context(), "apt-get", args...); err != nil {
 		t.Fatal(err)
 	}
 }

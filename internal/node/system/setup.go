@@ -189,13 +189,16 @@ func (s *Setup) trustCAs(ctx context.Context) error {
 	if slices.Equal(want, s.ledger.CACertificates) {
 		return nil
 	}
+	var args []string
+	if len(without(s.ledger.CACertificates, want)) > 0 {
+		args = []string{"--fresh"} // this is slower, and takes away the links to a certificate that is gone
+	}
 	// If this is cut short, the store is made again, whichever manifest the next start finds.
 	s.ledger.CACertificates = []string{"unknown"}
 	if err := s.save(); err != nil {
 		return err
 	}
-	// Only --fresh takes away the links to a certificate that is gone.
-	if _, err := s.run(ctx, "update-ca-certificates", "--fresh"); err != nil {
+	if _, err := s.run(ctx, "update-ca-certificates", args...); err != nil {
 		return err
 	}
 	s.ledger.CACertificates = want
