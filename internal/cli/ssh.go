@@ -95,7 +95,7 @@ name, and fails if it fails on any, or if a member does not answer.`,
 			session.Stdin, session.Stdout, session.Stderr = cmd.InOrStdin(), ui.stdout, ui.stderr
 			return session.Run()
 		})
-		if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() {
+		if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() && ctx.Err() == nil {
 			if exit.ExitCode() == sshFailed {
 				ui.next("%s", strings.Replace(sshFailedHint, "NODE", args[0], 1))
 			}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"io"
 	"slices"
 	"strings"
 	"testing"
@@ -109,4 +110,20 @@ func TestNodeEntriesAreValidAndMatchEachMachineAlone(t *testing.T) {
 		}
 		found = append(found, entry.Match)
 	}
+}
+
+func FuzzNodeEntries(f *testing.F) {
+	f.Add("pi1", "dc:a6:32:01:02:03", "Pi\nservers: 3")
+	f.Add("a\n    role: server", "\xff\"\\ {env: HOME}", "\u2028\u0085")
+	f.Fuzz(func(t *testing.T, name, id, model string) {
+		r := shelf()
+		r.Machines[0].Name, r.Machines[0].Model, r.Machines[0].IDs[0] = name, model, id
+		protocol.Scrub(&r)
+		var out strings.Builder
+		_ = newUI(nil, &out, io.Discard).printNodeEntries(r, nil)
+		cfg, err := config.Parse([]byte("version: 1\n"+out.String()), "prole.yaml")
+		if err != nil || cfg.Servers != 1 || config.FindNode(cfg.Nodes, "", r.Machines[0].IDs...).Match == "" {
+			t.Fatalf("%v:\n%s", err, &out)
+		}
+	})
 }

@@ -86,6 +86,17 @@ func (vm *VM) PowerButton() {
 	}))
 }
 
+// PlugKeyboard gives a machine that is on a USB keyboard, and with it LEDs, until its power goes off.
+func (vm *VM) PlugKeyboard() {
+	vm.lab.t.Helper()
+	vm.lab.must("plug a keyboard into "+vm.Name, vm.locked(func() error {
+		if vm.qemu == nil {
+			return errors.New("it is off")
+		}
+		return vm.qemu.monitor.execute("device_add", blockDevice{Driver: "usb-kbd", ID: "keyboard"})
+	}))
+}
+
 // Boots counts the machine's starts, whether by PowerOn or by a reboot.
 func (vm *VM) Boots() int {
 	vm.mu.Lock()
