@@ -34,6 +34,7 @@ func TestAddonsExamplesBuild(t *testing.T) {
 	world.publishAddons()
 	world.publishTailscale("1.102.5", "arm64")
 	world.site.Charts("https://stefanprodan.github.io/podinfo", "podinfo", "", "6.9.0")
+	world.site.Charts("https://charts.longhorn.io", "longhorn", "", "1.9.0")
 	for _, example := range configs {
 		t.Run(filepath.Base(filepath.Dir(example)), func(t *testing.T) {
 			// What `validate` does.

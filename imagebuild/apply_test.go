@@ -25,9 +25,11 @@ func TestDay2AppliedAndFlashedAreAlike(t *testing.T) {
 		before = "version: 1\nuser: {ssh-keys: [" + key +
 			"old]}\nkernel-args: [old=1]\nconfig-txt: [old=1]\nnetwork: {ignore: [old]}\n" +
 			"files: [{path: /etc/old/file, content: x}]\n" +
+			"host: {sysctl: {vm.old: 1}, modules: [old], ntp: [old.example], units: [old]}\n" +
 			"wifi: {ssid: old, password: hunter2hunter2, country: GB}\n"
 		after = "version: 1\nuser: {ssh-keys: [" + key + "new]}\nkernel-args: [new=1]\ntimezone: Europe/Oslo\n" +
-			"files: [{path: /etc/new/file, content: y}]\ndrain: {timeout: 1m}\n"
+			"files: [{path: /etc/new/file, content: y}]\ndrain: {timeout: 1m}\n" +
+			"boards: {x86: &new {kernel-args: [board=1], host: {sysctl: {vm.new: 1}}}, rpi4: *new}\n"
 	)
 	for _, layout := range fixture.Layouts {
 		t.Run(string(layout), func(t *testing.T) {

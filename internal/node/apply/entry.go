@@ -54,7 +54,7 @@ func (f *FirstBoot) TakeEntry(ctx context.Context) error {
 			f.Loop.End() // the manifest may be the former one again
 		}
 	case cutShort != nil:
-	case taken != entry && (taken == "" || member) && f.Host.Exists(provision.ImageConfig):
+	case taken != entry && (member || !f.Host.Exists(takenFile)) && f.Host.Exists(provision.ImageConfig):
 		f.failure = f.take(ctx, entry)
 	case member:
 		f.State.BootDisk.Note("delete the other nodes' settings", os.RemoveAll(f.Host.Path(paths.NodeSettings)))

@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lib/text"
-	"github.com/prole-image/prole-image/internal/provision/distro"
 	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -58,10 +57,6 @@ func (p planner) planServices(c *change, next *manifest.Manifest) {
 	}
 	if c.touchesUnder("/etc/ssh/") {
 		c.restart("sshd", "systemctl", "try-reload-or-restart", "ssh.service")
-	}
-	if c.touchesUnder(distro.TimesyncdFile, distro.ChronyFile) {
-		// A pattern passes over the one that is masked or absent.
-		c.restart("the time daemon", "systemctl", "try-restart", "systemd-timesyncd.*", "chrony.*")
 	}
 	if manager := netconf.Manager(next.NetworkManager); c.touches(manager.Reads) {
 		c.restart(string(manager), manager.Restart()...)

@@ -25,16 +25,14 @@ func (s System) simulate(ctx context.Context, args ...string) (c Changes, _ erro
 	return c, err
 }
 
-// exclusively runs f under the lock, once dpkg has finished what it had begun.
+// exclusively runs f under the lock, once dpkg has finished what it had begun, as far as it can.
 func (s System) exclusively(ctx context.Context, f func() error) error {
 	unlock, err := s.Lock(ctx)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	if err := s.Finish(ctx); err != nil {
-		return err
-	}
+	_ = s.Finish(ctx) // apt fails in turn, unless it removes the package that is at fault
 	return f()
 }
 

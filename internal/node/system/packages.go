@@ -36,9 +36,10 @@ func (s *Setup) lacksPackages() bool {
 func (s *Setup) setPackages(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, aptTimeout)
 	defer cancel()
-	var names []string
-	for _, item := range s.own.Packages {
-		names = append(names, config.PackageName(item))
+	names, installed := packageNames(s.own.Packages), packageNames(strings.Fields(s.host.Read(installedPackages)))
+	// One whose install has failed may be in the way of all others.
+	if err := s.remove(ctx, without(s.ledger.Packages.Asked, slices.Concat(names, installed))); err != nil {
+		return err
 	}
 	if s.lacksPackages() {
 		// An address comes a little before the name servers and the time.
@@ -56,10 +57,14 @@ func (s *Setup) setPackages(ctx context.Context) error {
 			return err
 		}
 	}
-	if dropped := without(s.ledger.Packages.Asked, names); len(dropped) > 0 {
-		return s.remove(ctx, dropped)
+	return s.remove(ctx, without(s.ledger.Packages.Asked, names))
+}
+
+func packageNames(items []string) (names []string) {
+	for _, item := range items {
+		names = append(names, config.PackageName(item))
 	}
-	return nil
+	return names
 }
 
 func (s *Setup) install(ctx context.Context, names []string) error {
@@ -88,6 +93,9 @@ func (s *Setup) forgetOthersPackages(ctx context.Context) error {
 }
 
 func (s *Setup) remove(ctx context.Context, dropped []string) error {
+	if len(dropped) == 0 {
+		return nil
+	}
 	l, system := &s.ledger.Packages, apt.System{Host: s.host}
 	removed, err := system.RemoveUnneeded(ctx, dropped, l.Added)
 	if err != nil {

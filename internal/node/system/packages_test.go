@@ -128,3 +128,16 @@ func TestADisplacedPackageReturns(t *testing.T) {
 		t.Errorf("installed were %s", got)
 	}
 }
+
+func TestAPackageThatCannotBeConfiguredIsTakenOff(t *testing.T) {
+	m, list := listing(t, nil, debs.Package{Name: "good"}, debs.Package{Name: "lib"}, debs.Package{
+		Name: "bad", Control: "Depends: lib\n", Files: map[string]string{"DEBIAN/postinst": "#!/bin/sh\nexit 1\n"},
+	})
+	names := []string{"good", "bad"}
+	if err := begin(t, m, manifest.Manifest{Packages: names}).install(t.Context(), names); err == nil {
+		t.Error("the install has passed")
+	}
+	if got := list("good"); got != "good" {
+		t.Errorf("installed are %s", got)
+	}
+}

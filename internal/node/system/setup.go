@@ -5,7 +5,6 @@ package system
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"maps"
 	"slices"
 	"strings"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/loop"
-	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -27,7 +25,7 @@ const (
 )
 
 // ledger is what the node has done to the system, so that it can take back that and no more.
-// Each entry is saved before its deed.
+// What must be taken back is saved before it is done.
 type ledger struct {
 	Modules []string `json:"modules,omitempty"`
 	// Units are as each was before the config listed it.
@@ -35,6 +33,8 @@ type ledger struct {
 	Packages packageLedger         `json:"packages,omitzero"`
 	// CACertificates are those that the system's store was last made with.
 	CACertificates []string `json:"caCertificates,omitempty"`
+	// NTP are the servers that the time daemon was last started with.
+	NTP []string `json:"ntp,omitempty"`
 	// ConnmanClock is true while connman has been told to leave the clock alone.
 	ConnmanClock bool `json:"connmanClock,omitempty"`
 }
@@ -48,10 +48,10 @@ type Setup struct {
 	own  *manifest.Manifest
 
 	// ledger is the loop's until begun is closed, and then Run's.
-	ledger ledger
-	begun  chan struct{}
-	joined bool
-	failed atomic.Pointer[failures]
+	ledger  ledger
+	begun   chan struct{}
+	settled bool
+	failed  atomic.Pointer[failures]
 }
 
 func NewSetup(h host.Host, l *loop.Loop, own *manifest.Manifest) *Setup {
@@ -92,10 +92,10 @@ func (f failures) note(setting string, err error) {
 // Step does what k3s must find done when it starts, and lets Run do the rest. That reports any failure.
 func (s *Setup) Step(ctx context.Context) error {
 	// k3s and the kubelet set some sysctls as they start, and the config has the last word.
-	if s.loop.Joined() && !s.joined {
+	if s.loop.Joined() && !s.settled {
 		s.setSysctls(failures{})
 	}
-	s.joined = s.loop.Joined()
+	s.settled = s.loop.Settled()
 	return s.loop.Once("host settings", func() error {
 		defer close(s.begun)
 		return s.loop.Await(ctx, "its host settings", 2*commandTimeout, func(ctx context.Context) error {
@@ -203,33 +203,4 @@ func (s *Setup) trustCAs(ctx context.Context) error {
 	}
 	s.ledger.CACertificates = want
 	return s.save()
-}
-
-// setTimeServers has the system's daemon keep the time, which the plan has given the servers.
-// connman would also set the clock, by the servers that DHCP names.
-func (s *Setup) setTimeServers(ctx context.Context) error {
-	want := len(s.own.Host.NTP) > 0
-	if s.own.NetworkManager == string(netconf.Connman) && want != s.ledger.ConnmanClock {
-		mode := "auto"
-		if want {
-			mode = "manual"
-		}
-		_, err := s.run(ctx, "busctl", "call", "net.connman", "/", "net.connman.Clock", "SetProperty", "sv",
-			"TimeUpdates", "s", mode)
-		if err == nil {
-			s.ledger.ConnmanClock = want
-			err = s.save()
-		}
-		if err != nil {
-			return err
-		}
-	}
-	runs := func(unit string) bool {
-		state, err := s.host.Services.State(ctx, unit)
-		return err == nil && !state.Stopped()
-	}
-	if want && !runs("systemd-timesyncd.service") && !runs("chrony.service") {
-		return errors.New("neither systemd-timesyncd nor chrony runs; add one to packages and host.units")
-	}
-	return nil
 }

@@ -16,8 +16,8 @@ import (
 const (
 	sysctlFile    = "/etc/sysctl.d/zz-prole.conf"
 	modulesFile   = "/etc/modules-load.d/zz-prole.conf"
-	TimesyncdFile = "/etc/systemd/timesyncd.conf.d/zz-prole.conf"
-	ChronyFile    = "/etc/chrony/conf.d/zz-prole.conf"
+	timesyncdFile = "/etc/systemd/timesyncd.conf.d/zz-prole.conf"
+	chronyFile    = "/etc/chrony/conf.d/zz-prole.conf"
 )
 
 // keepSysctls has the values copied before systemd sets them at boot, since the kernel forgets its defaults.
@@ -47,7 +47,7 @@ func Host(tree plan.Tree, h config.Host, packages []string) (changes []plan.Chan
 		return changes
 	}
 	// The empty value drops the base's servers, and those that a DHCP client's hook has written.
-	write(TimesyncdFile, "host.ntp", "[Time]", "NTP=", "NTP="+strings.Join(h.NTP, " "))
+	write(timesyncdFile, "host.ntp", "[Time]", "NTP=", "NTP="+strings.Join(h.NTP, " "))
 	isChrony := func(item string) bool { return config.PackageName(item) == "chrony" }
 	if draft.Exists(tree, "/usr/sbin/chronyd") || slices.ContainsFunc(packages, isChrony) {
 		// Where the base has servers with NTS, as Ubuntu's does, chrony would follow no other without them.
@@ -55,7 +55,7 @@ func Host(tree plan.Tree, h config.Host, packages []string) (changes []plan.Chan
 		for _, server := range h.NTP {
 			lines = append(lines, "server "+server+" iburst prefer")
 		}
-		write(ChronyFile, "host.ntp", lines...)
+		write(chronyFile, "host.ntp", lines...)
 	}
 	return changes
 }

@@ -77,3 +77,15 @@ func TestARevisionOfTheFirstReleaseLeavesAnAgent(t *testing.T) {
 		t.Errorf("the store has %v", left)
 	}
 }
+
+func TestAgentsCannotFetchAServersOwnFile(t *testing.T) {
+	s := Store(t.TempDir())
+	r := Revision{Content: Content{Files: []Digest{"all", "servers", "agents"}, Config: []byte(`
+files: [{path: /a, source: all}]
+nodes: [{name: a, role: server, files: [{path: /b, source: servers}]}, {name: b, files: [{path: /b, source: agents}]}]
+`)}}
+	_, agents, err := r.SignByRole(owner)
+	if got := must(s.Read(put(t, s, agents))).Files; err != nil || !slices.Equal(got, []Digest{"all", "agents"}) {
+		t.Errorf("agents may have %q: %v", got, err)
+	}
+}

@@ -174,21 +174,27 @@ func (s Store) Prune(revisions ...Digest) {
 	}
 }
 
-// agentsConfig returns c's config without the servers' settings, and whether it had any.
-func (c Content) agentsConfig() (_ config.Portable, differs bool, _ error) {
+// withoutServers returns c without the servers' settings and their files, and whether it had any.
+func (c Content) withoutServers() (part Content, differs bool, _ error) {
 	cfg, err := c.Config.Open(func(source string) string { return source })
 	if err != nil {
-		return nil, false, err
+		return c, false, err
 	}
-	same := func(f config.File) (string, error) { return f.Source, nil }
-	whole, err := cfg.Portable(same)
-	part, partErr := manifest.ForAgents(*cfg).Portable(same)
-	return part, !bytes.Equal(whole, part), errors.Join(err, partErr)
+	whole, err := cfg.Portable(func(f config.File) (string, error) { return f.Source, nil })
+	if err != nil {
+		return c, false, err
+	}
+	part = Content{Binaries: c.Binaries, AgentsOnly: true}
+	part.Config, err = manifest.ForAgents(*cfg).Portable(func(f config.File) (string, error) {
+		part.Files = append(part.Files, Digest(f.Source))
+		return f.Source, nil
+	})
+	return part, !bytes.Equal(whole, part.Config), err
 }
 
 // SignByRole returns the files of r for servers and for agents. They are equal if it has nothing for servers alone.
 func (r Revision) SignByRole(operator *trust.Credential) (servers, agents []byte, err error) {
-	part, differs, err := r.agentsConfig()
+	part, differs, err := r.withoutServers()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -197,7 +203,7 @@ func (r Revision) SignByRole(operator *trust.Credential) (servers, agents []byte
 		return servers, servers, err
 	}
 	theirs := r
-	theirs.Config, theirs.Addons, theirs.AgentsOnly = part, "", true
+	theirs.Content = part
 	agents, err = theirs.Sign(operator)
 	if err != nil {
 		return nil, nil, err
@@ -215,7 +221,7 @@ func (s Store) ForAgents(d Digest) (Digest, error) {
 	if err != nil || r.Agents != "" {
 		return r.Agents, err
 	}
-	if _, differs, err := r.agentsConfig(); err != nil || differs {
+	if _, differs, err := r.withoutServers(); err != nil || differs {
 		return "", errors.Join(err, errors.New("the revision holds the servers' settings, and has no form for agents"))
 	}
 	return d, nil
