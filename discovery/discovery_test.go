@@ -47,7 +47,8 @@ func FuzzParseAnswer(f *testing.F) {
 	if err != nil {
 		f.Fatal(err)
 	}
-	if l, ok := parseAnswer(packet, from, fingerprint); !ok || l != (Lead{netip.AddrPortFrom(from, port), true}) {
+	want := Lead{Addr: netip.AddrPortFrom(from, port), Server: true, Name: "pi"}
+	if l, ok := parseAnswer(packet, from, fingerprint); !ok || l != want {
 		f.Fatalf("a true answer gives %v, %t", l, ok)
 	}
 	f.Add(packet)

@@ -57,6 +57,8 @@ type Query struct {
 type Lead struct {
 	Addr   netip.AddrPort
 	Server bool
+	// Name is what the machine is said to be called.
+	Name string
 }
 
 // Ask asks on every interface until ctx ends, more and more slowly. It calls found
@@ -85,8 +87,14 @@ func (q Query) Ask(ctx context.Context, interfaces []net.Interface, found func(L
 		}
 	}
 	var sends outcomes
-	packet := q.packet()
+	var toGroup time.Time
 	for pause := 100 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second) {
+		// A machine that is asked again sooner answers the group late, and is then not free to answer the next search.
+		multicast := q.Multicast && time.Since(toGroup) >= announceGap
+		if multicast {
+			toGroup = time.Now()
+		}
+		packet := q.packet(multicast)
 		for _, f := range families {
 			for i := 0; conns[f] != nil && i < len(interfaces); i++ {
 				sends.add(interfaces[i], f.send(conns[f], interfaces[i], packet))
@@ -100,12 +108,12 @@ func (q Query) Ask(ctx context.Context, interfaces []net.Interface, found func(L
 	return sends.err()
 }
 
-func (q Query) packet() []byte {
+func (q Query) packet(multicast bool) []byte {
 	question := dns.Question{Name: serviceName, Qtype: dns.TypePTR, Qclass: dns.ClassINET}
 	if q.ServersOnly {
 		question.Name = serverName
 	}
-	if !q.Multicast {
+	if !multicast {
 		question.Qclass |= wantsUnicast
 	}
 	packet, _ := (&dns.Msg{Question: []dns.Question{question}}).Pack() // the names are our own, and valid
@@ -163,12 +171,13 @@ func parseAnswer(packet []byte, from netip.Addr, keyFingerprint string) (l Lead,
 	}
 	var port uint16
 	for _, rr := range slices.Concat(msg.Answer, msg.Extra) {
-		if !strings.HasSuffix(strings.ToLower(rr.Header().Name), "."+serviceName) {
+		name, ours := strings.CutSuffix(strings.ToLower(rr.Header().Name), "."+serviceName)
+		if !ours {
 			continue
 		}
 		switch rr := rr.(type) {
 		case *dns.SRV:
-			port = rr.Port
+			port, l.Name = rr.Port, name
 		case *dns.TXT:
 			ok = ok || slices.Contains(rr.Txt, keyHint(keyFingerprint))
 			l.Server = l.Server || slices.Contains(rr.Txt, serverHint)

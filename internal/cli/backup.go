@@ -64,7 +64,7 @@ A FILE of - is standard output.`,
 			server, err = op.Server(ctx)
 		} else {
 			call = protocol.ReadSnapshot
-			server, err = op.Machine(ctx, *keptBy)
+			server, err = op.Reach(ctx, *keptBy)
 		}
 		if err != nil {
 			return err

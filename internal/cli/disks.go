@@ -134,7 +134,7 @@ func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) erro
 func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator,
 	list protocol.Endpoint[protocol.None, []protocol.Disk], node, name, cannot string,
 ) (machine protocol.Peer, disk protocol.Disk, err error) {
-	machine, err = op.Machine(ctx, node)
+	machine, err = op.MachineToErase(ctx, node)
 	if err != nil {
 		return machine, disk, err
 	}

@@ -53,7 +53,7 @@ NODE is a name or an address. The machine need not have joined.`,
 		return cmp.Or(takes("NODE")(cmd, args), err, query.Check())
 	}
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
-		machine, err := op.Machine(ctx, args[0])
+		machine, err := op.Reach(ctx, args[0])
 		if err != nil {
 			return err
 		}

@@ -122,11 +122,8 @@ func (o *Operator) PlanRestore(ctx context.Context, saved Saved, node string) (r
 	case under.KeyFingerprint() != o.Credential.KeyFingerprint():
 		return r, hint.With(errors.New("the backup is of a cluster with another key"), "name its config with --config")
 	}
-	r.Target, err = o.Machine(ctx, node)
-	if err != nil {
-		return r, err
-	}
-	peers, err := o.machines(ctx)
+	var peers []protocol.Peer
+	r.Target, peers, err = o.find(ctx, node, wholeRound)
 	for _, p := range peers {
 		if p.Holder.IsServer() && p.Holder.ClusterID == id && p.Holder.KeyID != r.Target.Holder.KeyID {
 			r.Servers = append(r.Servers, p.Holder.Name)
@@ -188,6 +185,8 @@ func (o *Operator) awaitRestored(ctx context.Context, target protocol.Peer, want
 			failed = hint.With(errors.New(problems[i].Message), "%s", problems[i].Next)
 		case s.State != protocol.StateJoined || p.Hello.Restored.Number() != want.RestoreNumber:
 			return hint.With(notJoined(s), "it goes on by itself; follow it with `prole-image status --watch`")
+		default:
+			_, _ = o.Reach(ctx, p.Addr.Addr().String()) // later searches then know to wait for this server
 		}
 		return nil
 	})

@@ -45,7 +45,7 @@ type Candidate struct {
 
 // Candidates asks every machine that waits for a claim for its disks.
 func (o *Operator) Candidates(ctx context.Context) ([]*Candidate, error) {
-	peers, err := o.machines(ctx)
+	peers, err := o.machines(ctx, wholeRound)
 	if err != nil {
 		return nil, err
 	}

@@ -14,15 +14,15 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
-// pollInterval is the pause between two looks at work that takes minutes.
-const pollInterval = 2 * time.Second
+// The pause between two looks is a quarter of the time that the work has taken so far, within these bounds.
+const minPause, maxPause = 100 * time.Millisecond, 2 * time.Second
 
 // until repeats check until it passes, and returns its last failure when the time is up first.
 func until(ctx context.Context, timeout time.Duration, check func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var last error
-	for {
+	for began := time.Now(); ; {
 		err := check(ctx)
 		if err == nil {
 			return nil
@@ -34,7 +34,7 @@ func until(ctx context.Context, timeout time.Duration, check func(context.Contex
 		select {
 		case <-ctx.Done():
 			return err
-		case <-time.After(pollInterval):
+		case <-time.After(min(max(time.Since(began)/4, minPause), maxPause)):
 		}
 	}
 }
@@ -47,12 +47,30 @@ type cluster struct {
 	members []protocol.Member
 }
 
-func (o *Operator) look(ctx context.Context, clusterID string) (c cluster, err error) {
-	c.id = clusterID
-	c.peers, err = o.machines(ctx)
+// look gives every member all the time to answer.
+func (o *Operator) look(ctx context.Context, clusterID string) (cluster, error) {
+	return o.lookFor(ctx, clusterID, anyMember)
+}
+
+// lookFor is look for a server and the members that are needed. Of the other machines it may lack any.
+func (o *Operator) lookFor(ctx context.Context, clusterID string, needed func(protocol.Member) bool) (cluster, error) {
+	peers, err := o.machines(ctx, members(clusterID, needed))
 	if err != nil {
-		return c, err
+		return cluster{id: clusterID}, err
 	}
+	return o.clusterAmong(ctx, clusterID, peers)
+}
+
+func anyMember(protocol.Member) bool  { return true }
+func noMember(protocol.Member) bool   { return false }
+func isServer(m protocol.Member) bool { return m.Role == config.RoleServer }
+
+func named(name string) func(protocol.Member) bool {
+	return func(m protocol.Member) bool { return m.Name == name }
+}
+
+func (o *Operator) clusterAmong(ctx context.Context, id string, peers []protocol.Peer) (c cluster, err error) {
+	c.id, c.peers = id, peers
 	err = c.onAnyServer(func(p protocol.Peer) (err error) {
 		c.server = p
 		c.members, err = protocol.ListMembers.Call(ctx, o.Credential, p, protocol.None{})
@@ -92,7 +110,7 @@ func (c cluster) serversFirst() (names []string) {
 }
 
 func (c cluster) member(name string) (m protocol.Member) {
-	if i := slices.IndexFunc(c.members, func(m protocol.Member) bool { return m.Name == name }); i >= 0 {
+	if i := slices.IndexFunc(c.members, named(name)); i >= 0 {
 		m = c.members[i]
 	}
 	return m
@@ -132,17 +150,25 @@ func (c cluster) serving() []protocol.Peer {
 
 // current finds the cluster that Server does, and looks at it.
 func (o *Operator) current(ctx context.Context) (cluster, error) {
-	server, err := o.Server(ctx)
+	return o.currentBy(ctx, members(o.Lock.ClusterID, anyMember))
+}
+
+func (o *Operator) currentBy(ctx context.Context, g goal) (cluster, error) {
+	peers, err := o.machines(ctx, g)
 	if err != nil {
 		return cluster{}, err
 	}
-	return o.look(ctx, server.Holder.ClusterID)
+	server, err := o.serverAmong(peers)
+	if err != nil {
+		return cluster{}, err
+	}
+	return o.clusterAmong(ctx, server.Holder.ClusterID, peers)
 }
 
 // awaitHealthy waits until a member can be counted on.
 func (o *Operator) awaitHealthy(ctx context.Context, clusterID, name string, timeout time.Duration) error {
 	return awaitBack(ctx, name, timeout, func(ctx context.Context) error {
-		c, err := o.look(ctx, clusterID)
+		c, err := o.lookFor(ctx, clusterID, named(name))
 		return cmp.Or(err, c.healthy(name))
 	})
 }

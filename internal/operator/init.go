@@ -29,17 +29,14 @@ type InitPlan struct {
 // PlanInit refuses for as long as any cluster of this key works, or may be about to.
 // Without force it also does while a machine that answers may have a datastore.
 func (o *Operator) PlanInit(ctx context.Context, name string, force bool) (plan InitPlan, err error) {
-	plan.Server, err = o.Machine(ctx, name)
+	var peers []protocol.Peer
+	plan.Server, peers, err = o.find(ctx, name, wholeRound)
 	if err != nil {
 		return plan, err
 	}
 	if h := plan.Server.Holder; h.Kind == trust.KindImage && h.Generation < o.Lock.Generation {
 		return plan, hint.With(fmt.Errorf("the image on %s has been revoked", name),
 			"build the image again, and flash the boot disk with it")
-	}
-	peers, err := o.machines(ctx)
-	if err != nil {
-		return plan, err
 	}
 	lose := func(ids ...string) {
 		for _, id := range ids {
@@ -50,13 +47,14 @@ func (o *Operator) PlanInit(ctx context.Context, name string, force bool) (plan 
 	}
 	lose(o.Lock.ClusterID, plan.Server.Hello.ClusterID)
 	waiting := map[string]int{}
-	for _, p := range peers {
-		s, err := protocol.GetStatus.Call(ctx, o.Credential, p, protocol.None{})
+	statuses := each(peers, func(p protocol.Peer) protocol.Status { return o.statusOf(ctx, p) })
+	for i, p := range peers {
+		s := statuses[i]
 		if blockedBy(s, reason.NoQuorum) {
 			waiting[p.Holder.ClusterID]++ // two of them may be a quorum at any moment
 		}
-		starting := s.State != protocol.StateBlocked || blockedBy(s, reason.K3sStarting)
-		if h := p.Holder; h.IsServer() && (p.Hello.Serving || err != nil || starting || waiting[h.ClusterID] > 1) {
+		starting := s.State != protocol.StateBlocked || blockedBy(s, reason.K3sStarting, reason.NoAnswer)
+		if h := p.Holder; h.IsServer() && (p.Hello.Serving || starting || waiting[h.ClusterID] > 1) {
 			err := fmt.Errorf("%s is a server of cluster %.12s, and is up or starting", h.Name, h.ClusterID)
 			return plan, hint.With(err,
 				"`found` is for a cluster that is lost; to work with this one, run `prole-image pin` with that name")

@@ -27,7 +27,9 @@ type Operator struct {
 	// Interfaces lists those on which to ask by mDNS.
 	Interfaces func() ([]net.Interface, error)
 	// Tailnet lists the machines there that could be nodes. It is nil unless the config has a tailnet.
-	Tailnet    func(context.Context) ([]netip.Addr, error)
+	Tailnet func(context.Context) ([]netip.Addr, error)
+	// HintFile, if set, keeps the machines' addresses from one command to the next.
+	HintFile   string
 	Credential *trust.Credential
 	Project    *project.Project
 	Lock       *lock.Lock
@@ -35,8 +37,8 @@ type Operator struct {
 	// the lock names none, or one that the holder of the key has given up for this.
 	SeenAlone func(clusterID string)
 	known     []string
-	// rosters are from the last search, so that a watch keeps its members when the servers go.
-	rosters atomic.Pointer[rosters]
+	// last is from the last search. A watch so keeps its members when the servers go.
+	last atomic.Pointer[memory]
 }
 
 // Open reads a project, without its secrets. peers are tried beside the config's, where multicast does not reach.
@@ -55,7 +57,7 @@ func Open(configPath string, peers []string) (*Operator, error) {
 // New is Open for a project that has been read.
 func New(p *project.Project, cred *trust.Credential, peers []string) *Operator {
 	o := &Operator{Network: protocol.Sockets{}, Interfaces: net.Interfaces, Credential: cred,
-		Project: p, Lock: p.Lock, known: slices.Concat(p.Config.Peers, peers)}
+		HintFile: hintFile(cred), Project: p, Lock: p.Lock, known: slices.Concat(p.Config.Peers, peers)}
 	if p.Config.Tailscale != nil {
 		o.Tailnet = tailnetPeers
 	}
@@ -65,7 +67,7 @@ func New(p *project.Project, cred *trust.Credential, peers []string) *Operator {
 // as returns the same operator with another credential.
 func (o *Operator) as(cred *trust.Credential) *Operator {
 	return &Operator{Network: o.Network, Interfaces: o.Interfaces, Tailnet: o.Tailnet, Credential: cred,
-		Project: o.Project, Lock: o.Lock, known: o.known}
+		HintFile: o.HintFile, Project: o.Project, Lock: o.Lock, known: o.known}
 }
 
 // each calls f for every item at once, and returns the results in order.
@@ -85,15 +87,21 @@ var ErrNobody = hint.With(errors.New("no machine of this cluster key answers"),
 		"pass --peer ADDRESS. Machines do not answer to a revoked operator or a replaced key")
 
 // machines returns each machine once, by name.
-func (o *Operator) machines(ctx context.Context) ([]protocol.Peer, error) {
-	found, err := o.search(ctx)
-	// A server that a restore has replaced runs on until it hears of that, but no longer speaks for the cluster.
-	for i, p := range found.peers {
-		if slices.ContainsFunc(found.peers, func(other protocol.Peer) bool { return o.restoredWithout(p, other) }) {
-			found.peers[i].Hello.Serving = false
+func (o *Operator) machines(ctx context.Context, g goal) ([]protocol.Peer, error) {
+	found, err := o.search(ctx, g)
+	return o.withoutReplaced(found.peers), err
+}
+
+// withoutReplaced marks the servers that a restore has replaced as not serving.
+// Such a one runs on until it hears of that, but no longer speaks for the cluster.
+func (o *Operator) withoutReplaced(peers []protocol.Peer) []protocol.Peer {
+	peers = slices.Clone(peers)
+	for i, p := range peers {
+		if slices.ContainsFunc(peers, func(other protocol.Peer) bool { return o.restoredWithout(p, other) }) {
+			peers[i].Hello.Serving = false
 		}
 	}
-	return found.peers, err
+	return peers
 }
 
 // restoredWithout reports whether other proves that an operator has restored p's cluster since.
@@ -106,31 +114,52 @@ func (o *Operator) restoredWithout(p, other protocol.Peer) bool {
 	return err == nil && !slices.Contains(o.Lock.RevokedOperators(), signer.Name)
 }
 
+// Reach finds a machine by its name or address, for a command that changes nothing.
+// It takes the first that proves itself, unless another is known to have that name.
+func (o *Operator) Reach(ctx context.Context, name string) (protocol.Peer, error) {
+	p, _, err := o.find(ctx, name, firstCalled(name))
+	return p, err
+}
+
+// Machine is Reach for a command that changes the machine. It listens for a second of that name as long as status does.
 func (o *Operator) Machine(ctx context.Context, name string) (protocol.Peer, error) {
-	var also []string
+	p, _, err := o.find(ctx, name, allCalled(name))
+	return p, err
+}
+
+// MachineToErase is Machine that takes no short cut.
+func (o *Operator) MachineToErase(ctx context.Context, name string) (protocol.Peer, error) {
+	p, _, err := o.find(ctx, name, wholeRound)
+	return p, err
+}
+
+// find returns the one machine of a name or an address, and all that the search has found.
+func (o *Operator) find(ctx context.Context, name string, g goal) (protocol.Peer, []protocol.Peer, error) {
 	if _, err := netip.ParseAddr(name); err == nil {
-		also = []string{name}
+		g.also = []string{name}
 	}
-	found, err := o.search(ctx, also...)
+	found, err := o.search(ctx, g)
 	if err != nil {
-		return protocol.Peer{}, err
+		return protocol.Peer{}, nil, err
 	}
-	var matches []protocol.Peer
+	p, err := found.only(name)
+	return p, o.withoutReplaced(found.peers), err
+}
+
+func (f findings) only(name string) (protocol.Peer, error) {
+	matches := f.called(name)
 	var all []string
-	for _, p := range found.peers {
+	for _, p := range f.peers {
 		all = append(all, fmt.Sprintf("%s (%s)", p.Hello.Name, p.Addr.Addr()))
-		if p.Hello.Name == name || p.Addr.Addr().String() == name {
-			matches = append(matches, p)
-		}
 	}
-	named := func(m protocol.Member) bool { return m.Name == name || m.Address == name }
+	listed := func(m protocol.Member) bool { return m.Name == name || m.Address == name }
 	next := "give the name or the address of one of: " + strings.Join(all, ", ")
 	switch {
 	case len(matches) == 1:
 		return matches[0], nil
 	case len(matches) > 1:
 		return protocol.Peer{}, hint.With(fmt.Errorf("%d machines answer to %s", len(matches), name), "%s", next)
-	case slices.ContainsFunc(found.silent(), named):
+	case slices.ContainsFunc(f.silent(), listed):
 		return protocol.Peer{}, hint.With(fmt.Errorf("%s is a member of the cluster, but does not answer", name),
 			"check its power and its cable")
 	}
@@ -139,7 +168,7 @@ func (o *Operator) Machine(ctx context.Context, name string) (protocol.Peer, err
 
 // Server finds one that is up, of the cluster that the lock pins. With no pin and two clusters it does not choose.
 func (o *Operator) Server(ctx context.Context) (protocol.Peer, error) {
-	peers, err := o.machines(ctx)
+	peers, err := o.machines(ctx, aServer)
 	if err != nil {
 		return protocol.Peer{}, err
 	}

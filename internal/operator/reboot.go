@@ -46,9 +46,11 @@ type backCheck func(context.Context, protocol.Status) error
 
 // backAsBefore asks nothing of a machine that is not a healthy member now.
 func (o *Operator) backAsBefore(ctx context.Context, p protocol.Peer) backCheck {
-	c, err := o.look(ctx, p.Holder.ClusterID)
-	if err == nil && (c.healthy(p.Holder.Name) == nil || p.Hello.Serving) {
-		return o.memberAgain(c, p.Holder.Name)
+	if h := p.Holder; h.ClusterID != "" {
+		c, err := o.lookFor(ctx, h.ClusterID, named(h.Name))
+		if err == nil && (c.healthy(h.Name) == nil || p.Hello.Serving) {
+			return o.memberAgain(c, h.Name)
+		}
 	}
 	return func(context.Context, protocol.Status) error { return nil }
 }
@@ -58,7 +60,7 @@ func (o *Operator) memberAgain(before cluster, name string) backCheck {
 		if s.State != protocol.StateJoined {
 			return notJoined(s)
 		}
-		c, err := o.look(ctx, before.id)
+		c, err := o.lookFor(ctx, before.id, named(name))
 		if err == nil && c.member(name).Cordoned && !before.member(name).Cordoned {
 			return errors.New("it is still cordoned")
 		}

@@ -35,7 +35,8 @@ type inspected struct {
 // PlanRecovery changes nothing. It refuses while etcd has a quorum or is about to, and unless node has the newest data
 // of the servers that answer.
 func (o *Operator) PlanRecovery(ctx context.Context, node string) (r RecoveryPlan, err error) {
-	r.Target, err = o.Machine(ctx, node)
+	var peers []protocol.Peer
+	r.Target, peers, err = o.find(ctx, node, wholeRound)
 	if err != nil {
 		return r, err
 	}
@@ -47,10 +48,6 @@ func (o *Operator) PlanRecovery(ctx context.Context, node string) (r RecoveryPla
 	case pinned != "" && pinned != self.ClusterID:
 		return r, hint.With(fmt.Errorf("%s is of cluster %.12s, and the lock has %.12s", node, self.ClusterID, pinned),
 			"name a server of yours; or, to work with that cluster, run `prole-image pin` with this name")
-	}
-	peers, err := o.machines(ctx)
-	if err != nil {
-		return r, err
 	}
 	peers = slices.DeleteFunc(peers, func(p protocol.Peer) bool {
 		return p.Holder.Kind != trust.KindNode || p.Holder.ClusterID != self.ClusterID || p.Holder.KeyID == self.KeyID

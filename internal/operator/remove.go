@@ -29,7 +29,9 @@ type Removal struct {
 
 // PlanRemoval changes nothing.
 func (o *Operator) PlanRemoval(ctx context.Context, asked protocol.Removal) (r Removal, err error) {
-	peers, err := o.machines(ctx)
+	peers, err := o.machines(ctx, members(o.Lock.ClusterID, func(m protocol.Member) bool {
+		return isServer(m) || m.Name == asked.Name
+	}))
 	if err != nil {
 		return r, err
 	}

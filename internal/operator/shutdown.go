@@ -56,7 +56,7 @@ func (o *Operator) PowerOff(ctx context.Context, p protocol.Peer, how Rolling) (
 		await: func(context.Context) error { return nil },
 	}
 	// No other server could take the only one's lock, nor hear of its end.
-	if c, err := o.look(ctx, p.Hello.ClusterID); err == nil && !slices.ContainsFunc(c.members,
+	if c, err := o.lookFor(ctx, p.Hello.ClusterID, noMember); err == nil && !slices.ContainsFunc(c.members,
 		func(m protocol.Member) bool { return m.Role == config.RoleServer && m.Name != p.Hello.Name }) {
 		t.down = 0
 	}
@@ -74,7 +74,7 @@ type Shutdown struct {
 
 // PlanShutdown changes nothing. It needs no quorum, only a server that answers.
 func (o *Operator) PlanShutdown(ctx context.Context, how Rolling) (s Shutdown, _ error) {
-	found, err := o.search(ctx)
+	found, err := o.search(ctx, wholeCluster)
 	if err != nil {
 		return s, err
 	}

@@ -39,7 +39,7 @@ func (o *Operator) Report(ctx context.Context) (Report, error) {
 
 // survey also returns the peer of each of the report's machines.
 func (o *Operator) survey(ctx context.Context) (Report, []protocol.Peer, error) {
-	found, err := o.search(ctx)
+	found, err := o.search(ctx, everyMachine)
 	statuses := each(found.peers, func(p protocol.Peer) protocol.Status { return o.statusOf(ctx, p) })
 	if ctx.Err() != nil {
 		return Report{}, nil, ctx.Err()
@@ -85,7 +85,7 @@ func (f findings) report(statuses []protocol.Status, pinned string) Report {
 
 // Names are those of the machines that have answered when ctx ends, and of the members that have not.
 func (o *Operator) Names(ctx context.Context) (names []string) {
-	found, _ := o.search(ctx) // the end of ctx is expected
+	found, _ := o.search(ctx, everyName) // the end of ctx is expected
 	for _, p := range found.peers {
 		names = append(names, p.Hello.Name)
 	}

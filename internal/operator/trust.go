@@ -21,10 +21,10 @@ func (o *Operator) RevokeOperator(ctx context.Context, name string) (missed []st
 	}
 	// No server of ours passes it on there, or knows which machines are off.
 	if o.Project.Config.External != nil {
-		peers, err := o.machines(ctx)
+		peers, err := o.machines(ctx, wholeRound)
 		return nil, cmp.Or(err, errors.Join(each(peers, call)...))
 	}
-	c, err := o.current(ctx)
+	c, err := o.currentBy(ctx, wholeRound) // also for the machines that have not joined
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +97,7 @@ func (o *Operator) UnderKey(ctx context.Context, key *trust.ClusterKey) (missed 
 
 // RotateToken changes the server token, and restarts one server after another with it. It returns those that are off.
 func (o *Operator) RotateToken(ctx context.Context, how Rolling) (missed []string, _ error) {
-	c, err := o.current(ctx)
+	c, err := o.currentBy(ctx, members(o.Lock.ClusterID, isServer))
 	if err != nil {
 		return nil, err
 	}

@@ -40,7 +40,7 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 	var done []string
 	for left := []string{""}; len(left) > 0; {
 		if err := until(ctx, how.Timeout, func(ctx context.Context) error {
-			c, err := o.look(ctx, server.Holder.ClusterID)
+			c, err := o.lookFor(ctx, server.Holder.ClusterID, noMember)
 			if err != nil {
 				return err // the server that is asked restarts too
 			}

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -46,6 +47,10 @@ func TestOperateStatusWithoutMulticast(t *testing.T) {
 	s.Say("one address finds all")
 	s.LAN.DropMulticast()
 	peer := "--peer=" + server.Addr.String()
+	if r := me.report(); r.Joined != 2 {
+		t.Errorf("with the addresses that it remembers: %+v", r)
+	}
+	s.Must(os.RemoveAll(me.path(".cache")))
 	wantContains(t, "status with no peer", me.run(1, "status"), "--peer")
 	if r := me.report(peer); r.Joined != 2 || len(r.Silent) != 0 || r.NoRoster {
 		t.Errorf("with one peer: %+v", r)

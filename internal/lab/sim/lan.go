@@ -140,7 +140,7 @@ func (p port) Ask(ctx context.Context, q discovery.Query, _ []net.Interface, fou
 			ad := m.get().advert
 			wanted := ad.KeyFingerprint == q.KeyFingerprint && (ad.Server || !q.ServersOnly)
 			if wanted && p.w.reach(p.machine(), m.Addr) != nil && !p.w.loses("an answer to mDNS is lost", 1) {
-				found(discovery.Lead{Addr: netip.AddrPortFrom(m.Addr, protocol.Port), Server: ad.Server})
+				found(discovery.Lead{Addr: netip.AddrPortFrom(m.Addr, protocol.Port), Server: ad.Server, Name: ad.Name})
 			}
 		}
 		if !sleep(ctx, time.Second) {

@@ -93,6 +93,7 @@ func (l *Laptop) Do(name string, run func(context.Context, *operator.Operator) e
 	p := &project.Project{ConfigPath: filepath.Join(dir, project.DefaultConfig), Config: cfg, Key: key, Lock: locked}
 	op := operator.New(p, l.cred, nil)
 	op.Network, op.Interfaces = port{w: l.w}, func() ([]net.Interface, error) { return nil, nil }
+	op.HintFile = filepath.Join(dir, "addresses.json")
 	op.SeenAlone = func(id string) {
 		locked.ClusterID = id
 		_ = locked.Save() // the CLI only warns

@@ -178,7 +178,7 @@ func (Sockets) Ask(ctx context.Context, q discovery.Query, on []net.Interface, f
 
 func (Sockets) Send(r *http.Request, addr netip.AddrPort, cred *trust.Credential,
 	accept func(trust.Holder) error) (*http.Response, error) {
-	conn, err := (&tls.Dialer{Config: cred.TLSConfig(accept)}).DialContext(r.Context(), "tcp", addr.String())
+	conn, err := dial(r.Context(), addr, cred, accept)
 	if err != nil {
 		return nil, err
 	}
@@ -195,6 +195,22 @@ func (Sockets) Send(r *http.Request, addr netip.AddrPort, cred *trust.Credential
 		return nil, fmt.Errorf("call %s: %w", addr, err)
 	}
 	return answer, nil
+}
+
+// dial tries again for an operator where a machine hangs up in the handshake, as one does past its limits.
+// A machine that is busy would otherwise pass for one that is off.
+func dial(ctx context.Context, addr netip.AddrPort, cred *trust.Credential, accept func(trust.Holder) error,
+) (net.Conn, error) {
+	dialer := tls.Dialer{Config: cred.TLSConfig(accept)}
+	for try := 1; ; try++ {
+		conn, err := dialer.DialContext(ctx, "tcp", addr.String())
+		failed, _ := errors.AsType[*net.OpError](err)
+		hungUp := errors.Is(err, io.EOF) || failed != nil && (failed.Op == "read" || failed.Op == "write")
+		if !hungUp || cred.Kind != trust.KindOperator || try == connsPerSecond {
+			return conn, err
+		}
+		time.Sleep(time.Second / connsPerSecond) // once ctx has ended, the next try says so
+	}
 }
 
 func (Sockets) Serve(ctx context.Context, s *Server) error {

@@ -25,10 +25,6 @@ type Search struct {
 	Known []string
 	// ServersOnly skips the machines that do not claim to be servers.
 	ServersOnly bool
-	// Multicast is as in a discovery.Query.
-	Multicast bool
-	// Unsent, if set, is called before the search ends if the system has refused to send its mDNS questions.
-	Unsent func(error)
 	// Silent, if set, is called from any goroutine for a machine that answered mDNS and then did not greet in time.
 	Silent func()
 }
@@ -56,7 +52,7 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 		}
 		for _, known := range s.Known {
 			g.work.Go(func() {
-				for _, addr := range resolve(ctx, known) {
+				for _, addr := range Resolve(ctx, known) {
 					g.greet(addr, 0, nil)
 				}
 			})
@@ -64,11 +60,8 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 		g.work.Go(func() {
 			ctx, cancel := context.WithTimeout(ctx, round)
 			defer cancel()
-			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly,
-				Multicast: s.Multicast}
-			if err := s.Network.Ask(ctx, query, s.Interfaces, g.follow); err != nil && s.Unsent != nil {
-				s.Unsent(err)
-			}
+			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly}
+			_ = s.Network.Ask(ctx, query, s.Interfaces, g.follow) // the known addresses remain
 		})
 		go func() {
 			g.work.Wait()
@@ -127,7 +120,8 @@ func (g *greeter) greet(addr netip.AddrPort, delay time.Duration, silent func())
 	})
 }
 
-func resolve(ctx context.Context, known string) (addrs []netip.AddrPort) {
+// Resolve looks up an address or a DNS name, with or without a port.
+func Resolve(ctx context.Context, known string) (addrs []netip.AddrPort) {
 	host, port := known, uint64(Port)
 	if h, p, err := net.SplitHostPort(known); err == nil {
 		host = h

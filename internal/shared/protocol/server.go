@@ -72,13 +72,18 @@ func (s *Server) admit(path string, callers []trust.Kind, f func(trust.Holder, h
 		switch holder, _ := r.Context().Value(callerKey{}).(trust.Holder); {
 		case !slices.Contains(callers, holder.Kind):
 			reply(w, http.StatusForbidden, refusal{Detail: fmt.Sprintf("this credential may not call %s", path)})
-		case holder.Kind == trust.KindOperator && s.Revoked != nil && s.Revoked(holder.Name):
+		case holder.Kind == trust.KindOperator && !s.isOperator(holder):
 			detail := fmt.Sprintf("the operator %s has been revoked", holder.Name)
 			reply(w, http.StatusForbidden, refusal{Detail: detail})
 		default:
 			f(holder, w, r)
 		}
 	})
+}
+
+// isOperator is false for one that has been revoked.
+func (s *Server) isOperator(h trust.Holder) bool {
+	return h.Kind == trust.KindOperator && (s.Revoked == nil || !s.Revoked(h.Name))
 }
 
 func newRefusal(err error) refusal {
@@ -112,9 +117,13 @@ func (s *Server) Answer(w http.ResponseWriter, r *http.Request, caller trust.Hol
 }
 
 func (s *Server) Serve(ctx context.Context, l net.Listener) error {
+	limited := newLimiter(l)
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			caller, _ := s.Credential().Peer(r.TLS) // zero if the cluster key has changed since the handshake
+			if from, err := netip.ParseAddrPort(r.RemoteAddr); err == nil && s.isOperator(caller) {
+				limited.refund(from.Addr(), time.Now())
+			}
 			s.Answer(w, r, caller)
 		}),
 		ReadHeaderTimeout: readTimeout,
@@ -125,7 +134,7 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	}
 	server.SetKeepAlivesEnabled(false)
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	err := server.Serve(tls.NewListener(newLimiter(l), &tls.Config{
+	err := server.Serve(tls.NewListener(limited, &tls.Config{
 		MinVersion: tls.VersionTLS13,
 		GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
 			return s.Credential().TLSConfig(nil), nil
@@ -167,7 +176,7 @@ func (l *limiter) Accept() (net.Conn, error) {
 		if err != nil {
 			return nil, err
 		}
-		from := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr()
+		from := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
 		if l.take(from, time.Now()) {
 			return &countedConn{conn, sync.OnceFunc(func() { l.release(from) })}, nil
 		}
@@ -187,6 +196,13 @@ func (l *limiter) take(from netip.Addr, now time.Time) bool {
 		l.open[from]++
 	}
 	return allowed
+}
+
+// refund takes a connection out of the rate, since an operator's script makes more of them than a machine may.
+func (l *limiter) refund(from netip.Addr, now time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.rateOf(from, now).AllowN(now, -1)
 }
 
 func (l *limiter) rateOf(from netip.Addr, now time.Time) *rate.Limiter {
