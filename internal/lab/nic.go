@@ -21,8 +21,10 @@ type NIC struct {
 	// Addr is the card's fixed lease, on a LAN with DHCP. Run dials the first card's.
 	Addr netip.Addr
 
-	vm        *VM
-	lan       *LAN
+	vm  *VM
+	lan *LAN
+	// cable is where the card is plugged in: lan, or the way to a Trunk.
+	cable     *LAN
 	port      string
 	unplugged bool // guarded by vm.mu
 }
@@ -44,7 +46,7 @@ func (vm *VM) addNIC(lan *LAN, mac net.HardwareAddr, addr netip.Addr) *NIC {
 			mac[0] = usbNetFirstByte
 		}
 	}
-	nic := &NIC{MAC: mac, vm: vm, lan: lan, port: vm.lab.newPort()}
+	nic := &NIC{MAC: mac, vm: vm, lan: lan, cable: lan, port: vm.lab.newPort()}
 	nic.SetAddr(addr)
 	vm.mu.Lock()
 	defer vm.mu.Unlock()
@@ -95,26 +97,28 @@ func (nic *NIC) tellGuest(m *monitor) error {
 	}{nic.port, !nic.unplugged})
 }
 
-// openTap makes the card's port on the bridge, which lasts while the file is open anywhere.
-func (nic *NIC) openTap() (tap *os.File, err error) {
-	err = nic.lan.Do(func() error {
-		request, err := unix.NewIfreq(nic.port)
+// openTap makes a port on the bridge, which lasts while the file is open anywhere.
+func (lan *LAN) openTap(port string, flags uint16) (tap *os.File, err error) {
+	err = lan.Do(func() error {
+		request, err := unix.NewIfreq(port)
 		if err != nil {
 			return err
 		}
-		request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
-		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+		request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | flags)
+		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 		if err != nil {
 			return fmt.Errorf("open /dev/net/tun: %w", err)
 		}
-		tap = os.NewFile(uintptr(fd), nic.port)
-		if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
+		// Only an attached tap can be polled.
+		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
+		tap = os.NewFile(uintptr(fd), port)
+		if err != nil {
 			return err
 		}
-		if err := attach(nic.port); err != nil {
+		if err := attach(port); err != nil {
 			return err
 		}
-		return setLink(nic.port, true)
+		return setLink(port, true)
 	})
 	if err != nil {
 		_ = tap.Close()

@@ -63,7 +63,7 @@ func (vm *VM) spawn(program string, args []string, monitorSocket *os.File) (*Pro
 		}
 	}()
 	for _, nic := range vm.nics {
-		tap, err := nic.openTap()
+		tap, err := nic.cable.openTap(nic.port, unix.IFF_VNET_HDR)
 		if err != nil {
 			return nil, fmt.Errorf("make a tap device: %w", err)
 		}

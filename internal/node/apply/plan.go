@@ -134,8 +134,9 @@ func (p planner) specFor(cfg *config.Config) (s provision.Spec, err error) {
 	own := p.State.Manifest
 	s = provision.Spec{Target: provision.Running, Config: cfg, Node: *own}
 	s.Entry = p.Machine.EntryIn(&manifest.Manifest{Nodes: cfg.Nodes, InPlace: own.InPlace})
-	// A new static address is set at the next start, as at any other.
-	if entry, wifi := p.Machine.Entry(), s.Config.WiFi; entry.Address != "" {
+	// A new static address or VLAN is set at the next start, as at any other.
+	entry, wifi := p.Machine.Entry(), s.Config.WiFi
+	if entry.Address != "" || p.Uplink.Config().VLAN != 0 && own.InPlace == nil {
 		link, err := p.Uplink.StaticLink()
 		if err != nil {
 			return s, err
@@ -172,10 +173,17 @@ func (p planner) refuse(cfg *config.Config, next *manifest.Manifest, entry confi
 		return fmt.Errorf("a member cannot change its role to %s"+reflash, entry.Role)
 	case p.State.UsesEtcd() && !onTailnet && address.IsValid() && address.Addr() != inEtcd:
 		return fmt.Errorf("etcd knows this server as %s, so it cannot move to %s"+reflash, inEtcd, address.Addr())
+	case p.State.UsesEtcd() && !onTailnet && !address.IsValid() && own.InPlace == nil && p.changesVLAN(next, entry):
+		return fmt.Errorf("etcd knows this server as %s, and another VLAN would give it another lease; "+
+			"if the subnet stays the same, give it that address under nodes; if not, remove the node and flash it", inEtcd)
 	case is != was && own.Adopted() == nil:
 		return fmt.Errorf("storage.data cannot change from %s to %s, since that disk is the node"+reflash, was, is)
 	}
 	return nil
+}
+
+func (p planner) changesVLAN(next *manifest.Manifest, entry config.Node) bool {
+	return cmp.Or(entry.Network, &next.Network).VLAN != p.Uplink.Config().VLAN
 }
 
 // planCluster works out the settings that all servers will share.
@@ -226,7 +234,8 @@ func (p planner) planCluster(ctx context.Context, c *change, next *manifest.Mani
 func (p planner) planRestarts(c *change, next *manifest.Manifest, entry config.Node) error {
 	j, manager, old := &c.journal, netconf.Manager(next.NetworkManager), p.Machine.Entry()
 	p.planServices(c, next)
-	moves := entry.Address != old.Address || entry.Gateway != old.Gateway || !slices.Equal(entry.DNS, old.DNS)
+	moves := entry.Address != old.Address || entry.Gateway != old.Gateway || !slices.Equal(entry.DNS, old.DNS) ||
+		p.changesVLAN(next, entry)
 	if moves && !c.touches(manager.Reads) {
 		c.Restarts = append(c.Restarts, string(manager))
 	}

@@ -30,7 +30,10 @@ type Link struct {
 	Index    int
 	MAC      net.HardwareAddr
 	Wireless bool
-	Addr     netip.Prefix
+	// VLAN is the tag of a VLAN's link, and Port the name of the interface under it.
+	VLAN int
+	Port string
+	Addr netip.Prefix
 	// Static says that the address has no lifetime. connman gives none to its
 	// DHCP addresses either, so this is a hint and no promise.
 	Static bool
@@ -92,7 +95,16 @@ func Choose(cfg config.Network, want netip.Addr, fallback bool) (Link, error) {
 	if err != nil {
 		return Link{}, err
 	}
-	return choose(all, cfg.Interface, want, fallback)
+	if cfg.VLAN == 0 {
+		return choose(all, cfg.Interface, want, fallback)
+	}
+	tagged := slices.DeleteFunc(all, func(l Link) bool { return l.VLAN != cfg.VLAN })
+	link, err := choose(tagged, "", want, fallback)
+	if err != nil {
+		return link, reason.InterfaceMissing.Errorf("network.vlan is %d. The switch must carry that tag on this port.",
+			cfg.VLAN)
+	}
+	return link, nil
 }
 
 // OtherFamily returns the link's best address of the IP family that Addr is not of. It is zero if there is none.
@@ -148,11 +160,12 @@ func candidates(ignore []string, named string) ([]Link, error) {
 		if a.RawFlags&(carrier|unix.IFF_DORMANT) != carrier || !onLAN(link, ignore) && a.Name != named {
 			continue
 		}
+		tag, port := vlanOf(link, links)
 		for _, addr := range addrs {
 			if addr.LinkIndex == a.Index && usableAddress(addr, a.RawFlags&unix.IFF_POINTOPOINT != 0) {
 				all = append(all, Link{
 					Name: a.Name, Index: a.Index, MAC: a.HardwareAddr, Wireless: isWireless("/", a.Name),
-					Addr: toPrefix(addr.IPNet), Static: permanent(addr), Held: held(addr),
+					Addr: toPrefix(addr.IPNet), Static: permanent(addr), Held: held(addr), VLAN: tag, Port: port,
 				})
 			}
 		}

@@ -4,6 +4,7 @@ package network
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,20 +31,36 @@ const reloadOwed = paths.RunDir + "/network-reload"
 // reloadTimeout is above the 90 s that systemd and NetworkManager wait by themselves.
 const reloadTimeout = 2 * time.Minute
 
-// StaticLink picks the interface for node's static address from HardwareLinks:
-// of those that cfg allows, the one whose MAC the node is matched by, else the first.
+// StaticLink picks the interface for node's static address from HardwareLinks: of those that cfg allows, the one
+// whose MAC the node is matched by, else the first. With a VLAN it returns the link on that, which need not exist yet.
+// It is zero for a node with neither.
 func StaticLink(hardware []Link, cfg config.Network, node config.Node) (Link, error) {
+	if node.Address == "" && cfg.VLAN == 0 {
+		return Link{}, nil
+	}
+	if cfg.VLAN != 0 {
+		cfg.Interface = cmp.Or(cfg.Interface, config.InterfaceWired)
+	}
 	barred := func(l Link) bool { return !l.is(cfg.Interface) || text.HasPrefix(l.Name, cfg.Ignore...) }
 	allowed := slices.DeleteFunc(slices.Clone(hardware), barred)
 	if len(allowed) == 0 {
 		return Link{}, noLink(cfg.Interface)
 	}
-	return allowed[max(0, slices.IndexFunc(allowed, func(l Link) bool { return node.Matches(l.MAC.String()) }))], nil
+	matched := slices.IndexFunc(allowed, func(l Link) bool { return node.Matches(l.MAC.String()) })
+	port := allowed[max(0, matched)]
+	if cfg.VLAN == 0 {
+		return port, nil
+	}
+	var err error
+	if matched < 0 && node.Address == "" && len(allowed) > 1 {
+		port, err = cabled(allowed, cfg.VLAN)
+	}
+	return Link{Name: cfg.VLANLink(), MAC: port.MAC, VLAN: cfg.VLAN, Port: port.Name}, err
 }
 
-// ApplyStatic has the network manager put node's address on link, which need not
-// be up. For a node without one it takes away what an earlier boot set, and link
-// may be zero. When nothing has changed it writes nothing and runs nothing.
+// ApplyStatic has the network manager set up link, which need not be up, with node's address or
+// with DHCP. With a zero link it takes away what an earlier boot set.
+// When nothing has changed it writes nothing and runs nothing.
 func ApplyStatic(ctx context.Context, root string, run program.Runner,
 	manager netconf.Manager, link Link, node config.Node, wifi config.WiFiList,
 ) error {
@@ -55,7 +72,7 @@ func ApplyStatic(ctx context.Context, root string, run program.Runner,
 	owed := filepath.Join(root, reloadOwed)
 	for _, c := range changes {
 		if err := apply(filepath.Join(root, c.Path), c, owed); err != nil {
-			return fmt.Errorf("set the static address: %w", err)
+			return fmt.Errorf("configure the network manager: %w", err)
 		}
 	}
 	if readText(owed) == "" {
@@ -97,9 +114,10 @@ func apply(path string, c plan.Change, owed string) error {
 
 func staticAddress(root string, link Link, node config.Node) (netconf.StaticAddress, error) {
 	s := netconf.StaticAddress{Interface: link.Name, MAC: link.MAC, Wireless: link.Wireless}
+	s.VLAN, s.Port = link.VLAN, link.Port
 	s.DNS = make([]netip.Addr, len(node.DNS))
 	if s.MAC == nil {
-		s.MAC = currentMAC(root, link.Name)
+		s.MAC = currentMAC(root, cmp.Or(link.Port, link.Name))
 	}
 	// Empty text leaves the zero value.
 	errs := []error{s.Address.UnmarshalText([]byte(node.Address)), s.Gateway.UnmarshalText([]byte(node.Gateway))}

@@ -44,6 +44,8 @@ type Uplink struct {
 	started   time.Time
 	hadLease  bool
 	outages   int
+	// configured is what setUp has last given the network manager.
+	configured string
 	// restores has the last that the node has heard of, by cluster.
 	restores map[string]int64
 }
@@ -85,19 +87,11 @@ func (u *Uplink) CheckAddress(context.Context) error {
 
 // Connect sets the network up, chooses the link, and keeps the routes in line with it.
 func (u *Uplink) Connect(ctx context.Context) error {
-	entry, wifi := u.machine.Entry(), u.state.Manifest.WiFi
+	entry := u.machine.Entry()
 	if slices.ContainsFunc(u.machine.Links(), func(l network.Link) bool { return l.Wireless }) {
-		u.wakeRadio(wifi)
+		u.wakeRadio(u.state.Manifest.WiFi)
 	}
-	err := u.loop.Once("address "+entry.Address, func() error {
-		link, err := u.StaticLink()
-		if err != nil {
-			return err
-		}
-		manager := netconf.Manager(u.state.Manifest.NetworkManager)
-		return network.ApplyStatic(ctx, u.host.Root, u.host.Run, manager, link, entry, wifi)
-	})
-	if err != nil {
+	if err := u.setUp(ctx); err != nil {
 		return u.use(network.Link{}, err)
 	}
 	static, _ := netip.ParsePrefix(entry.Address) // checked at build time; zero if there is none
@@ -177,12 +171,32 @@ func (u *Uplink) wakeRadio(wifi config.WiFiList) {
 	}
 }
 
-// StaticLink is the one that gets the entry's address, and zero if that has none.
+// StaticLink is the one that gets the entry's address or is the VLAN's, and zero if there is neither.
 func (u *Uplink) StaticLink() (network.Link, error) {
-	if u.machine.Entry().Address == "" {
-		return network.Link{}, nil
-	}
 	return network.StaticLink(u.machine.Links(), u.Config(), u.machine.Entry())
+}
+
+// setUp gives the network manager what only the machine itself can know, and keeps the link of a VLAN.
+func (u *Uplink) setUp(ctx context.Context) error {
+	link, err := u.StaticLink()
+	if err != nil {
+		return err
+	}
+	entry, manager := u.machine.Entry(), netconf.Manager(u.state.Manifest.NetworkManager)
+	settings := strings.Join([]string{link.Name, link.Port, entry.Address}, " ")
+	if !manager.MakesVLAN() && (link.VLAN != 0 || settings != u.configured) {
+		if err := network.KeepVLAN(u.host.Root, link); err != nil {
+			return err
+		}
+	}
+	if settings == u.configured {
+		return nil
+	}
+	err = network.ApplyStatic(ctx, u.host.Root, u.host.Run, manager, link, entry, u.state.Manifest.WiFi)
+	if err == nil {
+		u.configured = settings
+	}
+	return err
 }
 
 // Announce makes the machine known, blocked or not. A failure costs only its visibility, which peers can make up for.

@@ -6,6 +6,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/prole-image/prole-image/internal/lib/textblock"
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
@@ -17,12 +18,13 @@ const (
 	connmanStatic   = "/var/lib/connman/prolestatic.config"
 )
 
+const general, blacklist = "General", "NetworkInterfaceBlacklist"
+
 func (p *planner) connman(wifi config.WiFiList) {
-	const general = "General"
 	p.editKeyFile(connmanConf, general, "connman leaves cluster interfaces alone", func(f *keyFile) {
+		*f = textblock.Without(*f, vlanWhy)
 		// Setting the key discards these defaults. An empty entry would match every interface.
 		defaults := []string{"vmnet", "vboxnet", "virbr", "ifb", "ve-", "vb-", "ham"}
-		const blacklist = "NetworkInterfaceBlacklist"
 		own := f.list(general, blacklist)
 		for _, entry := range own {
 			if strings.ContainsAny(entry, " *#;\"'") {
@@ -104,4 +106,18 @@ func (p *planner) connmanStatic(s StaticAddress, wifi config.WiFiList) {
 	if wifi != nil {
 		p.writeSecret(connmanWiFi, connmanWiFiServices(wifi, wireless), "Wi-Fi network")
 	}
+}
+
+// connmanPort has connman leave alone the interface under a VLAN, if there is one. The last setting of a key counts.
+func (p *planner) connmanPort(port string) {
+	if port == "" && !p.mentions(connmanConf, textblock.Begin(vlanWhy)) {
+		return
+	}
+	p.editKeyFile(connmanConf, general, vlanWhy, func(f *keyFile) {
+		*f = textblock.Without(*f, vlanWhy)
+		if port != "" {
+			names := strings.Join(union(f.list(general, blacklist), []string{port}), ",")
+			*f = append(*f, textblock.New(vlanWhy, fmt.Sprintf("[%s]\n%s=%s\n", general, blacklist, names))...)
+		}
+	})
 }

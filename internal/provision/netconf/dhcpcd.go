@@ -20,11 +20,15 @@ func (p *planner) dhcpcd(wifi config.WiFiList) {
 }
 
 func (p *planner) dhcpcdStatic(s StaticAddress) {
-	if !s.Address.IsValid() && !p.mentions(dhcpcdConf, textblock.Begin(staticWhy)) {
+	ours := func(block string) bool { return p.mentions(dhcpcdConf, textblock.Begin(block)) }
+	if !s.Address.IsValid() && s.VLAN == 0 && !ours(staticWhy) && !ours(vlanWhy) {
 		return
 	}
 	p.edit(dhcpcdConf, staticWhy, func(lines []string) []string {
-		lines = textblock.Without(lines, staticWhy)
+		lines = textblock.Without(textblock.Without(lines, staticWhy), vlanWhy)
+		if s.VLAN != 0 {
+			lines = append(lines, textblock.New(vlanWhy, "interface "+s.Port+"\nnoipv4\nnoipv6\n")...)
+		}
 		if !s.Address.IsValid() {
 			return lines
 		}

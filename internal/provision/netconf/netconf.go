@@ -1,5 +1,5 @@
 // Package netconf writes the settings of the four network managers: at build
-// time what suits every machine, and at boot the static address of one.
+// time what suits every machine, and at boot the static address and the VLAN of one.
 package netconf
 
 import (
@@ -127,7 +127,7 @@ func Plan(tree plan.Tree, active Manager, network config.Network, wifi config.Wi
 	}
 	p.radio(active, wifi)
 	if running := enabledManagers(tree); active == None {
-		p.warn(noneEnabled + ": it must bring up its own network, and static addresses will not work")
+		p.warn(noneEnabled + ": it must bring up its own network, and static addresses and VLANs will not work")
 	} else if len(running) > 1 {
 		p.warn("the base enables both %s and %s, which may fight over an interface; "+
 			"Wi-Fi and static addresses go through %s", running[0], running[1], active)

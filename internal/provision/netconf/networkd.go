@@ -13,6 +13,8 @@ import (
 const (
 	networkdUnmanaged = "/etc/systemd/network/00-prole-unmanaged.network"
 	networkdStatic    = "/etc/systemd/network/01-prole-static.network"
+	networkdPort      = "/etc/systemd/network/01-prole-port.network"
+	networkdVLAN      = "/etc/systemd/network/02-prole-vlan.network"
 	networkdWired     = "/etc/systemd/network/zz-prole-wired.network"
 	networkdWiFi      = "/etc/systemd/network/zz-prole-wifi.network"
 	networkdConf      = "/etc/systemd/networkd.conf.d/prole.conf"
@@ -61,6 +63,17 @@ func (p *planner) networkd(active bool, wifi config.WiFiList) {
 func networkdDHCP(match string, metric int) string {
 	return fmt.Sprintf("[Match]\n%s\n\n[Network]\nDHCP=ipv4\n\n"+
 		"[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nUseDomains=yes\nRouteMetric=%d\n", match, metric)
+}
+
+// networkdVLAN runs DHCP on the VLAN's link, unless the file of a static address comes first.
+func (p *planner) networkdVLAN(s StaticAddress) {
+	if s.VLAN == 0 {
+		p.drop(networkdPort, networkdVLAN)
+		return
+	}
+	p.write(networkdPort, "[Match]\nName="+s.Port+"\n\n[Link]\nRequiredForOnline=no\n\n"+
+		"[Network]\nLinkLocalAddressing=no\nIPv6AcceptRA=no\n", vlanWhy)
+	p.write(networkdVLAN, networkdDHCP("Name="+s.Interface, wiredMetric), vlanWhy)
 }
 
 func (p *planner) networkdStatic(s StaticAddress) (commands [][]string) {

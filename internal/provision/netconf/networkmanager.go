@@ -20,7 +20,7 @@ const (
 type nmProfile struct {
 	name           string
 	kind, priority int
-	// number counts the Wi-Fi networks from 0.
+	// number is a VLAN's tag, or counts the Wi-Fi networks from 0.
 	number int
 }
 
@@ -28,6 +28,8 @@ var (
 	nmWired  = nmProfile{name: "prole-wired", kind: 1, priority: -999}
 	nmWiFi   = nmProfile{name: "prole-wifi", kind: 2, priority: 10}
 	nmStatic = nmProfile{name: "prole-static", kind: 3, priority: 100}
+	nmPort   = nmProfile{name: "prole-port", kind: 4, priority: 200}
+	nmTagged = nmProfile{name: "prole-vlan", kind: 5, priority: 200}
 )
 
 // on is the profile for one network of a list.
@@ -45,6 +47,10 @@ func (n nmProfile) uuid() string {
 func (n nmProfile) connection(kind string) string {
 	return fmt.Sprintf("[connection]\nid=%s\nuuid=%s\ntype=%s\n"+
 		"autoconnect-priority=%d\nautoconnect-retries=0\nauth-retries=0\n", n.name, n.uuid(), kind, n.priority)
+}
+
+func (n nmProfile) up() []string {
+	return []string{"nmcli", "--wait", "0", "connection", "up", "uuid", n.uuid()}
 }
 
 // nmDropFrom removes the profiles of n's kind but for the first few.
@@ -109,11 +115,10 @@ func nmWireless(wifi config.WiFi, mac string) string {
 }
 
 func (p *planner) nmStatic(s StaticAddress, wifi config.WiFiList) (commands [][]string) {
-	commands = [][]string{{"nmcli", "connection", "reload"}}
 	switch {
-	case !s.Address.IsValid():
+	case !s.Address.IsValid() || s.VLAN != 0:
 		p.nmDropFrom(nmStatic, 0)
-		return commands
+		return nil
 	case s.Wireless:
 		p.nmDropFrom(nmStatic, len(wifi))
 		for i, network := range wifi {
@@ -126,7 +131,29 @@ func (p *planner) nmStatic(s StaticAddress, wifi config.WiFiList) (commands [][]
 		link := nmStatic.connection("ethernet") + "\n[ethernet]\nmac-address=" + s.MAC.String() + "\n"
 		p.writeSecret(nmStatic.path(), link+nmAddress(s), staticWhy)
 	}
-	return append(commands, []string{"nmcli", "--wait", "0", "connection", "up", "uuid", nmStatic.uuid()})
+	return [][]string{nmStatic.up()}
+}
+
+func (p *planner) nmVLAN(s StaticAddress) (commands [][]string) {
+	if s.VLAN == 0 {
+		p.drop(nmPort.path(), nmTagged.path())
+		if s.Address.IsValid() {
+			return nil
+		}
+		// Only as it starts does NetworkManager make a DHCP profile for an interface that has none left.
+		return [][]string{NetworkManager.Restart()}
+	}
+	p.writeSecret(nmPort.path(), nmPort.connection("ethernet")+"interface-name="+s.Port+"\n"+
+		"\n[ipv4]\nmethod=disabled\n\n[ipv6]\nmethod=disabled\n", vlanWhy)
+	// Under another UUID, the link of an earlier tag is taken away.
+	tagged, address := nmTagged, nmDHCP
+	tagged.number = s.VLAN
+	if s.Address.IsValid() {
+		address = nmAddress(s)
+	}
+	link := fmt.Sprintf("interface-name=%s\n\n[vlan]\nid=%d\nparent=%s\n", s.Interface, s.VLAN, s.Port)
+	p.writeSecret(tagged.path(), tagged.connection("vlan")+link+address, vlanWhy)
+	return [][]string{nmPort.up(), tagged.up()}
 }
 
 func nmAddress(s StaticAddress) string {

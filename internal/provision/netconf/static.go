@@ -12,15 +12,21 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-const staticWhy = "static address"
+const (
+	staticWhy = "static address"
+	vlanWhy   = "VLAN"
+)
 
 // StaticAddress is the fixed address of one interface. Without an Address it means DHCP.
 type StaticAddress struct {
 	Interface string
 	MAC       net.HardwareAddr
 	Wireless  bool
-	Address   netip.Prefix
-	Gateway   netip.Addr
+	// VLAN is the tag if Interface is a VLAN's link, and Port the interface under it, which gets no address.
+	VLAN    int
+	Port    string
+	Address netip.Prefix
+	Gateway netip.Addr
 	// DNS defaults to the gateway.
 	DNS []netip.Addr
 }
@@ -55,8 +61,11 @@ func line(setting, value string) string {
 	return setting + value + "\n"
 }
 
-// Static returns the changes that give an interface its address, or that take
-// an earlier one away, and the commands that make the running manager read them.
+// MakesVLAN reports whether the manager makes a VLAN's link by itself. For the others the node does.
+func (m Manager) MakesVLAN() bool { return m == NetworkManager }
+
+// Static returns the changes that give an interface its address and VLAN, or that take
+// earlier ones away, and the commands that make the running manager read them.
 func Static(tree plan.Tree, m Manager, s StaticAddress, wifi config.WiFiList) ([]plan.Change, [][]string, error) {
 	if s.Address.IsValid() && (s.Interface == "" || len(s.MAC) == 0) {
 		return nil, nil, fmt.Errorf("set the address %s: there is no interface with a MAC address to put it on",
@@ -71,23 +80,25 @@ func Static(tree plan.Tree, m Manager, s StaticAddress, wifi config.WiFiList) ([
 	switch m {
 	case Connman:
 		p.connmanStatic(s, wifi)
+		p.connmanPort(s.Port)
 		commands = [][]string{m.Restart()}
 	case NetworkManager:
-		commands = p.nmStatic(s, wifi)
+		commands = slices.Concat([][]string{{"nmcli", "connection", "reload"}}, p.nmVLAN(s), p.nmStatic(s, wifi))
 	case Dhcpcd:
 		p.dhcpcdStatic(s)
 		// Not `dhcpcd --rebind`, which starts a stray daemon if the unit is not up yet.
 		commands = [][]string{{"systemctl", "try-reload-or-restart", m.unit()}}
-		if s.Address.IsValid() {
+		for _, leased := range union([]string{s.Interface, s.Port}) {
 			// With "persistent", as Debian sets it, a restart would leave the lease on the
 			// interface, never to be renewed. This fails if dhcpcd has not started, and so has none.
-			commands = slices.Insert(commands, 0, []string{"sh", "-c", `dhcpcd --release "$0" || true`, s.Interface})
+			commands = slices.Insert(commands, 0, []string{"sh", "-c", `dhcpcd --release "$0" || true`, leased})
 		}
 	case Networkd:
+		p.networkdVLAN(s)
 		commands = p.networkdStatic(s)
 	default:
-		if s.Address.IsValid() {
-			return nil, nil, noManager("set a static address")
+		if s.Address.IsValid() || s.VLAN != 0 {
+			return nil, nil, noManager("set a static address or a VLAN")
 		}
 	}
 	return p.changes, commands, p.err
