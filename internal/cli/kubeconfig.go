@@ -23,14 +23,19 @@ func kubeconfigCommand(ui *ui) *cobra.Command {
 
 It adds a context named for the cluster to your kubeconfig, once it has seen it
 work. Other contexts stay. The certificate lasts a year; run this again to renew
-it, or when the server has a new address. With addons.vip it uses the virtual IP.`,
+it, or when the server has a new address. With addons.vip it uses the virtual IP.
+
+With --read-only the context is NAME-read-only. It can look at nodes, workloads,
+logs and events, and can neither read Secrets or ConfigMaps nor change anything.`,
 		Example: `  prole-image kubeconfig && kubectl get nodes
-  prole-image kubeconfig --kubeconfig attic.yaml`,
+  prole-image kubeconfig --kubeconfig attic.yaml
+  prole-image kubeconfig --read-only --print > dashboard.yaml`,
 	}
 	flags := cmd.Flags()
 	toStdout := flags.Bool("print", false, "print a kubeconfig, and change no file")
 	path := flags.String("kubeconfig", "", "the `FILE` to change (default: the one that kubectl uses)")
 	name := flags.String("context", "", "the context's `NAME` (default: the cluster's)")
+	readOnly := flags.Bool("read-only", false, "a context that can only look, and cannot read Secrets")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		if *toStdout && *path != "" {
 			return badUsage(errors.New("--print changes no file, so it does not go with --kubeconfig"),
@@ -39,7 +44,11 @@ it, or when the server has a new address. With addons.vip it uses the virtual IP
 		return nil
 	}
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, _ []string) error {
-		login, err := workingLogin(ctx, ui, op)
+		rights := protocol.Administer
+		if *readOnly {
+			rights = protocol.View
+		}
+		login, err := workingLogin(ctx, ui, op, rights)
 		if err != nil {
 			return err
 		}
@@ -58,19 +67,22 @@ it, or when the server has a new address. With addons.vip it uses the virtual IP
 	})
 }
 
-func workingLogin(ctx context.Context, ui *ui, op *operator.Operator) (*kubeconfig.Login, error) {
+func workingLogin(ctx context.Context, ui *ui, op *operator.Operator, rights protocol.Rights,
+) (*kubeconfig.Login, error) {
 	server, err := op.Server(ctx)
 	if err != nil {
 		return nil, err
 	}
-	login, err := kubeconfig.Request(ctx, op.Credential, server, op.Project.Config.Cluster)
-	if err != nil {
+	login, err := kubeconfig.Request(ctx, op.Credential, server, op.Project.Config.Cluster, rights)
+	if errors.Is(err, protocol.ErrUnknownCall) {
+		return nil, fmt.Errorf("ask %s for a certificate: %w", server.Hello.Name, protocol.ErrUnknownCall)
+	} else if err != nil {
 		err := fmt.Errorf("ask %s for a certificate: %s", server.Hello.Name, text.Printable(err.Error()))
 		return nil, hint.With(err, "try again; `prole-image logs %s` may say more", server.Hello.Name)
 	}
 	if err := login.Check(ctx); errors.Is(err, kubeconfig.ErrForbidden) {
-		ui.warn(fmt.Sprintf("%v; to restore all rights, delete the ClusterRoleBinding %s and run this again",
-			err, protocol.KubernetesUser(op.Credential.Name, op.Credential)))
+		ui.warn(fmt.Sprintf("%v; to restore its rights, delete the ClusterRoleBinding %s and run this again",
+			err, rights.User(op.Credential.Name, op.Credential)))
 	} else if err != nil {
 		return nil, err
 	}

@@ -42,6 +42,7 @@ func TestDay2ApplyUpgradesTheFirstRelease(t *testing.T) {
 	awaitFindings(s, "first older-release", "second older-release", "third older-release", "worker older-release")
 	wantOlderReleaseSpared(t, s, "worker")
 	wantRefusal(t, s, "run `prole-image apply` first", "recover", "first", "--yes")
+	wantRefusal(t, s, "older release", "kubeconfig", "--read-only", "--print")
 
 	s.NodeBinary = s.Binary(scenario.LabNode, "amd64")
 	const unitFile = "/etc/systemd/system/" + units.Firstboot

@@ -25,7 +25,8 @@ import (
 
 // GrantAccess certifies an operator's key for the Kubernetes API. The certificate
 // has no group, so all its rights come from a binding that can be deleted.
-func (s *Server) GrantAccess(ctx context.Context, operator trust.Holder, req protocol.AccessRequest,
+func (s *Server) GrantAccess(ctx context.Context, operator trust.Holder, rights protocol.Rights,
+	req protocol.AccessRequest,
 ) (a protocol.Access, err error) {
 	a.CA, err = os.ReadFile(s.K3s.Authority("server-ca.crt"))
 	if err != nil {
@@ -35,9 +36,16 @@ func (s *Server) GrantAccess(ctx context.Context, operator trust.Holder, req pro
 	if err != nil {
 		return a, fmt.Errorf("read k3s's client CA: %w", err)
 	}
+	role := "cluster-admin"
+	if rights == protocol.View {
+		role = viewerRole
+		if err := applyViewerRole(ctx, s.Client); err != nil {
+			return a, err
+		}
+	}
 	var user string
 	if err := kube.Retry(func() (err error) {
-		user, err = boundUser(ctx, s.Client, protocol.KubernetesUser(operator.Name, s.Identity.Credential()))
+		user, err = boundUser(ctx, s.Client, rights.User(operator.Name, s.Identity.Credential()), role)
 		return err
 	}); err != nil {
 		return a, err
@@ -77,7 +85,7 @@ func bindingRef(name string) kube.Ref {
 
 // boundUser returns the user of an operator's binding. One that is there is left alone, since someone may have
 // narrowed it. A new one is for a user that no certificate names yet, so that those which were shut out stay out.
-func boundUser(ctx context.Context, client *kube.Client, name string) (user string, _ error) {
+func boundUser(ctx context.Context, client *kube.Client, name, role string) (user string, _ error) {
 	ref := bindingRef(name)
 	binding, err := kube.Get[rbacv1.ClusterRoleBinding](ctx, client, ref)
 	for _, s := range binding.Subjects {
@@ -102,7 +110,7 @@ func boundUser(ctx context.Context, client *kube.Client, name string) (user stri
 		TypeMeta:   metav1.TypeMeta{APIVersion: ref.APIVersion, Kind: "ClusterRoleBinding"},
 		ObjectMeta: metav1.ObjectMeta{Name: name},
 		Subjects:   []rbacv1.Subject{{APIGroup: rbacv1.GroupName, Kind: rbacv1.UserKind, Name: user}},
-		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: "cluster-admin"},
+		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: role},
 	}); err != nil {
 		return "", fmt.Errorf("create the ClusterRoleBinding %s: %w", name, err)
 	}
@@ -117,7 +125,10 @@ func (s *Server) EndAccess(ctx context.Context, revoked []string) error {
 	}
 	list, err := kube.Get[metav1.PartialObjectMetadataList](ctx, s.Client, bindingRef(""))
 	for _, binding := range list.Items {
-		user, ours := strings.CutPrefix(binding.Name, protocol.KubernetesPrefix)
+		user, ours := strings.CutPrefix(binding.Name, string(protocol.Administer))
+		if !ours {
+			user, ours = strings.CutPrefix(binding.Name, string(protocol.View))
+		}
 		// One of the first key names none, and so matches whichever is earlier.
 		name, key, _ := strings.Cut(user, "@")
 		outdated := slices.ContainsFunc(earlier, func(old string) bool { return strings.HasPrefix(old, key) })

@@ -22,15 +22,19 @@ func isOwner(h caller) bool { return h.Kind == trust.KindOperator && h.Name == t
 // serveTrust answers the calls about credentials, keys and tokens.
 func (s handlers) serveTrust() {
 	log := s.host.Log
-	onServer(s, protocol.GrantAccess,
-		func(a server, ctx context.Context, by caller, r protocol.AccessRequest) (protocol.Access, error) {
-			access, err := a.GrantAccess(ctx, by, r)
-			if err == nil {
-				access.VIP = s.node.Snapshot().VIP
-				log.Info("an operator got a kubeconfig", "operator", by.Name)
-			}
-			return access, err
-		})
+	grant := func(call protocol.Endpoint[protocol.AccessRequest, protocol.Access], rights protocol.Rights) {
+		onServer(s, call,
+			func(a server, ctx context.Context, by caller, r protocol.AccessRequest) (protocol.Access, error) {
+				access, err := a.GrantAccess(ctx, by, rights, r)
+				if err == nil {
+					access.VIP = s.node.Snapshot().VIP
+					log.Info("an operator got a kubeconfig", "operator", by.Name, "readOnly", rights == protocol.View)
+				}
+				return access, err
+			})
+	}
+	grant(protocol.GrantAccess, protocol.Administer)
+	grant(protocol.GrantViewing, protocol.View)
 	onServer(s, protocol.Revoke,
 		func(a server, ctx context.Context, by caller, r protocol.Revocation) (protocol.Revocation, error) {
 			log.Warn("an operator revokes images", "operator", by.Name, "generation", r.Generation)

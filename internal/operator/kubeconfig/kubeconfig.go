@@ -48,7 +48,8 @@ type Login struct {
 }
 
 // Request makes a key and has the server certify it. The context is named for the cluster.
-func Request(ctx context.Context, cred *trust.Credential, server protocol.Peer, cluster string) (*Login, error) {
+func Request(ctx context.Context, cred *trust.Credential, server protocol.Peer, cluster string, rights protocol.Rights,
+) (*Login, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err
@@ -57,14 +58,18 @@ func Request(ctx context.Context, cred *trust.Credential, server protocol.Peer, 
 	if err != nil {
 		return nil, err
 	}
-	access, err := protocol.GrantAccess.Call(ctx, cred, server, protocol.AccessRequest{CSR: csr})
+	l, call := loginOf(cred, cluster), protocol.GrantAccess
+	if rights == protocol.View {
+		// With names of its own, it stands beside the administrator's in one file.
+		l.Context, l.operator, call = cluster+"-read-only", cred.Name+":read-only", protocol.GrantViewing
+	}
+	access, err := call.Call(ctx, cred, server, protocol.AccessRequest{CSR: csr})
 	if err != nil {
 		return nil, err
 	}
-	l := loginOf(cred, cluster)
 	l.cluster.Server = apiURL(server.Addr.Addr())
 	l.vip = access.VIP.WithZone("")
-	if err := l.accept(access, key, protocol.KubernetesUser(cred.Name, cred)); err != nil {
+	if err := l.accept(access, key, rights.User(cred.Name, cred)); err != nil {
 		return nil, fmt.Errorf("its answer is unusable: %w", err)
 	}
 	return l, nil

@@ -13,6 +13,10 @@ import (
 // GrantAccess asks a server to let the calling operator use the Kubernetes API.
 var GrantAccess = Endpoint[AccessRequest, Access]{"/v1/access", operators}
 
+// GrantViewing is GrantAccess for a user that can only look. It is a call of its own, since an older server would
+// ignore a new field and certify an administrator.
+var GrantViewing = Endpoint[AccessRequest, Access]{"/v1/access/read-only", operators}
+
 // AccessRequest carries a certificate request for an ECDSA key, in DER. Only its key is used.
 type AccessRequest struct {
 	CSR []byte `json:"csr"`
@@ -28,22 +32,27 @@ type Access struct {
 	VIP netip.Addr `json:"vip,omitzero"`
 }
 
-// KubernetesPrefix begins the name of every operator in the Kubernetes API.
-const KubernetesPrefix = "prole:operator:"
+// Rights are what a kubeconfig may do. They begin the name of its user in the Kubernetes API.
+type Rights string
 
-// KubernetesUser is an operator's name in the Kubernetes API, and that of the ClusterRoleBinding with its rights.
+const (
+	Administer Rights = "prole:operator:"
+	View       Rights = "prole:viewer:"
+)
+
+// User is an operator's name in the Kubernetes API, and that of the ClusterRoleBinding with its rights.
 // Under a cluster key that has replaced another it names that key too, so that no older certificate has its rights.
-func KubernetesUser(operator string, under *trust.Credential) string {
+func (r Rights) User(operator string, under *trust.Credential) string {
 	if len(under.Earlier()) == 0 {
-		return KubernetesPrefix + operator
+		return string(r) + operator
 	}
-	return fmt.Sprintf("%s%s@%.8s", KubernetesPrefix, operator, under.KeyFingerprint())
+	return fmt.Sprintf("%s%s@%.8s", r, operator, under.KeyFingerprint())
 }
 
 // NewUserOf returns a user for the binding of that name, which no certificate has had.
 func NewUserOf(binding string) string { return binding + ":" + strings.ToLower(rand.Text()[:8]) }
 
-// IsUserOf reports whether user is a KubernetesUser, or was made from it by NewUserOf.
+// IsUserOf reports whether user is a binding's User, or was made from it by NewUserOf.
 func IsUserOf(user, binding string) bool {
 	return user == binding || strings.HasPrefix(user, binding+":")
 }
