@@ -168,15 +168,14 @@ func readKeys(values []string) ([]string, error) {
 		if err != nil && !strings.Contains(value, " AAAA") {
 			return nil, badUsage(fmt.Errorf("read the SSH key: %w", err), "name a file such as ~/.ssh/id_ed25519.pub")
 		}
-		if err == nil {
-			value = strings.TrimPrefix(string(data), "\ufeff")
+		if err != nil {
+			data, value = []byte(value), "the SSH key"
 		}
-		for line := range strings.Lines(value) {
-			line = strings.TrimSpace(line)
-			if line != "" && !strings.HasPrefix(line, "#") {
-				keys = append(keys, line)
-			}
+		found, err := config.ParseSSHKeys(data)
+		if err != nil {
+			return nil, badUsage(fmt.Errorf("%s %w", value, err), "name a file such as ~/.ssh/id_ed25519.pub")
 		}
+		keys = append(keys, found...)
 	}
 	return keys, nil
 }
@@ -213,12 +212,19 @@ func validateCommand(ui *ui) *cobra.Command {
 		Use:   "validate",
 		Short: "Check the config, and report every fault with its fix",
 		Example: `  prole-image validate
-  prole-image validate --config lab/prole.yaml --json`,
+  prole-image validate --no-secrets --config lab/prole.yaml --json`,
 	}
 	path := configFlag(cmd)
 	asJSON := cmd.Flags().Bool("json", false, "print the verdict and the faults as JSON")
-	cmd.RunE = func(*cobra.Command, []string) error {
-		cfg, err := config.Load(*path)
+	noSecrets := cmd.Flags().Bool("no-secrets", false, "read no secret, as in a checkout that has none; check all else")
+	cmd.RunE = func(*cobra.Command, []string) (err error) {
+		var cfg *config.Config
+		var skipped []string
+		if *noSecrets {
+			cfg, skipped, err = config.LoadWithoutSecrets(*path)
+		} else {
+			cfg, err = config.Load(*path)
+		}
 		if err == nil {
 			err = addons.Check(cfg, *path)
 		}
@@ -227,13 +233,17 @@ func validateCommand(ui *ui) *cobra.Command {
 			return err
 		}
 		if !*asJSON {
+			if len(skipped) > 0 {
+				ui.say("Not read: %s", strings.Join(skipped, ", "))
+			}
 			_, err := fmt.Fprintln(ui.stdout, *path, "is valid")
 			return err
 		}
 		verdict := struct {
-			Valid  bool           `json:"valid"`
-			Faults []config.Fault `json:"faults"`
-		}{true, []config.Fault{}}
+			Valid   bool           `json:"valid"`
+			Faults  []config.Fault `json:"faults"`
+			Skipped []string       `json:"skipped,omitempty"`
+		}{true, []config.Fault{}, skipped}
 		if faulty {
 			verdict.Valid, verdict.Faults = false, faults.List
 			err = hint.Usage(fmt.Errorf("%s is not valid", *path))

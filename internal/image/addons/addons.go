@@ -139,7 +139,7 @@ func Check(cfg *config.Config, path string) error {
 	}
 	if f := a.Flux; f != nil {
 		components("addons.flux.source", f.Source, fluxNeeds)
-		if f.DeployKey != "" {
+		if f.DeployKey.Known() {
 			_, err := publicHalf([]byte(f.DeployKey))
 			keyFault("addons.flux.deploy-key", err,
 				"give a private key without a passphrase as {file: PATH}, or remove it to have one made")

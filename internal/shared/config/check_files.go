@@ -41,13 +41,13 @@ func (l *loader) checkFiles(section string, files []File) {
 		}
 		f.Path = l.nodePath(key+".path", f.Path)
 		l.once(seen, key+".path", f.Path)
+		mode, _ := strconv.ParseUint(strings.TrimPrefix(cmp.Or(f.Mode, "644"), "0o"), 8, 32) // its format is checked
+		f.Mode = fmt.Sprintf("%04o", mode)
 		if (f.Source != "" || l.unread[key+".source"]) == l.given(key+".content") {
 			l.fault(key, "needs either source or content", "give exactly one of the two")
 		} else if f.Source != "" {
-			f.Source = l.localFile(key+".source", f.Source)
+			f.Source = l.sourceOf(key+".source", *f)
 		}
-		mode, _ := strconv.ParseUint(strings.TrimPrefix(cmp.Or(f.Mode, "644"), "0o"), 8, 32) // its format is checked
-		f.Mode = fmt.Sprintf("%04o", mode)
 	}
 }
 
@@ -165,7 +165,7 @@ func (l *loader) checkLogin(key string, a *RegistryAuth) {
 		l.fault(key+".password", "is missing, though there is a username", "add it")
 	}
 	login, err := base64.StdEncoding.DecodeString(string(a.Auth))
-	if a.Auth != "" && (err != nil || !slices.Contains(login, ':')) {
+	if a.Auth.Known() && (err != nil || !slices.Contains(login, ':')) {
 		l.fault(key+".auth", "is not user:password in base64", "give username and password instead")
 	}
 }
@@ -179,7 +179,8 @@ func (l *loader) registryFiles(key, host string, t *RegistryTLS) []File {
 	var files []File
 	carry := func(field, name, mode string, local *string) {
 		if *local != "" && !path.IsAbs(*local) {
-			file := File{Path: path.Join(dir, name), Source: l.localFile(child(key, field), *local), Mode: mode}
+			file := File{Path: path.Join(dir, name), Source: *local, Mode: mode}
+			file.Source = l.sourceOf(child(key, field), file)
 			files, *local = append(files, file), file.Path
 		}
 	}

@@ -24,7 +24,7 @@ func (l *loader) checkFlux(f *Flux) {
 	if dir != "." {
 		f.Path += dir
 	}
-	if f.AgeKey != "" && !l.matches(`(?m)^AGE-SECRET-KEY-(PQ-)?1[0-9A-Z]{58}$`, string(f.AgeKey)) {
+	if f.AgeKey.Known() && !l.matches(`(?m)^AGE-SECRET-KEY-(PQ-)?1[0-9A-Z]{58}$`, string(f.AgeKey)) {
 		l.fault(fluxKey+".sops-age-key", "holds no line that is an age secret key",
 			"give the file that `age-keygen -o` wrote, as {file: PATH}; age1... is the public half")
 	}

@@ -77,8 +77,10 @@ func (l *loader) checkK3sKeys(section string, keys K3sKeys, role Role, newKeys [
 			value := keys[written]
 			value.List = group.kind == k3sList
 			for i := range value.Items {
-				l.checkK3sType(key, group.kind, &value.Items[i])
-				l.checkK3sItem(key, name, value.Items[i])
+				if !isSkipped(value.Items[i]) {
+					l.checkK3sType(key, group.kind, &value.Items[i])
+					l.checkK3sItem(key, name, value.Items[i])
+				}
 			}
 			keys[written] = value
 			l.checkEtcdDirs(key, K3sKeys{written: value})
@@ -208,7 +210,7 @@ func (l *loader) ranges(server K3sKeys, name, standard string) (key string, rang
 		l.fault(key, "has more than two ranges", "give one, or one of IPv4 and one of IPv6")
 		return key, nil
 	}
-	for _, text := range list {
+	for _, text := range slices.DeleteFunc(list, isSkipped) {
 		prefix, err := netip.ParsePrefix(text)
 		if err != nil {
 			l.fault(key, quote(text)+" is not an address range", "write it like "+standard)
@@ -241,7 +243,7 @@ func (l *loader) checkRanges(server K3sKeys) []netip.Prefix {
 			"give cluster-cidr and service-cidr each IPv4, IPv6 or both, in the same order")
 	}
 	key, list := serverList(server, "cluster-dns")
-	for _, text := range list {
+	for _, text := range slices.DeleteFunc(list, isSkipped) {
 		addr := l.address(key, &text)
 		if addr.IsValid() && len(services) > 0 && !rangeOf(addr, services).IsValid() {
 			l.fault(key, fmt.Sprintf("%s is outside the services' range %s", addr, services[0]),

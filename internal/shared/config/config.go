@@ -234,7 +234,7 @@ func (l *loader) checkExternal(c *Config) {
 		l.fault("external.url", "is a name of mDNS, which k3s cannot resolve", "give the server's IP address")
 	}
 	e.Token = Secret(strings.TrimSpace(string(e.Token)))
-	if e.Token != "" && !l.matches(`^K10[0-9a-f]{64}::\S+$`, string(e.Token)) {
+	if e.Token.Known() && !l.matches(`^K10[0-9a-f]{64}::\S+$`, string(e.Token)) {
 		l.fault("external.token", "does not pin the cluster's CA, so a node would send it to whoever answers",
 			"take the whole of /var/lib/rancher/k3s/server/agent-token from one of its servers")
 	}

@@ -54,6 +54,9 @@ func (l *loader) decode(n *yaml.Node, v reflect.Value, key string, tag reflect.S
 	case *Secret:
 		*out = Secret(l.secret(n, key, tag.Get("verbatim") != ""))
 		return
+	case *SSHKeys:
+		*out = l.sshKeys(n, key)
+		return
 	case *Document:
 		*out = l.decodeDocument(n, key)
 		return

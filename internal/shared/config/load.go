@@ -37,6 +37,15 @@ const (
 	defaultUser    = "admin"
 )
 
+// purpose says how much of a config is read.
+type purpose int
+
+const (
+	toBuild purpose = iota
+	toOperate
+	toValidate
+)
+
 type loader struct {
 	*report
 	// dir is what relative paths start from.
@@ -45,25 +54,45 @@ type loader struct {
 	secretText int
 	// clusterRanges are those of pods and services, once checkK3s has run.
 	clusterRanges []netip.Prefix
-	// outline leaves secrets unread.
-	outline bool
+	purpose       purpose
+	// skipped are the keys whose secrets have not been read, for toValidate.
+	skipped []string
 	// referenced are the values that came from {file: PATH} and {env: NAME}, and are no whole files.
 	referenced []string
 }
 
 // Load reads and checks the config at path. Its error holds a *Faults; for a
 // missing file it is also fs.ErrNotExist.
-func Load(path string) (*Config, error) { return load(path, false) }
+func Load(path string) (*Config, error) { return load(path, toBuild) }
 
 // LoadOutline is Load for talking to a cluster that exists. It needs none of the
 // variables and files that the config names: secrets stay empty, and the rules
 // that only a build needs are not checked. Nothing may be built from its result.
-func LoadOutline(path string) (*Config, error) { return load(path, true) }
+func LoadOutline(path string) (*Config, error) { return load(path, toOperate) }
 
-func load(path string, outline bool) (*Config, error) {
+// LoadWithoutSecrets is Load for a checkout that has none. It makes every check that does not need their values,
+// and returns the keys that it has skipped. Nothing may be built from its result.
+func LoadWithoutSecrets(path string) (c *Config, skipped []string, err error) {
+	data, err := readFile(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	return parse(data, path, toValidate)
+}
+
+func load(path string, p purpose) (*Config, error) {
+	data, err := readFile(path)
+	if err != nil {
+		return nil, err
+	}
+	c, _, err := parse(data, path, p)
+	return c, err
+}
+
+func readFile(path string) ([]byte, error) {
 	data, err := text.ReadLimited(path, maxFileSize)
 	if err == nil {
-		return parse(data, path, outline)
+		return data, nil
 	}
 	fix := "name a readable file with --config"
 	if errors.Is(err, fs.ErrNotExist) {
@@ -75,16 +104,19 @@ func load(path string, outline bool) (*Config, error) {
 
 // Parse is Load for a config that is already in memory. Path names it in
 // faults, and relative paths in it start from path's directory.
-func Parse(data []byte, path string) (*Config, error) { return parse(data, path, false) }
+func Parse(data []byte, path string) (*Config, error) {
+	c, _, err := parse(data, path, toBuild)
+	return c, err
+}
 
 // decodeFile checks no more than each key's form, and leaves those faults in the loader.
-func decodeFile(data []byte, path string, outline bool) (*loader, *Config, error) {
+func decodeFile(data []byte, path string, p purpose) (*loader, *Config, error) {
 	dir, err := filepath.Abs(filepath.Dir(path))
 	if err != nil {
 		return nil, nil, fmt.Errorf("read %s: %w", path, err)
 	}
 	r := &report{file: path, lines: map[string]int{}, unread: map[string]bool{}}
-	l := &loader{report: r, dir: dir, patterns: map[string]*regexp.Regexp{}, outline: outline}
+	l := &loader{report: r, dir: dir, patterns: map[string]*regexp.Regexp{}, purpose: p}
 	root := l.document(data)
 	if root == nil {
 		return nil, nil, l.err()
@@ -99,21 +131,21 @@ func decodeFile(data []byte, path string, outline bool) (*loader, *Config, error
 	return l, c, nil
 }
 
-func parse(data []byte, path string, outline bool) (*Config, error) {
-	l, c, err := decodeFile(data, path, outline)
+func parse(data []byte, path string, p purpose) (_ *Config, skipped []string, _ error) {
+	l, c, err := decodeFile(data, path, p)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	for i, peer := range c.Peers {
 		l.checkPeer(item("peers", i), peer)
 	}
-	if !outline {
+	if p != toOperate {
 		l.check(c)
 	}
 	if err := l.err(); err != nil {
-		return nil, err
+		return nil, l.skipped, err
 	}
-	return c, nil
+	return c, l.skipped, nil
 }
 
 // localPath makes a path on this computer absolute.

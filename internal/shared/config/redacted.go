@@ -62,7 +62,7 @@ func Redact(path string) (Redacted, error) {
 	if err != nil {
 		return Redacted{}, err
 	}
-	l, c, err := decodeFile(data, path, false)
+	l, c, err := decodeFile(data, path, toBuild)
 	if err != nil {
 		return Redacted{}, err
 	}

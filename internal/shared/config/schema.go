@@ -82,6 +82,8 @@ func typeSchema(t reflect.Type, f field) *schema {
 	switch t {
 	case reflect.TypeFor[Secret]():
 		return ref("value")
+	case reflect.TypeFor[SSHKeys]():
+		return listOf(ref("value"))
 	case reflect.TypeFor[WiFiList]():
 		single := structSchema(t.Elem())
 		single.Required = append(single.Required, "country")

@@ -66,7 +66,7 @@ func (l *loader) checkAuthKey(t *Tailscale) {
 	const next = "make a reusable auth key in the tailnet's admin console, " +
 		"or with `headscale preauthkeys create --reusable`"
 	switch text := strings.TrimSpace(string(t.AuthKey)); {
-	case t.AuthKey == "":
+	case !t.AuthKey.Known():
 	case strings.HasPrefix(text, "file:"):
 		l.fault(key, "begins with file:, which would be taken for the key itself", "write {file: PATH}")
 	case strings.HasPrefix(text, "tskey-api-"):

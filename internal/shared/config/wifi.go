@@ -66,7 +66,8 @@ func (l *loader) checkWiFi(list WiFiList) {
 			l.fault(key+".ssid", fmt.Sprintf("has %d bytes, and a network's name has at most 32", len(w.SSID)),
 				"copy the name from the access point")
 		}
-		if n := len(w.Password); n > 0 && (n < 8 || n > 63) && !l.matches(`^[0-9A-Fa-f]{64}$`, string(w.Password)) {
+		if n := len(w.Password); w.Password.Known() && (n < 8 || n > 63) &&
+			!l.matches(`^[0-9A-Fa-f]{64}$`, string(w.Password)) {
 			l.fault(key+".password", "is neither 8 to 63 characters nor 64 hex digits",
 				"check it, and put quotes around it; leave it out for an open network")
 		}
