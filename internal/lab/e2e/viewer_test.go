@@ -57,7 +57,7 @@ func TestHostsReadOnlyKubeconfig(t *testing.T) {
 	for line := range strings.Lines(rights) {
 		resource := strings.Fields(line)[0]
 		writes := !strings.Contains(line, "[get") && !strings.HasPrefix(resource, "selfsubject")
-		for _, word := range []string{"*", "secret", "configmap", "exec", "attach", "portforward", "proxy", "cattle"} {
+		for _, word := range []string{"*", "secret", "configmap", "/exec", "/attach", "/port", "proxy", "cattle"} {
 			// Paths that are no resource's stand in brackets.
 			if writes || resource[0] != '[' && strings.Contains(resource, word) {
 				t.Fatalf("it has the right %s", line)
