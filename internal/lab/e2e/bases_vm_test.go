@@ -102,7 +102,8 @@ func TestBasesWiFiAlone(t *testing.T) {
 	for _, manager := range []netconf.Manager{netconf.Connman, netconf.NetworkManager} {
 		t.Run(string(manager), func(t *testing.T) {
 			onOneCore(t)
-			s := newVMScene(t, fmt.Sprintf("wifi: {ssid: %q, password: %q, country: NO, hidden: true}", ssid, password))
+			s := newVMScene(t, fmt.Sprintf(
+				"wifi: [{ssid: elsewhere, country: NO}, {ssid: %q, password: %q, hidden: true}]", ssid, password))
 			base := s.Base(manager, scenario.AccessPoint(ssid, password, true)...)
 			vm := s.VM(lab.VMConfig{
 				Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", base),

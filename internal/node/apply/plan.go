@@ -175,7 +175,8 @@ func (p planner) refuse(cfg *config.Config, next *manifest.Manifest, entry confi
 		return fmt.Errorf("etcd knows this server as %s, so it cannot move to %s"+reflash, inEtcd, address.Addr())
 	case p.State.UsesEtcd() && !onTailnet && !address.IsValid() && own.InPlace == nil && p.changesVLAN(next, entry):
 		return fmt.Errorf("etcd knows this server as %s, and another VLAN would give it another lease; "+
-			"if the subnet stays the same, give it that address under nodes; if not, remove the node and flash it", inEtcd)
+			"if the subnet stays the same, give it that address under nodes; if not, remove the node and flash it",
+			inEtcd)
 	case is != was && own.Adopted() == nil:
 		return fmt.Errorf("storage.data cannot change from %s to %s, since that disk is the node"+reflash, was, is)
 	}

@@ -78,7 +78,8 @@ func TestHardwareLinks(t *testing.T) {
 		{"", "abcd1234", "eth1"}, {"", "dc:a6:32:00:00:00", "wlan0"}, {"wifi", "dc:a6:32:00:00:02", "wlan0"},
 		{"eth0", "abcd1234", "eth0"}, {"eth9", "abcd1234", ""},
 	} {
-		link, err := StaticLink(links, config.Network{Interface: c.kind}, config.Node{Match: c.match, Address: "192.0.2.5/24"})
+		node := config.Node{Match: c.match, Address: "192.0.2.5/24"}
+		link, err := StaticLink(links, config.Network{Interface: c.kind}, node)
 		equal(t, link.Name, c.want)
 		equal(t, reason.Is(err, reason.InterfaceMissing), c.want == "")
 	}

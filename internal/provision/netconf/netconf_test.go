@@ -178,6 +178,26 @@ func TestRepeatsAndUndoes(t *testing.T) {
 	}
 }
 
+func TestVLANRepeatsAndUndoes(t *testing.T) {
+	leased := StaticAddress{Interface: "vlan20", MAC: someAddress.MAC, VLAN: 20, Port: "eth0"}
+	static := someAddress
+	static.Interface, static.VLAN, static.Port = "vlan21", 21, "eth1"
+	for _, m := range managers {
+		plain, _ := built(t, base(m), nil)
+		tagged := booted(t, plain, leased, nil)
+		equal(t, reflect.DeepEqual(tagged, plain), false)
+		replanned, _ := built(t, tagged, nil)
+		equal(t, booted(t, replanned, leased, nil), tagged)
+		moved := booted(t, tagged, static, nil)
+		equal(t, moved, booted(t, plain, static, nil))
+		equal(t, booted(t, moved, someAddress, nil), booted(t, plain, someAddress, nil))
+		equal(t, booted(t, moved, StaticAddress{}, nil), plain)
+	}
+	if _, _, err := Static(base(), None, leased, nil); hint.Next(err) == "" {
+		t.Errorf("with no manager: %v", err)
+	}
+}
+
 func TestAShorterListLeavesNoNetworkBehind(t *testing.T) {
 	wireless := someAddress
 	wireless.Wireless = true

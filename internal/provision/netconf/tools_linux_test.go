@@ -139,6 +139,31 @@ func TestNetworkManagerProfiles(t *testing.T) {
 		"ipv4.method=manual", "ipv4.address1=192.0.2.10/24,192.0.2.1", "ipv4.dns=192.0.2.53;", "ipv6.dns=2001:db8::53;")
 }
 
+func TestEveryNetworkOfAList(t *testing.T) {
+	tree, _ := built(t, base(Connman), three)
+	has(t, glib(t, tree, connmanWiFi), "service_prolewifi.Passphrase=correct horse",
+		"service_prolewifi2.SSID=6f70656e", "service_prolewifi2.Security=none", "service_prolewifi3.Hidden=true")
+	tree, _ = built(t, base(NetworkManager), three)
+	uuids := map[string]bool{}
+	for i, name := range []string{"prole-wifi", "prole-wifi2", "prole-wifi3"} {
+		values := glib(t, tree, nmDir+"/system-connections/"+name+".nmconnection")
+		has(t, values, fmt.Sprint("connection.autoconnect-priority=", 12-i),
+			"wifi-security.psk="+string(three[i].Password))
+		uuids[values["connection.uuid"]] = true
+	}
+	equal(t, len(uuids), 3)
+
+	// wpa_supplicant reads its file before it finds that there is no such interface.
+	tree, _ = built(t, base(Dhcpcd), three)
+	conf := filepath.Join(t.TempDir(), "conf")
+	equal(t, os.WriteFile(conf, tree[supplicantConf[1:]].Data, 0o600), nil)
+	out, _ := exec.Command(labtest.Tool(t, "wpa_supplicant"), "-d", "-Dwired", "-iprole-none", "-c", conf).Output()
+	const want = "Priority group 2\n   id=0 ssid='attic'\nPriority group 1\n   id=1 ssid='open'\nPriority group 0\n"
+	if !strings.Contains(string(out), want) {
+		t.Errorf("wpa_supplicant says:\n%s", out)
+	}
+}
+
 func TestKeyAgreesWithWpaPassphrase(t *testing.T) {
 	wifi := config.WiFi{SSID: awkward[0].SSID, Password: `"a b" $x %s \ #;`}
 	out, err := exec.Command(labtest.Tool(t, "wpa_passphrase"), wifi.SSID, string(wifi.Password)).Output()
