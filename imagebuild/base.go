@@ -42,8 +42,13 @@ func (b *build) fetchBase(ctx context.Context) error {
 	if b.Update {
 		clear(lock.Bases)
 	}
+	o := base.Options{Board: b.Board, Client: b.Client, Cache: b.Cache, Lock: lock}
+	o.Fetching = func() { _ = b.startPrograms(ctx) }
+	if !b.DryRun {
+		o.Copy = b.out.File()
+	}
 	var err error
-	b.base, err = base.Resolve(ctx, b.Base, base.Options{Board: b.Board, Client: b.Client, Cache: b.Cache, Lock: lock})
+	b.base, err = base.Resolve(ctx, b.Base, o)
 	maps.Copy(pins, lock.Bases)
 	lock.Bases = pins
 	if DebianBoots(b.Board) {
@@ -56,31 +61,21 @@ func (b *build) fetchBase(ctx context.Context) error {
 // otherwise a copy that will become the output.
 func (b *build) openImage(ctx context.Context) (err error) {
 	fmt.Fprintf(b.Log, "Reading the base %s\n", b.base.Name)
+	var f *os.File
 	if b.DryRun {
-		b.image, err = openReadOnly(ctx, b.base)
+		f, err = b.base.Raw(ctx)
+	} else {
+		f = b.out.File()
+		err = b.base.CopyTo(ctx, f)
+	}
+	if err != nil {
 		return err
 	}
-	if err := b.base.CopyTo(ctx, b.out.File()); err != nil {
-		return err
-	}
-	b.image, err = openDisk(b.out.File(), b.base.Name)
-	return err
-}
-
-func openReadOnly(ctx context.Context, b *base.Base) (*disk.Image, error) {
-	raw, err := b.Raw(ctx)
+	b.image, err = disk.Open(f)
 	if err != nil {
-		return nil, err
+		return fmt.Errorf("read image %s: %w", b.base.Name, err)
 	}
-	return openDisk(raw, b.Name)
-}
-
-func openDisk(f *os.File, name string) (*disk.Image, error) {
-	image, err := disk.Open(f)
-	if err != nil {
-		return nil, fmt.Errorf("read image %s: %w", name, err)
-	}
-	return image, nil
+	return nil
 }
 
 func (b *build) inspectBase(context.Context) (err error) {

@@ -20,7 +20,6 @@ import (
 	"github.com/prole-image/prole-image/internal/project"
 	"github.com/prole-image/prole-image/internal/provision/bundle"
 	"github.com/prole-image/prole-image/internal/shared/config"
-	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
@@ -43,7 +42,7 @@ type Options struct {
 
 	Client *download.Client
 	Cache  *download.Cache
-	// Log receives a line for each stage. Progress may be nil.
+	// Log receives a line for each stage. Progress may be nil. Several goroutines use both at once.
 	Log      io.Writer
 	Progress download.Progress
 }
@@ -63,10 +62,11 @@ func Build(ctx context.Context, o Options) (*Result, error) {
 		{run: b.createOutput, writes: true},
 		{run: b.renderAddons},
 		{run: b.fetchBase},
+		{run: b.startPrograms},
 		{run: b.openImage},
 		{run: b.inspectBase},
-		{run: b.fetchPrograms},
-		{run: b.fetchTailscale},
+		{run: b.awaitPrograms},
+		{run: b.loadPrograms},
 		{run: b.saveProject, writes: true},
 		{run: b.plan},
 		{run: b.write, writes: true},
@@ -108,16 +108,17 @@ type build struct {
 	image *disk.Image
 	arch  string
 
+	downloads
+	early      *headStart // nil until startPrograms
 	nodeBinary []byte
-	k3s        manifest.K3s
-	// k3sFile and airgapFile are local paths, or empty for what the image leaves out.
-	k3sFile, airgapFile string
 	// These are nil for an image without Tailscale, or without add-ons.
-	tailscale              *manifest.Tailscale
 	tailscaleFiles, addons []plan.Change
 }
 
 func (b *build) close() {
+	if b.early != nil {
+		b.early.stop()
+	}
 	if b.out != nil {
 		b.out.Discard()
 	}
@@ -138,7 +139,7 @@ func Bundle(ctx context.Context, o Options, arch string) (*Result, error) {
 		{run: b.checkOptions},
 		{run: b.renderAddons},
 		{run: b.fetchPrograms},
-		{run: b.fetchTailscale},
+		{run: b.loadPrograms},
 		{run: b.saveProject, writes: true},
 		{run: b.writeBundle, writes: true},
 	})

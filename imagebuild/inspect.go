@@ -11,6 +11,7 @@ import (
 	"golang.org/x/crypto/ssh"
 
 	"github.com/prole-image/prole-image/internal/image/base"
+	"github.com/prole-image/prole-image/internal/image/disk"
 	"github.com/prole-image/prole-image/internal/lib/download"
 	"github.com/prole-image/prole-image/internal/provision/account"
 	"github.com/prole-image/prole-image/internal/provision/distro"
@@ -80,7 +81,8 @@ type NodeReport struct {
 	Files []string `json:"files"`
 }
 
-// Inspect reads an image in any format that a base may have. Progress may be nil.
+// Inspect reads an image in any format that a base may have. Of a compressed one that
+// a build wrote, it decodes and checks only what it needs. Progress may be nil.
 func Inspect(ctx context.Context, path string, progress download.Progress) (*Report, error) {
 	b, err := base.Open(path, nil)
 	if err != nil {
@@ -88,12 +90,20 @@ func Inspect(ctx context.Context, path string, progress download.Progress) (*Rep
 	}
 	defer b.Close()
 	b.Progress = progress
-	image, err := openReadOnly(ctx, b)
+	view, err := b.View(ctx)
 	if err != nil {
 		return nil, err
 	}
+	r := &Report{}
+	if err := disk.Read(view, r.fill); err != nil {
+		return nil, fmt.Errorf("read image %s: %w", path, err)
+	}
+	return r, nil
+}
+
+func (r *Report) fill(image *disk.Image) (err error) {
 	tree := image.Tree()
-	r := &Report{System: distro.Name(tree), NetworkManager: string(netconf.Detect(tree)), Table: image.Table()}
+	r.System, r.NetworkManager, r.Table = distro.Name(tree), string(netconf.Detect(tree)), image.Table()
 	for _, p := range image.Partitions() {
 		r.Partitions = append(r.Partitions, Partition{p.Number, p.Type, p.Label, p.Mount, p.Offset, p.Size, p.Free})
 	}
@@ -101,10 +111,7 @@ func Inspect(ctx context.Context, path string, progress download.Progress) (*Rep
 	if err == nil {
 		r.Node, err = inspectNode(tree)
 	}
-	if err != nil {
-		return nil, fmt.Errorf("inspect %s: %w", path, err)
-	}
-	return r, nil
+	return err
 }
 
 func inspectNode(tree plan.Tree) (*NodeReport, error) {

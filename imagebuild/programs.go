@@ -23,6 +23,15 @@ import (
 // K3sAtBoot leaves each node to download and verify k3s.
 const K3sAtBoot = "at-boot"
 
+// downloads is what fetchPrograms finds.
+type downloads struct {
+	k3s manifest.K3s
+	// tailscale is nil for an image without it.
+	tailscale *manifest.Tailscale
+	// These are local paths, or empty for what the image leaves out.
+	k3sFile, airgapFile, tailscaleFile string
+}
+
 // checkK3s tells a file from a version, and refuses what is neither.
 func (b *build) checkK3s() error {
 	if b.K3s == "" || b.K3s == K3sAtBoot {
@@ -64,7 +73,7 @@ func (b *build) checkK3sFile(target string, arches ...string) error {
 	return nil
 }
 
-// fetchPrograms gets k3s and the node binary for the base's architecture.
+// fetchPrograms gets the files of k3s and Tailscale for the base's architecture.
 func (b *build) fetchPrograms(ctx context.Context) (err error) {
 	b.k3s.K3sSettings = b.cfg.K3s.K3sSettings
 	asked := cmp.Or(b.K3s, b.cfg.K3s.Version)
@@ -88,8 +97,7 @@ func (b *build) fetchPrograms(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	b.nodeBinary, err = nodebin.Get(ctx, b.arch, b.Cache, b.Log)
-	return err
+	return b.fetchTailscale(ctx)
 }
 
 func (b *build) useK3sFile() error {
@@ -151,19 +159,25 @@ func (b *build) fetchTailscale(ctx context.Context) (err error) {
 	if cfg == nil {
 		return nil
 	}
-	m, archive := &manifest.Tailscale{ControlURL: cfg.ControlURL}, cfg.Archive
-	if archive == "" {
-		m.Version, archive, err = b.downloadTailscale(ctx)
-		if err != nil {
-			return download.Instead(err, "name a local file in tailscale.archive")
-		}
+	b.tailscale, b.tailscaleFile = &manifest.Tailscale{ControlURL: cfg.ControlURL}, cfg.Archive
+	if cfg.Archive == "" {
+		b.tailscale.Version, b.tailscaleFile, err = b.downloadTailscale(ctx)
 	}
-	programs, err := tailscale.Unpack(archive, b.arch)
+	return download.Instead(err, "name a local file in tailscale.archive")
+}
+
+// loadPrograms reads the node binary and Tailscale into memory, which unpacking the base no longer needs.
+func (b *build) loadPrograms(ctx context.Context) (err error) {
+	b.nodeBinary, err = nodebin.Get(ctx, b.arch, b.Cache, b.Log)
+	if err != nil || b.tailscale == nil {
+		return err
+	}
+	programs, err := tailscale.Unpack(b.tailscaleFile, b.arch)
 	if err != nil {
-		return hint.With(fmt.Errorf("read Tailscale from %s: %w", archive, err),
+		return hint.With(fmt.Errorf("read Tailscale from %s: %w", b.tailscaleFile, err),
 			"name the static archive tailscale_VERSION_%s.tgz in tailscale.archive", b.arch)
 	}
-	b.tailscale, b.tailscaleFiles = m, []plan.Change{
+	b.tailscaleFiles = []plan.Change{
 		{Op: plan.OpWrite, Path: paths.Tailscaled, Data: programs.Daemon, Mode: 0o755, Why: "Tailscale"},
 		{Op: plan.OpWrite, Path: paths.Tailscale, Data: programs.Command, Mode: 0o755, Why: "Tailscale"},
 	}

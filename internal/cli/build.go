@@ -61,7 +61,7 @@ Environment:
 // builds adds the flags that build and bundle share, and makes cmd complete o from them and run f.
 func builds(ui *ui, cmd *cobra.Command, o *imagebuild.Options, extension string,
 	f func(context.Context) error) *cobra.Command {
-	o.Log, o.Progress = ui.stderr, ui.progress
+	o.Log, o.Progress = ui, ui.progress
 	flags := cmd.Flags()
 	board := flags.StringP("board", "b", "", "the `BOARD` to build for; \"prole-image boards\" lists them")
 	configPath := configFlag(cmd)

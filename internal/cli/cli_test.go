@@ -6,10 +6,12 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/hinshun/vt10x"
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/prole-image/prole-image/internal/image/nodebin"
@@ -67,6 +69,26 @@ func mode(ts *testscript.TestScript, _ bool, args []string) {
 	ts.Check(err)
 	if got := strconv.FormatUint(uint64(info.Mode().Perm()), 8); got != args[0] {
 		ts.Fatalf("%s has mode %s, want %s", args[1], got, args[0])
+	}
+}
+
+func TestLiveBarsShareTheScreenWithLines(t *testing.T) {
+	var written strings.Builder
+	ui := newUI(nil, io.Discard, &written)
+	ui.live = true
+	first, second := ui.progress("base", 2048), ui.progress("k3s", 4096)
+	second.Add(4096)
+	second.Done()
+	ui.say("between")
+	first.Add(2048)
+	first.Done()
+	ui.say("after")
+
+	screen := vt10x.New(vt10x.WithSize(80, 10))
+	_, _ = screen.Write([]byte(strings.ReplaceAll(written.String(), "\n", "\r\n")))
+	want := regexp.MustCompile(`^between *\nbase .*2.0 KiB / 2.0 KiB *\nk3s .*4.0 KiB / 4.0 KiB *\nafter\s*$`)
+	if !want.MatchString(screen.String()) {
+		t.Errorf("the screen shows\n%s", screen)
 	}
 }
 

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -31,22 +32,47 @@ func (u *ui) progress(name string, total int64) download.Bar {
 	if total > 0 {
 		counter = decor.CountersKibiByte("% .1f / % .1f")
 	}
-	// Each bar has its own display, which ends with it, so that lines can be printed between bars.
-	display := mpb.New(mpb.WithOutput(u.stderr), mpb.WithWidth(30), mpb.WithAutoRefresh())
-	return liveBar{display, display.AddBar(max(total, 0),
-		mpb.PrependDecorators(decor.Name(name+" ")), mpb.AppendDecorators(counter))}
+	u.bars.Lock()
+	defer u.bars.Unlock()
+	if u.bars.running == 0 {
+		u.bars.display = mpb.New(mpb.WithOutput(u.stderr), mpb.WithWidth(30), mpb.WithAutoRefresh())
+	}
+	u.bars.running++
+	return liveBar{&u.bars, u.bars.display.AddBar(max(total, 0), mpb.PrependDecorators(decor.Name(name+" ")),
+		mpb.AppendDecorators(counter))}
+}
+
+// liveBars are the bars that run at one time. Their display ends with the last of them.
+type liveBars struct {
+	sync.Mutex
+	running int
+	display *mpb.Progress
+}
+
+// Write prints whole lines to stderr, above any bars. Several goroutines may call it.
+func (u *ui) Write(lines []byte) (int, error) {
+	u.bars.Lock()
+	defer u.bars.Unlock()
+	if u.bars.running > 0 {
+		return u.bars.display.Write(lines)
+	}
+	return u.stderr.Write(lines)
 }
 
 type liveBar struct {
-	display *mpb.Progress
-	bar     *mpb.Bar
+	all *liveBars
+	bar *mpb.Bar
 }
 
 func (b liveBar) Add(n int64) { b.bar.IncrInt64(n) }
 
 func (b liveBar) Done() {
+	b.all.Lock()
+	defer b.all.Unlock()
 	b.bar.Abort(false)
-	b.display.Wait()
+	if b.all.running--; b.all.running == 0 {
+		b.all.display.Wait()
+	}
 }
 
 type plainBar struct {

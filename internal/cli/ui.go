@@ -27,6 +27,7 @@ type ui struct {
 	live, interactive, color bool
 	// screen is stdout, if that is a terminal that can redraw.
 	screen *screen
+	bars   liveBars
 }
 
 func newUI(stdin io.Reader, stdout, stderr io.Writer) *ui {
@@ -51,7 +52,7 @@ func (u *ui) labelled(color int, label, message string) {
 	fmt.Fprintln(u.stderr, paint(u.color, color, label), text.PrintableLines(message))
 }
 
-func (u *ui) say(format string, args ...any) { fmt.Fprintf(u.stderr, format+"\n", args...) }
+func (u *ui) say(format string, args ...any) { fmt.Fprintf(u, format+"\n", args...) }
 
 // tell says a line that may hold a node's text.
 func (u *ui) tell(line string) { u.say("%s", text.Printable(line)) }

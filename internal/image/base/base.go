@@ -2,7 +2,7 @@
 //
 // A base may be raw, xz, gzip, zstd, zip or qcow2, whatever its name. It is only
 // ever read. A packed base is unpacked once, into the cache, and copied from
-// there afterwards.
+// there afterwards. One that is downloaded is unpacked as it arrives.
 package base
 
 import (
@@ -36,6 +36,8 @@ type Base struct {
 
 	file *os.File
 	size int64
+	// arriving takes the place of file for a download that is under way.
+	arriving *download.Arriving
 	// format names the container, and is "" for a raw image.
 	format string
 	cache  *download.Cache
@@ -43,6 +45,8 @@ type Base struct {
 	sum download.Sum
 	// raw is the raw image once there is one: file itself, a cache entry or a temporary file.
 	raw *os.File
+	// filled is the file that was given the raw image during the download, if any.
+	filled *os.File
 	// temporary is the name of a temporary file that could not be removed while open.
 	temporary string
 }
@@ -120,6 +124,9 @@ func (b *Base) Raw(ctx context.Context) (*os.File, error) {
 // zeros. It starts writing dst to disk but does not wait for that. On a first build it is quicker to
 // call CopyTo without Raw before it, since one pass then fills both dst and the cache.
 func (b *Base) CopyTo(ctx context.Context, dst *os.File) error {
+	if dst == b.filled {
+		return nil
+	}
 	if err := dst.Truncate(0); err != nil {
 		return b.failed(ctx, "copy", writeError{err})
 	}

@@ -26,8 +26,10 @@ const (
 	chunkSize = 256 << 10
 	// maxWindow bounds the history that all decoders of one image hold together.
 	// It is what xz -9 needs.
-	maxWindow  = 64 << 20
-	maxWorkers = 8
+	maxWindow = 64 << 20
+	// decoderOverhead is what a decoder needs beside its history.
+	decoderOverhead = 2 << 20
+	maxWorkers      = 8
 
 	unpackHint = "unpack it yourself, and name the disk image inside"
 )
@@ -87,15 +89,19 @@ func checkRaw(head []byte, verb string) error {
 
 // unpack writes the raw image to each of the targets, which are empty.
 func (b *Base) unpack(ctx context.Context, targets ...*os.File) error {
-	meter := b.Progress.Meter("unpack "+path.Base(filepath.ToSlash(b.Name)), b.size)
-	defer meter.Done()
+	src := &source{ctx: ctx, file: b.file, size: b.size}
+	if b.arriving != nil {
+		src = &source{ctx: ctx, file: b.arriving, size: MaxSize, arriving: b.arriving}
+	}
+	src.meter = b.Progress.Meter("unpack "+path.Base(filepath.ToSlash(b.Name)), b.size)
+	defer src.meter.Done()
 	out := newSink(targets...)
 	defer out.stop()
-	size, err := unpackers[b.format](ctx, &source{ctx, b.file, b.size, meter}, out)
+	size, err := unpackers[b.format](ctx, src, out)
 	if err != nil {
 		return explain(b.format, err)
 	}
-	meter.Add(b.size) // not every byte has to be read
+	src.meter.Add(b.size) // not every byte has to be read
 	if size < headSize {
 		return checkRaw(make([]byte, size), "holds")
 	}
@@ -115,16 +121,26 @@ func explain(format string, err error) error {
 
 // workers returns how many decoders to run at once, each with a history of this size.
 func workers(window int64) int {
-	const overhead = 2 << 20
-	return max(1, min(runtime.GOMAXPROCS(0), maxWorkers, int(maxWindow/(window+overhead))))
+	return max(1, min(runtime.GOMAXPROCS(0), maxWorkers, int(maxWindow/(window+decoderOverhead))))
 }
 
 // source is a packed file. Reading it moves the progress bar, and fails once ctx has ended.
 type source struct {
-	ctx   context.Context
-	file  *os.File
-	size  int64
-	meter *download.Meter
+	ctx  context.Context
+	file io.ReaderAt
+	// size is only a bound for a file that is arriving.
+	size     int64
+	arriving *download.Arriving
+	meter    *download.Meter
+}
+
+// end returns the size, which for a download means waiting for all of it.
+func (s *source) end() (size int64, err error) {
+	if s.arriving == nil {
+		return s.size, nil
+	}
+	size, _, err = s.arriving.Wait()
+	return size, err
 }
 
 func (s *source) ReadAt(p []byte, off int64) (int, error) {

@@ -18,13 +18,18 @@ import (
 	"github.com/prole-image/prole-image/internal/project/lock"
 )
 
-// Options is what Resolve works with. All of it is required.
+// Options is what Resolve works with.
 type Options struct {
 	Board  boards.Board
 	Client *download.Client
 	Cache  *download.Cache
 	// Lock is read for a pin, and gains one if it has none. The caller saves it.
 	Lock *lock.Lock
+	// Copy, if set, is the file that CopyTo will be given, so that a download can fill it as it arrives.
+	// It holds nothing of worth until CopyTo has succeeded.
+	Copy *os.File
+	// Fetching, if set, is called before the base is downloaded or taken from the cache.
+	Fetching func()
 }
 
 // Resolve opens the base that spec names: a named base, a URL or a file, and for
@@ -146,6 +151,17 @@ func (o Options) fetch(ctx context.Context, key, address, checksum string, pinne
 			return nil, hint.Usage(hint.With(fmt.Errorf("read %s: %w", o.Lock.Path(), err), "%s", refresh))
 		}
 	}
+	name := download.Redact(address)
+	var filled *os.File
+	file.Follow = func(ctx context.Context, a *download.Arriving) {
+		b := &Base{Name: name, Progress: o.Client.Progress, arriving: a, size: a.Total, cache: o.Cache}
+		if ok, err := b.follow(ctx, o.Copy); ok && err == nil {
+			filled = o.Copy
+		}
+	}
+	if o.Fetching != nil {
+		o.Fetching()
+	}
 	path, sum, err := o.Cache.Fetch(ctx, o.Client, file)
 	if pinned && (errors.Is(err, download.ErrNotFound) || errors.Is(err, download.ErrChecksum)) {
 		return nil, hint.With(err, "the pinned image may be withdrawn or replaced; to take the newest, %s", refresh)
@@ -153,10 +169,10 @@ func (o Options) fetch(ctx context.Context, key, address, checksum string, pinne
 	if err != nil {
 		return nil, err
 	}
-	b, err := open(path, download.Redact(address), o.Cache)
+	b, err := open(path, name, o.Cache)
 	if err != nil {
 		return nil, err
 	}
-	b.sum, b.Progress = sum, o.Client.Progress
+	b.sum, b.filled, b.Progress = sum, filled, o.Client.Progress
 	return b, nil
 }

@@ -43,7 +43,7 @@ func (p *project) build(spec string) (string, error) {
 		return "", err
 	}
 	client := &download.Client{Mirror: p.site.URL, RetryDelay: time.Millisecond}
-	b, err := Resolve(p.Context(), spec, Options{board, client, p.cache, lk})
+	b, err := Resolve(p.Context(), spec, Options{Board: board, Client: client, Cache: p.cache, Lock: lk})
 	if saveErr := lk.Save(); saveErr != nil {
 		p.Fatal(saveErr)
 	}

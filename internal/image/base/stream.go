@@ -62,7 +62,11 @@ func unpackZstd(ctx context.Context, src *source, out *sink) (int64, error) {
 }
 
 func unpackZip(ctx context.Context, src *source, out *sink) (int64, error) {
-	archive, err := zip.NewReader(src, src.size)
+	end, err := src.end()
+	if err != nil {
+		return 0, err
+	}
+	archive, err := zip.NewReader(src, end)
 	if err != nil && !errors.Is(err, zip.ErrInsecurePath) { // no name is used as a path
 		return 0, err
 	}

@@ -33,14 +33,16 @@ const (
 // decodes and checks just the parts that it touches. Reads may be concurrent.
 func (b *Base) View(ctx context.Context) (*io.SectionReader, error) {
 	v := &view{format: b.format}
-	// What cannot be indexed is left to the unpacker, which knows what to say about it.
+	// What cannot be indexed, or does not start as a disk does, is left to the unpacker,
+	// which knows what to say about it.
 	switch b.format {
 	case "xz":
 		v.parts = xzParts(b.file, b.size)
 	case "zstd":
 		v.parts = zstdParts(b.file, b.size)
 	}
-	if len(v.parts) > 0 {
+	head := make([]byte, headSize)
+	if _, err := v.ReadAt(head, 0); err == nil && checkRaw(head, "holds") == nil {
 		return io.NewSectionReader(v, 0, v.parts[len(v.parts)-1].end()), nil
 	}
 	raw, err := b.Raw(ctx)

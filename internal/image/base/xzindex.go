@@ -6,6 +6,7 @@ import (
 	"errors"
 	"hash/crc32"
 	"io"
+	"iter"
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
@@ -173,31 +174,71 @@ func xzHeader(flags [2]byte) []byte {
 	return appendCRC(append([]byte(xzMagic), flags[:]...), flags[:])
 }
 
-// dictionary returns the size of the history that the block's decoder will allocate.
-func (b xzBlock) dictionary(r io.ReaderAt) (int64, error) {
-	const hasPacked, hasSize = 0x40, 0x80
-	header := make([]byte, min(b.packed, 1024))
-	if _, err := r.ReadAt(header, b.at); err != nil {
-		return 0, err
+// xzBlockHeader is what a block says of itself.
+type xzBlockHeader struct {
+	length int64
+	// data and size are the block's content, packed and unpacked. Each is 0 if it is left to the index.
+	data, size uint64
+	// dictionary is the size of the history that the block's decoder will allocate.
+	dictionary int64
+}
+
+func readXZBlockHeader(r io.ReaderAt, at int64) (h xzBlockHeader, err error) {
+	const hasData, hasSize = 0x40, 0x80
+	header := make([]byte, 1024)
+	n, err := r.ReadAt(header, at)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return h, err
 	}
-	n := (int(header[0]) + 1) * 4
-	if n < 8 || n > len(header) || !crcFollows(header[:n]) {
-		return 0, errXZHeader
+	h.length = (int64(header[0]) + 1) * 4
+	if h.length < 8 || h.length > int64(n) || !crcFollows(header[:h.length]) {
+		return h, errXZHeader
 	}
-	fields := bytes.NewBuffer(header[2 : n-4])
-	for _, present := range []byte{hasPacked, hasSize} {
-		if header[1]&present != 0 {
-			_, _ = binary.ReadUvarint(fields) // a fault shows as a missing filter
-		}
+	// A fault in a number shows as a missing filter.
+	fields := bytes.NewBuffer(header[2 : h.length-4])
+	if header[1]&hasData != 0 {
+		h.data, _ = binary.ReadUvarint(fields)
+	}
+	if header[1]&hasSize != 0 {
+		h.size, _ = binary.ReadUvarint(fields)
 	}
 	for range header[1]&3 + 1 {
 		id, _ := binary.ReadUvarint(fields)
 		length, _ := binary.ReadUvarint(fields)
 		if p := fields.Next(int(min(length, 1024))); id == xzFilterLZMA2 && len(p) == 1 && p[0] <= 40 {
-			return int64(2|p[0]&1) << (p[0]/2 + 11), nil
+			h.dictionary = int64(2|p[0]&1) << (p[0]/2 + 11)
+			return h, nil
 		}
 	}
-	return 0, errXZHeader
+	return h, errXZHeader
+}
+
+// statesSizes is true of the blocks that xz writes with several threads.
+func (h xzBlockHeader) statesSizes() bool {
+	return h.data > 0 && h.size > 0 && max(h.data, h.size) <= MaxSize
+}
+
+// leadingXZBlocks finds blocks without the index, by stepping from each header to the next.
+// It stops at whatever is not a block that states its sizes and makes do with this window.
+func leadingXZBlocks(r io.ReaderAt, window int64) iter.Seq[xzBlock] {
+	return func(yield func(xzBlock) bool) {
+		b := xzBlock{at: xzEdgeSize}
+		if _, err := r.ReadAt(b.flags[:], int64(len(xzMagic))); err != nil {
+			return
+		}
+		var checksum int64
+		if kind := b.flags[1] & 0x0f; kind > 0 {
+			checksum = 4 << ((kind - 1) / 3)
+		}
+		for range maxXZBlocks {
+			h, err := readXZBlockHeader(r, b.at)
+			b.packed, b.size = h.length+int64(h.data)+checksum, int64(h.size)
+			if err != nil || !h.statesSizes() || h.dictionary > window || !yield(b) {
+				return
+			}
+			b.at, b.off = b.at+padded(b.packed), b.off+b.size
+		}
+	}
 }
 
 // stream wraps the block's bytes as a whole xz file, so that any decoder can

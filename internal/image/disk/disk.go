@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/diskfs/go-diskfs/backend"
+
 	"github.com/prole-image/prole-image/internal/image/ext4"
 	"github.com/prole-image/prole-image/internal/image/fat"
 	"github.com/prole-image/prole-image/internal/image/imagefs"
@@ -48,7 +50,26 @@ func Open(f *os.File) (*Image, error) {
 	if err != nil {
 		return nil, fmt.Errorf("measure the image: %w", err)
 	}
-	im := &Image{file: f, size: size}
+	im, err := readLayout(f, size)
+	if err == nil {
+		im.file = f
+	}
+	return im, err
+}
+
+// Read calls look with an image that can only be read. A failure of r is its result whatever look
+// returns, since one who looks for a file takes any error to mean that it is not there.
+func Read(r *io.SectionReader, look func(*Image) error) error {
+	f := &readOnly{SectionReader: r}
+	im, err := readLayout(f, r.Size())
+	if err == nil {
+		err = look(im)
+	}
+	return cmp.Or(f.err, err)
+}
+
+func readLayout(f backend.WritableFile, size int64) (im *Image, err error) {
+	im = &Image{size: size}
 	im.table, im.volumes, err = readTable(f, size)
 	if err != nil {
 		return nil, err

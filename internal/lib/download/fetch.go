@@ -31,6 +31,9 @@ type File struct {
 	// Sum is what the content must have. If it is empty, any content is taken.
 	Sum   Sum
 	Limit int64
+	// Follow, if set, works on the file while it arrives, and the download waits for it to return.
+	// If the download has to begin again, its context ends and it is called anew.
+	Follow func(context.Context, *Arriving)
 }
 
 // Save makes dest hold the file, whole and checked or not at all. It asks for
@@ -75,6 +78,7 @@ type transfer struct {
 	// furthest is the greatest size so far, and shown how much the bar has been told.
 	furthest, shown int64
 	bar             Bar
+	arriving        *Arriving // nil unless a follower runs
 }
 
 // fetch completes the file at part and returns its checksum. After a failure,
@@ -98,6 +102,11 @@ func (c *Client) fetch(ctx context.Context, file File, part string) (Sum, error)
 	if t.bar != nil {
 		t.bar.Done()
 	}
+	var checked Sum
+	if err == nil {
+		checked = sumOf(t.hash)
+	}
+	t.unfollow(checked)
 	_, mayResume := errors.AsType[transient](err)
 	mayResume = (mayResume || ctx.Err() != nil) && t.size > 0
 	if closeErr := f.Close(); err == nil {
@@ -109,7 +118,7 @@ func (c *Client) fetch(ctx context.Context, file File, part string) (Sum, error)
 	if err != nil && !mayResume {
 		_ = os.Remove(part)
 	}
-	return sumOf(t.hash), err
+	return checked, err
 }
 
 func (t *transfer) attempt(ctx context.Context, r *request) error {
@@ -154,6 +163,7 @@ func (t *transfer) attempt(ctx context.Context, r *request) error {
 	if t.bar == nil && r.client.Progress != nil {
 		t.bar = r.client.Progress(path.Base(r.url.Path), total)
 	}
+	t.follow(ctx, total)
 	before := max(t.furthest, t.size)
 	err = t.receive(body, total)
 	r.advanced, t.furthest = t.size > before, max(before, t.size)
@@ -175,6 +185,9 @@ func (t *transfer) receive(body io.Reader, total int64) error {
 		}
 		t.hash.Write(buf[:n])
 		t.size += int64(n)
+		if a := t.arriving; a != nil {
+			a.update(func() { a.size = t.size })
+		}
 		if t.bar != nil && t.size > t.shown {
 			t.bar.Add(t.size - t.shown)
 			t.shown = t.size
@@ -212,6 +225,7 @@ func (t *transfer) again(why error) error {
 }
 
 func (t *transfer) restart(validator string) error {
+	t.unfollow("")
 	t.hash.Reset()
 	t.size, t.validator = 0, validator
 	if err := t.part.Truncate(0); err != nil {

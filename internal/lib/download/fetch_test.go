@@ -62,7 +62,8 @@ func setUp(t *testing.T) *fixture {
 	s, data := site.New(t), content(1)
 	s.Put(fileURL, data)
 	client := &Client{Mirror: s.URL, RetryDelay: time.Millisecond}
-	return &fixture{t, s, client, data, File{fileURL, sha(data), 1 << 20}, filepath.Join(t.TempDir(), "out")}
+	file := File{URL: fileURL, Sum: sha(data), Limit: 1 << 20}
+	return &fixture{t, s, client, data, file, filepath.Join(t.TempDir(), "out")}
 }
 
 func (f *fixture) save() error { return f.client.Save(f.Context(), f.file, f.dest, 0o644) }
