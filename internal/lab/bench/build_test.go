@@ -20,6 +20,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab"
 	"github.com/prole-image/prole-image/internal/lab/fixture"
 	"github.com/prole-image/prole-image/internal/lab/labtest"
+	"github.com/prole-image/prole-image/internal/lab/site"
 )
 
 const (
@@ -63,6 +64,46 @@ func BenchmarkBuild(b *testing.B) {
 		{name: "script, from raw", script: "cp --sparse=always base.img out.img" + script},
 		{name: "sparse cp and sync", script: "cp --sparse=always base.img out.img; sync out.img"},
 		{name: "build from raw", script: build("base.img"), peer: "script, from raw"},
+	})
+}
+
+// BenchmarkBuildFromURL has a server that takes as long over the base as xz takes to unpack it.
+func BenchmarkBuildFromURL(b *testing.B) {
+	labtest.Tool(b, "curl")
+	dir := workspace(b)
+	const unpack, version = "xz -dc -T0 base.img.xz >out.img; sync out.img", "v1.36.4+k3s1"
+	base, err := os.ReadFile(filepath.Join(dir, "base.img.xz"))
+	must(b, err)
+	k3s, err := os.ReadFile(filepath.Join(dir, "k3s"))
+	must(b, err)
+	vendors := site.New(b)
+	url := vendors.Base("raspios-trixie", "rpi4", base)
+	vendors.K3s(version, site.K3sFiles{Arch: "arm64", Binary: k3s})
+	vendors.Channel("stable", version)
+	vendors.Limit(float64(len(base)) / shell(b, dir, unpack).seconds)
+
+	curl := func(url string) string {
+		return "curl -fsS -o out.img " + vendors.URL + strings.TrimPrefix(url, "https:/") + "; sync out.img"
+	}
+	race(b, dir, rounds, []contender{
+		{name: "xz -d -T0", script: unpack},
+		{name: "download", script: curl(url), peer: "xz -d -T0"},
+		{name: "download k3s", script: curl("https://release-assets.githubusercontent.com/" + version + "/k3s-arm64")},
+		{name: "first build from a URL", peer: "download", script: "rm -f prole.lock; PROLE_MIRROR=" + vendors.URL +
+			" " + build(url) + " --k3s stable"},
+	})
+}
+
+func BenchmarkInspect(b *testing.B) {
+	labtest.Tool(b, "zstd")
+	dir := workspace(b)
+	shell(b, dir, build("base.img")+" -o ours.img.xz")
+	shell(b, dir, build("base.img")+" -o ours.img.zst")
+	race(b, dir, rounds, []contender{
+		{name: "xz -d -T0", script: "exec xz -dc -T0 ours.img.xz >/dev/null"},
+		{name: "inspect .xz", script: "exec ./prole-image inspect ours.img.xz", peer: "xz -d -T0"},
+		{name: "zstd -d", script: "exec zstd -dc ours.img.zst >/dev/null"},
+		{name: "inspect .zst", script: "exec ./prole-image inspect ours.img.zst", peer: "zstd -d"},
 	})
 }
 

@@ -49,10 +49,12 @@ type Site struct {
 	t         testing.TB
 	mu        sync.Mutex
 	files     map[string][]byte
+	tags      map[string]string
 	redirects map[string]string
 	faults    []*fault
 	requests  []Request
 	releases  int
+	limit     float64
 }
 
 type fault struct {
@@ -63,7 +65,7 @@ type fault struct {
 
 // New starts an empty site, which stops with the test.
 func New(t testing.TB) *Site {
-	s := &Site{t: t, files: map[string][]byte{}, redirects: map[string]string{}}
+	s := &Site{t: t, files: map[string][]byte{}, tags: map[string]string{}, redirects: map[string]string{}}
 	server := httptest.NewServer(http.HandlerFunc(s.serve))
 	t.Cleanup(func() {
 		server.CloseClientConnections()
@@ -79,7 +81,7 @@ func pathOf(url string) string { return strings.TrimPrefix(url, "https:/") }
 func (s *Site) Put(url string, data []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.files[pathOf(url)] = data
+	s.files[pathOf(url)], s.tags[pathOf(url)] = data, fmt.Sprintf(`"%.8x"`, sha256.Sum256(data))
 }
 
 // Remove withdraws what is published at url.
@@ -103,6 +105,28 @@ func (s *Site) Fail(suffix string, kind Fault, times int) {
 	s.faults = append(s.faults, &fault{suffix, kind, times})
 }
 
+// Limit holds each response to so many bytes a second.
+func (s *Site) Limit(bytesPerSecond float64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.limit = bytesPerSecond
+}
+
+// paced is a response that never runs ahead of its limit.
+type paced struct {
+	http.ResponseWriter
+	limit float64
+	due   time.Time
+}
+
+func (p *paced) Write(data []byte) (int, error) {
+	p.due = p.due.Add(time.Duration(float64(len(data)) / p.limit * float64(time.Second)))
+	if early := time.Until(p.due); early > 10*time.Millisecond { // shorter sleeps cost more than the copying
+		time.Sleep(early)
+	}
+	return p.ResponseWriter.Write(data)
+}
+
 // ClearFaults ends all faults.
 func (s *Site) ClearFaults() {
 	s.mu.Lock()
@@ -120,6 +144,8 @@ func (s *Site) Requests() []Request {
 // answer is what the site has for one request.
 type answer struct {
 	data     []byte
+	tag      string
+	limit    float64
 	found    bool
 	redirect string
 	fault    Fault
@@ -130,7 +156,7 @@ func (s *Site) lookup(r *http.Request) answer {
 	defer s.mu.Unlock()
 	path := r.URL.Path
 	s.requests = append(s.requests, Request{path, r.Header.Get("Range")})
-	a := answer{redirect: s.redirects[path]}
+	a := answer{redirect: s.redirects[path], tag: s.tags[path], limit: s.limit}
 	a.data, a.found = s.files[path]
 	if !a.found && strings.HasSuffix(path, "/") {
 		a.data, a.found = s.listing(path)
@@ -176,7 +202,7 @@ func (s *Site) serve(w http.ResponseWriter, r *http.Request) {
 	case !a.found:
 		http.NotFound(w, r)
 	default:
-		w.Header().Set("ETag", fmt.Sprintf(`"%.8x"`, sha256.Sum256(a.data)))
+		w.Header().Set("ETag", a.tag)
 		if a.fault == Corrupt && len(a.data) > 0 {
 			a.data = bytes.Clone(a.data)
 			a.data[len(a.data)-1] ^= 1
@@ -184,6 +210,9 @@ func (s *Site) serve(w http.ResponseWriter, r *http.Request) {
 		if a.fault == Cut || a.fault == Stall {
 			serveHalf(w, r, a)
 			return
+		}
+		if a.limit > 0 {
+			w = &paced{w, a.limit, time.Now()}
 		}
 		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(a.data))
 	}
