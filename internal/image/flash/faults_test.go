@@ -20,15 +20,14 @@ import (
 // faults is a medium that misbehaves. onWrite and onRead return where the call
 // really goes; a write to -1 is dropped.
 type faults struct {
-	medium
+	Medium
 	onWrite func(p []byte, at int64) (int64, error)
 	onRead  func(at int64) int64
 	onSync  func()
 }
 
 func inject(t *Target, f faults) {
-	f.medium = t.device.medium
-	t.device.medium = f
+	t.Wrap(func(m Medium) Medium { f.Medium = m; return f })
 }
 
 func (f faults) WriteAt(p []byte, at int64) (int, error) {
@@ -36,21 +35,21 @@ func (f faults) WriteAt(p []byte, at int64) (int, error) {
 	if err != nil || at < 0 {
 		return len(p), err
 	}
-	return f.medium.WriteAt(p, at)
+	return f.Medium.WriteAt(p, at)
 }
 
 func (f faults) ReadAt(p []byte, at int64) (int, error) {
 	if f.onRead != nil {
 		at = f.onRead(at)
 	}
-	return f.medium.ReadAt(p, at)
+	return f.Medium.ReadAt(p, at)
 }
 
 func (f faults) Sync() error {
 	if f.onSync != nil {
 		f.onSync()
 	}
-	return f.medium.Sync()
+	return f.Medium.Sync()
 }
 
 // payloadAt returns where in the image the payload's random bytes are.
@@ -151,6 +150,8 @@ func TestOperateFlashSeveralFromOneReadDespiteBadCards(t *testing.T) {
 	}
 	reads := &counter{ReaderAt: image.data}
 	image.data = io.NewSectionReader(reads, 0, image.data.Size())
+	image.samples(t.Context())
+	once += reads.read.Swap(0)
 	targets := openAll(t, image, cards...)
 
 	var errs []error
@@ -193,6 +194,6 @@ func TestOperateFlashSeveralFromOneReadDespiteBadCards(t *testing.T) {
 		}
 	}
 	if got := reads.read.Load(); got != once {
-		t.Errorf("%d bytes of the image were read, and one pass takes %d", got, once)
+		t.Errorf("%d bytes of the image were read, and the samples and one pass take %d", got, once)
 	}
 }

@@ -29,6 +29,8 @@ const (
 type Options struct {
 	// SkipVerify leaves out the test of a target's capacity, and the reading back.
 	SkipVerify bool
+	// SkipCompare writes also what a target holds already.
+	SkipCompare bool
 	// Progress, if set, is told how many of the image's Used bytes a stage has
 	// dealt with on the target with this index. It is never called concurrently.
 	Progress func(target int, stage Stage, done int64)
@@ -38,11 +40,18 @@ type Options struct {
 // returns an error or nil for each target; one that fails does not stop the rest.
 func Write(ctx context.Context, image *Image, targets []*Target, o Options) []error {
 	errs := make([]error, len(targets))
-	source := newFeed(image, len(targets), !o.SkipVerify)
+	source := newFeed(image, len(targets))
+	var samples []patch
+	if !o.SkipCompare {
+		samples = image.samples(ctx)
+	}
 	var reporting sync.Mutex
 	var jobs sync.WaitGroup
 	for i, target := range targets {
-		j := &job{Target: target, image: image, feed: source, queue: source.queues[i], verifies: !o.SkipVerify}
+		j := &job{
+			Target: target, image: image, feed: source, queue: source.queues[i], samples: samples,
+			verifies: !o.SkipVerify, buf: aligned(windowSize),
+		}
 		j.report = func(stage Stage, done int64) {
 			if o.Progress != nil {
 				reporting.Lock()
@@ -63,11 +72,16 @@ type job struct {
 	image    *Image
 	feed     *feed
 	queue    <-chan *window
+	samples  []patch
 	verifies bool
 	report   func(stage Stage, done int64)
 
-	// written is the body so far.
-	written []piece
+	// buf takes what is read from the target.
+	buf []byte
+	// body is as much of the image's as the target has so far.
+	body []piece
+	// suspects is nil unless the target is compared before each write.
+	suspects suspects
 	// tables is what is written after the body, in order: the name and the partition tables.
 	tables []patch
 }
@@ -156,6 +170,9 @@ func (j *job) eraseEdges(context.Context) error {
 }
 
 func (j *job) writeBody(ctx context.Context) error {
+	if holdsMost(j.device, j.samples) {
+		j.suspects = newSuspects()
+	}
 	var done int64
 	for w := range j.queue {
 		<-w.ready
@@ -186,10 +203,19 @@ func (j *job) writePiece(w *window, p piece) error {
 	}
 	if p.end > j.device.size {
 		p.end = j.device.size
-		p.digest = digest(w.bytesOf(p.span))
+		p.digests = digestsOf(w.bytesOf(p.span))
 	}
-	j.written = append(j.written, p)
-	return j.device.write(w.bytesOf(p.span), p.start)
+	j.body = append(j.body, p)
+	parts := []piece{p}
+	if j.suspects != nil {
+		parts = j.differences(p, w.bytesOf(p.span))
+	}
+	for _, part := range parts {
+		if err := j.device.write(w.bytesOf(part.span), part.start); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // writeTables makes the disk one that can be mounted and booted. The first

@@ -138,6 +138,7 @@ func TestOperateFlashClearsStaleTables(t *testing.T) {
 func TestOperateFlashWritesTheTableLast(t *testing.T) {
 	image, card := openImage(t, newImage(t, fixture.DebianX86)), flashtest.Noise(t, cardSize)
 	flashOnto(t, image.Path, card) // so there is an old table to be rid of
+	writeAt(t, card, []byte("an older build"), payloadAt(t, image.Path))
 	targets := openAll(t, image, card)
 	var events []string
 	inject(targets[0], faults{

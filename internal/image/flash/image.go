@@ -4,13 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/maphash"
 	"io"
 	"io/fs"
 	"os"
-	"runtime"
-	"sync"
-	"sync/atomic"
 
 	"github.com/prole-image/prole-image/internal/image/base"
 	"github.com/prole-image/prole-image/internal/image/disk"
@@ -128,9 +124,9 @@ func (im *Image) survey() error {
 		im.Least = min(im.Least+im.gpt.backup.length(), im.Size)
 	}
 	im.Used = int64(len(im.head))
-	covered := im.Used
+	covered := int64(edge)
 	for _, r := range used {
-		wanted := span{roundDown(r.Offset, block), roundUp(r.End(), block)}.within(span{covered, im.Size})
+		wanted := span{max(covered, roundDown(r.Offset, block)), roundUp(r.End(), block)}
 		for at := wanted.start; at < wanted.end; at = covered {
 			covered = min(wanted.end, roundDown(at, windowSize)+windowSize)
 			im.addToBody(span{at, covered})
@@ -152,7 +148,7 @@ func (im *Image) addToBody(s span) {
 	}
 }
 
-// read fills p with the image as the body has it: with a ragged last sector
+// read fills p with the image as the body has it: with a ragged last block
 // padded, and without the backup GPT, whose place depends on the target.
 func (im *Image) read(p []byte, at int64) error {
 	stored := min(int64(len(p)), im.data.Size()-at)
@@ -188,101 +184,3 @@ func (im *Image) changed() error {
 }
 
 func (im *Image) readError(err error) error { return fmt.Errorf("read image %s: %w", im.Path, err) }
-
-const (
-	// depth is how many windows the image may be read ahead of the slowest target.
-	depth      = 8
-	maxReaders = 4
-)
-
-// piece is a span of the body, and the digest by which it is verified without a second read of the image.
-type piece struct {
-	span
-	digest uint64
-}
-
-var digestSeed = maphash.MakeSeed()
-
-func digest(p []byte) uint64 { return maphash.Bytes(digestSeed, p) }
-
-// window is a part of the body on its way to every target.
-type window struct {
-	// ready is closed once data and pieces, or err, are set.
-	ready  chan struct{}
-	start  int64
-	data   []byte
-	pieces []piece
-	err    error
-	// users counts the targets that have yet to let go of data.
-	users sync.WaitGroup
-}
-
-func (w *window) bytesOf(s span) []byte { return w.data[s.start-w.start : s.end-w.start] }
-
-// feed reads the body once, and hands each window to every queue, in order.
-type feed struct {
-	image  *Image
-	queues []chan *window
-	// hungry counts the targets that have not failed. The others still empty their queues.
-	hungry atomic.Int64
-	// digests is set where the targets will be verified.
-	digests bool
-}
-
-func newFeed(image *Image, targets int, digests bool) *feed {
-	f := &feed{image: image, digests: digests}
-	for range targets {
-		f.queues = append(f.queues, make(chan *window, depth))
-	}
-	f.hungry.Store(int64(targets))
-	return f
-}
-
-// run ends early only if ctx has ended or every target has failed.
-func (f *feed) run(ctx context.Context) {
-	var ring [depth]*window
-	var readers sync.WaitGroup
-	turns := make(chan struct{}, min(runtime.GOMAXPROCS(0), maxReaders))
-	for i, spans := range f.image.body {
-		w := &window{ready: make(chan struct{})}
-		if old := ring[i%depth]; old == nil {
-			w.data = aligned(windowSize)
-		} else {
-			old.users.Wait()
-			w.data = old.data
-		}
-		if ctx.Err() != nil || f.hungry.Load() == 0 {
-			break
-		}
-		ring[i%depth] = w
-		w.users.Add(len(f.queues))
-		turns <- struct{}{}
-		readers.Go(func() {
-			f.fill(w, spans)
-			close(w.ready)
-			<-turns
-		})
-		for _, queue := range f.queues {
-			queue <- w
-		}
-	}
-	readers.Wait()
-	for _, queue := range f.queues {
-		close(queue)
-	}
-}
-
-func (f *feed) fill(w *window, spans []span) {
-	w.start = spans[0].start
-	w.err = f.image.read(w.bytesOf(span{w.start, spans[len(spans)-1].end}), w.start)
-	if w.err != nil {
-		return
-	}
-	for _, s := range spans {
-		p := piece{span: s}
-		if f.digests {
-			p.digest = digest(w.bytesOf(s))
-		}
-		w.pieces = append(w.pieces, p)
-	}
-}

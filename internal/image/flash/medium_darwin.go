@@ -24,7 +24,7 @@ func runDiskutil(ctx context.Context, args ...string) ([]byte, error) {
 	return out, err
 }
 
-func openMedium(d Disk, regular bool) (medium, error) {
+func openMedium(d Disk, regular bool) (Medium, error) {
 	if regular {
 		f, err := openLocked(d.node)
 		if err != nil {

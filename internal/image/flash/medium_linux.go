@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func openMedium(d Disk, regular bool) (medium, error) {
+func openMedium(d Disk, regular bool) (Medium, error) {
 	if regular {
 		f, err := openLocked(d.node)
 		return regularFile{f}, err

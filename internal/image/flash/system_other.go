@@ -18,4 +18,4 @@ func Supported() error {
 // Removable and OpenImage refuse before either of these is called.
 
 func thisSystem() system                    { return nil }
-func openMedium(Disk, bool) (medium, error) { return nil, Supported() }
+func openMedium(Disk, bool) (Medium, error) { return nil, Supported() }

@@ -181,8 +181,8 @@ const (
 	probeSize = 64 << 10
 )
 
-// medium is an open disk or file. Places and lengths are in whole sectors, and memory is aligned.
-type medium interface {
+// Medium is an open disk or file. Places and lengths are in whole sectors, and memory is aligned.
+type Medium interface {
 	io.ReaderAt
 	io.WriterAt
 	// Sync returns once the medium has all that was written.
@@ -193,9 +193,12 @@ type medium interface {
 	Release(flashed bool) error
 }
 
+// Wrap puts something between a target and its medium, such as a model of a slow or faulty card.
+func (t *Target) Wrap(wrap func(Medium) Medium) { t.device.medium = wrap(t.device.medium) }
+
 // device is a medium whose calls end in bounded time, with errors in the user's terms.
 type device struct {
-	medium medium
+	medium Medium
 	// size is in whole sectors.
 	size int64
 	// hung is the error of a call that has not returned, and so of all later ones.

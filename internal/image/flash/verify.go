@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 )
@@ -45,8 +46,8 @@ func checkCapacity(d *device) error {
 	return compare(found, mark, at)
 }
 
-// verify reads back all that was written. It comes after the last write, since
-// on a fake card a late write lands on an earlier one.
+// verify reads back all that a write may have changed. It comes after the last write,
+// since on a fake card a late write lands on an earlier one.
 func (j *job) verify(ctx context.Context) error {
 	if !j.verifies {
 		return nil
@@ -55,9 +56,8 @@ func (j *job) verify(ctx context.Context) error {
 	if err := j.device.forget(); err != nil {
 		return err
 	}
-	buf := aligned(windowSize)
 	for _, p := range j.tables {
-		found := buf[:len(p.data)]
+		found := j.buf[:len(p.data)]
 		if err := j.device.read(found, p.at); err != nil {
 			return err
 		}
@@ -66,16 +66,12 @@ func (j *job) verify(ctx context.Context) error {
 		}
 	}
 	done := int64(len(j.image.head))
-	for _, p := range j.written {
+	for _, p := range j.body {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		found := buf[:p.length()]
-		if err := j.device.read(found, p.start); err != nil {
-			return err
-		}
-		if digest(found) != p.digest {
-			if err := j.lookCloser(found, p); err != nil {
+		for _, part := range p.parts(func(i int) bool { return j.suspects.has(p.digests[i]) }) {
+			if err := j.verifyPiece(part); err != nil {
 				return err
 			}
 		}
@@ -85,14 +81,22 @@ func (j *job) verify(ctx context.Context) error {
 	return nil
 }
 
+func (j *job) verifyPiece(p piece) error {
+	found := j.buf[:p.length()]
+	if err := j.device.read(found, p.start); err != nil || slices.Equal(digestsOf(found), p.digests) {
+		return err
+	}
+	return j.lookCloser(found, p)
+}
+
 // lookCloser compares a piece with the image itself, to find the byte that is
-// wrong. There may be none, where the backup GPT was written over the piece.
+// wrong. There may be none, where the name or the backup GPT was written over the piece.
 func (j *job) lookCloser(found []byte, p piece) error {
 	want := make([]byte, len(found))
 	if err := j.image.read(want, p.start); err != nil {
 		return err
 	}
-	if digest(want) != p.digest {
+	if !slices.Equal(digestsOf(want), p.digests) {
 		return j.image.changed()
 	}
 	for _, table := range j.tables {
