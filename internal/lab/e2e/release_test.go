@@ -43,6 +43,8 @@ func TestDay2ApplyUpgradesTheFirstRelease(t *testing.T) {
 	wantOlderReleaseSpared(t, s, "worker")
 	wantRefusal(t, s, "run `prole-image apply` first", "recover", "first", "--yes")
 	wantRefusal(t, s, "older release", "kubeconfig", "--read-only", "--print")
+	wantRefusal(t, s, "run `prole-image apply` first", "identify", "worker")
+	wantRefusal(t, s, "run `prole-image apply` first", "ssh", "worker")
 
 	s.NodeBinary = s.Binary(scenario.LabNode, "amd64")
 	const unitFile = "/etc/systemd/system/" + units.Firstboot
