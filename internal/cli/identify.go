@@ -22,7 +22,7 @@ the green LED, which flashes five times a second.`,
 		Example: "  prole-image identify prole-1a2b3c4d",
 	}
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
-		machine, err := op.Machine(ctx, args[0])
+		machine, err := op.Reach(ctx, args[0])
 		if err != nil {
 			return err
 		}

@@ -75,6 +75,19 @@ func isMember(p protocol.Peer, clusterID string, m protocol.Member) bool {
 		(p.Hello.Name == m.Name || p.Holder.Kind != trust.KindNode && p.Addr.Addr().String() == m.Address)
 }
 
+// addUnlisted adds the members that have answered to a roster that no server has given, so that a watch misses them.
+func (f findings) addUnlisted(pinned string) {
+	for _, p := range f.peers {
+		id := p.Holder.ClusterID
+		r := f.rosters[id]
+		listed := slices.ContainsFunc(r.members, func(m protocol.Member) bool { return isMember(p, id, m) })
+		if p.Holder.Kind == trust.KindNode && (pinned == "" || id == pinned) && !r.fresh && !listed {
+			m := protocol.Member{Name: p.Holder.Name, Role: p.Holder.Role, Address: p.Addr.Addr().String()}
+			f.rosters[id] = roster{members: append(slices.Clip(r.members), m)}
+		}
+	}
+}
+
 // silent returns the members that did not answer, by name.
 func (f findings) silent() (silent []protocol.Member) {
 	for id, r := range f.rosters {

@@ -43,6 +43,7 @@ func (o *Operator) search(ctx context.Context, g goal) (findings, error) {
 	s := &searcher{op: o, goal: g, interfaces: interfaces, began: time.Now(), events: make(chan func(), maxLeads),
 		leads: map[netip.AddrPort]*lead{}, findings: findings{rosters: rosters{}}}
 	s.run(ctx)
+	s.addUnlisted(o.Lock.ClusterID)
 	o.remember(memory{s.hints(), s.rosters})
 
 	switch {

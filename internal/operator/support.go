@@ -109,6 +109,8 @@ func (o *Operator) Support(ctx context.Context, path, version string) (missing [
 			m.Name, m.Arch, protocol.Versions{K3s: m.K3sVersion, Revision: m.Revision}, machines[i].program,
 		})
 		missing = append(missing, machines[i].missing...)
+		// The archive is for others, and a serial number opens the maker's records of a machine.
+		status.Machines[i].Serial, status.Machines[i].IDs = "", nil
 	}
 	archive := tarball.NewWriter(f, supportDir+"versions.json", json.RawMessage(redactedJSON(all, secrets)))
 	add := func(name string, content []byte) { archive.Bytes(supportDir+name, content, 0o600) }

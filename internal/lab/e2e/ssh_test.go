@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"crypto/ed25519"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -20,6 +21,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/lab/terminal"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
@@ -156,8 +158,14 @@ func TestHostsWhichBoxIsWhich(t *testing.T) {
 	wantContains(t, "ssh with another key", me.ssh(sshFailed, "", "blocked", "-l", "ada", "--", "true"),
 		"Host key verification failed")
 
-	s.Say("the program stops")
+	s.Say("a job waits for the disk, and then the program stops")
+	disk := blocked.Path("/disk-foreign")
+	s.Must(errors.Join(syscall.Mkfifo(disk+".slow", 0o600), os.Rename(disk+".slow", disk)))
+	slow, err := os.OpenFile(disk, os.O_WRONLY, 0) // once the node has begun to read
+	s.Must(err)
 	me.run(0, "identify", "blocked")
+	blocked.Put("/disk-slow", "ext4 photos")
+	s.Must(errors.Join(os.Rename(blocked.Path("/disk-slow"), disk), slow.Close()))
 	s.Must(blocked.Process.Signal(syscall.SIGTERM))
 	s.Must(blocked.Process.Wait(s.Timeout))
 	if got := readFile(t, blocked.Path(trigger)); got != "mmc0" {
@@ -181,4 +189,15 @@ func TestHostsWhichBoxIsWhich(t *testing.T) {
 	worker.PowerCut()
 	wantContains(t, "ssh --all", me.ssh(1, "", "--all", "--", "true"), serverName+": admin runs true",
 		workerName+" does not answer")
+
+	s.Say("no server is up")
+	server.PowerCut()
+	worker.Start(fast...)
+	s.AwaitStatus(worker.Addr, "has read its data disk", func(m protocol.Status) bool { return m.DataDisk != "" })
+	wantContains(t, "ssh --all", me.ssh(1, "", "--all", "--", "true"), workerName+": admin runs true",
+		"no server lists the members")
+	watch := me.terminal("status", "--watch")
+	watch.Await(workerName)
+	worker.PowerCut()
+	watch.Await(workerName + ": silent")
 }

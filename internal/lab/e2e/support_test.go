@@ -75,7 +75,8 @@ func TestUpkeepSupportHoldsNoSecret(t *testing.T) {
 	wantContains(t, "the blocked node's log", in("logs/blocked/node.log"), string(reason.DataDiskMissing))
 	wantContains(t, "what is missing", in("missing.txt"), "gone, which does not answer")
 	wantContains(t, "the versions", in("versions.json"), "proleImage", `"k3s": "v1.`)
-	if status := fromJSON[operator.Report](t, filepath.Join(dir, "status.json")); len(status.Machines) != 2 {
+	if status := fromJSON[operator.Report](t, filepath.Join(dir, "status.json")); len(status.Machines) != 2 ||
+		status.Machines[0].Serial != "" || status.Machines[0].IDs != nil {
 		t.Errorf("the status is %+v", status)
 	}
 	if health := fromJSON[operator.HealthReport](t, filepath.Join(dir, "health.json")); len(health.Findings) == 0 {
