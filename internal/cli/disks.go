@@ -15,8 +15,8 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
-// claimTimeout covers the formatting of a large, slow disk.
-const claimTimeout = 15 * time.Minute
+// listTimeout covers the reading of large, slow disks.
+const listTimeout = 15 * time.Minute
 
 func claimCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
@@ -65,7 +65,7 @@ compares it. The old disk is not erased, and is no longer chosen.`,
 		if err := ui.consent(ctx, *yes, "Erase it?"); err != nil {
 			return err
 		}
-		if err := claim(ctx, op, machine, disk); err != nil {
+		if err := op.Claim(ctx, machine, disk); err != nil {
 			return err
 		}
 		fmt.Fprintf(ui.stdout, "%s is now the data disk of %s.\n", args[1], args[0])
@@ -74,18 +74,9 @@ compares it. The old disk is not erased, and is no longer chosen.`,
 	})
 }
 
-func claim(ctx context.Context, op *operator.Operator, machine protocol.Peer, disk protocol.Disk) error {
-	_, err := protocol.ClaimDisk.CallWithin(ctx, claimTimeout, op.Credential, machine,
-		protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
-	if err != nil {
-		return fmt.Errorf("claim %s: %w", disk.Name, err)
-	}
-	return nil
-}
-
 // claimAll fails if it leaves any machine waiting, after it has seen to all the others.
 func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) error {
-	listing, cancel := context.WithTimeout(ctx, claimTimeout)
+	listing, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	waiting, err := op.Candidates(listing)
 	if err != nil {
@@ -111,11 +102,12 @@ func claimAll(ctx context.Context, ui *ui, op *operator.Operator, yes bool) erro
 		}
 	}
 	var left []string
-	for _, c := range waiting {
+	for i, err := range op.ClaimAll(ctx, waiting) {
+		c := waiting[i]
 		name := c.Machine.Hello.Name
 		if c.Err != nil {
 			left = append(left, name)
-		} else if err := claim(ctx, op, c.Machine, c.Disk); err != nil {
+		} else if err != nil {
 			ui.tell(fmt.Sprintf("%s: %v", name, err))
 			left = append(left, name)
 		} else {
@@ -138,7 +130,7 @@ func chooseDisk(ctx context.Context, ui *ui, op *operator.Operator,
 	if err != nil {
 		return machine, disk, err
 	}
-	disks, err := list.CallWithin(ctx, claimTimeout, op.Credential, machine, protocol.None{})
+	disks, err := list.CallWithin(ctx, listTimeout, op.Credential, machine, protocol.None{})
 	if err != nil {
 		return machine, disk, fmt.Errorf("list the disks of %s: %w", node, err)
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
@@ -58,6 +59,29 @@ func (o *Operator) Candidates(ctx context.Context) ([]*Candidate, error) {
 		return &Candidate{p, disk, cmp.Or(err, unfit)}
 	})
 	return slices.DeleteFunc(all, func(c *Candidate) bool { return c == nil }), ctx.Err()
+}
+
+// claimTimeout covers the formatting of a large, slow disk.
+const claimTimeout = 15 * time.Minute
+
+// Claim erases a machine's disk, and makes it the data disk.
+func (o *Operator) Claim(ctx context.Context, machine protocol.Peer, disk protocol.Disk) error {
+	_, err := protocol.ClaimDisk.CallWithin(ctx, claimTimeout, o.Credential, machine,
+		protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
+	if err != nil {
+		return fmt.Errorf("claim %s: %w", disk.Name, err)
+	}
+	return nil
+}
+
+// ClaimAll claims the disks of all candidates at once, and returns the outcome of each. One without a disk is left out.
+func (o *Operator) ClaimAll(ctx context.Context, candidates []*Candidate) []error {
+	return each(candidates, func(c *Candidate) error {
+		if c.Err != nil {
+			return c.Err
+		}
+		return o.Claim(ctx, c.Machine, c.Disk)
+	})
 }
 
 // onlyCandidate never picks among several, nor on a machine that has a node of this cluster on a disk.

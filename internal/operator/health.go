@@ -60,15 +60,23 @@ func (o *Operator) Health(ctx context.Context) (HealthReport, error) {
 	if err != nil {
 		return HealthReport{}, err
 	}
-	answers := each(peers, func(p protocol.Peer) (c checked) {
+	answers := o.check(ctx, peers)
+	if ctx.Err() != nil {
+		return HealthReport{}, ctx.Err()
+	}
+	return o.healthReport(status, answers), nil
+}
+
+func (o *Operator) check(ctx context.Context, peers []protocol.Peer) []checked {
+	return each(peers, func(p protocol.Peer) (c checked) {
 		c.from = time.Now()
 		c.Health, c.err = protocol.GetHealth.CallWithin(ctx, healthTimeout, o.Credential, p, protocol.None{})
 		c.till = time.Now()
 		return c
 	})
-	if ctx.Err() != nil {
-		return HealthReport{}, ctx.Err()
-	}
+}
+
+func (o *Operator) healthReport(status Report, answers []checked) HealthReport {
 	r, applied := healthOf(status, answers)
 	if applied != "" {
 		r.add("", o.compareConfig(applied)...)
@@ -76,7 +84,7 @@ func (o *Operator) Health(ctx context.Context) (HealthReport, error) {
 	slices.SortStableFunc(r.Findings, func(a, b Finding) int { return cmp.Compare(a.Node, b.Node) })
 	r.Healthy = !slices.ContainsFunc(r.Findings, Finding.Counts)
 	protocol.Scrub(&r)
-	return r, nil
+	return r
 }
 
 // healthOf takes an answer for each of the machines. It also returns the digest of the cluster's config, if one has it.

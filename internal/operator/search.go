@@ -164,7 +164,9 @@ func (s *searcher) start(ctx context.Context) {
 		l.addressHint, l.remembered = h, true
 	}
 	for id, r := range last.rosters {
-		s.addRoster(id, roster{members: r.members})
+		if pinned := s.op.Lock.ClusterID; pinned == "" || pinned == id {
+			s.addRoster(id, roster{members: r.members})
+		}
 	}
 	for _, known := range slices.Concat(s.op.known, s.goal.also) {
 		s.lookups++

@@ -60,7 +60,6 @@ type nodeVersions struct {
 
 // gathered is what one machine has given.
 type gathered struct {
-	program string
 	logs    map[string][]byte
 	missing []string
 }
@@ -83,14 +82,12 @@ func (o *Operator) Support(ctx context.Context, path, version string) (missing [
 	}
 
 	status, peers, err := o.survey(ctx)
+	answers := o.check(ctx, peers)
 	var health *HealthReport
 	if err == nil {
-		var report HealthReport
-		report, err = o.Health(ctx)
-		health = &report
-	}
-	if err != nil {
-		health, missing = nil, append(missing, "health: "+err.Error())
+		health = new(o.healthReport(status, answers))
+	} else {
+		missing = append(missing, "health: "+err.Error())
 	}
 	for _, m := range status.Silent {
 		missing = append(missing, fmt.Sprintf("all of %s, which does not answer", m.Name))
@@ -106,7 +103,7 @@ func (o *Operator) Support(ctx context.Context, path, version string) (missing [
 	}
 	for i, m := range status.Machines {
 		all.Machines = append(all.Machines, nodeVersions{
-			m.Name, m.Arch, protocol.Versions{K3s: m.K3sVersion, Revision: m.Revision}, machines[i].program,
+			m.Name, m.Arch, protocol.Versions{K3s: m.K3sVersion, Revision: m.Revision}, answers[i].Program,
 		})
 		missing = append(missing, machines[i].missing...)
 		// The archive is for others, and a serial number opens the maker's records of a machine.
@@ -149,9 +146,7 @@ func (o *Operator) keyLines() []string {
 }
 
 func (o *Operator) gather(ctx context.Context, p protocol.Peer, secrets redact.Secrets, withLogs bool) (g gathered) {
-	// The report of health says if this fails.
-	health, _ := protocol.GetHealth.CallWithin(ctx, healthTimeout, o.Credential, p, protocol.None{})
-	g.program, g.logs = health.Program, map[string][]byte{}
+	g.logs = map[string][]byte{}
 	if !withLogs {
 		return g
 	}
