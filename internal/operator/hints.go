@@ -74,15 +74,16 @@ func (o *Operator) remember(m memory) {
 	}
 }
 
-// hints is what the next search should know. An address that has had its chance is kept only if there is a reason to
-// try it again, or if nobody has answered: this computer may be on another network.
+// hints is what the next search should know. Of the addresses that were tried in vain,
+// it keeps those that will be tried again anyway.
 func (s *searcher) hints() (hints []addressHint) {
 	for _, l := range s.leads {
 		h, waited := l.addressHint, time.Since(l.began)
 		if l.state == failed {
 			waited = l.took
 		}
-		tried := l.state == failed || l.state == greeting && waited >= briefWait
+		// If nobody has answered, this computer may be on another network.
+		tried := len(s.peers) > 0 && (l.state == failed || l.state == greeting && waited >= briefWait)
 		if tried && waited >= round {
 			h.Silent, h.Slow = time.Now().Truncate(time.Second), false
 		}
@@ -92,7 +93,7 @@ func (s *searcher) hints() (hints []addressHint) {
 			if !slices.ContainsFunc(s.peers, l.leadsTo) {
 				continue // the machine has a better address
 			}
-		case !tried || len(s.peers) == 0:
+		case !tried:
 			if !l.remembered {
 				continue
 			}

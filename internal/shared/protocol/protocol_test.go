@@ -79,3 +79,25 @@ func TestCertificatesDecide(t *testing.T) {
 		t.Errorf("a call to a machine that has been swapped: %v", err)
 	}
 }
+
+func TestAnOperatorIsNotTurnedAway(t *testing.T) {
+	key := must(trust.NewClusterKey())
+	image, operator := must(key.ImageCredential(config.RoleAgent, 1)), must(key.OperatorCredential())
+	addr := serve(t, image)
+	greets := func(cred *trust.Credential, times int) (err error) {
+		for i := 0; i < times && err == nil; i++ {
+			_, err = Greet(t.Context(), Sockets{}, cred, addr)
+		}
+		return err
+	}
+	if err := errors.Join(greets(operator, 3*connBurst), greets(image, connBurst/2)); err != nil {
+		t.Errorf("an operator's calls count against the limit: %v", err)
+	}
+	// Bare connections from the same address use the limit up.
+	for range 2 * connBurst {
+		_ = must(net.Dial("tcp", addr.String())).Close()
+	}
+	if err := greets(operator, 1); err != nil {
+		t.Errorf("an operator takes a busy machine for one that is off: %v", err)
+	}
+}
