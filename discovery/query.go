@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/miekg/dns"
@@ -48,7 +49,7 @@ type Query struct {
 	// KeyFingerprint is as in an Advert.
 	KeyFingerprint string
 	ServersOnly    bool
-	// Multicast asks for answers to the group as well, which pass a firewall such as ufw.
+	// Multicast asks for answers to the group where none comes by unicast, as behind a firewall such as ufw.
 	// Machines do without, since each would hear the answers to all the others.
 	Multicast bool
 }
@@ -61,13 +62,17 @@ type Lead struct {
 	Name string
 }
 
+// unicastWait is how long a question has for an answer by unicast, before it is asked for one to the group.
+const unicastWait = 25 * time.Millisecond
+
 // Ask asks on every interface until ctx ends, more and more slowly. It calls found
 // for every answer, from several goroutines, so a machine is found many times.
 // Its error is the system's, if that has forbidden a question or sent none.
 func (q Query) Ask(ctx context.Context, interfaces []net.Interface, found func(Lead)) error {
 	var listeners sync.WaitGroup
 	defer listeners.Wait()
-	listen := func(conn *net.UDPConn) {
+	var unicastPasses atomic.Bool
+	listen := func(conn *net.UDPConn, found func(Lead)) {
 		context.AfterFunc(ctx, func() { _ = conn.Close() })
 		listeners.Go(func() { q.listen(conn, found) })
 	}
@@ -78,34 +83,46 @@ func (q Query) Ask(ctx context.Context, interfaces []net.Interface, found func(L
 			continue // this version of IP is turned off
 		}
 		conns[f] = conn
-		listen(conn)
+		listen(conn, func(l Lead) {
+			unicastPasses.Store(true)
+			found(l)
+		})
 		for i := 0; q.Multicast && i < len(interfaces); i++ {
 			// Where another program keeps the port to itself, the unicast answers remain.
 			if group, err := net.ListenMulticastUDP(f.network, &interfaces[i], f.group); err == nil {
-				listen(group)
+				listen(group, found)
 			}
 		}
 	}
 	var sends outcomes
-	var toGroup time.Time
-	for pause := 100 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second) {
-		// A machine that is asked again sooner answers the group late, and is then not free to answer the next search.
-		multicast := q.Multicast && time.Since(toGroup) >= announceGap
-		if multicast {
-			toGroup = time.Now()
-		}
-		packet := q.packet(multicast)
+	ask := func(multicast bool) {
 		for _, f := range families {
 			for i := 0; conns[f] != nil && i < len(interfaces); i++ {
-				sends.add(interfaces[i], f.send(conns[f], interfaces[i], packet))
+				sends.add(interfaces[i], f.send(conns[f], interfaces[i], q.packet(multicast)))
 			}
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause + rand.N(pause)):
+	}
+	var toGroup time.Time
+	for pause := 100 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second) {
+		ask(false)
+		// A machine that is asked again sooner answers the group late, and is then not free to answer the next search.
+		if q.Multicast && time.Since(toGroup) >= announceGap && sleep(ctx, unicastWait) && !unicastPasses.Load() {
+			toGroup = time.Now()
+			ask(true)
 		}
+		sleep(ctx, pause+rand.N(pause))
 	}
 	return sends.err()
+}
+
+// sleep reports false if ctx has ended first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
 }
 
 func (q Query) packet(multicast bool) []byte {

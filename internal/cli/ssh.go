@@ -87,7 +87,7 @@ name, and fails if it fails on any, or if a member does not answer.`,
 		if *all {
 			return client.runOnAll(ctx, op, ui, cmd.InOrStdin())
 		}
-		machine, err := op.Machine(ctx, args[0])
+		machine, err := op.Reach(ctx, args[0])
 		if err != nil {
 			return err
 		}

@@ -21,18 +21,25 @@ import (
 )
 
 // commandRounds is how often a command that changes nothing is timed.
-const commandRounds = 9
+const commandRounds = 7
 
 // BenchmarkCommands times the operator's commands on a cluster of the real boot sequence and a real API server, each
 // node in a namespace of this computer. The peer is `kubectl get nodes` from the same laptop.
 func BenchmarkCommands(b *testing.B) {
 	labtest.Root(b)
-	s := scenario.New(b, "")
+	sizes, names := []int{3, 60}, "nodes:\n- {match: server, name: server}\n"
+	for i := 1; i < slices.Max(sizes); i++ {
+		names += fmt.Sprintf("- {match: agent%d, name: agent%[1]d}\n", i)
+	}
+	s := scenario.New(b, names)
 	l := laptop{b, s, s.Lab.Dir()}
 	must(b, os.Symlink(s.Binary("./cmd/prole-firstboot", "amd64"), filepath.Join(l.home, "prole-firstboot-amd64")))
 	identity, err := age.GenerateX25519Identity()
 	must(b, err)
-	s.Server()
+	server := s.Native("server", config.RoleInit).Provision()
+	server.Start("-pause", "10s")
+	s.AwaitJoined(server.Addr)
+	s.UseNative(server)
 	l.run(command{line: "kubeconfig"})
 	stranger := s.Native("stranger", config.RoleAgent)
 	stranger.Put("/disk-foreign", "ext4 photos")
@@ -40,9 +47,9 @@ func BenchmarkCommands(b *testing.B) {
 	s.AwaitBlocked(stranger.Addr, reason.DataDiskChoice)
 
 	var agents []*scenario.Native
-	for _, size := range []int{3, 60} {
+	for _, size := range sizes {
 		for len(agents) < size-1 {
-			agent := s.Native(fmt.Sprint("agent", len(agents)+1), config.RoleAgent)
+			agent := s.Native(fmt.Sprint("agent", len(agents)+1), config.RoleAgent).Provision()
 			agent.Start("-pause", "10s")
 			agents = append(agents, agent)
 		}
@@ -57,7 +64,7 @@ func BenchmarkCommands(b *testing.B) {
 			{line: "version"}, {line: "--help"}, {line: "validate"}, {line: "__complete logs a", shows: "agent1"},
 			{line: "health", shows: "stranger", fails: true}, {line: "support support.tar.gz"},
 			{line: "backup backup.age --recipient " + identity.Recipient().String()},
-			{line: "apply --dry-run", shows: "nothing to change"},
+			{line: "apply --dry-run", shows: "nothing to change"}, {line: "pin server"},
 		}))
 
 		l.race("once each", 1, []command{{line: "reboot agent2"}, {line: "remove agent2 --yes"}})
