@@ -29,6 +29,8 @@ e2e:
 	@scripts/e2e $(GROUP)
 
 bench:
+	@scripts/lab scripts/install bench
+	@go test -v -count 1 -run '^TestBatchesTakeAThirdOfTheTime$$' ./internal/lab/sim
 	@scripts/lab go test -tags e2e -v -timeout 2h -run '^$$' -bench . -benchtime 1x ./internal/lab/bench
 
 lint:

@@ -62,8 +62,8 @@ func newNode(h host.Host) (*node, error) {
 	}
 	n := &node{K3s: k, kernel: system.Kernel{Host: h, Loop: k.Loop, State: k.State, Machine: k.Machine}}
 	n.member = member.New(k, func() { n.revisions.Forget() })
-	n.revisions = apply.New(n.member)
 	n.firstBoot, n.setup = &apply.FirstBoot{K3s: k}, system.NewSetup(h, k.Loop, k.State.Manifest)
+	n.revisions = apply.New(n.member, n.setup)
 	n.disks = &disks{K3s: k, revisions: n.revisions, election: n.member.Election, boots: system.Boots{Host: h}}
 	n.monitor = health.New(h, k.Files, n.snapshot.Load)
 	n.updates = update.New(k, n.revisions)

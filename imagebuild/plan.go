@@ -23,6 +23,7 @@ func (b *build) plan(ctx context.Context) error {
 		return err
 	}
 	spec.Node.Boot.Dir, spec.Partition = b.image.FATDir(), b.image.PartitionAt
+	spec.Node.Base = string(b.base.Sum())
 	result, err := provision.Plan(b.image.Tree(), spec)
 	b.Changes = result.Changes
 	b.warn(result.Warnings...)

@@ -42,6 +42,7 @@ func commands(cmd *cobra.Command) []*cobra.Command {
 
 const manualEnd = `.SH EXIT STATUS
 0 when done, 1 after a failure, and 2 for bad usage or a bad config.
+apply \-\-dry\-run \-\-exit\-code gives 3 if there are changes.
 .SH FILES
 .TP
 .I prole.yaml

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -19,6 +20,7 @@ import (
 	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/revision"
 )
 
@@ -42,11 +44,23 @@ type Applying struct {
 
 // Target is a member, and what the revision would do to it.
 type Target struct {
-	Name    string
-	Preview protocol.Preview
-	peer    protocol.Peer
+	Name      string
+	Preview   protocol.Preview
+	Unapplied []Unapplied
+	peer      protocol.Peer
+	// status is from before the change, and then from after it.
+	status protocol.Status
+	// first is true for an agent that tries its kind of change before the others.
+	first bool
 	// revision is the file that this node is given. An agent's lacks what only servers need.
 	revision revision.Digest
+}
+
+// Failures are the packages and host settings that the node has been given, and has not put in force.
+func (t Target) Failures() []protocol.Problem {
+	return slices.DeleteFunc(slices.Clone(t.status.Warnings), func(w protocol.Problem) bool {
+		return w.Code != reason.PackagesFailed && w.Code != reason.HostSettingFailed
+	})
 }
 
 // Files opens, by digest, what a revision names.
@@ -87,20 +101,22 @@ func (o *Operator) StartApply(ctx context.Context, node string) (*Applying, erro
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range c.serversFirst() {
-		p, arch := c.machine(name), c.member(name).Arch
-		if p != nil {
-			arch = cmp.Or(o.statusOf(ctx, *p).Arch, arch)
+	for _, t := range each(c.serversFirst(), func(name string) Target {
+		if p := c.machine(name); p != nil {
+			return Target{Name: name, peer: *p, status: o.statusOf(ctx, *p)}
 		}
+		return Target{Name: name}
+	}) {
+		arch := cmp.Or(t.status.Arch, c.member(t.Name).Arch)
 		if slices.Contains([]string{"amd64", "arm64", "arm"}, arch) && !slices.Contains(a.Arches, arch) {
 			a.Arches = append(a.Arches, arch)
 		}
 		switch {
-		case !a.whole && name != node:
-		case p == nil:
-			a.Silent = append(a.Silent, name)
+		case !a.whole && t.Name != node:
+		case c.machine(t.Name) == nil:
+			a.Silent = append(a.Silent, t.Name)
 		default:
-			a.Nodes = append(a.Nodes, Target{Name: name, peer: *p})
+			a.Nodes = append(a.Nodes, t)
 		}
 	}
 	if len(a.Nodes) == 0 {
@@ -133,6 +149,10 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 	if err != nil {
 		return err
 	}
+	want, err := readWanted(a.op.Project.Config, a.op.Lock, a.Arches)
+	if err != nil {
+		return err
+	}
 	a.files, a.content = files, content.Digest()
 	ref := protocol.RevisionRef{Number: r.Number, Digest: files.Add(forServers)}
 	a.lock = protocol.ApplyLock{RevisionRef: ref, After: a.History.Issued}
@@ -150,6 +170,7 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 			if err != nil {
 				err = fmt.Errorf("nothing was changed, as %s says: %w", t.Name, err)
 			}
+			t.Unapplied = want.unapplied(t.status, t.Preview.Built)
 			return hint.With(err, "fix that, and run this again")
 		})
 	}
@@ -164,8 +185,11 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 
 func (a *Applying) preview(ctx context.Context, t Target, content revision.Content) (protocol.Preview, error) {
 	p, request := t.peer, protocol.Applying{Digest: t.revision}
-	// The node asks for the revision, and then for what that names.
-	for range 3 {
+	if err := a.send(ctx, p, t.revision); err != nil {
+		return protocol.Preview{}, err
+	}
+	// The node asks for those of its files that it lacks.
+	for range 2 {
 		preview, err := protocol.PreviewApply.CallWithin(ctx, requestTimeout, a.op.Credential, p, request)
 		if err != nil || len(preview.Lacks) == 0 {
 			return preview, err
@@ -220,7 +244,7 @@ func (a *Applying) KeepsQuorum(ctx context.Context, how Rolling) error {
 
 func (t Target) stops() bool { return !t.Preview.Empty() && t.Preview.MayStopK3s() }
 
-// Run changes one node after another, and stops at the first that fails.
+// Run changes the servers one after another, and then the agents in batches. It stops at the first that fails.
 func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
 	a.lock.For = how.Timeout + undoMargin
 	if err := a.onServer(ctx, how.Timeout, protocol.ClaimApply); err != nil {
@@ -240,12 +264,19 @@ func (a *Applying) Run(ctx context.Context, how Rolling) (err error) {
 	if err := a.op.Lock.Save(); err != nil {
 		return err
 	}
+	a.order()
 	var names []string
 	for _, t := range a.Nodes {
 		names = append(names, t.Name)
 	}
-	if err := a.op.roll(ctx, how, names, func(i int) (task, error) {
-		return a.change(a.Nodes[i], how), a.onServer(ctx, how.Timeout, protocol.ClaimApply)
+	if err := a.op.rollBatches(ctx, how, names, func(from int) (batch []task, _ error) {
+		if err := a.onServer(ctx, how.Timeout, protocol.ClaimApply); err != nil {
+			return nil, err
+		}
+		for i := range a.batchSize(ctx, a.Nodes[from:], how) {
+			batch = append(batch, a.change(&a.Nodes[from+i], how))
+		}
+		return batch, nil
 	}); err != nil {
 		return err
 	}
@@ -268,7 +299,7 @@ func (a *Applying) onServer(ctx context.Context, timeout time.Duration,
 		return nil
 	}
 	if err := until(ctx, timeout, func(ctx context.Context) error {
-		c, err := a.op.look(ctx, a.ClusterID())
+		c, err := a.op.lookFor(ctx, a.ClusterID(), noMember)
 		if err == nil {
 			a.cluster = c
 		}
@@ -279,7 +310,7 @@ func (a *Applying) onServer(ctx context.Context, timeout time.Duration,
 	return a.cluster.onAnyServer(call)
 }
 
-func (a *Applying) change(t Target, how Rolling) task {
+func (a *Applying) change(t *Target, how Rolling) task {
 	o, began, wait := a.op, time.Now(), how.Timeout+undoMargin
 	if t.Preview.Reboot {
 		wait += o.Project.Config.Drain.Timeout + undoMargin
@@ -310,12 +341,17 @@ func (a *Applying) change(t Target, how Rolling) task {
 		if t.Preview.Empty() {
 			return nil
 		}
+		before := t.Failures()
 		err := a.follow(ctx, t, wait)
-		if err == nil && t.peer.Holder.IsServer() {
+		// A node that has had a new program first takes the rest by itself, and then keeps what fails.
+		if now := t.Failures(); err == nil && len(now) > len(before) {
+			err = errors.New(now[len(now)-1].Message)
+		}
+		if err == nil && t.peer.Holder.IsServer() && t.stops() {
 			err = o.awaitHealthy(ctx, a.ClusterID(), t.Name, how.Timeout)
 		}
 		if err == nil {
-			how.Tell(fmt.Sprintf("%s is healthy with it after %v", t.Name, time.Since(began).Round(time.Second)))
+			how.Tell(fmt.Sprintf("%s is healthy with it after %v", t.Name, time.Since(began).Round(time.Second/10)))
 		}
 		return failed(err)
 	}
@@ -323,22 +359,35 @@ func (a *Applying) change(t Target, how Rolling) task {
 }
 
 // follow confirms a change once the node says that it is healthy, which also shows that it is in reach.
-func (a *Applying) follow(ctx context.Context, t Target, wait time.Duration) error {
+func (a *Applying) follow(ctx context.Context, t *Target, wait time.Duration) error {
 	var undone error
+	number := a.lock.Number
+	confirm := func(p protocol.Peer) error {
+		_, err := protocol.ConfirmApply.Call(ctx, a.op.Credential, p, protocol.Trial{Number: number})
+		return err
+	}
+	// The node answers this after its next pass, which is all that the quietest changes need.
+	if len(t.Preview.Restarts) == 0 && !t.stops() {
+		_ = confirm(t.peer)
+	}
 	err := until(ctx, wait, func(ctx context.Context) error {
 		p, s, err := a.op.findAgain(ctx, t.peer)
-		switch number := a.lock.Number; {
+		if err == nil && p.Holder.KeyID != t.peer.Holder.KeyID {
+			return errors.New("it has not read its data disk yet")
+		}
+		if on := s.Trial; err == nil && on != nil && on.Healthy && !on.Unattended {
+			if err = confirm(p); err == nil {
+				s, err = protocol.GetStatus.Call(ctx, a.op.Credential, p, protocol.None{})
+			}
+		}
+		switch {
 		case err != nil:
 			return err
-		case p.Holder.KeyID != t.peer.Holder.KeyID:
-			return errors.New("it has not read its data disk yet")
 		case s.Undone != nil && s.Undone.Number == number:
 			undone = errors.New("it has undone the change, as " + s.Undone.Why)
 			return nil
-		case s.Trial != nil && s.Trial.Healthy && !s.Trial.Unattended:
-			_, err := protocol.ConfirmApply.Call(ctx, a.op.Credential, p, protocol.Trial{Number: number})
-			return cmp.Or(err, errors.New("it has only just been confirmed"))
 		case s.Trial == nil && s.Revision == number && s.State == protocol.StateJoined:
+			t.status = s
 			return nil
 		case s.Reason != nil:
 			return errors.New(s.Reason.Message)
@@ -346,4 +395,15 @@ func (a *Applying) follow(ctx context.Context, t Target, wait time.Duration) err
 		return errors.New("it is not healthy with the change yet")
 	})
 	return cmp.Or(undone, err)
+}
+
+// Failed reports the nodes' Failures.
+func (a *Applying) Failed() (all error) {
+	for _, t := range a.Nodes {
+		for _, f := range t.Failures() {
+			err := fmt.Errorf("%s: %s (%s)", t.Name, f.Message, f.Code)
+			all = errors.Join(all, hint.With(err, "%s", strings.ReplaceAll(f.Next, "NODE", t.Name)))
+		}
+	}
+	return all
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -23,7 +24,10 @@ type Rolling struct {
 	Timeout time.Duration
 	// Force stops a server whatever becomes of etcd's quorum.
 	Force bool
-	Tell  func(string)
+	// MaxUnavailable is the most agents in a batch of `apply`. Zero leaves that to the size of the cluster.
+	MaxUnavailable int
+	// Tell may be called from several goroutines at once.
+	Tell func(string)
 }
 
 // A task is what a command does to one machine.
@@ -38,13 +42,30 @@ type task struct {
 
 // roll does one machine after another, and stops at the first that fails. Each task is planned just before it runs.
 func (o *Operator) roll(ctx context.Context, how Rolling, names []string, plan func(i int) (task, error)) error {
-	for i, name := range names {
+	return o.rollBatches(ctx, how, names, func(i int) ([]task, error) {
 		t, err := plan(i)
+		return []task{t}, err
+	})
+}
+
+// rollBatches is roll with a plan for one or more machines, from the ith on, that go together.
+// A batch in which one fails is still seen to its end, since the others have begun.
+func (o *Operator) rollBatches(ctx context.Context, how Rolling, names []string, plan func(i int) ([]task, error),
+) error {
+	for done := 0; done < len(names); {
+		batch, err := plan(done)
+		outcomes := []error{err}
 		if err == nil {
-			err = o.do(ctx, how, t)
+			outcomes = each(batch, func(t task) error { return o.do(ctx, how, t) })
 		}
-		if err != nil {
-			return fmt.Errorf("stopped at %s, after %d of %d: %w", name, i, len(names), err)
+		var failed []string
+		for i, outcome := range outcomes {
+			if outcome != nil {
+				failed, err = append(failed, names[done+i]), cmp.Or(err, outcome)
+			}
+		}
+		if done += len(outcomes) - len(failed); err != nil {
+			return fmt.Errorf("stopped at %s, after %d of %d: %w", strings.Join(failed, ", "), done, len(names), err)
 		}
 	}
 	return nil
@@ -90,7 +111,7 @@ const unlockTimeout = 30 * time.Second
 
 // MayUpgrade asks the rule about each server that an upgrade would restart. Its controller knows nothing of the lock.
 func (o *Operator) MayUpgrade(ctx context.Context, clusterID, version string) error {
-	c, err := o.look(ctx, clusterID)
+	c, err := o.lookFor(ctx, clusterID, isServer)
 	for _, p := range c.serving() {
 		if err == nil && c.member(p.Holder.Name).K3sVersion != version {
 			_, err = o.decideStop(ctx, c, nil, p, protocol.Stop{DryRun: true})
@@ -104,7 +125,7 @@ func (o *Operator) lockStop(ctx context.Context, p protocol.Peer, stop protocol.
 	if p.Hello.ClusterID == "" || p.Holder.Kind == trust.KindNode && !p.Holder.IsServer() {
 		return false, nil
 	}
-	c, err := o.look(ctx, p.Hello.ClusterID)
+	c, err := o.lookFor(ctx, p.Hello.ClusterID, isServer)
 	return o.decideStop(ctx, c, err, p, stop)
 }
 
@@ -179,7 +200,7 @@ func (o *Operator) holdsNoQuorum(ctx context.Context, c cluster, p protocol.Peer
 
 func (o *Operator) unlockStop(ctx context.Context, p protocol.Peer) {
 	_ = until(ctx, unlockTimeout, func(ctx context.Context) error {
-		c, _ := o.look(ctx, p.Hello.ClusterID) // a server may take this though it lists no members
+		c, _ := o.lookFor(ctx, p.Hello.ClusterID, noMember) // a server may take this though it lists no members
 		return c.onAnyServer(func(server protocol.Peer) error {
 			_, err := protocol.UnlockStop.Call(ctx, o.Credential, server, protocol.Stop{Server: p.Hello.Name})
 			return err

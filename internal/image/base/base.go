@@ -51,6 +51,9 @@ type Base struct {
 	temporary string
 }
 
+// Sum is the checksum of a download, as the lock pins it. It is empty for a local file.
+func (b *Base) Sum() download.Sum { return b.sum }
+
 // Open opens a local file. With a nil cache, a packed image is unpacked to a
 // temporary file that only the user can read, and which is gone after Close.
 func Open(path string, cache *download.Cache) (*Base, error) {

@@ -31,6 +31,14 @@ type Config struct {
 	Approve, AllowSD bool
 	// File and Setting number the versions of an extra file, and of a setting that restarts k3s.
 	File, Setting int
+	// Agents, if above 4, makes room for so many.
+	Agents int
+	// OwnSetting is an argument for the kubelet of the machine g alone.
+	OwnSetting string
+	// KernelArg and Drain number the versions of a setting that reboots, and of one that only the node's program reads.
+	KernelArg, Drain int
+	// Live puts the extra file where the running system reads it.
+	Live bool
 	// Download leaves k3s out of the image.
 	Download bool
 	// Bad adds a setting at which k3s exits.
@@ -55,7 +63,7 @@ func checkSettings(keys config.K3sKeys) error {
 }
 
 // names are those of the machines, in the order in which they are added.
-var names = []string{"a", "b", "c", "d", "e", "f", "g"}
+var names = strings.Split("abcdefghijklmnopqrstuvw", "")
 
 // K3sVersion is that of the k3s in every image.
 const K3sVersion = "v1.34.1+k3s1"
@@ -89,19 +97,29 @@ var parseConfig = memo(func(c Config) (*config.Config, error) {
 	if c.Bad {
 		setting = badSetting
 	}
+	file := extraFile
+	if c.Live {
+		file = "/etc/cron.d/extra"
+	}
 	text := fmt.Sprintf(`version: 1
 cluster: sim
 servers: %d
 join: %s
 user: {ssh-keys: [%s]}
 storage: {allow-sd: %t}
-drain: {timeout: 1m}
+drain: {timeout: %ds}
 files: [{path: %s, content: "%d"}]
-k3s: {server: {kubelet-arg: [%s]}, agent: {kubelet-arg: [%[7]s]}}
+k3s: {server: {kubelet-arg: [%s]}, agent: {kubelet-arg: [%[8]s]}}
 nodes:
-`, c.Servers, join, sshKey, c.AllowSD, extraFile, c.File, setting)
-	for _, name := range names {
+`, c.Servers, join, sshKey, c.AllowSD, 60+c.Drain, file, c.File, setting)
+	for _, name := range names[:3+max(c.Agents, 4)] {
 		text += fmt.Sprintf("- {match: serial-%s, name: %[1]s}\n", name)
+	}
+	if c.OwnSetting != "" {
+		text = strings.Replace(text, "name: g}", "name: g, k3s: {agent: {kubelet-arg: ["+c.OwnSetting+"]}}}", 1)
+	}
+	if c.KernelArg > 0 {
+		text += fmt.Sprintf("kernel-args: [sim.arg=%d]\n", c.KernelArg)
 	}
 	if c.Window != "" {
 		text += fmt.Sprintf("updates: {window: %q, timezone: %s}\n", c.Window, cmp.Or(c.Zone, "UTC"))

@@ -31,8 +31,9 @@ type Laptop struct {
 	name string
 	cred *trust.Credential
 	ctx  context.Context
-	// force is --force.
-	force bool
+	// force is --force, and maxUnavailable --max-unavailable.
+	force          bool
+	maxUnavailable int
 }
 
 var operatorCredential = memo(func(name string) (*trust.Credential, error) {
@@ -68,7 +69,7 @@ func (l Laptop) Within(ctx context.Context) *Laptop {
 const commandTimeout = 3 * time.Minute
 
 func (l *Laptop) rolling() operator.Rolling {
-	return operator.Rolling{Timeout: commandTimeout, Force: l.force, Tell: l.tell}
+	return operator.Rolling{Timeout: commandTimeout, Force: l.force, MaxUnavailable: l.maxUnavailable, Tell: l.tell}
 }
 
 func (l *Laptop) tell(text string) { l.w.log(l.name, "%s", text) }

@@ -31,26 +31,32 @@ func Next(err error) string {
 	return ""
 }
 
-type usage struct{ error }
+type exit struct {
+	error
+	status int
+}
 
-func (u usage) Unwrap() error { return u.error }
+func (e exit) Unwrap() error { return e.error }
 
-// Usage marks err as bad usage or config, which exits with status 2.
-// It returns nil for a nil err.
-func Usage(err error) error {
+// Exit gives err a process status of its own. It returns nil for a nil err.
+func Exit(err error, status int) error {
 	if err == nil {
 		return nil
 	}
-	return usage{err}
+	return exit{err, status}
 }
 
-// ExitCode is the process status for err: 0 done, 1 failed, 2 bad usage or config.
+// Usage marks err as bad usage or config, which exits with status 2.
+// It returns nil for a nil err.
+func Usage(err error) error { return Exit(err, 2) }
+
+// ExitCode is the process status for err: 0 done, 1 failed, or what Exit has given it.
 func ExitCode(err error) int {
 	if err == nil {
 		return 0
 	}
-	if _, ok := errors.AsType[usage](err); ok {
-		return 2
+	if e, ok := errors.AsType[exit](err); ok {
+		return e.status
 	}
 	return 1
 }

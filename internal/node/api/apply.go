@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/node/addons"
+	"github.com/prole-image/prole-image/internal/node/drain"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/trust"
@@ -36,6 +37,10 @@ func (s handlers) serveApply() {
 	onServer(s, protocol.GetHistory,
 		func(a server, ctx context.Context, _ caller, _ none) (protocol.History, error) {
 			return a.History(ctx)
+		})
+	onServer(s, protocol.ListBudgets,
+		func(a server, ctx context.Context, _ caller, _ none) ([]protocol.Budget, error) {
+			return drain.Budgets(ctx, a.Client)
 		})
 	doOnServer(s, protocol.ClaimApply, func(a server, ctx context.Context, by caller, l protocol.ApplyLock) error {
 		return a.ClaimApply(ctx, by.Name, l)

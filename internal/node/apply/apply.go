@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/member"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/node/trial"
 	"github.com/prole-image/prole-image/internal/node/uplink"
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -35,10 +36,14 @@ var ErrOnTrial = errors.New(
 // Revisions is the change that is on trial, and the one that is wanted.
 type Revisions struct {
 	*service.K3s
+	setup   *system.Setup
 	contact *member.Contact
 
 	// trial is nil unless a change is on trial, or its outcome is not yet recorded.
 	trial *trial.Journal
+	// passedAt is when a pass first came to its end with all of that change in force.
+	passedAt time.Time
+	program  ownProgram
 	// behind is why the node could not take the cluster's revision when it last tried.
 	behind error
 	tried  time.Time
@@ -47,9 +52,9 @@ type Revisions struct {
 }
 
 // New reads the journal of a trial, so that the first status shows it.
-func New(m *member.Member) *Revisions {
+func New(m *member.Member, setup *system.Setup) *Revisions {
 	journal, _ := trial.At(m.Host.Root).Read() // Resume reports a failure
-	return &Revisions{K3s: m.K3s, contact: m.Contact, trial: journal}
+	return &Revisions{K3s: m.K3s, setup: setup, contact: m.Contact, trial: journal}
 }
 
 // Forget is for a node that has left its cluster.
@@ -62,8 +67,7 @@ func (r *Revisions) OnTrial() bool { return r.trial != nil }
 func (r *Revisions) Status() *protocol.Trial {
 	switch j, record := r.trial, r.State.Member(); {
 	case j != nil:
-		healthy := j.State == trial.Trying && !r.Loop.Ending() && j.Runs(thisBoot(r.Host)) && r.Loop.Settled()
-		return &protocol.Trial{Number: j.Number, Healthy: healthy, Unattended: j.Unattended}
+		return &protocol.Trial{Number: j.Number, Healthy: r.healthy(), Unattended: j.Unattended}
 	case record.Replan:
 		return &protocol.Trial{Number: record.Applied.Number, Unattended: true}
 	}
@@ -95,6 +99,9 @@ func (r *Revisions) Configure(ctx context.Context) error {
 // Preview changes nothing.
 func (r *Revisions) Preview(ctx context.Context, digest revision.Digest) (protocol.Preview, error) {
 	c, err := r.planSigned(ctx, digest)
+	if err == nil && len(c.Lacks) == 0 {
+		c.Built, err = built(r.Host, r.State.Manifest)
+	}
 	return c.Preview, err
 }
 
@@ -130,7 +137,20 @@ func (r *Revisions) planSigned(ctx context.Context, digest revision.Digest) (c c
 	case rev.AgentsOnly && r.State.IsServer():
 		return c, fmt.Errorf("this form of revision %d is for agents", rev.Number)
 	}
-	return planner{r.K3s}.plan(ctx, digest, rev)
+	return r.plan(ctx, digest, rev)
+}
+
+func (r *Revisions) plan(ctx context.Context, digest revision.Digest, rev revision.Revision) (c change, err error) {
+	if err := r.skipOwnProgram(ctx, &rev); err != nil {
+		return c, err
+	}
+	c, err = planner{r.K3s}.plan(ctx, digest, rev)
+	if err != nil || len(c.Lacks) > 0 {
+		return c, err
+	}
+	c.Kind, err = r.kindOf(c, rev)
+	c.journal.Quiet = r.quiet(c)
+	return c, err
 }
 
 const (
@@ -182,7 +202,7 @@ func (r *Revisions) takeAgain(ctx context.Context, digest revision.Digest) error
 	if err != nil {
 		return err
 	}
-	c, err := planner{r.K3s}.plan(ctx, digest, rev)
+	c, err := r.plan(ctx, digest, rev)
 	if err != nil {
 		return err
 	}
@@ -205,13 +225,11 @@ func (r *Revisions) tryAlone(ctx context.Context, c change) error {
 	return r.try(ctx, c)
 }
 
-// CatchUp takes a revision that the node has missed, and confirms it once the node is healthy with it.
+// CatchUp follows the change that is on trial, or takes a revision that the node has missed.
 // A failure is only a warning.
 func (r *Revisions) CatchUp(ctx context.Context) error {
-	if on := r.Status(); on != nil {
-		if on.Unattended && on.Healthy {
-			r.State.BootDisk.Note("confirm a change", r.Confirm(ctx, on.Number))
-		}
+	if r.Status() != nil {
+		r.follow(ctx)
 		return nil
 	}
 	if r.download != nil {

@@ -6,28 +6,41 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"os/exec"
+	"path"
 	"slices"
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/prole-image/prole-image/internal/node/host"
+	"github.com/prole-image/prole-image/internal/node/kube"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/trial"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/units"
 )
 
-// commandTimeout is above systemd's own for the restart of a unit.
-const commandTimeout = 3 * time.Minute
+const (
+	// commandTimeout is above systemd's own for the restart of a unit.
+	commandTimeout = 3 * time.Minute
+	// noSuchUnit is an exit status of systemctl.
+	noSuchUnit = 5
+	// watchFor is how long the node must stay healthy with a change that is not quiet.
+	watchFor = 15 * time.Second
+)
 
 func thisBoot(h host.Host) trial.Boot {
 	return trial.Boot{ID: h.BootID(), Cmdline: strings.Fields(h.Read("/proc/cmdline"))}
 }
 
-// try writes a change, and ends this process so that the next runs with it.
+// try writes a change. If this process has read any of it, it ends, so that the next runs with the change.
 func (r *Revisions) try(ctx context.Context, c change) error {
 	h, j, onPi := r.Host, &c.journal, len(r.State.Manifest.Boot.CmdlineFiles) > 0
 	switch {
@@ -36,6 +49,8 @@ func (r *Revisions) try(ctx context.Context, c change) error {
 	case c.Empty():
 		return r.record(ctx, j)
 	}
+	_, failing := r.setup.Result()
+	j.Failing, j.WasReady = slices.AppendSeq([]string{}, maps.Keys(failing)), r.ready()
 	var written *trial.Journal
 	if err := r.Loop.Await(ctx, "writing a change", planTimeout, func(ctx context.Context) (err error) {
 		written, err = write(ctx, h, c, onPi)
@@ -44,15 +59,59 @@ func (r *Revisions) try(ctx context.Context, c change) error {
 		return err
 	}
 	h.Log.Info("trying a change", "revision", j.Number, "files", len(c.Files), "for", j.Timeout)
-	r.trial = written
-	r.Loop.End()
+	r.trial, r.passedAt = written, time.Time{}
+	if !j.Quiet || len(c.Cluster) > 0 || c.touchesUnder(path.Dir(paths.Manifest)+"/") {
+		r.Loop.End()
+	}
 	if j.Reboot {
 		r.Loop.Reboot(ctx)
 		return nil
 	}
 	// A manager that restarts may cut the operator off before the answer; it then looks for the node.
 	r.Loop.Publish()
-	return r.takeEffect(ctx, j)
+	if err := r.takeEffect(ctx, j); err != nil && ctx.Err() == nil {
+		r.takeBack(ctx, fmt.Sprintf("a service has not taken its new files: %.300v", err))
+	}
+	return ctx.Err()
+}
+
+// ready is as of the last probe.
+func (r *Revisions) ready() bool {
+	_, node := r.API.Own()
+	return node != nil && kube.Holds(node, corev1.NodeReady)
+}
+
+// healthy reports whether the change that is on trial may be confirmed.
+func (r *Revisions) healthy() bool {
+	j := r.trial
+	if j.State != trial.Trying || r.Loop.Ending() || !j.Runs(thisBoot(r.Host)) || r.passedAt.IsZero() {
+		return false
+	}
+	watched := r.Loop.Settled() && r.Host.Due(r.passedAt, watchFor)
+	return (watched || j.Quiet && r.Loop.Joined()) && (r.ready() || !j.WasReady)
+}
+
+// follow ends each good pass of a trial. A package or host setting that fails undoes an operator's change.
+// With nobody to tell, the node keeps the rest of the revision, and warns.
+func (r *Revisions) follow(ctx context.Context) {
+	j := r.trial
+	if !j.Open() {
+		return
+	}
+	done, failed := r.setup.Result()
+	for _, setting := range slices.Sorted(maps.Keys(failed)) {
+		if !j.Unattended && j.Failing != nil && !slices.Contains(j.Failing, setting) {
+			r.takeBack(ctx, "a setting is not in force. "+failed[setting].Error())
+			return
+		}
+	}
+	if done && r.passedAt.IsZero() {
+		r.passedAt = r.Host.Monotonic()
+		r.Loop.WakeAfter(watchFor)
+	}
+	if j.Unattended && r.healthy() {
+		r.State.BootDisk.Note("confirm a change", r.Confirm(ctx, j.Number))
+	}
 }
 
 // write leaves the files as they were if it fails.
@@ -82,19 +141,20 @@ func (r *Revisions) takeEffect(ctx context.Context, j *trial.Journal) error {
 	})
 }
 
-// takeEffect has services read the files as they now are.
-func takeEffect(ctx context.Context, h host.Host, j *trial.Journal) error {
+// takeEffect has services read the files as they now are. It goes on past one that fails.
+func takeEffect(ctx context.Context, h host.Host, j *trial.Journal) (failed error) {
 	for _, command := range j.Commands {
 		ctx, cancel := context.WithTimeout(ctx, commandTimeout)
-		if _, err := h.Run(ctx, command[0], command[1:]...); err != nil {
-			h.Log.Warn("a service has not taken its new files", "error", err)
-		}
+		_, err := h.Run(ctx, command[0], command[1:]...)
 		cancel()
+		if exit, ok := errors.AsType[*exec.ExitError](err); !ok || exit.ExitCode() != noSuchUnit {
+			failed = errors.Join(failed, err)
+		}
 	}
 	if !j.RestartK3s {
-		return nil
+		return failed
 	}
-	return service.RestartLater(h)
+	return errors.Join(failed, service.RestartLater(h))
 }
 
 // Undo watches a change that is on trial, and takes it back unless it is confirmed in time. It
@@ -130,16 +190,23 @@ func (r *Revisions) UndoNewProgram(ctx context.Context, refusal error) (undone b
 	case reason.DataUnknownDevice:
 		why += " For a network share, add `storage: {mounts: [{path: ITS-MOUNT-POINT}]}` to the config."
 	}
+	return r.takeBack(ctx, why)
+}
+
+// takeBack undoes the change at once, and ends this process so that the next runs without it.
+func (r *Revisions) takeBack(ctx context.Context, why string) (undone bool) {
 	j, err := trial.At(r.Host.Root).TakeBack(why)
 	if err != nil || j == nil {
 		r.Host.Log.Warn("cannot undo the change", "error", err)
 		return false
 	}
 	r.Host.Log.Warn("undid a change", "revision", j.Number, "as", why)
-	if err := r.takeEffect(ctx, j); err != nil {
-		r.Host.Log.Warn("k3s may not take its former files", "error", err)
-	}
 	r.Loop.End()
+	if j.Reboot && j.Runs(thisBoot(r.Host)) {
+		r.Loop.Reboot(ctx)
+	} else if err := r.takeEffect(ctx, j); err != nil {
+		r.Host.Log.Warn("a service has not taken its former files", "error", err)
+	}
 	return true
 }
 

@@ -124,6 +124,7 @@ func (s *Setup) Run(ctx context.Context, online func() bool) {
 			return
 		}
 		s.failed.Store(&failed)
+		s.loop.Wake()
 		for _, err := range s.Warnings() {
 			s.host.Log.Warn("a setting is not in force", "error", err)
 		}

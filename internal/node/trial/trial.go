@@ -54,6 +54,11 @@ type Journal struct {
 	NewBinary bool              `json:"newBinary,omitempty"`
 	// Quiet is true if nothing that runs is touched, so that one good pass shows the node to be healthy.
 	Quiet bool `json:"quiet,omitempty"`
+	// WasReady is true if the Node was Ready before the change, and so must be after it.
+	WasReady bool `json:"wasReady,omitempty"`
+	// Failing names the packages and host settings that had failed before the change, and so are not its fault.
+	// It is nil where the release that began the trial could not tell.
+	Failing []string `json:"failing,omitzero"`
 
 	// Commands make services read the files, after the change and after its undoing.
 	Commands   [][]string `json:"commands,omitempty"`

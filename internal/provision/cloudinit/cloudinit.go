@@ -8,6 +8,7 @@ import (
 	"path"
 
 	"github.com/prole-image/prole-image/internal/provision/draft"
+	"github.com/prole-image/prole-image/internal/provision/record"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
@@ -17,7 +18,8 @@ const (
 	dropIn   = "/etc/cloud/cloud.cfg.d/zz-prole.cfg"
 	seedDir  = "/var/lib/cloud/seed/nocloud"
 	disabled = "/etc/cloud/cloud-init.disabled"
-	header   = "#cloud-config\n"
+	// noUserData is the seed where the config has none.
+	noUserData = "#cloud-config\n{}\n"
 )
 
 // Options is what Plan needs to know of the build.
@@ -48,7 +50,7 @@ func Plan(tree plan.Tree, o Options) (changes []plan.Change, warnings []string) 
 		plan.Write(dropIn, settings(o, bootSeed), "cloud-init keeps our hostname, user and network"),
 		plan.Write(seedDir+"/meta-data", []byte("instance-id: prole\ndsmode: local\n"), why))
 
-	userData := plan.WriteSecret(seedDir+"/user-data", []byte(header+"{}\n"), why)
+	userData := plan.WriteSecret(seedDir+"/user-data", []byte(noUserData), why)
 	switch {
 	case o.UserData != "":
 		userData.Data, userData.Why = o.Content, "your cloud-init user-data"
@@ -57,6 +59,21 @@ func Plan(tree plan.Tree, o Options) (changes []plan.Change, warnings []string) 
 		changes = append(changes, userData)
 	}
 	return changes, warnings
+}
+
+// Seeded reports whether Plan has found cloud-init in a system, and the user-data that the config gave it then.
+func Seeded(tree plan.Tree) (found bool, userData []byte, _ error) {
+	built, err := record.Read(tree)
+	if err != nil {
+		return false, nil, err
+	}
+	if _, ours := built.Files[seedDir+"/user-data"]; ours {
+		userData, _ = tree.ReadFile(draft.Name(seedDir + "/user-data")) // `cloud-init clean --seed` deletes it
+	}
+	if string(userData) == noUserData {
+		userData = nil
+	}
+	return draft.Exists(tree, dropIn), userData, nil
 }
 
 // settings is written by hand because ds-identify, a shell script, reads

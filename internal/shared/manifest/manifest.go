@@ -30,6 +30,8 @@ type Manifest struct {
 	Board     string            `yaml:"board"`
 	// Arch is the userland's architecture: amd64, arm64 or arm.
 	Arch string `yaml:"arch"`
+	// Base is the checksum of the base, if the lock pins that.
+	Base string `yaml:"base,omitempty"`
 	// Epoch is a time that is known to have passed. It repeats between builds.
 	Epoch time.Time `yaml:"epoch"`
 	User  string    `yaml:"user"`

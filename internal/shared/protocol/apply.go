@@ -22,6 +22,8 @@ var (
 	// ClaimApply takes, or renews, the right to change the cluster.
 	ClaimApply = Endpoint[ApplyLock, None]{"/v1/apply/claim", operators}
 	EndApply   = Endpoint[ApplyLock, None]{"/v1/apply/end", operators}
+	// ListBudgets tells which nodes may be drained together.
+	ListBudgets = Endpoint[None, []Budget]{"/v1/apply/budgets", operators}
 	// FetchFile gives a member that was off a file of the cluster's revision.
 	FetchFile = Stream[File]{"/v1/apply/fetch", members}
 )
@@ -82,6 +84,32 @@ type Preview struct {
 	// Irreversible says what the node cannot undo.
 	Irreversible []string `json:"irreversible,omitempty"`
 	Warnings     []string `json:"warnings,omitempty"`
+	// Kind is the same for two nodes on which the change is alike, so that one can try it for the other.
+	Kind string `json:"kind,omitempty"`
+	// Built is nil from an older release.
+	Built *Built `json:"built,omitempty"`
+}
+
+// Built is what a node has from its image or bundle, and no revision changes.
+type Built struct {
+	InPlace bool `json:"inPlace,omitempty"`
+	// Base is the checksum of a base that the lock has pinned.
+	Base string `json:"base,omitempty"`
+	// Tailscale is the version, which is empty for a local archive.
+	Tailscale string `json:"tailscale,omitempty"`
+	// Tailscaled, and each of the Images by its file's name, is the filesum.Ends of that file.
+	Tailscaled string            `json:"tailscaled,omitempty"`
+	Images     map[string]string `json:"images,omitempty"`
+	// CloudInit is true if the base has that. UserData is the sum of what the config gave it, if anything.
+	CloudInit bool            `json:"cloudInit,omitempty"`
+	UserData  revision.Digest `json:"userData,omitempty"`
+}
+
+// Budget is a PodDisruptionBudget.
+type Budget struct {
+	// Allowed is how many of its pods may be evicted now. Pods counts them by node.
+	Allowed int            `json:"allowed"`
+	Pods    map[string]int `json:"pods"`
 }
 
 func (p Preview) Empty() bool { return len(p.Files)+len(p.Cluster) == 0 }
@@ -104,7 +132,7 @@ type FileChange struct {
 // Trial is a change that is not confirmed yet.
 type Trial struct {
 	Number int `json:"number"`
-	// Healthy is true once the node has been healthy with it for a while.
+	// Healthy is true once the node has been healthy with it for long enough.
 	Healthy bool `json:"sound,omitempty"`
 	// Unattended is true for one that the node has begun, and will confirm, by itself.
 	Unattended bool `json:"unattended,omitempty"`

@@ -161,6 +161,15 @@ func (c *Cluster) AddPod(name, node string, grace time.Duration, budget bool) {
 	c.put(objectKey{"pods", metav1.NamespaceDefault, name}, pod)
 }
 
+// AddBudget lists a disruption budget that lets so many of the pods with a budget go. Evictions do not heed it.
+func (c *Cluster) AddBudget(allowed int64) {
+	defer c.world.lock()()
+	const budget = `{"apiVersion": "policy/v1", "kind": "PodDisruptionBudget",
+		"spec": {"selector": {"matchLabels": {%q: ""}}}, "status": {"disruptionsAllowed": %d}}`
+	key := objectKey{"poddisruptionbudgets", metav1.NamespaceDefault, budgetLabel}
+	c.put(key, must(decode(key.resource, fmt.Appendf(nil, budget, budgetLabel, allowed))))
+}
+
 // DeleteNode is `kubectl delete node`.
 func (c *Cluster) DeleteNode(name string) {
 	defer c.world.lock()()
