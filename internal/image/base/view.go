@@ -24,8 +24,9 @@ import (
 const (
 	// maxPart is the largest part that is worth decoding for the sake of a few bytes in it.
 	maxPart = 4 << 20
-	// keptParts is how many decoded parts a view holds on to for small reads.
-	keptParts = 4
+	// keptParts is how many decoded parts a view holds on to for small reads. Looking up one path
+	// goes back and forth between about two parts for each of its directories.
+	keptParts = 16
 )
 
 // View is Raw for an image that is read only once. One that was packed in small
