@@ -87,10 +87,10 @@ func BenchmarkBuildFromURL(b *testing.B) {
 	}
 	race(b, dir, rounds, []contender{
 		{name: "xz -d -T0", script: unpack},
-		{name: "download", script: curl(url), peer: "xz -d -T0"},
+		{name: "download", script: curl(url)},
 		{name: "download k3s", script: curl("https://release-assets.githubusercontent.com/" + version + "/k3s-arm64")},
-		{name: "first build from a URL", peer: "download", script: "rm -f prole.lock; PROLE_MIRROR=" + vendors.URL +
-			" " + build(url) + " --k3s stable"},
+		{name: "first build from a URL", peer: "xz -d -T0 or download or download k3s",
+			script: "rm -f prole.lock; PROLE_MIRROR=" + vendors.URL + " " + build(url) + " --k3s stable"},
 	})
 }
 
@@ -143,7 +143,11 @@ func race(b *testing.B, dir string, rounds int, contenders []contender) {
 		fmt.Fprintf(table, "%s\t%.2f s\t(%.2f to %.2f)\t%.0f MiB\t",
 			c.name, costs[rounds/2].seconds, costs[0].seconds, costs[rounds-1].seconds, peak)
 		if c.peer != "" {
-			fmt.Fprintf(table, "%.2f times %q", costs[rounds/2].seconds/runs[c.peer][rounds/2].seconds, c.peer)
+			// Of peers that are joined by "or", the slowest counts.
+			peer := slices.MaxFunc(strings.Split(c.peer, " or "), func(x, y string) int {
+				return cmp.Compare(runs[x][rounds/2].seconds, runs[y][rounds/2].seconds)
+			})
+			fmt.Fprintf(table, "%.2f times %q", costs[rounds/2].seconds/runs[peer][rounds/2].seconds, peer)
 		}
 		fmt.Fprintln(table)
 	}
