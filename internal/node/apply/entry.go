@@ -96,6 +96,11 @@ func (f *FirstBoot) take(ctx context.Context, entry string) error {
 	p.planServices(&c, result.Manifest)
 	reboot := c.touches(netconf.ReadAtBoot) ||
 		c.touches(func(file string) bool { return trial.IsBootFile(result.Manifest.Boot, file) })
+	if f.Loop.Joined() { // an earlier try has failed
+		if err := f.Lock.Take(ctx, "its own settings"); err != nil {
+			return err
+		}
+	}
 	if err := f.Loop.Await(ctx, "writing its own settings", planTimeout, func(ctx context.Context) error {
 		return writeAtOnce(ctx, h, c.writes)
 	}); err != nil {

@@ -63,7 +63,8 @@ func (p planner) planServices(c *change, next *manifest.Manifest) {
 	}
 	for _, unit := range changed {
 		if slices.Contains(next.Host.Units, unit) {
-			c.restart(unit, "systemctl", "restart", unit)
+			// It may need a package of the same change. The next program installs that, and sees that the unit runs.
+			c.restart(unit, "systemctl", "restart", "--no-block", unit)
 		}
 	}
 	// k3s and its containerd read the system's certificates once.
