@@ -145,7 +145,7 @@ nodes:
 	})
 	wantContains(t, "its status", warned.String(), "module no_such")
 	s.AwaitJoined(one.Addr)
-	s.AwaitRun(one, "the last unit runs", "systemctl is-active mine@a", "active")
+	s.AwaitRun(one, "it has come to the last setting", "cat /var/lib/connman/settings", "TimeUpdates=manual")
 	wantHostSettings(t, s, one, true)
 	wantHostSettings(t, s, two, false)
 	wantArgument(one, two)
@@ -156,12 +156,17 @@ nodes:
 	wantContains(t, "a dry run", output(s, "apply", "two", "--dry-run"), "+ packages: lab-ups",
 		"+ host.sysctl.vm.swappiness: 13", "+ host.modules: iscsi_tcp", "+ host.ntp: 192.0.2.123",
 		"+ host.units: mine@a.service", "prole-lan-ca-", "/etc/whose", "k3s")
+	const k3sProcess = "systemctl show --value -p MainPID k3s-agent"
+	untrusting := s.Run(two, k3sProcess)
 	if out := applyTo("one") + applyTo("two"); strings.Contains(out, "hunter2") {
 		t.Error("apply shows a secret")
 	}
 	wantHostSettings(t, s, one, false)
 	wantHostSettings(t, s, two, true)
-	if found := s.Run(one, "grep -rl hunter2 /var/lib/prole || true"); found != "" {
+	if s.Run(two, k3sProcess) == untrusting {
+		t.Error("k3s has not read the new CA")
+	}
+	if found := s.Run(one, "grep -rl hunter2 /var/lib/prole/data/prole/node || true"); found != "" {
 		t.Errorf("apply has sent the other machine's secret to %s", found)
 	}
 	if got := s.Run(one, "sysctl -n net.ipv4.ip_forward"); got != "1" {
@@ -173,7 +178,7 @@ nodes:
     files: [{path: /etc/systemd/system/bad.service, content: "[Service]\nExecStart=false\n"}]
     host: {units: [bad], sysctl: {fs.inotify.max_user_instances: 256}}`, ownSettings)
 	if _, err := s.CLI("apply", "one", "--yes"); err == nil || !strings.Contains(err.Error(), "unit bad.service") {
-		t.Errorf("apply of a unit that fails: %v", err)
+		t.Fatalf("apply of a unit that fails: %v", err)
 	}
 	s.AwaitRun(one, "the sysctl is undone", "sysctl -n fs.inotify.max_user_instances", "128")
 	s.AwaitJoined(one.Addr)

@@ -1,0 +1,46 @@
+//go:build linux && e2e
+
+package e2e
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/shared/config"
+)
+
+// The first release knows none of these keys, so the program that it is given plans the revision again.
+func TestHostsSettingsReachOldAndInstalledMachines(t *testing.T) {
+	s := newScene(t, named("first"))
+	first := s.Native("first", config.RoleInit).ProvisionFirstRelease()
+	first.Put("/proc/sys/vm/swappiness", "60")
+	first.Start("installed")
+	s.AwaitJoined(first.Addr)
+
+	s.Configure(`
+boards: {x86: {files: [{path: /etc/board, content: x86}], host: {sysctl: {vm.swappiness: 1}}}}
+nodes:
+  - {match: first, name: first, files: [{path: /etc/own, content: first}], host: {sysctl: {vm.swappiness: 2}}}
+  - {match: owned, files: [{path: /etc/own, content: owned}]}`)
+	owned := s.Native("owned", config.RoleAuto).Unmanage()
+	owned.Put("/proc/sys/vm/swappiness", "60")
+	_, err := owned.Firstboot("install", makeBundle(s))
+	s.Must(err)
+	owned.Start(fast...)
+	s.AwaitJoined(owned.Addr)
+	s.NodeBinary = s.Binary(scenario.LabNode, "amd64")
+	mustCLI(s, "apply", "first", "--yes")
+
+	for n, want := range map[*scenario.Native]string{first: "x86 first 2", owned: "x86 owned 1"} {
+		var got []string
+		for _, file := range []string{"/etc/board", "/etc/own", "/proc/sys/vm/swappiness"} {
+			text, _ := os.ReadFile(n.Path(file))
+			got = append(got, strings.TrimSpace(string(text)))
+		}
+		if strings.Join(got, " ") != want {
+			t.Errorf("%s has %q, want %s", n.Name, got, want)
+		}
+	}
+}
