@@ -80,22 +80,18 @@ func (f *FirstBoot) take(ctx context.Context, entry string) error {
 	if spec.Entry.System.Empty() && !h.Exists(takenFile) {
 		return h.Write(takenFile, []byte(entry), 0o644)
 	}
-	if len(spec.Entry.KernelArgs)+len(spec.Entry.ConfigTxt) > 0 {
+	c, err := p.planEntry(ctx, spec, entry)
+	if err == nil && c.Reboot {
 		// The base's own first boot may be editing the same files, and a reboot would cut it short.
 		_ = f.Loop.Await(ctx, "its first boot", commandTimeout, func(ctx context.Context) error {
 			_, err := h.Run(ctx, "systemctl", "is-system-running", "--wait")
 			return err
 		})
+		c, err = p.planEntry(ctx, spec, entry)
 	}
-	result, err := p.planFiles(ctx, spec)
 	if err != nil {
 		return err
 	}
-	c := change{writes: append(result.Changes, plan.Write(takenFile, []byte(entry), ""))}
-	c.Files = livefs.Show(h.Root, result.Changes)
-	p.planServices(&c, result.Manifest)
-	reboot := c.touches(netconf.ReadAtBoot) ||
-		c.touches(func(file string) bool { return trial.IsBootFile(result.Manifest.Boot, file) })
 	if f.Loop.Joined() { // an earlier try has failed
 		if err := f.Lock.Take(ctx, "its own settings"); err != nil {
 			return err
@@ -106,15 +102,28 @@ func (f *FirstBoot) take(ctx context.Context, entry string) error {
 	}); err != nil {
 		return err
 	}
-	h.Log.Info("has taken its own settings", "entry", entry, "files", len(c.Files), "reboots", reboot)
+	h.Log.Info("has taken its own settings", "entry", entry, "files", len(c.Files), "reboots", c.Reboot)
 	f.Loop.End()
-	if reboot {
+	if c.Reboot {
 		f.Loop.Reboot(ctx)
 		return nil
 	}
 	return f.Loop.Await(ctx, "restarting services", planTimeout, func(ctx context.Context) error {
 		return takeEffect(ctx, h, &c.journal)
 	})
+}
+
+func (p planner) planEntry(ctx context.Context, spec provision.Spec, entry string) (c change, _ error) {
+	result, err := p.planFiles(ctx, spec)
+	if err != nil {
+		return c, err
+	}
+	c.Files = livefs.Show(p.Host.Root, result.Changes)
+	c.writes = append(result.Changes, plan.Write(takenFile, []byte(entry), ""))
+	p.planServices(&c, result.Manifest)
+	c.Reboot = c.touches(netconf.ReadAtBoot) ||
+		c.touches(func(file string) bool { return trial.IsBootFile(result.Manifest.Boot, file) })
+	return c, nil
 }
 
 // writeAtOnce uses a trial without a number for its journal alone, so that a power cut leaves all of the changes or
