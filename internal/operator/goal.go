@@ -49,7 +49,9 @@ var (
 	}}
 
 	// wholeCluster is everyMachine that gives up on no member early.
-	wholeCluster = goal{met: func(s *searcher) bool { return s.surveyed(s.awaited) && len(s.silent()) == 0 }}
+	wholeCluster = goal{met: func(s *searcher) bool {
+		return s.surveyed(s.awaited) && s.hasMembers(s.op.Lock.ClusterID, anyMember)
+	}}
 )
 
 // firstCalled is met by one machine of a name or an address.
@@ -73,8 +75,17 @@ func allCalled(name string) goal {
 func members(clusterID string, needed func(protocol.Member) bool) goal {
 	first := func(l *lead) bool { return l.Server || needed(protocol.Member{Name: l.Name, Role: config.RoleAgent}) }
 	return goal{first: first, servers: true, roster: true, met: func(s *searcher) bool {
-		return s.rosters[clusterID].fresh && s.hasServer() && !slices.ContainsFunc(s.silent(), needed)
+		return s.hasMembers(clusterID, needed) && s.hasServer()
 	}}
+}
+
+// hasMembers goes by certificates, since a machine that has not joined may say that it has a member's name.
+func (s *searcher) hasMembers(clusterID string, needed func(protocol.Member) bool) bool {
+	r, c := s.rosters[clusterID], cluster{id: clusterID, peers: s.peers}
+	return r.fresh && !slices.ContainsFunc(r.members, func(m protocol.Member) bool {
+		rival := func(l *lead) bool { return l.Name == m.Name && s.awaited(l) }
+		return needed(m) && (c.machine(m.Name) == nil || s.greets(rival))
+	})
 }
 
 // decidesThePin reports whether the lock may come to name a cluster that has answered.

@@ -110,7 +110,7 @@ func (n *lan) Send(r *http.Request, addr netip.AddrPort, _ *trust.Credential, ac
 		holder = trust.Holder{Kind: trust.KindNode, Name: b.name, Role: b.role, ClusterID: b.cluster, KeyID: b.name}
 	}
 	hello := protocol.Hello{Name: b.name, Serving: holder.IsServer(), Restored: b.restored}
-	hello.ID, hello.Wired = fmt.Sprint(i), !b.wifi
+	hello.ID, hello.Wired, hello.ClusterID = fmt.Sprint(i), !b.wifi, "ours" // as a pinned image says
 	body := must(json.Marshal(hello))
 	if r.URL.Path == "/v1/members" {
 		var roster []protocol.Member
@@ -273,6 +273,8 @@ func TestSearchForAllMachines(t *testing.T) {
 		n.want("2 <nil>", sometime, answering)
 		n.c.off, n.c.distance = false, 3*time.Second
 		n.want("3 <nil>", sometime, answering)
+		n.add("c", "")
+		n.want("4 <nil>", sometime, answering)
 	})
 	onLAN(t, "in a watch without a server", func(t *testing.T, n *lan) {
 		n.a.off = true
