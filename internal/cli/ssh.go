@@ -88,6 +88,10 @@ name, and fails if it fails on any, or if a member does not answer.`,
 			return client.runOnAll(ctx, op, ui, cmd.InOrStdin())
 		}
 		machine, err := op.Reach(ctx, args[0])
+		// Only a member has proved its name. Any other machine may have taken that of one which is slower to answer.
+		if id := machine.Holder.ClusterID; err == nil && (id == "" || id != op.Lock.ClusterID) {
+			machine, err = op.Machine(ctx, args[0])
+		}
 		if err != nil {
 			return err
 		}

@@ -47,12 +47,7 @@ type cluster struct {
 	members []protocol.Member
 }
 
-// look gives every member all the time to answer.
-func (o *Operator) look(ctx context.Context, clusterID string) (cluster, error) {
-	return o.lookFor(ctx, clusterID, anyMember)
-}
-
-// lookFor is look for a server and the members that are needed. Of the other machines it may lack any.
+// lookFor gives a server, and the members that are needed, all the time to answer. Of the others it may lack any.
 func (o *Operator) lookFor(ctx context.Context, clusterID string, needed func(protocol.Member) bool) (cluster, error) {
 	peers, err := o.machines(ctx, members(clusterID, needed))
 	if err != nil {

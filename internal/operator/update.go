@@ -120,7 +120,7 @@ func (o *Operator) updateNode(ctx context.Context, n *NodeUpdate, amongAll bool,
 	if !amongAll {
 		back = o.backAsBefore(ctx, n.peer)
 	} else if err := until(ctx, healthyWithin, func(ctx context.Context) error {
-		c, err := o.look(ctx, n.peer.Holder.ClusterID)
+		c, err := o.lookFor(ctx, n.peer.Holder.ClusterID, anyMember)
 		back = o.memberAgain(c, n.Name)
 		return cmp.Or(err, c.allHealthy())
 	}); err != nil {
