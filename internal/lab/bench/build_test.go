@@ -51,6 +51,8 @@ func build(base string) string {
 type contender struct {
 	name, script, peer string
 	warm               bool
+	// before is a script that is not timed.
+	before string
 }
 
 func BenchmarkBuild(b *testing.B) {
@@ -129,7 +131,7 @@ func race(b *testing.B, dir string, rounds int, contenders []contender) {
 			if !c.warm {
 				must(b, os.RemoveAll(filepath.Join(dir, "cache")))
 			}
-			shell(b, dir, "rm -f out.img*; sync")
+			shell(b, dir, c.before+"\nrm -f out.img*; sync")
 			runs[c.name] = append(runs[c.name], shell(b, dir, c.script))
 		}
 	}
