@@ -113,12 +113,15 @@ func (l links) Announce(ad discovery.Advert, _ []net.Interface) error {
 	return nil
 }
 
-func (links) Watch(context.Context, func()) error                          { return nil }
-func (links) Settle(network.Link, []string) (bool, error)                  { return false, nil }
-func (links) OtherFamily(network.Link) (netip.Addr, error)                 { return netip.Addr{}, nil }
-func (links) Free(context.Context, network.Link, netip.Addr) (bool, error) { return false, nil }
-func (links) Hold(network.Link, netip.Addr) error                          { return errors.ErrUnsupported }
-func (links) Interfaces([]string) []net.Interface                          { return nil }
+func (links) Watch(context.Context, func()) error          { return nil }
+func (links) Settle(network.Link, []string) (bool, error)  { return false, nil }
+func (links) OtherFamily(network.Link) (netip.Addr, error) { return netip.Addr{}, nil }
+func (links) Free(context.Context, network.Link, netip.Addr, time.Duration) (bool, error) {
+	return false, nil
+}
+
+func (links) Hold(network.Link, netip.Addr) error { return errors.ErrUnsupported }
+func (links) Interfaces([]string) []net.Interface { return nil }
 
 // port is the protocol.Network of one process, or of an operator if that is nil.
 type port struct {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/prole-image/prole-image/discovery"
 	"github.com/prole-image/prole-image/internal/node/network"
@@ -18,7 +19,7 @@ type Network interface {
 	Choose(cfg config.Network, want netip.Addr, fallback bool) (network.Link, error)
 	Settle(link network.Link, ignore []string) (changed bool, err error)
 	OtherFamily(link network.Link) (netip.Addr, error)
-	Free(ctx context.Context, link network.Link, addr netip.Addr) (bool, error)
+	Free(ctx context.Context, link network.Link, addr netip.Addr, wait time.Duration) (bool, error)
 	Hold(link network.Link, addr netip.Addr) error
 	// Interfaces are those on which the node speaks mDNS.
 	Interfaces(ignore []string) []net.Interface
@@ -41,8 +42,8 @@ func (*Netlink) Settle(l network.Link, ignore []string) (bool, error) {
 	return network.Settle(l, ignore)
 }
 
-func (*Netlink) Free(ctx context.Context, l network.Link, addr netip.Addr) (bool, error) {
-	return network.Free(ctx, l, addr)
+func (*Netlink) Free(ctx context.Context, l network.Link, addr netip.Addr, wait time.Duration) (bool, error) {
+	return network.Free(ctx, l, addr, wait)
 }
 
 func (*Netlink) Interfaces(ignore []string) (all []net.Interface) {

@@ -4,7 +4,9 @@ package network
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
+	"os"
 	"os/exec"
 	"runtime"
 	"strings"
@@ -122,6 +124,44 @@ func TestChooseOnRealLinks(t *testing.T) {
 	if shown := ns.ip("link show lan0"); !strings.Contains(shown, "link/ether "+links[0].MAC.String()+" ") {
 		t.Errorf("%v is not %s", links[0], shown)
 	}
+}
+
+func TestFreeAsksTheOtherMachines(t *testing.T) {
+	ns := enter(t, "lan0")
+	other := fmt.Sprint("prole-free-", os.Getpid())
+	ns.ip("netns add "+other, "link set veth-lan0 netns "+other)
+	defer ns.ip("netns del " + other)
+	free := func(addr string) (bool, error) {
+		return Free(t.Context(), Link{Name: "lan0"}, netip.MustParseAddr(addr), 200*time.Millisecond)
+	}
+	expect := func(addr string, want bool) {
+		t.Helper()
+		if got, err := free(addr); got != want || err != nil {
+			t.Errorf("%s is free: %v, %v; want %v", addr, got, err, want)
+		}
+	}
+	awaitCarrier := func(want bool) {
+		t.Helper()
+		for start := time.Now(); ; time.Sleep(20 * time.Millisecond) {
+			if _, err := free("192.0.2.9"); reason.Is(err, reason.NoNetwork) != want {
+				return
+			} else if time.Since(start) > time.Minute {
+				t.Fatalf("got %v", err)
+			}
+		}
+	}
+	awaitCarrier(false)
+	for _, command := range []string{"addr add 192.0.2.5/24 dev veth-lan0", "link set veth-lan0 up"} {
+		if out, err := exec.Command(ns.tool, strings.Fields("-n "+other+" "+command)...).CombinedOutput(); err != nil {
+			t.Fatalf("%v: %s", err, out)
+		}
+	}
+	awaitCarrier(true)
+	expect("192.0.2.5", false)
+	expect("192.0.2.6", true)
+	ns.ip("addr add 192.0.2.5/24 dev lan0", "addr add 192.0.2.6/24 dev lan0")
+	expect("192.0.2.5", false)
+	expect("192.0.2.6", true)
 }
 
 func TestSettleByMetric(t *testing.T) {

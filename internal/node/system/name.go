@@ -46,10 +46,13 @@ func (m *Machine) chooseName() string {
 	return cmp.Or(m.flashed, listed, fmt.Sprintf("%.54s-%x", own.Cluster, sum[:4]))
 }
 
+// IsNew is true until either of its disks knows the machine as a member.
+func (m *Machine) IsNew() bool { return !m.state.Enrolled() && m.remembered == "" }
+
 // CheckName stops a new machine whose boot disk and config disagree on which it is. To guess would be
 // costly: a Node cannot be renamed, and an entry may hold another machine's address or role.
 func (m *Machine) CheckName(context.Context) error {
-	if m.flashed == "" || m.state.Enrolled() || m.remembered != "" || m.entry.Name == m.flashed {
+	if m.flashed == "" || !m.IsNew() || m.entry.Name == m.flashed {
 		return nil
 	}
 	nodes := m.state.Manifest.Nodes

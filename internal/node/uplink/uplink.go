@@ -46,6 +46,8 @@ type Uplink struct {
 	outages   int
 	// configured is what setUp has last given the network manager.
 	configured string
+	// unclaimed is why the machine does without its entry's address.
+	unclaimed error
 	// restores has the last that the node has heard of, by cluster.
 	restores map[string]int64
 }
@@ -75,6 +77,8 @@ func (u *Uplink) CheckAddress(context.Context) error {
 	addr := u.Address()
 	pods, _, _ := strings.Cut(strings.Join(u.state.Manifest.K3s.Server["cluster-cidr"].Items, ","), ",")
 	switch {
+	case u.unclaimed != nil:
+		return u.unclaimed
 	case !addr.IsValid():
 		return &reason.Blocked{Code: reason.NoNetwork}
 	case u.Tailnet.InUse() && !u.Tailnet.addr.IsValid():
@@ -87,16 +91,16 @@ func (u *Uplink) CheckAddress(context.Context) error {
 
 // Connect sets the network up, chooses the link, and keeps the routes in line with it.
 func (u *Uplink) Connect(ctx context.Context) error {
-	entry := u.machine.Entry()
 	if slices.ContainsFunc(u.machine.Links(), func(l network.Link) bool { return l.Wireless }) {
 		u.wakeRadio(u.state.Manifest.WiFi)
 	}
-	if err := u.setUp(ctx); err != nil {
+	entry := u.claimAddress(ctx)
+	if err := u.setUp(ctx, entry); err != nil {
 		return u.use(network.Link{}, err)
 	}
 	static, _ := netip.ParsePrefix(entry.Address) // checked at build time; zero if there is none
 	if err := u.use(u.choose(static.Addr(), static.IsValid())); err != nil {
-		return err
+		return cmp.Or(u.unclaimed, err)
 	}
 	changed, err := u.host.Network.Settle(u.lan, u.Config().Ignore)
 	if changed {
@@ -177,12 +181,12 @@ func (u *Uplink) StaticLink() (network.Link, error) {
 }
 
 // setUp gives the network manager what only the machine itself can know, and keeps the link of a VLAN.
-func (u *Uplink) setUp(ctx context.Context) error {
-	link, err := u.StaticLink()
+func (u *Uplink) setUp(ctx context.Context, entry config.Node) error {
+	link, err := network.StaticLink(u.machine.Links(), u.Config(), entry)
 	if err != nil {
 		return err
 	}
-	entry, manager := u.machine.Entry(), netconf.Manager(u.state.Manifest.NetworkManager)
+	manager := netconf.Manager(u.state.Manifest.NetworkManager)
 	settings := strings.Join([]string{link.Name, link.Port, entry.Address}, " ")
 	if !manager.MakesVLAN() && (link.VLAN != 0 || settings != u.configured) {
 		if err := network.KeepVLAN(u.host.Root, link); err != nil {
@@ -241,7 +245,7 @@ func (u *Uplink) KeepAddress(ctx context.Context) error {
 	case !old.Is4() || !leased.Contains(old):
 		return blocked("The old one is not of this network.")
 	}
-	if free, err := u.host.Network.Free(ctx, u.link, old); err != nil {
+	if free, err := u.host.Network.Free(ctx, u.link, old, askBeforeHolding); err != nil {
 		return err
 	} else if !free {
 		return blocked("Another machine has the old one.")

@@ -9,6 +9,9 @@ var (
 	AddressUnfit = AreaNetwork.code("address-unfit", "The node has no address that k3s can use.",
 		"Run a DHCP server, or give the machine an address under nodes. "+
 			"For a cluster on IPv6, set an IPv6 cluster-cidr.")
+	AddressTaken = AreaNetwork.code("address-taken", "Another machine has the address that goes with this one's name.",
+		"If two boot disks have that name, flash one with another --name. If this machine replaces the other, power "+
+			"that off. Otherwise correct the address under nodes, build again and flash.")
 	AddressChanged = AreaNetwork.code("address-changed", "This server has lost the address by which etcd knows it.",
 		"Give the machine that address again, by a DHCP reservation or by its entry under nodes; it goes on by "+
 			"itself. With the other servers up, `prole-image remove NODE` and then `approve NODE` bring it back at "+
