@@ -41,6 +41,7 @@ func TestHostsFlashedNames(t *testing.T) {
 `)
 	start := func(n *scenario.Native, name string) *scenario.Native {
 		n.ReflashAs(name)
+		n.Provision()
 		n.Start()
 		return n
 	}
@@ -60,8 +61,7 @@ func TestHostsFlashedNames(t *testing.T) {
 	}
 	s.UseNative(server)
 	wantContains(t, "the conflict", s.AwaitBlocked(listed.Addr, reason.NameConflict).Reason.Message, "pi4", "attic")
-	status, err := s.CLI("status")
-	s.Must(err)
+	status := output(s, "status")
 	s.Say("status:\n%s", status)
 	wantContains(t, "status", status, "flash --name")
 
@@ -83,9 +83,7 @@ func TestHostsFlashedNames(t *testing.T) {
 
 	s.Say("apply changes the label of the entry's machine alone")
 	listed.PowerCut()
-	s.NodeBinary = s.Binary(scenario.LabNode, "amd64")
 	s.Configure("nodes: [{name: pi2, labels: {shelf: top}}, {name: pi3, labels: {shelf: middle}}]\n")
-	_, err = s.CLI("apply", "--yes")
-	s.Must(err)
+	output(s, "apply", "--yes")
 	wantShelves("pi1=,pi3=middle,")
 }

@@ -15,7 +15,7 @@ import (
 
 func TestHostsTwoCardsOfOneNameShareNoAddress(t *testing.T) {
 	s := newVMScene(t, "")
-	static := s.LAN.Nth(200)
+	static := s.LAN.Nth(5)
 	s.Configure(fmt.Sprintf("nodes: [{name: pi3, address: %s/24, gateway: %s}]\n", static, s.LAN.Addr))
 	image, card := s.Build("x86", config.RoleAgent), s.Lab.Disk(lab.DiskConfig{Size: 4 * lab.GiB}).Path
 	if out, err := exec.Command(s.Binary("./cmd/prole-image", "amd64"), "flash", image, card, "--name", "pi3",
