@@ -81,12 +81,12 @@ func bmaptoolSeconds(b *testing.B, dir, image, loop string) float64 {
 	return bytes / cardWrites
 }
 
-// firstBoot has the kernel do to card what a first boot does: root grows, files all over it change, and logs are added.
+// firstBoot does to card what a first boot does: root grows, files all over it change, and logs are added.
 const firstBoot = `
 echo ', +' | sfdisk -q -N 2 card
 set -- $(partx -go start card)
-mkdir -p mnt; mount -o loop,offset=$(($2 * 512)) card mnt; trap 'umount mnt' EXIT
-resize2fs "$(findmnt -no source mnt)"
+root=$(losetup --find --show --offset $(($2 * 512)) card); trap 'losetup -d $root; umount mnt' EXIT
+resize2fs -f $root; mkdir -p mnt; mount $root mnt
 find mnt -type f | awk 'NR % 20 == 0' | xargs -d '\n' touch
 for log in $(seq 32); do head -c 1M /dev/urandom >mnt/var/log-$log; sync mnt/var/log-$log; done`
 

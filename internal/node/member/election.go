@@ -52,10 +52,12 @@ func (e *Election) Self() election.Machine {
 		return election.Machine{ID: id, Role: role, ClusterID: "unadopted"}
 	}
 	ctx := context.Background()
+	// Nobody is to leave a slot to a machine that cannot have its name.
+	named := e.Machine.CheckName(ctx) == nil && !reason.Is(e.Loop.Outcome().Err, reason.NameTaken)
 	return election.Machine{
 		ID: id, Role: role, ClusterID: clusterID,
 		MayInit: e.State.Image().Role.MayInit() && role.MayServe() && clusterID == "",
-		Ready:   e.State.Ready() && e.Uplink.CheckAddress(ctx) == nil && e.Machine.CheckName(ctx) == nil,
+		Ready:   e.State.Ready() && e.Uplink.CheckAddress(ctx) == nil && named,
 		Wired:   !link.Wireless, Static: link.Static,
 	}
 }
