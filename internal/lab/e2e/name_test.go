@@ -9,6 +9,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
@@ -40,8 +41,8 @@ func TestHostsFlashedNames(t *testing.T) {
   - {match: listed, name: attic}
 `)
 	start := func(n *scenario.Native, name string) *scenario.Native {
-		n.ReflashAs(name)
-		n.Provision()
+		n.Reflash()
+		n.Provision().Put(paths.Name, name)
 		n.Start()
 		return n
 	}

@@ -37,8 +37,6 @@ type Native struct {
 	scene   *Scene
 	root    string
 	role    config.Role
-	// flashed is nil for a node that is named by an entry which matches it.
-	flashed *string
 }
 
 // Native adds a freshly flashed node, with its power off. Its serial number and its name are name.
@@ -70,9 +68,7 @@ func (n *Native) Wipe() {
 	s.Must(err)
 	cfg := p.Config
 	nodes := slices.Clone(cfg.Nodes)
-	if n.flashed != nil {
-		n.Put(paths.Name, *n.flashed)
-	} else if !slices.ContainsFunc(nodes, func(c config.Node) bool { return c.Matches(n.Name) }) {
+	if !slices.ContainsFunc(nodes, func(c config.Node) bool { return c.Matches(n.Name) }) {
 		nodes = append(nodes, config.Node{Match: n.Name, Name: n.Name})
 	}
 	text, err := (&manifest.Manifest{
@@ -118,12 +114,6 @@ func (n *Native) Reflash() {
 	n.scene.Must(os.RemoveAll(old))
 	n.scene.Must(os.Rename(n.root, old))
 	n.root = old
-}
-
-// ReflashAs is Reflash with `flash --name`, or with no name at all.
-func (n *Native) ReflashAs(name string) {
-	n.flashed = &name
-	n.Reflash()
 }
 
 // StandInAs returns the stand-in's program, made to give another version.
