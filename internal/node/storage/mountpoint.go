@@ -98,6 +98,14 @@ func (m *machine) mount(ctx context.Context, fsType, options, source, point stri
 	return m.run(ctx, "mount", "-t", fsType, "-o", options, source, m.path(point))
 }
 
+// mountApart mounts in a scope of its own, where the daemon of a FUSE filesystem outlives this program's unit and, at
+// a shutdown, the drain. The text goes by the environment, since systemd-run would expand a $ in an argument.
+func (m *machine) mountApart(ctx context.Context, fsType, options, source, point string) error {
+	return m.run(ctx, "systemd-run", "--scope", "--quiet", "--collect", "--property=DefaultDependencies=no",
+		"-E", "TYPE="+fsType, "-E", "OPTIONS="+options, "-E", "WHAT="+source, "-E", "WHERE="+m.path(point),
+		"sh", "-c", `exec mount -t "$TYPE" -o "$OPTIONS" "$WHAT" "$WHERE"`)
+}
+
 func (m *machine) bind(ctx context.Context, b paths.Bind) error {
 	if err := m.makeMountPoint(ctx, b.Target); err != nil {
 		return err

@@ -147,7 +147,7 @@ func (m *mounter) mountNetwork(ctx context.Context, required config.Mount) error
 
 func (m *mounter) mountAs(ctx context.Context, required config.Mount, source string) error {
 	options := cmp.Or(required.Options, "defaults")
-	if err := m.host.mount(ctx, cmp.Or(required.Type, "auto"), options, source, required.Path); err != nil {
+	if err := m.host.mountApart(ctx, cmp.Or(required.Type, "auto"), options, source, required.Path); err != nil {
 		// The options may hold a password, and the detail is shown to anyone.
 		why := strings.ReplaceAll(err.Error(), options, "...")
 		return reason.MountMissing.Errorf("Mounting %s at %s failed: %s.", required.Device, required.Path, why)

@@ -125,6 +125,14 @@ func (m *Machine) Reboot() {
 
 // Run stands in for running a program.
 func (m *Machine) Run(ctx context.Context, name string, args ...string) (out []byte, err error) {
+	if name == "systemd-run" {
+		env := map[string]string{}
+		for _, arg := range args {
+			key, value, _ := strings.Cut(arg, "=")
+			env[key] = value
+		}
+		name, args = "mount", []string{"-t", env["TYPE"], "-o", env["OPTIONS"], env["WHAT"], env["WHERE"]}
+	}
 	line := strings.ReplaceAll(name+" "+strings.Join(args, " "), m.Root, "")
 	err = m.record(line, func() error {
 		last := strings.TrimPrefix(args[len(args)-1], m.Root)
