@@ -76,6 +76,9 @@ func TestDay2ApplyUpgradesTheFirstRelease(t *testing.T) {
 
 	awaitFindings(s)
 
+	s.Configure(settings + "network: {vlan: 20}")
+	wantRefusal(t, s, "another VLAN would give it another lease", "apply", "--yes")
+
 	s.Configure(settings + "registries: {mirrors: {docker.io: {endpoint: ['https://mirror.invalid']}}}")
 	awaitFindings(s, " config-drift")
 	wantContains(t, "the second apply", applyWatched(t, s, nodes), "restarts k3s", "Revision 2 is applied")

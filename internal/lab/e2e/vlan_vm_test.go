@@ -29,6 +29,9 @@ func TestHostsVLAN(t *testing.T) {
 				Name: "agent", Image: s.Build("x86", config.RoleAgent, "--base", s.Base(manager)),
 				CardBus: lab.Virtio, NoTools: true, MemoryMiB: 1024,
 			})
+			// The cable is in the second of two ports.
+			vm.LinkDown()
+			vm.NIC = vm.AddNIC(s.LAN)
 			port := vm.Trunk(20)
 			vm.PowerOn()
 			startServer(s)
@@ -50,7 +53,7 @@ func TestHostsVLAN(t *testing.T) {
 			s.Say("a VLAN that the port does not carry")
 			port.Carry(20, 21, lab.Untagged)
 			s.Configure("network: {vlan: 30}")
-			wantRefusal(t, s, "it has undone the change", "apply", name, "--yes", "--timeout", "40s")
+			wantRefusal(t, s, "it has undone the change", "apply", name, "--yes", "--timeout", "1m")
 			s.AwaitStatus(vm.Addr, "has undone it", func(m protocol.Status) bool {
 				return m.State == protocol.StateJoined && warns(m, reason.ChangeUndone)
 			})
@@ -85,7 +88,7 @@ func TestHostsVLAN(t *testing.T) {
 // wantVLAN checks that one link has the machine's only address, its default route and flannel.
 func wantVLAN(t *testing.T, s *scenario.Scene, vm *lab.VM, tag int) {
 	t.Helper()
-	link := s.Run(vm, "cd /sys/class/net; echo en*")
+	link := s.Run(vm, "cd /sys/class/net; ls -d en* | sort -V | tail -n1")
 	vlans := s.Run(vm, "ip -d -o link show type vlan")
 	if tag != lab.Untagged {
 		wantContains(t, "the VLAN links", vlans, fmt.Sprintf("vlan%d@%s:", tag, link), fmt.Sprintf("802.1Q id %d ", tag))

@@ -83,6 +83,12 @@ func TestHardwareLinks(t *testing.T) {
 		equal(t, link.Name, c.want)
 		equal(t, reason.Is(err, reason.InterfaceMissing), c.want == "")
 	}
+	// A VLAN goes on a wired interface, even where the machine is known by its radio.
+	for _, match := range []string{"dc:a6:32:00:00:00", "abcd1234"} {
+		link, err := StaticLink(links, config.Network{VLAN: 20}, config.Node{Match: match, Address: "192.0.2.5/24"})
+		equal(t, err, nil)
+		equal(t, link.Name+" on "+link.Port, "vlan20 on eth1")
+	}
 }
 
 func TestUnblockWiFi(t *testing.T) {

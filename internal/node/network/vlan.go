@@ -14,10 +14,11 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
-// ourAlias marks the links that KeepVLAN makes, the only ones that it ever deletes.
+// ourAlias marks the links that KeepVLAN keeps, the only ones that it ever deletes.
 const ourAlias = "prole-image"
 
 // vlanOf returns nothing for a link that is no VLAN's.
@@ -64,9 +65,9 @@ func raise(name string) (netlink.Link, error) {
 	return link, nil
 }
 
-// KeepVLAN makes link, if that is a VLAN's, and deletes any other that it has made.
+// KeepVLAN makes link, if that is a VLAN's, and deletes any other that it has kept.
 // The port under it stays up and without an address, so the machine is not on the untagged network as well.
-func KeepVLAN(root string, link Link) error {
+func KeepVLAN(root string, manager netconf.Manager, link Link) error {
 	aliases, _ := filepath.Glob(linkFile(root, "*", "ifalias")) // fails only on a bad pattern
 	for _, alias := range aliases {
 		if name := filepath.Base(filepath.Dir(alias)); readText(alias) == ourAlias {
@@ -78,10 +79,17 @@ func KeepVLAN(root string, link Link) error {
 	if link.VLAN == 0 {
 		return nil
 	}
-	if err := makeVLAN(link); err != nil {
-		return reason.InterfaceMissing.Errorf("%s cannot be made on %s: %v.", link.Name, link.Port, err)
+	// NetworkManager does all that, and may leave alone a link that another has made.
+	if manager != netconf.NetworkManager {
+		if err := makeVLAN(link); err != nil {
+			return reason.InterfaceMissing.Errorf("%s cannot be made on %s: %v.", link.Name, link.Port, err)
+		}
 	}
-	return nil
+	made, err := netlink.LinkByName(link.Name)
+	if err != nil || made.Attrs().Alias == ourAlias {
+		return nil //nolint:nilerr // Choose reports a link that is missing
+	}
+	return netlink.LinkSetAlias(made, ourAlias)
 }
 
 func dropUnless(wanted Link, name string) error {
@@ -116,14 +124,10 @@ func makeVLAN(link Link) error {
 	}
 	vlan := &netlink.Vlan{LinkAttrs: netlink.NewLinkAttrs(), VlanId: link.VLAN}
 	vlan.Name, vlan.ParentIndex, vlan.Flags = link.Name, port.Attrs().Index, net.FlagUp
-	switch err := netlink.LinkAdd(vlan); {
-	case errors.Is(err, unix.EEXIST):
-		return nil
-	case err != nil:
+	if err := netlink.LinkAdd(vlan); !errors.Is(err, unix.EEXIST) {
 		return err
 	}
-	// The kernel takes no alias with a new link.
-	return netlink.LinkSetAlias(vlan, ourAlias)
+	return nil
 }
 
 // setIPv6 is for a port, to which the kernel would give addresses without any manager.

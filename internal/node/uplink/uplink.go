@@ -188,15 +188,13 @@ func (u *Uplink) setUp(ctx context.Context, entry config.Node) error {
 	}
 	manager := netconf.Manager(u.state.Manifest.NetworkManager)
 	settings := strings.Join([]string{link.Name, link.Port, entry.Address}, " ")
-	if !manager.MakesVLAN() && (link.VLAN != 0 || settings != u.configured) {
-		if err := network.KeepVLAN(u.host.Root, link); err != nil {
-			return err
-		}
+	if settings != u.configured {
+		err = network.ApplyStatic(ctx, u.host.Root, u.host.Run, manager, link, entry, u.state.Manifest.WiFi)
 	}
-	if settings == u.configured {
-		return nil
+	// This comes second, or the manager would make an earlier link again.
+	if err == nil && (settings != u.configured || link.VLAN != 0) {
+		err = network.KeepVLAN(u.host.Root, manager, link)
 	}
-	err = network.ApplyStatic(ctx, u.host.Root, u.host.Run, manager, link, entry, u.state.Manifest.WiFi)
 	if err == nil {
 		u.configured = settings
 	}

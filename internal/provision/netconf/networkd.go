@@ -1,6 +1,7 @@
 package netconf
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/prole-image/prole-image/internal/shared/config"
@@ -15,6 +16,7 @@ const (
 	networkdStatic    = "/etc/systemd/network/01-prole-static.network"
 	networkdPort      = "/etc/systemd/network/01-prole-port.network"
 	networkdVLAN      = "/etc/systemd/network/02-prole-vlan.network"
+	networkdVLANLink  = "/etc/systemd/network/02-prole-vlan.netdev"
 	networkdWired     = "/etc/systemd/network/zz-prole-wired.network"
 	networkdWiFi      = "/etc/systemd/network/zz-prole-wifi.network"
 	networkdConf      = "/etc/systemd/networkd.conf.d/prole.conf"
@@ -68,11 +70,14 @@ func networkdDHCP(match string, metric int) string {
 // networkdVLAN runs DHCP on the VLAN's link, unless the file of a static address comes first.
 func (p *planner) networkdVLAN(s StaticAddress) {
 	if s.VLAN == 0 {
-		p.drop(networkdPort, networkdVLAN)
+		p.drop(networkdPort, networkdVLAN, networkdVLANLink)
 		return
 	}
 	p.write(networkdPort, "[Match]\nName="+s.Port+"\n\n[Link]\nRequiredForOnline=no\n\n"+
-		"[Network]\nLinkLocalAddressing=no\nIPv6AcceptRA=no\n", vlanWhy)
+		"[Network]\nLinkLocalAddressing=no\nIPv6AcceptRA=no\nVLAN="+s.Interface+"\n", vlanWhy)
+	// cloud-init holds up the boot until networkd is online, so that must not have to wait for the node.
+	link := fmt.Sprintf("[NetDev]\nName=%s\nKind=vlan\n\n[VLAN]\nId=%d\n", s.Interface, s.VLAN)
+	p.write(networkdVLANLink, link, vlanWhy)
 	p.write(networkdVLAN, networkdDHCP("Name="+s.Interface, wiredMetric), vlanWhy)
 }
 
@@ -92,5 +97,5 @@ func (p *planner) networkdStatic(s StaticAddress) (commands [][]string) {
 		text += fmt.Sprintf("\n[Route]\nGateway=%s\nMetric=%d\n", s.Gateway, metric)
 	}
 	p.write(networkdStatic, text, staticWhy)
-	return append(commands, []string{"networkctl", "reconfigure", s.Interface})
+	return append(commands, []string{"networkctl", "reconfigure", cmp.Or(s.Port, s.Interface)})
 }

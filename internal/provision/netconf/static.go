@@ -61,9 +61,6 @@ func line(setting, value string) string {
 	return setting + value + "\n"
 }
 
-// MakesVLAN reports whether the manager makes a VLAN's link by itself. For the others the node does.
-func (m Manager) MakesVLAN() bool { return m == NetworkManager }
-
 // Static returns the changes that give an interface its address and VLAN, or that take
 // earlier ones away, and the commands that make the running manager read them.
 func Static(tree plan.Tree, m Manager, s StaticAddress, wifi config.WiFiList) ([]plan.Change, [][]string, error) {
