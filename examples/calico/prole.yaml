@@ -5,7 +5,7 @@ servers: 3
 
 user:
   name: admin
-  ssh-keys: []  # the line in a file such as ~/.ssh/id_ed25519.pub
+  ssh-keys: []  # such as [{file: ~/.ssh/id_ed25519.pub}]
 
 k3s:
   server:

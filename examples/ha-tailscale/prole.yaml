@@ -6,7 +6,7 @@ servers: 3
 
 user:
   name: admin
-  ssh-keys: []  # the line in a file such as ~/.ssh/id_ed25519.pub
+  ssh-keys: []  # such as [{file: ~/.ssh/id_ed25519.pub}]
 
 tailscale:
   auth-key: {file: tailscale.key}  # put your own key there, and keep it out of version control

@@ -4,4 +4,4 @@ cluster: home
 
 user:
   name: admin
-  ssh-keys: []  # the line in a file such as ~/.ssh/id_ed25519.pub
+  ssh-keys: []  # such as [{file: ~/.ssh/id_ed25519.pub}]

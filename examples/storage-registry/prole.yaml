@@ -4,7 +4,7 @@ cluster: prole
 
 user:
   name: admin
-  ssh-keys: []  # the line in a file such as ~/.ssh/id_ed25519.pub
+  ssh-keys: []  # such as [{file: ~/.ssh/id_ed25519.pub}]
 
 wifi: {ssid: attic, password: {file: wifi.password}, country: US}  # keep the password files out of version control
 
