@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/node/uplink"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 	"github.com/prole-image/prole-image/internal/shared/trust"
@@ -196,14 +197,28 @@ func (c *Contact) Refresh(ctx context.Context, byOperator bool) (failed error) {
 	if !c.State.Enrolled() || !c.State.Ready() {
 		return state.ErrNoStorage
 	}
-	peers, heard := c.peers(), map[string]bool{}
+	peers, heard, members := c.peers(), map[string]bool{c.State.Credential().Name: true}, c.members(ctx)
+	unheard := func(m protocol.Member) bool { return m.Role == config.RoleServer && !heard[m.Name] }
 	for p := range peers.Servers(ctx) {
 		if peers.CanServe(p) && !heard[p.Holder.Name] {
 			_, err := c.checkInWith(ctx, p, byOperator)
 			failed, heard[p.Holder.Name] = cmp.Or(failed, err), true
 		}
+		if members != nil && !slices.ContainsFunc(members, unheard) {
+			break
+		}
 	}
 	return failed
+}
+
+// members is nil unless this node's own API lists them at once.
+func (c *Contact) members(ctx context.Context) (members []protocol.Member) {
+	if own := c.API.Admit(); own != nil {
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		members, _ = own.Members(ctx)
+	}
+	return members
 }
 
 // ConfirmMembership lets a server join etcd only once another has confirmed that it
