@@ -115,8 +115,8 @@ func TestHostsWhichBoxIsWhich(t *testing.T) {
 	blocked.Put("/proc/device-tree/model", "Pi\x1b[2J\n4\x00")
 	const trigger = "/sys/class/leds/ACT/trigger"
 	blocked.Put(trigger, "none [mmc0]")
-	server.Start(fast...)
-	worker.Start(fast...)
+	server.Start("-speed", "3")
+	worker.Start("-speed", "3")
 	blocked.Start()
 	s.AwaitBlocked(blocked.Addr, reason.DataDiskChoice)
 	me := newLaptop(t, s)
@@ -192,7 +192,7 @@ func TestHostsWhichBoxIsWhich(t *testing.T) {
 
 	s.Say("no server is up")
 	server.PowerCut()
-	worker.Start(fast...)
+	worker.Start("-speed", "3")
 	s.AwaitStatus(worker.Addr, "has read its data disk", func(m protocol.Status) bool { return m.DataDisk != "" })
 	wantContains(t, "ssh --all", me.ssh(1, "", "--all", "--", "true"), workerName+": admin runs true",
 		"no server lists the members")
