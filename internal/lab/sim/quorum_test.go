@@ -101,7 +101,7 @@ func TestCertificatesAreRenewedOnlyWithAQuorumToSpare(t *testing.T) {
 
 func TestANewTokenIsTakenOnlyWithAQuorumToSpare(t *testing.T) {
 	joined(t, 3, 0, func(w *World, all []*Machine) {
-		refused(w, interrupted(w, 15*time.Second).RotateToken(), "")
+		refused(w, interrupted(w, 5*time.Second).RotateToken(), "")
 		w.AwaitJoined(all...)
 		all[2].PowerCut()
 		awaitWarning(w, all[1], reason.TokenBehind)
