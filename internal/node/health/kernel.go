@@ -3,19 +3,15 @@
 package health
 
 import (
-	"bufio"
-	"bytes"
-	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"regexp"
-	"strconv"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/prole-image/prole-image/internal/lib/kmsg"
 	"github.com/prole-image/prole-image/internal/node/host"
 )
 
@@ -67,21 +63,9 @@ type kernelLog struct {
 	host host.Host
 
 	mu      sync.Mutex
-	file    nonblocking
-	records *bufio.Reader
+	records *kmsg.Log
 	closed  bool
 	seen    map[incident]tally
-}
-
-// nonblocking is a descriptor that ends where a read would wait. An os.File would wait for the next record.
-type nonblocking int
-
-func (fd nonblocking) Read(p []byte) (int, error) {
-	n, err := unix.Read(int(fd), p)
-	if errors.Is(err, unix.EAGAIN) || n == 0 && err == nil {
-		return 0, io.EOF
-	}
-	return max(n, 0), err
 }
 
 // incidents returns those that are still remembered, also with an error.
@@ -103,38 +87,16 @@ func (k *kernelLog) read() error {
 		return unix.EBADF
 	}
 	if k.records == nil {
-		fd, err := unix.Open(k.host.Path("/dev/kmsg"), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+		records, err := kmsg.Open(k.host.Path("/dev/kmsg"))
 		if err != nil {
 			return err
 		}
-		// Each read gives one record, and fails unless there is room for all of it.
-		const longestRecord = 8 << 10
-		k.file, k.seen, uptime = nonblocking(fd), map[incident]tally{}, k.host.Uptime()
-		k.records = bufio.NewReaderSize(k.file, longestRecord)
+		k.records, k.seen, uptime = records, map[incident]tally{}, k.host.Uptime()
 	}
-	const mostAtOnce = 100_000
-	for range mostAtOnce {
-		switch line, err := k.records.ReadSlice('\n'); {
-		case err == nil:
-			k.note(line, uptime)
-		case errors.Is(err, io.EOF):
-			return nil
-		case !errors.Is(err, unix.EPIPE): // that says that old records have been overwritten
-			return err
-		}
-	}
-	return nil
+	return k.records.Read(func(at time.Duration, text []byte) { k.note(text, max(0, uptime-at)) })
 }
 
-// note takes a line such as "2,845,5140900,-;text", whose third field is the microseconds since the boot.
-func (k *kernelLog) note(line []byte, uptime time.Duration) {
-	head, text, _ := bytes.Cut(line, []byte(";"))
-	fields := bytes.Split(head, []byte(","))
-	if len(fields) < 4 {
-		return
-	}
-	micros, _ := strconv.ParseInt(string(fields[2]), 10, 64) // without a time it is as old as the boot
-	age := max(0, uptime-time.Duration(micros)*time.Microsecond)
+func (k *kernelLog) note(text []byte, age time.Duration) {
 	for pattern, kind := range messages() {
 		if match := pattern.FindSubmatch(text); match != nil && age < remembered {
 			what := incident{kind, string(match[1])}
@@ -147,7 +109,7 @@ func (k *kernelLog) close() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.records != nil {
-		unix.Close(int(k.file))
+		k.records.Close()
 	}
 	k.records, k.closed = nil, true
 }

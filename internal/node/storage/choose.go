@@ -33,6 +33,17 @@ type chooser struct {
 	// disks describes the set of disks that has been there since then.
 	disks string
 	since time.Time
+	// changed is true once the set is another than at the first look.
+	changed bool
+}
+
+// Settling is the error of a Mount that may succeed when Left has passed.
+type Settling struct{ Left time.Duration }
+
+func (s Settling) Error() string { return s.Unwrap().Error() }
+
+func (Settling) Unwrap() error {
+	return reason.DataDiskSettling.Errorf("This node's old data disk, if it has one, may still appear.")
 }
 
 // choose returns the filesystem that is to hold the data, after making it if
@@ -169,12 +180,17 @@ func (c *chooser) settle(sys *blockdev.System, disks []disk) error {
 	// Sub uses the monotonic readings, so setting the clock does not cut the wait short.
 	now := c.host.Now()
 	if set != c.disks || now.Before(c.since) {
-		c.disks, c.since = set, now
+		c.disks, c.since, c.changed = set, now, c.disks != ""
 	}
-	if now.Sub(c.since) < wait {
-		return reason.DataDiskSettling.Errorf("This node's old data disk, if it has one, may still appear.")
+	left := wait - now.Sub(c.since)
+	// The disks have mostly been there for a while when the node's program starts.
+	if left > 0 && wait == settleTime && !c.changed {
+		left = min(left, wait-sys.QuietFor())
 	}
-	return nil
+	if left <= 0 {
+		return nil
+	}
+	return Settling{left}
 }
 
 // refusalOf says why d may not be formatted whatever it holds, or returns "".

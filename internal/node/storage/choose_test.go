@@ -193,6 +193,39 @@ func TestAReflashedNodeFindsItsSlowDisk(t *testing.T) {
 	}
 }
 
+func TestTheDiskWaitBeginsAtTheKernelsLastNewsOfADisk(t *testing.T) {
+	t.Parallel()
+	const (
+		card = "6,1,2000000,-;mmcblk0: mmc0:aaaa SC32G 29.7 GiB\n SUBSYSTEM=mmc\n"
+		link = "6,2,19000000,-;bcmgenet fd580000.ethernet eth0: Link is Up\n"
+	)
+	for name, tc := range map[string]struct {
+		log, uptime, busy string
+		want              time.Duration
+	}{
+		"long ago":            {card + link, "20", "", 0},
+		"lately":              {card, "6", "", 6 * time.Second},
+		"a disk on its way":   {card + "6,3,19000000,-;usb 2-1: new USB device\n", "20", "", 9 * time.Second},
+		"one that was lost":   {card + "6,3,17000000,-;usb 2-1: USB disconnect\n", "20", "", 7 * time.Second},
+		"a slow SATA link":    {card + "4,3,18000000,-;ata1: link is slow to respond\n", "20", "", 8 * time.Second},
+		"drivers yet to load": {card, "20", "/run/udev/queue", settleTime},
+		"one spinning up":     {card, "20", "/sys/class/scsi_disk/9:0:0:0/device/state", spinUpTime},
+		"a log without disks": {link, "20", "", settleTime},
+		"an old boot":         {card, "90000", "", settleTime},
+	} {
+		n := newNode(t, "mmcblk0", st.EMMC)
+		n.Write("/dev/kmsg", tc.log)
+		n.Write("/proc/uptime", tc.uptime+".00 1.00\n")
+		if tc.busy != "" {
+			n.Write(tc.busy, "")
+		}
+		_, err := n.mgr.Mount(t.Context())
+		if got, waits := errors.AsType[Settling](err); got.Left != tc.want || !waits && err != nil {
+			t.Errorf("%s: %v is left, want %v: %v", name, got.Left, tc.want, err)
+		}
+	}
+}
+
 func TestARememberedDiskIsWaitedFor(t *testing.T) {
 	t.Parallel()
 	n := runningPi(t)
