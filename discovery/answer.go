@@ -23,6 +23,7 @@ const (
 	// serverName is a DNS-SD subtype. If all machines answered every joiner, answers would grow quadratically.
 	serverName = "_server._sub." + serviceName
 	serverHint = "role=server"
+	hintKey    = "hint="
 	// wantsUnicast is the bit of a question's class by which it does without a multicast answer.
 	wantsUnicast = 1 << 15
 	// announceGap is the least time between two announcements that RFC 6762 allows.
@@ -40,6 +41,8 @@ type Advert struct {
 	Server         bool
 	// Port is the TCP port on which the machine listens.
 	Port int
+	// Hint is passed on to those who ask, if it is not empty.
+	Hint string
 }
 
 // Responder answers mDNS queries for one machine. The zero value is ready.
@@ -135,6 +138,9 @@ func (r *Responder) refresh(ad Advert, iface net.Interface) (*responderLink, err
 	txt := []string{"v=1", keyHint(ad.KeyFingerprint)}
 	if ad.Server {
 		txt = append(txt, serverHint)
+	}
+	if ad.Hint != "" {
+		txt = append(txt, hintKey+ad.Hint)
 	}
 	service, err := mdns.NewMDNSService(ad.Name, serviceType, "", ad.Name+".local.", ad.Port, ips, txt)
 	if err != nil {

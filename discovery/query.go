@@ -56,7 +56,9 @@ type Query struct {
 
 // Lead is an address that might be a machine of that key.
 type Lead struct {
-	Addr   netip.AddrPort
+	Addr netip.AddrPort
+	// Hint is as in an Advert.
+	Hint   string
 	Server bool
 	// Name is what the machine is said to be called.
 	Name string
@@ -198,6 +200,11 @@ func parseAnswer(packet []byte, from netip.Addr, keyFingerprint string) (l Lead,
 		case *dns.TXT:
 			ok = ok || slices.Contains(rr.Txt, keyHint(keyFingerprint))
 			l.Server = l.Server || slices.Contains(rr.Txt, serverHint)
+			for _, text := range rr.Txt {
+				if hint, ok := strings.CutPrefix(text, hintKey); ok {
+					l.Hint = hint
+				}
+			}
 		}
 	}
 	l.Addr = netip.AddrPortFrom(from, port)

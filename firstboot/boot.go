@@ -45,6 +45,9 @@ func (n *node) machineSteps() []step {
 		{name: "network", run: n.Uplink.Connect, on: flashed, lenient: true, meanwhile: offline},
 		{name: "network", run: n.Uplink.Observe, on: inPlace, lenient: true, meanwhile: offline},
 		{name: "announce", run: n.Uplink.Announce, meanwhile: always},
+		{name: "announce", run: n.member.Election.Listen, meanwhile: always},
+		{name: "cgroups", run: n.kernel.LoadModules, lenient: true}, // while systemd mounts the boot partition
+		{name: "cgroups", run: n.kernel.MountBoot},
 		{name: "update", run: n.updates.Watch},
 		{name: "settings", run: n.firstBoot.TakeEntry},
 		{name: "settings", run: n.setup.Step},
@@ -60,6 +63,7 @@ func (n *node) machineSteps() []step {
 		{name: "clock", run: n.Clock.Set},
 		{name: "settings", run: n.firstBoot.TakeEntry}, // the data disk may name another entry
 		{name: "settings", run: n.revisions.Resume},
+		{name: "configure k3s", run: n.Binary.Prepare},
 		{name: "tailscale", run: n.Uplink.Tailnet.Join},
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/member"
 	"github.com/prole-image/prole-image/internal/node/service"
 	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/system"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -48,6 +49,11 @@ func (d *disks) mount(ctx context.Context) error {
 	var device string
 	err := d.Loop.Await(ctx, "checking its data disk", diskTimeout, into(&device, d.Machine.Disks().Mount))
 	d.device = device
+	// A boot disk that has yet to choose has never run k3s.
+	if settling, ok := errors.AsType[storage.Settling](err); ok && !d.State.Ready() {
+		d.Loop.WakeAfter(settling.Left)
+		return err
+	}
 	if err != nil {
 		return d.halt(ctx, err)
 	}
@@ -72,7 +78,7 @@ func (d *disks) guard(ctx context.Context) error {
 		return err
 	}
 	d.DiskChanged()
-	d.election.ListenAgain()
+	d.election.DiskReady()
 	return d.Machine.Identify(ctx) // a member's name is on this disk
 }
 
@@ -90,9 +96,9 @@ func (d *disks) check(ctx context.Context) error {
 }
 
 func (d *disks) movePaths(ctx context.Context, stop loop.Func) error {
-	storage := d.Machine.Disks()
+	disks := d.Machine.Disks()
 	return d.Loop.Await(ctx, "moving data to its data disk", diskTimeout, func(job context.Context) error {
-		return storage.MovePaths(job, d.Loop.Callback(job, stop))
+		return disks.MovePaths(job, d.Loop.Callback(job, stop))
 	})
 }
 
@@ -132,9 +138,9 @@ func (d *disks) install(ctx context.Context, claim protocol.Claim) error {
 	if d.revisions.OnTrial() {
 		return apply.ErrOnTrial
 	}
-	storage, role, boot := d.Machine.Disks(), d.Machine.Role(), d.State.Manifest.Boot
+	disks, role, boot := d.Machine.Disks(), d.Machine.Role(), d.State.Manifest.Boot
 	if err := d.Loop.Await(ctx, "an install", diskTimeout, func(job context.Context) error {
-		return storage.Install(job, claim.Disk, claim.Fingerprint, boot, d.quiesce(job, role, "install"))
+		return disks.Install(job, claim.Disk, claim.Fingerprint, boot, d.quiesce(job, role, "install"))
 	}); err != nil {
 		d.Host.Log.Error("the install has failed", "error", err)
 		return err
@@ -149,12 +155,12 @@ func (d *disks) replace(ctx context.Context, claim protocol.Claim) (moved protoc
 	if d.revisions.OnTrial() {
 		return moved, apply.ErrOnTrial
 	}
-	storage, role := d.Machine.Disks(), d.Machine.Role()
-	if storage == nil {
+	disks, role := d.Machine.Disks(), d.Machine.Role()
+	if disks == nil {
 		return moved, state.ErrNoStorage
 	}
 	err := d.Loop.Await(ctx, "a move of its data", protocol.MoveTimeout, func(job context.Context) (err error) {
-		moved, err = storage.Replace(job, claim.Disk, claim.Fingerprint, d.quiesce(job, role, "move"))
+		moved, err = disks.Replace(job, claim.Disk, claim.Fingerprint, d.quiesce(job, role, "move"))
 		return err
 	})
 	if err != nil {

@@ -160,6 +160,7 @@ func (n *node) pass(ctx context.Context) {
 		run(n.clusterSteps(n.State.Mode()))
 	}
 	if ctx.Err() == nil && !n.Loop.Ending() {
+		_ = n.Loop.Do(ctx, n.kernel.MountBoot) // for the status file of a pass that has ended early
 		n.API.EndPass()
 		n.Loop.Conclude(at, failed)
 		n.show()

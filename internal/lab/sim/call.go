@@ -44,6 +44,9 @@ func (p port) Send(r *http.Request, addr netip.AddrPort, cred *trust.Credential,
 	if !sleep(ctx, w.latency()) || p.p != nil && p.p.ctx.Err() != nil {
 		return nil, cmp.Or(ctx.Err(), context.Canceled)
 	}
+	if p.p != nil {
+		w.note(func() { w.lan.connections++ })
+	}
 	m := w.reach(p.machine(), addr.Addr())
 	if m == nil {
 		return failAfter(ctx, arpTimeout, netError("dial", syscall.EHOSTUNREACH))

@@ -38,6 +38,8 @@ type diskState struct {
 	data         Disk
 	bootReadOnly bool
 	installFails bool
+	// settlesIn is how far into a boot a new boot disk chooses its data disk.
+	settlesIn time.Duration
 	// mounted is set from the node's Mount to its Release. A mount is stale once its disk has been pulled.
 	mounted, stale bool
 	// shown is what the programs find at dataDirs.
@@ -146,6 +148,9 @@ func (m *Machine) SetDisk(d Disk) {
 	})
 	m.wake()
 }
+
+// SetDiskWait has a boot disk that names no cluster wait that long for its data disk, at each boot.
+func (m *Machine) SetDiskWait(d time.Duration) { m.set(func() { m.disks.settlesIn = d }) }
 
 // SetBootDiskReadOnly has the writes to the boot disk fail, as a worn SD card's do.
 func (m *Machine) SetBootDiskReadOnly(readOnly bool) {

@@ -103,6 +103,14 @@ func (w *World) form(d dice) {
 	for i := range max(servers, pick(d, []int{3, 3, 3, 4, 4, 5, 6, 7})) {
 		m := w.addAny(d, i >= servers)
 		m.SetClock(pick(d, []Clock{NoClock, RTC, RTC, NTP}), 0)
+		m.SetDiskWait(d.upTo(30 * time.Second))
+		if d.oneIn(4) {
+			tasks.after(d.upTo(40*time.Second), func(d dice) {
+				m.SetLink(false)
+				time.Sleep(d.upTo(20 * time.Second))
+				m.SetLink(true)
+			})
+		}
 		if i == 0 {
 			m.SetClock(NTP, 0)
 		}

@@ -14,9 +14,10 @@ import (
 )
 
 var (
-	histories = flag.Uint64("sim.histories", 200, "how many histories to run")
-	first     = flag.Uint64("sim.from", 1, "the seed of the first history")
-	only      = flag.Uint64("sim.seed", 0, "run only the history of this seed")
+	histories  = flag.Uint64("sim.histories", 200, "how many histories to run")
+	first      = flag.Uint64("sim.from", 1, "the seed of the first history")
+	only       = flag.Uint64("sim.seed", 0, "run only the history of this seed")
+	candidates = flag.Int("sim.crowd", 20, "how many machines the largest election has")
 )
 
 func TestMain(m *testing.M) {
@@ -28,6 +29,7 @@ func TestMain(m *testing.M) {
 var situations = []string{
 	"the power is cut at a write", "a power cut tears k3s's files", "a write to a read-only boot disk fails",
 	"a request is lost", "an answer is lost", "an answer of the API is lost", "an answer to mDNS is lost",
+	"a machine waits for its disk",
 }
 
 func TestHistories(t *testing.T) {

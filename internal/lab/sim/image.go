@@ -63,7 +63,13 @@ func checkSettings(keys config.K3sKeys) error {
 }
 
 // names are those of the machines, in the order in which they are added.
-var names = strings.Split("abcdefghijklmnopqrstuvw", "")
+var names = func() []string {
+	names := strings.Split("abcdefghijklmnopqrstuvw", "")
+	for len(names) < 240 {
+		names = append(names, fmt.Sprint("x", len(names)))
+	}
+	return names
+}()
 
 // K3sVersion is that of the k3s in every image.
 const K3sVersion = "v1.34.1+k3s1"

@@ -12,6 +12,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/sim/fakek3s"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 	"github.com/prole-image/prole-image/units"
@@ -171,10 +172,13 @@ func (m *Machine) mayStartCluster() error {
 	if exists(m.path(bootRecord)) {
 		return fmt.Errorf("invariant 1: %s starts a cluster, though its boot disk names another", m)
 	}
+	if m.link.down || time.Since(m.link.changedAt) < election.Window {
+		return fmt.Errorf("invariant 1: %s starts a cluster, though it has not had a link for a whole window", m)
+	}
 	lan := m.w.lan
 	steady := func(m *Machine) bool {
-		return m.listener != nil && m.disks.data == Healthy && time.Since(m.faultAt) > inTouchFor &&
-			time.Since(m.boot.began) > inTouchFor
+		return m.listener != nil && m.disks.data == Healthy && !m.link.down &&
+			time.Since(m.faultAt) > inTouchFor && time.Since(m.boot.began) > inTouchFor
 	}
 	for _, other := range m.w.machines {
 		inTouch := steady(other) && other.side == m.side && lan.loss == 0 && time.Since(lan.changedAt) > inTouchFor

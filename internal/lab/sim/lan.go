@@ -5,6 +5,7 @@ package sim
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -14,7 +15,9 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/sim/fakek3s"
 	"github.com/prole-image/prole-image/internal/node/network"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/plan"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
 type lanState struct {
@@ -22,6 +25,31 @@ type lanState struct {
 	loss float64
 	// changedAt is when a partition or the loss last began or ended.
 	changedAt time.Time
+	// connections and answers count the calls of the machines, and the answers to their mDNS questions.
+	connections, answers int
+}
+
+// Traffic returns how many connections the machines have made, and how many answers to mDNS they have had.
+func (w *World) Traffic() (connections, answers int) {
+	w.note(func() { connections, answers = w.lan.connections, w.lan.answers })
+	return connections, answers
+}
+
+type linkState struct {
+	down      bool
+	changes   int
+	changedAt time.Time
+}
+
+// SetLink pulls the machine's cable, or puts it back.
+func (m *Machine) SetLink(up bool) {
+	m.fault("has a link: %t", up)
+	m.set(func() {
+		m.link = linkState{!up, m.link.changes + 1, time.Now()}
+		changes := fmt.Append(nil, m.link.changes)
+		m.must(put(m.bootDisk(), plan.Write("/sys/class/net/eth0/carrier_changes", changes, "")))
+	})
+	m.wake()
 }
 
 // Partition cuts these machines off from the others and from the operators. They still reach each other.
@@ -52,7 +80,7 @@ func (w *World) SetLoss(share float64) {
 	w.note(func() { old = w.lan.loss })
 	if share != old {
 		w.Logf("the LAN loses %.0f%%", 100*share)
-		w.note(func() { w.lan = lanState{share, time.Now()} })
+		w.note(func() { w.lan.loss, w.lan.changedAt = share, time.Now() })
 	}
 }
 
@@ -82,7 +110,9 @@ func (w *World) reach(from *Machine, to netip.Addr) *Machine {
 		side = from.side
 	}
 	for _, m := range w.machines {
-		if (m.Addr == to || to.IsLoopback() && m == from) && m.boot != nil && m.side == side {
+		self := m == from && (m.Addr == to || to.IsLoopback())
+		linked := m.Addr == to && m.side == side && !m.link.down && (from == nil || !from.link.down)
+		if m.boot != nil && (self || linked) {
 			return m
 		}
 	}
@@ -100,6 +130,9 @@ func (m *Machine) reachK3s(to netip.Addr) *fakek3s.Machine {
 type links struct{ *process }
 
 func (l links) Choose(config.Network, netip.Addr, bool) (network.Link, error) {
+	if l.m.get().link.down {
+		return network.Link{}, &reason.Blocked{Code: reason.NoNetwork}
+	}
 	mac := append(net.HardwareAddr{2, 0}, l.m.Addr.AsSlice()...)
 	return network.Link{Name: "eth0", Index: 2, MAC: mac, Addr: netip.PrefixFrom(l.m.Addr, 24)}, nil
 }
@@ -143,7 +176,9 @@ func (p port) Ask(ctx context.Context, q discovery.Query, _ []net.Interface, fou
 			ad := m.get().advert
 			wanted := ad.KeyFingerprint == q.KeyFingerprint && (ad.Server || !q.ServersOnly)
 			if wanted && p.w.reach(p.machine(), m.Addr) != nil && !p.w.loses("an answer to mDNS is lost", 1) {
-				found(discovery.Lead{Addr: netip.AddrPortFrom(m.Addr, protocol.Port), Server: ad.Server, Name: ad.Name})
+				p.w.note(func() { p.w.lan.answers++ })
+				at := netip.AddrPortFrom(m.Addr, protocol.Port)
+				found(discovery.Lead{Addr: at, Hint: ad.Hint, Server: ad.Server, Name: ad.Name})
 			}
 		}
 		if !sleep(ctx, time.Second) {

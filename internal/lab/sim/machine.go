@@ -48,6 +48,7 @@ type state struct {
 	disks  diskState
 	clock  clockState
 	side   int
+	link   linkState
 	advert discovery.Advert
 	// listener is nil while nothing answers on the protocol's port.
 	listener *listener

@@ -29,6 +29,10 @@ const bootRecord = paths.BootDiskDir + "/cluster"
 
 func (d disks) Mount(context.Context) (string, error) {
 	m := d.m
+	if left := m.get().disks.settlesIn - time.Since(d.boot.began); left > 0 && !exists(m.root+bootRecord) {
+		m.w.tookEffect("a machine waits for its disk")
+		return "", storage.Settling{Left: left}
+	}
 	m.set(func() {
 		if data := m.disks.data; d.ctx.Err() == nil && data != Pulled && data != PulledCached {
 			m.disks.mounted = true

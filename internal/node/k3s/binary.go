@@ -100,6 +100,22 @@ func (b Binary) reconcile(ctx context.Context, flashed string, verify bool) (res
 	return false, err
 }
 
+// Stage copies the boot disk's k3s to a data disk that has none, and returns its checksum. That stays without
+// effect until Keep, so a machine that never joins is not held to this version when it is flashed again.
+func (b Binary) Stage() (sum string, _ error) {
+	boot := b.in.path(paths.K3sBinary)
+	return checksum(boot), copyFile(boot, b.KeptPath(), 0o755)
+}
+
+// Keep spares Sync the work of Stage, unless either copy has changed since.
+func (b Binary) Keep(sum string) error {
+	if b.KeptSum() != "" || !sameStamp(b.in.path(paths.K3sBinary), b.KeptPath()) {
+		return nil
+	}
+	_, err := atomicfile.Write(b.in.path(keptSum), []byte(sum+"\n"), 0o600)
+	return err
+}
+
 func (b Binary) runs(ctx context.Context) bool {
 	_, err := b.Version(ctx)
 	return err == nil

@@ -147,6 +147,23 @@ func TestSyncBinary(t *testing.T) {
 	}
 }
 
+func TestAStagedK3sOutlastsAReflashOnlyOnceItIsKept(t *testing.T) {
+	const staged, next = "k3s version 1", "k3s version 2"
+	for keep, want := range map[bool]string{false: next, true: staged} {
+		i := newInstall(t)
+		put(t, i, paths.K3sBinary, staged, 2*time.Hour)
+		sum, err := i.Binary().Stage()
+		if keep {
+			err = errors.Join(err, i.Binary().Keep(sum))
+		}
+		put(t, i, paths.K3sBinary, next, time.Hour)
+		_, syncErr := i.Binary().Sync(t.Context(), checksum(i.path(paths.K3sBinary)), false)
+		if got := i.readLine(paths.K3sBinary); got != want || errors.Join(err, syncErr) != nil {
+			t.Errorf("kept: %t; the boot disk has %q (%v, %v)", keep, got, err, syncErr)
+		}
+	}
+}
+
 func TestUpgradeToTheImagesOwnVersionIsKept(t *testing.T) {
 	const clusters, images = "k3s version 1", "k3s version 2"
 	i := newInstall(t)

@@ -182,6 +182,16 @@ func (j *Job) Result() (done bool, _ error) {
 	}
 }
 
+// Wait returns once the job has ended. The end of ctx tells it to.
+func (j *Job) Wait(ctx context.Context) error {
+	defer context.AfterFunc(ctx, j.cancel)()
+	<-j.done
+	return j.err
+}
+
+// Cancel tells the job to end.
+func (j *Job) Cancel() { j.cancel() }
+
 // Start begins a job beside which the steps go on, such as a download. Its end begins a pass.
 func (l *Loop) Start(ctx context.Context, timeout time.Duration, run Func) *Job {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)

@@ -84,7 +84,10 @@ func (c *Contact) KeepInTouch(ctx context.Context) error {
 	if !c.State.Enrolled() {
 		return nil
 	}
-	failing, serving := c.Loop.FailingFor() > service.DiagnoseAfter, c.Loop.Joined() && c.State.IsServer()
+	// A link that has only now come up is no reason to ask.
+	linkWasDown := reason.Is(c.Loop.Outcome().Err, reason.NoNetwork) && !c.Unit.Launched()
+	failing := c.Loop.FailingFor() > service.DiagnoseAfter && !linkWasDown
+	serving := c.Loop.Joined() && c.State.IsServer()
 	if failing && c.Host.Due(c.surveyed, searchEvery) || serving && c.Host.Due(c.surveyed, surveyEvery) {
 		c.survey(ctx, failing)
 		c.surveyed = c.Host.Monotonic()

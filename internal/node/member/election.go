@@ -6,11 +6,8 @@ import (
 	"context"
 	"slices"
 	"strings"
-	"sync/atomic"
-	"time"
 
 	"github.com/prole-image/prole-image/internal/node/state"
-	"github.com/prole-image/prole-image/internal/node/uplink"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -32,14 +29,14 @@ type Decision struct {
 	Server protocol.Peer
 }
 
-// listenOn is how long a machine that any cluster would do for listens for a second one. It covers four queries.
-const listenOn = 1500 * time.Millisecond
-
 // Election is what this machine has heard of the others.
 type Election struct {
 	*Member
 	heard   election.Election
 	outages int
+	early   early
+	// following is nil unless the machine is outranked.
+	following *following
 }
 
 // Self is this machine, as an election sees it.
@@ -56,39 +53,52 @@ func (e *Election) Self() election.Machine {
 	named := e.Machine.CheckName(ctx) == nil && !reason.Is(e.Loop.Outcome().Err, reason.NameTaken)
 	return election.Machine{
 		ID: id, Role: role, ClusterID: clusterID,
-		MayInit: e.State.Image().Role.MayInit() && role.MayServe() && clusterID == "",
-		Ready:   e.State.Ready() && e.Uplink.CheckAddress(ctx) == nil && named,
-		Wired:   !link.Wireless, Static: link.Static,
+		MayInit:  e.State.Image().Role.MayInit() && role.MayServe() && clusterID == "",
+		Ready:    e.State.Ready() && e.Uplink.CheckAddress(ctx) == nil && named,
+		Settling: clusterID == "" && !e.State.Ready() && e.starting(),
+		Wired:    !link.Wireless, Static: link.Static,
 	}
 }
+
+func (e *Election) hint() string { return protocol.Hint(e.Self(), e.State.Credential().Kind) }
 
 // Discover chooses the server to enrol with, or decides to start the cluster. A member has nothing to decide.
 func (e *Election) Discover(ctx context.Context) (Decision, error) {
 	if e.State.Enrolled() {
+		e.deaf()
 		return Decision{}, nil
 	}
-	self, peers := e.Self(), e.Uplink.Peers()
+	self := e.Self()
 	if self.ClusterID != "" && self.Role != config.RoleAuto {
-		server, err := peers.FindServer(ctx)
+		server, err := e.Uplink.Peers().FindServer(ctx)
 		if err != nil {
 			return Decision{}, err
 		}
 		return Decision{Enrol, server}, nil
 	}
-	if e.outages != e.Uplink.Outages() {
-		e.outages = e.Uplink.Outages()
-		e.heard.Deaf()
+	if e.noteOutage(); e.stillFollowing(ctx, self) {
+		return Decision{}, e.following.why
 	}
-	e.Loop.Publish() // others must see this candidate before it can count on their silence
-	r := e.listen(ctx, self, peers)
-	if err := ctx.Err(); err != nil {
-		return Decision{}, err // a round that was cut short proves no silence
+	// Others must see this candidate before it can count on their silence.
+	e.Loop.Publish()
+	_ = e.Uplink.Announce(ctx) // it never fails
+	r, err := e.finishRound(ctx, self)
+	if err != nil {
+		return Decision{}, err
 	}
 	if self.ClusterID == "" {
 		if err := e.checkOneCluster(r); err != nil {
 			return Decision{}, err
 		}
 	}
+	d, why := e.conclude(self, r)
+	if why != nil && r.outranked() {
+		e.follow(self, r, why)
+	}
+	return d, why
+}
+
+func (e *Election) conclude(self election.Machine, r *round) (Decision, error) {
 	open := e.State.Manifest.Join == config.JoinOpen
 	switch {
 	case r.server != nil && open && e.heard.Yields(self, r.server.Hello.FreeSlots, e.Host.Monotonic()):
@@ -96,48 +106,15 @@ func (e *Election) Discover(ctx context.Context) (Decision, error) {
 	case r.server != nil:
 		return Decision{Enrol, *r.server}, nil
 	case !self.MayInit:
-		return Decision{}, peers.WhyNoServer(r.heard)
+		return Decision{}, r.peers.WhyNoServer(r.heard)
 	case r.doubt:
 		e.heard.Doubt()
 	}
-	return e.decide(self, peers.WhyNoServer(r.heard))
-}
-
-// round is what one round of listening has brought.
-type round struct {
-	heard []protocol.Peer
-	// server is one that this machine may enrol with, if any.
-	server *protocol.Peer
-	// doubt is true if a machine answered mDNS and then fell silent.
-	doubt bool
-}
-
-func (e *Election) listen(ctx context.Context, self election.Machine, peers uplink.Peers) (r round) {
-	var doubt atomic.Bool
-	peers.Silent = func() { doubt.Store(true) }
-	ctx, endRound := context.WithCancel(ctx)
-	defer endRound()
-	for p := range peers.Peers(ctx) {
-		e.heard.Hear(p.Hello.Machine, e.Host.Monotonic())
-		r.heard = append(r.heard, p)
-		if !peers.CanServe(p) {
-			continue
-		}
-		r.server = &p
-		// With slots free, the round is finished, to learn who else wants one.
-		if p.Hello.FreeSlots == 0 || self.Role != config.RoleAuto && !self.MayInit {
-			if self.ClusterID != "" {
-				break
-			}
-			time.AfterFunc(listenOn, endRound)
-		}
-	}
-	r.doubt = doubt.Load()
-	return r
+	return e.decide(self, r.peers.WhyNoServer(r.heard))
 }
 
 // checkOneCluster keeps a new machine from choosing between clusters, or from joining one that has been given up.
-func (e *Election) checkOneCluster(r round) error {
+func (e *Election) checkOneCluster(r *round) error {
 	ids := e.heard.Clusters(protocol.Clusters(r.heard), e.Host.Monotonic())
 	switch {
 	case len(ids) > 1:
@@ -156,6 +133,8 @@ func (e *Election) decide(self election.Machine, whyNoServer error) (Decision, e
 	switch d := e.heard.Decide(self, e.State.Manifest.Servers, e.Host.Monotonic()); d.Verdict {
 	case election.Init:
 		return Decision{Kind: Init}, nil
+	case election.Listen:
+		e.Loop.Wake()
 	case election.Vetoed:
 		why = whyNoServer
 		if reason.Is(why, reason.NoServer) {
@@ -169,6 +148,3 @@ func (e *Election) decide(self election.Machine, whyNoServer error) (Decision, e
 	}
 	return Decision{}, why
 }
-
-// ListenAgain is for a machine whose data disk was away. The others have not counted it meanwhile.
-func (e *Election) ListenAgain() { e.heard.Deaf() }

@@ -48,6 +48,8 @@ func (e *Enrolment) Enrol(ctx context.Context, d Decision) error {
 		if err != nil {
 			return err
 		}
+		e.Loop.Publish()
+		_ = e.Uplink.Announce(ctx) // it never fails
 	}
 	e.State.BootDisk.Note("end the adoption", e.State.EndAdoption())
 	e.State.BootDisk.Note("note the cluster", e.Machine.RememberCluster())

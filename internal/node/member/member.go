@@ -31,6 +31,7 @@ type Member struct {
 func New(k *service.K3s, left func()) *Member {
 	m := &Member{K3s: k, left: left}
 	m.Election, m.Enrolment, m.Contact = &Election{Member: m}, &Enrolment{m}, &Contact{Member: m}
+	k.Uplink.Hint = m.Election.hint
 	return m
 }
 

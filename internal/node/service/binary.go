@@ -36,6 +36,8 @@ type Binary struct {
 	version string
 	// settledFor is the cluster's version, once this node has come as near to it as it can.
 	settledFor string
+	// staged is the checksum of what Prepare has copied, until Provide keeps it.
+	staged string
 
 	// download is nil unless one is under way. waiting is the reason to report meanwhile.
 	download *loop.Job
@@ -44,13 +46,43 @@ type Binary struct {
 	failedAt time.Time
 }
 
-// Version is empty until Provide has passed.
+// Version is empty until Prepare or Provide has found one.
 func (b *Binary) Version() string { return b.version }
+
+// Prepare does, while the node waits for its link or for the others, what of Provide and Config.Write needs neither.
+// Those report a failure.
+func (b *Binary) Prepare(ctx context.Context) error {
+	return b.Loop.Once("prepare k3s", func() error {
+		_ = b.Config.copyImages(ctx)
+		binary := b.Files.Binary()
+		if binary.KeptSum() != "" {
+			_ = b.sync(ctx, false)
+			return nil
+		}
+		var version, sum string
+		err := b.Loop.Await(ctx, "copying k3s", copyTimeout, func(ctx context.Context) (err error) {
+			if version, err = binary.Version(ctx); err == nil {
+				sum, err = binary.Stage()
+			}
+			return err
+		})
+		if err == nil {
+			b.version, b.staged = version, sum
+		}
+		return nil
+	})
+}
 
 // Provide may only begin a download. The steps before it go on meanwhile.
 func (b *Binary) Provide(ctx context.Context) error { return b.provide(ctx, false) }
 
 func (b *Binary) provide(ctx context.Context, verify bool) error {
+	if sum := b.staged; sum != "" {
+		b.staged = ""
+		if err := b.Files.Binary().Keep(sum); err != nil {
+			return err
+		}
+	}
 	if b.download != nil {
 		done, err := b.download.Result()
 		if !done {

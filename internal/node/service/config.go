@@ -72,15 +72,8 @@ func (c *Config) Write(ctx context.Context, shared config.K3sKeys) (err error) {
 // prepareFiles copies the staged images in. Before a start, it also undoes
 // what a power cut or a pulled disk has done to the files that k3s wrote.
 func (c *Config) prepareFiles(ctx context.Context) error {
-	if !c.imagesCopied {
-		unhide := func(context.Context) error { return c.Files.Unhide() }
-		if err := c.Loop.Await(ctx, "copying the staged images", copyTimeout, unhide); err != nil {
-			return err
-		}
-		c.imagesCopied = true
-	}
-	if c.Unit.launched() {
-		return nil
+	if err := c.copyImages(ctx); err != nil || c.Unit.Launched() {
+		return err
 	}
 	registered := c.State.Member().Registered
 	return c.Loop.Await(ctx, "checking k3s's files", copyTimeout, func(context.Context) error {
@@ -93,6 +86,17 @@ func (c *Config) prepareFiles(ctx context.Context) error {
 		}
 		return c.Files.Kubelet().ProvidePassword(registered)
 	})
+}
+
+func (c *Config) copyImages(ctx context.Context) error {
+	if c.imagesCopied {
+		return nil
+	}
+	err := c.Loop.Await(ctx, "copying the staged images", copyTimeout, func(context.Context) error {
+		return c.Files.Unhide()
+	})
+	c.imagesCopied = err == nil
+	return err
 }
 
 // findSecondAddress is for pods with an IP family that the node's address is not of. k3s needs the node to have it too.
@@ -174,7 +178,7 @@ func (c *Config) ResetNodePassword(ctx context.Context) error {
 		return nil // k3s starts a server all the same, which then does this itself
 	default:
 		server, err := c.Uplink.Peers().FindServer(ctx)
-		if err != nil && !c.Unit.launched() {
+		if err != nil && !c.Unit.Launched() {
 			return err
 		} else if err != nil {
 			return nil //nolint:nilerr // the watch over k3s reports that

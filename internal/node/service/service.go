@@ -73,7 +73,7 @@ func Load(h host.Host) (*K3s, error) {
 
 // DiskChanged is for a data disk that has just passed the guard, and may be another than last time.
 func (k *K3s) DiskChanged() {
-	k.Config.imagesCopied, k.Binary.download = false, nil
+	k.Config.imagesCopied, k.Binary.download, k.Binary.staged = false, nil, ""
 	k.Datastore.dropLeftovers()
 }
 

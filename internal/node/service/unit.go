@@ -37,7 +37,8 @@ type Unit struct {
 
 func (u *Unit) Name() string { return k3s.Unit(u.Machine.Role()) }
 
-func (u *Unit) launched() bool { return u.Host.Read(launchedWith) != "" }
+// Launched reports whether k3s has been started in this boot, and is not to be started anew.
+func (u *Unit) Launched() bool { return u.Host.Read(launchedWith) != "" }
 
 // RestartLater has the start step restart k3s, whatever its config.
 func RestartLater(h host.Host) error { return h.Write(launchedWith, nil, 0o600) }
@@ -103,7 +104,7 @@ func (u *Unit) Start(ctx context.Context, onTrial bool) error {
 func (u *Unit) askToRestart(ctx context.Context, onTrial bool) bool {
 	switch serving := u.API.Admit() != nil; {
 	// A lone server that is about to move into etcd has none to ask yet.
-	case !u.launched() || !u.Files.Etcd().Exists() || u.State.Mode() != state.Ours:
+	case !u.Launched() || !u.Files.Etcd().Exists() || u.State.Mode() != state.Ours:
 		return true
 	// The lock that was taken for a change covers its trial and its undoing.
 	case !serving && (onTrial || u.undone):

@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/node/loop"
@@ -24,6 +25,9 @@ import (
 // rebootMark names the boot that asked for our one reboot. It stays until the controllers are back.
 const rebootMark = paths.BootDiskDir + "/rebooted-for-cgroups"
 
+// programTimeout is above systemd's own for a mount.
+const programTimeout = 3 * time.Minute
+
 type Kernel struct {
 	Host    host.Host
 	Loop    *loop.Loop
@@ -31,10 +35,22 @@ type Kernel struct {
 	Machine *Machine
 }
 
+// MountBoot waits for the boot partition. The program starts before that is mounted, so as to listen meanwhile.
+func (k Kernel) MountBoot(ctx context.Context) error {
+	if disks := k.Machine.Disks(); disks != nil {
+		k.Loop.Try("mount the boot partition", func() error {
+			return k.Loop.Await(ctx, "mounting its boot partition", programTimeout, func(ctx context.Context) error {
+				return disks.MountBoot(ctx, k.State.Manifest.Boot.Dir)
+			})
+		})
+	}
+	return nil
+}
+
 // CheckCgroups leaves a reboot to the owner of a machine that may have other work.
-func (k Kernel) CheckCgroups(ctx context.Context) error {
+func (k Kernel) CheckCgroups(context.Context) error {
 	return k.Loop.Once("cgroups", func() error {
-		_, err := k.checkCgroups(ctx)
+		_, err := k.checkCgroups()
 		return err
 	})
 }
@@ -42,7 +58,7 @@ func (k Kernel) CheckCgroups(ctx context.Context) error {
 // RepairCgroups is CheckCgroups, with one reboot if that will bring the controllers back.
 func (k Kernel) RepairCgroups(ctx context.Context) error {
 	return k.Loop.Once("cgroups", func() error {
-		rebootHelps, blocked := k.checkCgroups(ctx)
+		rebootHelps, blocked := k.checkCgroups()
 		if !rebootHelps {
 			return blocked
 		}
@@ -60,12 +76,11 @@ func (k Kernel) RepairCgroups(ctx context.Context) error {
 
 // checkCgroups puts lost flags back in any case, but goes by the controllers: some kernels need no flags, and some
 // ignore them.
-func (k Kernel) checkCgroups(ctx context.Context) (rebootHelps bool, _ error) {
+func (k Kernel) checkCgroups() (rebootHelps bool, _ error) {
 	boot := k.State.Manifest.Boot
 	flags := slices.DeleteFunc(slices.Clone(boot.KernelArgs), func(arg string) bool {
 		return !strings.HasPrefix(arg, "cgroup_")
 	})
-	k.Loop.Try("mount the boot partition", func() error { return k.Machine.Disks().MountBoot(ctx, boot.Dir) })
 	var unrestored error
 	for _, file := range boot.CmdlineFiles {
 		unrestored = errors.Join(unrestored, k.restoreFlags(file, flags, cmdline.Add))
@@ -124,7 +139,11 @@ func (k Kernel) LoadModules(ctx context.Context) error {
 		if backend := k.State.Manifest.K3s.Server["flannel-backend"].Items; len(backend) == 0 || backend[0] == "vxlan" {
 			args = append(args, "vxlan")
 		}
-		if _, err := k.Host.Run(ctx, "modprobe", args...); err != nil {
+		err := k.Loop.Await(ctx, "loading modules", programTimeout, func(ctx context.Context) error {
+			_, err := k.Host.Run(ctx, "modprobe", args...)
+			return err
+		})
+		if err != nil {
 			return reason.ModuleMissing.Errorf("%v", err)
 		}
 		return nil

@@ -8,6 +8,7 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -33,6 +34,8 @@ const (
 // Uplink knows nothing until Connect or Observe.
 type Uplink struct {
 	Tailnet *Tailnet
+	// Hint is for the answers to mDNS.
+	Hint func() string
 
 	host    host.Host
 	loop    *loop.Loop
@@ -54,7 +57,7 @@ type Uplink struct {
 
 // New starts the timeouts.
 func New(h host.Host, l *loop.Loop, s *state.Node, m *system.Machine) *Uplink {
-	u := &Uplink{host: h, loop: l, state: s, machine: m, started: h.Monotonic()}
+	u := &Uplink{host: h, loop: l, state: s, machine: m, started: h.Monotonic(), Hint: func() string { return "" }}
 	u.Tailnet = &Tailnet{uplink: u, host: h, config: s.Manifest.Tailscale}
 	return u
 }
@@ -64,8 +67,11 @@ func (u *Uplink) Link() network.Link { return u.link }
 // Address is zero while there is no network.
 func (u *Uplink) Address() netip.Addr { return u.link.Addr.Addr() }
 
-// Outages grows whenever the machine may have missed what others said.
-func (u *Uplink) Outages() int { return u.outages }
+// Outages grows whenever the machine may have missed what others said. The kernel counts those that no pass has seen.
+func (u *Uplink) Outages() int {
+	flaps, _ := strconv.Atoi(u.host.Read("/sys/class/net/" + u.lan.Name + "/carrier_changes"))
+	return u.outages + flaps
+}
 
 func (u *Uplink) Config() config.Network {
 	return *cmp.Or(u.machine.Entry().Network, &u.state.Manifest.Network)
@@ -205,7 +211,7 @@ func (u *Uplink) setUp(ctx context.Context, entry config.Node) error {
 func (u *Uplink) Announce(context.Context) error {
 	ad := discovery.Advert{
 		Name: u.machine.Name(), KeyFingerprint: u.state.Image().FirstKey(), Server: u.state.IsServer(),
-		Port: protocol.Port,
+		Port: protocol.Port, Hint: u.Hint(),
 	}
 	if err := u.host.Network.Announce(ad, u.host.Network.Interfaces(u.Config().Ignore)); err != nil {
 		u.loop.Try("answer mDNS", func() error { return err })

@@ -26,9 +26,11 @@ type Machine struct {
 	// ClusterID is set on a member, even one that has lost its data disk, and by an image that pins one.
 	ClusterID string `json:"clusterID,omitempty"`
 	// Ready is true once a machine has passed the storage guard.
-	Ready  bool `json:"ready,omitempty"`
-	Wired  bool `json:"wired,omitempty"`
-	Static bool `json:"static,omitempty"`
+	Ready bool `json:"ready,omitempty"`
+	// Settling is true before that, while nothing blocks it. It may yet find a member's data disk.
+	Settling bool `json:"settling,omitempty"`
+	Wired    bool `json:"wired,omitempty"`
+	Static   bool `json:"static,omitempty"`
 }
 
 // Verdict is what a candidate is to do now.
@@ -53,6 +55,9 @@ type Decision struct {
 const (
 	// Window is how long a candidate listens before it may initialise a cluster.
 	Window = 15 * time.Second
+	// handover is how long a candidate with rivals must have been ready. One that has just passed it over
+	// may take a whole round, with its slowest greeting, to become a member.
+	handover = 12 * time.Second
 	// Memory is how long a silent candidate keeps its place. It covers a reboot,
 	// since the candidate may have initialised a cluster just before. A member is never forgotten.
 	Memory = 3 * time.Minute
@@ -73,9 +78,10 @@ type sighting struct {
 
 // Election is one machine's view. The zero value has heard nothing.
 type Election struct {
-	since time.Time
-	heard map[string]sighting
-	doubt bool
+	// since is when the window has opened, and ready when the machine has become so.
+	since, ready time.Time
+	heard        map[string]sighting
+	doubt        bool
 	// offered is when a server with free slots was first heard.
 	offered time.Time
 	// clusters holds when a member of each was last heard.
@@ -88,6 +94,20 @@ func (e *Election) Doubt() { e.doubt = true }
 
 // Deaf tells the election that the machine cannot hear just now, so the window must start again.
 func (e *Election) Deaf() { e.since = time.Time{} }
+
+// Listen tells the election that a round begins, which opens the window unless that is open. The machine need not
+// be ready. It returns how much longer the machine must listen, as far as is known.
+func (e *Election) Listen(self Machine, now time.Time) time.Duration {
+	e.since = cmp.Or(e.since, now)
+	left := Window - now.Sub(e.since)
+	if slices.ContainsFunc(e.others(self), func(s sighting) bool { return s.MayInit }) {
+		left = max(left, handover-now.Sub(e.ready))
+	}
+	return left
+}
+
+// Ready tells the election that the machine has just become so.
+func (e *Election) Ready(now time.Time) { e.ready = now }
 
 // Hear records a machine that has proved that it stems from the cluster key.
 func (e *Election) Hear(m Machine, now time.Time) {
@@ -110,35 +130,32 @@ func (e *Election) Clusters(heard []string, now time.Time) []string {
 }
 
 // Decide is called after each round of listening, by a machine that may initialise a cluster.
-// The first call opens the window.
 func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
-	if e.since.IsZero() {
-		e.since = now
-	}
-	doubt := e.doubt && now.Sub(e.since) < doubtTimeout
-	e.doubt = false
+	left := e.Listen(self, now)
 	others := e.others(self)
+	settling := slices.ContainsFunc(others, func(s sighting) bool { return s.Settling && now.Sub(s.at) < present })
+	doubt := (e.doubt || settling) && now.Sub(e.since) < doubtTimeout
+	e.doubt = false
 	if i := slices.IndexFunc(others, func(s sighting) bool { return s.ClusterID != "" }); i >= 0 {
 		return Decision{Verdict: Vetoed, Because: others[i].Machine}
-	}
-	if now.Sub(e.since) < Window {
-		return Decision{Verdict: Listen}
 	}
 	have := 1
 	for _, s := range others {
 		// An init machine was chosen by its owner, so it is waited for even while blocked.
 		candidate := s.MayInit && (s.Ready || s.Role == config.RoleInit && self.Role != config.RoleInit)
-		if candidate && now.Sub(s.at) < Memory && compare(s.Machine, self) < 0 {
+		if candidate && now.Sub(s.at) < Memory && Compare(s.Machine, self) < 0 {
 			return Decision{Verdict: Defer, Because: s.Machine}
 		}
 		if s.Ready && s.Role.MayServe() && now.Sub(s.at) < present {
 			have++
 		}
 	}
-	if need := servers/2 + 1; have < need && self.Role != config.RoleInit {
+	switch need := servers/2 + 1; {
+	case left > 0:
+		return Decision{Verdict: Listen}
+	case have < need && self.Role != config.RoleInit:
 		return Decision{Verdict: TooFew, Have: have, Need: need}
-	}
-	if doubt {
+	case doubt:
 		return Decision{Verdict: Listen}
 	}
 	return Decision{Verdict: Init}
@@ -157,12 +174,16 @@ func (e *Election) Yields(self Machine, freeSlots int, now time.Time) bool {
 func (e *Election) Ahead(self Machine, now time.Time) int {
 	n := 0
 	for _, s := range e.others(self) {
-		wants := s.ClusterID == "" && s.Ready && s.Role.MayServe()
-		if wants && now.Sub(s.at) < present && compare(s.Machine, self) < 0 {
+		if s.Outranks(self) && now.Sub(s.at) < present {
 			n++
 		}
 	}
 	return n
+}
+
+// Outranks reports whether m wants a slot, and has a better claim than other.
+func (m Machine) Outranks(other Machine) bool {
+	return m.ClusterID == "" && (m.Ready || m.Settling) && m.Role.MayServe() && Compare(m, other) < 0
 }
 
 // others returns everyone heard but self, best first.
@@ -173,12 +194,12 @@ func (e *Election) others(self Machine) []sighting {
 			all = append(all, s)
 		}
 	}
-	slices.SortFunc(all, func(a, b sighting) int { return compare(a.Machine, b.Machine) })
+	slices.SortFunc(all, func(a, b sighting) int { return Compare(a.Machine, b.Machine) })
 	return all
 }
 
-// compare puts chosen servers first, then wired ones, then those with a fixed address.
-func compare(a, b Machine) int {
+// Compare puts chosen servers first, then wired ones, then those with a fixed address.
+func Compare(a, b Machine) int {
 	first := func(a, b bool) int {
 		switch {
 		case a == b:

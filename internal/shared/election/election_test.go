@@ -40,6 +40,7 @@ func TestDecide(t *testing.T) {
 		"a blocked init is awaited":   {self, 1, []Machine{{ID: "z", Role: config.RoleInit, MayInit: true}}, Defer},
 		"a blocked agent vetoes":      {self, 1, []Machine{{ID: "z", Role: config.RoleAgent, ClusterID: "c"}}, Vetoed},
 		"a member vetoes init":        {asInit, 1, []Machine{{ID: "z", ClusterID: "c"}}, Vetoed},
+		"one that awaits its disk":    {self, 1, []Machine{{ID: "z", Settling: true}}, Listen},
 		"a majority":                  {self, 3, []Machine{auto("z")}, Init},
 		"a minority":                  {self, 5, []Machine{auto("z")}, TooFew},
 		"agents make no majority":     {self, 3, []Machine{{ID: "z", Role: config.RoleAgent, Ready: true}}, TooFew},
@@ -73,6 +74,20 @@ func TestTime(t *testing.T) {
 	e.Hear(Machine{ID: "b", ClusterID: "c"}, epoch)
 	if verdict(1000*time.Hour) != Vetoed {
 		t.Error("a member was forgotten")
+	}
+}
+
+func TestOnlyACandidateWithRivalsListensOnOnceItIsReady(t *testing.T) {
+	var e Election
+	self, late := auto("m"), epoch.Add(Window-time.Second)
+	e.Listen(self, epoch)
+	e.Ready(late)
+	if left := e.Listen(self, late); left != time.Second {
+		t.Errorf("alone, %v is left", left)
+	}
+	e.Hear(auto("z"), late)
+	if e.Decide(self, 1, epoch.Add(Window)).Verdict != Listen || e.Decide(self, 1, late.Add(handover)).Verdict != Init {
+		t.Error("it does not give a rival that has passed it over just so long")
 	}
 }
 

@@ -28,6 +28,8 @@ type simMachine struct {
 	Machine
 	election Election
 	side     int
+	// firstRelease listens only once it is ready, and knows nothing of Settling.
+	firstRelease bool
 	// It has power from upAt, storage from readyAt, and as a server votes from votesAt.
 	upAt, readyAt, votesAt int
 	// What a crash does not take.
@@ -69,7 +71,7 @@ func newWorld(seed uint64, partition bool) *world {
 		w.healsAt = 30 + w.IntN(stormEnds-30)
 	}
 	for i := range w.servers + w.IntN(5) {
-		m := &simMachine{Machine: auto(fmt.Sprint(i)), side: w.IntN(2)}
+		m := &simMachine{Machine: auto(fmt.Sprint(i)), side: w.IntN(2), firstRelease: w.IntN(3) == 0}
 		m.Wired, m.Static = w.IntN(2) == 0, w.IntN(4) == 0
 		w.boot(m, w.IntN(1+w.IntN(240)))
 		w.machines = append(w.machines, m)
@@ -81,6 +83,7 @@ func (w *world) boot(m *simMachine, at int) {
 	m.upAt, m.readyAt = at, at+w.IntN(20)
 	m.votesAt, m.roundEnds = m.readyAt+20+w.IntN(100), 0
 	m.election, m.seesRival = Election{}, false
+	m.election.Ready(epoch.Add(time.Duration(m.readyAt) * time.Second))
 }
 
 func (w *world) now() time.Time { return epoch.Add(time.Duration(w.second) * time.Second) }
@@ -136,6 +139,9 @@ func (w *world) passes(packets, tries int) bool {
 
 // listen begins a round: five queries in each version of IP, and a handshake with each that answers.
 func (w *world) listen(m *simMachine) {
+	if !m.firstRelease {
+		m.election.Listen(m.Machine, w.now())
+	}
 	m.heard, m.doubt, m.roundEnds = nil, false, w.second+5+w.IntN(2)
 	for _, other := range w.machines {
 		answered := false
@@ -149,6 +155,7 @@ func (w *world) listen(m *simMachine) {
 		default:
 			g := greeting{Machine: other.Machine, from: other, serving: w.serving(other)}
 			g.Ready = w.second >= other.readyAt
+			g.Settling = !g.Ready && !other.firstRelease
 			if g.serving {
 				g.freeSlots = w.servers - len(other.cluster.slots)
 			}
@@ -164,7 +171,11 @@ func (w *world) conclude(m *simMachine) {
 		return
 	}
 	for _, g := range m.heard {
+		g.Settling = g.Settling && !m.firstRelease
 		m.election.Hear(g.Machine, w.now())
+	}
+	if w.second < m.readyAt {
+		return
 	}
 	if m.doubt {
 		m.election.Doubt()
@@ -210,7 +221,7 @@ func (w *world) run(done func() bool) {
 			switch {
 			case w.up(m) && w.second < stormEnds && w.IntN(400) == 0:
 				w.crash(m)
-			case w.second < m.readyAt:
+			case !w.up(m), w.second < m.readyAt && (m.firstRelease || m.cluster != nil):
 			case m.Role == config.RoleServer && !m.voted:
 				if w.second >= m.votesAt {
 					_, m.voted = w.voters(m)

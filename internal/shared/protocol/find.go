@@ -27,11 +27,18 @@ type Search struct {
 	ServersOnly bool
 	// Silent, if set, is called from any goroutine for a machine that answered mDNS and then did not greet in time.
 	Silent func()
+	// Few, if not zero, is how many are greeted of the machines that differ only in their ID: the first that prove
+	// their Hint. Every server is greeted even so, and every machine that gives none.
+	Few int
+	// Own is this machine's Hint, for which Few greets nobody.
+	Own string
+	// Asking, if set, takes the place of Round: mDNS is queried until it is closed.
+	Asking <-chan struct{}
 }
 
 const (
-	// round is how long mDNS is queried. Greetings under way may take longer.
-	round = 2500 * time.Millisecond
+	// Round is how long mDNS is queried. Greetings under way may take longer.
+	Round = 2500 * time.Millisecond
 	// headStart lets a search that wants only one server end before the others
 	// are greeted, and lets IPv4, which k3s needs, answer before IPv6.
 	headStart = 300 * time.Millisecond
@@ -48,7 +55,7 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 		defer cancel()
 		g := &greeter{
 			Search: s, ctx: ctx, peers: make(chan Peer),
-			tried: map[netip.AddrPort]bool{}, perAddr: map[netip.Addr]int{},
+			tried: map[netip.AddrPort]bool{}, perAddr: map[netip.Addr]int{}, failures: map[string]int{},
 		}
 		for _, known := range s.Known {
 			g.work.Go(func() {
@@ -58,7 +65,7 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 			})
 		}
 		g.work.Go(func() {
-			ctx, cancel := context.WithTimeout(ctx, round)
+			ctx, cancel := s.whileAsking(ctx)
 			defer cancel()
 			query := discovery.Query{KeyFingerprint: s.Credential.FirstKey(), ServersOnly: s.ServersOnly}
 			_ = s.Network.Ask(ctx, query, s.Interfaces, g.follow) // the known addresses remain
@@ -75,6 +82,21 @@ func (s Search) Peers(ctx context.Context) iter.Seq[Peer] {
 	}
 }
 
+func (s Search) whileAsking(ctx context.Context) (context.Context, func()) {
+	if s.Asking == nil {
+		return context.WithTimeout(ctx, Round)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	go func() {
+		defer cancel()
+		select {
+		case <-ctx.Done():
+		case <-s.Asking:
+		}
+	}()
+	return ctx, cancel
+}
+
 type greeter struct {
 	Search
 	ctx   context.Context
@@ -84,9 +106,18 @@ type greeter struct {
 	mu      sync.Mutex
 	tried   map[netip.AddrPort]bool
 	perAddr map[netip.Addr]int
+	// hinted are the leads of which Few are greeted. due is true while a pick among them is about to be made.
+	hinted []*hinted
+	due    bool
+	// failures counts, for each kind of hint, the greetings that have had no answer.
+	failures map[string]int
 }
 
 func (g *greeter) follow(l discovery.Lead) {
+	if g.Few > 0 && l.Hint != "" && !l.Server {
+		g.consider(l)
+		return
+	}
 	delay := headStart
 	if l.Server && l.Addr.Addr().Is4() {
 		delay = 0
@@ -103,21 +134,35 @@ func (g *greeter) greet(addr netip.AddrPort, delay time.Duration, silent func())
 	g.tried[addr] = true
 	g.perAddr[addr.Addr()]++
 	g.work.Go(func() {
-		select {
-		case <-g.ctx.Done():
-			return
-		case <-time.After(delay):
-		}
-		switch p, err := Greet(g.ctx, g.Network, g.Credential, addr); {
-		case err == nil:
-			select {
-			case g.peers <- p:
-			case <-g.ctx.Done():
-			}
-		case silent != nil && errors.Is(err, context.DeadlineExceeded):
-			silent()
+		if g.sleep(delay) {
+			_, _ = g.prove(addr, silent)
 		}
 	})
+}
+
+// sleep reports whether the search has lasted that long.
+func (g *greeter) sleep(d time.Duration) bool {
+	select {
+	case <-g.ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// prove greets the machine at addr, and yields it.
+func (g *greeter) prove(addr netip.AddrPort, silent func()) (Peer, error) {
+	p, err := Greet(g.ctx, g.Network, g.Credential, addr)
+	switch {
+	case err == nil:
+		select {
+		case g.peers <- p:
+		case <-g.ctx.Done():
+		}
+	case silent != nil && errors.Is(err, context.DeadlineExceeded):
+		silent()
+	}
+	return p, err
 }
 
 // Resolve looks up an address or a DNS name, with or without a port.
