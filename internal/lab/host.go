@@ -73,6 +73,26 @@ func (h *Host) addInterface() error {
 	return netlink.RouteAdd(&netlink.Route{LinkIndex: veth.Index, Gw: h.lan.Addr.AsSlice()})
 }
 
+// KnowNeighbours gives the host permanent entries for the others. The kernel has room for about a thousand learned
+// ones in all namespaces together, which a crowd would use up.
+func (h *Host) KnowNeighbours(others []*Host) {
+	h.lab.t.Helper()
+	h.lab.must("add neighbours to "+h.Name, h.Do(func() error {
+		link, err := netlink.LinkByName(hostInterface)
+		for _, other := range others {
+			for _, addr := range []netip.Addr{other.Addr, other.LinkLocal} {
+				if err == nil && other != h {
+					err = netlink.NeighSet(&netlink.Neigh{
+						LinkIndex: link.Attrs().Index, State: netlink.NUD_PERMANENT, IP: addr.AsSlice(),
+						HardwareAddr: other.MAC,
+					})
+				}
+			}
+		}
+		return err
+	}))
+}
+
 // LinkDown pulls the host's cable: eth0 keeps its address and loses its carrier.
 func (h *Host) LinkDown() {
 	h.lab.t.Helper()
