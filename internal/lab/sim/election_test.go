@@ -156,6 +156,15 @@ func TestAnOutrankedMachineTakesOverFromALeaderThatIsGone(t *testing.T) {
 	})
 }
 
+func TestTheOnlyMachineThatMayStartAClusterDoesSoBehindChosenServers(t *testing.T) {
+	t.Parallel()
+	Run(t, Setup{Config: Config{Servers: 1}}, func(w *World) {
+		all := w.Start(server, auto)
+		took := untilLogged(w, all[1], "initialised a cluster")
+		expect(w, took < election.Window+time.Second, "it takes the window, not %v", took)
+	})
+}
+
 // elect powers on a crowd, and returns how long the choice of a first server takes. The best three become servers.
 func elect(w *World, machines int) (took time.Duration, connections, answers int) {
 	all := w.Start(slices.Repeat([]config.Role{auto}, machines)...)

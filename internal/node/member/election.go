@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/node/state"
+	"github.com/prole-image/prole-image/internal/node/uplink"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/election"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
@@ -33,7 +34,7 @@ type Decision struct {
 type Election struct {
 	*Member
 	heard   election.Election
-	outages int
+	outages uplink.Outages
 	early   early
 	// following is nil unless the machine is outranked.
 	following *following

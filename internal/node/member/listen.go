@@ -28,7 +28,7 @@ const (
 // early is the listening that runs beside the steps before Discover.
 type early struct {
 	job *loop.Job
-	// round is the job's. last is the one before, which has ended at lastEnded.
+	// round is the job's. last is the one before, and lastEnded its end if it was whole.
 	round, last *round
 	lastEnded   time.Time
 }
@@ -55,10 +55,9 @@ func (e *Election) Listen(ctx context.Context) error {
 			return nil
 		}
 		r := e.early.round
-		e.early = early{last: r, lastEnded: e.Host.Monotonic()}
-		if e.note(r); err != nil || r.cut {
-			e.heard.Deaf()
-			e.early.lastEnded = time.Time{}
+		e.early = early{last: r}
+		if e.note(r, err); err == nil && !r.cut {
+			e.early.lastEnded = e.Host.Monotonic()
 		}
 	}
 	// One that is outranked has nothing to gain.
@@ -80,47 +79,44 @@ func (e *Election) newRound(self election.Machine) *round {
 }
 
 // finishRound returns a round that has just ended: one of Listen, if that will do, or else a new one.
-func (e *Election) finishRound(ctx context.Context, self election.Machine) (*round, error) {
-	early := e.early
-	if early.last != nil && early.last.noSlotAtStake() && !e.Host.Due(early.lastEnded, serverLasts) {
-		e.stopEarly()
-		return early.last, nil
+func (e *Election) finishRound(ctx context.Context, self election.Machine) (r *round, err error) {
+	defer e.stopEarly()
+	if last := e.early.last; last != nil && last.noSlotAtStake() && !e.Host.Due(e.early.lastEnded, serverLasts) {
+		return last, nil
 	}
-	e.early.job = nil
-	e.stopEarly()
-	var (
-		r     = early.round
-		stale = true
-		err   error
-	)
-	if early.job != nil {
-		stale, _ = early.job.Result()
-		if err = early.job.Wait(ctx); err != nil {
-			e.heard.Deaf()
+	if job := e.early.job; job != nil {
+		stale, _ := job.Result()
+		err = job.Wait(ctx)
+		if e.note(e.early.round, err); !stale && err == nil {
+			r = e.early.round
 		}
-		e.note(r)
 	}
 	// Nobody enrols on a round that was cut, which may have missed a second cluster.
-	for stale || err == nil && r.cut && r.server != nil {
-		whole := !stale
-		r, stale = e.newRound(self), false
+	for r == nil || r.cut && r.server != nil {
+		whole := r != nil
+		r = e.newRound(self)
 		r.whole = whole
 		err = r.run(ctx)
-		e.note(r)
+		e.note(r, err)
 	}
-	if e.noteOutage(); r.cut {
-		e.heard.Deaf()
-	}
-	return r, err // a round that was interrupted proves no silence
+	e.noteOutage()
+	return r, err
 }
 
-// note gives the election what a round has heard.
-func (e *Election) note(r *round) {
+// note gives the election what a round has heard. One that has ended early proves no silence.
+func (e *Election) note(r *round, interrupted error) {
+	e.hear(r.heard...)
+	if r.cut || interrupted != nil {
+		e.heard.Deaf()
+	}
+}
+
+func (e *Election) hear(peers ...protocol.Peer) {
 	now := e.Host.Monotonic()
-	for _, p := range r.heard {
+	for _, p := range peers {
 		e.heard.Hear(p.Hello.Machine, now)
 	}
-	e.heard.Clusters(protocol.Clusters(r.heard), now)
+	e.heard.Clusters(protocol.Clusters(peers), now)
 }
 
 func (e *Election) noteOutage() {
@@ -178,7 +174,7 @@ func (e *Election) stillFollowing(ctx context.Context, self election.Machine) bo
 	if err != nil {
 		return false
 	}
-	e.note(&round{heard: []protocol.Peer{p}})
+	e.hear(p)
 	was, is := f.leader.Hello, p.Hello
 	if is.Machine == was.Machine && is.Serving == was.Serving && is.FreeSlots == was.FreeSlots {
 		e.following = f

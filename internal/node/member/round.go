@@ -30,8 +30,9 @@ type round struct {
 	heard []protocol.Peer
 	// server is one that this machine may enrol with, if any.
 	server *protocol.Peer
-	// ahead are the IDs of those that outrank this machine.
-	ahead []string
+	// ahead are the IDs of those that outrank this machine. deferred is true if one of them is ready to start a cluster.
+	ahead    []string
+	deferred bool
 	// doubt is true if a machine answered mDNS and then fell silent.
 	doubt bool
 	// cut is true if it has ended early, so that it proves no silence.
@@ -67,8 +68,8 @@ func (r *round) hear(p protocol.Peer) {
 	if r.peers.CanServe(p) {
 		r.server = &p
 	}
-	if p.Hello.Outranks(r.self) && !slices.Contains(r.ahead, p.Hello.ID) {
-		r.ahead = append(r.ahead, p.Hello.ID)
+	if m := p.Hello.Machine; m.Outranks(r.self) && !slices.Contains(r.ahead, m.ID) {
+		r.ahead, r.deferred = append(r.ahead, m.ID), r.deferred || m.MayInit && m.Ready
 	}
 }
 
@@ -78,7 +79,9 @@ func (r *round) noSlotAtStake() bool {
 }
 
 // outranked reports whether others would take the first place and every slot.
-func (r *round) outranked() bool { return len(r.ahead) >= r.servers }
+func (r *round) outranked() bool {
+	return len(r.ahead) >= r.servers && (r.deferred || !r.self.MayInit || r.server != nil)
+}
 
 // leader is the machine whose next move an outranked one waits for.
 func (r *round) leader() protocol.Peer {

@@ -8,7 +8,6 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -67,10 +66,14 @@ func (u *Uplink) Link() network.Link { return u.link }
 // Address is zero while there is no network.
 func (u *Uplink) Address() netip.Addr { return u.link.Addr.Addr() }
 
-// Outages grows whenever the machine may have missed what others said. The kernel counts those that no pass has seen.
-func (u *Uplink) Outages() int {
-	flaps, _ := strconv.Atoi(u.host.Read("/sys/class/net/" + u.lan.Name + "/carrier_changes"))
-	return u.outages + flaps
+// Outages changes whenever the machine may have missed what others said. The kernel counts those that no pass has seen.
+type Outages struct {
+	seen           int
+	carrierChanges string
+}
+
+func (u *Uplink) Outages() Outages {
+	return Outages{u.outages, u.host.Read("/sys/class/net/" + u.lan.Name + "/carrier_changes")}
 }
 
 func (u *Uplink) Config() config.Network {
