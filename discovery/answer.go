@@ -147,13 +147,18 @@ func (r *Responder) refresh(ad Advert, iface net.Interface) (*responderLink, err
 		return nil, err
 	}
 	link.service.Store(service)
+	// Only those who ask need the hint.
+	link.said.Hint = ad.Hint
+	news := link.said != ad
 	link.said = ad
 	if link.server == nil {
 		if err := link.start(iface); err != nil {
 			return nil, err
 		}
 	}
-	link.announceSoon()
+	if news {
+		link.announceSoon()
+	}
 	return link, nil
 }
 

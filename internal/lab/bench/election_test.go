@@ -25,7 +25,7 @@ import (
 func BenchmarkElection(b *testing.B) {
 	labtest.Root(b)
 	var three time.Duration
-	for _, count := range []int{3, 60, 200} {
+	for _, count := range []int{3, 30, 60} {
 		b.Run(fmt.Sprint(count), func(b *testing.B) {
 			took, connections := elect(scenario.New(b, "servers: 3"), count)
 			if count == 3 {

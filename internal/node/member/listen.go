@@ -61,8 +61,9 @@ func (e *Election) Listen(ctx context.Context) error {
 		}
 	}
 	// One that is outranked has nothing to gain.
-	if e.early.last == nil || !e.early.last.outranked() {
+	if last := e.early.last; last == nil || !last.outranked() {
 		e.early.round = e.newRound(self)
+		e.early.round.whole = last != nil && last.cut
 		e.early.job = e.Loop.Start(ctx, roundTimeout, e.early.round.run)
 	}
 	return nil
@@ -87,12 +88,11 @@ func (e *Election) finishRound(ctx context.Context, self election.Machine) (r *r
 	if job := e.early.job; job != nil {
 		stale, _ := job.Result()
 		err = job.Wait(ctx)
-		if e.note(e.early.round, err); !stale && err == nil {
+		if e.note(e.early.round, err); !stale && err == nil && (!e.early.round.cut || e.early.round.self == self) {
 			r = e.early.round
 		}
 	}
-	// Nobody enrols on a round that was cut, which may have missed a second cluster.
-	for r == nil || r.cut && r.server != nil {
+	for r == nil || r.unfit() {
 		whole := r != nil
 		r = e.newRound(self)
 		r.whole = whole
@@ -103,10 +103,10 @@ func (e *Election) finishRound(ctx context.Context, self election.Machine) (r *r
 	return r, err
 }
 
-// note gives the election what a round has heard. One that has ended early proves no silence.
+// note gives the election what a round has heard. After one that has ended early, the window begins again.
 func (e *Election) note(r *round, interrupted error) {
 	e.hear(r.heard...)
-	if r.cut || interrupted != nil {
+	if r.cut && r.outranked() || interrupted != nil {
 		e.heard.Deaf()
 	}
 }

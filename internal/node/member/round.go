@@ -23,14 +23,14 @@ type round struct {
 	peers   uplink.Peers
 	servers int
 	length  time.Duration
-	// whole keeps the round from ending early because the machine is outranked.
+	// whole keeps the round from ending early because the machine seems outranked.
 	whole bool
 
 	// The rest is what it has brought.
 	heard []protocol.Peer
 	// server is one that this machine may enrol with, if any.
 	server *protocol.Peer
-	// ahead are the IDs of those that outrank this machine. deferred is true if one of them is ready to start a cluster.
+	// ahead are the IDs of those that outrank this machine. deferred is true if one may start a cluster no later.
 	ahead    []string
 	deferred bool
 	// doubt is true if a machine answered mDNS and then fell silent.
@@ -44,13 +44,19 @@ func (r *round) run(ctx context.Context) error {
 	defer endRound()
 	asking, stopAsking := context.WithTimeout(search, r.length)
 	defer stopAsking()
-	var doubt atomic.Bool
+	var doubt, cut atomic.Bool
+	cutShort := func() {
+		cut.Store(true)
+		stopAsking()
+	}
 	r.peers.Few, r.peers.Asking, r.peers.Silent = r.servers, asking.Done(), func() { doubt.Store(true) }
+	if r.self.MayInit && !r.whole {
+		r.peers.Behind = cutShort // each further question would bring an answer from the whole crowd
+	}
 	for p := range r.peers.Peers(search) {
 		r.hear(p)
 		if r.outranked() && r.server == nil && !r.whole {
-			r.cut = true
-			stopAsking()
+			cutShort()
 		}
 		if r.peers.CanServe(p) && r.noSlotAtStake() {
 			if r.self.ClusterID != "" {
@@ -59,7 +65,7 @@ func (r *round) run(ctx context.Context) error {
 			time.AfterFunc(listenOn, endRound)
 		}
 	}
-	r.doubt = doubt.Load()
+	r.doubt, r.cut = doubt.Load(), cut.Load()
 	return ctx.Err()
 }
 
@@ -69,7 +75,7 @@ func (r *round) hear(p protocol.Peer) {
 		r.server = &p
 	}
 	if m := p.Hello.Machine; m.Outranks(r.self) && !slices.Contains(r.ahead, m.ID) {
-		r.ahead, r.deferred = append(r.ahead, m.ID), r.deferred || m.MayInit && m.Ready
+		r.ahead, r.deferred = append(r.ahead, m.ID), r.deferred || m.MayInit && (m.Ready || !r.self.Ready)
 	}
 }
 
@@ -82,6 +88,10 @@ func (r *round) noSlotAtStake() bool {
 func (r *round) outranked() bool {
 	return len(r.ahead) >= r.servers && (r.deferred || !r.self.MayInit || r.server != nil)
 }
+
+// unfit reports whether a whole round must follow: only hints have cut this one, or the machine is to enrol and may
+// have missed a second cluster.
+func (r *round) unfit() bool { return r.cut && (!r.outranked() || r.server != nil) }
 
 // leader is the machine whose next move an outranked one waits for.
 func (r *round) leader() protocol.Peer {

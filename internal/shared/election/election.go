@@ -134,7 +134,7 @@ func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	left := e.Listen(self, now)
 	others := e.others(self)
 	settling := slices.ContainsFunc(others, func(s sighting) bool { return s.Settling && now.Sub(s.at) < present })
-	doubt := (e.doubt || settling) && now.Sub(e.since) < doubtTimeout
+	doubt := (e.doubt || settling) && min(now.Sub(e.since), now.Sub(e.ready)) < doubtTimeout
 	e.doubt = false
 	if i := slices.IndexFunc(others, func(s sighting) bool { return s.ClusterID != "" }); i >= 0 {
 		return Decision{Verdict: Vetoed, Because: others[i].Machine}

@@ -32,6 +32,8 @@ type Search struct {
 	Few int
 	// Own is this machine's Hint, for which Few greets nobody.
 	Own string
+	// Behind, if set, is called from any goroutine when the hints put many of this machine's kind ahead of it.
+	Behind func()
 	// Asking, if set, takes the place of Round: mDNS is queried until it is closed.
 	Asking <-chan struct{}
 }

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"slices"
+	"sort"
 	"strings"
 
 	"github.com/prole-image/prole-image/discovery"
@@ -41,6 +42,10 @@ func (g *greeter) consider(l discovery.Lead) {
 	}
 	g.hinted = slices.Insert(g.hinted, at, &hinted{Lead: l})
 	g.perAddr[l.Addr.Addr()]++
+	// Each machine answers at two addresses.
+	if kind, _, _ := strings.Cut(g.Own, "/"); g.Behind != nil && g.before(g.Own)-g.before(kind) >= 4*g.Few {
+		g.Behind()
+	}
 	if g.due {
 		return
 	}
@@ -52,6 +57,11 @@ func (g *greeter) consider(l discovery.Lead) {
 		g.due = false
 		g.pick()
 	})
+}
+
+// before counts the leads whose hints sort before this one.
+func (g *greeter) before(hint string) int {
+	return sort.Search(len(g.hinted), func(i int) bool { return g.hinted[i].Hint >= hint })
 }
 
 // pick greets the first Few of each kind, at one address each. It is called with the lock held.
