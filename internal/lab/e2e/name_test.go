@@ -43,6 +43,9 @@ func TestHostsFlashedNames(t *testing.T) {
 	start := func(n *scenario.Native, name string) *scenario.Native {
 		n.Reflash()
 		n.Provision().Put(paths.Name, name)
+		// A machine that no entry matches by its serial number waits for network hardware.
+		n.Put("/sys/class/net/eth0/type", "1")
+		n.Put("/sys/class/net/eth0/device", "")
 		n.Start()
 		return n
 	}
