@@ -11,11 +11,13 @@ import (
 
 // Cards of both releases are powered on together. The first by name starts the cluster, whichever release it has.
 func TestDay2BothReleasesHoldOneElection(t *testing.T) {
-	for name, old := range map[string]map[string]bool{"old first": {"a": true, "c": true}, "new first": {"b": true}} {
+	for name, old := range map[string]map[string]bool{
+		"old first": {"node1": true, "node3": true}, "new first": {"node2": true},
+	} {
 		t.Run(name, func(t *testing.T) {
-			s := newScene(t, lean+named("a", "b", "c"))
+			s := newScene(t, lean+named("node1", "node2", "node3"))
 			var nodes []*scenario.Native
-			for _, name := range []string{"a", "b", "c"} {
+			for _, name := range []string{"node1", "node2", "node3"} {
 				n := s.Native(name, config.RoleAuto)
 				if nodes = append(nodes, n); old[name] {
 					n.ProvisionFirstRelease()
