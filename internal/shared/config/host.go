@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"path"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -84,7 +85,29 @@ func (l *loader) checkHost(section string, h *Host) (files []File) {
 
 // podNetworkSysctls are those without which pods lose their network.
 var podNetworkSysctls = []string{
-	"net.ipv4.ip_forward", "net.ipv4.conf.all.forwarding", "net.bridge.bridge-nf-call-iptables",
+	"net.ipv4.ip_forward", "net.ipv4.conf.all.forwarding", "net.ipv4.conf.default.forwarding",
+	"net.ipv4.conf.cni0.forwarding", "net.bridge.bridge-nf-call-iptables",
+}
+
+func coversPodNetwork(name string) bool {
+	return slices.ContainsFunc(podNetworkSysctls, func(needed string) bool {
+		covers, _ := path.Match(SysctlPath(name), SysctlPath(needed)) // the name's form has been checked
+		return covers
+	})
+}
+
+// sysctlValue spells YAML's booleans and its 262_144 for the kernel. A few sysctls take on and off as words.
+func (l *loader) sysctlValue(typed string) string {
+	switch value := strings.ReplaceAll(strings.TrimSpace(typed), "\t", " "); {
+	case l.matches(`^(?i:true|yes)$`, value):
+		return "1"
+	case l.matches(`^(?i:false|no)$`, value):
+		return "0"
+	case l.matches(`^\d+(_\d+)+$`, value):
+		return strings.ReplaceAll(value, "_", "")
+	default:
+		return value
+	}
 }
 
 func (l *loader) sysctls(section string, given map[string]string) map[string]string {
@@ -93,7 +116,7 @@ func (l *loader) sysctls(section string, given map[string]string) map[string]str
 	}
 	values, seen := map[string]string{}, map[string]string{}
 	for _, typed := range slices.Sorted(maps.Keys(given)) {
-		key, name, value := child(section, typed), typed, strings.TrimSpace(given[typed])
+		key, name, value := child(section, typed), typed, l.sysctlValue(given[typed])
 		if !l.hasFormat(key, name, "sysctl") {
 			continue
 		}
@@ -101,14 +124,13 @@ func (l *loader) sysctls(section string, given map[string]string) map[string]str
 			name = swapSeparators(name)
 		}
 		l.once(seen, key, name)
-		value = strings.ReplaceAll(value, "\t", " ")
 		switch {
 		case value == "":
 			l.fault(key, "has no value", "give one, or remove the key")
 		case strings.ContainsFunc(value, notPrintable), strings.HasSuffix(value, `\`), len(value) > 1024:
 			l.fault(key, quote(value)+" is not one line of up to 1024 printable ASCII characters",
 				`write it like 1024, or "4096 87380 6291456"`)
-		case value == "0" && slices.Contains(podNetworkSysctls, name):
+		case l.matches(`^(0x)?0+$`, value) && coversPodNetwork(name):
 			l.fault(key, "would cut the pods off the network", "remove it")
 		}
 		values[name] = value
@@ -122,7 +144,8 @@ func (l *loader) unit(key, name string) string {
 		name += ".service"
 	}
 	const stops = `^(systemd-)?(reboot|soft-reboot|poweroff|halt|kexec|exit|shutdown|final|umount|ctrl-alt-del|` +
-		`factory-reset|rescue|emergency|sleep|suspend|hibernate|hybrid-sleep|suspend-then-hibernate|runlevel[016])\.`
+		`factory-reset|rescue|emergency|sleep|suspend|hibernate|hybrid-sleep|suspend-then-hibernate|runlevel[016])` +
+		`\.(service|target)$`
 	switch {
 	case l.matches(`@\.[a-z]+$`, name):
 		l.fault(key, quote(name)+" is a template", "name an instance of it, like serial-getty@ttyS0.service")

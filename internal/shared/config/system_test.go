@@ -47,6 +47,15 @@ func TestListsAddUpAndTheNarrowestWins(t *testing.T) {
 	equal(t, c, mustParse(t, layered))
 }
 
+func TestHostSettingsAsAPlaybookHasThem(t *testing.T) {
+	c := mustParse(t, `host:
+  sysctl: {vm.a: True, vm.b: no, vm.c: 262_144, vm.d: off, vm.e: a_1, net.ipv4.conf.*.rp_filter: 0}
+  units: [reboot.timer]`)
+	equal(t, c.Host, Host{Units: []string{"reboot.timer"}, Sysctl: map[string]string{
+		"vm.a": "1", "vm.b": "0", "vm.c": "262144", "vm.d": "off", "vm.e": "a_1", "net.ipv4.conf.*.rp_filter": "0",
+	}})
+}
+
 func TestPortableCarriesANodesFilesApart(t *testing.T) {
 	c := mustParse(t, layered)
 	text, err := c.Portable(func(f File) (string, error) { return "carried", nil })
