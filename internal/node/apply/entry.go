@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path"
+	"regexp"
 	"time"
 
 	"github.com/prole-image/prole-image/internal/node/host"
@@ -14,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/node/storage"
 	"github.com/prole-image/prole-image/internal/node/trial"
 	"github.com/prole-image/prole-image/internal/provision"
+	"github.com/prole-image/prole-image/internal/provision/distro"
 	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/plan"
@@ -121,9 +124,15 @@ func (p planner) planEntry(ctx context.Context, spec provision.Spec, entry strin
 	c.Files = livefs.Show(p.Host.Root, result.Changes)
 	c.writes = append(result.Changes, plan.Write(takenFile, []byte(entry), ""))
 	p.planServices(&c, result.Manifest)
-	c.Reboot = c.touches(netconf.ReadAtBoot) ||
+	c.Reboot = c.touches(netconf.ReadAtBoot) || c.touches(readEarly) ||
 		c.touches(func(file string) bool { return trial.IsBootFile(result.Manifest.Boot, file) })
 	return c, nil
+}
+
+// readEarly reports whether the boot has read a file before the node could write it. It sets host settings itself.
+func readEarly(file string) bool {
+	const dirs = `^(/etc|/lib|/usr/lib|/usr/local/lib)/(udev|(modprobe|modules-load|sysctl|sysusers|tmpfiles)\.d)/`
+	return regexp.MustCompile(dirs).MatchString(file) && path.Base(file) != distro.HostFile
 }
 
 // writeAtOnce uses a trial without a number for its journal alone, so that a power cut leaves all of the changes or

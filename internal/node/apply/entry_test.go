@@ -21,6 +21,7 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/manifest"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/plan"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 const mixed = `
@@ -35,6 +36,8 @@ nodes:
     packages: [nut-client]
     files: [{path: /etc/whose, content: secret of a}]
   - {name: a2, files: [{path: /etc/of-a2, content: secret of a2}], host: {modules: [cp210x]}}
+  - {match: serial-c, files: [{path: /etc/udev/rules.d/99-stick.rules, content: a rule}]}
+  - {match: serial-d, host: {modules: [cp210x], sysctl: {vm.swappiness: 1}}}
 `
 
 // flashedPi has an image of mixed.
@@ -121,6 +124,25 @@ func TestAPiTakesItsEntryWithOneReboot(t *testing.T) {
 		"/etc/whose": "secret of a", "/etc/shared": "for all", paths.Manifest: "nut-client",
 		"/etc/of-a2": "", paths.NodeSettings: "", paths.TrialDir: "",
 	})
+}
+
+func TestOnlyAFileThatTheBootHasReadTakesAReboot(t *testing.T) {
+	for serial, want := range map[string]string{"serial-c": "reboot", "serial-d": "restart"} {
+		if ends := settle(t, flashedPi(t, serial)); ends != want {
+			t.Errorf("on %s the program has ended with %q, want %q", serial, ends, want)
+		}
+	}
+}
+
+func TestAChangedRuleIsRunOnTheDevicesThatAreThere(t *testing.T) {
+	p := planner{nodetest.Must(service.New(flashedPi(t, "serial-b").Host))}
+	for name, want := range map[string]string{"99-stick.rules": "udev", "90-prole-wifi.rules": ""} {
+		var c change
+		c.Files = []protocol.FileChange{{Path: "/etc/udev/rules.d/" + name}}
+		if p.planServices(&c, p.State.Manifest); strings.Join(c.Restarts, " ") != want {
+			t.Errorf("%s restarts %q, want %q", name, c.Restarts, want)
+		}
+	}
 }
 
 func TestAMachineWithNoEntryOnlyDeletesTheOthers(t *testing.T) {

@@ -55,6 +55,11 @@ func (p planner) planServices(c *change, next *manifest.Manifest) {
 	if c.touchesUnder("/etc/systemd/journald.conf") {
 		c.restart("journald", "systemctl", "try-restart", "systemd-journald.service")
 	}
+	isRule := func(file string) bool { return path.Dir(file) == "/etc/udev/rules.d" && !netconf.ReadAtBoot(file) }
+	if c.touches(isRule) {
+		// A rule acts only on an event. One device that takes none is no reason to undo the change.
+		c.restart("udev", "sh", "-c", "udevadm control --reload && udevadm trigger || true")
+	}
 	if c.touchesUnder("/etc/ssh/") {
 		c.restart("sshd", "systemctl", "try-reload-or-restart", "ssh.service")
 	}

@@ -12,12 +12,14 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/plan"
 )
 
-// Where several files are read in order, ours is the last, and wins.
+// HostFile is the name of each file of host settings. Where several are read in order, ours is the last, and wins.
+const HostFile = "zz-prole.conf"
+
 const (
-	sysctlFile    = "/etc/sysctl.d/zz-prole.conf"
-	modulesFile   = "/etc/modules-load.d/zz-prole.conf"
-	timesyncdFile = "/etc/systemd/timesyncd.conf.d/zz-prole.conf"
-	chronyFile    = "/etc/chrony/conf.d/zz-prole.conf"
+	sysctlFile    = "/etc/sysctl.d/" + HostFile
+	modulesFile   = "/etc/modules-load.d/" + HostFile
+	timesyncdFile = "/etc/systemd/timesyncd.conf.d/" + HostFile
+	chronyFile    = "/etc/chrony/conf.d/" + HostFile
 )
 
 // keepSysctls has the values copied before systemd sets them at boot, since the kernel forgets its defaults.
