@@ -16,6 +16,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/prompt"
 	"github.com/prole-image/prole-image/internal/lib/text"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // runOnAll gives each machine's command the whole of stdin, unless that is a terminal.
@@ -41,9 +42,8 @@ func (c sshClient) runOnAll(ctx context.Context, op *operator.Operator, ui *ui, 
 		inputs = append(inputs, feed)
 		running.Go(func() {
 			defer input.Close()
-			name := machine.Hello.Name
 			failures[i] = c.run(ctx, op, machine, func(session *exec.Cmd) error {
-				return output.run(session, name, input, ui)
+				return output.run(session, nameAmong(all.Machines, i), input, ui)
 			})
 		})
 	}
@@ -52,13 +52,23 @@ func (c sshClient) runOnAll(ctx context.Context, op *operator.Operator, ui *ui, 
 	return cmp.Or(ctx.Err(), output.err, failedOn(all, failures))
 }
 
+// nameAmong is the name of machines[i], with its address if another has that name too.
+func nameAmong(machines []protocol.Peer, i int) string {
+	m := machines[i]
+	twin := func(p protocol.Peer) bool { return p.Hello.Name == m.Hello.Name && p.Addr != m.Addr }
+	if slices.ContainsFunc(machines, twin) {
+		return fmt.Sprintf("%s (%s)", m.Hello.Name, m.Addr.Addr())
+	}
+	return m.Hello.Name
+}
+
 // failedOn has a line for each machine on which the command has not succeeded.
 func failedOn(all operator.All, failures []error) error {
 	var lines []string
 	var next string
 	for i, err := range failures {
 		exit, ran := errors.AsType[*exec.ExitError](err)
-		switch name := all.Machines[i].Hello.Name; {
+		switch name := nameAmong(all.Machines, i); {
 		case ran:
 			lines = append(lines, fmt.Sprintf("%s: %v", name, exit))
 			if exit.ExitCode() == sshFailed {
@@ -68,11 +78,14 @@ func failedOn(all operator.All, failures []error) error {
 			lines, next = append(lines, err.Error()), cmp.Or(next, hint.Next(err))
 		}
 	}
+	for _, name := range all.Unlisted {
+		lines = append(lines, name+" was left out, as Kubernetes has no Node of that name")
+	}
 	for _, m := range all.Silent {
 		lines = append(lines, m.Name+" does not answer")
 	}
 	const seeStatus = "see how the machines are with `prole-image status`"
-	switch total := len(all.Machines) + len(all.Silent); {
+	switch total := len(all.Machines) + len(all.Unlisted) + len(all.Silent); {
 	case len(lines) > 0:
 		list := strings.Join(lines, "\n  ")
 		err := fmt.Errorf("the command failed on %d of %d machines:\n  %s", len(lines), total, list)

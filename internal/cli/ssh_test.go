@@ -9,6 +9,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lab/labtest"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // `ssh -G` prints how it has understood its arguments, and connects to nothing.
@@ -32,6 +33,26 @@ func TestSSHUnderstandsItsArguments(t *testing.T) {
 			if err != nil || !slices.Contains(settings, want) || strings.Contains(string(out), "controlpath") {
 				t.Fatalf("ssh lacks %q, or shares a connection (%v):\n%s", want, err, out)
 			}
+		}
+	}
+}
+
+func TestSSHAllFailsForAMachineWithoutANode(t *testing.T) {
+	err := failedOn(operator.All{Machines: make([]protocol.Peer, 1), Unlisted: []string{"pi4"}}, []error{nil})
+	if err == nil || !strings.Contains(err.Error(), "1 of 2 machines:\n  pi4 was left out") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestSSHAllTellsTwoOfOneNameApart(t *testing.T) {
+	machines := make([]protocol.Peer, 3)
+	for i, name := range []string{"pi3", "pi3", "pi4"} {
+		machines[i].Hello.Name = name
+		machines[i].Addr = netip.AddrPortFrom(netip.AddrFrom4([4]byte{192, 0, 2, byte(i + 1)}), 6440)
+	}
+	for i, want := range []string{"pi3 (192.0.2.1)", "pi3 (192.0.2.2)", "pi4"} {
+		if got := nameAmong(machines, i); got != want {
+			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }

@@ -69,6 +69,9 @@ type All struct {
 	Machines []protocol.Peer
 	// Outside are the names of those that answer, but are of another cluster or are kept out of this one.
 	Outside []string
+	// Unlisted are those that have enrolled, but have no Node. Either their k3s
+	// has yet to start, or they have been removed and do not say so.
+	Unlisted []string
 	// Silent and NoRoster are as in a Report.
 	Silent   []protocol.Member
 	NoRoster bool
@@ -84,23 +87,24 @@ func (o *Operator) All(ctx context.Context) (All, error) {
 		_, err := o.serverAmong(peers) // it says that it does not choose
 		return All{}, err
 	}
-	all := All{Silent: report.Silent, NoRoster: report.NoRoster}
+	return report.all(peers, o.Lock.ClusterID, o.Lock.Generation), nil
+}
+
+// all sorts the peers of r's machines, by what the lock has of the cluster and the oldest image that may join it.
+func (r Report) all(peers []protocol.Peer, pinned string, generation int) All {
+	all := All{Silent: r.Silent, NoRoster: r.NoRoster}
 	for i, p := range peers {
-		if o.isOutside(p, report.Machines[i], report.NoRoster) {
+		m, enrolled := r.Machines[i], p.Holder.Kind == trust.KindNode
+		switch {
+		case pinned != "" && p.Hello.ClusterID != "" && p.Hello.ClusterID != pinned,
+			!enrolled && p.Holder.Generation < generation,
+			m.Node == nil && blockedBy(m.Status, reason.NeedsApproval, reason.Removed):
 			all.Outside = append(all.Outside, p.Hello.Name)
-		} else {
+		case enrolled && m.Node == nil && !r.NoRoster:
+			all.Unlisted = append(all.Unlisted, p.Hello.Name)
+		default:
 			all.Machines = append(all.Machines, p)
 		}
 	}
-	return all, nil
-}
-
-func (o *Operator) isOutside(p protocol.Peer, m Entry, noRoster bool) bool {
-	switch {
-	case o.Lock.ClusterID != "" && p.Hello.ClusterID != "" && p.Hello.ClusterID != o.Lock.ClusterID:
-		return true
-	case p.Holder.Kind == trust.KindNode:
-		return m.Node == nil && !noRoster
-	}
-	return p.Holder.Generation < o.Lock.Generation || blockedBy(m.Status, reason.NeedsApproval, reason.Removed)
+	return all
 }
