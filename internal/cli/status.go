@@ -34,7 +34,7 @@ A member that does not answer is listed as silent. Where multicast does not
 reach, one server's address in --peer finds all members.`,
 		Example: `  prole-image status --watch
   prole-image status --wide
-  prole-image status --nodes >> prole.yaml
+  prole-image status --nodes
   prole-image status --wait 3 --timeout 10m --json
   prole-image status --peer 192.0.2.10`,
 	}
