@@ -8,7 +8,9 @@ import (
 	"testing"
 
 	"github.com/prole-image/prole-image/internal/lab/scenario"
+	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/revision"
 )
 
 // The first release knows none of these keys, so the program that it is given plans the revision again.
@@ -32,6 +34,12 @@ nodes:
 	s.AwaitJoined(owned.Addr)
 	s.NodeBinary = s.Binary(scenario.LabNode, "amd64")
 	mustCLI(s, "apply", "first", "--yes")
+	mustCLI(s, "apply", "owned", "--dry-run")
+	store := state.At(owned.Path("/")).Revisions()
+	own, others := revision.Sum([]byte("owned")), revision.Sum([]byte("first"))
+	if lacks := store.Lacks(own, others); len(lacks) != 1 || lacks[0] != others {
+		t.Errorf("want the agent to be sent its own file and not the server's, and it lacks %q", lacks)
+	}
 
 	for n, want := range map[*scenario.Native]string{first: "x86 first 2", owned: "x86 owned 1"} {
 		var got []string
