@@ -25,7 +25,8 @@ var liveFiles = []string{
 
 // quiet reports whether a change leaves alone all that runs, so that no harm can be waiting to show.
 func (r *Revisions) quiet(c change) bool {
-	if len(c.Restarts) > 0 || c.MayStopK3s() || c.touchesUnder(liveFiles...) {
+	// Even a reload of systemd counts: it sets the limits of units that run, and how this program next starts.
+	if len(c.Restarts)+len(c.journal.Commands) > 0 || c.MayStopK3s() || c.touchesUnder(liveFiles...) {
 		return false
 	}
 	i := slices.IndexFunc(c.writes, func(w plan.Change) bool { return w.Path == paths.Manifest })
@@ -72,7 +73,7 @@ func (r *Revisions) kindOf(c change, rev revision.Revision) (string, error) {
 	// The revision's digest keeps a secret of the entry from being guessed by its sum.
 	text, err := json.Marshal([]any{
 		c.journal.Digest, own.Board, own.Arch, own.NetworkManager, own.InPlace != nil, r.Host.Read("/etc/os-release"),
-		entry, files, c.Restarts, c.Reboot,
+		r.Uplink.Link().Wireless, entry, files, c.Restarts, c.Reboot,
 	})
 	return string(revision.Sum(text)), err
 }
