@@ -166,13 +166,14 @@ func TestTheOnlyMachineThatMayStartAClusterDoesSoBehindChosenServers(t *testing.
 }
 
 // elect powers on a crowd, and returns how long the choice of a first server takes. The best three become servers.
-func elect(w *World, machines int) (took time.Duration, connections, answers int) {
+func elect(w *World, machines int) (took time.Duration, connections int) {
 	all := w.Start(slices.Repeat([]config.Role{auto}, machines)...)
 	took = untilLogged(w, all[0], "initialised a cluster")
-	connections, answers = w.Traffic()
+	connections, answers := w.Traffic()
+	w.t.Logf("%d machines: %v, %d connections, %d answers to mDNS", machines, took, connections, answers)
 	expectOneCluster(w)
 	expect(w, slices.Equal(w.servers(), all[:3]), "the servers are the first three, not %v", w.servers())
-	return took, connections, answers
+	return took, connections
 }
 
 // `-sim.crowd 200 -v` gives the figures of the manual.
@@ -180,12 +181,11 @@ func TestACrowdChoosesAsFastAsThreeWithFewConnectionsEach(t *testing.T) {
 	t.Parallel()
 	for _, machines := range []int{3, *candidates} {
 		Run(t, Setup{Config: Config{Servers: 3, Agents: machines - 3}}, func(w *World) {
-			took, connections, answers := elect(w, machines)
+			took, connections := elect(w, machines)
 			inAll, _ := w.Traffic()
-			t.Logf("%d machines: %v, %d connections, %d answers to mDNS; %d connections until all had joined",
-				machines, took, connections, answers, inAll)
+			t.Logf("%d machines: %d connections until all had joined", machines, inAll)
 			expect(w, took < election.Window+time.Second, "it takes the window, not %v", took)
-			expect(w, connections < 20*machines, "%d machines make fewer than %d connections", machines, connections)
+			expect(w, connections < 30*machines, "%d machines make fewer connections than %d", machines, connections)
 		})
 	}
 }

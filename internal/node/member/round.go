@@ -44,18 +44,20 @@ func (r *round) run(ctx context.Context) error {
 	defer endRound()
 	asking, stopAsking := context.WithTimeout(search, r.length)
 	defer stopAsking()
-	var doubt, cut atomic.Bool
+	var doubt, cut, enough atomic.Bool
 	cutShort := func() {
 		cut.Store(true)
 		stopAsking()
 	}
 	r.peers.Few, r.peers.Asking, r.peers.Silent = r.servers, asking.Done(), func() { doubt.Store(true) }
+	r.peers.Enough = enough.Load
 	if r.self.MayInit && !r.whole {
 		r.peers.Behind = cutShort // each further question would bring an answer from the whole crowd
 	}
 	for p := range r.peers.Peers(search) {
 		r.hear(p)
 		if r.outranked() && r.server == nil && !r.whole {
+			enough.Store(true)
 			cutShort()
 		}
 		if r.peers.CanServe(p) && r.noSlotAtStake() {

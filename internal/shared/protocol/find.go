@@ -34,6 +34,8 @@ type Search struct {
 	Own string
 	// Behind, if set, is called from any goroutine when the hints put many of this machine's kind ahead of it.
 	Behind func()
+	// Enough, if set, is asked from any goroutine. Once it is true, no further machine with a Hint is greeted.
+	Enough func() bool
 	// Asking, if set, takes the place of Round: mDNS is queried until it is closed.
 	Asking <-chan struct{}
 }

@@ -66,10 +66,13 @@ func (g *greeter) before(hint string) int {
 
 // pick greets the first Few of each kind, at one address each. It is called with the lock held.
 func (g *greeter) pick() {
+	if g.ctx.Err() != nil || g.Enough != nil && g.Enough() {
+		return
+	}
 	taken, last := map[string]int{}, ""
 	for _, h := range g.hinted {
 		kind, _, _ := strings.Cut(h.Hint, "/")
-		if h.wrong || h.Hint == last || taken[kind] >= g.Few+morePerFailure*g.failures[kind] || g.ctx.Err() != nil {
+		if h.wrong || h.Hint == last || taken[kind] >= g.Few+morePerFailure*g.failures[kind] {
 			continue
 		}
 		taken[kind]++
