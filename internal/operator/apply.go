@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/prole-image/prole-image/internal/lib/filesum"
 	"github.com/prole-image/prole-image/internal/lib/hint"
@@ -40,6 +41,8 @@ type Applying struct {
 	lock    protocol.ApplyLock
 	content revision.Digest
 	files   Files
+	// uploads keeps the files that are on their way few enough for each to arrive in time.
+	uploads *semaphore.Weighted
 }
 
 // Target is a member, and what the revision would do to it.
@@ -96,7 +99,7 @@ func (o *Operator) StartApply(ctx context.Context, node string) (*Applying, erro
 	if err != nil {
 		return nil, err
 	}
-	a := &Applying{op: o, cluster: c, whole: node == ""}
+	a := &Applying{op: o, cluster: c, whole: node == "", uploads: semaphore.NewWeighted(8)}
 	a.History, err = protocol.GetHistory.Call(ctx, o.Credential, c.server, protocol.None{})
 	if err != nil {
 		return nil, err
@@ -158,7 +161,6 @@ func (a *Applying) Preview(ctx context.Context, content revision.Content, files 
 	a.lock = protocol.ApplyLock{RevisionRef: ref, After: a.History.Issued}
 	agents := files.Add(forAgents)
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(8)
 	for i := range a.Nodes {
 		group.Go(func() (err error) {
 			t := &a.Nodes[i]
@@ -208,6 +210,10 @@ func (a *Applying) preview(ctx context.Context, t Target, content revision.Conte
 }
 
 func (a *Applying) send(ctx context.Context, p protocol.Peer, digest revision.Digest) error {
+	if err := a.uploads.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer a.uploads.Release(1)
 	file, err := a.files[digest]()
 	if err != nil {
 		return err

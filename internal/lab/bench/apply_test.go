@@ -29,13 +29,13 @@ func newApplyCluster(b *testing.B, servers, agents int) applyCluster {
 	labtest.Root(b)
 	c := applyCluster{settings: fmt.Sprintf("servers: %d\nnodes:\n", servers)}
 	for i := range servers + agents {
-		c.settings += fmt.Sprintf("- {match: n%d, name: n%[1]d}\n", i)
+		c.settings += fmt.Sprintf("- {match: node%d, name: node%[1]d}\n", i)
 	}
 	c.Scene = scenario.New(b, c.settings)
 	roles := slices.Concat([]config.Role{config.RoleInit}, slices.Repeat([]config.Role{config.RoleServer}, servers-1),
 		slices.Repeat([]config.Role{config.RoleAgent}, agents))
 	for i, role := range roles {
-		n := c.Native(fmt.Sprint("n", i), role).Provision()
+		n := c.Native(fmt.Sprint("node", i), role).Provision()
 		n.Start("-pause", "5s")
 		c.nodes = append(c.nodes, n)
 	}

@@ -35,10 +35,10 @@ func dryRun(t *testing.T, s *scenario.Scene, want int) string {
 // The real apt and dpkg work on each node's directory.
 func TestDay2ApplyTellsAPipelineTheTruth(t *testing.T) {
 	base := func(k3s string) string {
-		return "k3s: {server: {disable-scheduler: true}" + k3s + "}" + named("a", "b")
+		return "k3s: {server: {disable-scheduler: true}" + k3s + "}" + named("alpha", "bravo")
 	}
 	s := newScene(t, base(""))
-	a, b := s.Native("a", config.RoleInit).Provision(), s.Native("b", config.RoleAgent).Provision()
+	a, b := s.Native("alpha", config.RoleInit).Provision(), s.Native("bravo", config.RoleAgent).Provision()
 	mirror := &debs.Mirror{Dir: s.Lab.Dir()}
 	s.Must(mirror.Publish(debs.Package{Name: "tool", Version: "1", Files: map[string]string{"usr/bin/tool": ""}}))
 	for _, n := range []*scenario.Native{a, b} {
@@ -46,9 +46,10 @@ func TestDay2ApplyTellsAPipelineTheTruth(t *testing.T) {
 		n.Start("-speed", "3")
 		s.AwaitJoined(n.Addr)
 	}
-	wantContains(t, "fresh nodes", dryRun(t, s, 0), `{ "changes": false, "nodes": [ { "name": "a", "answers": true, `+
-		`"changes": false, "files": [], "cluster": [], "restarts": [], "reboot": false, "irreversible": [], `+
-		`"unapplied": [], "failures": [], "warnings": [] }, { "name": "b"`)
+	wantContains(t, "fresh nodes", dryRun(t, s, 0),
+		`{ "changes": false, "nodes": [ { "name": "alpha", "answers": true, `+
+			`"changes": false, "files": [], "cluster": [], "restarts": [], "reboot": false, "irreversible": [], `+
+			`"unapplied": [], "failures": [], "warnings": [] }, { "name": "bravo"`)
 
 	s.Configure(base("") + `registries: {configs: {r.invalid: {auth: {username: me, password: hunter2}}}}
 files: [{path: /etc/token, content: hunter2}]`)
@@ -66,9 +67,10 @@ files: [{path: /etc/token, content: hunter2}]`)
 	if err == nil {
 		t.Fatal("apply has succeeded")
 	}
-	wantContains(t, "the error", err.Error(), "stopped at a, after 0 of 2: it has undone the change", "no-such-package")
+	wantContains(t, "the error", err.Error(), "stopped at alpha, after 0 of 2: it has undone the change",
+		"no-such-package")
 	if _, err := os.Stat(a.Path("/etc/motd")); err == nil {
-		t.Error("a has kept a file of the change")
+		t.Error("alpha has kept a file of the change")
 	}
 	s.AwaitJoined(a.Addr)
 	s.Configure(base("") + motd + "packages: [tool]")
@@ -84,15 +86,15 @@ files: [{path: /etc/token, content: hunter2}]`)
 	s.Configure(base(", version: v1.99.0+k3s1, images: [mine.tar]") + motd + "packages: [tool]")
 	wantContains(t, "the JSON", dryRun(t, s, 0), `"unapplied": [ { "setting": "k3s.version", "message": "the node runs`)
 	out = output(s, "apply", "--yes")
-	wantInOrder(t, "the text", out, "a:\n  does not change k3s.version", "prole-image upgrade v1.99.0+k3s1",
-		"b:\n", "does not change k3s.images: the node lacks mine.tar", "still differ in k3s.images, k3s.version")
+	wantInOrder(t, "the text", out, "alpha:\n  does not change k3s.version", "prole-image upgrade v1.99.0+k3s1",
+		"bravo:\n", "does not change k3s.images: the node lacks mine.tar", "still differ in k3s.images, k3s.version")
 	if strings.Count(out, "mine.tar") != 1 {
-		t.Errorf("a has the archive:\n%s", out)
+		t.Errorf("alpha has the archive:\n%s", out)
 	}
 
 	s.Say("a node that does not answer, and then cannot install what it has missed")
 	b.PowerCut()
-	wantContains(t, "the JSON", dryRun(t, s, 1), `{ "name": "b", "answers": false }`)
+	wantContains(t, "the JSON", dryRun(t, s, 1), `{ "name": "bravo", "answers": false }`)
 	s.Must(mirror.Publish(debs.Package{Name: "other", Version: "1"}))
 	s.Configure(base("") + motd + "packages: [tool, other]")
 	output(s, "apply", "--yes")
@@ -102,8 +104,8 @@ files: [{path: /etc/token, content: hunter2}]`)
 	awaitWarning(s, b, reason.PackagesFailed)
 	wantContains(t, "the JSON", dryRun(t, s, 1), `"failures": [ { "code": "packages-failed"`)
 	s.Configure(base("") + "packages: [tool, other]")
-	wantRefusal(t, s, "b: The extra packages could not be installed yet", "apply", "--yes")
+	wantRefusal(t, s, "bravo: The extra packages could not be installed yet", "apply", "--yes")
 	if _, err := os.Stat(b.Path("/etc/motd")); err == nil {
-		t.Error("an earlier failure has kept a change from b")
+		t.Error("an earlier failure has kept a change from bravo")
 	}
 }
