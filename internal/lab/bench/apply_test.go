@@ -17,72 +17,45 @@ import (
 	"github.com/prole-image/prole-image/internal/shared/config"
 )
 
-// applyCluster is a cluster in namespaces whose nodes have all that a build plans.
-type applyCluster struct {
-	*scenario.Scene
-	nodes []*scenario.Native
-	// settings is the config, less what the benchmark changes.
-	settings string
-}
-
-func newApplyCluster(b *testing.B, servers, agents int) applyCluster {
-	labtest.Root(b)
-	c := applyCluster{settings: fmt.Sprintf("servers: %d\nnodes:\n", servers)}
-	for i := range servers + agents {
-		c.settings += fmt.Sprintf("- {match: node%d, name: node%[1]d}\n", i)
-	}
-	c.Scene = scenario.New(b, c.settings)
-	roles := slices.Concat([]config.Role{config.RoleInit}, slices.Repeat([]config.Role{config.RoleServer}, servers-1),
-		slices.Repeat([]config.Role{config.RoleAgent}, agents))
-	for i, role := range roles {
-		n := c.Native(fmt.Sprint("node", i), role).Provision()
-		n.Start("-pause", "5s")
-		c.nodes = append(c.nodes, n)
-	}
-	for _, n := range c.nodes {
-		c.AwaitJoined(n.Addr)
-	}
-	return c
-}
-
-// apply times the command with more settings.
-func (c applyCluster) apply(more string, flags ...string) time.Duration {
-	c.Configure(c.settings + more)
-	began := time.Now()
-	_, err := c.CLI(append([]string{"apply", "--yes"}, flags...)...)
-	c.Must(err)
-	return time.Since(began).Round(time.Millisecond)
-}
-
-// BenchmarkApplyRestart restarts k3s on 3 servers and 20 agents. The peer is the same command, one node at a time.
-func BenchmarkApplyRestart(b *testing.B) {
-	c := newApplyCluster(b, 3, 20)
-	const mirror = "registries: {mirrors: {docker.io: {endpoint: ['https://%s.invalid']}}}"
-	ours := c.apply(fmt.Sprintf(mirror, "one"))
-	fmt.Printf("a restart of k3s on 3 servers and 20 agents: %v in batches\n", ours)
-	peer := c.apply(fmt.Sprintf(mirror, "two"), "--max-unavailable", "1")
-	fmt.Printf("one node at a time: %v; ratio %.2f\n", peer, ours.Seconds()/peer.Seconds())
-	b.ReportMetric(0, "ns/op")
-}
-
 // BenchmarkApplyFiles changes two files on five nodes. The peer is ansible-playbook, with five hosts of its own.
 func BenchmarkApplyFiles(b *testing.B) {
-	c := newApplyCluster(b, 1, 4)
-	peer := newAnsible(c.Scene, len(c.nodes))
+	labtest.Root(b)
+	roles := append([]config.Role{config.RoleInit}, slices.Repeat([]config.Role{config.RoleAgent}, 4)...)
+	settings := "nodes:\n"
+	for i := range roles {
+		settings += fmt.Sprintf("- {match: node%d, name: node%[1]d}\n", i)
+	}
+	s := scenario.New(b, settings)
+	var nodes []*scenario.Native
+	for i, role := range roles {
+		nodes = append(nodes, s.Native(fmt.Sprint("node", i), role).Provision())
+		nodes[i].Start("-pause", "5s")
+	}
+	for _, n := range nodes {
+		s.AwaitJoined(n.Addr)
+	}
+	s.Configure(settings + "files: [{path: /srv/one, source: one}, {path: /srv/two, source: two}]")
+	apply := func() time.Duration {
+		began := time.Now()
+		_, err := s.CLI("apply", "--yes")
+		s.Must(err)
+		return time.Since(began).Round(time.Millisecond)
+	}
+	peer := newAnsible(s, len(nodes))
 	for _, size := range []int{1 << 10, 4 << 20} {
 		var ours, theirs []time.Duration
 		for round := range 6 {
 			content := map[string]string{}
 			for _, name := range []string{"one", "two"} {
 				content[name] = strings.Repeat(fmt.Sprint(name, round), size/4)
-				for _, dir := range []string{filepath.Dir(c.Config), peer.project} {
-					c.Must(os.WriteFile(filepath.Join(dir, name), []byte(content[name]), 0o644))
+				for _, dir := range []string{filepath.Dir(s.Config), peer.project} {
+					s.Must(os.WriteFile(filepath.Join(dir, name), []byte(content[name]), 0o644))
 				}
 			}
-			ours = append(ours, c.apply("files: [{path: /srv/one, source: one}, {path: /srv/two, source: two}]"))
+			ours = append(ours, apply())
 			theirs = append(theirs, peer.play())
 			for name, want := range content {
-				for i, n := range c.nodes {
+				for i, n := range nodes {
 					for _, file := range []string{n.Path("/srv/" + name), filepath.Join(peer.hosts[i], name)} {
 						if got, _ := os.ReadFile(file); string(got) != want {
 							b.Fatalf("%s has not arrived", file)
