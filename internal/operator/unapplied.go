@@ -100,12 +100,15 @@ func (w wanted) k3s(running string) Unapplied {
 		version = cmp.Or(w.lock.K3s.Version, asked)
 	}
 	have, err := k3srelease.ParseVersion(running)
+	if kubernetes, _, _ := strings.Cut(running, "+"); err != nil {
+		have, err = k3srelease.ParseVersion(kubernetes + "+k3s1") // a build of one's own has another ending
+	}
 	if err != nil {
 		return Unapplied{} // it has no k3s yet
 	}
 	want, unpinned := k3srelease.ParseVersion(version)
 	u := Unapplied{
-		Setting: "k3s.version", Message: fmt.Sprintf("the node runs %s, and the config asks for %s", have, version),
+		Setting: "k3s.version", Message: fmt.Sprintf("the node runs %s, and the config asks for %s", running, version),
 		Next: fmt.Sprintf("k3s cannot go back, so set k3s.version to %s", have),
 	}
 	minor, _, _ := strings.Cut(asked, "-")

@@ -71,3 +71,11 @@ func TestWhatApplyDoesNotChangeIsNamed(t *testing.T) {
 		}
 	}
 }
+
+func TestAK3sThatIsNoReleaseIsComparedToo(t *testing.T) {
+	w := wanted{Config: &config.Config{K3s: config.K3s{Version: "v1.35.0+k3s1"}}}
+	const want = "the node runs v1.34.2+k3s-0abc, and the config asks for v1.35.0+k3s1"
+	if got := w.k3s("v1.34.2+k3s-0abc").Message; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
