@@ -108,7 +108,7 @@ func (e *Election) conclude(self election.Machine, r *round) (Decision, error) {
 		return Decision{Enrol, *r.server}, nil
 	case !self.MayInit:
 		return Decision{}, r.peers.WhyNoServer(r.heard)
-	case r.doubt:
+	case r.doubt || r.tooSoon:
 		e.heard.Doubt()
 	}
 	return e.decide(self, r.peers.WhyNoServer(r.heard))

@@ -73,9 +73,11 @@ func (e *Election) Listen(ctx context.Context) error {
 func (e *Election) newRound(self election.Machine) *round {
 	r := &round{self: self, peers: e.Uplink.Peers(), servers: e.State.Manifest.Servers, length: protocol.Round}
 	r.peers.Own = e.hint()
-	if left := e.heard.Listen(self, e.Host.Monotonic()); self.MayInit && left > 0 && left < r.length+shortestRound {
+	left := e.heard.Listen(self, e.Host.Monotonic())
+	if self.MayInit && left > 0 && left < r.length+shortestRound {
 		r.length = max(left, shortestRound)
 	}
+	r.tooSoon = left > r.length
 	return r
 }
 

@@ -25,6 +25,9 @@ type round struct {
 	length  time.Duration
 	// whole keeps the round from ending early because the machine seems outranked.
 	whole bool
+	// tooSoon is true if it stops asking before the window ends. A dead address may draw it out beyond that,
+	// but what it has heard is then old: a rival may have started a cluster since.
+	tooSoon bool
 
 	// The rest is what it has brought.
 	heard []protocol.Peer
@@ -88,7 +91,7 @@ func (r *round) noSlotAtStake() bool {
 
 // outranked reports whether others would take the first place and every slot.
 func (r *round) outranked() bool {
-	return len(r.ahead) >= r.servers && (r.deferred || !r.self.MayInit || r.server != nil)
+	return len(r.ahead) >= max(r.servers, 1) && (r.deferred || !r.self.MayInit || r.server != nil)
 }
 
 // unfit reports whether a whole round must follow: only hints have cut this one, or the machine is to enrol and may

@@ -208,6 +208,7 @@ func TestTheDiskWaitBeginsAtTheKernelsLastNewsOfADisk(t *testing.T) {
 		"a disk on its way":   {card + "6,3,19000000,-;usb 2-1: new USB device\n", "20", "", 9 * time.Second},
 		"one that was lost":   {card + "6,3,17000000,-;usb 2-1: USB disconnect\n", "20", "", 7 * time.Second},
 		"a slow SATA link":    {card + "4,3,18000000,-;ata1: link is slow to respond\n", "20", "", 8 * time.Second},
+		"a SAS controller":    {card + "6,3,18000000,-;mpt3sas_cm0: port enable\n", "20", "", 8 * time.Second},
 		"drivers yet to load": {card, "20", "/run/udev/queue", settleTime},
 		"one spinning up":     {card, "20", "/sys/class/scsi_disk/9:0:0:0/device/state", spinUpTime},
 		"a log without disks": {link, "20", "", settleTime},

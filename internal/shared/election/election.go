@@ -55,6 +55,8 @@ type Decision struct {
 const (
 	// Window is how long a candidate listens before it may initialise a cluster.
 	Window = 15 * time.Second
+	// blockedWindow takes its place beside a machine that is blocked. That may only lack a member's slow data disk.
+	blockedWindow = 2 * Window
 	// handover is how long a candidate with rivals must have been ready. One that has just passed it over
 	// may take a whole round, with its slowest greeting, to become a member.
 	handover = 12 * time.Second
@@ -88,8 +90,8 @@ type Election struct {
 	clusters map[string]time.Time
 }
 
-// Doubt tells the election that in this round a machine answered mDNS and then
-// fell silent. It may be a member behind a bad link, so the round settles nothing.
+// Doubt tells the election that this round settles nothing, as when a machine has
+// answered mDNS and then fallen silent. It may be a member behind a bad link.
 func (e *Election) Doubt() { e.doubt = true }
 
 // Deaf tells the election that the machine cannot hear just now, so the window must start again.
@@ -133,7 +135,9 @@ func (e *Election) Clusters(heard []string, now time.Time) []string {
 func (e *Election) Decide(self Machine, servers int, now time.Time) Decision {
 	left := e.Listen(self, now)
 	others := e.others(self)
-	settling := slices.ContainsFunc(others, func(s sighting) bool { return s.Settling && now.Sub(s.at) < present })
+	settling := slices.ContainsFunc(others, func(s sighting) bool {
+		return now.Sub(s.at) < present && (s.Settling || !s.Ready && now.Sub(e.since) < blockedWindow)
+	})
 	doubt := (e.doubt || settling) && min(now.Sub(e.since), now.Sub(e.ready)) < doubtTimeout
 	e.doubt = false
 	if i := slices.IndexFunc(others, func(s sighting) bool { return s.ClusterID != "" }); i >= 0 {

@@ -36,7 +36,7 @@ func TestDecide(t *testing.T) {
 		"second in order":             {self, 1, []Machine{auto("a")}, Defer},
 		"wired goes first":            {self, 1, []Machine{wired}, Defer},
 		"a fixed address goes first":  {self, 1, []Machine{static}, Defer},
-		"a blocked one is passed":     {self, 1, []Machine{blocked}, Init},
+		"a blocked one is awaited":    {self, 1, []Machine{blocked}, Listen},
 		"a blocked init is awaited":   {self, 1, []Machine{{ID: "z", Role: config.RoleInit, MayInit: true}}, Defer},
 		"a blocked agent vetoes":      {self, 1, []Machine{{ID: "z", Role: config.RoleAgent, ClusterID: "c"}}, Vetoed},
 		"a member vetoes init":        {asInit, 1, []Machine{{ID: "z", ClusterID: "c"}}, Vetoed},
@@ -74,6 +74,17 @@ func TestTime(t *testing.T) {
 	e.Hear(Machine{ID: "b", ClusterID: "c"}, epoch)
 	if verdict(1000*time.Hour) != Vetoed {
 		t.Error("a member was forgotten")
+	}
+}
+
+func TestABlockedMachineIsPassedAfterASecondWindow(t *testing.T) {
+	var e Election
+	e.Listen(auto("m"), epoch)
+	for _, after := range []time.Duration{Window, 2*Window - time.Second, 2 * Window} {
+		e.Hear(with(auto("a"), func(m *Machine) { m.Ready = false }), epoch.Add(after))
+		if got := e.Decide(auto("m"), 1, epoch.Add(after)).Verdict; (got == Init) != (after == 2*Window) {
+			t.Errorf("after %v the verdict is %d", after, got)
+		}
 	}
 }
 

@@ -12,7 +12,8 @@ import (
 )
 
 // busNews is how the kernel's messages begin about a disk or a way to one, also one that is lost or fails to answer.
-var busNews = regexp.MustCompile(`^(usb|hub |uas|xhci|scsi|sd |ahci|ata\d|nvme|mmc|virtio_blk|blkfront)`)
+var busNews = regexp.MustCompile(`^(usb|hub |uas|[eox]hci|dwc|scsi|sd |ahci|ata\d|nvme|mmc|sdhci|virtio_blk|blkfront|` +
+	`pci |brcm-pcie|mpt|megaraid|sas|hpsa|smartpqi|aacraid)`)
 
 // youngBoot is how long the log's clock is trusted to agree with the uptime.
 const youngBoot = 10 * time.Minute
