@@ -20,6 +20,14 @@ import (
 
 // This file has the rules that hold at all times. They go by what the machines do, and by what the simulation knows
 // to be true. Those that hold at the end are in settle.go.
+//
+//  1. No machine starts a cluster while it can hear a member of another, or before it has had a link for a whole
+//     window. Two clusters report each other.
+//  2. No stop of ours takes etcd below its quorum, unless it is forced, was decided for the only voter, or a fault
+//     has come since the decision.
+//  3. k3s never starts on an SD card or a missing disk, nor a server on an empty datastore without a decision.
+//  4. A name has one key; there are at most as many servers as the config says; a server that serves has a recent
+//     probe; an idle pass writes nothing to the boot disk.
 
 // observations is what the invariants remember. World.mu guards it.
 type observations struct {

@@ -19,6 +19,11 @@ const settleLimit = 3 * time.Hour
 
 // Settle ends every fault that can end, and waits until invariant 5 holds: each node has joined or is blocked for
 // a true reason, and no cordon or lock of ours is left.
+//
+// Before that is checked, the operator does what no node may do by itself: run a removal or a restore again that was
+// cut short, approve a machine with a new disk, or force the restart of a hung server that the quorum needs. A cluster
+// may stay down only if a history has taken most of its datastores or the only copy of a new token, or if its first
+// server's clock was years ahead when k3s made the CA.
 func (w *World) Settle() {
 	w.endFaults()
 	if err := w.poll(settleLimit, w.settled); err != nil {
