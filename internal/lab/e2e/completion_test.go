@@ -46,17 +46,17 @@ func TestOperateCompletesNodeNames(t *testing.T) {
 	foreign.Start(fast...)
 	stranger.AwaitBlocked(foreign.Addr, reason.NoServer)
 
-	home := filepath.Dir(s.Config)
+	project := filepath.Dir(s.Config)
 	files := func() string {
-		out, err := s.Laptop.Output("find", home, "-printf", "%p %s %T@\n")
+		out, err := s.Laptop.Output("find", project, "-printf", "%p %s %T@\n")
 		s.Must(err)
 		return out
 	}
 	before := files()
 	bash := s.Laptop.Command("bash", "--norc")
-	bash.Dir = home
+	bash.Dir = project
 	bash.Env = []string{
-		"HOME=" + home, "HISTFILE=", "PS1=$ ",
+		"HOME=" + s.Lab.Dir(), "HISTFILE=", "PS1=$ ",
 		"PATH=" + filepath.Dir(s.Binary("./cmd/prole-image", "amd64")) + ":/usr/bin:/bin",
 	}
 	bash.SysProcAttr = nil // the terminal gives it a session of its own
