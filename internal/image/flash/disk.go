@@ -129,13 +129,18 @@ const (
 	DataDisk
 	// DataOnRoot is a system that is its own data disk.
 	DataOnRoot
+	// MaybeData is what a node can keep its data on, and what we cannot look into.
+	MaybeData
 )
 
 // Warning says what flashing would cost. It follows the name of the disk.
 func (n NodeData) Warning() string {
 	const erases = "erases the node: its key, its k3s state and its volumes"
-	if n == DataOnRoot {
+	switch n {
+	case DataOnRoot:
 		return "holds a node whose root is its data disk, so a reflash " + erases
+	case MaybeData:
+		return "holds xfs, btrfs, LVM or LUKS. If that is a node's data disk, flashing it " + erases
 	}
 	return "is a node's data disk, so flashing it " + erases
 }
@@ -148,10 +153,13 @@ func readVolumes(r *io.SectionReader) ([]Volume, error) {
 	volumes := make([]Volume, len(partitions))
 	for i, p := range partitions {
 		volumes[i].Partition = p
-		if p.Type == "ext4" {
+		switch p.Type {
+		case "ext4":
 			if err := volumes[i].findNode(r); err != nil {
 				return nil, err
 			}
+		case "xfs", "btrfs", "lvm", "luks":
+			volumes[i].Node = MaybeData
 		}
 	}
 	return volumes, nil

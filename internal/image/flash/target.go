@@ -142,7 +142,7 @@ func (t *Target) open(eraseData bool) error {
 	for _, v := range t.Volumes {
 		if v.Node != NoNode && !eraseData {
 			return hint.With(fmt.Errorf("%s %s", t.Path, v.Node.Warning()),
-				"check that it is the right disk; to erase the node, add --erase-data")
+				"check that it is the right disk; to erase it, add --erase-data")
 		}
 	}
 	return nil

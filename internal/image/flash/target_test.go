@@ -175,6 +175,11 @@ func TestOperateFlashErasesANodeOnlyWhenTold(t *testing.T) {
 		flashtest.Run(t, "mkfs.ext4", append(options, "-qF", card, "127M")...)
 		return card
 	}
+	signed := func(signature string, at int64) string {
+		card := flashtest.Noise(t, cardSize)
+		writeAt(t, card, []byte(signature), at)
+		return card
+	}
 	marked := t.TempDir()
 	marker := filepath.Join(marked, strings.TrimPrefix(paths.DataMarker, paths.DataMount))
 	must(t, os.MkdirAll(filepath.Dir(marker), 0o755))
@@ -185,6 +190,10 @@ func TestOperateFlashErasesANodeOnlyWhenTold(t *testing.T) {
 		"with unknown features":  {formatted("-L", "prole-0123456789", "-O", "inline_data"), "is a node's data disk"},
 		"named by the config":    {formatted("-L", "mine", "-d", marked), "is a node's data disk"},
 		"last mounted by a node": {formatted("-M", paths.DataMount), "is a node's data disk"},
+		"xfs":                    {signed("XFSB", 0), "If that is a node's data disk"},
+		"btrfs":                  {signed("_BHRfS_M", 0x10040), "If that is a node's data disk"},
+		"LVM":                    {signed("LVM2 001", 0x218), "If that is a node's data disk"},
+		"LUKS":                   {signed("LUKS\xba\xbe", 0), "If that is a node's data disk"},
 		"a partition": {fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64),
 			fixture.File("/prole/disk.json", "{}")), "is a node's data disk"},
 		"root": {fixture.Build(t, fixture.DebianX86, fixture.RootMiB(64),
