@@ -93,7 +93,7 @@ func (f failures) note(setting string, err error) {
 func (s *Setup) Step(ctx context.Context) error {
 	// k3s and the kubelet set some sysctls as they start, and the config has the last word.
 	if s.loop.Joined() && !s.settled {
-		s.setSysctls(failures{})
+		s.sysctls().setAll(failures{})
 	}
 	s.settled = s.loop.Settled()
 	return s.loop.Once("host settings", func() error {
@@ -105,9 +105,11 @@ func (s *Setup) Step(ctx context.Context) error {
 	})
 }
 
+func (s *Setup) sysctls() sysctls { return sysctls{s.host, s.own.Host.Sysctl} }
+
 func (s *Setup) beforeK3s(ctx context.Context, failed failures) {
 	s.loadModules(ctx, failed) // one may bring a sysctl
-	s.setSysctls(failed)
+	s.sysctls().setAll(failed)
 	failed.note("CA certificates", s.trustCAs(ctx))
 }
 
@@ -148,7 +150,7 @@ func (s *Setup) try(ctx context.Context, online func() bool) failures {
 		failed["packages"] = reason.PackagesFailed.Errorf("%.300v", err)
 	}
 	s.beforeK3s(ctx, failed)
-	failed.note("dropped sysctls", s.restoreSysctls(ctx))
+	failed.note("dropped sysctls", s.sysctls().restore(ctx))
 	failed.note("dropped modules", s.unloadModules(ctx))
 	s.startUnits(ctx, failed)
 	failed.note("time servers", s.setTimeServers(ctx))

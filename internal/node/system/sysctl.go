@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/node/host"
 	"github.com/prole-image/prole-image/internal/provision/netconf"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
@@ -28,8 +29,14 @@ var k3sSysctls = map[string]string{
 	"kernel/keys/root_maxkeys": "1000000", "kernel/keys/root_maxbytes": "25000000",
 }
 
-// sysctlFiles returns those that a name stands for.
-func (s *Setup) sysctlFiles(name string) []string {
+// sysctls need no ledger: a value lasts for one boot, and so do the copies of the earlier ones.
+type sysctls struct {
+	host host.Host
+	want map[string]string
+}
+
+// files returns those that a name stands for.
+func (s sysctls) files(name string) []string {
 	found, _ := fs.Glob(os.DirFS(s.host.Root), config.SysctlPath(name)[1:]) // the name's form has been checked
 	for i := range found {
 		found[i] = "/" + found[i]
@@ -37,29 +44,27 @@ func (s *Setup) sysctlFiles(name string) []string {
 	return found
 }
 
-// setSysctls needs no ledger: a value lasts for one boot, and so do the copies of the earlier ones.
-func (s *Setup) setSysctls(failed failures) {
-	want := s.own.Host.Sysctl
+func (s sysctls) setAll(failed failures) {
 	// A name with * sorts first, so that a whole name wins.
-	for _, name := range slices.Sorted(maps.Keys(want)) {
-		setting, files := "sysctl "+name+" = "+want[name], s.sysctlFiles(name)
+	for _, name := range slices.Sorted(maps.Keys(s.want)) {
+		setting, files := "sysctl "+name+" = "+s.want[name], s.files(name)
 		if len(files) == 0 && !s.comesLater(name) {
 			failed.note(setting, errors.New("the kernel has none of that name, or its module is not in host.modules"))
 		}
 		for _, file := range files {
-			failed.note(setting, s.setSysctl(file, want[name]))
+			failed.note(setting, s.set(file, s.want[name]))
 		}
 	}
 }
 
 // comesLater reports whether a sysctl is for interfaces that come with the pods. udev sets it on each.
-func (s *Setup) comesLater(name string) bool {
+func (s sysctls) comesLater(name string) bool {
 	m := regexp.MustCompile(`^(net\.ipv[46]\.conf\.)([^.]+)(\..+)$`).FindStringSubmatch(name)
 	return m != nil && (strings.Contains(m[2], "*") || netconf.IsClusterInterface(m[2])) &&
-		len(s.sysctlFiles(m[1]+"default"+m[3])) > 0
+		len(s.files(m[1]+"default"+m[3])) > 0
 }
 
-func (s *Setup) setSysctl(file, value string) error {
+func (s sysctls) set(file, value string) error {
 	now := s.host.Read(file)
 	if earlier := paths.EarlierSysctls + file; !s.host.Exists(earlier) {
 		if err := s.host.Write(earlier, []byte(now), 0o600); err != nil {
@@ -69,10 +74,10 @@ func (s *Setup) setSysctl(file, value string) error {
 	if slices.Equal(strings.Fields(now), strings.Fields(value)) {
 		return nil
 	}
-	return s.writeSysctl(file, value)
+	return s.write(file, value)
 }
 
-func (s *Setup) writeSysctl(file, value string) error {
+func (s sysctls) write(file, value string) error {
 	f, err := os.OpenFile(s.host.Path(file), os.O_WRONLY|os.O_TRUNC, 0)
 	if err != nil {
 		return err
@@ -81,11 +86,11 @@ func (s *Setup) writeSysctl(file, value string) error {
 	return errors.Join(err, f.Close())
 }
 
-// restoreSysctls gives those that the config has dropped their earlier values.
-func (s *Setup) restoreSysctls(ctx context.Context) error {
+// restore gives those that the config has dropped their earlier values.
+func (s sysctls) restore(ctx context.Context) error {
 	var wanted, prefixes []string
-	for name := range s.own.Host.Sysctl {
-		wanted = append(wanted, s.sysctlFiles(name)...)
+	for name := range s.want {
+		wanted = append(wanted, s.files(name)...)
 	}
 	copies := s.host.Path(paths.EarlierSysctls)
 	err := filepath.WalkDir(copies, func(kept string, e fs.DirEntry, err error) error {
@@ -96,7 +101,7 @@ func (s *Setup) restoreSysctls(ctx context.Context) error {
 		name, now := strings.TrimPrefix(file, "/proc/sys/"), s.host.Read(file)
 		if earlier := s.host.Read(paths.EarlierSysctls + file); now != "" && now != k3sSysctls[name] {
 			// Some can be changed only one way. The next boot has them as they were.
-			if err := s.writeSysctl(file, earlier); err != nil {
+			if err := s.write(file, earlier); err != nil {
 				s.host.Log.Warn("a sysctl keeps its value until the next boot", "error", err)
 			}
 			prefixes = append(prefixes, "--prefix="+file)
@@ -104,8 +109,10 @@ func (s *Setup) restoreSysctls(ctx context.Context) error {
 		return os.Remove(kept)
 	})
 	if prefixes != nil {
+		ctx, cancel := context.WithTimeout(ctx, commandTimeout)
+		defer cancel()
 		// A copy from the boot is from before the system's own settings.
-		_, _ = s.run(ctx, "/lib/systemd/systemd-sysctl", prefixes...) // a fault in those is not the config's
+		_, _ = s.host.Run(ctx, "/lib/systemd/systemd-sysctl", prefixes...) // a fault in those is not the config's
 	}
 	return err
 }
