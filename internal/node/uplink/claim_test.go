@@ -20,10 +20,11 @@ import (
 type neighbours struct {
 	host.Network
 	free bool
+	err  error
 }
 
 func (n neighbours) Free(context.Context, network.Link, netip.Addr, time.Duration) (bool, error) {
-	return n.free, nil
+	return n.free, n.err
 }
 
 func TestOnlyANewMachineGivesUpTheAddressOfItsName(t *testing.T) {
@@ -46,10 +47,14 @@ func TestOnlyANewMachineGivesUpTheAddressOfItsName(t *testing.T) {
 		if err := u.machine.Identify(t.Context()); err != nil {
 			t.Fatal(err)
 		}
-		entry := u.claimAddress(t.Context())
-		err := u.CheckAddress(t.Context())
-		if (entry.Address != "") != c.takes || reason.Is(err, reason.AddressTaken) == c.takes {
-			t.Errorf("%+v: it takes %q, and says %v", c, entry.Address, err)
+		// Then the network manager restarts, and takes the link down.
+		for _, when := range []string{"at first", "without a link"} {
+			entry := u.claimAddress(t.Context())
+			err := u.CheckAddress(t.Context())
+			if (entry.Address != "") != c.takes || reason.Is(err, reason.AddressTaken) == c.takes {
+				t.Errorf("%+v, %s: it takes %q, and says %v", c, when, entry.Address, err)
+			}
+			u.host.Network, u.claim.again = neighbours{err: &reason.Blocked{Code: reason.NoNetwork}}, time.Time{}
 		}
 	}
 }

@@ -48,8 +48,7 @@ type Uplink struct {
 	outages   int
 	// configured is what setUp has last given the network manager.
 	configured string
-	// unclaimed is why the machine does without its entry's address.
-	unclaimed error
+	claim      claim
 	// restores has the last that the node has heard of, by cluster.
 	restores map[string]int64
 }
@@ -86,8 +85,8 @@ func (u *Uplink) CheckAddress(context.Context) error {
 	addr := u.Address()
 	pods, _, _ := strings.Cut(strings.Join(u.state.Manifest.K3s.Server["cluster-cidr"].Items, ","), ",")
 	switch {
-	case u.unclaimed != nil:
-		return u.unclaimed
+	case u.claim.refusal != nil:
+		return u.claim.refusal
 	case !addr.IsValid():
 		return &reason.Blocked{Code: reason.NoNetwork}
 	case u.Tailnet.InUse() && !u.Tailnet.addr.IsValid():
@@ -109,7 +108,7 @@ func (u *Uplink) Connect(ctx context.Context) error {
 	}
 	static, _ := netip.ParsePrefix(entry.Address) // checked at build time; zero if there is none
 	if err := u.use(u.choose(static.Addr(), static.IsValid())); err != nil {
-		return cmp.Or(u.unclaimed, err)
+		return cmp.Or(u.claim.refusal, err)
 	}
 	changed, err := u.host.Network.Settle(u.lan, u.Config().Ignore)
 	if changed {
