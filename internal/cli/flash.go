@@ -40,7 +40,7 @@ refuses the system disk, a disk in use, a partition and a node's data disk.`,
 	}
 	var f flashFlags
 	cmd.Flags().BoolVarP(&f.yes, "yes", "y", false, "erase without asking")
-	cmd.Flags().BoolVar(&f.eraseData, "erase-data", false, "allow erasing a disk that holds, or may hold, a node's data")
+	cmd.Flags().BoolVar(&f.eraseData, "erase-data", false, "allow erasing a disk that may hold a node's data")
 	cmd.Flags().BoolVar(&f.noVerify, "no-verify", false, "do not read back what was written")
 	cmd.Flags().StringSliceVar(&f.names, "name", nil,
 		"the `NAME` of the machine that boots the disk; one for each DEVICE")

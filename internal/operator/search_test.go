@@ -298,7 +298,8 @@ func TestBadHintsCostOnlyTime(t *testing.T) {
 			for result, command := range map[string]func(context.Context, *Operator) string{
 				"a at 192.0.2.1": server, "b at 192.0.2.2": one((*Operator).Reach, "b"), "[a b c]": status,
 			} {
-				err := errors.Join(os.MkdirAll(filepath.Dir(n.hints), 0o755), os.WriteFile(n.hints, []byte(text), 0o600))
+				err := errors.Join(os.MkdirAll(filepath.Dir(n.hints), 0o755),
+					os.WriteFile(n.hints, []byte(text), 0o600))
 				if n.want(result, briefly, command); err != nil {
 					t.Fatal(err)
 				}

@@ -72,7 +72,8 @@ func (w wanted) unapplied(s protocol.Status, built *protocol.Built) []Unapplied 
 		}
 		all = append(all,
 			Unapplied{"k3s.airgap", onlyOneHas("k3s's own container images", hasAirgap, w.K3s.Airgap), rebuild},
-			Unapplied{"k3s.images", w.archives(own), rebuild + "; or make " + paths.StagedImages + " match, and reboot"},
+			Unapplied{"k3s.images", w.archives(own),
+				rebuild + "; or make " + paths.StagedImages + " match, and reboot"},
 			Unapplied{"tailscale.version", w.tailscaleVersion(built), rebuild},
 			Unapplied{"tailscale.archive", w.tailscaleArchive(built, s.Arch), rebuild},
 			Unapplied{"cloud-init", w.userData(built), rebuild},

@@ -46,7 +46,8 @@ func TestWhatApplyDoesNotChangeIsNamed(t *testing.T) {
 		{func(w *wanted, _ *built) { w.CloudInit.Content = nil }, "cloud-init: the node has user-data"},
 		{func(_ *wanted, b *built) { b.UserData = "" }, "cloud-init: the config has user-data"},
 		{func(_ *wanted, b *built) { b.CloudInit, b.UserData = false, "" }, ""},
-		{func(w *wanted, _ *built) { w.lock.Bases["os"] = lock.Base{Checksum: "sha256:2"} }, "base: the node was built"},
+		{func(w *wanted, _ *built) { w.lock.Bases["os"] = lock.Base{Checksum: "sha256:2"} },
+			"base: the node was built"},
 		{func(w *wanted, b *built) { b.InPlace, w.K3s.Airgap = true, true }, "install a new bundle"},
 	} {
 		w := wanted{

@@ -20,7 +20,7 @@ const ImageConfig = paths.NodeSettings + "/config.yaml"
 func (p *planner) entries() ([]plan.Change, error) {
 	const why = "the nodes' own settings"
 	cfg, replaced := manifest.ForRole(p.boardConfig, p.Node.Role), map[string]bool{}
-	own := slices.DeleteFunc(slices.Clone(cfg.Nodes), func(n config.Node) bool { return n.System.Empty() })
+	own := slices.DeleteFunc(slices.Clone(cfg.Nodes), func(n config.Node) bool { return n.Empty() })
 	if len(own) == 0 {
 		return nil, nil
 	}

@@ -40,7 +40,8 @@ func BenchmarkBoot(b *testing.B) {
 			again = append(again, linkToK3s(s, vm, "a member's reboot"))
 			vm.PowerCut()
 		}
-		fmt.Printf("a new agent: %.1f s, %.2f times the first release's %.1f s\n", fresh[1], fresh[1]/fresh[0], fresh[0])
+		fmt.Printf("a new agent: %.1f s, %.2f times the first release's %.1f s\n",
+			fresh[1], fresh[1]/fresh[0], fresh[0])
 		fmt.Printf("a member's reboot: %.1f s, and %.1f s in the first release\n", again[1], again[0])
 		b.ReportMetric(0, "ns/op")
 	})

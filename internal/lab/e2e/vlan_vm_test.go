@@ -91,7 +91,7 @@ func wantVLAN(t *testing.T, s *scenario.Scene, vm *lab.VM, tag int) {
 	link := s.Run(vm, "cd /sys/class/net; ls -d en* | sort -V | tail -n1")
 	vlans := s.Run(vm, "ip -d -o link show type vlan")
 	if tag != lab.Untagged {
-		wantContains(t, "the VLAN links", vlans, fmt.Sprintf("vlan%d@%s:", tag, link), fmt.Sprintf("802.1Q id %d ", tag))
+		wantContains(t, "the VLANs", vlans, fmt.Sprintf("vlan%d@%s:", tag, link), fmt.Sprintf("802.1Q id %d ", tag))
 		link = fmt.Sprint("vlan", tag)
 	}
 	if strings.Count(vlans, "802.1Q") != min(tag, 1) {

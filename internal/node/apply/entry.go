@@ -80,7 +80,7 @@ func (f *FirstBoot) take(ctx context.Context, entry string) error {
 	if err != nil {
 		return err
 	}
-	if spec.Entry.System.Empty() && !h.Exists(takenFile) {
+	if spec.Entry.Empty() && !h.Exists(takenFile) {
 		return h.Write(takenFile, []byte(entry), 0o644)
 	}
 	c, err := p.planEntry(ctx, spec, entry)

@@ -62,7 +62,9 @@ func (s System) Automatic(ctx context.Context) ([]string, error) {
 
 // Names reports whether list has a package, with or without an architecture. apt leaves out the system's own.
 func Names(list []string, name string) bool {
-	return slices.ContainsFunc(list, func(item string) bool { return item == name || strings.HasPrefix(item, name+":") })
+	return slices.ContainsFunc(list, func(item string) bool {
+		return item == name || strings.HasPrefix(item, name+":")
+	})
 }
 
 // RemoveUnneeded removes those of ours that no other package depends on, now that nobody asks for dropped.

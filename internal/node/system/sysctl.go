@@ -96,7 +96,7 @@ func (s sysctls) restore(ctx context.Context) error {
 	err := filepath.WalkDir(copies, func(kept string, e fs.DirEntry, err error) error {
 		file := strings.TrimPrefix(kept, copies)
 		if err != nil || e.IsDir() || slices.Contains(wanted, file) {
-			return nil // there may be no copies at all
+			return nil //nolint:nilerr // there may be no copies at all
 		}
 		name, now := strings.TrimPrefix(file, "/proc/sys/"), s.host.Read(file)
 		if earlier := s.host.Read(paths.EarlierSysctls + file); now != "" && now != k3sSysctls[name] {

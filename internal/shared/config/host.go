@@ -205,7 +205,7 @@ func parseCertificates(data []byte) ([]*x509.Certificate, error) {
 		}
 		c, err := x509.ParseCertificate(block.Bytes)
 		if err != nil {
-			return nil, fmt.Errorf("its certificate %d is damaged: %v", i+1, err)
+			return nil, fmt.Errorf("its certificate %d is damaged: %w", i+1, err)
 		}
 		found = append(found, c)
 	}
