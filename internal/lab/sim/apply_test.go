@@ -53,7 +53,7 @@ func TestBatchesTakeAThirdOfTheTime(t *testing.T) {
 		singly := *w.Owner
 		singly.maxUnavailable = 1
 		peer, order := applied(w, &singly, func(c *Config) { c.Setting++ })
-		expect(w, order == strings.Join(names, " "), "one node changes at a time, not %s", order)
+		expect(w, order == strings.Join(names[:23], " "), "one node changes at a time, not %s", order)
 		ours, order := applied(w, w.Owner, func(c *Config) { c.Setting++ })
 		expect(w, order == "a b c d efghijklmn opqrstuvw", "servers and one agent go first, not %s", order)
 		t.Logf("a restart of k3s on 3 servers and 20 agents, in simulated time: %v in batches, %v singly, ratio %.2f",
@@ -109,9 +109,11 @@ func TestOnlyAChangeThatTouchesWhatRunsIsWatched(t *testing.T) {
 		took, _ := applied(w, w.Owner, func(c *Config) { c.File++ })
 		expect(w, took < watch/2 && string(all[1].ReadFile(extraFile)) == "1", "a file is there, after %v", took)
 		expect(w, count(w, all[1], "joined as") == starts, "the node's program runs on")
-		took, _ = applied(w, w.Owner, func(c *Config) { c.Drain++ })
+		took, _ = applied(w, w.Owner, func(c *Config) { c.Approve = true })
 		expect(w, took < 2*watch, "a setting of the node's program is not watched, but took %v", took)
 		expect(w, count(w, all[1], "joined as") == starts+1, "the node's program has started again")
+		took, _ = applied(w, w.Owner, func(c *Config) { c.Drain++ })
+		expect(w, took > 2*watch, "a setting that changes a unit is watched on both nodes, but took %v", took)
 		took, _ = applied(w, w.Owner, func(c *Config) { c.Live = true })
 		expect(w, took > 2*watch, "a file that acts by itself is watched on both nodes, but took %v", took)
 	})

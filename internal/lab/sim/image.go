@@ -35,7 +35,7 @@ type Config struct {
 	Agents int
 	// OwnSetting is an argument for the kubelet of the machine g alone.
 	OwnSetting string
-	// KernelArg and Drain number the versions of a setting that reboots, and of one that only the node's program reads.
+	// KernelArg and Drain number the versions of a setting that reboots, and of one that is in the drain's unit.
 	KernelArg, Drain int
 	// Live puts the extra file where the running system reads it.
 	Live bool

@@ -127,13 +127,12 @@ func TestANodeThatIsNotBackHoldsTheOthersUp(t *testing.T) {
 	inWindow(t, "12:10-14:00", 1, func(w *World, all []*Machine) {
 		old, release, server := w.newestKernel(), w.PublishKernel(), all[0]
 		w.Must(put(server.root, plan.Write(noMirror, nil, "")))
-		var dead int
-		w.Await("an agent reboots", time.Hour, func() error {
-			if dead = slices.IndexFunc(all, func(m *Machine) bool { return !m.On() }); dead < 0 {
-				return errors.New("none has")
-			}
-			return nil
-		})
+		// Await would come to look too seldom for the few seconds that a machine is off.
+		dead := -1
+		for began := time.Now(); dead < 0; dead = slices.IndexFunc(all, func(m *Machine) bool { return !m.On() }) {
+			expect(w, time.Since(began) < time.Hour, "an agent reboots")
+			w.Sleep(2 * time.Second)
+		}
 		all[dead].PowerCut()
 		w.Must(os.Remove(server.root + noMirror))
 		w.Sleep(30 * time.Minute)
