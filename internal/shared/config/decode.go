@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"gopkg.in/yaml.v3"
 
@@ -135,12 +136,9 @@ func (l *loader) decodeList(n *yaml.Node, v reflect.Value, key string, tag refle
 			l.refuse(k, "is an empty list item", "fill it in or remove it")
 			continue
 		}
-		if i > 0 && tag.Get("commas") != "" && splitAtComma(n.Content[i-1], element) {
-			l.refuse(k, "follows a comma, at which YAML has ended the item before it",
-				"put quotes around an item that holds a comma, or a space after a comma between two items")
-			continue
+		if tag.Get("commas") == "" || l.whole(n, i, k) {
+			l.decode(element, v.Index(i), k, tag)
 		}
-		l.decode(element, v.Index(i), k, tag)
 	}
 }
 
@@ -152,14 +150,27 @@ func (l *loader) element(key string, i int) string {
 	return key
 }
 
-// splitAtComma reports whether two items between brackets were typed as one word.
+// whole refuses a list's item that was typed as one word with the item before it.
+func (l *loader) whole(list *yaml.Node, i int, key string) bool {
+	if i == 0 || !splitAtComma(list.Content[i-1], list.Content[i]) {
+		return true
+	}
+	l.refuse(key, "follows a comma, at which YAML has ended the item before it",
+		"put quotes around an item that holds a comma, or a space after a comma between two items")
+	return false
+}
+
+// splitAtComma reports whether only a comma stands between two pieces of text without quotes.
 func splitAtComma(a, b *yaml.Node) bool {
-	return a.Style == 0 && b.Style == 0 && a.Line == b.Line && b.Column == a.Column+len(a.Value)+1
+	return a.Style == 0 && b.Style == 0 && a.Line == b.Line && b.Column == a.Column+utf8.RuneCountInString(a.Value)+1
 }
 
 func (l *loader) decodeMap(n *yaml.Node, v reflect.Value, key string) {
 	for _, e := range l.entries(n, key) {
-		if v.Type() == reflect.TypeFor[K3sKeys]() && l.strayText(n, e, key) {
+		// In other maps than k3s's a key may stand alone.
+		i := slices.Index(n.Content, e.value)
+		split := i > 2 && splitAtComma(n.Content[i-2], n.Content[i-1])
+		if (split || v.Type() == reflect.TypeFor[K3sKeys]()) && l.strayText(n, e, key) {
 			continue
 		}
 		k := child(key, e.name)
@@ -276,8 +287,12 @@ func (l *loader) boolean(key, text string) bool {
 
 func (l *loader) k3sValue(n *yaml.Node, key string) K3sValue {
 	v := K3sValue{List: n.Kind == yaml.SequenceNode}
-	for _, element := range items(n) {
-		if element := yamldoc.Resolve(element); l.literal(element, key) {
+	// k3s splits its other lists at commas too.
+	name := strings.TrimSuffix(key[strings.LastIndex(key, ".")+1:], "+")
+	_, known := k3sGroupOf(name)
+	commas := !known || strings.HasSuffix(name, "-arg")
+	for i, element := range items(n) {
+		if element := yamldoc.Resolve(element); (!commas || l.whole(n, i, key)) && l.literal(element, key) {
 			v.Items = append(v.Items, l.secret(element, key, false))
 		}
 	}
