@@ -19,8 +19,8 @@ import (
 var liveFiles = []string{
 	"/etc/resolv", "/etc/host", "/etc/nsswitch.conf", "/etc/ssl/", "/etc/ld.so.",
 	"/etc/network/", "/etc/NetworkManager/", "/etc/networkd-dispatcher/", "/etc/dhcp", "/etc/udev/", "/etc/cron",
-	"/etc/cni/", "/opt/cni/", "/var/lib/rancher/", "/var/lib/kubelet/",
-	"/bin/", "/sbin/", "/lib", "/usr/bin/", "/usr/sbin/", "/usr/lib",
+	"/etc/cni/", "/var/lib/rancher/", "/var/lib/kubelet/",
+	"/bin/", "/sbin/", "/lib", "/usr/bin/", "/usr/sbin/", "/usr/lib", "/usr/local/", "/opt/",
 }
 
 // quiet reports whether a change leaves alone all that runs, so that no harm can be waiting to show.

@@ -18,6 +18,8 @@ func TestOnlyAFileThatNothingReadsIsSparedTheWatch(t *testing.T) {
 	for file, want := range map[string]bool{
 		"/etc/motd": true, "/home/pi/.ssh/authorized_keys": true,
 		"/etc/hosts": false, "/etc/ssh/sshd_config.d/own.conf": false, paths.NodeBinary: false,
+		"/usr/local/bin/crun": false, "/usr/local/sbin/iptables": false, "/usr/local/lib/libc.so": false,
+		"/opt/own/bin/hook": false,
 		"/etc/systemd/system/prole-firstboot.service.d/proxy.conf": false,
 		"/etc/systemd/system/system.slice.d/memory.conf":           false,
 	} {
