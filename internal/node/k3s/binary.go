@@ -12,6 +12,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/lib/filesum"
+	"github.com/prole-image/prole-image/internal/shared/k3srelease"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 )
 
@@ -19,12 +20,36 @@ import (
 const (
 	keptBinary = paths.NodeDir + "/k3s"
 	keptSum    = keptBinary + ".sha256"
+	// ranFile has the newest version that the node's data has been given to, also if the copy is damaged.
+	ranFile = keptBinary + ".version"
 	// syncedMark exists on a boot disk that has been synced since it was flashed.
 	syncedMark = paths.BootDiskDir + "/k3s-synced"
 )
 
 // ErrNoBinary means that neither the boot disk nor the data disk has a k3s that works.
 var ErrNoBinary = errors.New("neither the boot disk nor the data disk has one that runs")
+
+// ErrOlder means that the only k3s that works is older than one that has had the node's data.
+var ErrOlder = errors.New("the boot disk's k3s is older than the node's data")
+
+// Ran is the newest version that Remember was given since the last Replace, or "".
+func (b Binary) Ran() string { return b.in.readLine(ranFile) }
+
+// Remember keeps Sync from taking a k3s that is older than version.
+func (b Binary) Remember(version string) error {
+	if ran := b.Ran(); ran == version || isOlder(version, ran) {
+		return nil
+	}
+	_, err := atomicfile.Write(b.in.path(ranFile), []byte(version+"\n"), 0o600)
+	return err
+}
+
+// isOlder is false unless both are releases.
+func isOlder(version, than string) bool {
+	v, errV := k3srelease.ParseVersion(version)
+	w, errW := k3srelease.ParseVersion(than)
+	return errV == nil && errW == nil && v.Compare(w) < 0
+}
 
 // KeptSum is the checksum of the data disk's k3s, or "".
 func (b Binary) KeptSum() string { return b.in.readLine(keptSum) }
@@ -45,15 +70,25 @@ func (b Binary) Replace(ctx context.Context, save func(path string) error) error
 		return err
 	}
 	// With no checksum on the data disk, Sync lets the boot disk win.
-	if err := os.Remove(b.in.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := b.remove(keptSum); err != nil {
 		return err
 	}
-	return copyFile(fresh, b.in.path(paths.K3sBinary), 0o755)
+	if err := copyFile(fresh, b.in.path(paths.K3sBinary), 0o755); err != nil {
+		return err
+	}
+	return b.remove(ranFile)
+}
+
+func (b Binary) remove(file string) error {
+	if err := os.Remove(b.in.path(file)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
 }
 
 // Sync makes the boot disk and the data disk hold the same k3s, and reports
 // whether it had to replace the boot disk's. flashed is the checksum that the image
-// came with. The data disk wins over a boot disk that is freshly flashed or damaged;
+// came with. The data disk wins over a boot disk that is freshly flashed, older or damaged;
 // a boot disk whose k3s was replaced, as an upgrade does it, wins over the data disk.
 //
 // The two copies share a modification time, so unless verify is set a healthy
@@ -83,14 +118,17 @@ func (b Binary) reconcile(ctx context.Context, flashed string, verify bool) (res
 	switch {
 	case keptGood && bootSum == recorded:
 		return false, copyStamp(boot, kept)
-	case keptGood && !untouched && justWritten(boot):
-		return false, nil // an upgrade may be halfway through its copy
-	case keptGood && (bootSum == flashed || untouched || !b.runs(ctx)):
+	case keptGood && (bootSum == flashed && flashed != "" || untouched):
 		return true, copyFile(kept, boot, 0o755)
-	case !b.runs(ctx):
-		return false, ErrNoBinary
+	case keptGood && justWritten(boot):
+		return false, nil // an upgrade may be halfway through its copy
 	}
-	if err := os.Remove(b.in.path(keptSum)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if unfit := b.check(ctx); unfit != nil && keptGood {
+		return true, copyFile(kept, boot, 0o755)
+	} else if unfit != nil {
+		return false, unfit
+	}
+	if err := b.remove(keptSum); err != nil {
 		return false, err
 	}
 	if err := copyFile(boot, kept, 0o755); err != nil {
@@ -116,9 +154,15 @@ func (b Binary) Keep(sum string) error {
 	return err
 }
 
-func (b Binary) runs(ctx context.Context) bool {
-	_, err := b.Version(ctx)
-	return err == nil
+// check says why the boot disk's k3s must not be started.
+func (b Binary) check(ctx context.Context) error {
+	switch version, err := b.Version(ctx); {
+	case err != nil:
+		return ErrNoBinary
+	case isOlder(version, b.Ran()):
+		return ErrOlder
+	}
+	return nil
 }
 
 // Version asks the boot disk's binary. Call it only with the data disk mounted: k3s may unpack itself.

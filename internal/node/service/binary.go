@@ -55,7 +55,7 @@ func (b *Binary) Prepare(ctx context.Context) error {
 	return b.Loop.Once("prepare k3s", func() error {
 		_ = b.Config.copyImages(ctx)
 		binary := b.Files.Binary()
-		if binary.KeptSum() != "" {
+		if binary.KeptSum() != "" || binary.Ran() != "" {
 			_ = b.sync(ctx, false)
 			return nil
 		}
@@ -95,7 +95,14 @@ func (b *Binary) provide(ctx context.Context, verify bool) error {
 	}
 	switch err := b.sync(ctx, verify); {
 	case err == nil:
-		return b.matchVersion(ctx)
+		if err := b.matchVersion(ctx); err != nil {
+			return err
+		}
+		_ = b.Files.Binary().Remember(b.version) // the next pass tries again, and a bad disk is reported already
+		return nil
+	case errors.Is(err, k3s.ErrOlder):
+		return b.fetch(ctx, reason.K3sVersion.Errorf("The node's data needs %s, and its copy of that is damaged. "+
+			"Cause: %v.", b.Files.Binary().Ran(), b.failed))
 	case !errors.Is(err, k3s.ErrNoBinary):
 		return err
 	case b.State.Manifest.K3s.AtBoot:
@@ -160,6 +167,10 @@ func (b *Binary) fetch(ctx context.Context, failure error) error {
 	}
 	if b.failed == nil || b.Host.Due(b.failedAt, downloadPause) {
 		job := k3sDownload{b.Host, b.Files.Binary(), b.State.Manifest, b.State.Member(), b.Uplink.Peers()}
+		// The record has the cluster's version as the node joined, which an upgrade leaves behind.
+		if job.member.Registered || b.Files.HasDatastore() {
+			job.member.K3sVersion = cmp.Or(job.binary.Ran(), job.member.K3sVersion)
+		}
 		b.download = b.Loop.Start(ctx, downloadTimeout, job.run)
 	}
 	return b.waiting
