@@ -97,7 +97,7 @@ func (b *build) inspectBase(context.Context) (err error) {
 
 // pinK3s returns a file of the release that the lock pins for asked, a version or
 // a channel. What the lock lacks is looked up and added to it, for the caller to
-// save. Asking for something else than last time replaces the pin.
+// save. Asking for something else than last time replaces the pin, and --update only moves it forwards.
 func (b *build) pinK3s(ctx context.Context, asked string, kind k3srelease.Kind) (a k3srelease.Asset, err error) {
 	lock, asked := b.Project.Lock, cmp.Or(asked, k3srelease.DefaultChannel)
 	badPin := func(err error) error {
@@ -106,15 +106,21 @@ func (b *build) pinK3s(ctx context.Context, asked string, kind k3srelease.Kind) 
 	}
 	pin := lock.K3s
 	var v k3srelease.Version
-	if pin.Asked == asked && k3srelease.IsChannel(asked) {
+	// `upgrade` moves the pin past the config's version too. Only --k3s names a release exactly.
+	held := pin.Asked == asked && (k3srelease.IsChannel(asked) || b.K3s != asked)
+	if held {
 		v, err = k3srelease.ParseVersion(pin.Version)
-		if err != nil {
+		if err != nil && !b.Update {
 			return a, badPin(err)
 		}
-	} else {
-		v, err = k3srelease.Resolve(ctx, b.Client, asked)
+	}
+	if !held || b.Update && b.k3s.Version == "" {
+		newest, err := k3srelease.Resolve(ctx, b.Client, asked)
 		if err != nil {
 			return a, err
+		}
+		if newest.Compare(v) > 0 {
+			v = newest
 		}
 	}
 	if pin.Version != v.String() {

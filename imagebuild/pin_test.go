@@ -66,6 +66,30 @@ func TestPinHoldsOneVersionForAllArchitectures(t *testing.T) {
 	}
 }
 
+func TestPinFollowsAnUpgrade(t *testing.T) {
+	s, client := k3sSite(t)
+	s.Channel("latest", newK3s)
+	for _, tc := range []struct {
+		config, flag, pinned string
+		update               bool
+		want                 string
+	}{
+		{"stable", "", newK3s, false, newK3s},
+		{"stable", "", newK3s, true, newK3s},
+		{oldK3s, "", newK3s, false, newK3s},
+		{oldK3s, "", newK3s, true, newK3s},
+		{oldK3s, oldK3s, newK3s, false, oldK3s},
+		{"latest", "", oldK3s, true, newK3s},
+		{"latest", "", "damaged", true, newK3s},
+	} {
+		b := pinning(client, &lock.Lock{K3s: lock.Release{Asked: tc.config, Version: tc.pinned}}, "amd64")
+		b.K3s, b.Update, b.Project.Lock.K3s.Assets = tc.flag, tc.update, map[string]string{}
+		if a, err := b.pinK3s(t.Context(), tc.config, k3srelease.Binary); err != nil || a.Version.String() != tc.want {
+			t.Errorf("%+v gives %s, %v", tc, a.Version, err)
+		}
+	}
+}
+
 func TestPinOfWhatCannotBeFound(t *testing.T) {
 	s, client := k3sSite(t)
 	s.Redirect("https://update.k3s.io/v1-release/channels/latest", "https://portal.example/login")

@@ -80,9 +80,6 @@ func (b *build) fetchPrograms(ctx context.Context) (err error) {
 	if b.k3sFile != "" || b.K3s == K3sAtBoot {
 		asked = b.cfg.K3s.Version
 	}
-	if b.Update && (b.k3sFile == "" || b.cfg.K3s.Airgap) {
-		b.Project.Lock.K3s.Asked = ""
-	}
 	switch {
 	case b.k3sFile != "":
 		err = b.useK3sFile()
@@ -134,10 +131,7 @@ func (b *build) leaveK3sToNode(ctx context.Context, asked string) error {
 	if b.Update || !errors.Is(err, download.ErrUnreachable) {
 		return err
 	}
-	b.k3s.Version = asked
-	if pin := b.Project.Lock.K3s; pin.Asked == asked {
-		b.k3s.Version = pin.Version // pinned by a build for another architecture
-	}
+	b.k3s.Version = b.Project.Lock.K3s.For(asked) // a build for another architecture may have pinned it
 	b.warn(fmt.Sprintf("each node will look up k3s %s by itself, since this build could not: %v", b.k3s.Version, err))
 	return nil
 }

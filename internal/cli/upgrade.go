@@ -9,6 +9,7 @@ import (
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/operator"
+	"github.com/prole-image/prole-image/internal/project/lock"
 	"github.com/prole-image/prole-image/internal/shared/k3srelease"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
@@ -52,12 +53,18 @@ has none. The nodes must be able to pull its images. Ctrl-C only stops the watch
 		if err := ui.consent(ctx, *yes, "Upgrade it?"); err != nil {
 			return err
 		}
-		if err := op.Upgrade(ctx, server, version.String(), *how); err != nil {
+		pin := func() {
+			if pinned, err := op.PinK3s(version); err != nil {
+				ui.warn(fmt.Sprintf("%v; set k3s.version to %s, for later builds", err, version))
+			} else if pinned {
+				ui.say("%s now pins k3s %s, for later builds.", lock.FileName, version)
+			}
+		}
+		if err := op.Upgrade(ctx, server, version.String(), *how, pin); err != nil {
 			return err
 		}
 		fmt.Fprintf(ui.stdout, "Every node runs %s.\n", version)
 		ui.pin(op, server.Holder.ClusterID)
-		ui.next("set k3s.version to %s in the config, so that new machines need not fetch it", version)
 		return nil
 	})
 }

@@ -93,13 +93,10 @@ func onlyOneHas(what string, node, config bool) string {
 	return "the config has " + what + ", and the node has not"
 }
 
-// k3s takes a channel for the release that the lock pins, and is content with a later one of that channel.
+// k3s goes by the release that the lock pins, and for a channel is content with a later one of that channel.
 func (w wanted) k3s(running string) Unapplied {
 	asked := w.K3s.Version
-	version, channel := asked, k3srelease.IsChannel(asked)
-	if channel && w.lock.K3s.Asked == asked {
-		version = cmp.Or(w.lock.K3s.Version, asked)
-	}
+	version, channel := w.lock.K3s.For(asked), k3srelease.IsChannel(asked)
 	have, err := k3srelease.ParseVersion(running)
 	if kubernetes, _, _ := strings.Cut(running, "+"); err != nil {
 		have, err = k3srelease.ParseVersion(kubernetes + "+k3s1") // a build of one's own has another ending
@@ -114,6 +111,8 @@ func (w wanted) k3s(running string) Unapplied {
 	}
 	minor, _, _ := strings.Cut(asked, "-")
 	switch {
+	case want == have:
+		return Unapplied{}
 	case unpinned == nil && want.Compare(have) > 0:
 		u.Next = fmt.Sprintf("run `prole-image upgrade %s`", want)
 	case !channel && want.Compare(have) < 0:
@@ -151,10 +150,7 @@ func (w wanted) tailscaleVersion(built *protocol.Built) string {
 	if w.Tailscale == nil || w.Tailscale.Archive != "" {
 		return ""
 	}
-	version := w.Tailscale.Version
-	if w.lock.Tailscale.Asked == version {
-		version = w.lock.Tailscale.Version
-	}
+	version := w.lock.Tailscale.For(w.Tailscale.Version)
 	if version == config.TailscaleStable || version == built.Tailscale {
 		return ""
 	}

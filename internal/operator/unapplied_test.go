@@ -27,6 +27,8 @@ func TestWhatApplyDoesNotChangeIsNamed(t *testing.T) {
 		{k3s("v1.35.0+k3s1", ""), "k3s.version: the node runs v1.34.2+k3s1, and the config asks for v1.35.0+k3s1: " +
 			"run `prole-image upgrade v1.35.0+k3s1`"},
 		{k3s("v1.34.1+k3s1", ""), "set k3s.version to v1.34.2+k3s1"},
+		{k3s("v1.34.1+k3s1", "v1.34.2+k3s1"), ""},
+		{k3s("v1.33", "v1.34.2+k3s1"), ""},
 		{k3s("stable", "v1.34.3+k3s1"), "upgrade v1.34.3+k3s1"},
 		{k3s("stable", "v1.33.0+k3s1"), ""},
 		{k3s("v1.34", ""), ""},
@@ -74,7 +76,7 @@ func TestWhatApplyDoesNotChangeIsNamed(t *testing.T) {
 }
 
 func TestAK3sThatIsNoReleaseIsComparedToo(t *testing.T) {
-	w := wanted{Config: &config.Config{K3s: config.K3s{Version: "v1.35.0+k3s1"}}}
+	w := wanted{lock: &lock.Lock{}, Config: &config.Config{K3s: config.K3s{Version: "v1.35.0+k3s1"}}}
 	const want = "the node runs v1.34.2+k3s-0abc, and the config asks for v1.35.0+k3s1"
 	if got := w.k3s("v1.34.2+k3s-0abc").Message; got != want {
 		t.Errorf("got %q, want %q", got, want)

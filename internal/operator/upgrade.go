@@ -8,11 +8,14 @@ import (
 	"strings"
 
 	"github.com/prole-image/prole-image/internal/lib/hint"
+	"github.com/prole-image/prole-image/internal/project/lock"
+	"github.com/prole-image/prole-image/internal/shared/k3srelease"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
 
 // Upgrade starts an upgrade at a server and follows it to its end. It fails when no node has moved for how.Timeout.
-func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version string, how Rolling) error {
+// begun is called once a node runs the version, from which there is no way back.
+func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version string, how Rolling, begun func()) error {
 	start := func(ctx context.Context) (protocol.UpgradePlan, error) {
 		return protocol.StartUpgrade.Call(ctx, o.Credential, server, protocol.Upgrade{Version: version})
 	}
@@ -54,6 +57,9 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 					how.Tell(fmt.Sprintf("%s runs %s (%d of %d)", m.Name, version, len(done), len(c.members)))
 				}
 			}
+			if had == 0 && len(done) > 0 {
+				begun()
+			}
 			if len(done) == had && len(left) > 0 {
 				return fmt.Errorf("still to go: %s", strings.Join(left, ", "))
 			}
@@ -63,4 +69,19 @@ func (o *Operator) Upgrade(ctx context.Context, server protocol.Peer, version st
 		}
 	}
 	return nil
+}
+
+// PinK3s has later builds use a release that the cluster runs, unless they would use a newer one anyway.
+func (o *Operator) PinK3s(running k3srelease.Version) (pinned bool, _ error) {
+	asked := o.Project.Config.K3s.Version
+	next := o.Lock.K3s.For(asked)
+	if k3srelease.IsChannel(next) {
+		minor, _, _ := strings.Cut(next, "-")
+		next = minor + ".0+k3s0" // no version, for a channel such as stable
+	}
+	if v, err := k3srelease.ParseVersion(next); err == nil && v.Compare(running) >= 0 {
+		return false, nil
+	}
+	o.Lock.K3s = lock.Release{Asked: asked, Version: running.String()}
+	return true, o.Lock.Save()
 }

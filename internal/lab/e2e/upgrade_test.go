@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -80,6 +81,8 @@ func TestLifecycleUpgrades(t *testing.T) {
 	}
 	s.Must(cli.Wait(s.Timeout))
 	wantInOrder(t, "the progress", cli.Log(), "server runs "+newerK3s+" (1 of 2)", "agent runs", "Every node runs")
+	pinned := readFile(t, filepath.Join(filepath.Dir(s.Config), "prole.lock"))
+	wantContains(t, "the lock", pinned, "version: "+newerK3s)
 
 	s.Say("images that are older than the servers, and one that can get nothing")
 	awaitVersion(s, start("late", config.RoleAgent, olderK3s), newerK3s)

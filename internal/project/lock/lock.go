@@ -90,11 +90,19 @@ type Addon struct {
 
 // Release pins one release of a program for all architectures.
 type Release struct {
-	// Asked is the channel or version that Version was resolved from.
+	// Asked is the channel or version that Version was resolved from. An upgrade moves only Version.
 	Asked   string `yaml:"asked,omitempty"`
 	Version string `yaml:"version,omitempty"`
 	// Assets maps the names of release files to their checksums.
 	Assets map[string]string `yaml:"assets,omitempty"`
+}
+
+// For returns the version that is pinned for asked, or else asked.
+func (k *Release) For(asked string) string {
+	if k.Asked == asked {
+		return cmp.Or(k.Version, asked)
+	}
+	return asked
 }
 
 // Load reads the lock at path. A missing file gives an empty lock that Save will create.

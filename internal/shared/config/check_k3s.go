@@ -15,9 +15,6 @@ const defaultPods = "10.42.0.0/16"
 
 func (l *loader) checkK3s(c *Config) {
 	k := &c.K3s
-	if strings.HasPrefix(k.Version, "1.") {
-		k.Version = "v" + k.Version
-	}
 	for i, image := range k.Images {
 		k.Images[i] = l.localFile(item("k3s.images", i), image)
 	}

@@ -139,6 +139,9 @@ func parse(data []byte, path string, p purpose) (_ *Config, skipped []string, _ 
 	for i, peer := range c.Peers {
 		l.checkPeer(item("peers", i), peer)
 	}
+	if strings.HasPrefix(c.K3s.Version, "1.") {
+		c.K3s.Version = "v" + c.K3s.Version
+	}
 	if p != toOperate {
 		l.check(c)
 	}
