@@ -57,7 +57,7 @@ type Config struct {
 	WiFi       WiFiList   `yaml:"wifi,omitempty" doc:"The wireless network to join, or a list with the preferred one first."`
 	Network    Network    `yaml:"network,omitempty" doc:"Which link carries the cluster."`
 	Tailscale  *Tailscale `yaml:"tailscale,omitempty" doc:"Carry the cluster's traffic over a tailnet."`
-	KernelArgs []string   `yaml:"kernel-args,omitempty" commas:"true" doc:"Further arguments for the kernel command line."`
+	KernelArgs []string   `yaml:"kernel-args,omitempty" commas:"values" doc:"Further arguments for the kernel command line."`
 	ConfigTxt  []string   `yaml:"config-txt,omitempty" commas:"true" doc:"Further lines for a Raspberry Pi's config.txt. Other boards skip them."`
 	RPi5       RPi5       `yaml:"rpi5,omitempty" doc:"Settings of the Raspberry Pi 5 alone."`
 	Timezone   string     `yaml:"timezone,omitempty" is:"timezone" doc:"A time zone such as Europe/Oslo."`

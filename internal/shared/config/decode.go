@@ -136,7 +136,7 @@ func (l *loader) decodeList(n *yaml.Node, v reflect.Value, key string, tag refle
 			l.refuse(k, "is an empty list item", "fill it in or remove it")
 			continue
 		}
-		if tag.Get("commas") == "" || l.whole(n, i, k) {
+		if l.whole(n, i, k, tag.Get("commas")) {
 			l.decode(element, v.Index(i), k, tag)
 		}
 	}
@@ -150,9 +150,14 @@ func (l *loader) element(key string, i int) string {
 	return key
 }
 
-// whole refuses a list's item that was typed as one word with the item before it.
-func (l *loader) whole(list *yaml.Node, i int, key string) bool {
-	if i == 0 || !splitAtComma(list.Content[i-1], list.Content[i]) {
+// whole refuses a list's item that was typed as one word with the item before it. Where only the "values" of
+// arguments hold commas, [quiet,splash] and [a=1,b=2] are two items, and [a=1,2] and [a=x=1,y=2] are one.
+func (l *loader) whole(list *yaml.Node, i int, key, commas string) bool {
+	if commas == "" || i == 0 || !splitAtComma(list.Content[i-1], list.Content[i]) {
+		return true
+	}
+	signs := strings.Count(list.Content[i-1].Value, "=")
+	if commas == "values" && (signs == 0 || signs == 1 && strings.Contains(list.Content[i].Value, "=")) {
 		return true
 	}
 	l.refuse(key, "follows a comma, at which YAML has ended the item before it",
@@ -289,10 +294,12 @@ func (l *loader) k3sValue(n *yaml.Node, key string) K3sValue {
 	v := K3sValue{List: n.Kind == yaml.SequenceNode}
 	// k3s splits its other lists at commas too.
 	name := strings.TrimSuffix(key[strings.LastIndex(key, ".")+1:], "+")
-	_, known := k3sGroupOf(name)
-	commas := !known || strings.HasSuffix(name, "-arg")
+	commas := ""
+	if _, known := k3sGroupOf(name); !known || strings.HasSuffix(name, "-arg") {
+		commas = "values"
+	}
 	for i, element := range items(n) {
-		if element := yamldoc.Resolve(element); (!commas || l.whole(n, i, key)) && l.literal(element, key) {
+		if element := yamldoc.Resolve(element); l.whole(n, i, key, commas) && l.literal(element, key) {
 			v.Items = append(v.Items, l.secret(element, key, false))
 		}
 	}

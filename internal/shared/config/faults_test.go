@@ -97,7 +97,7 @@ var faultCases = []struct {
 	{"kernel-args: [console=ttyS0,115200]", "put quotes around an item that holds a comma", false},
 	{"k3s: {agent: {kubelet-arg+: [feature-gates=A=true,B=true]}}", "follows a comma", false},
 	{"k3s: {server: {etcd-arg: [é=a,b]}}", "follows a comma", false},
-	{"k3s: {new-keys: shiny, agent: {shiny: [a,b]}}", "follows a comma", false},
+	{"k3s: {new-keys: shiny, agent: {shiny: [a=1,2]}}", "follows a comma", false},
 	{"host: {sysctl: {net.ipv4.ip_local_reserved_ports: 80,443}}", "a value that holds a comma", false},
 	{node("labels: {zone: a,b}"), "a value that holds a comma", false},
 	{"config-txt: [dtoverlay=gpio-fan,temp=60000]", "put quotes around an item that holds a comma", false},

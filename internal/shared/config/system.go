@@ -11,7 +11,7 @@ import (
 
 // System is the settings of the operating system that may stand at the top, under a board and under a node.
 type System struct {
-	KernelArgs []string `yaml:"kernel-args,omitempty" commas:"true" doc:"Added to the kernel command line."`
+	KernelArgs []string `yaml:"kernel-args,omitempty" commas:"values" doc:"Added to the kernel command line."`
 	ConfigTxt  []string `yaml:"config-txt,omitempty" commas:"true" doc:"Added to a Raspberry Pi's config.txt."`
 	Packages   []string `yaml:"packages,omitempty" is:"package" doc:"Further packages."`
 	Files      []File   `yaml:"files,omitempty" doc:"Further files. Each replaces a wider one of the same path."`

@@ -124,3 +124,11 @@ func FuzzCertificates(f *testing.F) {
 		}
 	})
 }
+
+func TestArgumentsNeedNoSpaceAfterTheirComma(t *testing.T) {
+	const list = "[quiet,splash,a=1,b=2]"
+	const text = "kernel-args: " + list + "\nk3s: {agent: {kubelet-arg: " + list + "}}"
+	c := mustParse(t, text)
+	equal(t, c.KernelArgs, []string{"quiet", "splash", "a=1", "b=2"})
+	equal(t, c, mustParse(t, strings.ReplaceAll(text, ",", ", ")))
+}
