@@ -197,9 +197,13 @@ func (a *Applying) preview(ctx context.Context, t Target, content revision.Conte
 			return preview, err
 		}
 		for _, digest := range preview.Lacks {
-			serversOnly := digest == content.Addons || digest == a.lock.Digest && digest != t.revision
-			if a.files[digest] == nil || serversOnly && !p.Holder.IsServer() {
+			if a.files[digest] == nil {
 				return preview, errors.New("it asks for a file that is not its to have")
+			}
+			if name := p.Holder.Name; !p.Holder.IsServer() {
+				if err := content.Permits(digest, name, a.History.Hardware.Of(name, t.status.IDs)); err != nil {
+					return preview, err
+				}
 			}
 			if err := a.send(ctx, p, digest); err != nil {
 				return preview, err

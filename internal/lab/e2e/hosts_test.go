@@ -10,6 +10,7 @@ import (
 	"github.com/prole-image/prole-image/internal/lab/scenario"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/config"
+	"github.com/prole-image/prole-image/internal/shared/protocol"
 	"github.com/prole-image/prole-image/internal/shared/revision"
 )
 
@@ -51,4 +52,55 @@ nodes:
 			t.Errorf("%s has %q, want %s", n.Name, got, want)
 		}
 	}
+}
+
+func TestHostsFilesStayWithTheirNode(t *testing.T) {
+	configure := func(text string, owner string) string {
+		files := map[string]string{owner: ", files: [{path: /etc/own, content: " + text + "}]"}
+		return lean + "\nboards: {rpi5: {files: [{path: /etc/board, content: hunter2-board}]}}\nnodes: [" +
+			"{match: server, name: server}, {match: former, name: former" + files["former"] + "}, " +
+			"{match: later" + files["later"] + "}]"
+	}
+	s := newScene(t, configure("", ""))
+	server := s.Native("server", config.RoleInit).Provision()
+	one, two := s.Native("former", config.RoleAgent).Provision(), s.Native("later", config.RoleAgent).Provision()
+	for _, n := range []*scenario.Native{server, one, two} {
+		n.Start("-speed", "3")
+		s.AwaitJoined(n.Addr)
+	}
+	wantNone := func(n *scenario.Native, text string) {
+		t.Helper()
+		if found := holding(n, text); found != nil {
+			t.Errorf("%s has %s in %q", n.Name, text, found)
+		}
+	}
+
+	s.Configure(configure("hunter2-own", "former"))
+	mustCLI(s, "apply", "--yes")
+	wantNone(two, "hunter2")
+	wantNone(one, "hunter2-board")
+
+	s.Say("the file moves to a node that is off")
+	two.PowerCut()
+	s.Configure(configure("hunter2-own", "later"))
+	mustCLI(s, "apply", "--yes")
+	wantNone(one, "hunter2")
+	two.Start("-speed", "3")
+	awaitRevision(s, two, 2)
+	wantContains(t, "its new owner", readFile(t, two.Path("/etc/own")), "hunter2-own")
+
+	s.Say("its former owner asks for it, and says that it is the other machine")
+	ask := func(path, request string) string {
+		answer, err := post(one.DialContext, memberCredential(s, one), server.Addr, path, request)
+		s.Must(err)
+		return answer
+	}
+	ask("/v1/check-in", `{"match": "later", "ids": ["later"]}`)
+	answer := ask("/v1/apply/fetch", toJSON(t, protocol.File{Digest: revision.Sum([]byte("hunter2-own"))}))
+	wantContains(t, "the answer", answer, "not this node's to have")
+
+	s.Say("the file is dropped")
+	s.Configure(configure("", ""))
+	mustCLI(s, "apply", "--yes")
+	wantNone(two, "hunter2")
 }

@@ -166,6 +166,9 @@ nodes:
 	if s.Run(two, k3sProcess) == untrusting {
 		t.Error("k3s has not read the new CA")
 	}
+	if found := s.Run(one, "grep -rl hunter2 /var/lib/prole/data/prole/node || true"); found != "" {
+		t.Errorf("the secret's former owner keeps it in %s", found)
+	}
 	if got := s.Run(one, "sysctl -n net.ipv4.ip_forward"); got != "1" {
 		t.Errorf("forwarding is %s", got)
 	}

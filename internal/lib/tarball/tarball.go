@@ -59,7 +59,9 @@ func (p *Writer) Local(name, local string) {
 				return err
 			}
 			f, err := os.Open(file)
-			if err != nil {
+			if errors.Is(err, fs.ErrNotExist) {
+				return nil // deleted since the directory was read
+			} else if err != nil {
 				return err
 			}
 			defer f.Close()

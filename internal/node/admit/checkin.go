@@ -54,6 +54,13 @@ func (s *Server) CheckIn(ctx context.Context, caller trust.Holder, want protocol
 	if node == nil {
 		return answer, err
 	}
+	if len(rec.Value.IDs) == 0 && len(want.IDs) > 0 {
+		known, err := Hardware(ctx, s)
+		if err != nil {
+			return answer, err
+		}
+		rec.Value.IDs = known.Of(caller.Name, want.IDs) // saved with the labels
+	}
 	if err := applyLabels(ctx, s, rec, node, want); err != nil {
 		return answer, err
 	}

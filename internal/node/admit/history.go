@@ -13,6 +13,18 @@ func (s *Server) History(ctx context.Context) (protocol.History, error) {
 	return cluster.History, err
 }
 
+// Hardware leaves out the nodes that have been removed.
+func Hardware(ctx context.Context, s *Server) (protocol.Hardware, error) {
+	records, err := nodeRecords(ctx, s.Client)
+	all := protocol.Hardware{}
+	for name, rec := range records {
+		if !rec.Removed {
+			all[name] = rec.IDs
+		}
+	}
+	return all, err
+}
+
 // ClaimApply gives an operator the apply lock, provided that nobody has begun another since they looked.
 func (s *Server) ClaimApply(ctx context.Context, operator string, lock protocol.ApplyLock) error {
 	_, err := updateCluster(ctx, s.Client, func(c *clusterRecord) error {

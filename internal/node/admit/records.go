@@ -51,6 +51,8 @@ type nodeRecord struct {
 	// LabelsAndTaints are the labels and taints that the Node has from the config, as of the revision LabelledAt.
 	LabelsAndTaints *protocol.LabelsAndTaints `json:"marks,omitempty"`
 	LabelledAt      int                       `json:"marked,omitempty"`
+	// IDs are the member's protocol.Hardware.
+	IDs []string `json:"ids,omitempty"`
 }
 
 type applicant struct {

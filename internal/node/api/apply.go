@@ -5,14 +5,15 @@ package api
 import (
 	"cmp"
 	"context"
-	"errors"
 	"io"
 	"slices"
 
 	"github.com/prole-image/prole-image/internal/node/addons"
+	"github.com/prole-image/prole-image/internal/node/admit"
 	"github.com/prole-image/prole-image/internal/node/drain"
 	"github.com/prole-image/prole-image/internal/node/state"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
+	"github.com/prole-image/prole-image/internal/shared/revision"
 	"github.com/prole-image/prole-image/internal/shared/trust"
 )
 
@@ -36,7 +37,11 @@ func (s handlers) serveApply() {
 
 	onServer(s, protocol.GetHistory,
 		func(a server, ctx context.Context, _ caller, _ none) (protocol.History, error) {
-			return a.History(ctx)
+			history, err := a.History(ctx)
+			if err == nil {
+				history.Hardware, err = admit.Hardware(ctx, a)
+			}
+			return history, err
 		})
 	onServer(s, protocol.ListBudgets,
 		func(a server, ctx context.Context, _ caller, _ none) ([]protocol.Budget, error) {
@@ -82,9 +87,15 @@ func (s handlers) sendRevisionFile(ctx context.Context, by caller, f protocol.Fi
 	if err != nil {
 		return err
 	}
-	needed := f.Digest == current || slices.Contains(r.Needs("", true), f.Digest)
-	if !needed || f.Digest == r.Addons && !by.IsServer() {
-		return errors.New("that file is not this node's to have")
+	switch {
+	case f.Digest == current:
+	case !by.IsServer():
+		hardware, err := admit.Hardware(ctx, a)
+		if err := cmp.Or(err, r.Permits(f.Digest, by.Name, hardware[by.Name])); err != nil {
+			return err
+		}
+	case !slices.Contains(r.Needs("", true), f.Digest):
+		return revision.ErrNotItsOwn
 	}
 	return sendFile(w, s.revisions.Path(f.Digest))
 }

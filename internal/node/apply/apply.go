@@ -44,6 +44,10 @@ type Revisions struct {
 	// passedAt is when a pass first came to its end with all of that change in force.
 	passedAt time.Time
 	program  ownProgram
+	// pruned is what the cluster's revision was at the last prune.
+	pruned protocol.RevisionRef
+	// incomplete is true if the revision that the node has taken names files for it that it has yet to fetch.
+	incomplete bool
 	// behind is why the node could not take the cluster's revision when it last tried.
 	behind error
 	tried  time.Time
@@ -178,10 +182,7 @@ func (r *Revisions) Resume(ctx context.Context) (err error) {
 		})
 	}
 	// A power cut may have come between the end of a change and the deletion of what it replaced.
-	r.Loop.Try("delete old settings", func() error {
-		r.dropServersFiles()
-		return os.RemoveAll(r.Host.Path(paths.TrialDir))
-	})
+	r.Loop.Try("delete old settings", func() error { return os.RemoveAll(r.Host.Path(paths.TrialDir)) })
 	m := r.State.Member()
 	undone := m.Undone != nil && m.Undone.Number == m.Applied.Number
 	if !m.Replan && (m.Applied.Number <= r.State.Revision() || undone) {
@@ -206,16 +207,28 @@ func (r *Revisions) takeAgain(ctx context.Context, digest revision.Digest) error
 	if err != nil {
 		return err
 	}
+	r.incomplete = len(c.Lacks) > 0
 	c.Cluster = nil // the data disk has that already
 	return r.tryAlone(ctx, c)
 }
 
-// dropServersFiles clears an agent's data disk of the revisions that an earlier release gave to every node.
-func (r *Revisions) dropServersFiles() {
-	if r.State.IsServer() {
+// prune deletes the files that the node has no more use for; an undo has its own copies. It keeps later revisions
+// than its own, which `apply` may be about to use, and on a server those from the cluster's on, for the other nodes.
+func (r *Revisions) prune() {
+	store, applied, current := r.State.Store.Revisions(), r.State.Member().Applied, r.contact.Revision()
+	r.pruned = current
+	if applied.Number == 0 {
 		return
 	}
-	if err := r.State.Store.Revisions().DropServers(r.State.Member().Applied.Digest); err != nil {
+	if err := store.Prune(func(d revision.Digest, rev revision.Revision) ([]revision.Digest, bool) {
+		keep := rev.Number > min(applied.Number, current.Number) || d == current.Digest
+		if !r.State.IsServer() {
+			theirs, _ := store.ForAgents(d) // the first release gave agents the servers' settings
+			keep = rev.Number > applied.Number && theirs == d
+		}
+		files, _ := planner{r.K3s}.needs(rev) // one that cannot be read needs none
+		return files, keep || d == applied.Digest
+	}); err != nil {
 		r.Host.Log.Warn("cannot delete an old revision", "error", err)
 	}
 }
@@ -243,8 +256,12 @@ func (r *Revisions) CatchUp(ctx context.Context) error {
 		}
 	}
 	wanted, undone := r.contact.Revision(), r.State.Member().Undone
+	if wanted != r.pruned {
+		r.prune()
+	}
 	failedBefore := undone != nil && undone.Number >= wanted.Number
-	if wanted.Number <= r.State.Revision() || failedBefore || !r.Host.Due(r.tried, retryEvery) {
+	has := wanted.Number < r.State.Revision() || wanted.Number == r.State.Revision() && !r.incomplete
+	if has || wanted.Number == 0 || failedBefore || !r.Host.Due(r.tried, retryEvery) {
 		return nil
 	}
 	err := r.take(ctx, wanted)

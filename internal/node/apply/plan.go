@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
-	"path/filepath"
 	"slices"
 
 	"github.com/prole-image/prole-image/boards"
@@ -47,7 +46,11 @@ func (p planner) plan(ctx context.Context, digest revision.Digest, r revision.Re
 	if err != nil {
 		return c, err
 	}
-	if c.Lacks = store.Lacks(p.needs(r, spec)...); len(c.Lacks) > 0 {
+	needs, err := p.needs(r)
+	if err != nil {
+		return c, err
+	}
+	if c.Lacks = store.Lacks(needs...); len(c.Lacks) > 0 {
 		return c, nil
 	}
 	result, err := p.planFiles(ctx, spec)
@@ -78,16 +81,23 @@ func (p planner) plan(ctx context.Context, digest revision.Digest, r revision.Re
 }
 
 // needs spares an agent the files of other boards and of other nodes.
-func (p planner) needs(r revision.Revision, s provision.Spec) []revision.Digest {
+func (p planner) needs(r revision.Revision) ([]revision.Digest, error) {
+	own := p.State.Manifest
 	if !p.State.IsServer() {
+		cfg, err := r.Config.Open(func(digest string) string { return digest })
+		if err != nil {
+			return nil, err
+		}
 		r.Files = nil
-		for _, f := range s.Config.ForBoard(s.Board.Name).ForMachine(s.Entry).Files {
-			if f.Source != "" {
-				r.Files = append(r.Files, revision.Digest(filepath.Base(f.Source)))
-			}
+		for _, f := range cfg.ForBoard(own.Board).ForMachine(p.entryIn(cfg)).Files {
+			r.Files = append(r.Files, revision.Digest(f.Source))
 		}
 	}
-	return r.Needs(s.Node.Arch, p.State.IsServer())
+	return r.Needs(own.Arch, p.State.IsServer()), nil
+}
+
+func (p planner) entryIn(cfg *config.Config) config.Node {
+	return p.Machine.EntryIn(&manifest.Manifest{Nodes: cfg.Nodes, InPlace: p.State.Manifest.InPlace})
 }
 
 func (p planner) planFiles(ctx context.Context, spec provision.Spec) (result provision.Result, _ error) {
@@ -132,8 +142,7 @@ func (p planner) specOf(r revision.Revision) (s provision.Spec, err error) {
 
 func (p planner) specFor(cfg *config.Config) (s provision.Spec, err error) {
 	own := p.State.Manifest
-	s = provision.Spec{Target: provision.Running, Config: cfg, Node: *own}
-	s.Entry = p.Machine.EntryIn(&manifest.Manifest{Nodes: cfg.Nodes, InPlace: own.InPlace})
+	s = provision.Spec{Target: provision.Running, Config: cfg, Node: *own, Entry: p.entryIn(cfg)}
 	// A new static address or VLAN is set at the next start, as at any other.
 	entry, wifi := p.Machine.Entry(), s.Config.WiFi
 	if entry.Address != "" || p.Uplink.Config().VLAN != 0 && own.InPlace == nil {

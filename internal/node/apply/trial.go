@@ -270,8 +270,8 @@ func (r *Revisions) record(ctx context.Context, j *trial.Journal) error {
 	r.behind = nil
 	r.State.SetRevision(j.Number)
 	r.Host.Log.Info("has revision", "number", j.Number)
-	r.State.Store.Revisions().Prune(j.Digest, r.contact.Revision().Digest)
-	r.dropServersFiles()
+	r.incomplete = false
+	r.prune()
 	r.contact.CheckIn(ctx)
 	return nil
 }

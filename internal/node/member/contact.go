@@ -134,7 +134,7 @@ func (c *Contact) request() protocol.CheckInRequest {
 	}
 	return protocol.CheckInRequest{
 		Roles: roles, Own: protocol.LabelsAndTaints{Labels: entry.Labels, Taints: entry.Taints},
-		Applied: c.State.Member().Applied.Digest, Match: entry.Match,
+		Applied: c.State.Member().Applied.Digest, Match: entry.Match, IDs: c.Machine.IDs(),
 	}
 }
 

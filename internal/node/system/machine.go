@@ -45,6 +45,9 @@ func (m *Machine) Name() string { return m.name }
 
 func (m *Machine) Links() []network.Link { return m.hardware.links }
 
+// IDs are all that an entry under nodes can match it by.
+func (m *Machine) IDs() []string { return m.hardware.ids }
+
 // Entry is this machine's under nodes, if it has one.
 func (m *Machine) Entry() config.Node { return m.entry }
 

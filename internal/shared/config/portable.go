@@ -13,7 +13,7 @@ import (
 type Portable []byte
 
 // Portable gives each extra file that has a source what carry returns for it as its source.
-// It does so for every file of a node too, whose content the other nodes need not have.
+// It does so for every file of a board or a node too, whose content the other nodes need not have.
 func (c Config) Portable(carry func(File) (string, error)) (Portable, error) {
 	c.Addons, c.CloudInit, c.K3s.Images = Addons{}, CloudInit{}, nil
 	if c.Tailscale != nil {
@@ -27,8 +27,8 @@ func (c Config) Portable(carry func(File) (string, error)) (Portable, error) {
 	for i, n := range c.Nodes {
 		c.Nodes[i].Files = slices.Clone(n.Files)
 	}
-	for f, own := range c.AllFiles() {
-		if f.Source != "" || own {
+	for f, narrow := range c.AllFiles() {
+		if f.Source != "" || narrow {
 			carried, err := carry(*f)
 			if err != nil {
 				return nil, err

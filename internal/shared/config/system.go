@@ -89,12 +89,12 @@ func PackageName(item string) string {
 	return name
 }
 
-// AllFiles yields the files of the top level, the boards and the nodes, and whether each is a node's.
+// AllFiles yields the files of the top level, the boards and the nodes, and whether each is a board's or a node's.
 func (c *Config) AllFiles() iter.Seq2[*File, bool] {
 	return func(yield func(*File, bool) bool) {
-		each := func(files []File, own bool) bool {
+		each := func(files []File, narrow bool) bool {
 			for i := range files {
-				if !yield(&files[i], own) {
+				if !yield(&files[i], narrow) {
 					return false
 				}
 			}
@@ -102,7 +102,7 @@ func (c *Config) AllFiles() iter.Seq2[*File, bool] {
 		}
 		goOn := each(c.Files, false)
 		for _, board := range slices.Sorted(maps.Keys(c.Boards)) {
-			goOn = goOn && each(c.Boards[board].Files, false)
+			goOn = goOn && each(c.Boards[board].Files, true)
 		}
 		for _, n := range c.Nodes {
 			goOn = goOn && each(n.Files, true)

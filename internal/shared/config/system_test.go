@@ -65,6 +65,7 @@ func TestPortableCarriesANodesFilesApart(t *testing.T) {
 	equal(t, c, mustParse(t, layered))
 	opened, err := text.Open(strings.ToUpper)
 	c.Nodes[0].Files[0] = File{Path: "/etc/a", Source: "CARRIED", Mode: "0600"}
+	c.Boards["rpi5"].Files[0] = File{Path: "/etc/c", Source: "CARRIED", Mode: "0644"}
 	equal(t, err, nil)
 	equal(t, opened, c)
 }

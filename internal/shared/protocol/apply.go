@@ -1,8 +1,10 @@
 package protocol
 
 import (
+	"slices"
 	"time"
 
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/revision"
 )
 
@@ -48,6 +50,25 @@ type History struct {
 	At     time.Time   `json:"at,omitzero"`
 	// Until is when that operator's apply lock ends, if it is not renewed.
 	Until time.Time `json:"until,omitzero"`
+	// Hardware is only in the answer to GetHistory.
+	Hardware Hardware `json:"hardware,omitempty"`
+}
+
+// Hardware has, by each member's name, the serial numbers and MAC addresses that it first reported.
+// Those say whose an entry's files are, since a node that has been taken over may report anything.
+type Hardware map[string][]string
+
+// Of returns a member's: those on record, or else those that it reports and that are no other's.
+func (h Hardware) Of(name string, reported []string) []string {
+	if len(h[name]) > 0 {
+		return h[name]
+	}
+	for _, taken := range h {
+		reported = slices.DeleteFunc(slices.Clone(reported), func(id string) bool {
+			return slices.ContainsFunc(taken, config.Node{Match: id}.Matches)
+		})
+	}
+	return reported
 }
 
 // ApplyLock is one run of `apply`.

@@ -136,6 +136,8 @@ type CheckInRequest struct {
 	// Applied is the revision that the node has taken, and Match its entry under nodes there.
 	Applied revision.Digest `json:"applied,omitempty"`
 	Match   string          `json:"match,omitempty"`
+	// IDs are its Hardware. Only the first report is kept.
+	IDs []string `json:"ids,omitempty"`
 }
 
 // LabelsAndTaints are a Node's labels and taints, as the config writes them.

@@ -59,33 +59,60 @@ func TestAgentsGetARevisionWithoutServersSettings(t *testing.T) {
 	}
 }
 
-func TestARevisionOfTheFirstReleaseLeavesAnAgent(t *testing.T) {
+func TestARevisionOfTheFirstReleaseHasNoFormForAgents(t *testing.T) {
 	s := Store(t.TempDir())
-	sign := func(number int, text string, addons Digest) Digest {
-		return put(t, s,
-			must(Revision{Number: number, Content: Content{Config: []byte(text), Addons: addons}}.Sign(owner)))
-	}
-	addons, program := put(t, s, []byte("add-ons")), put(t, s, []byte("a program"))
-	old, applied, harmless := sign(1, withSecrets, addons), sign(2, withSecrets, ""), sign(3, shared, "")
+	old := put(t, s, must(Revision{Content: Content{Config: []byte(withSecrets)}}.Sign(owner)))
 	if d, err := s.ForAgents(old); err == nil {
 		t.Errorf("an agent would be given %s", d)
 	}
-	if err := s.DropServers(applied); err != nil {
-		t.Fatal(err)
-	}
-	if left := must(os.ReadDir(string(s))); len(left) != 3 || len(s.Lacks(applied, harmless, program)) > 0 {
-		t.Errorf("the store has %v", left)
-	}
 }
 
-func TestAgentsCannotFetchAServersOwnFile(t *testing.T) {
+func TestPruneKeepsOnlyWhatIsNeeded(t *testing.T) {
 	s := Store(t.TempDir())
-	r := Revision{Content: Content{Files: []Digest{"all", "servers", "agents"}, Config: []byte(`
+	sign := func(number int, file Digest) Digest {
+		return put(t, s, must(Revision{Number: number, Content: Content{Files: []Digest{file}}}.Sign(owner)))
+	}
+	dropped, kept := put(t, s, []byte("dropped")), put(t, s, []byte("kept"))
+	former, applied := sign(1, dropped), sign(2, kept)
+	arriving := must(os.CreateTemp(string(s), ".upload"))
+	defer arriving.Close()
+	if err := s.Prune(func(_ Digest, r Revision) ([]Digest, bool) { return r.Files, r.Number == 2 }); err != nil {
+		t.Fatal(err)
+	}
+	if gone := s.Lacks(former, dropped, applied, kept); !slices.Equal(gone, []Digest{former, dropped}) {
+		t.Errorf("it has deleted %q", gone)
+	}
+	must(os.Stat(arriving.Name()))
+}
+
+func TestAnAgentMayHaveOnlyItsOwnFiles(t *testing.T) {
+	const entries = `
 files: [{path: /a, source: all}]
-nodes: [{name: a, role: server, files: [{path: /b, source: servers}]}, {name: b, files: [{path: /b, source: agents}]}]
-`)}}
-	_, agents, err := r.SignByRole(owner)
-	if got := must(s.Read(put(t, s, agents))).Files; err != nil || !slices.Equal(got, []Digest{"all", "agents"}) {
-		t.Errorf("agents may have %q: %v", got, err)
+boards: {x86: {files: [{path: /b, source: board}]}}
+nodes:
+  - {name: b, files: [{path: /c, source: named}, {path: /d, source: all}]}
+  - {match: serial, files: [{path: /c, source: matched}]}
+`
+	files := []Digest{"all", "board", "named", "all", "matched", "servers"}
+	for _, c := range []Content{
+		{Files: files[:5], Config: []byte(entries)},
+		{Files: files, Config: []byte(entries + "  - {name: a, role: server, files: [{path: /c, source: servers}]}")},
+	} {
+		s := Store(t.TempDir())
+		_, agents, err := Revision{Content: c}.SignByRole(owner)
+		if err != nil {
+			t.Fatal(err)
+		}
+		r := must(s.Read(put(t, s, agents)))
+		for who, want := range map[[2]string][]Digest{
+			{"a", "other"}: {"all", "board"}, {"b", ""}: {"all", "board", "named"},
+			{"c", "serial"}: {"all", "board", "matched"},
+		} {
+			got := slices.DeleteFunc([]Digest{"all", "board", "named", "matched", "servers"},
+				func(d Digest) bool { return r.Permits(d, who[0], who[1:]) != nil })
+			if !slices.Equal(got, want) {
+				t.Errorf("%s may have %q, want %q", who, got, want)
+			}
+		}
 	}
 }

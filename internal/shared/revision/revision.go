@@ -34,7 +34,8 @@ type Revision struct {
 
 // Content is the same for two revisions that would change the same.
 type Content struct {
-	// Config has a digest for the source of each extra file. Files lists those.
+	// Config has a digest for the source of each extra file. Files lists those, except that an agents' form
+	// leaves out the files of entries under nodes.
 	Config config.Portable `json:"config"`
 	Files  []Digest        `json:"files,omitempty"`
 	// Binaries are the node binary, by architecture.
@@ -157,22 +158,63 @@ func (s Store) Put(d Digest, r io.Reader) error {
 	return f.Commit()
 }
 
-// Prune deletes the files that none of the revisions needs. It keeps the last day's, which `apply` may yet use.
-func (s Store) Prune(revisions ...Digest) {
-	keep := slices.Clone(revisions)
-	for _, d := range revisions {
-		if r, err := s.Read(d); err == nil {
-			keep = append(keep, r.Needs("", true)...)
-		}
-	}
-	entries, _ := os.ReadDir(string(s)) // what is missed now goes next time
+// Prune deletes every file but the revisions for which needs returns true, and the files that it returns for those.
+func (s Store) Prune(needs func(Digest, Revision) (files []Digest, keep bool)) (err error) {
+	entries, _ := os.ReadDir(string(s)) // absent where `apply` was never run
+	var kept []Digest
 	for _, e := range entries {
-		info, err := e.Info()
-		if err == nil && time.Since(info.ModTime()) > 24*time.Hour && !slices.Contains(keep, Digest(e.Name())) {
-			_ = os.Remove(filepath.Join(string(s), e.Name()))
+		d := Digest(e.Name())
+		if !s.isRevision(d) {
+			continue
+		}
+		r, unread := s.Read(d)
+		if unread != nil {
+			continue
+		}
+		if files, keep := needs(d, r); keep {
+			kept = append(append(kept, d), files...)
 		}
 	}
+	for _, e := range entries {
+		info, gone := e.Info()
+		arriving := gone == nil && !digestShape.MatchString(e.Name()) && time.Since(info.ModTime()) < 24*time.Hour
+		if gone == nil && !arriving && !slices.Contains(kept, Digest(e.Name())) {
+			err = errors.Join(err, os.Remove(filepath.Join(string(s), e.Name())))
+		}
+	}
+	return err
 }
+
+// Permits fails unless an agent may have the file d. Those of an entry are for the member that has
+// its name, or the hardware that it matches.
+func (c Content) Permits(d Digest, name string, hardware []string) error {
+	c, _, err := c.withoutServers()
+	if err != nil {
+		return err
+	}
+	cfg, err := c.Config.Open(func(source string) string { return source })
+	if err != nil {
+		return err
+	}
+	isIt := func(f config.File) bool { return Digest(f.Source) == d }
+	matched, refusal := config.FindNode(cfg.Nodes, name, hardware...), ErrNotItsOwn
+	for _, entry := range cfg.Nodes {
+		switch {
+		case !slices.ContainsFunc(entry.Files, isIt):
+		case entry.Name == name, entry.Key() == matched.Key():
+			return nil
+		default:
+			refusal = fmt.Errorf("%w: it is of an entry under nodes for other hardware than %s has joined with; "+
+				"if that entry is its own, give it `name: %[2]s`", ErrNotItsOwn, name)
+		}
+	}
+	if slices.Contains(c.Needs("", true), d) {
+		return nil
+	}
+	return refusal
+}
+
+var ErrNotItsOwn = errors.New("that file is not this node's to have")
 
 // withoutServers returns c without the servers' settings and their files, and whether it had any.
 func (c Content) withoutServers() (part Content, differs bool, _ error) {
@@ -180,25 +222,29 @@ func (c Content) withoutServers() (part Content, differs bool, _ error) {
 	if err != nil {
 		return c, false, err
 	}
-	whole, err := cfg.Portable(func(f config.File) (string, error) { return f.Source, nil })
+	same := func(f config.File) (string, error) { return f.Source, nil }
+	whole, err := cfg.Portable(same)
 	if err != nil {
 		return c, false, err
 	}
-	part = Content{Binaries: c.Binaries, AgentsOnly: true}
-	part.Config, err = manifest.ForAgents(*cfg).Portable(func(f config.File) (string, error) {
-		part.Files = append(part.Files, Digest(f.Source))
-		return f.Source, nil
-	})
+	cfg, part = manifest.ForAgents(*cfg), Content{Binaries: c.Binaries, AgentsOnly: true}
+	for f := range cfg.ForMachine(config.Node{}).AllFiles() {
+		if f.Source != "" {
+			part.Files = append(part.Files, Digest(f.Source))
+		}
+	}
+	part.Config, err = cfg.Portable(same)
 	return part, !bytes.Equal(whole, part.Config), err
 }
 
-// SignByRole returns the files of r for servers and for agents. They are equal if it has nothing for servers alone.
+// SignByRole returns the files of r for servers and for agents. They are equal if it has nothing for servers alone,
+// and no entry has a file.
 func (r Revision) SignByRole(operator *trust.Credential) (servers, agents []byte, err error) {
 	part, differs, err := r.withoutServers()
 	if err != nil {
 		return nil, nil, err
 	}
-	if !differs && r.Addons == "" {
+	if !differs && r.Addons == "" && len(part.Files) == len(r.Files) {
 		servers, err = r.Sign(operator)
 		return servers, servers, err
 	}
@@ -225,30 +271,6 @@ func (s Store) ForAgents(d Digest) (Digest, error) {
 		return "", errors.Join(err, errors.New("the revision holds the servers' settings, and has no form for agents"))
 	}
 	return d, nil
-}
-
-// DropServers deletes, whatever their age, the revisions with servers' settings and their add-ons, except keep.
-func (s Store) DropServers(keep Digest) (err error) {
-	entries, _ := os.ReadDir(string(s)) // absent where `apply` was never run
-	remove := func(d Digest) {
-		if failed := os.Remove(s.Path(d)); !errors.Is(failed, os.ErrNotExist) {
-			err = errors.Join(err, failed)
-		}
-	}
-	for _, e := range entries {
-		d := Digest(e.Name())
-		if d == keep || !s.isRevision(d) {
-			continue
-		}
-		r, _ := s.Read(d) // a damaged one is of no use, and goes too
-		if r.Addons != "" {
-			remove(r.Addons)
-		}
-		if theirs, _ := s.ForAgents(d); theirs != d {
-			remove(d)
-		}
-	}
-	return err
 }
 
 // isRevision looks only at a file's start, since most are programs.
