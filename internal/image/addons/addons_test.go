@@ -56,6 +56,24 @@ flux <calico> first sync: Kustomization
 		`"nodeAddressAutodetectionV4":{"kubernetes":"NodeInternalIP"}`)
 }
 
+func TestFelixGetsOnlyWhatItNeeds(t *testing.T) {
+	const (
+		ebpf, tailnet  = "addons: {calico: {ebpf: true}}\n", "tailscale: {auth-key: tskey-auth-abc}\n"
+		cleanup, marks = `"bpfKubeProxyIptablesCleanupEnabled":false`, `"iptablesMarkMask":4293926656`
+	)
+	for text, want := range map[string]string{
+		"addons: {calico: {}}":           "",
+		ebpf:                             "{" + cleanup + "}",
+		tailnet + "addons: {calico: {}}": "{" + marks + "}",
+		tailnet + ebpf:                   "{" + cleanup + "," + marks + "}",
+	} {
+		got := newWorkspace(t, text).render(Options{}).bodies["FelixConfiguration default"]
+		if (got == "") != (want == "") || !strings.Contains(got, want) {
+			t.Errorf("%s\ngives %s, want %s", text, got, want)
+		}
+	}
+}
+
 func TestEndpointThatDependsOnOneServerIsWarnedOf(t *testing.T) {
 	r := newWorkspace(t,
 		"servers: 3\nk3s: {server: {disable-kube-proxy: true}}\naddons: {calico: {ebpf: true}}").render(Options{})

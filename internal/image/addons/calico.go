@@ -37,19 +37,34 @@ func (r *renderer) calico(ctx context.Context) ([]addonfile.Addon, error) {
 		return nil, err
 	}
 	definitions, operator := definitionsFirst("operator", objects)
-	var endpoint, felix addonfile.Step
+	// The operator reads the endpoint as it starts, and Felix must never run without its settings.
+	var endpoint addonfile.Step
 	if c.EBPF {
-		// The operator reads the endpoint as it starts. Felix must never see kube-proxy's rules without its setting.
 		endpoint = step("API endpoint", r.apiEndpoint(c))
-		if r.serverKey("disable-kube-proxy") != "true" {
-			ref := refTo("crd.projectcalico.org/v1", "FelixConfiguration", "", "default")
-			felix = step("Felix", withSpec(ref, struct {
-				Cleanup bool `json:"bpfKubeProxyIptablesCleanupEnabled"`
-			}{false}))
-		}
 	}
 	install := step("installation", installation(c))
-	return []addonfile.Addon{addon(calicoName, definitions, endpoint, operator, felix, install)}, nil
+	return []addonfile.Addon{addon(calicoName, definitions, endpoint, operator, r.felix(c), install)}, nil
+}
+
+// tailnetMarks are Felix's packet marks beside Tailscale, which uses bits of 0xf0000 and would route such a packet past
+// the tailnet. eBPF needs all of 0x1ff00000 and five bits more. The CNI's portmap and kube-proxy have 0xe000.
+const tailnetMarks = 0xfff01f00
+
+// felix is empty where Calico's defaults will do.
+func (r *renderer) felix(c *config.Calico) addonfile.Step {
+	var spec struct {
+		Cleanup *bool  `json:"bpfKubeProxyIptablesCleanupEnabled,omitempty"`
+		Marks   uint32 `json:"iptablesMarkMask,omitempty"`
+	}
+	if c.EBPF && r.serverKey("disable-kube-proxy") != "true" {
+		spec.Cleanup = new(false)
+	}
+	if r.cfg.Tailscale != nil {
+		spec.Marks = tailnetMarks
+	} else if spec.Cleanup == nil {
+		return addonfile.Step{}
+	}
+	return step("Felix", withSpec(refTo("crd.projectcalico.org/v1", "FelixConfiguration", "", "default"), spec))
 }
 
 func (r *renderer) serverKey(name string) string {
