@@ -98,6 +98,11 @@ func (l *loader) checkMachineValues(c *Config) {
 	for i, f := range c.Files {
 		l.checkMachineFile(item("files", i), f)
 	}
+	for _, board := range slices.Sorted(maps.Keys(c.Boards)) {
+		for i, f := range c.Boards[board].Files {
+			l.checkMachineFile(item(child("boards", board)+".files", i), f)
+		}
+	}
 }
 
 func (l *loader) refuseForAll(values []machineValue, section string) {

@@ -100,6 +100,7 @@ var faultCases = []struct {
 	{"k3s: {new-keys: shiny, agent: {shiny: [a=1,2]}}", "follows a comma", false},
 	{"host: {sysctl: {net.ipv4.ip_local_reserved_ports: 80,443}}", "a value that holds a comma", false},
 	{node("labels: {zone: a,b}"), "a value that holds a comma", false},
+	{"boards: {rpi4: {files: {path: /etc/machine-id, content: a}}}", "the same identity", false},
 	{"config-txt: [dtoverlay=gpio-fan,temp=60000]", "put quotes around an item that holds a comma", false},
 	{"config-txt: cmdline=mine.txt", "use kernel-args", false},
 	{"config-txt: force_mac_address=02:00:00:00:00:01", "same MAC address", false},
