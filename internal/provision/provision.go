@@ -86,6 +86,9 @@ func Plan(base plan.Tree, s Spec) (Result, error) {
 	var unrecorded, recorded []part
 	switch {
 	case s.Target == Image:
+		if err := distro.CheckInit(base); err != nil {
+			return Result{}, err
+		}
 		unrecorded = []part{p.basePasswords, p.machineID, p.name, p.swap, p.scrub, p.headless}
 		// files comes before the parts that may add to one of them.
 		recorded = []part{

@@ -154,6 +154,22 @@ func TestTimezone(t *testing.T) {
 	}
 }
 
+func TestOnlyAnotherInitSystemIsRefused(t *testing.T) {
+	for _, tc := range []struct {
+		base    files
+		refused bool
+	}{
+		{files{"etc/inittab": "", "sbin/init": ""}, true},
+		{files{"sbin/openrc": ""}, true},
+		{files{"etc/inittab": "", "lib/systemd/systemd": ""}, false},
+		{files{"sbin/init": ""}, false},
+	} {
+		if err := CheckInit(tc.base.tree()); (err != nil) != tc.refused {
+			t.Errorf("%v: %v", tc.base, err)
+		}
+	}
+}
+
 func TestWarningsNameWhatIsMissing(t *testing.T) {
 	base := files{"lib/systemd/systemd": "", "usr/sbin/sshd": "", "usr/bin/sudo": "", "sbin/mkfs.ext4": "",
 		"sbin/e2fsck": "", "sbin/blkid": "", "bin/mount": ""}

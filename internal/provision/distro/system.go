@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/provision/draft"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/plan"
@@ -42,6 +43,20 @@ func Timezone(tree plan.Tree, zone string) (changes []plan.Change, warnings []st
 	return changes, warnings
 }
 
+func hasSystemd(tree plan.Tree) bool {
+	return draft.Exists(tree, "/usr/lib/systemd/systemd", "/lib/systemd/systemd")
+}
+
+// CheckInit refuses a base that has another init system in place of systemd.
+func CheckInit(tree plan.Tree) error {
+	other := draft.First(tree, "/sbin/openrc", "/sbin/runit", "/etc/inittab")
+	if other == "" || hasSystemd(tree) {
+		return nil
+	}
+	return hint.With(fmt.Errorf("the base has %s and no systemd, so nothing would start the node", other),
+		"use a base with systemd; `prole-image boards` lists some")
+}
+
 // Warnings names what the base lacks for a node with this config.
 func Warnings(tree plan.Tree, cfg *config.Config) []string {
 	var warnings []string
@@ -53,7 +68,7 @@ func Warnings(tree plan.Tree, cfg *config.Config) []string {
 		}
 		warnings = append(warnings, fmt.Sprintf("the base has no %s, so %s", program, consequence))
 	}
-	if !draft.Exists(tree, "/usr/lib/systemd/systemd", "/lib/systemd/systemd") {
+	if !hasSystemd(tree) {
 		warnings = append(warnings, "the base has no systemd, so nothing will start the node; use another base")
 	}
 	// A package is installed at boot, so it serves only for what can wait for the network.
