@@ -32,10 +32,6 @@ func claimAndMove(ctx context.Context, ui *ui, op *operator.Operator, node, name
 		return err
 	}
 	fmt.Fprintf(ui.stdout, "%s is now the data disk of %s, with all its data.\n", name, node)
-	if moved.StorageData != "" {
-		ui.warn(fmt.Sprintf("storage.data still names the old disk, which a freshly flashed node would wait for. "+
-			"Set it to %s for this node, and run `prole-image apply`", moved.StorageData))
-	}
 	if moved.Unmarked {
 		ui.warn("the old disk took no mark. The node passes it over, but without the new disk beside it, " +
 			"a freshly flashed machine would not: unplug it now, and erase it before any other use")

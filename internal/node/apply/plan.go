@@ -167,7 +167,7 @@ func (p planner) refuse(cfg *config.Config, next *manifest.Manifest, entry confi
 	address, _ := netip.ParsePrefix(entry.Address) // zero if there is none
 	inEtcd := p.State.Member().Address
 	was, is := system.StorageOf(own, old).Data, system.StorageOf(next, entry).Data
-	// After `claim --move`, storage.data is set to the new disk.
+	// After `claim`, storage.data may be set to the new disk.
 	if saved, _ := p.Machine.Disks().BootRecord(); is == "UUID="+saved.DataUUID { // the steps report a failure
 		was = is
 	}

@@ -35,6 +35,8 @@ type chooser struct {
 	since time.Time
 	// changed is true once the set is another than at the first look.
 	changed bool
+	// notOurs has, by name, the state in which each volume was found to hold no node of this cluster.
+	notOurs map[string]string
 }
 
 // Settling is the error of a Mount that may succeed when Left has passed.
@@ -68,7 +70,13 @@ func (c *chooser) choose(ctx context.Context, sys *blockdev.System, saved BootRe
 		v, err = latest(disks, findData(sys, disks, "UUID="+saved.DataUUID), "this node's UUID", missing(saved))
 	case spec != config.DataAuto:
 		unsettled := c.settle(sys, disks)
-		v, err = latest(disks, findData(sys, disks, spec), spec,
+		var found []volume
+		if found, err = c.usedByName(ctx, sys, disks); err != nil {
+			return nil, err
+		} else if len(found) == 0 {
+			found = c.host.findNamed(sys, disks, spec)
+		}
+		v, err = latest(disks, found, spec,
 			reason.DataDiskMissing.Errorf("Waiting for %s, which storage.data names.", spec))
 		err = cmp.Or(err, unsettled)
 	default:
@@ -78,6 +86,40 @@ func (c *chooser) choose(ctx context.Context, sys *blockdev.System, saved BootRe
 		return nil, err
 	}
 	return v, c.host.finishMove(ctx, disks, v)
+}
+
+// usedByName returns the disks of NamedData that a node of this cluster has used.
+// A machine that was flashed without its name gets that back from such a disk.
+func (c *chooser) usedByName(ctx context.Context, sys *blockdev.System, disks []disk) (used []volume, _ error) {
+	for _, spec := range c.host.cfg.NamedData {
+		for _, v := range c.host.findNamed(sys, disks, spec) {
+			if ours, err := c.isOurs(ctx, sys, v); err != nil {
+				return nil, err
+			} else if ours {
+				used = append(used, v)
+			}
+		}
+	}
+	return used, nil
+}
+
+func (c *chooser) isOurs(ctx context.Context, sys *blockdev.System, v volume) (bool, error) {
+	if _, fit := dataFilesystems[v.fsType]; !fit {
+		return false, nil
+	}
+	if points := sys.MountPointsOf(v.Device); len(points) > 0 {
+		return slices.Contains(points, paths.DataMount), nil
+	}
+	state := c.host.stateOf(v)
+	if c.notOurs[v.Name] == state {
+		return false, nil
+	}
+	marked, err := c.host.peek(ctx, v)
+	if marked || err != nil && !reason.Is(err, reason.DataDiskForeign) {
+		return marked, err
+	}
+	c.notOurs[v.Name] = state
+	return false, nil
 }
 
 // only returns the one volume found, and never picks among several.
@@ -98,7 +140,12 @@ func (c *chooser) chooseForNewNode(ctx context.Context, sys *blockdev.System, di
 			return nil, nil // root was chosen, and the power failed before that was noted
 		}
 	}
-	if ours := append(find(sys, disks, "LABEL="+c.host.label()), volumesWhere(disks, isMoved)...); len(ours) > 0 {
+	named, err := c.usedByName(ctx, sys, disks)
+	if err != nil {
+		return nil, err
+	}
+	ours := slices.Concat(find(sys, disks, "LABEL="+c.host.label()), volumesWhere(disks, isMoved), named)
+	if len(ours) > 0 {
 		v, err := latest(disks, ours, "a node of this cluster on them", missing(BootRecord{}))
 		return v, cmp.Or(err, unsettled)
 	}

@@ -5,6 +5,8 @@ package storage
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
+	"fmt"
 	"os"
 	"slices"
 	"strconv"
@@ -15,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
+	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/reason"
 )
 
@@ -37,8 +40,18 @@ const stickUUID = "571c571c-571c"
 
 func isClaimedStick(uuid string) bool { return strings.HasPrefix(uuid, stickUUID) }
 
-func newFormat(d disk, asStick bool) Format {
+// specMark is the fourth group in the UUID of a disk that was formatted while storage.data was spec. A random UUID
+// never has an f there.
+func specMark(spec string) string { return "f" + fmt.Sprintf("%x", sha256.Sum256([]byte(spec)))[:3] }
+
+const specMarkAt = len("00000000-0000-0000-")
+
+func (m *machine) newFormat(d disk, asStick bool) Format {
 	record := Format{Model: d.Model(), Serial: d.Serial(), Size: d.size, UUID: string(uuid.NewUUID())}
+	if m.cfg.Data != config.DataAuto {
+		mark := specMark(m.cfg.Data)
+		record.UUID = record.UUID[:specMarkAt] + mark + record.UUID[specMarkAt+len(mark):]
+	}
 	if asStick {
 		record.UUID = stickUUID + record.UUID[len(stickUUID):]
 	}
@@ -60,7 +73,7 @@ type formatter struct {
 
 // format erases d and makes it this node's data disk. The caller has decided that it may.
 func (f formatter) format(ctx context.Context, d disk, asStick bool) (*volume, error) {
-	record := newFormat(d, asStick)
+	record := f.host.newFormat(d, asStick)
 	if err := f.host.updateRecord(func(c *BootRecord) { c.Format = &record }); err != nil {
 		return nil, err
 	}

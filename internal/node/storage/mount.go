@@ -301,7 +301,7 @@ func (m *mounter) checkAndMount(ctx context.Context, sys *blockdev.System, saved
 	// A filesystem that is mounted elsewhere has been written to already, and cannot be checked.
 	if len(sys.MountPointsOf(v.Device)) == 0 {
 		if v.label != m.host.label() && v.uuid != saved.DataUUID {
-			if err := m.peek(ctx, v); err != nil {
+			if _, err := m.host.peek(ctx, v); err != nil {
 				return err
 			}
 		}
@@ -337,19 +337,19 @@ func disowned(err error) bool {
 
 // peek reads the marker of a filesystem whose label does not say whose it is.
 // A read-only mount alone still tidies orphaned files; a read-only loop device lets nothing through.
-func (m *mounter) peek(ctx context.Context, v volume) error {
-	if err := atomicfile.MkdirAll(m.host.path(peekDir), 0o700); err != nil {
-		return err
+func (m *machine) peek(ctx context.Context, v volume) (marked bool, _ error) {
+	if err := atomicfile.MkdirAll(m.path(peekDir), 0o700); err != nil {
+		return false, err
 	}
 	options := "ro,loop," + dataFilesystems[v.fsType].peek
-	if err := m.host.mount(ctx, v.fsType, options, m.host.path(v.Path()), peekDir); err != nil {
-		return reason.DataDiskUnusable.Errorf("Mounting %s read-only failed: %v.", v.Path(), err)
+	if err := m.mount(ctx, v.fsType, options, m.path(v.Path()), peekDir); err != nil {
+		return false, reason.DataDiskUnusable.Errorf("Mounting %s read-only failed: %v.", v.Path(), err)
 	}
-	_, markerErr := m.host.readMarker(markerUnder(peekDir), v.Path())
-	if err := m.host.unmount(ctx, peekDir); err != nil || errors.Is(markerErr, fs.ErrNotExist) {
-		return err
+	_, markerErr := m.readMarker(markerUnder(peekDir), v.Path())
+	if err := m.unmount(ctx, peekDir); err != nil || errors.Is(markerErr, fs.ErrNotExist) {
+		return false, err
 	}
-	return markerErr
+	return markerErr == nil, markerErr
 }
 
 // fsck makes the repairs that are safe unasked, and returns at once for a clean

@@ -15,7 +15,6 @@ import (
 	"github.com/prole-image/prole-image/internal/lib/atomicfile"
 	"github.com/prole-image/prole-image/internal/node/livefs"
 	"github.com/prole-image/prole-image/internal/node/storage/blockdev"
-	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/paths"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
@@ -142,7 +141,7 @@ func (r replacer) copyTo(ctx context.Context, d disk) (v volume, _ error) {
 		return v, fmt.Errorf("%s was not erased, as %w", d.Name, err)
 	}
 	// The boot disk gets no record of this format, which would make the disk the node's.
-	format := newFormat(d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
+	format := m.newFormat(d, isOn(sys.FollowDevice(d.Device), blockdev.Removable))
 	if !saved.OnRoot {
 		format.UUID = format.UUID[:len(format.UUID)-uuidEnd] + nextEnd(saved.DataUUID)
 	}
@@ -274,9 +273,6 @@ func (r replacer) switchTo(ctx context.Context, v volume) (moved protocol.Moved,
 	} else {
 		// The mark is read back, and a disk that no longer answers has none.
 		moved.Unmarked = !slices.ContainsFunc(find(sys, disks, "UUID="+saved.DataUUID), isMoved)
-	}
-	if m.cfg.Data != config.DataAuto && !v.matches(sys, m.cfg.Data) {
-		moved.StorageData = "UUID=" + v.uuid
 	}
 	return moved, err
 }

@@ -212,17 +212,42 @@ func TestReplacingANamedDisk(t *testing.T) {
 		})
 		n.mustMount()
 		n.Write(nodeFile, "pi1")
-		if moved := n.mustReplace("sdb"); (moved.StorageData == "UUID="+n.UUID("sdb")) == (kind == "LABEL") {
-			t.Errorf("by %s, the outcome is %+v", kind, moved)
-		}
+		n.mustReplace("sdb")
 		n.reflash()
 		n.wantData("sdb")
 		n.reflash()
-		if n.Pull("sda"); kind == "path" {
-			n.mustRefuse(reason.DataDiskMissing, "storage.data")
-		} else {
+		n.Pull("sda")
+		n.wantData("sdb")
+		if kind == "path" {
+			n.reflash()
+			n.AddDisk("sda", st.USB)
+			n.mkfs("sda", "photos")
 			n.wantData("sdb")
+			n.reflash()
+			n.configure(config.Storage{Data: "/dev/sdc"})
+			n.mustRefuse(reason.DataDiskMissing, "storage.data")
 		}
+	}
+}
+
+func TestANodeThatIsFlashedWithoutItsNameFindsItsDisk(t *testing.T) {
+	t.Parallel()
+	for _, wider := range []string{config.DataAuto, "/dev/sdb"} {
+		n := newPi(t)
+		n.AddDisk("sda", st.USB)
+		n.mkfs("sda", "k3s")
+		nameless := config.Storage{Data: wider, NamedData: []string{"LABEL=gone", "/dev/sda", "/dev/mmcblk0p2"}}
+		n.configure(nameless)
+		if _, err := n.mount(); err == nil {
+			t.Errorf("with %s, a machine has taken a disk that no node has used", wider)
+		}
+		n.configure(config.Storage{Data: "/dev/sda"})
+		n.mustMount()
+		n.Write(nodeFile, "pi1")
+		n.AddDisk("sdb", st.USB)
+		n.reflash()
+		n.configure(nameless)
+		n.wantData("sda")
 	}
 }
 

@@ -80,6 +80,7 @@ func New(h Host, cfg config.Storage, keyFingerprint string) *Manager {
 	m := &Manager{host: host, guard: guard{host}, busy: semaphore.NewWeighted(1)}
 	m.prober = &prober{host: host, listings: map[string]seen{}}
 	m.chooser = &chooser{host: host, guard: m.guard, prober: m.prober, formatter: formatter{host, m.guard, m.prober}}
+	m.chooser.notOurs = map[string]string{}
 	m.mounter = &mounter{host: host, guard: m.guard, prober: m.prober, chooser: m.chooser}
 	m.mover = &mover{host: host, guard: m.guard, mounter: m.mounter}
 	m.replacer = replacer{host, m.guard, m.chooser.formatter, m.mover}

@@ -88,6 +88,18 @@ func findData(sys *blockdev.System, disks []disk, spec string) []volume {
 	return found
 }
 
+// findNamed is findData for storage.data. A disk that was claimed in place of the one that it names goes first,
+// since a path such as /dev/sda may have passed to any other.
+func (m *machine) findNamed(sys *blockdev.System, disks []disk, spec string) []volume {
+	claimed := volumesWhere(disks, func(v volume) bool {
+		return v.label == m.label() && len(v.uuid) > specMarkAt && strings.HasPrefix(v.uuid[specMarkAt:], specMark(spec))
+	})
+	if len(claimed) > 0 {
+		return claimed
+	}
+	return findData(sys, disks, spec)
+}
+
 // finishMove gives the labels that a move to v has still to give. An old disk that takes none is tried at each boot.
 func (m *machine) finishMove(ctx context.Context, disks []disk, v *volume) error {
 	stale := func(old volume) bool { return descends(v.uuid, old.uuid) && !isMoved(old) }

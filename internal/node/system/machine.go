@@ -232,6 +232,9 @@ func StorageOf(m *manifest.Manifest, entry config.Node) config.Storage {
 	for _, other := range m.Nodes {
 		const volumes = "default-local-storage-path"
 		keys = append(keys, config.K3sKeys{volumes: other.K3s.Server[volumes]})
+		if entry.Key() == "" && other.Match == "" && other.Storage != nil && other.Storage.Data != config.DataAuto {
+			s.NamedData = append(s.NamedData, other.Storage.Data)
+		}
 	}
 	s.Paths = slices.Concat(s.Paths, storage.K3sPaths(keys...))
 	return s

@@ -94,3 +94,16 @@ func TestK3sSettingsNameDirectoriesForTheDataDisk(t *testing.T) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
+
+func TestOnlyAMachineWithoutAnEntryLooksForTheDisksOfNamedOnes(t *testing.T) {
+	m := &manifest.Manifest{Nodes: []config.Node{
+		{Name: "a", Storage: &config.Storage{Data: "LABEL=a"}},
+		{Name: "b", Match: "abcd", Storage: &config.Storage{Data: "LABEL=b"}},
+		{Name: "c", Storage: &config.Storage{Data: config.DataAuto}},
+		{Name: "d"},
+	}}
+	nameless, named := StorageOf(m, config.Node{}).NamedData, StorageOf(m, m.Nodes[3]).NamedData
+	if !slices.Equal(nameless, []string{"LABEL=a"}) || named != nil {
+		t.Errorf("without an entry it looks for %q, and with one for %q", nameless, named)
+	}
+}

@@ -108,6 +108,8 @@ type Storage struct {
 	AllowSD bool     `yaml:"allow-sd,omitempty" doc:"Accept data on an SD card or on removable USB media."`
 	Mounts  []Mount  `yaml:"mounts,omitempty" doc:"Further required mounts."`
 	Paths   []string `yaml:"paths,omitempty" is:"path" doc:"Further directories that are kept on the data disk."`
+	// NamedData is the Data of the entries that go by name alone, for a machine that has not found an entry.
+	NamedData []string `yaml:"-" json:"-"`
 }
 
 type Mount struct {

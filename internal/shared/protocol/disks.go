@@ -49,6 +49,4 @@ type Moved struct {
 	Unmarked bool `json:"unmarked,omitempty"`
 	// Aside is the directory that has the old data, where that was on the root filesystem.
 	Aside string `json:"aside,omitempty"`
-	// StorageData is what storage.data has to become, if that names the old disk.
-	StorageData string `json:"storageData,omitempty"`
 }
