@@ -40,7 +40,7 @@ func open(t *testing.T, image string, flag int) *Image {
 	return im
 }
 
-func tool(t *testing.T, stdin, name string, args ...string) string {
+func tool(t testing.TB, stdin, name string, args ...string) string {
 	t.Helper()
 	cmd := exec.Command(labtest.Tool(t, name), args...)
 	cmd.Stdin = strings.NewReader(stdin)

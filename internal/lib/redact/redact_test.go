@@ -63,3 +63,19 @@ func TestLinesDropsOneThatIsCutShort(t *testing.T) {
 		t.Errorf("got %q, %v", out.String(), err)
 	}
 }
+
+// No text around a known secret keeps it from being taken out.
+func FuzzAll(f *testing.F) {
+	f.Add(`url=https://user:`, `@host/?token="K10abcdef01::server:x" --password abcdefgh`)
+	const secret = "correct-Horse-7"
+	secrets := New(secret)
+	f.Fuzz(func(t *testing.T, before, after string) {
+		text := before + secret + after
+		if got := secrets.All(text); strings.Contains(got, secret) {
+			t.Errorf("%q becomes %q", text, got)
+		}
+		if shown, found := URL("https://user:" + secret + "@" + after); strings.Contains(shown, "user:"+secret) {
+			t.Errorf("the URL is shown as %q, with the secrets %q", shown, found)
+		}
+	})
+}

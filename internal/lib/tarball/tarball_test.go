@@ -2,9 +2,12 @@ package tarball
 
 import (
 	"bytes"
+	"compress/gzip"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 )
 
@@ -47,4 +50,24 @@ func TestAFileThatLacksAPartIsNotEnded(t *testing.T) {
 	if _, _, err := Read[int](&file, "header.json", ""); err == nil {
 		t.Error("it is read")
 	}
+}
+
+// The input is the tar file inside, since a change to gzip's bytes would only fail its checksum.
+func FuzzRead(f *testing.F) {
+	z, _ := gzip.NewReader(bytes.NewReader(sample(f, "a/b")))
+	seed, _ := io.ReadAll(z)
+	f.Add(seed)
+	packer, _ := gzip.NewWriterLevel(nil, gzip.NoCompression)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		var file bytes.Buffer
+		packer.Reset(&file)
+		_, _ = packer.Write(data)
+		_ = packer.Close()
+		_, names, _ := Read[int](&file, "header.json", "")
+		for _, name := range names {
+			if !strings.HasPrefix(filepath.Join("/dir", name)+"/", "/dir/") {
+				t.Errorf("the entry %q passes", name)
+			}
+		}
+	})
 }

@@ -224,3 +224,20 @@ func TestAFailingIptablesStopsTheReset(t *testing.T) {
 		})
 	}
 }
+
+// Whatever iptables-save prints, only k3s's chains are emptied, and only rules that were there are deleted.
+func FuzzUndoScript(f *testing.F) {
+	f.Add("*nat\n:DOCKER - [0:0]\n:KUBE-SERVICES - [0:0]\n:CNI-1 - [0:0]\n-A OUTPUT -j KUBE-SERVICES\n" +
+		`-A POSTROUTING -m comment --comment "name: \"podman\" id: -j KUBE-X" -j CNI-1` + "\nCOMMIT\n")
+	f.Fuzz(func(t *testing.T, saved string) {
+		script, _ := undoScript(saved)
+		for line := range strings.SplitSeq(script, "\n") {
+			if spec, ok := strings.CutPrefix(line, "-D "); ok && !strings.Contains(saved, "-A "+spec) ||
+				!ok && !ownLine.MatchString(line) {
+				t.Errorf("the script has %q", line)
+			}
+		}
+	})
+}
+
+var ownLine = regexp.MustCompile(`^((:|-X )(KUBE|FLANNEL|CNI)-|\*|COMMIT$|$)`)

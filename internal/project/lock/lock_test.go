@@ -172,3 +172,21 @@ func TestRemovalsAndNewVersionsSurviveAMerge(t *testing.T) {
 		t.Errorf("merged to %+v", got)
 	}
 }
+
+// A lock that is read can be saved, and is then the same.
+func FuzzParse(f *testing.F) {
+	f.Add([]byte(sample))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		var l, again Lock
+		if l.parse(data) != nil {
+			return
+		}
+		saved, err := l.marshal()
+		if err == nil {
+			err = again.parse(saved)
+		}
+		if err != nil || !same(&l, &again) {
+			t.Errorf("%+v is saved as %q, which is %+v: %v", l, saved, again, err)
+		}
+	})
+}

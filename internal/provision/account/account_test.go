@@ -181,3 +181,25 @@ func TestShadowToolsAcceptTheResult(t *testing.T) {
 		}
 	}
 }
+
+// Whatever a base's account files hold, they are refused, or have the user afterwards.
+func FuzzAccountFiles(f *testing.F) {
+	seed := vendor()
+	f.Add(seed["etc/passwd"].Data, seed["etc/shadow"].Data, seed["etc/group"].Data, seed["etc/gshadow"].Data)
+	f.Fuzz(func(t *testing.T, passwd, shadow, group, gshadow []byte) {
+		base := vendor()
+		base["etc/passwd"].Data, base["etc/shadow"].Data = passwd, shadow
+		base["etc/group"].Data, base["etc/gshadow"].Data = group, gshadow
+		d := draft.New(base)
+		if _, _, err := LockPasswords(d); err != nil {
+			return
+		}
+		changes, err := Plan(d, config.User{Name: "pi"})
+		if err != nil || d.Apply(changes...) != nil {
+			return
+		}
+		if owner, err := Lookup(d, "pi"); err != nil {
+			t.Errorf("the user is %+v: %v", owner, err)
+		}
+	})
+}

@@ -89,3 +89,26 @@ func TestFilesDoNotReplaceBootFiles(t *testing.T) {
 		}
 	}
 }
+
+// Whatever a base's config.txt says, our lines are in force on the board, and a second plan changes nothing.
+func FuzzConfigTxt(f *testing.F) {
+	f.Add("[pi4]\nos_prefix=new/\ninclude more.txt # here\n[all]\ncmdline=cmdline.txt\n[none]")
+	f.Fuzz(func(t *testing.T, stock string) {
+		tree := files(map[string]string{"config.txt": stock, "more.txt": "[tryboot]\n", "cmdline.txt": "ro"})
+		o := options(t, "rpi4")
+		o.ConfigTxt = []string{"dtparam=pciex1"}
+		first, err := Plan(tree, o)
+		if err != nil {
+			return
+		}
+		apply(tree, first.Changes)
+		if again := build(t, tree, o); len(again.Changes) > 0 {
+			t.Errorf("a second plan changes %v", again.Changes)
+		}
+		c, err := readConfig(tree, firmware, "config.txt")
+		check(t, err)
+		if got := c.value(machines(o.Board)[0], "dtparam", ""); got != "pciex1" {
+			t.Errorf("dtparam is %q in %q", got, tree["boot/firmware/config.txt"].Data)
+		}
+	})
+}

@@ -87,3 +87,15 @@ func TestArch(t *testing.T) {
 		}
 	}
 }
+
+func FuzzParseVersion(f *testing.F) {
+	f.Add("v1.37.0-rc2+k3s1")
+	f.Add("1.36.4-k3s2")
+	f.Fuzz(func(t *testing.T, text string) {
+		if v, err := ParseVersion(text); err == nil {
+			if again, err := ParseVersion(v.String()); err != nil || again != v {
+				t.Errorf("%q is %v, which is %v: %v", text, v, again, err)
+			}
+		}
+	})
+}

@@ -5,8 +5,10 @@ import (
 	"crypto/ed25519"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -150,4 +152,18 @@ func TestOnlyAnInitCredentialReplacesACluster(t *testing.T) {
 	if forged.Succeeds("lost") {
 		t.Error("an image's own claim replaces a cluster")
 	}
+}
+
+// No change to a node's file makes it another's.
+func FuzzParseCredential(f *testing.F) {
+	image := must(must(NewClusterKey()).ImageCredential(config.RoleInit, 1))
+	node := member(image, must(image.NewIdentity()), "pi", config.RoleAgent)
+	f.Add(node.key.PEM(), node.chain[0].Raw, encodeChain(node.chain[1:]))
+	f.Fuzz(func(t *testing.T, key, leaf, rest []byte) {
+		certificate := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: leaf})
+		c, err := ParseCredential(slices.Concat(key, certificate, rest))
+		if err == nil && (c.Kind != KindNode || c.Name != "pi" || c.Role != config.RoleAgent) {
+			t.Errorf("the file passes for %+v", c.Holder)
+		}
+	})
 }

@@ -24,7 +24,7 @@ import (
 
 // image is a filesystem in a file, made and filled by other people's tools.
 type image struct {
-	t            *testing.T
+	t            testing.TB
 	file, fsType string
 }
 
@@ -42,7 +42,7 @@ var makers = map[string][]string{
 	"ext2":                  {"ext2", "mkfs.ext2", "-q"},
 }
 
-func newImage(t *testing.T, kind string) image {
+func newImage(t testing.TB, kind string) image {
 	m := image{t, filepath.Join(t.TempDir(), "disk"), makers[kind][0]}
 	m.must(errors.Join(os.WriteFile(m.file, nil, 0o600), os.Truncate(m.file, 40<<20)))
 	m.tool(makers[kind][1], append(slices.Clone(makers[kind][2:]), m.file)...)
@@ -239,8 +239,7 @@ func TestDoubtIsNeverEmptiness(t *testing.T) {
 
 // Whatever a byte of the metadata is changed to, a reader ends, and does not panic.
 func TestDamageIsSurvived(t *testing.T) {
-	readers := map[string]func(source, *Summary) error{"FAT16": readFAT, "exFAT": readExFAT, "NTFS": readNTFS}
-	for kind, read := range readers {
+	for _, kind := range []string{"FAT16", "exFAT", "NTFS"} {
 		t.Run(kind, func(t *testing.T) {
 			m, random := newImage(t, kind), rand.New(rand.NewPCG(1, 2))
 			m.fill("a/b/c.jpg")
@@ -257,7 +256,7 @@ func TestDamageIsSurvived(t *testing.T) {
 				at := metadata[random.IntN([]int{128, len(metadata)}[i%2])]
 				was := data[at]
 				data[at] = byte(random.Uint32())
-				if read(source{t.Context(), bytes.NewReader(data)}, &Summary{}) != nil {
+				if readers[m.fsType](source{t.Context(), bytes.NewReader(data)}, &Summary{}) != nil {
 					refused++
 				}
 				data[at] = was
