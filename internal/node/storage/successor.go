@@ -92,7 +92,8 @@ func findData(sys *blockdev.System, disks []disk, spec string) []volume {
 // since a path such as /dev/sda may have passed to any other.
 func (m *machine) findNamed(sys *blockdev.System, disks []disk, spec string) []volume {
 	claimed := volumesWhere(disks, func(v volume) bool {
-		return v.label == m.label() && len(v.uuid) > specMarkAt && strings.HasPrefix(v.uuid[specMarkAt:], specMark(spec))
+		return v.label == m.label() && len(v.uuid) > specMarkAt &&
+			strings.HasPrefix(v.uuid[specMarkAt:], specMark(spec))
 	})
 	if len(claimed) > 0 {
 		return claimed
