@@ -55,7 +55,8 @@ func readGPT(head []byte, imageSize int64) (*gpt, error) {
 	}
 	header := head[sector : 2*sector]
 	lba := func(field int) int64 { return int64(min(le.Uint64(header[field:]), math.MaxInt64/sector/2)) * sector }
-	length := roundUp(int64(le.Uint32(header[gptEntryCount:]))*int64(le.Uint32(header[gptEntrySize:])), sector)
+	count := func(field int) int64 { return int64(min(le.Uint32(header[field:]), edge)) }
+	length := roundUp(count(gptEntryCount)*count(gptEntrySize), sector)
 	entries, headerSize := span{lba(gptEntriesLBA), lba(gptEntriesLBA) + length}, le.Uint32(header[gptHeaderSize:])
 	usableEnd, diskEnd := lba(gptLastUsable)+sector, lba(gptOtherLBA)+sector
 	switch {
