@@ -63,7 +63,7 @@ func (t *table) rows() [][]string {
 
 func (t *table) find(name string) []string {
 	for _, row := range t.rows() {
-		if row[fieldName] == name {
+		if row[fieldName] == name && name != "" {
 			return row
 		}
 	}
