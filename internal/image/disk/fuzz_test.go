@@ -31,7 +31,8 @@ func FuzzTable(f *testing.F) {
 		le.PutUint32(header[16:], 0)
 		le.PutUint32(header[16:], crc32.ChecksumIEEE(header))
 
-		_, volumes, err := readTable(&readOnly{SectionReader: io.NewSectionReader(bytes.NewReader(data), 0, size)}, size)
+		image := &readOnly{SectionReader: io.NewSectionReader(bytes.NewReader(data), 0, size)}
+		_, volumes, err := readTable(image, size)
 		if err != nil && hint.Next(err) == "" {
 			t.Errorf("no next step for: %v", err)
 		}

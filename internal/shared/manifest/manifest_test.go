@@ -7,7 +7,7 @@ import (
 
 // A manifest that is read can be written, and is then read as the same.
 func FuzzParse(f *testing.F) {
-	f.Add([]byte("version: 1\nboard: rpi4\nrole: auto\nk3s: {version: stable, at-boot: true, server: {disable: [a]}}\n"))
+	f.Add([]byte("version: 1\nboard: rpi4\nrole: auto\nk3s: {version: v1, at-boot: true, server: {disable: [a]}}\n"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		rewrite := func(data []byte) ([]byte, error) {
 			m, err := Parse(data)
