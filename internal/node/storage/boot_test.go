@@ -3,8 +3,10 @@
 package storage
 
 import (
+	"context"
 	"strings"
 	"testing"
+	"time"
 )
 
 func TestBootPartitionThatSystemdGaveUpOn(t *testing.T) {
@@ -32,5 +34,21 @@ func TestBootPartitionThatSystemdGaveUpOn(t *testing.T) {
 		if n.ran(job) != 2 {
 			t.Errorf("want systemd asked until it is mounted, and no more: %q", n.Commands)
 		}
+	}
+}
+
+func TestBootPartitionGetsAsLongAsSystemdGivesIt(t *testing.T) {
+	t.Parallel()
+	n := runningPi(t)
+	n.Write("/etc/fstab", "UUID=EDBC-D30F /boot/firmware vfat defaults,nofail 0 2\n")
+	var given time.Duration
+	n.mgr.host.StartUnit = func(ctx context.Context, _ string) error {
+		deadline, _ := ctx.Deadline()
+		given = time.Until(deadline)
+		return nil
+	}
+	check(t, n.mgr.MountBoot(t.Context(), "/boot/firmware"))
+	if given <= 90*time.Second {
+		t.Errorf("a slow card gets %s", given)
 	}
 }

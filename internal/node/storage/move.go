@@ -327,7 +327,7 @@ func (m *mover) giveWay(ctx context.Context, sys *blockdev.System, f further) er
 	if _, mounted := sys.MountedAt(f.under); mounted || m.guard.isRequired(sys, f.under) {
 		return nil
 	}
-	return m.host.startMountUnit(ctx, f.under)
+	return m.host.startMountUnit(ctx, f.under, mountTimeout)
 }
 
 func (m *mover) bind(ctx context.Context, b paths.Bind) error {

@@ -75,7 +75,7 @@ func (m *mounter) mountRequired(ctx context.Context, required config.Mount) erro
 	}
 	switch {
 	case required.Device == "":
-		return m.host.startMountUnit(ctx, required.Path)
+		return m.host.startMountUnit(ctx, required.Path, mountTimeout)
 	case isLocal(required.Device):
 		return m.mountLocal(ctx, sys, required)
 	}
@@ -88,8 +88,8 @@ func isLocal(device string) bool {
 }
 
 // startMountUnit has systemd try fstab's line again, which it does not do by itself after a failure.
-func (m *machine) startMountUnit(ctx context.Context, path string) error {
-	ctx, cancel := context.WithTimeout(ctx, mountTimeout)
+func (m *machine) startMountUnit(ctx context.Context, path string, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	if err := m.StartUnit(ctx, unit.UnitNamePathEscape(path)+".mount"); err != nil {
 		m.Log.Debug("systemd did not mount a required path", "path", path, "error", err)

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/coreos/go-systemd/v22/unit"
 
@@ -89,7 +90,8 @@ func (m *Manager) MountBoot(ctx context.Context, dir string) error {
 	if _, mounted := sys.MountedAt(dir); mounted {
 		return nil
 	}
-	if err := m.host.startMountUnit(ctx, dir); err != nil {
+	// The steps that follow need the partition, so this outlasts systemd's own 90 s for the device, and then fsck.
+	if err := m.host.startMountUnit(ctx, dir, 2*time.Minute); err != nil {
 		return fmt.Errorf("the boot partition is not mounted at %s; run `sudo mount %[1]s` on the node to see why", dir)
 	}
 	return nil
