@@ -152,7 +152,7 @@ func applyLabels(ctx context.Context, s *Server, rec *kube.Record[nodeRecord], n
 }
 
 func labelsOf(r revision.Revision, name, match string) (protocol.LabelsAndTaints, error) {
-	cfg, err := r.Config.Open(func(source string) string { return source })
+	cfg, err := r.Open()
 	if err != nil {
 		return protocol.LabelsAndTaints{}, err
 	}

@@ -84,7 +84,7 @@ func (p planner) plan(ctx context.Context, digest revision.Digest, r revision.Re
 func (p planner) needs(r revision.Revision) ([]revision.Digest, error) {
 	own := p.State.Manifest
 	if !p.State.IsServer() {
-		cfg, err := r.Config.Open(func(digest string) string { return digest })
+		cfg, err := r.Open()
 		if err != nil {
 			return nil, err
 		}

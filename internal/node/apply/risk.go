@@ -50,7 +50,7 @@ func (r *Revisions) inForce(m manifest.Manifest) manifest.Manifest {
 // kindOf sums up all that may make one revision work on one node and fail on another.
 // It goes by where the files come from, since their content may name the machine.
 func (r *Revisions) kindOf(c change, rev revision.Revision) (string, error) {
-	cfg, err := rev.Config.Open(func(digest string) string { return digest })
+	cfg, err := rev.Open()
 	if err != nil {
 		return "", err
 	}

@@ -185,6 +185,11 @@ func (s Store) Prune(needs func(Digest, Revision) (files []Digest, keep bool)) (
 	return err
 }
 
+// Open returns the config, in which the source of each extra file is its digest.
+func (c Content) Open() (*config.Config, error) {
+	return c.Config.Open(func(digest string) string { return digest })
+}
+
 // Permits fails unless an agent may have the file d. Those of an entry are for the member that has
 // its name, or the hardware that it matches.
 func (c Content) Permits(d Digest, name string, hardware []string) error {
@@ -192,7 +197,7 @@ func (c Content) Permits(d Digest, name string, hardware []string) error {
 	if err != nil {
 		return err
 	}
-	cfg, err := c.Config.Open(func(source string) string { return source })
+	cfg, err := c.Open()
 	if err != nil {
 		return err
 	}
@@ -218,7 +223,7 @@ var ErrNotItsOwn = errors.New("that file is not this node's to have")
 
 // withoutServers returns c without the servers' settings and their files, and whether it had any.
 func (c Content) withoutServers() (part Content, differs bool, _ error) {
-	cfg, err := c.Config.Open(func(source string) string { return source })
+	cfg, err := c.Open()
 	if err != nil {
 		return c, false, err
 	}
