@@ -9,7 +9,7 @@ user:
   ssh-keys: []  # such as [{file: ~/.ssh/id_ed25519.pub}]
 
 tailscale:
-  auth-key: {file: tailscale.key}  # put your own key there, and keep it out of version control
+  auth-key: {file: tailscale.key}  # put your own key there
   # control-url: https://headscale.example.com
 
 k3s:

@@ -6,7 +6,7 @@ user:
   name: admin
   ssh-keys: []  # such as [{file: ~/.ssh/id_ed25519.pub}]
 
-wifi: {ssid: attic, password: {file: wifi.password}, country: US}  # keep the password files out of version control
+wifi: {ssid: attic, password: {file: wifi.password}, country: US}
 
 storage:
   data: auto

@@ -100,6 +100,9 @@ func previewApply(ctx context.Context, ui *ui, op *operator.Operator, node strin
 	if err != nil {
 		return nil, err
 	}
+	if !dryRun {
+		op.Project.IgnoreSecrets(ui.stderr) // only now are the secrets' files known
+	}
 	a, err := op.StartApply(ctx, node)
 	if err != nil {
 		return nil, err

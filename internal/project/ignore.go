@@ -24,18 +24,18 @@ var secretPatterns = []string{
 // globEscapes keep a file's name from being read as a pattern.
 var globEscapes = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`, " ", `\ `, "\n", "?", "\r", "?")
 
-// IgnoreSecrets keeps the project's keys, credentials and images from git, and with them those of files
-// that are in its folder. It only ever adds to the .gitignore. A failure stops no command, and is told to log.
+// IgnoreSecrets keeps the project's keys, credentials and images from git, and with them those of files and of the
+// config's secrets that are in its folder. It only ever adds to the .gitignore. A failure is only told to log.
 func (p *Project) IgnoreSecrets(log io.Writer, files ...string) {
 	patterns := slices.Clone(secretPatterns)
-	for _, file := range files {
+	for _, file := range slices.Concat(files, p.Config.SecretFiles) {
 		name := p.within(file)
 		covered := slices.ContainsFunc(secretPatterns, func(pattern string) bool {
 			matches, _ := path.Match(pattern, path.Base(name)) // the patterns are valid
 			return matches
 		})
-		if name != "" && !covered {
-			patterns = append(patterns, "/"+globEscapes.Replace(name))
+		if pattern := "/" + globEscapes.Replace(name); name != "" && !covered && !slices.Contains(patterns, pattern) {
+			patterns = append(patterns, pattern)
 		}
 	}
 	file := p.beside(ignoreFile)
@@ -43,7 +43,7 @@ func (p *Project) IgnoreSecrets(log io.Writer, files ...string) {
 	case err != nil:
 		fmt.Fprintf(log, "warning: keep %s out of git yourself: %v\n", strings.Join(added, " "), err)
 	case len(added) > 0:
-		fmt.Fprintf(log, "%s now keeps keys, credentials and images out of git.\n", file)
+		fmt.Fprintf(log, "%s now keeps keys, secrets and images out of git.\n", file)
 	}
 }
 

@@ -73,6 +73,28 @@ func TestGitTakesNoSecret(t *testing.T) {
 	}
 }
 
+func TestGitTakesNoSecretThatTheConfigNames(t *testing.T) {
+	dir := t.TempDir()
+	const key = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB"
+	for name, text := range map[string]string{
+		"#wi fi": "password", "ups.conf": "password", "motd": "hello", "me.pub": key, DefaultConfig: `
+user: {ssh-keys: [{file: me.pub}]}
+wifi:
+  - {ssid: attic, password: {file: "#wi fi"}, country: US}
+  - {ssid: cellar, password: {file: "./#wi fi"}}
+files: [{path: /etc/motd, source: motd}]
+nodes: [{name: pi3, files: [{path: /etc/nut/ups.conf, source: ups.conf, mode: "0640"}]}]
+`} {
+		must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+	}
+	p, err := Start(filepath.Join(dir, DefaultConfig), nil)
+	must(t, err)
+	must(t, p.Save(io.Discard))
+	if got := added(t, dir); !slices.Equal(got, []string{ignoreFile, "me.pub", "motd", "prole.lock", "prole.yaml"}) {
+		t.Errorf("git takes %q", got)
+	}
+}
+
 func TestAnIgnoreFileThatGitCannotReadIsTold(t *testing.T) {
 	dir := t.TempDir()
 	if err := os.Symlink("shared", filepath.Join(dir, ignoreFile)); err != nil {

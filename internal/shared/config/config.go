@@ -74,6 +74,8 @@ type Config struct {
 	Addons     Addons     `yaml:"addons,omitempty" doc:"What the cluster installs once it is up."`
 	Boards     Boards     `yaml:"boards,omitempty" doc:"Settings for the machines of one board, by its name."`
 	Nodes      []Node     `yaml:"nodes,omitempty" doc:"Settings for single machines."`
+	// SecretFiles are the local files of secrets that Load has read.
+	SecretFiles []string `yaml:"-" json:"-"`
 }
 
 // RPi5 holds the settings of that board alone.

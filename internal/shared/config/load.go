@@ -59,6 +59,8 @@ type loader struct {
 	skipped []string
 	// referenced are the values that came from {file: PATH} and {env: NAME}, and are no whole files.
 	referenced []string
+	// secretFiles are those that a checkout need not have, public keys aside.
+	secretFiles []string
 }
 
 // Load reads and checks the config at path. Its error holds a *Faults; for a
@@ -148,6 +150,7 @@ func parse(data []byte, path string, p purpose) (_ *Config, skipped []string, _ 
 	if err := l.err(); err != nil {
 		return nil, l.skipped, err
 	}
+	c.SecretFiles = l.secretFiles
 	return c, l.skipped, nil
 }
 

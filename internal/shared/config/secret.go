@@ -35,8 +35,11 @@ func (l *loader) absent(key, name string) bool {
 
 // sourceOf is localFile for an extra file, which is a secret if its mode lets no others read it.
 func (l *loader) sourceOf(key string, f File) string {
-	if strings.HasSuffix(f.Mode, "0") && l.absent(key, f.Source) {
-		return l.localPath(f.Source)
+	if strings.HasSuffix(f.Mode, "0") {
+		l.secretFiles = append(l.secretFiles, l.localPath(f.Source))
+		if l.absent(key, f.Source) {
+			return l.localPath(f.Source)
+		}
 	}
 	return l.localFile(key, f.Source)
 }
@@ -73,6 +76,7 @@ func (l *loader) secret(n *yaml.Node, key string, verbatim bool) string {
 		}
 	case from == "file" && name != "":
 		value = l.secretFile(key, name, verbatim)
+		l.secretFiles = append(l.secretFiles, l.localPath(name))
 	default:
 		l.refuse(key, "is neither text nor a reference to it", forms)
 	}
