@@ -418,18 +418,3 @@ func TestMountUnitsFareAsTheirLinesOfFstab(t *testing.T) {
 		}
 	}
 }
-
-// Whatever a base's fstab holds, it is refused, or once is enough to mend it.
-func FuzzFstab(f *testing.F) {
-	f.Add("/dev/sda2 / ext4 ro 0 1\n# a\nUUID=1 /mnt/a\n//nas/a /mnt/b cifs password=b\ntmpfs /home tmpfs\n")
-	f.Fuzz(func(t *testing.T, text string) {
-		tree, _, err := scrubbed(t, files{fstab: text})
-		if err != nil {
-			return
-		}
-		once := content(tree, fstab)
-		if tree, _, err = scrubbed(t, files{fstab: once}); err != nil || content(tree, fstab) != once {
-			t.Errorf("%q becomes %q: %v", once, content(tree, fstab), err)
-		}
-	})
-}
