@@ -9,14 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/prole-image/prole-image/internal/lib/hint"
 	"github.com/prole-image/prole-image/internal/operator"
 	"github.com/prole-image/prole-image/internal/shared/config"
 	"github.com/prole-image/prole-image/internal/shared/protocol"
 )
-
-// approveTimeout covers the removal of a dead etcd member.
-const approveTimeout = 5 * time.Minute
 
 func approveCommand(ui *ui) *cobra.Command {
 	cmd := &cobra.Command{
@@ -26,13 +22,9 @@ func approveCommand(ui *ui) *cobra.Command {
 	}
 	yes := cmd.Flags().BoolP("yes", "y", false, "approve without asking")
 	return operates(cmd, func(ctx context.Context, op *operator.Operator, args []string) error {
-		server, err := op.Server(ctx)
+		applicant, err := op.PlanApproval(ctx, args[0], ui.tell)
 		if err != nil {
 			return err
-		}
-		applicant, err := protocol.GetApproval.Call(ctx, op.Credential, server, protocol.Applicant{Name: args[0]})
-		if err != nil {
-			return hint.With(err, "see which machines wait with `prole-image status`")
 		}
 		ui.say("%s asks to join in the role %s, with the key %.16s.", args[0], applicant.Role, applicant.Key)
 		ui.say("The machine's console shows its key.")
@@ -50,11 +42,11 @@ func approveCommand(ui *ui) *cobra.Command {
 		if err := ui.consent(ctx, *yes, "Approve it?"); err != nil {
 			return err
 		}
-		if _, err := protocol.Approve.CallWithin(ctx, approveTimeout, op.Credential, server, applicant); err != nil {
-			return fmt.Errorf("approve %s: %w", args[0], err)
+		if err := op.Approve(ctx, applicant); err != nil {
+			return err
 		}
 		fmt.Fprintf(ui.stdout, "%s is approved.\n", args[0])
-		ui.pin(op, server.Holder.ClusterID)
+		ui.pin(op, applicant.Server.Holder.ClusterID)
 		ui.next("it joins by itself; follow it with `prole-image status --watch`")
 		return nil
 	})

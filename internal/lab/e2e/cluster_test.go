@@ -50,7 +50,7 @@ func TestClusterOfThreeServers(t *testing.T) {
 	a.Wipe()
 	a.Start()
 	s.AwaitBlocked(a.Addr, reason.NameTaken)
-	s.Await("the first server is approved", func() error { _, err := s.CLI("approve", "a", "--yes"); return err })
+	mustCLI(s, "approve", "a", "--yes")
 	wantMember(a, config.RoleServer)
 	awaitVoters()
 

@@ -55,10 +55,7 @@ func TestClusterOfBootedMachines(t *testing.T) {
 	firstServer.Reflash(image)
 	firstServer.PowerOn()
 	s.AwaitBlocked(firstServer.Addr, reason.NameTaken)
-	s.Await("the first server is approved", func() error {
-		_, err := s.CLI("approve", names[first], "--yes")
-		return err
-	})
+	mustCLI(s, "approve", names[first], "--yes")
 	s.AwaitReady(wantMember(firstServer, config.RoleServer))
 	awaitEtcd()
 }

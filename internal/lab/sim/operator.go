@@ -168,19 +168,12 @@ func (l *Laptop) Remove(m *Machine) error {
 // Approve is `approve NODE`.
 func (l *Laptop) Approve(m *Machine) error {
 	return l.Do("approve "+m.Name, func(ctx context.Context, op *operator.Operator) error {
-		server, err := op.Server(ctx)
+		a, err := op.PlanApproval(ctx, m.Name, l.tell)
 		if err != nil {
 			return err
 		}
-		applicant, err := protocol.GetApproval.Call(ctx, op.Credential, server, protocol.Applicant{Name: m.Name})
-		if err != nil {
-			return err
-		}
-		l.w.noteApproval(server.Holder.ClusterID, m.Name)
-		ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
-		defer cancel()
-		_, err = protocol.Approve.Call(ctx, op.Credential, server, applicant)
-		return err
+		l.w.noteApproval(a.Server.Holder.ClusterID, m.Name)
+		return op.Approve(ctx, a)
 	})
 }
 
