@@ -64,13 +64,19 @@ func (o *Operator) Candidates(ctx context.Context) ([]*Candidate, error) {
 // claimTimeout covers the formatting of a large, slow disk.
 const claimTimeout = 15 * time.Minute
 
-// Claim erases a machine's disk, and makes it the data disk.
+// Claim erases a machine's disk, and makes it the data disk. It gives the machine's status a moment to show that.
 func (o *Operator) Claim(ctx context.Context, machine protocol.Peer, disk protocol.Disk) error {
 	_, err := protocol.ClaimDisk.CallWithin(ctx, claimTimeout, o.Credential, machine,
 		protocol.Claim{Disk: disk.Name, Fingerprint: disk.Fingerprint})
 	if err != nil {
 		return fmt.Errorf("claim %s: %w", disk.Name, err)
 	}
+	_ = until(ctx, 20*time.Second, func(ctx context.Context) error {
+		if s := o.statusOf(ctx, machine); WaitsForClaim(s) {
+			return notJoined(s)
+		}
+		return nil
+	})
 	return nil
 }
 

@@ -31,10 +31,10 @@ func TestOperateClaimsEveryWaitingDisk(t *testing.T) {
 	wantContains(t, "the disk", readFile(t, one.Path("/disk-foreign")), "Setup.exe")
 
 	wantContains(t, "the claim", me.run(0, "claim", "--all", "--yes"), "data disk of one", "data disk of two")
+	wantContains(t, "a second claim", me.run(1, "claim", "--all", "--yes"), "no machine waits")
 	s.AwaitBlocked(one.Addr, reason.NoServer)
 	s.AwaitBlocked(two.Addr, reason.NoServer)
 	if _, err := os.Stat(two.Path("/disk-foreign")); err == nil {
 		t.Error("the second disk was not erased")
 	}
-	wantContains(t, "a second claim", me.run(1, "claim", "--all", "--yes"), "no machine waits")
 }
