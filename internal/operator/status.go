@@ -133,8 +133,8 @@ func mayHoldDatastore(p protocol.Peer, s protocol.Status) bool {
 	return unread || blockedBy(s, reason.DataInTheWay)
 }
 
-const startAgain = " If no server's disk is left and there is no backup, " +
-	"`prole-image found NODE` starts an empty cluster."
+const startAgain = " If no server's disk is left, `prole-image restore` brings a backup back; " +
+	"without one, `prole-image found NODE` starts an empty cluster."
 
 // advise adds to each machine's own status what only the view of them all, and the lock, can tell.
 // The machines are those of peers, in order. servers is how many the config asks for.
