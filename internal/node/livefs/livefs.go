@@ -37,8 +37,12 @@ type owned struct{ fs.FileInfo }
 
 func (o owned) Sys() any { return o }
 
+// Owner gives this process's files to root. On a node they are root's; in a simulation without root they stand for it.
 func (o owned) Owner() (uid, gid int) {
 	stat := o.FileInfo.Sys().(*syscall.Stat_t)
+	if self := os.Geteuid(); self != 0 && int(stat.Uid) == self {
+		return 0, 0
+	}
 	return int(stat.Uid), int(stat.Gid)
 }
 
