@@ -33,7 +33,9 @@ func TestUpkeepExplainsACrashAndMovesADisk(t *testing.T) {
 	}
 	const volume = "/var/lib/rancher/volume"
 	const grows = "cd " + volume + `; before=$(cksum log); sleep 3; test "$before" != "$(cksum log)"`
-	s.Deploy("writer", name, volume, "trap exit TERM; exec 3>>/host/log; while :; do date >&3; sleep 2; done")
+	// The deleted file is what keeps Linux from mounting the filesystem once that has failed.
+	s.Deploy("writer", name, volume,
+		"trap exit TERM; exec 3>>/host/log 4>/host/deleted; rm /host/deleted; while :; do date >&3; sleep 2; done")
 	sum := s.Run(vm, "cd "+volume+"; head -c 48M /dev/urandom >data; sync; cksum data")
 
 	s.Say("the disk is pulled from under journald")

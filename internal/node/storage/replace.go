@@ -218,7 +218,14 @@ func (r replacer) mountOld(ctx context.Context, saved BootRecord) error {
 	if err != nil {
 		return err
 	}
-	if err := r.mountAt(ctx, *old, "ro,"+dataFilesystems[old.fsType].use, peekDir); err != nil {
+	options := dataFilesystems[old.fsType]
+	err = r.mountAt(ctx, *old, "ro,"+options.use, peekDir)
+	// Linux refuses to finish a read-only recovery of an ext4 that has failed while a deleted file was open.
+	if err != nil && old.fsType == "ext4" &&
+		r.host.run(ctx, "e2fsck", "-p", "-E", "journal_only", r.host.path(old.Path())) == nil {
+		err = r.mountAt(ctx, *old, "ro,"+options.peek, peekDir)
+	}
+	if err != nil {
 		return fmt.Errorf("%s cannot be mounted; reboot and try again, or else clone it with ddrescue, "+
 			"and plug the clone in instead: %w", old.Name, err)
 	}

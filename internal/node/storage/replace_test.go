@@ -150,6 +150,25 @@ func TestADiskThatDoesNotMountIsStillMoved(t *testing.T) {
 	n.mustReplace("sdb")
 }
 
+func TestADiskIsReadWithoutItsJournalOnlyOnceThatIsReplayed(t *testing.T) {
+	t.Parallel()
+	n := piWithASpare(t)
+	n.reboot()
+	replays := false
+	n.Around = func(command string, do func() error) error {
+		switch {
+		case strings.HasPrefix(command, "mount -t ext4 -o ro,noatime"):
+			return errors.New("structure needs cleaning")
+		case strings.Contains(command, "journal_only") && !replays:
+			return errors.New("input/output error")
+		}
+		return do()
+	}
+	n.wantRefusal("sdb", "cannot be mounted")
+	replays = true
+	n.mustReplace("sdb")
+}
+
 func TestAFailedCopySwitchesNothing(t *testing.T) {
 	t.Parallel()
 	n := piWithASpare(t)
