@@ -38,6 +38,7 @@ func (p pair) both() []scenario.Member { return []scenario.Member{p.server, p.ag
 
 func TestFirstbootOnOurDebian(t *testing.T) {
 	p := formPair(t, newVMScene(t, withManifest), "debian", lab.VMConfig{})
+	p.Run(p.agent.VM, "test -e /run/initramfs/fsck-root") // root was checked before it was mounted
 	p.restartNetwork("connman")
 	p.AwaitTalk(p.server, p.agent)
 	p.reboot(t)

@@ -20,6 +20,8 @@ ExecStart=/usr/sbin/connmand -n --nodnsproxy
 END
 
 echo RESUME=none >/etc/initramfs-tools/conf.d/resume
+# There is no root device to probe yet, and without its type the initramfs gets no fsck.
+echo FSTYPE=ext4 >/etc/initramfs-tools/conf.d/fstype
 if [ "$BOOT" = pi ]; then
 	# Its default, /dev/mmcblk0p2, is wrong on a Pi 4 and for USB boot.
 	echo "ROOTPART=UUID=$ROOT_UUID" >>/etc/default/raspi-firmware
