@@ -115,6 +115,7 @@ func TestNodeEntriesAreValidAndMatchEachMachineAlone(t *testing.T) {
 func FuzzNodeEntries(f *testing.F) {
 	f.Add("pi1", "dc:a6:32:01:02:03", "Pi\nservers: 3")
 	f.Add("a\n    role: server", "\xff\"\\ {env: HOME}", "\u2028\u0085")
+	f.Add("pi1", "dc:a6:32:01:02:03", "Mod\xe8le")
 	f.Fuzz(func(t *testing.T, name, id, model string) {
 		r := shelf()
 		r.Machines[0].Name, r.Machines[0].Model, r.Machines[0].IDs[0] = name, model, id

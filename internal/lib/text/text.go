@@ -54,7 +54,9 @@ func ReadLimited(path string, limit int64) ([]byte, error) {
 
 // Printable makes s one line that cannot drive a terminal. Text from a node, or from a disk's label, passes it
 // before it is shown.
-func Printable(s string) string { return mask(s, func(r rune) bool { return !unicode.IsPrint(r) }) }
+func Printable(s string) string {
+	return mask(s, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar })
+}
 
 // PrintableLines is Printable for prose: it keeps newlines, tabs, and the spaces and joiners of other scripts.
 func PrintableLines(s string) string {
