@@ -146,6 +146,17 @@ func TestDamagedFileNamesTheLine(t *testing.T) {
 	}
 }
 
+func TestByteOrderMarkAfterWhiteSpaceIsRefused(t *testing.T) {
+	for _, mark := range []string{"\ufeff", "\xff\xfe", "\xfe\xff"} {
+		base := vendor()
+		base["etc/shadow"].Data = append([]byte("\n "+mark), base["etc/shadow"].Data...)
+		if _, err := Plan(base, config.User{Name: "pi"}); err == nil ||
+			!strings.Contains(err.Error(), "/etc/shadow in the base: line 2 has a byte order mark") {
+			t.Errorf("%q: got %v", mark, err)
+		}
+	}
+}
+
 func TestLookup(t *testing.T) {
 	for spec, want := range map[string]Owner{
 		"pi": {1000, 1000, "/home/pi"}, "pi:sudo": {1000, 27, "/home/pi"}, "12:34": {12, 34, ""},

@@ -43,6 +43,8 @@ func readTable(tree plan.Tree, path string, fields int) (*table, error) {
 		line = strings.TrimSpace(line)
 		switch {
 		case line == "":
+		case len(t.lines) == 0 && beginsWithMark(line): // written back first, it would change how all the file is read
+			return nil, draft.Damaged(path, fmt.Sprintf("line %d has a byte order mark after white space", i+1))
 		case strings.ContainsAny(line[:1], "#+-"): // comments and NIS entries
 			t.lines = append(t.lines, []string{line})
 		default:
@@ -54,6 +56,12 @@ func readTable(tree plan.Tree, path string, fields int) (*table, error) {
 		}
 	}
 	return t, nil
+}
+
+func beginsWithMark(line string) bool {
+	return slices.ContainsFunc([]string{"\ufeff", "\xff\xfe", "\xfe\xff"}, func(mark string) bool {
+		return strings.HasPrefix(line, mark)
+	})
 }
 
 // rows returns the entries, which may be edited in place through set.
